@@ -1,0 +1,7 @@
+"""Differentially private training: clip each example's gradient, add noise, count the cost."""
+
+from funcopt.privacy._accounting import calibrate_noise, epsilon
+from funcopt.privacy._clip import clipped_grad
+from funcopt.privacy._sampler import PoissonSampler
+
+__all__ = ["PoissonSampler", "calibrate_noise", "clipped_grad", "epsilon"]

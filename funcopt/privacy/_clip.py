@@ -1,0 +1,274 @@
+"""`clipped_grad`: the sum of the examples' gradients, each clipped to a bound."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from funcopt._compat.privacy import transform_level
+from funcopt.privacy import _inputs
+from funcopt.privacy._batched import Batched, Diverged, Leaf
+from funcopt.privacy._factors import ExampleGradients, working_dtype
+from funcopt.privacy._guards import Guard
+
+Mode = Literal["auto", "ghost", "vmap", "loop"]
+
+# Examples that disagree at an `if` are split in two, at most this many times over.
+_MAX_SPLITS = 4
+
+
+class Aux(NamedTuple):
+    """Each example's loss and gradient norm before clipping. Neither is private."""
+
+    losses: Tensor
+    norms: Tensor
+
+
+def clipped_grad(
+    loss_fn: Callable[[Any, Any], Tensor],
+    max_norm: float | Tensor = 1.0,
+    mode: Mode = "auto",
+    microbatch_size: int | None = None,
+) -> "ClippedGrad":
+    """Make a function that sums the examples' gradients, each clipped to `max_norm`.
+
+    `grad_fn(params, batch, mask=None)` returns `(grads, aux)`, where `grads` is
+    Σ g · min(1, max_norm / ‖g‖) over the examples, and ‖g‖ is taken over all of `params`.
+    `aux.losses` and `aux.norms` hold each example's loss and ‖g‖. An example whose loss or norm
+    is not finite adds nothing.
+
+    Args:
+        loss_fn: `loss_fn(params, example)` returns a scalar. `example` is the batch, cut to one
+            example with a leading axis of 1.
+        max_norm: The most that one example can add, in L2 norm.
+        mode: `"ghost"` gets the norms of linear, embedding and convolution weights from Gram
+            matrices, without forming their gradients. `"vmap"` forms every gradient. `"loop"`
+            runs one example at a time, and takes any loss. `"auto"` picks the smaller of the
+            first two for each leaf, and loops if the loss cannot be batched. All are exact.
+        microbatch_size: Run at most this many examples at once, to bound memory.
+
+    Example:
+        >>> def loss(params, x):
+        ...     return (params["scale"] * x).sum()
+        >>> grad_fn = fo.privacy.clipped_grad(loss, max_norm=1.0)
+        >>> grads, aux = grad_fn({"scale": torch.tensor(1.0)}, torch.tensor([0.5, 4.0]))
+        >>> grads, aux.norms
+        ({'scale': tensor(1.5000)}, tensor([0.5000, 4.0000]))
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of (params, example), not {loss_fn!r}.")
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}.")
+    max_norm = _inputs.bound(max_norm)
+    if microbatch_size is not None:
+        microbatch_size = _inputs.whole("microbatch_size", microbatch_size, 1)
+    return ClippedGrad(loss_fn, max_norm, mode, microbatch_size)
+
+
+@dataclass(eq=False)
+class ClippedGrad:
+    """What `clipped_grad` returns."""
+
+    loss_fn: Callable[[Any, Any], Tensor]
+    max_norm: float | Tensor
+    mode: Mode
+    microbatch_size: int | None
+    _explanation: str = field(default="Not called yet.", init=False, repr=False)
+
+    def __call__(self, params: Any, batch: Any, mask: Tensor | None = None) -> tuple[Any, Aux]:
+        """Return the sum of the clipped gradients, and each example's loss and norm.
+
+        Args:
+            params: A tree of tensors. Gradients are at least float32. An `nn.Parameter` with
+                `requires_grad=False` gets `None`, as does an integer leaf.
+            batch: A tree of tensors, with one example for each index of their first axis.
+            mask: One boolean for each example. `False` leaves it out, with 0 in `aux`.
+        """
+        if torch.is_inference_mode_enabled() or transform_level() is not None:
+            raise RuntimeError(
+                "clipped_grad runs its own backward pass: call it outside torch.inference_mode() "
+                "and outside torch.func transforms."
+            )
+        call = _Call(self, _inputs.Params(params), _inputs.Batch(batch, mask))
+        result = call.run()
+        self._explanation = call.explain()
+        return result
+
+    def explain(self) -> str:
+        """Say how the last call ran, and how it handled each leaf."""
+        return self._explanation
+
+
+class _Part(NamedTuple):
+    """Some examples of the batch, after their backward pass."""
+
+    rows: slice | Tensor
+    losses: Tensor
+    gradients: list[ExampleGradients]
+
+
+class _Call:
+    """The running totals of one call."""
+
+    def __init__(self, options: ClippedGrad, params: _inputs.Params, batch: _inputs.Batch) -> None:
+        self.options, self.params, self.batch = options, params, batch
+        self.sums: list[Tensor | None] = [None] * len(params.values)
+        self.handling: list[dict[str, None]] = [{} for _ in params.values]
+        self.losses = params.values[0].new_zeros(batch.size, dtype=params.norm_dtype)
+        self.norms = torch.zeros_like(self.losses)
+        self.passes = 0
+        self.regrouped = False
+        self.loop_reason = 'mode is "loop"' if options.mode == "loop" else None
+        self.differentiable = False
+
+    def run(self) -> tuple[Any, Aux]:
+        size = self.batch.size
+        step = self.options.microbatch_size or max(size, 1)
+        for start in range(0, size, step):
+            for part in self._parts(slice(start, min(start + step, size)), _MAX_SPLITS):
+                with self._full_precision():
+                    self._clip(part)
+        if self.differentiable and all(total is None for total in self.sums):
+            raise ValueError(
+                "The loss does not depend on params. Run the model on them: "
+                "torch.func.functional_call(model, params, inputs)."
+            )
+        grads = [
+            torch.zeros_like(value, dtype=working_dtype(value)) if total is None else total
+            for value, total in zip(self.params.values, self.sums)
+        ]
+        return self.params.gradient_tree(grads), Aux(self.losses, self.norms)
+
+    def explain(self) -> str:
+        lines = [f"Examples: {self.batch.size}. Forward and backward passes: {self.passes}."]
+        if self.regrouped:
+            lines.append("The loss branches on its input: a loop ran over groups that agree.")
+        if self.loop_reason:
+            lines.append(f"A loop ran over single examples, because {self.loop_reason}.")
+        handled = {name: ", ".join(how) for name, how in zip(self.params.names, self.handling)}
+        for name in self.params.all_names if self.batch.size else ():
+            lines.append(f"  {name}: {handled.get(name, 'frozen')}")
+        return "\n".join(lines)
+
+    def _parts(self, rows: slice | Tensor, splits: int) -> Iterator[_Part]:
+        """Differentiate `rows` in as few passes as the loss allows."""
+        indices = torch.arange(self.batch.size)[rows]
+        taken = None
+        if self.loop_reason is None:
+            try:
+                part = self._batched(rows, len(indices))
+            except Exception as error:  # The loop raises it again, unless vmap was the cause.
+                if isinstance(error, Diverged) and splits:
+                    taken = error.taken.cpu()
+                else:
+                    self._fall_back(error, int(indices[0]))
+            else:
+                yield part
+                return
+        if taken is not None:
+            self.regrouped = True
+            yield from self._parts(indices[taken], splits - 1)
+            yield from self._parts(indices[~taken], splits - 1)
+        else:
+            leaves = [value.detach().requires_grad_() for value in self.params.values]
+            yield from (self._single(i, leaves) for i in indices.tolist())
+
+    def _fall_back(self, error: Exception, first: int) -> None:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            error.add_note("Pass clipped_grad a smaller microbatch_size.")
+            raise error
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        if self.options.mode != "auto":
+            # A fault in the loss itself is the better error, and shows on one example.
+            self._single(first, [value.detach().requires_grad_() for value in self.params.values])
+            raise RuntimeError(
+                f'mode="{self.options.mode}" cannot batch this loss: {reason}. '
+                'Use mode="auto" or mode="loop".'
+            ) from error
+        self.loop_reason = f"batching failed: {reason}"
+
+    def _loss(self, leaves: list[Tensor], example: list[Tensor], watcher: Guard) -> Tensor:
+        params, tree = self.params.tree(leaves), self.batch.tree(example)
+        with watcher:
+            loss = self.options.loss_fn(params, tree)
+        return _inputs.scalar_loss(loss)
+
+    @torch.enable_grad()
+    def _single(self, i: int, leaves: list[Tensor]) -> _Part:
+        rows = slice(i, i + 1)
+        loss = self._loss(leaves, [x[rows].clone() for x in self.batch.tensors], Guard())
+        gradients = [ExampleGradients(value) for value in self.params.values]
+        for gradient, found in zip(gradients, self._backward(loss, leaves)):
+            if found is not None:
+                gradient.add_dense(found.to_dense()[None])
+        return _Part(rows, loss.detach()[None], gradients)
+
+    @torch.enable_grad()
+    def _batched(self, rows: slice | Tensor, size: int) -> _Part:
+        mode, values = self.options.mode, self.params.values
+        gradients = [ExampleGradients(value, always_factor=mode == "ghost") for value in values]
+        expanded = [value.expand(size, *value.shape).requires_grad_() for value in values]
+        anchor = torch.zeros((), requires_grad=True)
+
+        def loss(leaves: list[Tensor], example: list[Tensor]) -> Tensor:
+            tapped = [] if mode == "vmap" else list(map(Leaf, leaves, values, gradients))
+            return self._loss(leaves, example, Batched(size, anchor, tapped))
+
+        # Copies, so that a loss that changes its example in place can be run again.
+        examples = [x[rows].unsqueeze(1).clone() for x in self.batch.tensors]
+        losses = torch.vmap(loss, randomness="different")(expanded, examples)
+        for gradient, found in zip(gradients, self._backward(losses.sum(), [*expanded, anchor])):
+            if found is not None:
+                gradient.add_dense(found)
+        return _Part(rows, losses.detach(), gradients)
+
+    def _backward(self, loss: Tensor, inputs: list[Tensor]) -> tuple[Tensor | None, ...]:
+        if not loss.requires_grad:
+            return ()
+        self.differentiable = True
+        with self._full_precision():
+            return torch.autograd.grad(loss, inputs, allow_unused=True)
+
+    def _full_precision(self) -> ExitStack:
+        stack = ExitStack()
+        for device in self.params.device_types:
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        return stack
+
+    def _clip(self, part: _Part) -> None:
+        losses = part.losses.to(self.losses)
+        squares, margins = torch.zeros_like(losses), torch.zeros_like(losses)
+        for gradient, handling in zip(part.gradients, self.handling):
+            how = gradient.close()
+            handling["loop" if self.loop_reason and gradient.reached else how] = None
+            if gradient.reached:
+                square, margin = gradient.squared_norms()
+                squares += square.to(squares.device)
+                if margin is not None:
+                    margins += margin.to(squares.device)
+        norms, bounds = squares.sqrt(), (squares + margins).sqrt()
+        finite = bounds.isfinite() & losses.isfinite()
+        weights = torch.where(finite, (self.options.max_norm / bounds).clamp(max=1), 0)
+        if self.batch.mask is not None:
+            mask = self.batch.mask[part.rows].to(weights.device)
+            weights, losses, norms = (torch.where(mask, x, 0) for x in (weights, losses, norms))
+        # A weight of 0 does not remove a NaN. Only on the CPU is it free to ask if there is one.
+        all_finite = finite.is_cpu and bool(finite.all())
+
+        def clean(x: Tensor) -> Tensor:
+            if all_finite:
+                return x
+            return torch.where(finite.to(x.device).view(-1, *[1] * (x.dim() - 1)), x, 0)
+
+        while part.gradients:  # Each leaf's factors are freed as its sum is made.
+            gradient = part.gradients.pop()
+            if gradient.reached:
+                i, total = len(part.gradients), gradient.weighted_sum(weights, clean)
+                before = self.sums[i]
+                self.sums[i] = total if before is None else before.add_(total)
+        self.losses[part.rows], self.norms[part.rows] = losses, norms
+        self.passes += 1

@@ -1,0 +1,157 @@
+"""One leaf's gradient for every example of a batch, kept as factors where those are smaller.
+
+The leaf is seen as a matrix, with its first axis for rows. Example b's gradient is a sum of
+
+- products, `left[b].T @ right[b]`, from linear layers and convolutions;
+- lookups, which add `right[b, t]` to row `ids[b, t]`, from embeddings;
+- a dense part, from everything else.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]
+
+# Tokens' gradients can cancel, which leaves a Gram sum with an error of a few eps · S², where S
+# adds up the norms of the tokens' own gradients. Clipping allows for this many.
+ROUNDING_MARGIN = 8
+
+
+def working_dtype(leaf: Tensor) -> torch.dtype:
+    """The dtype of a leaf's clipped gradient: its own, and at least float32."""
+    return torch.promote_types(leaf.dtype, torch.float32)
+
+
+class ExampleGradients:
+    """The gradients of one leaf. The forward pass announces uses; the backward pass adds them."""
+
+    def __init__(self, leaf: Tensor, always_factor: bool = False) -> None:
+        self.shape = leaf.shape
+        self.dtype = working_dtype(leaf)
+        self.always_factor = always_factor
+        self.uses: list[str] = []
+        self.tokens = 0
+        self.factor_size = 0
+        self.products: list[Pair] = []
+        self.lookups: list[Pair] = []
+        self.dense: Tensor | None = None
+
+    @property
+    def reached(self) -> bool:
+        return bool(self.products or self.lookups) or self.dense is not None
+
+    @property
+    def worth_factoring(self) -> bool:
+        """Whether the factors, and their Gram matrices, are smaller than the gradient."""
+        return self.always_factor or max(self.factor_size, 2 * self.tokens**2) <= self.shape.numel()
+
+    def announce(self, use: str, tokens: int) -> None:
+        rows, columns = self.shape[0], self.shape[1:].numel()
+        self.uses.append(use)
+        self.tokens += tokens
+        self.factor_size += tokens * (columns + (1 if use == "embedding" else rows))
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        self.products.append((left.to(self.dtype), right.to(self.dtype)))
+        self._form_early()
+
+    def add_lookup(self, ids: Tensor, right: Tensor) -> None:
+        self.lookups.append((ids.long(), right.to(self.dtype)))
+        self._form_early()
+
+    def add_dense(self, gradients: Tensor) -> None:
+        gradients = gradients.to(self.dtype).reshape(len(gradients), self.shape.numel())
+        self.dense = gradients if self.dense is None else self.dense + gradients
+
+    def close(self) -> str:
+        """Settle on factors or a dense gradient, and say which."""
+        if not self.reached:
+            return "unused by the loss"
+        if self.dense is not None or not self.worth_factoring:
+            self._form()
+        self.products, self.lookups = _joined(self.products), _joined(self.lookups)
+        how = "ghost" if self.dense is None else "per example"
+        if not self.uses:
+            return how
+        times = f", used {len(self.uses)} times" if len(self.uses) > 1 else ""
+        return f"{how} ({' and '.join(sorted(set(self.uses)))}{times})"
+
+    def squared_norms(self) -> tuple[Tensor, Tensor | None]:
+        """Each example's squared norm, and what to add to be sure of an upper bound, if any."""
+        if self.dense is not None:
+            return _squared_rows(self.dense), None
+        pairs = self.products + self.lookups
+        if self.tokens == 1:
+            return math.prod(_squared_rows(x[:, 0]) for x in pairs[0] if _is_real(x)), None
+        terms = [_gram(left, left).mul(_gram(right, right)) for left, right in pairs]
+        squares = sum(term.sum((1, 2)) for term in terms)
+        spread = sum(term.diagonal(dim1=1, dim2=2).sqrt().sum(1) for term in terms)
+        if len(pairs) == 2:
+            (left, right), (ids, looked_up) = pairs
+            squares = squares + 2 * (_gram(left, ids) * _gram(right, looked_up)).sum((1, 2))
+        return squares.clamp(min=0), ROUNDING_MARGIN * torch.finfo(self.dtype).eps * spread**2
+
+    def weighted_sum(self, weights: Tensor, clean: Callable[[Tensor], Tensor]) -> Tensor:
+        """Σ weights[b] · gradient[b]. `clean` zeroes the examples that may hold a NaN."""
+        if self.dense is not None:
+            return (weights.to(self.dense) @ clean(self.dense)).view(self.shape)
+        total = None
+        for left, right in self.products:
+            left, right, scale = clean(left), clean(right), weights.to(right)[:, None, None]
+            if left.shape[2] < right.shape[2]:
+                left = left * scale
+            else:
+                right = right * scale
+            total = left.flatten(0, 1).T @ right.flatten(0, 1)
+        for ids, right in self.lookups:
+            if total is None:
+                total = right.new_zeros(self.shape[0], right.shape[2])
+            right = clean(right) * weights.to(right)[:, None, None]
+            total.index_add_(0, ids.flatten(), right.flatten(0, 1))
+        assert total is not None
+        return total.view(self.shape)
+
+    def _form_early(self) -> None:
+        """Let go of factors that are too large as soon as the last has come."""
+        if len(self.products) + len(self.lookups) == len(self.uses) and not self.worth_factoring:
+            self._form()
+
+    def _form(self) -> None:
+        for left, right in _joined(self.products):
+            self.add_dense(left.mT @ right)
+        for ids, right in _joined(self.lookups):
+            table = right.new_zeros(len(right), self.shape[0], right.shape[2])
+            self.add_dense(table.scatter_add_(1, ids[..., None].expand_as(right), right))
+        self.products, self.lookups = [], []
+
+
+def _joined(pairs: list[Pair]) -> list[Pair]:
+    """Several uses as one with all their tokens, whose Gram sum then holds the cross terms."""
+    if len(pairs) < 2:
+        return pairs
+    lefts, rights = zip(*pairs)
+    return [(torch.cat(lefts, 1), torch.cat(rights, 1))]
+
+
+def _is_real(factor: Tensor) -> bool:
+    return factor.is_floating_point()
+
+
+def _gram(a: Tensor, b: Tensor) -> Tensor:
+    """Inner products of each token of `a` with each of `b`. An id stands for a one-hot row."""
+    if _is_real(b):
+        return a @ b.mT
+    if _is_real(a):
+        return a.gather(2, b[:, None].expand(-1, a.shape[1], -1))
+    return a[:, :, None] == b[:, None]
+
+
+def _squared_rows(rows: Tensor) -> Tensor:
+    """Σ |x|² for each row. One norm over a long float32 row drifts, so it goes by blocks."""
+    block = math.gcd(rows.shape[1], 1024)
+    if block >= 32:
+        rows = torch.linalg.vector_norm(rows.unflatten(1, (-1, block)), dim=2)
+    return (rows.abs() if rows.is_complex() else rows).square().sum(1)

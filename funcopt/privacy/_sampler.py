@@ -1,0 +1,98 @@
+"""Poisson sampling, which the privacy accounting assumes."""
+
+import secrets
+from collections import UserDict
+from collections.abc import Callable, Iterator, Sized
+from functools import partial
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from torch.utils.data import Sampler, default_collate
+
+from funcopt.privacy import _inputs
+
+
+class PoissonSampler(Sampler[list[int]]):
+    """Lists of indices, in which each example appears independently with `sample_rate`.
+
+    A batch has a random size, and may be empty. An empty one must still be stepped on and counted.
+    Every pass over the sampler draws new batches.
+
+    Args:
+        num_examples: The size of the data set, or the data set.
+        sample_rate: The expected batch size divided by `num_examples`.
+        steps: Batches in one pass. The default, `round(1 / sample_rate)`, is one epoch.
+        key: An int, for repeatable batches. Keep it as secret as the data. The default is 128
+            bits from the operating system.
+        start: The batches that a run resumed with the same `key` has already used.
+        group: Data-parallel ranks. Each samples from its own share of the examples, so that
+            their batches together are one Poisson batch.
+
+    Example:
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> data = TensorDataset(torch.randn(100, 3))
+        >>> sampler = fo.privacy.PoissonSampler(len(data), sample_rate=0.01, steps=50, key=0)
+        >>> loader = DataLoader(data, batch_sampler=sampler, collate_fn=sampler.collate_fn(data))
+        >>> min(x.shape for (x,) in loader)
+        torch.Size([0, 3])
+    """
+
+    def __init__(
+        self,
+        num_examples: int | Sized,
+        sample_rate: float,
+        steps: int | None = None,
+        *,
+        key: int | None = None,
+        start: int = 0,
+        group: Any = None,
+    ) -> None:
+        if isinstance(num_examples, Sized) and not isinstance(num_examples, str):
+            num_examples = len(num_examples)
+        self.num_examples = _inputs.whole("num_examples", num_examples, 1)
+        self.sample_rate = _inputs.sample_rate(sample_rate)
+        self.steps = _inputs.whole("steps", round(1 / sample_rate) if steps is None else steps, 0)
+        if key is not None and not (isinstance(key, int | np.integer) and key >= 0):
+            raise ValueError("key must be an int that is not negative, or None for a secret one.")
+        self._key = secrets.randbits(128) if key is None else int(key)
+        self._drawn = _inputs.whole("start", start, 0)
+        self._rank, self._ranks = 0, 1
+        if group is not None:
+            self._rank = torch.distributed.get_group_rank(group, torch.distributed.get_rank())
+            self._ranks = torch.distributed.get_world_size(group)
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        share = len(range(self._rank, self.num_examples, self._ranks))
+        for _ in range(self.steps):
+            seed = np.random.SeedSequence(self._key, spawn_key=(self._rank, self._drawn))
+            self._drawn += 1
+            # A binomial size and a uniform subset are a coin for each example, at less cost.
+            random = np.random.default_rng(seed)
+            chosen = random.choice(share, random.binomial(share, self.sample_rate), replace=False)
+            yield (np.sort(chosen) * self._ranks + self._rank).tolist()
+
+    @staticmethod
+    def collate_fn(dataset: Any, collate: Callable = default_collate) -> Callable[[list], Any]:
+        """Wrap `collate` for a `DataLoader`, so that no examples give tensors of length 0."""
+        return partial(_collate, dataset, collate)
+
+
+def _collate(dataset: Any, collate: Callable, examples: list) -> Any:
+    if len(examples):
+        return collate(examples)
+    batch = collate([dataset[0]])
+    batch = dict(batch) if isinstance(batch, UserDict) else batch
+    return optree.tree_map(_emptied, batch, is_leaf=_is_column_of_text)
+
+
+def _is_column_of_text(node: Any) -> bool:
+    return isinstance(node, list | tuple) and all(isinstance(x, str | bytes) for x in node)
+
+
+def _emptied(column: Any) -> Any:
+    return column[:0].clone() if isinstance(column, torch.Tensor) else column[:0]
