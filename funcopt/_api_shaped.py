@@ -1,0 +1,3 @@
+"""Public names, gathered into the package."""
+
+__all__: list[str] = []

@@ -1,0 +1,235 @@
+"""The few operations on lists of leaves from which every stage is built.
+
+A stage touches its leaves only through these, and does ordinary torch arithmetic on scalars.
+Each operation is plain, differentiable torch code that is right on DTensors. While `fuse` traces
+a step, it hands its work to the tracer instead, which is all that the tuned path knows of a rule.
+
+A *column* is a list with an entry for each leaf; a *row* is one leaf's entries in all columns.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from funcopt import _compat, _numerics
+from funcopt._sharding import layout as _layout
+
+T = TypeVar("T")
+Column = Sequence[Any]
+
+
+class _Active(threading.local):
+    tracer: Any = None
+
+
+active = _Active()
+
+
+def tracer() -> Any:
+    """The tracer of the `fuse` call that this thread is in, if it is tracing."""
+    return None if torch.compiler.is_compiling() else active.tracer
+
+
+def as_written(reason: str, fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn(*args)` on real values at every step, even on the tuned path.
+
+    This is for code that a trace cannot stand for: a user's function, or one that reads values.
+    Whatever changes between steps must reach `fn` through `args`, which are trees, and not through
+    its closure. `reason` appears in `explain()`; an empty one marks routine work.
+    """
+    if (trace := tracer()) is not None:
+        return trace.as_written(reason, fn, args)
+    return fn(*args)
+
+
+def communicate(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Call a collective whose result is like `x`. The tuned path keeps these in order."""
+    if (trace := tracer()) is not None:
+        return trace.communicate(fn, x)
+    return fn(x)
+
+
+def place(column: Column, placements: Sequence[Any]) -> list[Any]:
+    """Redistribute each DTensor that lacks its wanted placements. None wants nothing."""
+    moves = [
+        (i, wanted)
+        for i, (x, wanted) in enumerate(zip(column, placements))
+        if wanted is not None and _layout.is_sharded(x) and tuple(x.placements) != tuple(wanted)
+    ]
+    placed = list(column)
+    if moves:
+        moved = as_written(
+            "leaves that arrive Partial or placed unlike their parameters are redistributed",
+            lambda xs: [_layout.redistribute(x, wanted) for x, (_, wanted) in zip(xs, moves)],
+            [column[i] for i, _ in moves],
+        )
+        for (i, _), x in zip(moves, moved):
+            placed[i] = x
+    return placed
+
+
+def _rows(columns: Sequence[Column]) -> list[tuple[Any, ...] | None]:
+    """The rows, with None for those that begin with None, and each row's DTensors placed alike."""
+    if any(_layout.is_sharded(x) for x in columns[0]):
+        wanted = [_common_placements(row) for row in zip(*columns)]
+        columns = [
+            place(column, [w if _spans(x, first) else None for x, first, w in triples])
+            for column in columns
+            for triples in [zip(column, columns[0], wanted)]
+        ]
+    return [None if row[0] is None else row for row in zip(*columns)]
+
+
+def _spans(x: Any, first: Any) -> bool:
+    return first is not None and isinstance(x, Tensor) and x.shape == first.shape
+
+
+def _common_placements(row: tuple[Any, ...]) -> Any:
+    sharded = [x for x in row if _layout.is_sharded(x) and _spans(x, row[0])]
+    if not sharded:
+        return None
+    last = sharded[-1]  # state and parameters come last, and must keep their placements
+    return _layout.summed_placements(last) if _layout.is_partial(last) else last.placements
+
+
+def _columns(results: Sequence[Any], width: int) -> list[list[Any]]:
+    return [[None if row is None else row[k] for row in results] for k in range(width)]
+
+
+def map_rows(fn: Callable[..., Sequence[Tensor]], width: int, *columns: Column) -> list[list[Any]]:
+    """Apply a per-element function with `width` results to each row; return the result columns.
+
+    Entries have the shape of the row's first, or are 0-d, or None. A row that begins with None
+    gives None. `fn` may use scalars from its closure, and must treat all rows alike. It sees
+    local shards.
+    """
+    rows = _rows(columns)
+    if (trace := tracer()) is not None:
+        return _columns(trace.map_rows(fn, rows), width)
+    return _columns([None if row is None else apply_locally(fn, row) for row in rows], width)
+
+
+def apply_locally(fn: Callable[..., Sequence[Tensor]], row: Sequence[Any]) -> Sequence[Tensor]:
+    layout = _layout.layout_of(row[0])
+    if layout is None:
+        return fn(*row)
+    return [_layout.assemble(x, layout) for x in fn(*[_layout.local(x) for x in row])]
+
+
+def map_elements(fn: Callable[..., Tensor], *columns: Column) -> list[Any]:
+    """`map_rows` for a function with one result."""
+    return map_rows(lambda *row: (fn(*row),), 1, *columns)[0]
+
+
+def map_whole(
+    fn: Callable[..., Sequence[Tensor]],
+    like: Sequence[int | None],
+    *columns: Column,
+    shared: Any = None,
+) -> list[list[Any]]:
+    """Apply `fn(shared, *row)`, which needs whole logical tensors, to each row.
+
+    Result k is sharded like the row's entry `like[k]`, or is plain if that is None. Scalars that
+    change between steps must come through `shared`, a tree, and not through the closure.
+    """
+
+    def run(shared: Any, rows: Sequence[Any]) -> list[Any]:
+        return [None if row is None else _apply_wholly(fn, like, shared, row) for row in rows]
+
+    rows = [None if row[0] is None else row for row in zip(*columns)]
+    reason = "a rule that needs each leaf's shape runs leaf by leaf"
+    return _columns(as_written(reason, run, shared, rows), len(like))
+
+
+def _apply_wholly(
+    fn: Callable[..., Sequence[Tensor]], like: Sequence[int | None], shared: Any, row: Sequence[Any]
+) -> list[Tensor]:
+    results = fn(shared, *[_layout.gather(x) for x in row])
+    return [
+        x if k is None else _layout.scatter(x, _layout.layout_of(row[k]))
+        for x, k in zip(results, like)
+    ]
+
+
+def local_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor:
+    """Reduce the per-element terms `fn(*row)` over this rank's part of each leaf.
+
+    `op` is "sum", or "max" for terms that are never negative. Returns a float64 vector with an
+    entry for each row, 0 where it begins with None. `_norms` joins the ranks' parts.
+    """
+    rows = _rows(columns)
+    device = _numerics.device_of([x for column in columns for x in column])
+    if (trace := tracer()) is not None:
+        return trace.local_totals(fn, op, rows, device)
+    return total_rows(fn, op, rows, device)
+
+
+def total_rows(
+    fn: Callable[..., Tensor], op: str, rows: Sequence[Any], device: torch.device
+) -> Tensor:
+    zero = torch.zeros((), dtype=_numerics.widest_dtype(device), device=device)
+    totals = []
+    for row in rows:
+        terms = None if row is None else fn(*[_layout.local(x) for x in row])
+        if terms is None or terms.numel() == 0:
+            totals.append(zero)
+        else:
+            total = _numerics.widen(terms).sum() if op == "sum" else _numerics.widen(terms.amax())
+            totals.append(total if total.device == device else total.to(device))
+    return torch.stack(totals) if totals else zero.new_zeros(0)
+
+
+def per_leaf(vector: Tensor) -> list[Tensor]:
+    """A column of 0-d tensors, from a vector with an entry for each leaf."""
+    if (trace := tracer()) is not None:
+        return trace.per_leaf(vector)
+    return list(vector.unbind()) if vector.shape[0] else []
+
+
+def element_indices(column: Column) -> list[Any]:
+    """For each leaf, the int64 row-major positions of its elements in the logical tensor."""
+    if (trace := tracer()) is not None:
+        return trace.element_indices(column)
+    return [None if x is None else _layout.element_index(x) for x in column]
+
+
+def no_updates(column: Column) -> list[Any]:
+    """Updates that change nothing. They are -0.0, since adding +0.0 would change a -0.0."""
+    updates = map_elements(
+        lambda x: torch.full_like(x, -0.0, dtype=_numerics.working_dtype(x.dtype)), column
+    )
+    if (trace := tracer()) is not None:
+        trace.mark_no_updates(updates)
+    return updates
+
+
+def is_no_update(x: Any) -> bool:
+    """Whether `x` is known to come from `no_updates`, so that applying it can be left out."""
+    trace = tracer()
+    return trace is not None and trace.is_no_update(x)
+
+
+def read(flag: Tensor) -> bool | None:
+    """The value of a CPU flag, or None where it is batched, traced or on a device."""
+    if (trace := tracer()) is not None:
+        return trace.read(flag)
+    return bool(flag) if _compat.is_readable(flag) else None
+
+
+def promoted(column: Column) -> list[Any]:
+    """The column with its half-precision leaves in float32."""
+    narrow = [
+        x if _numerics.is_inexact(x) and x.dtype != _numerics.working_dtype(x.dtype) else None
+        for x in column
+    ]
+    if all(x is None for x in narrow):
+        return list(column)
+    return overlay(map_elements(_numerics.promote, narrow), column)
+
+
+def overlay(new: Column, old: Column) -> list[Any]:
+    """`new`, with `old` wherever it has None."""
+    return [o if n is None else n for n, o in zip(new, old)]

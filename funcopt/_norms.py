@@ -1,0 +1,202 @@
+"""Reductions over whole logical leaves and trees, however they are spread over ranks."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _masks, _numerics, _trees, _validate
+from funcopt._leafwise import Column
+from funcopt._sharding import groups as _groups
+from funcopt._trees import Tree
+
+
+def across(x: Tensor, op: str, group: Any) -> Tensor:
+    """The "sum" or "max" of a small plain tensor over a group."""
+    return _leafwise.communicate(lambda x: _groups.all_reduce(x, op, group), x)
+
+
+def _distinct(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    found: list[Any] = []
+    for items in lists:
+        for item in items:
+            if item not in found:
+                found.append(item)
+    return found
+
+
+def _among(members: list[bool], vector: Tensor) -> Tensor:
+    return torch.tensor(members, dtype=torch.bool, device=vector.device)
+
+
+def _reduce(vector: Tensor, op: str) -> Tensor:
+    return vector.sum() if op == "sum" or vector.shape[0] == 0 else vector.amax()
+
+
+def leaf_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor:
+    """`_leafwise.local_totals` over whole leaves, in one collective for each mesh dimension."""
+    totals = _leafwise.local_totals(fn, op, *columns)
+    splits = [_groups.mesh_groups(x) for x in columns[0]]
+    for group in _distinct(splits):
+        members = [group in split for split in splits]
+        joined = across(totals, op, group)
+        totals = joined if all(members) else torch.where(_among(members, totals), joined, totals)
+    return totals
+
+
+def squares(x: Tensor) -> Tensor:
+    """|x|² in float64, where float32 values can neither overflow nor lose digits in a long sum."""
+    if x.is_complex():
+        return squares(x.real) + squares(x.imag)
+    x = _numerics.widen(x)
+    return x * x
+
+
+def root(total: Tensor, p: float = 2.0) -> Tensor:
+    """total^(1/p), exactly 0 at 0 and with derivative 0 there."""
+    zero = total == 0
+    safe = total.masked_fill(zero, 1)
+    return (safe.sqrt() if p == 2 else safe ** (1 / p)).masked_fill(zero, 0)
+
+
+def leaf_norms(column: Column) -> Tensor:
+    """The L2 norm of each leaf, as a float64 vector."""
+    return root(leaf_totals(squares, "sum", column))
+
+
+class Spread:
+    """How the leaves of one tree are spread over ranks. It reduces over all of them.
+
+    `like` is the parameters, if known. They show the groups of a leaf whose gradient is None on
+    this rank, which must still join each collective.
+    """
+
+    def __init__(self, tree: Tree, sharded_over: Any = None, like: Tree = None) -> None:
+        reference = tree if like is None else like
+        self.references = _trees.leaves(reference)
+        self.declared, self.always = _groups.declared_groups(sharded_over, reference)
+
+    def _local(self, fn: Callable[..., Tensor], op: str, columns: Sequence[Column]) -> Tensor:
+        totals = _leafwise.local_totals(fn, op, *columns)
+        device = _numerics.device_of([*self.references, totals])
+        return totals if totals.device == device else totals.to(device)
+
+    def sum(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
+        """The sum of per-element terms over the logical tree, a replicated leaf counted once."""
+        totals = self._local(fn, "sum", columns)
+        meshes = [_groups.mesh_groups(x) for x in self.references]
+        splits = [[*mesh, *declared] for mesh, declared in zip(meshes, self.declared)]
+        kinds = _distinct([splits]) or [list(self.always)]
+        if len(kinds) == 1:
+            parts = [(kinds[0], totals.sum())]
+        else:
+            parts = [
+                (kind, totals.masked_fill(_among([s != kind for s in splits], totals), 0).sum())
+                for kind in kinds
+            ]
+        # Narrow groups go first. By the time that pipeline stages meet, each has merged its own
+        # kinds of leaf into one number, so they need not hold the same kinds.
+        declared = _distinct([self.always, *self.declared])
+        uses = [sum([group in groups for groups in self.declared]) for group in declared]
+        order = sorted(range(len(declared)), key=lambda i: uses[i])
+        for group in [*_distinct(meshes), *[declared[i] for i in order]]:
+            parts = _join(parts, group)
+        return parts[0][1]
+
+    def max(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
+        """The largest of non-negative terms, on which all connected ranks agree. Keeps NaN."""
+        largest = _reduce(self._local(fn, "max", columns), "max")
+        meshes = [_groups.mesh_groups(x, replicas=True) for x in self.references]
+        for group in _distinct([*meshes, self.always, *self.declared]):
+            largest = across(largest, "max", group)
+        return largest
+
+    def norm(self, column: Column, p: float) -> Tensor:
+        """The p-norm of the logical tree, in float64."""
+        if p == 2:
+            return root(self.sum(squares, column))
+        if p == 1:
+            return self.sum(torch.abs, column)
+        largest = self.max(torch.abs, column)
+        if p == math.inf:
+            return largest
+        # Powers of values scaled into [0, 1] cannot overflow, whatever p is.
+        unit = torch.where((largest > 0) & (largest < math.inf), largest, 1).detach()
+
+        def power(x: Tensor) -> Tensor:
+            return root(_numerics.widen(x.abs()) / unit.to(x.device), 1 / p)
+
+        return root(self.sum(power, column), p) * unit
+
+    def all_finite(self, column: Column, veto: Tensor | None = None) -> Tensor:
+        """Whether every element is finite and `veto` is zero, on all connected ranks."""
+        if veto is not None:
+            column = [*column, torch.where(veto.reshape(()) != 0, math.inf, 0.0)]
+        return self.max(_magnitude, column) < math.inf
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    x = x.detach()
+    return torch.maximum(x.real.abs(), x.imag.abs()) if x.is_complex() else x.abs()
+
+
+def _join(parts: list[tuple[list[Any], Tensor]], group: Any) -> list[tuple[list[Any], Tensor]]:
+    """Sum over `group` the parts that it splits, and merge those left with the same groups."""
+    inside = [total for groups, total in parts if group in groups]
+    joined = list(across(torch.stack(inside), "sum", group).unbind())
+    merged: list[tuple[list[Any], Tensor]] = []
+    for groups, total in parts:
+        total = joined.pop(0) if group in groups else total
+        rest = [other for other in groups if other != group]
+        same = [
+            i
+            for i, (others, _) in enumerate(merged)
+            if len(others) == len(rest) and all(other in rest for other in others)
+        ]
+        if same:
+            merged[same[0]] = (rest, merged[same[0]][1] + total)
+        else:
+            merged.append((rest, total))
+    return merged
+
+
+def check_norm_type(norm_type: Any) -> float:
+    if isinstance(norm_type, Tensor):
+        raise TypeError("`norm_type` picks the formula, so it must be a Python number.")
+    if isinstance(norm_type, str) and norm_type == "inf":
+        return math.inf
+    return _checks.number("norm_type", norm_type, above=0, allow_inf=True)
+
+
+def tree_norm(tree: Tree, p: float, sharded_over: Any, exclude: Any, like: Tree = None) -> Tensor:
+    leaves = _trees.leaves(tree)
+    if exclude is not None:
+        left_out = _masks.picks(exclude, tree if like is None else like, "exclude")
+        leaves = [None if out else x for x, out in zip(leaves, left_out)]
+    return Spread(tree, sharded_over, like).norm(leaves, p)
+
+
+def global_norm(
+    tree: Tree, *, norm_type: float = 2.0, sharded_over: Any = None, exclude: Any = None
+) -> Tensor:
+    """The norm of all the elements of a tree, as a plain 0-d tensor that is equal on every rank.
+
+    It is summed in float64, and returned in float32 unless a leaf is float64.
+
+    Args:
+        tree: Tensors, DTensors and None.
+        norm_type: Any p above 0, or `math.inf`.
+        sharded_over: Splits that placements do not record, as of pipeline stages and hand-sharded
+            tensors: a process group, a tuple of groups, or a tree (or a function of the tree) that
+            gives these for each leaf. Other plain tensors count as replicated.
+        exclude: A mask of the leaves that another rank counts.
+
+    >>> fo.global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0]), "c": None})
+    tensor(5.)
+    """
+    p = check_norm_type(norm_type)
+    leaves, spec = _validate.gradients(tree, None, "tree")
+    norm = tree_norm(_trees.unflatten(spec, _leafwise.promoted(leaves)), p, sharded_over, exclude)
+    return norm.to(_numerics.record_dtype(leaves))

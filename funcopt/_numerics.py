@@ -1,0 +1,130 @@
+"""Arithmetic that many rules share, on one leaf or one scalar."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._checks import Scalar
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` is a tensor that can have a gradient."""
+    return isinstance(x, Tensor) and (x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which arithmetic on a leaf is done: its own, but at least float32."""
+    if dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128):
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
+
+
+def is_double(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float64, torch.complex128)
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The real working dtype of a leaf."""
+    return torch.float64 if is_double(dtype) else torch.float32
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def promote(x: Tensor) -> Tensor:
+    return cast(x, working_dtype(x.dtype))
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widen(x: Tensor) -> Tensor:
+    """A real tensor in float64, on every device that has it."""
+    return cast(x, widest_dtype(x.device))
+
+
+def record_dtype(leaves: Iterable[Any]) -> torch.dtype:
+    """The dtype of a scalar kept in the state: float64 if a leaf is, else float32."""
+    double = any(isinstance(x, Tensor) and is_double(x.dtype) for x in leaves)
+    return torch.float64 if double else torch.float32
+
+
+def device_of(leaves: Iterable[Any]) -> torch.device:
+    """Where a stage keeps its scalars: with the first leaf."""
+    for x in leaves:
+        if isinstance(x, Tensor):
+            return x.device
+    return torch.device("cpu")
+
+
+def as_scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new 0-d tensor. A number is filled in on the device, so nothing waits for a copy."""
+    if isinstance(value, Tensor):
+        return value.to(device=device, dtype=dtype, copy=True)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def beside(scalar: Any, x: Tensor) -> Any:
+    """`scalar`, ready for arithmetic with the leaf `x`: on its device and in its precision."""
+    if not isinstance(scalar, Tensor):
+        return scalar
+    if scalar.dtype.is_floating_point:
+        scalar = cast(scalar, real_dtype(x.dtype))
+    return scalar if scalar.device == x.device else scalar.to(x.device)
+
+
+def zero_count(device: torch.device | str) -> Tensor:
+    return torch.zeros((), dtype=torch.int32, device=device)
+
+
+def safe_increment(count: Any) -> Any:
+    """Add one to a counter, stopping at its dtype's largest value where it would wrap round.
+
+    >>> fo.safe_increment(torch.tensor([0, 2**31 - 1], dtype=torch.int32)).tolist()
+    [1, 2147483647]
+    """
+    if not isinstance(count, Tensor) or count.dtype.is_floating_point:
+        return count + 1
+    return count.clamp_max(torch.iinfo(count.dtype).max - 1) + 1
+
+
+def abs2(x: Tensor) -> Tensor:
+    """|x|², with a finite derivative at zero."""
+    return x.real * x.real + x.imag * x.imag if x.is_complex() else x * x
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """The square root of a second moment, with derivative 0 at zero in place of infinity.
+
+    Values below the smallest normal number are raised to it, so the root of 0 is 1e-19.
+    """
+    return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()
+
+
+def add_scaled(x: Tensor, scale: Scalar, y: Tensor) -> Tensor:
+    """x + scale·y."""
+    if isinstance(scale, Tensor):
+        return torch.addcmul(x, y, beside(scale, y))
+    return torch.add(x, y, alpha=scale)
+
+
+def moving_average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
+    """decay·old + (1 - decay)·new, with 1 - decay worked out in double."""
+    if isinstance(decay, Tensor):
+        return torch.lerp(old, new, cast(beside(1 - widen(decay), old), old.dtype))
+    return torch.lerp(old, new, 1 - decay)
+
+
+def bias_correction(decay: Scalar, count: Tensor) -> Tensor:
+    """1 - decay^count in float64: the total weight in a moving average that began at zero."""
+    steps = widen(count)
+    if isinstance(decay, Tensor):
+        return 1 - widen(decay) ** steps
+    if decay == 0:
+        return steps.clamp_max(1)
+    return -torch.expm1(steps * math.log(decay))  # keeps its digits where float64 is missing

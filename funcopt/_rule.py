@@ -1,0 +1,165 @@
+"""The extension point: a formula on one leaf, from which every path is derived."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from funcopt import _leafwise, _numerics, _trees, _validate
+from funcopt._core import Context, Stage
+from funcopt._trees import Tree
+
+
+class Rule(Stage):
+    """A stage written as a formula on one leaf. It is fused, sharded and translated as it stands.
+
+    Subclass it as a frozen dataclass of hyperparameters and write `update_leaf`. The base class
+    passes over None gradients, does the arithmetic in at least float32, keeps the state's dtypes
+    and counts the steps.
+
+    Attributes:
+        State: A `NamedTuple` class. A field named `count` holds the number of steps taken. Each
+            other field holds a tensor for every parameter, and is called a slot.
+        needs_params: Whether `update_leaf` reads `param`. If not, it gets None.
+        elementwise: Whether each element of a result depends only on the same element of the
+            inputs. Set it to False if the formula reduces, reshapes or multiplies matrices: it
+            then sees whole tensors, even when they are sharded, and is not fused.
+
+    >>> from dataclasses import dataclass
+    >>> from typing import NamedTuple
+    >>> class SignState(NamedTuple):
+    ...     average: object
+    >>> @dataclass(frozen=True)
+    ... class SignOfAverage(fo.Rule):
+    ...     decay: float = 0.9
+    ...     State = SignState
+    ...
+    ...     def update_leaf(self, grad, param, shared, average):
+    ...         average = self.decay * average + (1 - self.decay) * grad
+    ...         return average.sign(), average
+    >>> tx = fo.chain(SignOfAverage(), fo.scale_by_learning_rate(0.5))
+    >>> params = {"w": torch.zeros(2)}
+    >>> fo.step(tx, params, {"w": torch.tensor([3.0, -4.0])}, tx.init(params))[0]
+    {'w': tensor([-0.5000,  0.5000])}
+    """
+
+    elementwise: ClassVar[bool] = True
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        """The formula. Returns `(update, *new_slots)`, or just the update if there are no slots.
+
+        It must be pure. `fuse` traces it once, so a Python value that it reads is fixed from then
+        on; keep one that changes in a 0-d tensor.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update_leaf.")
+
+    def shared(self, count: Any) -> Any:
+        """Scalars worked out once a step for all leaves, as any tree. By default, `count`.
+
+        `count` is an int32 tensor that is 1 on the first step, or None if `State` has no such
+        field. Floating tensors in the result reach `update_leaf` in the leaf's precision.
+        """
+        return count
+
+    def init_slot(self, name: str, param: Tensor) -> Tensor:
+        """The first value of a slot: by default zeros like `param`, in `slot_dtype`."""
+        dtype = self.slot_dtype(name) or _numerics.working_dtype(param.dtype)
+        return torch.zeros_like(param, dtype=dtype)
+
+    def slot_dtype(self, name: str) -> torch.dtype | None:
+        """The dtype in which a slot is stored. None means the leaf's, but at least float32."""
+        return None
+
+    def _slot_names(self) -> list[str]:
+        return [name for name in self.State._fields if name != "count"]
+
+    def _init(self, params: Tree) -> Tree:
+        leaves, spec = _trees.flatten(params)
+        fields = {}
+        for name in self.State._fields:
+            if name == "count":
+                fields[name] = _numerics.zero_count(_numerics.device_of(leaves))
+            else:
+                column = [self._first_slot(name, param) for param in leaves]
+                fields[name] = _trees.unflatten(spec, column)
+        return self.State(**fields)
+
+    def _first_slot(self, name: str, param: Any) -> Any:
+        if not _numerics.is_inexact(param):
+            return _trees.MaskedNode()
+        slot = self.init_slot(name, param)
+        return slot.clone() if slot is param else slot
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        names = self._slot_names()
+        slots = [self._checked_slots(state, name, grads, spec) for name in names]
+        weights = _trees.leaves(params) if self.needs_params else [None] * len(grads)
+        fields = {}
+        if "count" in self.State._fields:
+            fields["count"] = _numerics.safe_increment(state.count)
+        shared = self.shared(fields.get("count"))
+        if self.elementwise:
+            prepared: dict[Any, Any] = {}
+
+            def on_leaf(grad: Tensor, *rest: Any) -> list[Tensor]:
+                key = (grad.dtype, grad.device)
+                if key not in prepared:
+                    prepared[key] = _beside(shared, grad)
+                return self._apply(prepared[key], grad, *rest)
+
+            results = _leafwise.map_rows(on_leaf, 1 + len(names), grads, weights, *slots)
+        else:
+            results = _leafwise.map_whole(
+                lambda shared, grad, *rest: self._apply(_beside(shared, grad), grad, *rest),
+                [0, *range(2, 2 + len(names))],
+                grads,
+                weights,
+                *slots,
+                shared=shared,
+            )
+        for name, new, old in zip(names, results[1:], slots):
+            fields[name] = _trees.unflatten(spec, _leafwise.overlay(new, old))
+        return _trees.unflatten(spec, results[0]), self.State(**fields)
+
+    def _checked_slots(self, state: Any, name: str, grads: list[Any], spec: Any) -> list[Any]:
+        column = _validate.slots(state, name, grads, spec, same_shape=self.elementwise)
+        if self.slot_dtype(name) is None:
+            for index, (slot, grad) in enumerate(zip(column, grads)):
+                if (
+                    grad is not None
+                    and slot.dtype != grad.dtype
+                    and _numerics.is_inexact(slot)
+                    and _numerics.is_double(slot.dtype) != _numerics.is_double(grad.dtype)
+                ):
+                    differs = f"is {slot.dtype}", f"is {grad.dtype}"
+                    raise _validate.slot_error(name, spec, index, differs)
+        return column
+
+    def _apply(self, shared: Any, grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
+        weight = None if param is None else _numerics.promote(param)
+        results = self.update_leaf(grad, weight, shared, *[_for(slot, grad) for slot in slots])
+        results = [results] if isinstance(results, Tensor) else list(results)
+        if len(results) != 1 + len(slots):
+            raise ValueError(
+                f"{type(self).__name__}.update_leaf returned {len(results)} values. It must return "
+                f"the update and then the slots {self._slot_names()}."
+            )
+        kept = [_numerics.cast(results[0], grad.dtype)]
+        for new, old in zip(results[1:], slots):
+            new = _numerics.cast(new, old.dtype)
+            # A state never shares memory with what goes in or comes out.
+            kept.append(new.clone() if any(new is x for x in (grad, param, *kept)) else new)
+        return kept
+
+
+def _for(slot: Tensor, grad: Tensor) -> Tensor:
+    """A stored slot in the precision of the arithmetic."""
+    if slot.dtype == grad.dtype or not _numerics.is_inexact(slot):
+        return slot
+    return slot.to(grad.dtype if slot.is_complex() else _numerics.real_dtype(grad.dtype))
+
+
+def _beside(shared: Any, leaf: Tensor) -> Any:
+    scalars, spec = _trees.flatten(shared)
+    return _trees.unflatten(spec, [_numerics.beside(scalar, leaf) for scalar in scalars])

@@ -1,0 +1,1 @@
+"""Stages that transform updates, a file for each family."""

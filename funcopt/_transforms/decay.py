@@ -1,0 +1,64 @@
+"""Weight decay."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcopt import _checks, _numerics
+from funcopt._checks import ScalarOrSchedule
+from funcopt._combine import Masked
+from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._rule import Rule
+from funcopt.schedules._base import is_user_code, value_at
+
+
+class WeightDecaySchedule(NamedTuple):
+    """The state of a weight decay that follows a schedule."""
+
+    count: Tensor  # type: ignore[assignment]
+
+
+@frozen
+class Decay(Rule):
+    weight_decay: Any
+    needs_params = True
+
+    def shared(self, count: Any) -> Any:
+        return self.weight_decay
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        if not isinstance(shared, Tensor) and shared == 0:
+            return grad
+        return _numerics.add_scaled(grad, shared, param)
+
+
+@frozen
+class ScheduledDecay(Decay):
+    State = WeightDecaySchedule
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return is_user_code(self.weight_decay)
+
+    def shared(self, count: Any) -> Any:
+        return value_at(self.weight_decay, count - 1)
+
+
+@factory
+def add_decayed_weights(
+    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None
+) -> GradientTransformation:
+    """Add `weight_decay` times each parameter to its update.
+
+    Before an adaptive stage this is L2 regularisation; after it, decoupled decay as in AdamW.
+
+    Args:
+        weight_decay: A number, a 0-d tensor or a schedule.
+        mask: The leaves to decay, as for `masked`. None decays all.
+
+    >>> fo.add_decayed_weights(0.1).update([torch.zeros(1)], fo.EmptyState(), [torch.ones(1)])[0]
+    [tensor([0.1000])]
+    """
+    rate = _checks.rate("weight_decay", weight_decay)
+    stage = ScheduledDecay(rate) if callable(rate) else Decay(rate)
+    return stage if mask is None else Masked(stage, mask)

@@ -1,0 +1,111 @@
+"""Multiplying updates by a constant, a schedule or the learning rate."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _numerics, _trees
+from funcopt._checks import Scalar, ScalarOrSchedule
+from funcopt._combine import Identity
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
+from funcopt._trees import Tree
+from funcopt.schedules._base import is_user_code, value_at
+
+
+def scaled(updates: Tree, factor: Scalar) -> Tree:
+    leaves, spec = _trees.flatten(updates)
+    products = _leafwise.map_elements(lambda u: u * _numerics.beside(factor, u), leaves)
+    return _trees.unflatten(spec, products)
+
+
+@frozen
+class Scale(Stage):
+    factor: Scalar
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        return scaled(updates, self.factor), state
+
+
+@factory
+def scale(step_size: Scalar) -> GradientTransformation:
+    """Multiply the updates by a constant.
+
+    >>> fo.scale(-2.0).update([torch.ones(1)], fo.EmptyState())[0]
+    [tensor([-2.])]
+    """
+    return Scale(_checks.number("step_size", step_size))
+
+
+@marks(records=("learning_rate",))
+class ScaleByScheduleState(NamedTuple):
+    """The steps taken, and the rate last used (before any step, the first rate)."""
+
+    schedule_count: Tensor
+    learning_rate: Tensor
+
+
+@frozen
+class ScaleByRate(Stage):
+    rate: ScalarOrSchedule
+    downhill: bool
+    State = ScaleByScheduleState
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return is_user_code(self.rate)
+
+    def _init(self, params: Tree) -> Tree:
+        leaves = _trees.leaves(params)
+        count = _numerics.zero_count(_numerics.device_of(leaves))
+        rate = value_at(self.rate, count)
+        return self.State(count, _record(rate, _numerics.record_dtype(leaves), count))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        count = state.schedule_count
+        rate = value_at(self.rate, count)
+        record = _record(rate, state.learning_rate.dtype, count)
+        updates = scaled(updates, -rate if self.downhill else rate)
+        return updates, self.State(_numerics.safe_increment(count), record)
+
+
+def _record(rate: Scalar, dtype: Any, count: Tensor) -> Tensor:
+    rate = rate.detach() if isinstance(rate, Tensor) else rate
+    return _numerics.as_scalar(rate, dtype, count.device)
+
+
+@factory
+def scale_by_learning_rate(
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> GradientTransformation:
+    """Multiply the updates by minus the learning rate, so that adding them goes downhill.
+
+    Args:
+        learning_rate: A number, a 0-d tensor, or a schedule, which gets 0 on the first step. None
+            leaves the updates as they are.
+        flip_sign: False leaves out the minus sign.
+
+    >>> tx = fo.scale_by_learning_rate(lambda count: count + 1)
+    >>> grads = [torch.ones(1)]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([-1.])]
+    """
+    downhill = _checks.flag("flip_sign", flip_sign)
+    if learning_rate is None:
+        return Identity()
+    return ScaleByRate(_checks.rate("learning_rate", learning_rate), downhill)
+
+
+def descend(learning_rate: ScalarOrSchedule) -> GradientTransformation:
+    """The last stage of an optimizer whose rate is required: without one it would go uphill."""
+    return scale_by_learning_rate(_checks.rate("learning_rate", learning_rate))
+
+
+@factory
+def scale_by_schedule(step_size_fn: Any) -> GradientTransformation:
+    """Multiply the updates by a schedule's value, with no change of sign.
+
+    >>> tx = fo.scale_by_schedule(fo.constant_schedule(0.5))
+    >>> tx.update([torch.ones(1)], tx.init([torch.ones(1)]))[0]
+    [tensor([0.5000])]
+    """
+    return ScaleByRate(_checks.function("step_size_fn", step_size_fn), False)

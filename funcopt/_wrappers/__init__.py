@@ -1,0 +1,1 @@
+"""Stages that wrap another stage, and decide when and how it runs."""

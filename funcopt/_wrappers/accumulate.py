@@ -1,0 +1,293 @@
+"""Accumulating micro-batches into the gradient of one big batch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _norms, _numerics, _select, _trees, _validate
+from funcopt._core import (
+    Context,
+    GradientTransformation,
+    Stage,
+    both,
+    check_stage,
+    factory,
+    frozen,
+    slot_tree,
+)
+from funcopt._sharding import groups as _groups
+from funcopt._trees import Spec, Tree
+
+
+class AccumulateState(NamedTuple):
+    """The open window, and the inner stage's state.
+
+    Attributes:
+        mini_step: Micro-steps in the open window. On the CPU.
+        gradient_step: Windows closed. On the CPU.
+        inner_opt_state: The inner stage's state.
+        acc_grads: The weighted sum of the window's gradients. It is this rank's own with
+            `synced=None`, and otherwise already the sum over all ranks.
+        window_count: The sum of this rank's counts.
+        window_kept: This rank's micro-steps that had gradients and that no guard dropped.
+        seen: For each leaf, whether this rank gave it a gradient. On the CPU.
+        ranks: This rank's index in `group`, the group's size, and 1 if `acc_grads` is this rank's
+            own. Checkpoints need it to add up the ranks' parts. On the CPU.
+    """
+
+    mini_step: Tensor
+    gradient_step: Tensor
+    inner_opt_state: Any
+    acc_grads: Any
+    window_count: Tensor
+    window_kept: Tensor
+    seen: Tensor
+    ranks: Tensor
+
+
+def zero_sums(params: Tree) -> Tree:
+    return slot_tree(lambda p: torch.zeros_like(p, dtype=_numerics.working_dtype(p.dtype)), params)
+
+
+def add_to_sums(sums: list[Any], grads: list[Any], weight: Any, keep: Tensor | None) -> list[Any]:
+    """sum + weight·grad for each leaf with a gradient; just the sum, NaN or not, unless `keep`."""
+
+    def add(grad: Tensor, total: Tensor) -> Tensor:
+        new = total + grad if weight is None else _numerics.add_scaled(total, weight, grad)
+        return new if keep is None else torch.where(_numerics.beside(keep, new), new, total)
+
+    return _leafwise.overlay(_leafwise.map_elements(add, grads, sums), sums)
+
+
+def mark_seen(seen: Tensor, grads: list[Any]) -> Tensor:
+    if all(grad is not None for grad in grads):
+        return torch.ones_like(seen)
+    return seen | torch.tensor([grad is not None for grad in grads], device=seen.device)
+
+
+def emptied(sums: list[Any]) -> list[Any]:
+    tensors = [x if isinstance(x, Tensor) else None for x in sums]
+    return _leafwise.overlay(_leafwise.map_elements(torch.zeros_like, tensors), sums)
+
+
+def step_on_window(
+    inner: GradientTransformation,
+    totals: list[Any],
+    spec: Spec,
+    doubtful: list[bool],
+    seen: Tensor,
+    state: Tree,
+    params: Tree,
+    ctx: Context,
+) -> tuple[Tree, Tree]:
+    """Run `inner` on a window's gradients, and undo it for leaves that had none all along.
+
+    Only the `doubtful` leaves, which have no gradient in this last micro-step, can be such.
+    """
+    window = _trees.unflatten(spec, totals)
+    updates, new_state = ctx.run(inner, window, state, params)
+    if not any(doubtful) or inner._has("_fills_none"):
+        return updates, new_state
+    each = _leafwise.per_leaf(seen.to(_numerics.device_of(totals)))
+    flags = [flag if doubt else None for flag, doubt in zip(each, doubtful)]
+    return (
+        _select.mask_updates(flags, updates),
+        _select.select_per_leaf(window, flags, new_state, state),
+    )
+
+
+@frozen
+class Accumulate(Stage):
+    inner: GradientTransformation
+    every: int
+    loss: str
+    target: str
+    group: Any
+    synced: str | None
+    State = AccumulateState
+    _is_window = True
+    _takes = ("count", "flush")
+
+    def _init(self, params: Tree) -> Tree:
+        leaves = _trees.leaves(params)
+        device = _numerics.device_of(leaves)
+        place = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
+        return self.State(
+            mini_step=_numerics.zero_count("cpu"),
+            gradient_step=_numerics.zero_count("cpu"),
+            inner_opt_state=self.inner._init(params),
+            acc_grads=zero_sums(params),
+            window_count=torch.zeros((), dtype=_numerics.record_dtype(leaves), device=device),
+            window_kept=_numerics.zero_count(device),
+            seen=torch.zeros(len(leaves), dtype=torch.bool, device="cpu"),
+            ranks=torch.tensor([*place, int(self.synced is None)], dtype=torch.int32, device="cpu"),
+        )
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        count = self._count(ctx.extra.get("count"), state.window_count)
+        closes = _flushed(state.mini_step >= self.every - 1, ctx.extra.get("flush"))
+        sums = _validate.slots(state, "acc_grads", grads, spec)
+        sums = add_to_sums(sums, grads, self._weight(count), self._adds(count, ctx))
+        counted = 1 if count is None else count
+        kept = int(any(grad is not None for grad in grads))
+        if ctx.keep is not None:
+            counted, kept = ctx.keep * counted, ctx.keep * kept  # type: ignore[assignment]
+        filled = AccumulateState(
+            state.mini_step + 1,
+            state.gradient_step,
+            state.inner_opt_state,
+            _trees.unflatten(spec, sums),
+            state.window_count + counted,
+            (state.window_kept + kept).to(torch.int32),
+            mark_seen(state.seen, grads),
+            state.ranks,
+        )
+        return _select.branch(
+            closes,
+            lambda: self._close(grads, sums, spec, filled, params, ctx),
+            lambda: (_trees.unflatten(spec, _leafwise.no_updates(grads)), filled),
+        )
+
+    def _count(self, count: Any, like: Tensor) -> Tensor | None:
+        if count is None:
+            return None
+        if self.loss == "mean" and self.synced is not None:
+            raise ValueError(
+                "`count` cannot reweight mean losses whose gradients are already synced: they were "
+                "mixed across ranks with equal weights. Sum the loss over its tokens instead, and "
+                "use accumulate(..., loss='sum', target='mean')."
+            )
+        dtype, device = like.dtype, like.device
+        if isinstance(count, Tensor):
+            return _checks.number("count", count).to(device, dtype)
+        return _leafwise.as_written(
+            "",
+            lambda n: _numerics.as_scalar(_checks.integer("count", n, at_least=0), dtype, device),
+            count,
+        )
+
+    def _weight(self, count: Tensor | None) -> Any:
+        if self.synced == "mean":
+            return float(self.group.size())
+        return count if self.loss == "mean" else None
+
+    def _adds(self, count: Tensor | None, ctx: Context) -> Tensor | None:
+        if count is None or self.synced is not None:  # synced gradients hold other ranks' work
+            return ctx.keep
+        return both(ctx.keep, count > 0)
+
+    def _close(
+        self, grads: list[Any], sums: list[Any], spec: Spec, state: Any, params: Tree, ctx: Context
+    ) -> tuple[Tree, Tree]:
+        totals = [x if isinstance(x, Tensor) else None for x in sums]
+        doubtful = [grad is None and x is not None for grad, x in zip(grads, totals)]
+        count, kept, seen, keep = state.window_count, state.window_kept, state.seen, ctx.keep_window
+        if self.group is not None:
+            count, kept, seen, keep = self._tally(count, kept, seen, keep)
+            if self.synced is None:
+                totals = self._sum_over_ranks(totals)
+        if ctx.keep is not None:
+            keep = both(keep, kept > 0)
+        if self.target == "mean":
+            keep = both(keep, count > 0)
+            share = 1 / _numerics.widen(count).masked_fill(count == 0, 1)
+            totals = _leafwise.map_elements(lambda x: x * _numerics.beside(share, x), totals)
+        extra = {name: value for name, value in ctx.extra.items() if name not in self._takes}
+        inner_ctx, old = Context(extra, keep), state.inner_opt_state
+        updates, new = step_on_window(
+            self.inner, totals, spec, doubtful, seen, old, params, inner_ctx
+        )
+        return updates, AccumulateState(
+            torch.zeros_like(state.mini_step),
+            _numerics.safe_increment(state.gradient_step),
+            new,
+            _trees.unflatten(spec, emptied(sums)),
+            torch.zeros_like(state.window_count),
+            torch.zeros_like(state.window_kept),
+            torch.zeros_like(state.seen),
+            state.ranks,
+        )
+
+    def _tally(
+        self, count: Tensor, kept: Tensor, seen: Tensor, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Join the ranks' counts and flags in one collective."""
+        vetoes = torch.zeros_like(count) if keep is None else ~keep
+        parts = [x.to(count.device, count.dtype).reshape(-1) for x in (count, kept, vetoes, seen)]
+        tally = _norms.across(torch.cat(parts), "sum", self.group)
+        return tally[0], tally[1], tally[3:] > 0, None if keep is None else tally[2] == 0
+
+    def _sum_over_ranks(self, totals: list[Any]) -> list[Any]:
+        present = [i for i, x in enumerate(totals) if x is not None]
+        summed = _leafwise.as_written(
+            "", lambda xs: _groups.sum_in_buckets(xs, self.group), [totals[i] for i in present]
+        )
+        by_index = dict(zip(present, summed))
+        return [by_index.get(i) for i in range(len(totals))]
+
+
+def _flushed(full: Tensor, flush: Any) -> Tensor:
+    if flush is None:
+        return full
+    if not isinstance(flush, Tensor):
+        return torch.ones_like(full) if _checks.flag("flush", flush) else full
+    if flush.device.type != "cpu" or flush.dtype != torch.bool or flush.ndim:
+        raise ValueError(
+            f"`flush` is a {flush.dtype} tensor of shape {tuple(flush.shape)} on {flush.device}. "
+            "Pass a bool, or a 0-d bool tensor on the CPU, where branching on it is no sync."
+        )
+    return full | flush
+
+
+@factory
+def accumulate(
+    inner: GradientTransformation,
+    every: int,
+    *,
+    loss: str = "mean",
+    target: str | None = None,
+    group: Any = None,
+    synced: str | None = None,
+) -> GradientTransformation:
+    """Step `inner` once in `every` micro-steps, on the gradient that one big batch would give.
+
+    Each micro-step may pass the extras `count=` (its tokens or examples, a number or a 0-d tensor;
+    1 by default) and `flush=True`, which closes a short window.
+
+    | `loss` | `target` | `inner` receives |
+    |---|---|---|
+    | `"sum"` | `"sum"` | Σ g |
+    | `"sum"` | `"mean"` | Σ g / Σ count |
+    | `"mean"` | `"mean"` | Σ count·g / Σ count |
+    | `"mean"` | `"sum"` | Σ count·g |
+
+    Args:
+        inner: The chain to step. Its clip, schedules, counts and decay move once a window.
+        every: The micro-steps in a window.
+        loss: Whether each micro-loss is a `"sum"` or a `"mean"` over its `count` items.
+        target: The same for the big batch's loss. By default, as `loss`.
+        group: The data-parallel ranks, over which the sums also run.
+        synced: What has already happened to the gradients across `group`: None for nothing,
+            `"mean"` if averaged, as by DDP and FSDP2, or `"sum"`.
+
+    >>> tx, params = fo.accumulate(fo.sgd(1.0), every=2), [torch.zeros(1)]
+    >>> params, state = fo.step(tx, params, [torch.tensor([4.0])], tx.init(params), count=1)
+    >>> fo.step(tx, params, [torch.tensor([0.0])], state, count=3)[0]
+    [tensor([-1.])]
+    """
+    loss = _checks.choice("loss", loss, ("mean", "sum"))
+    if _checks.choice("synced", synced, (None, "mean", "sum")) is not None and group is None:
+        raise ValueError(
+            f"synced={synced!r} needs `group`, to add up the ranks' counts. Pass the data-parallel "
+            "group, such as torch.distributed.group.WORLD."
+        )
+    return Accumulate(
+        check_stage("inner", inner),
+        _checks.integer("every", every, at_least=1),
+        loss,
+        _checks.choice("target", target, (None, "mean", "sum")) or loss,
+        _groups.check_group("group", group),
+        synced,
+    )

@@ -1,0 +1,54 @@
+"""What all schedules share, and how a stage reads one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _compat, _leafwise, _numerics
+from funcopt._core import Recipe
+
+
+class Schedule(Recipe):
+    """A built-in schedule: a formula on a float64 tensor of steps, which can be traced."""
+
+    def at(self, steps: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def parts(self) -> tuple[Any, ...]:
+        """The schedules that this one calls, through `value_at`."""
+        return ()
+
+    def __call__(self, count: Any) -> Any:
+        """The value at step `count`: a float64 tensor for a tensor, and a float for a number."""
+        if isinstance(count, Tensor):
+            return self.at(_numerics.widen(count))
+        value = self.at(torch.as_tensor(count, dtype=torch.float64, device="cpu"))
+        plain = value.ndim == 0 and not value.requires_grad
+        return _as_number(value) if plain else value
+
+
+def _as_number(value: Tensor) -> Any:
+    return value.item() if _compat.is_readable(value) else value
+
+
+def is_user_code(value: Any) -> bool:
+    if isinstance(value, Schedule):
+        return any(is_user_code(part) for part in value.parts())
+    return callable(value)
+
+
+def value_at(value: Any, count: Tensor) -> Any:
+    """A hyperparameter at a step: a schedule's value as a float64 tensor, or the constant."""
+    if isinstance(value, Schedule):
+        return value(count)
+    if not callable(value):
+        return value
+
+    def call(count: Tensor) -> Tensor:
+        result = value(count.to(torch.int32))
+        if not isinstance(result, Tensor) or result.ndim != count.ndim:
+            result = _checks.number("the schedule's value", result)
+        return _numerics.as_scalar(result, _numerics.widest_dtype(count.device), count.device)
+
+    return _leafwise.as_written("", call, count)

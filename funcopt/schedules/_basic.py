@@ -1,0 +1,196 @@
+"""Constant, polynomial and cosine schedules, with warm-up, and joins of any."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks
+from funcopt._checks import Scalar
+from funcopt._core import factory, frozen
+from funcopt.schedules._base import Schedule, value_at
+
+
+@frozen
+class Constant(Schedule):
+    value: Scalar
+
+    def at(self, steps: Tensor) -> Tensor:
+        return torch.zeros_like(steps) + self.value
+
+
+@factory
+def constant_schedule(value: Scalar) -> Schedule:
+    """The same value at every step.
+
+    >>> fo.constant_schedule(0.1)(7)
+    0.1
+    """
+    return Constant(_checks.number("value", value))
+
+
+def _power(base: Tensor, exponent: Scalar) -> Tensor:
+    return base if not isinstance(exponent, Tensor) and exponent == 1 else base**exponent
+
+
+@frozen
+class Polynomial(Schedule):
+    start: Scalar
+    end: Scalar
+    power: Scalar
+    steps: int
+    begin: int
+
+    def at(self, steps: Tensor) -> Tensor:
+        left = 1 - (steps - self.begin).clamp(0, self.steps) / max(self.steps, 1)
+        return _power(left, self.power) * (self.start - self.end) + self.end
+
+
+@factory
+def polynomial_schedule(
+    init_value: Scalar,
+    end_value: Scalar,
+    power: Scalar,
+    transition_steps: int,
+    transition_begin: int = 0,
+) -> Schedule:
+    """end + (init - end)·(1 - t/T)^power, for T steps from `transition_begin`; flat outside them.
+
+    With `transition_steps=0` it stays at `init_value`.
+
+    >>> fo.polynomial_schedule(1.0, 0.0, 2, 10)(5)
+    0.25
+    """
+    return Polynomial(
+        _checks.number("init_value", init_value),
+        _checks.number("end_value", end_value),
+        _checks.non_negative("power", power),
+        _checks.integer("transition_steps", transition_steps, at_least=0),
+        _checks.integer("transition_begin", transition_begin, at_least=0),
+    )
+
+
+@factory
+def linear_schedule(
+    init_value: Scalar, end_value: Scalar, transition_steps: int, transition_begin: int = 0
+) -> Schedule:
+    """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
+
+    >>> [fo.linear_schedule(1.0, 0.0, 4)(t) for t in (0, 1, 4, 9)]
+    [1.0, 0.75, 0.0, 0.0]
+    """
+    return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
+
+
+@frozen
+class Cosine(Schedule):
+    start: Scalar
+    end: Scalar
+    steps: int
+    exponent: Scalar
+
+    def at(self, steps: Tensor) -> Tensor:
+        left = (1 + torch.cos(steps.clamp_max(self.steps) * (math.pi / max(self.steps, 1)))) / 2
+        return _power(left, self.exponent) * (self.start - self.end) + self.end
+
+
+@factory
+def cosine_decay_schedule(
+    init_value: Scalar, decay_steps: int, alpha: Scalar = 0.0, exponent: Scalar = 1.0
+) -> Schedule:
+    """init·(α + (1 - α)·((1 + cos(πt/T))/2)^exponent), which stays at init·α after T steps.
+
+    Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+
+    >>> fo.cosine_decay_schedule(1.0, 10)(5)
+    0.5
+    """
+    start = _checks.number("init_value", init_value)
+    return Cosine(
+        start,
+        start * _checks.non_negative("alpha", alpha),
+        _checks.integer("decay_steps", decay_steps, at_least=1),
+        _checks.non_negative("exponent", exponent),
+    )
+
+
+@frozen
+class Joined(Schedule):
+    schedules: tuple[Any, ...]
+    boundaries: tuple[int, ...]
+
+    def parts(self) -> tuple[Any, ...]:
+        return self.schedules
+
+    def at(self, steps: Tensor) -> Tensor:
+        value = value_at(self.schedules[0], steps)
+        for boundary, schedule in zip(self.boundaries, self.schedules[1:]):
+            later = value_at(schedule, (steps - boundary).clamp_min(0))
+            value = torch.where(steps < boundary, value, later)
+        return value
+
+
+@factory
+def join_schedules(schedules: Sequence[Any], boundaries: Sequence[int]) -> Schedule:
+    """One schedule after another. Each counts its steps from the boundary at which it takes over.
+
+    >>> both = fo.join_schedules([fo.constant_schedule(1.0), fo.linear_schedule(1.0, 0.0, 2)], [3])
+    >>> [both(t) for t in range(6)]
+    [1.0, 1.0, 1.0, 1.0, 0.5, 0.0]
+    """
+    steps = tuple([_checks.integer("boundaries", b, at_least=0) for b in boundaries])
+    if len(schedules) != len(steps) + 1 or list(steps) != sorted(steps):
+        raise ValueError(
+            f"`boundaries` is {list(steps)} for {len(schedules)} schedules. Pass one boundary "
+            "fewer than there are schedules, in rising order."
+        )
+    return Joined(tuple([_checks.function("schedules", s) for s in schedules]), steps)
+
+
+def warmed_up(init_value: Scalar, peak_value: Scalar, warmup_steps: int, rest: Any) -> Schedule:
+    """A linear warm-up, and then `rest`."""
+    steps = _checks.integer("warmup_steps", warmup_steps, at_least=0)
+    peak = _checks.number("peak_value", peak_value)
+    return Joined((linear_schedule(init_value, peak, steps), rest), (steps,))
+
+
+@factory
+def warmup_constant_schedule(init_value: Scalar, peak_value: Scalar, warmup_steps: int) -> Schedule:
+    """A straight line up to `peak_value`, which then stays. With no warm-up it starts there.
+
+    >>> [fo.warmup_constant_schedule(0.0, 1.0, 2)(t) for t in range(4)]
+    [0.0, 0.5, 1.0, 1.0]
+    """
+    peak = _checks.number("peak_value", peak_value)
+    return warmed_up(init_value, peak, warmup_steps, Constant(peak))
+
+
+@factory
+def warmup_cosine_decay_schedule(
+    init_value: Scalar,
+    peak_value: Scalar,
+    warmup_steps: int,
+    decay_steps: int,
+    end_value: Scalar = 0.0,
+    exponent: Scalar = 1.0,
+) -> Schedule:
+    """A straight line up to `peak_value`, then a cosine down to `end_value`.
+
+    `decay_steps` is the length of the whole schedule, warm-up included.
+
+    >>> [fo.warmup_cosine_decay_schedule(0.0, 1.0, 2, 6)(t) for t in (0, 1, 2, 4, 6)]
+    [0.0, 0.5, 1.0, 0.5, 0.0]
+    """
+    warmup = _checks.integer("warmup_steps", warmup_steps, at_least=0)
+    total = _checks.integer("decay_steps", decay_steps)
+    if total < warmup:
+        raise ValueError(
+            f"`decay_steps` is {total}, less than the {warmup} `warmup_steps`. It counts the "
+            "warm-up too: pass the total number of steps."
+        )
+    peak = _checks.number("peak_value", peak_value)
+    end = _checks.number("end_value", end_value)
+    decay = Cosine(peak, end, total - warmup, _checks.non_negative("exponent", exponent))
+    return warmed_up(init_value, peak, warmup, decay)

@@ -1,0 +1,119 @@
+"""Finding and replacing the named fields of a state."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcopt import _checks, _numerics, _trees
+from funcopt._trees import Tree
+
+Path = tuple[Any, ...]
+Filter = Callable[[Path, Any], bool] | None
+
+
+class _Hit(NamedTuple):
+    path: Path
+    value: Any
+    kind: str  # "field", "record", "hyperparameter", or "key" for any other dict
+
+
+def _walk(node: Any, key: Any, path: Path = ()) -> Iterator[_Hit]:
+    below = _trees.children(node)
+    if below is None:
+        return
+    for name, child in zip(below[0], below[1]):
+        if name == key and _trees.is_named_tuple(node):
+            record = name in getattr(type(node), "records", ())
+            yield _Hit((*path, name), child, "record" if record else "field")
+        elif name == key and isinstance(node, dict):
+            injected = path[-1:] == ("hyperparams",)
+            yield _Hit((*path, name), child, "hyperparameter" if injected else "key")
+        yield from _walk(child, key, (*path, name))
+
+
+def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
+    hits = [h for h in _walk(tree, key) if filtering is None or filtering(h.path, h.value)]
+    if any(hit.kind != "key" for hit in hits):  # a parameter may be called "count" too
+        hits = [hit for hit in hits if hit.kind != "key"]
+    owners = [hit.path[:-2] for hit in hits if hit.kind == "hyperparameter"]
+    return [
+        hit
+        for hit in hits
+        if hit.kind != "record" or not any(hit.path[: len(owner)] == owner for owner in owners)
+    ]
+
+
+def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
+    """Every `(path, value)` in a state under the name `key`. A path is a tuple of keys and fields.
+
+    >>> fo.tree.get_all_with_path(fo.adam(0.1).init([torch.zeros(1)]), "count")
+    [((0, 'count'), tensor(0, dtype=torch.int32))]
+    """
+    return [(hit.path, hit.value) for hit in _find(tree, key, filtering)]
+
+
+def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> Any:
+    """The one value in a state under the name `key`, or `default` if there is none.
+
+    `"grad_norm"` is the last norm before clipping, and `"learning_rate"` the rate last used. An
+    injected hyperparameter shadows such a record. A name found twice is an error; pick one with
+    `filtering(path, value)`.
+
+    >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(0.1))
+    >>> grads = [torch.tensor([3.0, 4.0])]
+    >>> fo.tree.get(tx.update(grads, tx.init(grads))[1], "grad_norm")
+    tensor(5.)
+    """
+    hits = _find(tree, key, filtering)
+    if len(hits) > 1:
+        paths = _trees.some([_trees.dotted(hit.path) for hit in hits], limit=12)
+        raise KeyError(
+            f"{key!r} is in the state {len(hits)} times, at {paths}. Pick one with "
+            "filtering=lambda path, value: ..., or use tree.get_all_with_path."
+        )
+    return hits[0].value if hits else default
+
+
+def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:
+    """A state with new values under the given names, wherever they occur.
+
+    A number that replaces a tensor takes its dtype and device, so nothing recompiles.
+
+    >>> state = fo.inject_hyperparams(fo.sgd)(learning_rate=0.1).init([torch.zeros(1)])
+    >>> fo.tree.get(fo.tree.set(state, learning_rate=0.5), "learning_rate")
+    tensor(0.5000)
+    """
+    for key, value in kwargs.items():
+        hits = _find(tree, key, filtering)
+        if not hits:
+            raise KeyError(
+                f"The state has nothing named {key!r}. To set a hyperparameter, build the "
+                "optimizer with inject_hyperparams."
+            )
+        if any(hit.kind == "record" for hit in hits):
+            raise ValueError(
+                f"{key!r} is a record of the last step, and setting it would change nothing. To "
+                "set a hyperparameter, build the optimizer with inject_hyperparams."
+            )
+        for hit in hits:
+            tree = _replace(tree, hit.path, _like(key, value, hit.value))
+    return tree
+
+
+def _like(key: str, value: Any, old: Any) -> Any:
+    if not isinstance(old, Tensor) or old.ndim:
+        return value
+    if not isinstance(value, (bool, Tensor)):
+        value = _checks.number(key, value, allow_inf=True)
+    return _numerics.as_scalar(value, old.dtype, old.device)
+
+
+def _replace(node: Any, path: Path, value: Any) -> Any:
+    below = _trees.children(node)
+    if not path or below is None:
+        return value
+    keys, values, rebuild = below
+    return rebuild(
+        [_replace(v, path[1:], value) if k == path[0] else v for k, v in zip(keys, values)]
+    )
