@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from funcopt import _checks
 from funcopt.privacy import _inputs
 
 # Fractional orders add little here, and their series can fail to converge.
@@ -28,7 +29,7 @@ def epsilon(noise_multiplier: float, sample_rate: float, steps: int, delta: floa
         >>> round(fo.privacy.epsilon(1.0, sample_rate=0.01, steps=1000, delta=1e-5), 2)
         1.83
     """
-    noise = _inputs.real("noise_multiplier", noise_multiplier, "0 or more", lambda x: x >= 0)
+    noise = _checks.non_negative("noise_multiplier", _inputs.host_value(noise_multiplier))
     return _epsilon(noise, *_run(sample_rate, steps, delta, least_steps=0))
 
 
@@ -39,7 +40,7 @@ def calibrate_noise(target_epsilon: float, sample_rate: float, steps: int, delta
         >>> round(fo.privacy.calibrate_noise(3.0, sample_rate=0.05, steps=200, delta=1e-5), 1)
         1.3
     """
-    target = _inputs.real("target_epsilon", target_epsilon, "a budget above 0", lambda x: x > 0)
+    target = _checks.number("target_epsilon", _inputs.host_value(target_epsilon), above=0)
     run = _run(sample_rate, steps, delta, least_steps=1)
     _dp_accounting()
     from scipy.optimize import brentq  # dp-accounting depends on SciPy.
@@ -66,11 +67,11 @@ def calibrate_noise(target_epsilon: float, sample_rate: float, steps: int, delta
 
 
 def _run(sample_rate: Any, steps: Any, delta: Any, least_steps: int) -> tuple[float, int, float]:
-    wanted = "a probability in (0, 1), well under one over the number of examples, such as 1e-5"
+    meaning = "a value well under one over the number of examples, such as 1e-5"
     return (
         _inputs.sample_rate(sample_rate),
-        _inputs.whole("steps", steps, least_steps),
-        _inputs.real("delta", delta, wanted, lambda x: 0 < x < 1),
+        _checks.integer("steps", _inputs.host_value(steps), at_least=least_steps),
+        _inputs.probability("delta", delta, meaning, below=1),
     )
 
 

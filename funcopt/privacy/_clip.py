@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from funcopt import _checks, _numerics, _trees
 from funcopt._compat.privacy import transform_level
+from funcopt._trees import Spec
 from funcopt.privacy import _inputs
 from funcopt.privacy._batched import Batched, Diverged, Leaf
-from funcopt.privacy._factors import ExampleGradients, working_dtype
+from funcopt.privacy._factors import ExampleGradients
 from funcopt.privacy._guards import Guard
 
 Mode = Literal["auto", "ghost", "vmap", "loop"]
@@ -58,14 +60,14 @@ def clipped_grad(
         >>> grads, aux.norms
         ({'scale': tensor(1.5000)}, tensor([0.5000, 4.0000]))
     """
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be a function of (params, example), not {loss_fn!r}.")
-    if mode not in get_args(Mode):
-        raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}.")
-    max_norm = _inputs.bound(max_norm)
     if microbatch_size is not None:
-        microbatch_size = _inputs.whole("microbatch_size", microbatch_size, 1)
-    return ClippedGrad(loss_fn, max_norm, mode, microbatch_size)
+        microbatch_size = _checks.integer("microbatch_size", microbatch_size, at_least=1)
+    return ClippedGrad(
+        _checks.function("loss_fn", loss_fn),
+        _checks.number("max_norm", max_norm, above=0),
+        _checks.choice("mode", mode, get_args(Mode)),
+        microbatch_size,
+    )
 
 
 @dataclass(eq=False)
@@ -76,7 +78,7 @@ class ClippedGrad:
     max_norm: float | Tensor
     mode: Mode
     microbatch_size: int | None
-    _explanation: str = field(default="Not called yet.", init=False, repr=False)
+    _report: "_Report | None" = field(default=None, init=False, repr=False)
 
     def __call__(self, params: Any, batch: Any, mask: Tensor | None = None) -> tuple[Any, Aux]:
         """Return the sum of the clipped gradients, and each example's loss and norm.
@@ -94,12 +96,26 @@ class ClippedGrad:
             )
         call = _Call(self, _inputs.Params(params), _inputs.Batch(batch, mask))
         result = call.run()
-        self._explanation = call.explain()
+        self._report = call.report()
         return result
 
     def explain(self) -> str:
         """Say how the last call ran, and how it handled each leaf."""
-        return self._explanation
+        return "Not called yet." if self._report is None else self._report.text()
+
+
+class _Report(NamedTuple):
+    summary: list[str]
+    spec: Spec
+    handling: dict[int, dict[str, None]]  # by leaf, an ordered set of the ways it was handled
+
+    def text(self) -> str:
+        paths = _trees.key_paths(_trees.unflatten(self.spec, [None] * self.spec.num_leaves))
+        lines = list(self.summary)
+        for index, path in enumerate(paths):
+            ways = ", ".join(self.handling.get(index, ["frozen"])) or "no examples"
+            lines.append(f"  {_trees.dotted(path) or 'params'}: {ways}")
+        return "\n".join(lines)
 
 
 class _Part(NamedTuple):
@@ -117,7 +133,9 @@ class _Call:
         self.options, self.params, self.batch = options, params, batch
         self.sums: list[Tensor | None] = [None] * len(params.values)
         self.handling: list[dict[str, None]] = [{} for _ in params.values]
-        self.losses = params.values[0].new_zeros(batch.size, dtype=params.norm_dtype)
+        self.losses = params.values[0].new_zeros(
+            batch.size, dtype=_numerics.record_dtype(params.values)
+        )
         self.norms = torch.zeros_like(self.losses)
         self.passes = 0
         self.regrouped = False
@@ -137,21 +155,20 @@ class _Call:
                 "torch.func.functional_call(model, params, inputs)."
             )
         grads = [
-            torch.zeros_like(value, dtype=working_dtype(value)) if total is None else total
+            torch.zeros_like(value, dtype=_numerics.working_dtype(value.dtype))
+            if total is None
+            else total
             for value, total in zip(self.params.values, self.sums)
         ]
         return self.params.gradient_tree(grads), Aux(self.losses, self.norms)
 
-    def explain(self) -> str:
+    def report(self) -> "_Report":
         lines = [f"Examples: {self.batch.size}. Forward and backward passes: {self.passes}."]
         if self.regrouped:
             lines.append("The loss branches on its input: a loop ran over groups that agree.")
         if self.loop_reason:
             lines.append(f"A loop ran over single examples, because {self.loop_reason}.")
-        handled = {name: ", ".join(how) for name, how in zip(self.params.names, self.handling)}
-        for name in self.params.all_names if self.batch.size else ():
-            lines.append(f"  {name}: {handled.get(name, 'frozen')}")
-        return "\n".join(lines)
+        return _Report(lines, self.params.spec, dict(zip(self.params.places, self.handling)))
 
     def _parts(self, rows: slice | Tensor, splits: int) -> Iterator[_Part]:
         """Differentiate `rows` in as few passes as the loss allows."""

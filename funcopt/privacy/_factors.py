@@ -13,6 +13,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from funcopt import _numerics
+
 Pair = tuple[Tensor, Tensor]
 
 # Tokens' gradients can cancel, which leaves a Gram sum with an error of a few eps · S², where S
@@ -20,17 +22,12 @@ Pair = tuple[Tensor, Tensor]
 ROUNDING_MARGIN = 8
 
 
-def working_dtype(leaf: Tensor) -> torch.dtype:
-    """The dtype of a leaf's clipped gradient: its own, and at least float32."""
-    return torch.promote_types(leaf.dtype, torch.float32)
-
-
 class ExampleGradients:
     """The gradients of one leaf. The forward pass announces uses; the backward pass adds them."""
 
     def __init__(self, leaf: Tensor, always_factor: bool = False) -> None:
         self.shape = leaf.shape
-        self.dtype = working_dtype(leaf)
+        self.dtype = _numerics.working_dtype(leaf.dtype)
         self.always_factor = always_factor
         self.uses: list[str] = []
         self.tokens = 0
@@ -154,4 +151,4 @@ def _squared_rows(rows: Tensor) -> Tensor:
     block = math.gcd(rows.shape[1], 1024)
     if block >= 32:
         rows = torch.linalg.vector_norm(rows.unflatten(1, (-1, block)), dim=2)
-    return (rows.abs() if rows.is_complex() else rows).square().sum(1)
+    return _numerics.abs2(rows).sum(1)

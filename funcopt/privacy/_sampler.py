@@ -11,6 +11,8 @@ import optree
 import torch
 from torch.utils.data import Sampler, default_collate
 
+from funcopt import _checks
+from funcopt._sharding import groups
 from funcopt.privacy import _inputs
 
 
@@ -51,17 +53,16 @@ class PoissonSampler(Sampler[list[int]]):
     ) -> None:
         if isinstance(num_examples, Sized) and not isinstance(num_examples, str):
             num_examples = len(num_examples)
-        self.num_examples = _inputs.whole("num_examples", num_examples, 1)
+        self.num_examples = _checks.integer("num_examples", num_examples, at_least=1)
         self.sample_rate = _inputs.sample_rate(sample_rate)
-        self.steps = _inputs.whole("steps", round(1 / sample_rate) if steps is None else steps, 0)
+        steps = round(1 / self.sample_rate) if steps is None else steps
+        self.steps = _checks.integer("steps", steps, at_least=0)
         if key is not None and not (isinstance(key, int | np.integer) and key >= 0):
-            raise ValueError("key must be an int that is not negative, or None for a secret one.")
+            raise ValueError("`key` must be an int of 0 or more, or None for a secret one.")
         self._key = secrets.randbits(128) if key is None else int(key)
-        self._drawn = _inputs.whole("start", start, 0)
-        self._rank, self._ranks = 0, 1
-        if group is not None:
-            self._rank = torch.distributed.get_group_rank(group, torch.distributed.get_rank())
-            self._ranks = torch.distributed.get_world_size(group)
+        self._drawn = _checks.integer("start", start, at_least=0)
+        group = groups.check_group("group", group)
+        self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
 
     def __len__(self) -> int:
         return self.steps

@@ -22,17 +22,17 @@ def dot(params, x):
     ("call", "message"),
     [
         *(
-            (lambda bound=bound: clipped_grad(dot, bound), "max_norm.*above 0")
+            (lambda bound=bound: clipped_grad(dot, bound), "`max_norm`")
             for bound in (0, -1, float("inf"), float("nan"), "1.0", None, torch.ones(2))
         ),
-        (lambda: clipped_grad(None), "loss_fn must be a function"),
-        (lambda: clipped_grad(dot, mode="fast"), "mode must be one of.*ghost"),
-        (lambda: clipped_grad(dot, microbatch_size=0), "microbatch_size.*1 or more"),
+        (lambda: clipped_grad(None), "loss_fn.*Pass a function"),
+        (lambda: clipped_grad(dot, mode="fast"), "mode.*one of.*ghost"),
+        (lambda: clipped_grad(dot, microbatch_size=0), "microbatch_size.*at least 1"),
         (lambda: clipped_grad(dot, microbatch_size=2.5), "microbatch_size.*whole number"),
-        (lambda: clipped_grad(dot)(W, {"x": X, "y": [X[:2]]}), "'x'.* 3 examples and 'y.0' has 2"),
+        (lambda: clipped_grad(dot)(W, {"x": X, "y": [X[:2]]}), "'x'. has 3 examples.*'y.0'. has 2"),
         (lambda: clipped_grad(dot)(W, {"x": X, "t": X[0, 0]}), "'t'.*no axis of examples"),
-        (lambda: clipped_grad(dot)(W, {"x": X, "y": [0, 1, 2]}), "'y.0' is a int: stack"),
-        (lambda: clipped_grad(dot)(W, np.ones((3, 2))), "ndarray: stack"),
+        (lambda: clipped_grad(dot)(W, {"x": X, "y": [0, 1, 2]}), "'y.0'.*not a tensor"),
+        (lambda: clipped_grad(dot)(W, np.ones((3, 2))), "ndarray.*Stack"),
         (lambda: clipped_grad(dot)(W, []), "tensors of length 0"),
         (lambda: clipped_grad(dot)(W, X, torch.ones(3)), "mask.*one boolean"),
         (lambda: clipped_grad(dot)(W, X, torch.ones(2).bool()), "mask.*the 3 examples"),
@@ -40,17 +40,17 @@ def dot(params, x):
         (lambda: clipped_grad(dot)({}, X), "no floating-point leaf"),
         (lambda: PoissonSampler(100, 32), "sample_rate.*expected batch size over"),
         (lambda: PoissonSampler(100, 0), "sample_rate"),
-        (lambda: PoissonSampler(0, 0.1), "num_examples.*1 or more"),
+        (lambda: PoissonSampler(0, 0.1), "num_examples.*at least 1"),
         (lambda: PoissonSampler(100, 0.1, -1), "steps"),
-        (lambda: PoissonSampler(100, 0.1, key="secret"), "key must be an int"),
-        (lambda: epsilon(-1, 0.1, 10, 1e-5), "noise_multiplier.*0 or more"),
+        (lambda: PoissonSampler(100, 0.1, key="secret"), "`key` must be an int"),
+        (lambda: epsilon(-1, 0.1, 10, 1e-5), "noise_multiplier.*at least 0"),
         (lambda: epsilon(1, 1.5, 10, 1e-5), "sample_rate"),
         (lambda: epsilon(1, 0.1, 1.5, 1e-5), "steps.*whole number"),
         (lambda: epsilon(1, 0.1, 10, 0), "delta.*such as 1e-5"),
         (lambda: epsilon(1, 0.1, 10, 1), "delta"),
-        (lambda: epsilon(1, 0.1, 10, "1e-5"), "delta must be a number"),
+        (lambda: epsilon(1, 0.1, 10, "1e-5"), "delta.*is the text"),
         (lambda: calibrate_noise(0, 0.1, 10, 1e-5), "target_epsilon.*above 0"),
-        (lambda: calibrate_noise(1, 0.1, 0, 1e-5), "steps.*1 or more"),
+        (lambda: calibrate_noise(1, 0.1, 0, 1e-5), "steps.*at least 1"),
     ],
 )
 def test_bad_arguments(call, message):
