@@ -1,0 +1,143 @@
+"""Every stage, once. A line in a module of this package gets a stage every contract check.
+
+Each module lists its `ENTRIES`. `tests/contract/` puts them through `check_transform` and runs
+them beside optax; the sharding, checkpoint and JAX tests read them too, and so does the table in
+docs/stages.md. Importing this package does not import JAX.
+"""
+
+import functools
+import importlib
+import pkgutil
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import funcopt as fo
+
+# What an entry may be exempt from. The first group are the checks of `check_transform`.
+CHECKS = (
+    *("purity", "state", "aliasing", "none", "half", "complex", "vmap", "derivatives"),
+    *("compile", "fuse", "pickle", "checkpoint"),
+    *("optax", "sharded", "to_optax"),
+)
+
+# Names are in sorted order, so that JAX and funcopt number the leaves alike.
+SHAPES = {"bias": (5,), "gain": (), "kernel": (3, 4, 2), "weight": (6, 5)}
+
+
+class Call(NamedTuple):
+    """One step, as `Entry.extras` sees it. Trees hold JAX arrays if `lib` is optax."""
+
+    lib: Any
+    step: int  # 0 first
+    params: Any
+    grads: Any
+    loss: Callable[[Any], Any]  # of the parameters, in plain arithmetic
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A stage with one choice of hyperparameters.
+
+    Attributes:
+        name: The public name, then any variant after a colon: "adam", "adam:nesterov".
+        build: Makes it from a library, funcopt or optax: `lambda lib: lib.adam(1e-2)`. It must
+            pickle, so pass module-level functions to the stage, not lambdas.
+        oracle: Makes the optax stage with the same updates, where `build(optax)` would not.
+        extras: The keyword arguments of a step: `lambda call: {"value": call.loss(call.params)}`.
+        steps: Enough to pass its warm-ups and switches.
+        slack: Multiplies the tolerances, which are 1e-10 in float64 and 2e-5 in float32, relative
+            to a leaf's largest element. Say why in a comment.
+        shapes: The parameters, if it needs other than `SHAPES`.
+        noise: The deviation of what is added to the loss's gradient. Line searches need 0.
+        chains: Whether it may stand anywhere in a random chain. It is left out anyway if it has
+            extras, slack or shapes, or is exempt from "optax".
+        exempt: A reason, written for users, for each of `CHECKS` that does not apply. One for
+            "optax" means that it has no oracle, and needs tests of its own.
+    """
+
+    name: str
+    build: Callable[[Any], Any]
+    oracle: Callable[[Any], Any] | None = None
+    extras: Callable[[Call], dict[str, Any]] | None = None
+    steps: int = 8
+    slack: float = 1.0
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=lambda: SHAPES)
+    noise: float = 0.5
+    chains: bool = True
+    exempt: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self):
+        if unknown := set(self.exempt) - set(CHECKS):
+            raise ValueError(f"{self.name} is exempt from {unknown}, which are not in {CHECKS}.")
+
+    def __str__(self):
+        return self.name
+
+    def make(self, lib=fo):
+        return (self.build if lib is fo or self.oracle is None else self.oracle)(lib)
+
+    def tolerance(self, dtype):
+        return self.slack * (1e-10 if dtype in (torch.float64, torch.complex128) else 2e-5)
+
+    def params(self, dtype=torch.float32):
+        return self._normal(0, dtype)
+
+    def grads(self, params, step):
+        """The gradient of `loss` at plain tensors, plus this step's noise."""
+        noise = self._normal(1 + step, next(iter(params.values())).dtype)
+        return {k: _slope(p) + self.noise * noise[k] for k, p in params.items()}
+
+    def extra(self, params, grads, step, lib=fo):
+        return self.extras(Call(lib, step, params, grads, loss)) if self.extras else {}
+
+    def run(self, step, params, state, steps=None):
+        """Yield `(params, state)` after each call of `step(params, grads, state, **extra)`."""
+        for i in range(self.steps) if steps is None else steps:
+            grads = self.grads(params, i)
+            params, state = step(params, grads, state, **self.extra(params, grads, i))
+            yield params, state
+
+    def _normal(self, seed, dtype):
+        rng = np.random.default_rng(seed)
+        return {k: torch.tensor(rng.normal(size=s), dtype=dtype) for k, s in self.shapes.items()}
+
+
+def loss(params):
+    """A smooth convex bowl, on torch tensors or JAX arrays."""
+    return sum(((1 + (p - 0.5) ** 2) ** 0.5 + 0.25 * p**2).sum() for p in params.values())
+
+
+def _slope(p):
+    return (p - 0.5) / (1 + (p - 0.5) ** 2) ** 0.5 + 0.5 * p
+
+
+@functools.cache
+def _gathered():
+    modules = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    found = [e for name in modules for e in importlib.import_module(f"{__name__}.{name}").ENTRIES]
+    names = [entry.name for entry in found]
+    assert len(set(names)) == len(names), {name for name in names if names.count(name) > 1}
+    return tuple(found)
+
+
+def entries(*checks):
+    """The entries that are exempt from none of `checks`."""
+    assert set(checks) <= set(CHECKS), checks
+    return [entry for entry in _gathered() if not set(checks) & set(entry.exempt)]
+
+
+def sampled(chosen, count, seed=0):
+    """Parameters for pytest: a seeded sample of `count` always runs, and the rest with --full."""
+    import pytest
+
+    # Each name draws its own lot, so a new entry displaces at most one of the sample.
+    always = sorted(chosen, key=lambda entry: random.Random(f"{seed} {entry}").random())[:count]
+    return [
+        pytest.param(entry, id=entry.name, marks=() if entry in always else pytest.mark.full)
+        for entry in chosen
+    ]
