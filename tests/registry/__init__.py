@@ -18,12 +18,8 @@ import torch
 
 import funcopt as fo
 
-# What an entry may be exempt from. The first group are the checks of `check_transform`.
-CHECKS = (
-    *("purity", "state", "aliasing", "none", "half", "complex", "vmap", "derivatives"),
-    *("compile", "fuse", "pickle", "checkpoint"),
-    *("optax", "sharded", "to_optax"),
-)
+# What an entry may be exempt from.
+CHECKS = (*fo.testing.CHECKS, "optax", "sharded", "to_optax")
 
 # Names are in sorted order, so that JAX and funcopt number the leaves alike.
 SHAPES = {"bias": (5,), "gain": (), "kernel": (3, 4, 2), "weight": (6, 5)}

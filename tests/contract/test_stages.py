@@ -1,0 +1,36 @@
+"""Every entry of the registry keeps the contract."""
+
+import pytest
+
+import funcopt as fo
+from tests.registry import entries, sampled
+
+SLOW = ("compile", "fuse")
+
+
+def check(entry, *only):
+    fo.testing.check_transform(
+        entry.make(),
+        entry.params(),
+        grads=entry.grads,
+        extras=entry.extra,
+        steps=entry.steps,
+        slack=entry.slack,
+        only=[name for name in only if name != "checkpoint" or hasattr(fo, "state_dict")],
+        skip=[name for name in entry.exempt if name in fo.testing.CHECKS],
+    )
+
+
+@pytest.mark.parametrize("entry", entries(), ids=str)
+def test_eager_contract(entry):
+    check(entry, *[name for name in fo.testing.CHECKS if name not in SLOW])
+
+
+@pytest.mark.parametrize("entry", sampled(entries("compile"), 12, seed=1))
+def test_compiled(entry):
+    check(entry, "compile")
+
+
+@pytest.mark.parametrize("entry", sampled(entries("fuse"), 10, seed=2))
+def test_fused(entry):
+    check(entry, "fuse")
