@@ -22,6 +22,7 @@ from funcopt._combine import (
     set_to_zero,
 )
 from funcopt._core import EmptyState, GradientTransformation, GradientTransformationExtraArgs
+from funcopt._engine.fused import FusedStep, fuse
 from funcopt._masks import match
 from funcopt._norms import global_norm
 from funcopt._numerics import safe_increment
@@ -94,6 +95,8 @@ __all__ = [
     "constant_schedule",
     "cosine_decay_schedule",
     "freeze",
+    "fuse",
+    "FusedStep",
     "global_norm",
     "identity",
     "inject_hyperparams",

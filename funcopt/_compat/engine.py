@@ -1,0 +1,98 @@
+"""The dispatcher hooks and fast checks on which the tuned path's tracer is built."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+
+class Hollow(Tensor):
+    """A tensor with a shape, a dtype and a device, but no elements."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def make(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(
+            "A stand-in tensor was used outside the trace that `fuse` made it for. A rule, mask or "
+            "schedule must not keep its arguments between calls."
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<{self.dtype} tensor of shape {tuple(self.shape)}, traced by fuse>"
+
+
+class Interceptor(_python_dispatch.TorchDispatchMode):
+    """Hands every ATen operation in its `with` block to `handle(op, args, kwargs)`."""
+
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(op, args, kwargs or {})
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        if _python_dispatch._get_current_dispatch_mode() is self:
+            with _python_dispatch._pop_mode_temporarily():
+                yield
+        else:
+            yield
+
+
+def fast_call(op: Any) -> Callable[..., Any]:
+    return getattr(op, "_op", op)
+
+
+def mutates(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def out_of_place(op: Any) -> Any:
+    """The operation that returns what an in-place one writes, or None."""
+    name = op.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+    return getattr(packet, op._overloadname, None)
+
+
+def under_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+sharding_spec = operator.attrgetter("_spec")
+
+
+def settled_shard(x: Any) -> Tensor:
+    """A DTensor's stored shard, once any collective that fills it has finished."""
+    shard = x._local_tensor
+    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
+
+
+def quick_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test in C++ that tensors have these types, shapes, strides, dtypes and devices.
+
+    It may say no to tensors that do, for instance when one is listed twice.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(
+        *tensors,
+        dynamic_dims_sizes=[list(x.shape) for x in tensors],
+        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+    ).check
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))

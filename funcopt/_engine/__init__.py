@@ -1,0 +1,1 @@
+"""The tuned path: trace a step once, and replay it as a few fused passes over memory."""

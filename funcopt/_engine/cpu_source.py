@@ -1,0 +1,107 @@
+"""The C++ of a CPU kernel: Inductor's code for one block of elements, and a loop round it.
+
+Inductor's own loops cover one tensor a call, and a call from Python costs more than a small leaf
+does. The loop here walks a table of all the leaves, so a pass is one call and nothing is gathered.
+It holds no arithmetic of any rule.
+"""
+
+from collections.abc import Sequence
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from funcopt._engine.bodies import KERNEL_DTYPES
+from funcopt._engine.programs import BROADCAST, ELEMENTS, SCALAR, STORE, Program
+
+BLOCK = 32
+
+
+def driver() -> str:
+    return resources.files(__package__).joinpath("driver.h").read_text(encoding="utf-8")
+
+
+def source(program: Program) -> str:
+    from funcopt._compat import inductor
+
+    samples = [
+        torch.ones(() if kind == SCALAR else (BLOCK,), dtype=dtype, device="cpu")
+        for kind, dtype in program.inputs
+    ]
+    generated = inductor.generate(
+        lambda *inputs: [x.expand(BLOCK).clone() for x in program.evaluate(inputs)], samples
+    )
+    functions = [
+        f"C10_ALWAYS_INLINE static void formula{number}_{function}"
+        for number, (function, _) in enumerate(generated.calls)
+    ]
+    names = {x.data_ptr(): f"in{k}" for k, x in enumerate(samples)}
+    block = []
+
+    def name_of(x: Tensor) -> str:
+        if x.data_ptr() not in names:
+            names[x.data_ptr()] = name = f"buffer{len(names)}"
+            block.append(f"alignas(64) {KERNEL_DTYPES[x.dtype]} {name}[BLOCK];")
+        return f"({KERNEL_DTYPES[x.dtype]}*){names[x.data_ptr()]}"
+
+    for number, (_, args) in enumerate(generated.calls):
+        block.append(f"formula{number}_kernel({', '.join([name_of(x) for x in args])});")
+    results = []
+    for k, x in enumerate(generated.results):
+        if x.shape != (BLOCK,) or x.stride() != (1,):
+            raise NotImplementedError("Inductor gave a result in an unexpected layout")
+        results.append(name_of(x))
+        if names[x.data_ptr()].startswith("in"):  # read it before any result is written
+            block.append(f"alignas(64) {KERNEL_DTYPES[x.dtype]} kept{k}[BLOCK];")
+            block.append(f"copy_block(kept{k}, {results[k]});")
+            results[k] = f"kept{k}"
+    return "\n".join(
+        [
+            f"#include <{inductor.HEADER}>",
+            f"constexpr int64_t BLOCK = {BLOCK};",
+            f"constexpr int64_t INPUTS = {len(program.inputs)}, OUTPUTS = {len(program.outputs)};",
+            driver(),
+            *functions,
+            _piece(program, block, results),
+        ]
+    )
+
+
+def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> str:
+    """The function that `driver.h` calls for elements [begin, end) of a row."""
+    before, reads, writes, after, joins = [], [], [], [], []
+    readers = {ELEMENTS: "Elements", SCALAR: "Scalar", BROADCAST: "Broadcast"}
+    for k, (kind, dtype) in enumerate(program.inputs):
+        reader, ctype = readers.get(kind, "Positions"), KERNEL_DTYPES[dtype]
+        before.append(f"alignas(64) {ctype} room{k}[{1 if kind == SCALAR else 'BLOCK'}];")
+        before.append(f"{reader}<{ctype}> reader{k}(row.inputs[{k}], addresses, begin, room{k});")
+        reads.append(f"const {ctype}* in{k} = reader{k}.read(i, n, room{k});")
+    for k, (action, dtype, _) in enumerate(program.outputs):
+        ctype = KERNEL_DTYPES[dtype]
+        if action == STORE:
+            before.append(f"{ctype}* out{k} = ({ctype}*)addresses[row.outputs[{k}].slot];")
+            writes.append(f"write(out{k} + i, {results[k]}, n);")
+        else:
+            total = f"Total<{ctype}, {action.capitalize()}>"
+            before.append(f"{total} total{k};")
+            writes.append(f"total{k}.add({results[k]}, n);")
+            after.append(f"totals[{k}] = total{k}.result();")
+            joins.append(f"join<{action.capitalize()}>(row.outputs[{k}], addresses, totals[{k}]);")
+    return "\n".join(
+        [
+            "static void piece(const Row& row, void* const* addresses, int64_t begin, int64_t end,",
+            "                  double* totals) {",
+            *before,
+            "for (int64_t i = begin; i < end; i += BLOCK) {",
+            "const int64_t n = end - i;",
+            *reads,
+            *block,
+            *writes,
+            "}",
+            *after,
+            "}",
+            "static void finish(const Row& row, void* const* addresses, const double* totals) {",
+            *joins,
+            "}",
+        ]
+    )

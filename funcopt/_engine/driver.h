@@ -1,0 +1,162 @@
+// The loop round a generated formula. cpu_source.py defines BLOCK, INPUTS and OUTPUTS before this
+// text, and `piece` and `finish` after it. Throughout, `n` is the number of elements left in a
+// piece, so a block is whole when n >= BLOCK.
+#include <ATen/cpu/vec/vec.h>
+#include <cstring>
+#include <vector>
+
+namespace {
+
+// These mirror programs.Row.
+struct Input { int64_t slot, a, b; };
+struct Output { int64_t slot, entry; };
+struct Row { Input inputs[INPUTS]; Output outputs[OUTPUTS]; };
+struct Piece { int64_t row, begin, end, work_before; };
+
+template <class T>
+C10_ALWAYS_INLINE void copy_block(T* to, const T* from) {
+  using Bytes = at::vec::Vectorized<float>;
+  if constexpr (BLOCK * sizeof(T) % sizeof(Bytes) == 0) {
+    for (size_t k = 0; k < BLOCK * sizeof(T); k += sizeof(Bytes))
+      Bytes::loadu((const char*)from + k).store((char*)to + k);
+  } else {
+    std::memcpy(to, from, BLOCK * sizeof(T));
+  }
+}
+
+// Results reach their leaf only once the whole block is worked out, so they may replace inputs.
+template <class T>
+C10_ALWAYS_INLINE void write(T* to, const T* block, int64_t n) {
+  if (C10_LIKELY(n >= BLOCK)) return copy_block(to, block);
+  alignas(64) T spill[BLOCK];  // indexing `block` itself would keep it out of registers
+  copy_block(spill, block);
+  std::memcpy(to, spill, n * sizeof(T));
+}
+
+template <class T>
+struct Elements {
+  const T* data;
+  Elements(Input in, void* const* addresses, int64_t, T*) : data((const T*)addresses[in.slot]) {}
+  C10_ALWAYS_INLINE const T* read(int64_t i, int64_t n, T* room) const {
+    if (C10_LIKELY(n >= BLOCK)) return data + i;
+    return pad(data + i, n, room);
+  }
+  static C10_NOINLINE const T* pad(const T* from, int64_t n, T* room) {
+    for (int64_t k = 0; k < BLOCK; ++k) room[k] = from[k < n ? k : 0];
+    return room;
+  }
+};
+
+template <class T>
+struct Scalar {
+  Scalar(Input in, void* const* addresses, int64_t, T* room) {
+    room[0] = ((const T*)addresses[in.slot])[in.a];
+  }
+  C10_ALWAYS_INLINE const T* read(int64_t, int64_t, T* room) const { return room; }
+};
+
+template <class T>
+struct Positions {
+  Positions(Input, void* const*, int64_t, T*) {}
+  C10_ALWAYS_INLINE const T* read(int64_t i, int64_t, T* room) const {
+    for (int64_t k = 0; k < BLOCK; ++k) room[k] = i + k;
+    return room;
+  }
+};
+
+// Each of `count` entries is repeated `run` times, round and round.
+template <class T>
+struct Broadcast {
+  const T* data;
+  int64_t run, count, entry, used, filled = -1;
+  Broadcast(Input in, void* const* addresses, int64_t begin, T*)
+      : data((const T*)addresses[in.slot]), run(in.a), count(in.b),
+        entry(begin / in.a % in.b), used(begin % in.a) {}
+  C10_ALWAYS_INLINE void advance(int64_t by) {
+    if ((used += by) < run) return;
+    used = 0;
+    if (++entry == count) entry = 0;
+  }
+  C10_ALWAYS_INLINE const T* read(int64_t, int64_t, T* room) {
+    if (run == 1 && entry + BLOCK <= count) {
+      const T* block = data + entry;
+      if ((entry += BLOCK) == count) entry = 0;
+      return block;
+    }
+    if (used + BLOCK <= run) {
+      if (filled != entry) std::fill_n(room, BLOCK, data[filled = entry]);
+      advance(BLOCK);
+      return room;
+    }
+    filled = -1;
+    for (int64_t k = 0; k < BLOCK; ++k, advance(1)) room[k] = data[entry];
+    return room;
+  }
+};
+
+struct Sum {
+  template <class V> static C10_ALWAYS_INLINE V of(V a, V b) { return a + b; }
+};
+
+struct Max {  // keeps NaN
+  template <class V> static C10_ALWAYS_INLINE V of(V a, V b) { return at::vec::maximum(a, b); }
+  static double of(double a, double b) { return a != a || a > b ? a : b; }
+};
+
+template <class T, class Op>
+struct Total {
+  using V = at::vec::Vectorized<T>;
+  V even = V(T(0)), odd = V(T(0));
+  C10_ALWAYS_INLINE void add_whole(const T* terms) {
+    for (int64_t k = 0; k < BLOCK; k += 2 * V::size()) {
+      even = Op::of(even, V::loadu(terms + k));
+      odd = Op::of(odd, V::loadu(terms + k + V::size()));
+    }
+  }
+  C10_ALWAYS_INLINE void add(const T* terms, int64_t n) {
+    if (C10_LIKELY(n >= BLOCK)) return add_whole(terms);
+    alignas(64) T spill[BLOCK];
+    copy_block(spill, terms);
+    std::fill(spill + n, spill + BLOCK, T(0));
+    add_whole(spill);
+  }
+  C10_ALWAYS_INLINE double result() const {
+    alignas(64) T lanes[V::size()];
+    Op::of(even, odd).store(lanes);
+    double total = 0;
+    for (T lane : lanes) total = Op::of(total, double(lane));
+    return total;
+  }
+};
+
+template <class Op>
+void join(Output out, void* const* addresses, double part) {
+  double& total = ((double*)addresses[out.slot])[out.entry];
+  total = Op::of(total, part);
+}
+
+}  // namespace
+
+static void piece(const Row&, void* const* addresses, int64_t begin, int64_t end, double* totals);
+static void finish(const Row&, void* const* addresses, const double* totals);
+
+// `pieces` ends with one more entry, whose `work_before` is all the work. Pieces do not depend on
+// the number of threads and their totals are joined in order, so neither do the results.
+extern "C" void run(const Row* rows, const Piece* pieces, int64_t count, void* const* addresses,
+                    int64_t threads, int64_t backwards) {
+  std::vector<double> totals(count * OUTPUTS);
+#pragma omp parallel num_threads(threads) if (threads > 1)
+  {
+    const auto start = [&](int64_t thread) {
+      const int64_t work = pieces[count].work_before * thread / omp_get_num_threads();
+      const auto is_before = [&](const Piece& p) { return p.work_before < work; };
+      return std::partition_point(pieces, pieces + count, is_before) - pieces;
+    };
+    const int64_t first = start(omp_get_thread_num()), last = start(omp_get_thread_num() + 1);
+    for (int64_t step = first; step < last; ++step) {
+      const int64_t k = backwards ? first + last - 1 - step : step;
+      piece(rows[pieces[k].row], addresses, pieces[k].begin, pieces[k].end, &totals[k * OUTPUTS]);
+    }
+  }
+  for (int64_t k = 0; k < count; ++k) finish(rows[pieces[k].row], addresses, &totals[k * OUTPUTS]);
+}

@@ -1,0 +1,78 @@
+"""A traced step, ready to run again."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from funcopt._engine.values import Instruction
+
+
+class Stale(Exception):
+    """Code run as written gave results of another kind than when it was traced."""
+
+
+class Plan:
+    """Instructions over a list of slots, which begins with the step's inputs.
+
+    A plan is recorded by running it, so the first step runs each stage and collective just once.
+    """
+
+    def __init__(self, inputs: list[Any], addresses: "array[int]") -> None:
+        self.inputs = len(inputs)
+        self.slots = list(inputs)  # of the step being recorded
+        self.addresses = array("q", addresses)
+        self.rest: list[Any] = []  # the other slots at the start of a step: constants, or None
+        self.instructions: list[Instruction] = []
+        self.conditions: list[tuple[Sequence[Instruction], int, bool]] = []
+        self.written: list[int] = []  # the inputs that are updated in place
+        self.results: Callable[[list[Any], list[Any]], Any] = lambda slots, leaves: None
+        self.state_spec: Any = None
+        self.passes: list[str] = []
+        self.remarks: Counter[str] = Counter()
+        self.operations = 0
+        self._steps: list[tuple[Callable[..., None], list[int]]] = []
+
+    def new_slot(self, constant: Any = None) -> int:
+        self.slots.append(constant)
+        self.rest.append(constant)
+        return len(self.slots) - 1
+
+    def record(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+        self.addresses.frombytes(bytes(8 * (len(self.slots) - len(self.addresses))))
+        instruction.run(self.slots, self.addresses)
+
+    def seal(self, kept: set[int]) -> None:
+        """Let go of the recorded step's tensors, and note when each temporary can be freed."""
+        needed = set(kept)
+        for run, reads in reversed(self.instructions):
+            last = [slot for slot in set(reads) - needed if slot >= self.inputs]
+            needed.update(last)
+            self._steps.append((run, last))
+        self._steps.reverse()
+        self.slots, self.instructions = [], []
+
+    def applies(self, inputs: list[Any]) -> bool:
+        """Whether the CPU flags on which the trace branched come out the same on these inputs."""
+        for instructions, slot, expected in self.conditions:
+            slots = inputs + self.rest
+            for instruction in instructions:
+                instruction.run(slots, None)
+            if bool(slots[slot]) != expected:
+                return False
+        return True
+
+    def run(self, inputs: list[Any], addresses: "array[int]") -> list[Any]:
+        slots = inputs + self.rest
+        addresses = addresses + self.addresses[len(addresses) :]
+        for run, last in self._steps:
+            run(slots, addresses)
+            for slot in last:
+                slots[slot] = None
+        return slots
+
+    def describe(self) -> list[str]:
+        remarks = [f"{text} (x{n})" if n > 1 else text for text, n in self.remarks.items()]
+        scalars = f"{self.operations} torch operations run between the kernels."
+        return [*self.passes, scalars, *remarks]

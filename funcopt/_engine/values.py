@@ -1,0 +1,150 @@
+"""What a trace is made of: values, and the work that has still to produce them."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from funcopt._compat.engine import Hollow
+from funcopt._sharding.layout import Layout
+
+NOTHING: frozenset["Job"] = frozenset()
+
+
+class Value:
+    """One local tensor of a step. At replay it lives in `slot` of a list, if it is ever stored.
+
+    Attributes:
+        needs: The jobs that must be done before a kernel can read it.
+        call: Set while the value is *virtual*: result `index` of a per-element formula, which each
+            kernel that needs it works out again in registers.
+        vector: Set if the value is entry `index` of this vector.
+        positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
+        job: The job that stores it, unless it is an input or has not been asked for.
+        base: The input of the step whose memory it may share.
+    """
+
+    __slots__ = (
+        "base",
+        "call",
+        "device",
+        "dtype",
+        "index",
+        "job",
+        "needs",
+        "no_update",
+        "positions",
+        "shape",
+        "slot",
+        "vector",
+    )
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
+        self.slot = -1
+        self.index = 0
+        self.needs = NOTHING
+        self.call: Call | None = None
+        self.vector: Value | None = None
+        self.job: Job | None = None
+        self.base: Value | None = None
+        self.positions = self.no_update = False
+
+
+class Call:
+    """A traced per-element formula, applied to one row. `operands` ends with what it captured."""
+
+    __slots__ = ("body", "device", "needs", "operands", "row_size", "shape")
+
+    def __init__(self, body: Any, row: Sequence[Value], needs: frozenset["Job"]) -> None:
+        self.body, self.needs = body, needs
+        self.operands: list[Value] = [*row, *body.captured]
+        self.row_size = len(row)
+        self.shape, self.device = row[0].shape, row[0].device
+
+
+_order = itertools.count()
+
+
+class Job:
+    """Work that is put off until something needs it, so that passes over memory can merge."""
+
+    def __init__(self, needs: Iterable["Job"]) -> None:
+        self.needs = frozenset(needs)
+        self.order = next(_order)
+        self.done = False
+
+
+class Operation(Job):
+    """A torch call, replayed as it is. A `pure` one has no effect and needs only pure ones."""
+
+    def __init__(self, needs: Iterable[Job], instruction: "Instruction", pure: bool) -> None:
+        super().__init__(needs)
+        self.instruction = instruction
+        self.pure = pure and all(isinstance(job, Operation) and job.pure for job in self.needs)
+
+
+class Store(Job):
+    """Writing a virtual value to memory."""
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(value.needs)
+        self.value = value
+
+
+class Totals(Job):
+    """Reducing virtual terms, each leaf's to one entry of `result`."""
+
+    def __init__(self, terms: Sequence[Value | None], op: str, result: Value) -> None:
+        super().__init__(NOTHING.union(*{term.needs for term in terms if term is not None}))
+        self.terms, self.op, self.result = terms, op, result
+
+
+class Instruction(NamedTuple):
+    """One thing that a replay does: `run(slots, addresses)`."""
+
+    run: Callable[[list[Any], Any], None]
+    reads: Sequence[int]
+
+
+class StandIn(Hollow):
+    """What stages see in place of a tensor while they are traced."""
+
+    value: Value
+    sharding: Layout | None = None
+
+
+class ShardedStandIn(StandIn):
+    """The stand-in for a DTensor. It has the logical shape; its value is the local shard."""
+
+    device_mesh: Any
+    placements: Any
+
+    def to_local(self) -> StandIn:
+        return stand_in(self.value)
+
+
+def stand_in(value: Value, sharding: Layout | None = None) -> StandIn:
+    if sharding is None:
+        x = StandIn.make(value.shape, value.dtype, value.device)
+    else:
+        x = ShardedStandIn.make(sharding.shape, value.dtype, value.device)
+        x.sharding, x.device_mesh, x.placements = sharding, sharding.mesh, sharding.placements
+    x.value = value
+    return x
+
+
+class Boxed:
+    """A Python value that may differ at each step. Only code run as written can open it."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+    def __repr__(self) -> str:
+        return "<a Python value, where fuse needs a tensor>"
+
+
+def is_static(leaf: Any) -> bool:
+    """Whether a Python value is fixed in a trace, so that another value means another trace."""
+    return isinstance(leaf, (bool, str)) or type(leaf).__name__ in ("bool", "bool_")
