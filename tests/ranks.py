@@ -31,7 +31,13 @@ import torch.distributed as dist
 TIMEOUT = 200  # seconds
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo", "pytest"])
+_PRELOADED = (
+    "_dynamo",
+    "distributed.checkpoint",
+    "distributed.fsdp",
+    "distributed.tensor.parallel",
+)
+_context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in _PRELOADED)])
 _pools = {}
 
 

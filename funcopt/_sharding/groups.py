@@ -121,6 +121,15 @@ def all_reduce(x: Tensor, op: str, group: Any) -> Tensor:
     return both[0].masked_fill(both[1] > 0, torch.nan)
 
 
+def gather_objects(value: Any, group: Any) -> list[Any]:
+    """Every rank's `value`, or just this one's in a process that is not distributed."""
+    if not torch.distributed.is_initialized():
+        return [value]
+    values = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(values, value, group)
+    return values
+
+
 def sum_in_buckets(leaves: Sequence[Tensor], group: Any) -> list[Tensor]:
     """Sum each leaf's local shard over a group, in one collective for many small leaves."""
     shards = [_layout.local(leaf) for leaf in leaves]

@@ -77,6 +77,46 @@ def scatter(whole: Tensor, layout: Layout | None) -> Tensor:
     return redistribute(replicas, layout.placements)
 
 
+def part_of(x: Any, layout: Layout | None) -> Tensor:
+    """This rank's part under `layout` of a plain tensor, or of a DTensor on any mesh."""
+    if layout is not None and is_sharded(x) and x.device_mesh == layout.mesh:
+        return local(redistribute(x, layout.placements))
+    x = gather(x)
+    for dim, positions in {} if layout is None else _held(layout, x.device).items():
+        x = x.index_select(dim, positions)
+    return x
+
+
+def _held(layout: Layout, device: torch.device) -> dict[int, Tensor]:
+    """For each dimension that is split, the positions along it that this rank holds."""
+    held: dict[int, Tensor] = {}
+    for axis, placement in enumerate(layout.placements):
+        if placement.is_replicate() or placement.is_partial():
+            continue
+        dim = placement.dim
+        positions = held[dim] if dim in held else torch.arange(layout.shape[dim], device=device)
+        # A strided shard takes its share of each piece that a later mesh dimension will cut.
+        count = getattr(placement, "split_factor", 1)
+        rank, size = layout.mesh.get_local_rank(axis), layout.mesh.size(axis)
+        pieces = [_chunk(_chunk(positions, k, count), rank, size) for k in range(count)]
+        held[dim] = torch.cat(pieces)
+    return held
+
+
+def _chunk(positions: Tensor, index: int, count: int) -> Tensor:
+    """As `torch.chunk`, but the last chunks may be empty."""
+    size = -(-positions.shape[0] // count)
+    return positions[index * size : (index + 1) * size]
+
+
 def element_index(x: Tensor) -> Tensor:
     """Each element's row-major position in the logical tensor, laid out like `x`."""
-    return scatter(torch.arange(x.numel(), device=x.device).reshape(x.shape), layout_of(x))
+    layout = layout_of(x)
+    if layout is None:
+        return torch.arange(x.numel(), device=x.device).reshape(x.shape)
+    held = _held(layout, x.device)
+    index = torch.zeros((), dtype=torch.int64, device=x.device)
+    for dim, length in enumerate(x.shape):
+        positions = held[dim] if dim in held else torch.arange(length, device=x.device)
+        index = index.unsqueeze(-1) * length + positions
+    return assemble(index, layout)

@@ -1,0 +1,205 @@
+"""To and from a flat dict of tensors."""
+
+import functools
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _trees
+from funcopt._checkpoint import agreement, keys, windows
+from funcopt._core import GradientTransformation
+from funcopt._sharding import groups as _groups
+from funcopt._sharding import layout as _layout
+from funcopt._trees import Tree
+
+VERSION_KEY = "funcopt_format_version"
+VERSION = 1
+
+
+class Entry(NamedTuple):
+    """A leaf that is saved: its position among the state's leaves, and its value as a tensor."""
+
+    position: int
+    key: str
+    tensor: Tensor
+    sum: windows.Sum | None
+
+    def sources(self, flat: Mapping[str, Tensor]) -> list[str]:
+        """The keys of the checkpoint whose sum is this rank's value."""
+        return [self.key] if self.sum is None else self.sum.sources(flat)
+
+
+def entries(state: Tree, name: str) -> list[Entry]:
+    return [
+        Entry(position, place.key, _as_tensor(place, name), windows.sum_at(place))
+        for position, place in enumerate(keys.places(windows.portable(state)))
+        if place.value is not None and windows.is_saved(place)
+    ]
+
+
+def _as_tensor(place: keys.Place, name: str) -> Tensor:
+    value = place.value
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, bool | numbers.Integral):
+        return torch.tensor(value, device="cpu")
+    if isinstance(value, numbers.Real):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    remedy = "Keep only tensors and numbers in a state."
+    if isinstance(value, GradientTransformation | torch.nn.Module | torch.optim.Optimizer):
+        remedy = "Pass the state, which is what the chain's `init` and each step return."
+    raise TypeError(f"`{name}` holds a {type(value).__name__} at {place.key!r}. {remedy}")
+
+
+def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
+    """Copies of a state's leaves, keyed by stage, field and parameter, with a format version.
+
+    The result suits `torch.save`, safetensors and `torch.distributed.checkpoint`. DTensors stay
+    sharded. Nothing is communicated unless `check_across` is given.
+
+    Args:
+        state: What a chain's `init` or a step returned.
+        check_across: A process group whose ranks will save under the same keys, as pipeline stages
+            may. All of them must make this call. It raises if two of them hold different things
+            under one key, of which a distributed checkpoint would keep only one.
+
+    >>> list(fo.state_dict(fo.scale_by_adam().init({"w": torch.zeros(2)})))[1:]
+    ['scale_by_adam.0/count', 'scale_by_adam.0/mu/w', 'scale_by_adam.0/nu/w']
+    """
+    _groups.check_group("check_across", check_across)
+    flat = {VERSION_KEY: torch.tensor(VERSION, dtype=torch.int32, device="cpu")}
+    for entry in entries(state, "state"):
+        key = entry.key if entry.sum is None else entry.sum.own_key()
+        flat[key] = entry.tensor.detach().clone(memory_format=torch.contiguous_format)
+    if check_across is not None:
+        agreement.check(flat, check_across)
+    return flat
+
+
+def load_state_dict(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
+    """A new state with the values of `flat`, and the structure, devices and layouts of `like`.
+
+    Neither argument is changed. One error lists whatever keys, shapes and dtypes differ.
+    Hyperparameters that are not in the state are not compared.
+
+    Args:
+        like: A fresh `init` of the same chain.
+        flat: What `state_dict` returned. Whole tensors are sharded as needed. If DTensors have to
+            be gathered or placed differently, all of their ranks must make this call.
+
+    >>> tx, params = fo.adam(0.1), {"w": torch.zeros(2)}
+    >>> params, state = fo.step(tx, params, {"w": torch.ones(2)}, tx.init(params))
+    >>> fo.tree.get(fo.load_state_dict(tx.init(params), fo.state_dict(state)), "count")
+    tensor(1, dtype=torch.int32)
+    """
+    check_version(flat)
+    wanted = entries(like, "like")
+    sources = [entry.sources(flat) for entry in wanted]
+    if problems := differences(wanted, sources, flat, unused(wanted, flat)):
+        raise mismatch(problems)
+    return rebuilt(like, wanted, sources, flat)
+
+
+def rebuilt(
+    like: Tree, wanted: list[Entry], sources: list[list[str]], flat: Mapping[str, Tensor]
+) -> Tree:
+    """The loaded state, once the checkpoint is known to fit."""
+    leaves, spec = _trees.flatten(windows.portable(like))
+    for entry, parts in zip(wanted, sources):
+        value = _loaded(entry.tensor, [flat[key] for key in parts])
+        leaves[entry.position] = (
+            value if isinstance(leaves[entry.position], Tensor) else value.item()
+        )
+    return windows.native(_trees.unflatten(spec, leaves), like)
+
+
+def _loaded(like: Tensor, parts: list[Tensor]) -> Tensor:
+    """A new tensor like `like` that holds the sum of the parts (for flags, whether any is set)."""
+    layout, shard = _layout.layout_of(like), _layout.local(like.detach())
+    shards = [_layout.part_of(part.detach(), layout).to(shard.device) for part in parts]
+    if not shards:
+        return _layout.assemble(torch.zeros_like(shard), layout)
+    total = functools.reduce(torch.add, shards)
+    return _layout.assemble(torch.empty_like(shard).copy_(total), layout)
+
+
+def check_version(flat: Any) -> None:
+    if not isinstance(flat, Mapping):
+        raise TypeError(
+            f"`flat` is a {type(flat).__name__}. Call load_state_dict(tx.init(params), flat) with "
+            "the dict that funcopt.state_dict returned."
+        )
+    version = flat.get(VERSION_KEY)
+    if not isinstance(version, Tensor) or version.numel() != 1:
+        remedy = "Pass the dict that funcopt.state_dict returned."
+        if inside := [k for k, v in flat.items() if isinstance(v, Mapping) and VERSION_KEY in v]:
+            remedy = f"Pass flat[{inside[0]!r}]."
+        elif "param_groups" in flat:
+            remedy = (
+                "Load a torch.optim checkpoint into its own optimizer, and continue from that "
+                "with funcopt.interop.from_torch_optim."
+            )
+        raise ValueError(f"The checkpoint has no tensor {VERSION_KEY!r}. {remedy}")
+    if version.item() != VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {version.item()}, and this funcopt reads version "
+            f"{VERSION}. Upgrade funcopt to load a newer format."
+        )
+
+
+def unused(wanted: list[Entry], saved: Iterable[Any]) -> list[Any]:
+    """The saved keys that belong to no entry. Other ranks' parts of a sum do belong."""
+    known = {VERSION_KEY, *(entry.key for entry in wanted)}
+    sums = {entry.key for entry in wanted if entry.sum is not None}
+    return [k for k in saved if k not in known and windows.split_key(str(k))[0] not in sums]
+
+
+def differences(
+    wanted: list[Entry], sources: list[list[str]], flat: Mapping[str, Any], extra: list[Any]
+) -> list[str]:
+    """A line for each way in which the checkpoint does not fit."""
+    missing, unlike = [], []
+    present = {windows.split_key(str(key))[0] for key in flat}
+    for entry, parts in zip(wanted, sources):
+        for key in parts if entry.key in present else [entry.key]:
+            if key not in flat:
+                missing.append(key)
+            elif (problem := _unlike(key, flat[key], entry.tensor)) is not None:
+                unlike.append(f"{key!r} {problem}")
+    parts = [key for key in missing if windows.split_key(key)[0] in present]
+    missing = [key for key in missing if windows.split_key(key)[0] not in present]
+    lines = [f"It lacks {_trees.some(missing, 12)}."] if missing else []
+    lines += [f"It also has {_trees.some(extra, 12)}."] if extra else []
+    lines += unlike[:12]
+    lines += [f"{len(unlike) - 12} more leaves differ likewise."] if len(unlike) > 12 else []
+    if parts:
+        lines.append(
+            "It was saved inside an accumulation window, and lacks other ranks' parts of it: "
+            f"{_trees.some(parts)}. Read a distributed checkpoint with "
+            "funcopt.load_distributed_checkpoint, or merge the dicts that the ranks saved."
+        )
+    return lines
+
+
+def _unlike(key: str, saved: Any, like: Tensor) -> str | None:
+    if not isinstance(saved, Tensor):
+        return f"is a {type(saved).__name__}, not a tensor."
+    if saved.shape != like.shape:
+        return f"has shape {tuple(saved.shape)}, but {tuple(like.shape)} in `like`."
+    # A Python number put into `hyperparams` is saved in float64, and any step would round it.
+    if saved.dtype != like.dtype and not ("/hyperparams/" in key and like.ndim == 0):
+        return f"is {saved.dtype}, but {like.dtype} in `like`. Cast it if that is meant."
+    if saved.is_meta or like.is_meta:
+        return "is on the meta device, which holds no values."
+    return None
+
+
+def mismatch(problems: list[str]) -> ValueError:
+    lines = "".join(f"\n- {problem}" for problem in problems)
+    return ValueError(
+        f"The checkpoint does not fit `like`, so nothing was loaded:{lines}\n"
+        "`like` must be the `init` of the chain that was saved, on parameters of the same names."
+    )

@@ -1,0 +1,130 @@
+"""The key under which each leaf of a state is saved. Changing any of this breaks checkpoints."""
+
+import enum
+import numbers
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from funcopt import _trees
+from funcopt._trees import Tree
+
+WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40", "[": "%5B"})
+
+
+class Holder(NamedTuple):
+    """A named tuple in a state, its key, and the field through which a leaf is reached."""
+
+    node: Any
+    key: str
+    field: str
+
+
+class Place(NamedTuple):
+    """A leaf, its key, and the named tuples of its own stage that hold it, outermost first."""
+
+    key: str
+    value: Any
+    holders: tuple[Holder, ...] = ()
+
+
+def places(state: Tree) -> list[Place]:
+    """A `Place` for each leaf, in flattening order."""
+    found = list(_stages(state, "", Counter()))
+    if twice := [key for key, n in Counter(place.key for place in found).items() if n > 1]:
+        raise ValueError(f"Two leaves would be saved as {_trees.some(twice)}. Rename one of them.")
+    return found
+
+
+def _stages(node: Any, scope: str, counts: Counter[str]) -> Iterator[Place]:
+    """The leaves of what `init` returned. `counts` numbers each kind of stage in this scope."""
+    if type(node) is tuple:
+        for child in node:
+            yield from _stages(child, scope, counts)
+    elif isinstance(node, dict) and _holds_stages(node):
+        for name, child in _items(node):
+            yield from _stages(child, f"{scope}{_segment(name)}/", Counter())
+    else:
+        kind = _kind(node)
+        key = f"{scope}{kind}.{counts[kind]}"
+        counts[kind] += 1
+        if not _trees.is_named_tuple(node):
+            yield from _leaves(Place(key, node))
+            return
+        for field, child in zip(node._fields, node):
+            if field.endswith(("state", "states")) and _holds_stages(child):
+                yield from _stages(child, scope, counts)
+            else:
+                yield from _leaves(Place(f"{key}/{field}", child, (Holder(node, key, field),)))
+
+
+def _items(node: Any) -> list[tuple[Any, Any]]:
+    below = _trees.children(node)
+    return [] if below is None else list(zip(below[0], below[1]))
+
+
+def _holds_stages(node: Any) -> bool:
+    if _trees.is_named_tuple(node):
+        return not _trees.is_masked(node)
+    return any(_holds_stages(child) for _, child in _items(node))
+
+
+def _kind(state: Any) -> str:
+    if not _trees.is_named_tuple(state):
+        return "custom"
+    name = type(state).__name__.removesuffix("State").strip("_") or "custom"
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def _leaves(place: Place) -> Iterator[Place]:
+    node = place.value
+    if (below := _trees.children(node)) is None:
+        yield place
+        return
+    for name, child in zip(_unwrapped(below[0]), below[1]):
+        holder = (Holder(node, place.key, name),) if _trees.is_named_tuple(node) else ()
+        yield from _leaves(Place(f"{place.key}/{_segment(name)}", child, place.holders + holder))
+
+
+def _segment(name: Any) -> str:
+    if isinstance(name, str) and not isinstance(name, enum.Enum):
+        return name.translate(_ESCAPES)
+    return f"[{_spelled(name).translate(_ESCAPES)}]"
+
+
+def _spelled(name: Any) -> str:
+    if isinstance(name, enum.Enum):
+        return f"{type(name).__name__}.{name.name}"
+    if name is None or type(name) in (bool, float, str, bytes):
+        return repr(name)
+    if isinstance(name, numbers.Integral):
+        return str(int(name))
+    if isinstance(name, tuple):
+        return f"({','.join(_spelled(item) for item in name)})"
+    raise TypeError(
+        f"The state has a {type(name).__name__} as a key, which has no name that another process "
+        "would know. Key parameters and labels by strings, as dict(model.named_parameters()) does."
+    )
+
+
+def _unwrapped(names: list[Any]) -> list[Any]:
+    """The keys of one dict, without what DDP, `torch.compile` and the like put into them."""
+    alike = defaultdict(list)
+    for name in names:
+        if isinstance(name, str) and not isinstance(name, enum.Enum):
+            *modules, last = name.split(".")
+            alike[".".join([*(m for m in modules if m not in WRAPPERS), last])].append(name)
+    renamed = {}
+    for bare, group in alike.items():
+        renamed.update(zip(group, [bare] if len(group) == 1 else _kept_apart(group)))
+    return [renamed.get(name, name) for name in names]
+
+
+def _kept_apart(names: list[str]) -> list[str]:
+    """Names that differ only in wrappers lose just those with which all of them begin."""
+    for wrapper in WRAPPERS:
+        if all(name.startswith(f"{wrapper}.") for name in names):
+            return _kept_apart([name.removeprefix(f"{wrapper}.") for name in names])
+    return names

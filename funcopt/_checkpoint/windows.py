@@ -1,0 +1,134 @@
+"""An open accumulation window: the one kind of state that differs between data-parallel ranks.
+
+Each rank saves its own part of a sum under a key of its own, so that saving needs no
+communication. On loading, the parts are dealt out to the ranks that there are, and added up.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _trees
+from funcopt._checkpoint.keys import Place
+from funcopt._trees import Tree
+
+_TALLIES = ("window_count", "window_kept", "seen")
+
+
+def _is_window(node: Any) -> bool:
+    ours = _trees.is_named_tuple(node) and type(node).__module__.startswith("funcopt.")
+    return ours and "acc_grads" in node._fields and "seen" in node._fields
+
+
+def _map_windows(fn: Callable[[Any, Any], Any], node: Any, like: Any) -> Any:
+    """`node` with `fn(window, the same window in like)` in place of each window."""
+    below, theirs = _trees.children(node), _trees.children(like)
+    if below is None or theirs is None:
+        return node
+    node = below[2]([_map_windows(fn, a, b) for a, b in zip(below[1], theirs[1])])
+    return fn(node, like) if _is_window(node) else node
+
+
+def _positions(window: Any) -> list[int]:
+    """Where in `seen` each of the sums has its flag."""
+    sums = _trees.leaves(window.acc_grads)
+    if len(sums) == len(window.seen):
+        return list(range(len(sums)))
+    summed = set(_trees.key_paths(window.acc_grads))
+    paths = _trees.key_paths(window.acc_grads, with_masked=True)
+    if len(paths) != len(window.seen):
+        raise ValueError("`seen` cannot be matched with the parameters' names.")
+    return [i for i, path in enumerate(paths) if path in summed]
+
+
+def portable(state: Tree) -> Tree:
+    """The state with nothing in it that depends on the order of the leaves."""
+
+    def convert(window: Any, _: Any) -> Any:
+        flags = [window.seen[i] for i in _positions(window)]
+        window = window._replace(seen=_trees.unflatten(_trees.flatten(window.acc_grads)[1], flags))
+        if "ranks" not in window._fields:
+            return window
+        return window._replace(ranks=dict(zip(("index", "size", "own_sums"), window.ranks)))
+
+    return _map_windows(convert, state, state)
+
+
+def native(state: Tree, like: Tree) -> Tree:
+    """Undo `portable`. Which rank this is comes from `like`."""
+
+    def convert(window: Any, fresh: Any) -> Any:
+        seen = torch.zeros_like(fresh.seen)
+        for i, flag in zip(_positions(fresh), _trees.leaves(window.seen)):
+            seen[i] = flag
+        window = window._replace(seen=seen)
+        return window._replace(ranks=fresh.ranks.clone()) if "ranks" in window._fields else window
+
+    return _map_windows(convert, state, like)
+
+
+def _holder(place: Place) -> Any:
+    windows = [h for h in place.holders if _is_window(h.node) and "ranks" in h.node._fields]
+    return windows[-1] if windows else None
+
+
+def is_saved(place: Place) -> bool:
+    holder = _holder(place)
+    return holder is None or place.key != f"{holder.key}/ranks/index"
+
+
+class Sum(NamedTuple):
+    """A leaf that stands for a sum over ranks, as seen from rank `index` of `size`."""
+
+    key: str
+    window: str
+    index: int  # type: ignore[assignment]
+    size: int
+    is_tally: bool
+    is_own: bool  # whether this rank holds only its own part, and not the whole sum
+
+    def own_key(self) -> str:
+        return part_key(self.key, self.index if self.is_own else 0)
+
+    def takes(self, rank: int) -> bool:
+        """Whether the part that `rank` saved goes to this rank."""
+        return not self.is_own or rank % self.size == self.index
+
+    def header_keys(self) -> list[str]:
+        return [f"{self.window}/{field}" for field in ("ranks/size", "ranks/own_sums", "mini_step")]
+
+    def sources(self, flat: Mapping[str, Tensor]) -> list[str]:
+        """The keys to add up, given how the checkpoint describes its window."""
+        size, own_sums, position = (_number(flat, key) for key in self.header_keys())
+        parts = max(size, 1) if self.is_tally or own_sums else 1
+        keys = [part_key(self.key, rank) for rank in range(parts) if self.takes(rank)]
+        # Between windows every part is zero, so any one rank's export is the whole state.
+        return keys if position else [key for key in keys if key in flat]
+
+
+def sum_at(place: Place) -> Sum | None:
+    holder = _holder(place)
+    if holder is None or holder.field not in (*_TALLIES, "acc_grads"):
+        return None
+    ranks, is_tally = holder.node.ranks, holder.field in _TALLIES
+    is_own = is_tally or bool(ranks["own_sums"])
+    return Sum(place.key, holder.key, int(ranks["index"]), int(ranks["size"]), is_tally, is_own)
+
+
+def _number(flat: Mapping[str, Tensor], key: str) -> int:
+    """A count in the checkpoint, or 0 for a bad one, which the check of its own key reports."""
+    value = flat.get(key)
+    good = isinstance(value, Tensor) and value.ndim == 0 and value.dtype == torch.int32
+    return int(value) if good and not value.is_meta else 0  # type: ignore[arg-type, union-attr]
+
+
+def part_key(key: str, rank: int) -> str:
+    return f"{key}@{rank}" if rank else key
+
+
+def split_key(key: str) -> tuple[str, int]:
+    """Undo `part_key`."""
+    base, at, rank = key.rpartition("@")
+    return (base, int(rank)) if at and rank.isdecimal() else (key, 0)

@@ -1,0 +1,227 @@
+"""Which part of a leaf each rank holds, and sending the parts to one rank and back."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._sharding import layout as _layout
+from funcopt._sharding.layout import Layout
+
+Shape = tuple[int, ...]
+
+
+def _chunk(size: int, chunks: int, index: int) -> tuple[int, int]:
+    """The start and length of one part of `torch.chunk`, which is empty past the last."""
+    step = -(-size // chunks)
+    start = min(step * index, size)
+    return start, min(step, size - start)
+
+
+class Cut(NamedTuple):
+    """How one mesh dimension splits a tensor. With no `axis`, each rank has all of it.
+
+    The axis falls into `blocks` blocks, and each rank holds a run of each. There are several where
+    FSDP splits an axis that tensor parallelism splits too.
+    """
+
+    axis: int | None
+    ranks: int
+    blocks: int = 1
+
+    def runs(self, size: int, rank: int) -> list[tuple[int, int]]:
+        blocks = [_chunk(size, self.blocks, block) for block in range(self.blocks)]
+        inner = [_chunk(length, self.ranks, rank) for _, length in blocks]
+        return [(block[0] + start, length) for block, (start, length) in zip(blocks, inner)]
+
+    def shape(self, whole: Shape, rank: int) -> Shape:
+        if self.axis is None:
+            return whole
+        length = sum([length for _, length in self.runs(whole[self.axis], rank)])
+        return (*whole[: self.axis], length, *whole[self.axis + 1 :])
+
+    def take(self, x: Tensor, rank: int) -> Tensor:
+        if self.axis is None:
+            return x
+        parts = [x.narrow(self.axis, *run) for run in self.runs(x.shape[self.axis], rank)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)
+
+    def join(self, parts: Sequence[Tensor], whole: Shape) -> Tensor:
+        """The tensor from which each rank took its part."""
+        assert self.axis is not None
+        by_rank = [
+            part.split([length for _, length in self.runs(whole[self.axis], rank)], self.axis)
+            for rank, part in enumerate(parts)
+        ]
+        return torch.cat([run for block in zip(*by_rank) for run in block], self.axis)
+
+
+def cuts(layout: Layout) -> list[Cut]:
+    """A cut for each mesh dimension, in the order in which they apply."""
+    return [
+        Cut(
+            None if placement.is_replicate() else placement.dim,
+            layout.mesh.size(dim),
+            getattr(placement, "split_factor", 1),
+        )
+        for dim, placement in enumerate(layout.placements)
+    ]
+
+
+def own_part(x: Tensor, layout: Layout | None) -> Tensor:
+    """Of a tensor that broadcasts against a leaf, the part that goes with this rank's shard."""
+    if layout is None:
+        return x
+    shape = x.shape
+    for cut, rank in zip(cuts(layout), layout.mesh.get_coordinate()):
+        if cut.axis is not None and shape[cut.axis] == layout.shape[cut.axis]:
+            x = cut.take(x, rank)
+    return x
+
+
+def padded(part: Tensor, layout: Layout | None, axes: Sequence[int]) -> Tensor:
+    """A shard's part in its place along `axes` of the whole leaf, with zeros elsewhere."""
+    if layout is None:
+        return part
+    for axis in axes:
+        size = layout.shape[axis]
+        if part.shape[axis] != size:
+            positions = torch.arange(size, device=part.device)
+            for cut, rank in zip(cuts(layout), layout.mesh.get_coordinate()):
+                if cut.axis == axis:
+                    positions = Cut(0, cut.ranks, cut.blocks).take(positions, rank)
+            zeros = part.new_zeros((*part.shape[:axis], size, *part.shape[axis + 1 :]))
+            part = zeros.index_copy(axis, positions, part)
+    return part
+
+
+def contiguous(layout: Layout | None) -> Layout | None:
+    """The layout, for a shard whose elements are in row-major order."""
+    if layout is None:
+        return None
+    sizes = [max(size, 1) for size in layout.shape]
+    return layout._replace(stride=tuple([math.prod(sizes[a + 1 :]) for a in range(len(sizes))]))
+
+
+def repeated(x: Tensor, times: int) -> Tensor:
+    """Copies of a leaf along a new first axis, each of them sharded as the leaf is."""
+    shard, layout = _layout.local(x), _layout.layout_of(x)
+    copies = shard.repeat(times, *[1] * shard.ndim)
+    if layout is None:
+        return copies
+    placements = [
+        p if p.is_replicate() else type(p)(p.dim + 1, **extra)
+        for p in layout.placements
+        for extra in [{"split_factor": p.split_factor} if hasattr(p, "split_factor") else {}]
+    ]
+    stacked = Layout(layout.mesh, tuple(placements), torch.Size([times, *x.shape]), ())
+    return _layout.assemble(copies, contiguous(stacked))
+
+
+class Parcel(NamedTuple):
+    """A logical tensor on its way to, or from, the rank at the coordinates `owner`."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    cuts: list[Cut]
+    owner: tuple[int, ...]
+
+
+class Team:
+    """The ranks of a mesh or a process group, which share out work on whole tensors."""
+
+    def __init__(self, groups: Sequence[Any]) -> None:
+        self.groups = list(groups)
+        self.me = tuple([group.rank() for group in groups])
+
+    def share_out(self, costs: Sequence[float]) -> list[tuple[int, ...]]:
+        """An owner for each job: the dearest first, each to the rank with the least so far."""
+        loads = dict.fromkeys(itertools.product(*[range(g.size()) for g in self.groups]), 0.0)
+        owners = [self.me] * len(costs)
+        for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+            owners[job] = min(loads, key=loads.__getitem__)
+            loads[owners[job]] += costs[job]
+        return owners
+
+    def parcel(self, x: Tensor, owner: tuple[int, ...]) -> Parcel:
+        layout = _layout.layout_of(x)
+        split = [Cut(None, g.size()) for g in self.groups] if layout is None else cuts(layout)
+        return Parcel(tuple(x.shape), x.dtype, x.device, split, owner)
+
+    def collect(self, parcels: Sequence[Parcel], shards: Sequence[Tensor]) -> list[Any]:
+        """Each parcel's whole tensor on its owner, and None on the other ranks."""
+        held: list[Any] = list(shards)
+        for dim in reversed(range(len(self.groups))):
+            ranks, me = range(self.groups[dim].size()), self.me[dim]
+            for batch in self._passing(parcels, dim):
+                moving = [i for i in batch if parcels[i].cuts[dim].axis is not None]
+                if not moving:
+                    continue
+                mine = {
+                    i: self._shape(parcels[i], dim) for i in moving if parcels[i].owner[dim] == me
+                }
+                outgoing = [[held[i] for i in moving if parcels[i].owner[dim] == r] for r in ranks]
+                shapes = [
+                    [parcels[i].cuts[dim].shape(s, r) for i, s in mine.items()] for r in ranks
+                ]
+                incoming = _swap(outgoing, shapes, parcels[batch[0]], self.groups[dim])
+                for (i, shape), parts in zip(mine.items(), zip(*incoming)):
+                    held[i] = parcels[i].cuts[dim].join(parts, shape)
+        return [x if parcel.owner == self.me else None for x, parcel in zip(held, parcels)]
+
+    def hand_back(self, parcels: Sequence[Parcel], wholes: Sequence[Any]) -> list[Tensor]:
+        """The reverse of `collect`: this rank's shard of each parcel."""
+        held = list(wholes)
+        for dim, (group, me) in enumerate(zip(self.groups, self.me)):
+            ranks = range(group.size())
+            for batch in self._passing(parcels, dim):
+                owned = [[i for i in batch if parcels[i].owner[dim] == r] for r in ranks]
+                outgoing = [
+                    [parcels[i].cuts[dim].take(held[i], r) for i in owned[me]] for r in ranks
+                ]
+                shapes = [[self._shape(parcels[i], dim + 1) for i in theirs] for theirs in owned]
+                for theirs, parts in zip(owned, _swap(outgoing, shapes, parcels[batch[0]], group)):
+                    for i, part in zip(theirs, parts):
+                        held[i] = part
+        return held
+
+    def _passing(self, parcels: Sequence[Parcel], dim: int) -> list[list[int]]:
+        """The parcels that pass through this rank's group on a mesh dimension, by their kind."""
+        batches: dict[Any, list[int]] = {}
+        for i, parcel in enumerate(parcels):
+            if parcel.owner[dim + 1 :] == self.me[dim + 1 :]:
+                batches.setdefault((parcel.dtype, parcel.device), []).append(i)
+        return list(batches.values())
+
+    def _shape(self, parcel: Parcel, dims: int) -> Shape:
+        """The shape of this rank's part, once the first `dims` mesh dimensions have cut it."""
+        shape = parcel.shape
+        for cut, rank in zip(parcel.cuts[:dims], self.me):
+            shape = cut.shape(shape, rank)
+        return shape
+
+
+def _swap(
+    outgoing: list[list[Tensor]], shapes: list[list[Shape]], kind: Parcel, group: Any
+) -> list[list[Tensor]]:
+    """Send some tensors to each rank, and get those of `shapes` from each, in one collective."""
+    sent_shapes = [[tuple(x.shape) for x in xs] for xs in outgoing]
+    sent, sent_sizes, slots = _buffer(sent_shapes, kind)
+    for slot, x in zip(itertools.chain(*slots), itertools.chain(*outgoing)):
+        slot.copy_(x)
+    received, received_sizes, incoming = _buffer(shapes, kind)
+    torch.distributed.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group)
+    return incoming
+
+
+def _buffer(shapes: list[list[Shape]], kind: Parcel) -> tuple[Tensor, list[int], list[list[Any]]]:
+    """A flat buffer, the length of each rank's section, and a view for each shape."""
+    counts = [[math.prod(shape) for shape in theirs] for theirs in shapes]
+    sizes = [sum(theirs) for theirs in counts]
+    flat = torch.empty(sum(sizes), dtype=kind.dtype, device=kind.device)
+    parts = iter(flat.split(list(itertools.chain(*counts))) if any(counts) else ())
+    return flat, sizes, [[next(parts).view(shape) for shape in theirs] for theirs in shapes]

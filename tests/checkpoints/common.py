@@ -1,0 +1,27 @@
+"""What the checkpoint tests share."""
+
+import optree
+import torch
+
+import funcopt as fo
+
+
+def assert_same(got, expected):
+    """The same structure, types, dtypes and bits."""
+    (ours, spec), (theirs, other) = (optree.tree_flatten(t) for t in (got, expected))
+    assert spec == other, (spec, other)
+    for a, b in zip(ours, theirs):
+        assert type(a) is type(b), (a, b)
+        if hasattr(a, "placements"):
+            assert (a.device_mesh, a.placements) == (b.device_mesh, b.placements)
+            a, b = a.to_local(), b.to_local()
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def stepped(tx, params, steps=1):
+    """The state after some steps in which each parameter is its own gradient."""
+    state = tx.init(params)
+    with torch.no_grad():
+        for _ in range(steps):
+            state = fo.step(tx, params, params, state)[1]
+    return state
