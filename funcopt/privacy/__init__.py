@@ -2,6 +2,7 @@
 
 from funcopt.privacy._accounting import calibrate_noise, epsilon
 from funcopt.privacy._clip import clipped_grad
+from funcopt.privacy._noise import add_noise
 from funcopt.privacy._sampler import PoissonSampler
 
-__all__ = ["PoissonSampler", "calibrate_noise", "clipped_grad", "epsilon"]
+__all__ = ["PoissonSampler", "add_noise", "calibrate_noise", "clipped_grad", "epsilon"]

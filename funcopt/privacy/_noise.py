@@ -1,0 +1,148 @@
+"""`add_noise`: the Gaussian mechanism, as a stage."""
+
+import math
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _numerics, _random, _trees
+from funcopt._checks import Scalar
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
+from funcopt._sharding import groups, layout
+from funcopt._trees import Tree
+from funcopt.privacy._inputs import is_frozen
+
+
+@marks(never_rewinds=("draws",))
+class PrivateNoiseState(NamedTuple):
+    """The noise's secret key, and how many times it has been drawn from."""
+
+    draws: Tensor
+    noise_key: Tensor
+
+    def __repr__(self) -> str:
+        return f"PrivateNoiseState(draws={self.draws!r}, noise_key=<secret>)"
+
+
+@frozen
+class PrivateNoise(Stage):
+    max_norm: Scalar
+    noise_multiplier: Scalar
+    expected_batch_size: Scalar
+    key: int | Tensor | None
+    group: Any
+    State = PrivateNoiseState
+    _fills_none = True
+    _needs_sum = True
+
+    def _init(self, params: Tree) -> Tree:
+        leaves, spec = _trees.flatten(params)
+        for index, leaf in enumerate(leaves):
+            if problem := self._problem(leaf):
+                raise ValueError(f"{_trees.leaf_name('params', spec, index)} {problem}")
+        device = _numerics.device_of(leaves)
+        key = _random.as_key(_random.secret_seed() if self.key is None else self.key, device)
+        if self.group is not None:
+            key = _shared(key, params, self.group)
+        return self.State(_numerics.zero_count(device), key)
+
+    def _problem(self, leaf: Any) -> str | None:
+        if is_frozen(leaf) and _numerics.is_inexact(leaf):
+            return (
+                "has requires_grad=False, but add_noise moves every leaf that it is given. Pass "
+                "{name: p for name, p in model.named_parameters() if p.requires_grad}."
+            )
+        if layout.is_sharded(leaf) and (self.key is None or self.group is not None):
+            ranks = (
+                [] if self.group is None else torch.distributed.get_process_group_ranks(self.group)
+            )
+            if not set(leaf.device_mesh.mesh.flatten().tolist()) <= set(ranks):
+                return (
+                    "is a DTensor, whose ranks must all have one noise key. Pass add_noise a "
+                    "`group` that holds its whole mesh."
+                )
+        return None
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        sums, spec = _trees.flatten(updates)
+        if any(x is None for x in sums):
+            sums = self._without_gaps(sums, params)
+        scales = (self.max_norm * self.noise_multiplier, 1 / self.expected_batch_size)
+
+        def privatized(total: Tensor, noise: Tensor) -> Tensor:
+            deviation, share = (_numerics.beside(scale, total) for scale in scales)
+            if total.is_complex():  # Each of its two parts needs the whole deviation.
+                deviation = deviation * math.sqrt(2)
+            return (total + deviation * noise) * share
+
+        noise = _random.normal(state.noise_key, state.draws, sums)
+        updates = _trees.unflatten(spec, _leafwise.map_elements(privatized, sums, noise))
+        return updates, self.State(state.draws + 1, state.noise_key)
+
+    def _without_gaps(self, sums: list[Any], params: Tree) -> list[Any]:
+        """Zeros for each missing gradient, since whether one is missing can depend on the data."""
+        if params is None:
+            raise ValueError(
+                "add_noise gives noise to a None gradient too, and needs its shape. "
+                "Call update(grads, state, params)."
+            )
+        missing = [
+            p if x is None and _numerics.is_inexact(p) else None
+            for x, p in zip(sums, _trees.leaves(params))
+        ]
+        zeros = _leafwise.map_elements(lambda p: torch.zeros_like(_numerics.promote(p)), missing)
+        return _leafwise.overlay(zeros, sums)
+
+
+def _shared(key: Tensor, params: Tree, group: Any) -> Tensor:
+    """The first rank's key. Ranks with different leaves would put one draw on two parameters."""
+    shapes = [getattr(leaf, "shape", None) for leaf in _trees.leaves(params)]
+    digest = zlib.crc32(repr((_trees.key_paths(params), shapes)).encode())
+    own = torch.cat([key.long(), key.new_tensor([digest], dtype=torch.int64)])
+    everyone = [torch.empty_like(own) for _ in range(group.size())]
+    torch.distributed.all_gather(everyone, own, group)
+    if any(other[-1] != digest for other in everyone):
+        raise ValueError(
+            "The ranks of add_noise's `group` hold different parameters. Pipeline stages and "
+            "hand-made shards are not supported: pass ranks that each hold the whole model."
+        )
+    return everyone[0][:-1].int()
+
+
+@factory
+def add_noise(
+    max_norm: Scalar,
+    noise_multiplier: Scalar,
+    expected_batch_size: Scalar,
+    key: int | Tensor | None = None,
+    group: Any = None,
+) -> GradientTransformation:
+    """Make a sum of clipped gradients private, and turn it into a mean.
+
+    The update is (sum + N(0, (`noise_multiplier` · `max_norm`)²)) / `expected_batch_size`. A leaf
+    whose gradient is None gets noise too. Put it first in the chain, and inside
+    `accumulate(..., loss="sum")` if a batch is spread over micro-batches or ranks.
+
+    Args:
+        max_norm: The bound that `clipped_grad` was given.
+        noise_multiplier: As `calibrate_noise` gives it.
+        expected_batch_size: The sample rate times the number of examples, over all ranks.
+        key: An int, for repeatable noise. Whoever knows it can take the noise off. By default,
+            each `init` draws 128 bits from the operating system.
+        group: Ranks that hold the same logical parameters. They share the first one's key, so
+            replicas get the same noise. It does not sum gradients: `accumulate` does.
+
+    >>> tx = fo.privacy.add_noise(2.0, noise_multiplier=1.0, expected_batch_size=4)
+    >>> sums = [torch.zeros(100_000)]
+    >>> round(tx.update(sums, tx.init(sums))[0][0].std().item(), 1)
+    0.5
+    """
+    return PrivateNoise(
+        _checks.number("max_norm", max_norm, above=0),
+        _checks.non_negative("noise_multiplier", noise_multiplier),
+        _checks.number("expected_batch_size", expected_batch_size, above=0),
+        None if key is None else _random.check_key("key", key),
+        groups.check_group("group", group),
+    )
