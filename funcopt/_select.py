@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _trees
+from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 
 
-def _where(new: Tensor, old: Tensor, flag: Tensor) -> Tensor:
+def where(new: Tensor, old: Tensor, flag: Tensor) -> Tensor:
     return torch.where(_numerics.beside(flag, new), new, old)
 
 
@@ -25,7 +26,7 @@ def select_leaves(flags: Sequence[Any], new: Sequence[Any], old: Sequence[Any]) 
                 "be restored on the device. Keep only tensors in a state."
             )
         differing.append(n if choose else None)
-    return _leafwise.overlay(_leafwise.map_elements(_where, differing, old, flags), new)
+    return _leafwise.overlay(_leafwise.map_elements(where, differing, old, flags), new)
 
 
 def select(flag: Tensor, new: Tree, old: Tree) -> Tree:
@@ -42,7 +43,7 @@ def mask_updates(flags: Any, updates: Tree) -> Tree:
         None if flag is None or _leafwise.is_no_update(u) else u for u, flag in zip(leaves, flags)
     ]
     masked = _leafwise.map_elements(
-        lambda u, flag: _where(u, torch.full_like(u, -0.0), flag), flagged, flags
+        lambda u, flag: where(u, torch.full_like(u, -0.0), flag), flagged, flags
     )
     return _trees.unflatten(spec, _leafwise.overlay(masked, leaves))
 
@@ -85,6 +86,22 @@ def branch(
     return _trees.unflatten(spec, chosen), select(flag, state, other_state)
 
 
+def only_if(flag: Tensor, fn: Callable[[Any], list[Tensor]], leaves: list[Tensor]) -> list[Tensor]:
+    """`fn` of the leaves' shards where a CPU flag holds, else the leaves. For `torch.compile`.
+
+    A compiled `branch` runs both sides. This keeps a costly part of one from running in vain.
+    """
+    if not leaves:
+        return leaves
+
+    def dense(xs: Any) -> list[Tensor]:  # the two sides must agree in strides, and alias nothing
+        return [x.clone(memory_format=torch.contiguous_format) for x in xs]
+
+    shards = tuple([_layout.local(x) for x in leaves])
+    chosen = torch.cond(flag, lambda *xs: dense(fn(xs)), lambda *xs: dense(xs), shards)
+    return [_layout.assemble(x, _layout.layout_of(leaf)) for x, leaf in zip(chosen, leaves)]
+
+
 def _without_gaps(column: list[Any], other: list[Any]) -> list[Any]:
     gaps = [o if x is None else None for x, o in zip(column, other)]
     return _leafwise.overlay(column, _leafwise.no_updates(gaps))
@@ -92,13 +109,21 @@ def _without_gaps(column: list[Any], other: list[Any]) -> list[Any]:
 
 def select_per_leaf(template: Tree, flags: Sequence[Any], new: Tree, old: Tree) -> Tree:
     """Choose each leaf's part of a state by that leaf's flag. Shared fields come from `new`."""
-    if _trees.mirrors(template, new):
+    if _trees.mirrors(template, new) and _states_in(new) <= _states_in(template):
         by_leaf = _trees.unflatten(_trees.flatten(template)[1], flags)
         return _select_mirrored(by_leaf, new, old)
     below, older = _trees.children(new), _trees.children(old)
     if below is None or older is None:
         return new
     return below[2]([select_per_leaf(template, flags, n, o) for n, o in zip(below[1], older[1])])
+
+
+def _states_in(node: Any) -> int:
+    """The named tuples in a tree. They tell the state of a chain from a list of leaves as long."""
+    below = _trees.children(node)
+    if below is None or _trees.is_masked(node):
+        return 0
+    return int(_trees.is_named_tuple(node)) + sum([_states_in(child) for child in below[1]])
 
 
 def _select_mirrored(flags: Tree, new: Tree, old: Tree) -> Tree:

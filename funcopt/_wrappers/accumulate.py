@@ -14,10 +14,10 @@ from funcopt._core import (
     check_stage,
     factory,
     frozen,
-    slot_tree,
 )
 from funcopt._sharding import groups as _groups
 from funcopt._trees import Spec, Tree
+from funcopt._wrappers import window as _window
 
 
 class AccumulateState(NamedTuple):
@@ -31,7 +31,7 @@ class AccumulateState(NamedTuple):
             `synced=None`, and otherwise already the sum over all ranks.
         window_count: The sum of this rank's counts.
         window_kept: This rank's micro-steps that had gradients and that no guard dropped.
-        seen: For each leaf, whether this rank gave it a gradient. On the CPU.
+        seen: For each tensor of `acc_grads`, whether this rank gave it a gradient. On the CPU.
         ranks: This rank's index in `group`, the group's size, and 1 if `acc_grads` is this rank's
             own. Checkpoints need it to add up the ranks' parts. On the CPU.
     """
@@ -46,55 +46,26 @@ class AccumulateState(NamedTuple):
     ranks: Tensor
 
 
-def zero_sums(params: Tree) -> Tree:
-    return slot_tree(lambda p: torch.zeros_like(p, dtype=_numerics.working_dtype(p.dtype)), params)
-
-
-def add_to_sums(sums: list[Any], grads: list[Any], weight: Any, keep: Tensor | None) -> list[Any]:
-    """sum + weight·grad for each leaf with a gradient; just the sum, NaN or not, unless `keep`."""
-
-    def add(grad: Tensor, total: Tensor) -> Tensor:
-        new = total + grad if weight is None else _numerics.add_scaled(total, weight, grad)
-        return new if keep is None else torch.where(_numerics.beside(keep, new), new, total)
-
-    return _leafwise.overlay(_leafwise.map_elements(add, grads, sums), sums)
-
-
-def mark_seen(seen: Tensor, grads: list[Any]) -> Tensor:
-    if all(grad is not None for grad in grads):
-        return torch.ones_like(seen)
-    return seen | torch.tensor([grad is not None for grad in grads], device=seen.device)
-
-
-def emptied(sums: list[Any]) -> list[Any]:
-    tensors = [x if isinstance(x, Tensor) else None for x in sums]
-    return _leafwise.overlay(_leafwise.map_elements(torch.zeros_like, tensors), sums)
-
-
-def step_on_window(
-    inner: GradientTransformation,
-    totals: list[Any],
-    spec: Spec,
-    doubtful: list[bool],
-    seen: Tensor,
-    state: Tree,
-    params: Tree,
-    ctx: Context,
-) -> tuple[Tree, Tree]:
-    """Run `inner` on a window's gradients, and undo it for leaves that had none all along.
-
-    Only the `doubtful` leaves, which have no gradient in this last micro-step, can be such.
-    """
-    window = _trees.unflatten(spec, totals)
-    updates, new_state = ctx.run(inner, window, state, params)
-    if not any(doubtful) or inner._has("_fills_none"):
-        return updates, new_state
-    each = _leafwise.per_leaf(seen.to(_numerics.device_of(totals)))
-    flags = [flag if doubt else None for flag, doubt in zip(each, doubtful)]
-    return (
-        _select.mask_updates(flags, updates),
-        _select.select_per_leaf(window, flags, new_state, state),
+def as_count(count: Any, like: Tensor) -> Tensor:
+    """The extra `count=` as a 0-d tensor like `like`. Only a number is range-checked."""
+    dtype, device = like.dtype, like.device
+    if isinstance(count, Tensor):
+        if count.ndim or count.is_complex():
+            raise ValueError(
+                f"`count` is a {count.dtype} tensor of shape {tuple(count.shape)}. Pass the "
+                "micro-batch's total as a number or a 0-d tensor, such as mask.sum()."
+            )
+        return count.to(device, dtype)
+    return _leafwise.as_written(
+        "",
+        lambda n: _numerics.as_scalar(_checks.integer("count", n, at_least=0), dtype, device),
+        count,
     )
+
+
+def _mark_seen(seen: Tensor, grads: list[Any], sums: list[Any]) -> Tensor:
+    given = [grad is not None for grad in _window.with_sums(grads, sums)]
+    return torch.ones_like(seen) if all(given) else seen | torch.tensor(given, device=seen.device)
 
 
 @frozen
@@ -112,15 +83,18 @@ class Accumulate(Stage):
     def _init(self, params: Tree) -> Tree:
         leaves = _trees.leaves(params)
         device = _numerics.device_of(leaves)
+        if self.group is not None and self.synced is None:
+            _refuse_spread_over(self.group, params)
+        sums = _window.zero_sums(params)
         place = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         return self.State(
             mini_step=_numerics.zero_count("cpu"),
             gradient_step=_numerics.zero_count("cpu"),
             inner_opt_state=self.inner._init(params),
-            acc_grads=zero_sums(params),
+            acc_grads=sums,
             window_count=torch.zeros((), dtype=_numerics.record_dtype(leaves), device=device),
             window_kept=_numerics.zero_count(device),
-            seen=torch.zeros(len(leaves), dtype=torch.bool, device="cpu"),
+            seen=torch.zeros(len(_trees.leaves(sums)), dtype=torch.bool, device="cpu"),
             ranks=torch.tensor([*place, int(self.synced is None)], dtype=torch.int32, device="cpu"),
         )
 
@@ -129,7 +103,7 @@ class Accumulate(Stage):
         count = self._count(ctx.extra.get("count"), state.window_count)
         closes = _flushed(state.mini_step >= self.every - 1, ctx.extra.get("flush"))
         sums = _validate.slots(state, "acc_grads", grads, spec)
-        sums = add_to_sums(sums, grads, self._weight(count), self._adds(count, ctx))
+        sums = _window.add_to_sums(sums, grads, self._weight(count), self._adds(count, ctx))
         counted = 1 if count is None else count
         kept = int(any(grad is not None for grad in grads))
         if ctx.keep is not None:
@@ -141,12 +115,12 @@ class Accumulate(Stage):
             _trees.unflatten(spec, sums),
             state.window_count + counted,
             (state.window_kept + kept).to(torch.int32),
-            mark_seen(state.seen, grads),
+            _mark_seen(state.seen, grads, sums),
             state.ranks,
         )
         return _select.branch(
             closes,
-            lambda: self._close(grads, sums, spec, filled, params, ctx),
+            lambda: self._close(closes, grads, sums, spec, filled, params, ctx),
             lambda: (_trees.unflatten(spec, _leafwise.no_updates(grads)), filled),
         )
 
@@ -159,14 +133,7 @@ class Accumulate(Stage):
                 "mixed across ranks with equal weights. Sum the loss over its tokens instead, and "
                 "use accumulate(..., loss='sum', target='mean')."
             )
-        dtype, device = like.dtype, like.device
-        if isinstance(count, Tensor):
-            return _checks.number("count", count).to(device, dtype)
-        return _leafwise.as_written(
-            "",
-            lambda n: _numerics.as_scalar(_checks.integer("count", n, at_least=0), dtype, device),
-            count,
-        )
+        return as_count(count, like)
 
     def _weight(self, count: Tensor | None) -> Any:
         if self.synced == "mean":
@@ -179,15 +146,21 @@ class Accumulate(Stage):
         return both(ctx.keep, count > 0)
 
     def _close(
-        self, grads: list[Any], sums: list[Any], spec: Spec, state: Any, params: Tree, ctx: Context
+        self,
+        closes: Tensor,
+        grads: list[Any],
+        sums: list[Any],
+        spec: Spec,
+        state: Any,
+        params: Tree,
+        ctx: Context,
     ) -> tuple[Tree, Tree]:
-        totals = [x if isinstance(x, Tensor) else None for x in sums]
-        doubtful = [grad is None and x is not None for grad, x in zip(grads, totals)]
+        totals, doubtful = _window.tensors_of(sums), _window.doubtful_leaves(grads, sums)
         count, kept, seen, keep = state.window_count, state.window_kept, state.seen, ctx.keep_window
         if self.group is not None:
             count, kept, seen, keep = self._tally(count, kept, seen, keep)
             if self.synced is None:
-                totals = self._sum_over_ranks(totals)
+                totals = self._sum_over_ranks(totals, closes)
         if ctx.keep is not None:
             keep = both(keep, kept > 0)
         if self.target == "mean":
@@ -196,14 +169,14 @@ class Accumulate(Stage):
             totals = _leafwise.map_elements(lambda x: x * _numerics.beside(share, x), totals)
         extra = {name: value for name, value in ctx.extra.items() if name not in self._takes}
         inner_ctx, old = Context(extra, keep), state.inner_opt_state
-        updates, new = step_on_window(
+        updates, new = _window.step_on_window(
             self.inner, totals, spec, doubtful, seen, old, params, inner_ctx
         )
         return updates, AccumulateState(
             torch.zeros_like(state.mini_step),
             _numerics.safe_increment(state.gradient_step),
             new,
-            _trees.unflatten(spec, emptied(sums)),
+            _trees.unflatten(spec, _window.emptied(sums)),
             torch.zeros_like(state.window_count),
             torch.zeros_like(state.window_kept),
             torch.zeros_like(state.seen),
@@ -219,13 +192,29 @@ class Accumulate(Stage):
         tally = _norms.across(torch.cat(parts), "sum", self.group)
         return tally[0], tally[1], tally[3:] > 0, None if keep is None else tally[2] == 0
 
-    def _sum_over_ranks(self, totals: list[Any]) -> list[Any]:
+    def _sum_over_ranks(self, totals: list[Any], closes: Tensor) -> list[Any]:
+        def across(xs: Any) -> list[Tensor]:
+            return _groups.sum_in_buckets(xs, self.group)
+
         present = [i for i, x in enumerate(totals) if x is not None]
-        summed = _leafwise.as_written(
-            "", lambda xs: _groups.sum_in_buckets(xs, self.group), [totals[i] for i in present]
-        )
+        own = [totals[i] for i in present]
+        if torch.compiler.is_compiling():
+            summed = _select.only_if(closes, across, own)
+        else:
+            summed = _leafwise.as_written("", across, own)
         by_index = dict(zip(present, summed))
         return [by_index.get(i) for i in range(len(totals))]
+
+
+def _refuse_spread_over(group: Any, params: Tree) -> None:
+    try:
+        _groups.declared_groups(group, params)
+    except ValueError:
+        raise ValueError(
+            "The parameters are DTensors on ranks of `group`, so their gradients have already been "
+            "joined across it, and synced=None would add them again. Under FSDP2 pass "
+            "synced='mean'; under tensor parallelism pass the data-parallel group alone."
+        ) from None
 
 
 def _flushed(full: Tensor, flush: Any) -> Tensor:
@@ -283,11 +272,8 @@ def accumulate(
             f"synced={synced!r} needs `group`, to add up the ranks' counts. Pass the data-parallel "
             "group, such as torch.distributed.group.WORLD."
         )
-    return Accumulate(
-        check_stage("inner", inner),
-        _checks.integer("every", every, at_least=1),
-        loss,
-        _checks.choice("target", target, (None, "mean", "sum")) or loss,
-        _groups.check_group("group", group),
-        synced,
-    )
+    inner, every = check_stage("inner", inner), _checks.integer("every", every, at_least=1)
+    target = _checks.choice("target", target, (None, "mean", "sum")) or loss
+    if (loss, target) != ("sum", "sum"):
+        _window.refuse_averaging(inner, "loss='sum' and no `target`")
+    return Accumulate(inner, every, loss, target, _groups.check_group("group", group), synced)

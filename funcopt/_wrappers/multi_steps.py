@@ -1,0 +1,275 @@
+"""optax's two ways of accumulating, which weigh all micro-steps alike."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _norms, _numerics, _select, _trees, _validate
+from funcopt._checks import Scalar
+from funcopt._combine import Identity
+from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._trees import Spec, Tree
+from funcopt._wrappers import window as _window
+from funcopt.schedules._base import is_user_code, value_at
+
+
+class MultiStepsState(NamedTuple):
+    """The position in the window, the windows closed, the inner state and the open window.
+
+    `skip_state` is what `should_skip_update_fn` last reported.
+    """
+
+    mini_step: Tensor
+    gradient_step: Tensor
+    inner_opt_state: Any
+    acc_grads: Any
+    skip_state: Any = ()
+
+
+def _nonzero(sums: list[Any], doubtful: list[bool]) -> Tensor | None:
+    """optax's states do not record which leaves had gradients, so their sums must show it."""
+    if not any(doubtful):
+        return None
+    asked = [x if doubt else None for x, doubt in zip(sums, doubtful)]
+    return _norms.leaf_totals(torch.abs, "max", _window.with_sums(asked, sums)) != 0
+
+
+def _in_precision(totals: list[Any], grads: list[Any], params: Tree) -> list[Any]:
+    """Sums of any dtype, in the one that the chain works in."""
+    likes = _leafwise.overlay(grads, totals if params is None else _trees.leaves(params))
+    return _leafwise.map_elements(
+        lambda x, like: _numerics.cast(x, _numerics.working_dtype(like.dtype)), totals, likes
+    )
+
+
+class MultiSteps(Stage):
+    """Step `opt` once in k micro-steps, on the mean or the sum of their gradients.
+
+    This is optax's wrapper. Prefer `accumulate`, which weighs micro-batches by their counts and
+    knows about ranks. Here a skipped micro-step does not advance the window, so the position
+    lives on the parameters' device; on an accelerator, `opt` runs at every micro-step and its
+    result is dropped until the window closes. A None gradient counts as zero, and a leaf that ends
+    a window on None with a sum of zero takes no step.
+
+    Args:
+        opt: The chain to step.
+        every_k_schedule: k, or a function of the windows closed so far that returns it.
+        use_grad_mean: False passes on the sum.
+        should_skip_update_fn: `(updates, gradient_step, params) -> (skip, report)`, such as
+            `skip_not_finite`. `skip` is a 0-d boolean tensor, and `report` a tree of tensors.
+        accumulator_dtype: By default the leaf's, but at least float32.
+
+    >>> tx, params = fo.MultiSteps(fo.sgd(1.0), 2), [torch.zeros(1)]
+    >>> params, state = fo.step(tx, params, [torch.tensor([4.0])], tx.init(params))
+    >>> params, state = fo.step(tx, params, [torch.tensor([2.0])], state)
+    >>> params, tx.has_updated(state)
+    ([tensor([-3.])], tensor(True))
+    """
+
+    State = MultiStepsState
+
+    def __init__(
+        self,
+        opt: GradientTransformation,
+        every_k_schedule: int | Callable[[Tensor], Any],
+        use_grad_mean: bool = True,
+        should_skip_update_fn: Callable[..., tuple[Tensor, Tree]] | None = None,
+        accumulator_dtype: torch.dtype | None = None,
+    ) -> None:
+        every, skip = every_k_schedule, should_skip_update_fn
+        self.inner = check_stage("opt", opt)
+        self._every = (
+            every if callable(every) else _checks.integer("every_k_schedule", every, at_least=1)
+        )
+        self._averages = _checks.flag("use_grad_mean", use_grad_mean)
+        self._skip = None if skip is None else _checks.function("should_skip_update_fn", skip)
+        self._dtype = _checks.dtype("accumulator_dtype", accumulator_dtype)
+        if self._averages:
+            _window.refuse_averaging(self.inner, "use_grad_mean=False")
+        options = [
+            ("use_grad_mean", self._averages, True),
+            ("should_skip_update_fn", skip, None),
+            ("accumulator_dtype", self._dtype, None),
+        ]
+        given = {name: value for name, value, default in options if value is not default}
+        self._call = (type(self), (opt, every), given)
+
+    @property
+    def inner_opt(self) -> GradientTransformation:
+        """The wrapped chain."""
+        return self.inner
+
+    def has_updated(self, state: MultiStepsState) -> Tensor:
+        """Whether the state stands at the start of a window other than the first."""
+        return (state.mini_step == 0) & (state.gradient_step > 0)
+
+    def gradient_transformation(self) -> GradientTransformation:
+        """This same object, which is a stage already."""
+        return self
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return self._skip is not None or is_user_code(self._every)
+
+    def _init(self, params: Tree) -> Tree:
+        device = _numerics.device_of(_trees.leaves(params))
+        position, closed = _numerics.zero_count(device), _numerics.zero_count(device)
+        report = ()
+        if self._skip is not None:
+            sample = _trees.leaves(params)
+            sample = [x if _numerics.is_inexact(x) else None for x in sample]
+            zeros = _trees.unflatten(_trees.flatten(params)[1], _leafwise.no_updates(sample))
+            report = self._ask(zeros, closed, params)[1]
+        sums = _window.zero_sums(params, self._dtype)
+        return self.State(position, closed, self.inner._init(params), sums, report)
+
+    def _ask(self, updates: Tree, closed: Tensor, params: Tree) -> tuple[Tensor, Tree]:
+        assert self._skip is not None
+        if getattr(self._skip, "func", self._skip) in (skip_not_finite, skip_large_updates):
+            return self._skip(updates, closed, params)
+        reason = "a `should_skip_update_fn` of the user's runs as written"
+        skip, report = _leafwise.as_written(reason, self._skip, updates, closed, params)
+        if not (isinstance(skip, Tensor) and skip.dtype == torch.bool and skip.ndim == 0):
+            raise TypeError(
+                f"`should_skip_update_fn` gave {skip!r} as its verdict. Return a 0-d bool tensor."
+            )
+        return skip, report
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        if self._skip is None:
+            return self._advance(updates, state, params, ctx)
+        skip, report = self._ask(updates, state.gradient_step, params)
+        updates, new = self._advance(updates, state, params, ctx)
+        keep = ~skip.to(state.mini_step.device)
+        new = _select.rewind(keep, new, state)
+        return _select.mask_updates(keep, updates), self.State(*new[:-1], report)
+
+    def _advance(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        sums = _validate.slots(state, "acc_grads", grads, spec)
+        position = state.mini_step + 1
+
+        def add(total: Tensor, grad: Any) -> Tensor:
+            total = _numerics.promote(total)
+            if not self._averages:
+                return total if grad is None else total + grad
+            gap = -total if grad is None else grad - total
+            return total + gap / _numerics.beside(position, total)
+
+        totals = _leafwise.map_elements(add, _window.tensors_of(sums), grads)
+
+        def hold() -> tuple[Tree, Tree]:
+            kept = _leafwise.map_elements(lambda x, old: _numerics.cast(x, old.dtype), totals, sums)
+            return _trees.unflatten(spec, _leafwise.no_updates(grads)), self.State(
+                position,
+                state.gradient_step,
+                state.inner_opt_state,
+                _trees.unflatten(spec, _leafwise.overlay(kept, sums)),
+                state.skip_state,
+            )
+
+        def close() -> tuple[Tree, Tree]:
+            doubtful = _window.doubtful_leaves(grads, sums)
+            seen, old = _nonzero(totals, doubtful), state.inner_opt_state
+            window = totals if self._dtype is None else _in_precision(totals, grads, params)
+            updates, new = _window.step_on_window(
+                self.inner, window, spec, doubtful, seen, old, params, ctx
+            )
+            return updates, self.State(
+                torch.zeros_like(position),
+                _numerics.safe_increment(state.gradient_step),
+                new,
+                _trees.unflatten(spec, _window.emptied(sums)),
+                state.skip_state,
+            )
+
+        return _select.branch(position >= value_at(self._every, state.gradient_step), close, hold)
+
+
+def _spread_and_leaves(updates: Tree, params: Tree) -> tuple[_norms.Spread, list[Any]]:
+    return _norms.Spread(updates, None, params), _leafwise.promoted(_trees.leaves(updates))
+
+
+def skip_not_finite(updates: Tree, gradient_step: Any, params: Tree) -> tuple[Tensor, Tree]:
+    """For `MultiSteps`: skip a micro-step that has a NaN or an infinity, and count them.
+
+    >>> fo.skip_not_finite([torch.tensor([1.0, torch.nan])], 0, None)[1]
+    {'should_skip': tensor(True), 'num_not_finite': tensor(1, dtype=torch.int32)}
+    """
+    spread, leaves = _spread_and_leaves(updates, params)
+    found = spread.sum(lambda x: (~x.isfinite()).to(torch.float32), leaves)
+    count = found.clamp_max(2**31 - 128).to(torch.int32)  # the bound is exact in float32 too
+    return found > 0, {"should_skip": found > 0, "num_not_finite": count}
+
+
+def skip_large_updates(
+    updates: Tree, gradient_step: Any, params: Tree, max_squared_norm: Scalar
+) -> tuple[Tensor, Tree]:
+    """For `MultiSteps`: skip a micro-step unless its squared global norm is below the bound.
+
+    Bind the bound with `functools.partial`.
+
+    >>> fo.skip_large_updates([torch.tensor([3.0, 4.0])], 0, None, max_squared_norm=20.0)[1]
+    {'should_skip': tensor(True), 'norm_squared': tensor(25.)}
+    """
+    bound = _checks.number("max_squared_norm", max_squared_norm, at_least=0, allow_inf=True)
+    spread, leaves = _spread_and_leaves(updates, params)
+    total = spread.sum(_norms.squares, leaves).detach()
+    skip = ~(total < bound)
+    return skip, {"should_skip": skip, "norm_squared": total.to(_numerics.record_dtype(leaves))}
+
+
+class ApplyEvery(NamedTuple):
+    """The position in the window, and the sum of its updates so far."""
+
+    count: Tensor  # type: ignore[assignment]
+    grad_acc: Any
+
+
+@frozen
+class EveryKth(Stage):
+    k: int
+    State = ApplyEvery
+
+    def _init(self, params: Tree) -> Tree:
+        count = _numerics.zero_count(_numerics.device_of(_trees.leaves(params)))
+        return self.State(count, _window.zero_sums(params))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        sums = _validate.slots(state, "grad_acc", grads, spec)
+        # As in optax, a window's sum stays in the state until the next window opens.
+        sums = _select.select_leaves([state.count == 0] * len(sums), _window.emptied(sums), sums)
+        sums = _window.add_to_sums(sums, grads, None, None)
+        closes = state.count >= self.k - 1
+        new = self.State((state.count + 1).masked_fill(closes, 0), _trees.unflatten(spec, sums))
+        return _select.branch(
+            closes,
+            lambda: (self._emit(grads, sums, spec), new),
+            lambda: (_trees.unflatten(spec, _leafwise.no_updates(grads)), new),
+        )
+
+    def _emit(self, grads: list[Any], sums: list[Any], spec: Spec) -> Tree:
+        totals = _leafwise.map_elements(torch.clone, _window.tensors_of(sums))
+        doubtful = _window.doubtful_leaves(grads, sums)
+        seen, passed = _nonzero(totals, doubtful), Identity()
+        return _window.step_on_window(
+            passed, totals, spec, doubtful, seen, passed.State(), None, Context({})
+        )[0]
+
+
+@factory
+def apply_every(k: int = 1) -> GradientTransformation:
+    """Add up the updates and release their sum at every k-th step.
+
+    The other stages of the chain still run at every step, so this is no larger batch. For that,
+    use `accumulate`.
+
+    >>> tx, grads = fo.apply_every(2), [torch.ones(1)]
+    >>> _, state = tx.update(grads, tx.init(grads))
+    >>> tx.update(grads, state)[0]
+    [tensor([2.])]
+    """
+    return EveryKth(_checks.integer("k", k, at_least=1))

@@ -1,0 +1,88 @@
+"""What the stages that hold gradients back share: the sums, and the step that closes a window."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _leafwise, _numerics, _select, _trees
+from funcopt._core import Context, GradientTransformation, slot_tree
+from funcopt._trees import Spec, Tree
+
+
+def zero_sums(params: Tree, dtype: torch.dtype | None = None) -> Tree:
+    """Zeros like the parameters, in `dtype`, or else in theirs but at least float32."""
+
+    def zeros(p: Tensor) -> Tensor:
+        if dtype is None or p.is_complex():
+            return torch.zeros_like(p, dtype=_numerics.working_dtype(p.dtype))
+        return torch.zeros_like(p, dtype=dtype)
+
+    return slot_tree(zeros, params)
+
+
+def tensors_of(sums: list[Any]) -> list[Any]:
+    """The column with None for the leaves that keep no sum."""
+    return [x if isinstance(x, Tensor) else None for x in sums]
+
+
+def with_sums(column: list[Any], sums: list[Any]) -> list[Any]:
+    """A column's entries for the leaves that keep a sum."""
+    return [entry for entry, x in zip(column, sums) if isinstance(x, Tensor)]
+
+
+def add_to_sums(sums: list[Any], grads: list[Any], weight: Any, keep: Tensor | None) -> list[Any]:
+    """sum + weight·grad for each leaf with a gradient; just the sum, NaN or not, unless `keep`."""
+
+    def add(grad: Tensor, total: Tensor) -> Tensor:
+        new = total + grad if weight is None else _numerics.add_scaled(total, weight, grad)
+        new = _numerics.cast(new, total.dtype)
+        return new if keep is None else _select.where(new, total, keep)
+
+    return _leafwise.overlay(_leafwise.map_elements(add, grads, sums), sums)
+
+
+def emptied(sums: list[Any]) -> list[Any]:
+    return _leafwise.overlay(_leafwise.map_elements(torch.zeros_like, tensors_of(sums)), sums)
+
+
+def doubtful_leaves(grads: list[Any], sums: list[Any]) -> list[bool]:
+    """The leaves that may have had no gradient all along: those with none in this micro-step."""
+    return [grad is None and isinstance(x, Tensor) for grad, x in zip(grads, sums)]
+
+
+def step_on_window(
+    inner: GradientTransformation,
+    totals: list[Any],
+    spec: Spec,
+    doubtful: list[bool],
+    seen: Any,
+    state: Tree,
+    params: Tree,
+    ctx: Context,
+) -> tuple[Tree, Tree]:
+    """Run `inner` on a window's gradients, and undo it for the doubtful leaves never seen.
+
+    `seen` has a flag for each tensor in `totals`, and is needed only if a leaf is doubtful.
+    """
+    window = _trees.unflatten(spec, totals)
+    updates, new_state = ctx.run(inner, window, state, params)
+    if not any(doubtful) or inner._has("_fills_none"):
+        return updates, new_state
+    each = _leafwise.per_leaf(seen.to(_numerics.device_of(totals)))
+    by_index = dict(zip(with_sums(list(range(len(totals))), totals), each))
+    flags = [by_index[i] if doubt else None for i, doubt in enumerate(doubtful)]
+    new_state = _select.select_per_leaf(window, flags, new_state, state)
+    asked = torch.tensor(with_sums(doubtful, totals), device=seen.device)
+    if _leafwise.read((seen & asked).any()) is False:
+        given = zip(_trees.line_up(spec, updates, "updates"), doubtful)
+        return _trees.unflatten(spec, [None if doubt else u for u, doubt in given]), new_state
+    return _select.mask_updates(flags, updates), new_state
+
+
+def refuse_averaging(inner: GradientTransformation, remedy: str) -> None:
+    if inner._has("_needs_sum"):
+        raise ValueError(
+            "privacy.add_noise needs the plain sum of the clipped gradients: averaging or "
+            f"weighting them first would break its guarantee. Pass {remedy}."
+        )
