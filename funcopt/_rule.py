@@ -1,11 +1,12 @@
 """The extension point: a formula on one leaf, from which every path is derived."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from funcopt import _leafwise, _numerics, _trees, _validate
+from funcopt import _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._core import Context, Stage
 from funcopt._trees import Tree
 
@@ -100,17 +101,14 @@ class Rule(Stage):
             fields["count"] = _numerics.safe_increment(state.count)
         shared = self.shared(fields.get("count"))
         if self.elementwise:
-            prepared: dict[Any, Any] = {}
+            beside = once_per_kind(shared)
 
-            def on_leaf(grad: Tensor, *rest: Any) -> list[Tensor]:
-                key = (grad.dtype, grad.device)
-                if key not in prepared:
-                    prepared[key] = _beside(shared, grad)
-                return self._apply(prepared[key], grad, *rest)
+            def on_leaf(grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
+                return self._apply(beside(grad), grad, param, *slots)
 
             results = _leafwise.map_rows(on_leaf, 1 + len(names), grads, weights, *slots)
         else:
-            results = _leafwise.map_whole(
+            results = _shaped.map_whole(
                 lambda shared, grad, *rest: self._apply(_beside(shared, grad), grad, *rest),
                 [0, *range(2, 2 + len(names))],
                 grads,
@@ -139,17 +137,20 @@ class Rule(Stage):
     def _apply(self, shared: Any, grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
         weight = None if param is None else _numerics.promote(param)
         results = self.update_leaf(grad, weight, shared, *[_for(slot, grad) for slot in slots])
-        results = [results] if isinstance(results, Tensor) else list(results)
-        if len(results) != 1 + len(slots):
+        results = (results,) if isinstance(results, Tensor) else results
+        if not isinstance(results, (tuple, list)) or len(results) != 1 + len(slots):
+            count = f"{len(results)} values" if isinstance(results, (tuple, list)) else results
             raise ValueError(
-                f"{type(self).__name__}.update_leaf returned {len(results)} values. It must return "
-                f"the update and then the slots {self._slot_names()}."
+                f"{type(self).__name__}.update_leaf returned {count}. It must return the update "
+                f"and then the slots {self._slot_names()}."
             )
         kept = [_numerics.cast(results[0], grad.dtype)]
         for new, old in zip(results[1:], slots):
             new = _numerics.cast(new, old.dtype)
-            # A state never shares memory with what goes in or comes out.
-            kept.append(new.clone() if any(new is x for x in (grad, param, *kept)) else new)
+            for other in (grad, param, *kept):
+                if new is other:  # a state never shares memory with what goes in or comes out
+                    new = new.clone()
+            kept.append(new)
         return kept
 
 
@@ -163,3 +164,16 @@ def _for(slot: Tensor, grad: Tensor) -> Tensor:
 def _beside(shared: Any, leaf: Tensor) -> Any:
     scalars, spec = _trees.flatten(shared)
     return _trees.unflatten(spec, [_numerics.beside(scalar, leaf) for scalar in scalars])
+
+
+def once_per_kind(shared: Any) -> Callable[[Tensor], Any]:
+    """A function that gives a tree of scalars in a leaf's precision and on its device."""
+    prepared: dict[Any, Any] = {}
+
+    def beside(leaf: Tensor) -> Any:
+        kind = (leaf.dtype, leaf.device)
+        if kind not in prepared:
+            prepared[kind] = _beside(shared, leaf)
+        return prepared[kind]
+
+    return beside

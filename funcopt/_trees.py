@@ -16,6 +16,8 @@ from optree.utils import total_order_sorted
 Tree: TypeAlias = Any
 Spec: TypeAlias = Any
 
+DEEPEST = 100  # walks of a state recurse in Python, and must stay within its limit
+
 
 class MaskedNode(NamedTuple):
     """Stands where a stage keeps nothing for a leaf. It is a tree with no leaves."""
@@ -29,10 +31,14 @@ def flatten(tree: Tree, name: str = "tree") -> tuple[list[Any], Spec]:
     try:
         return optree.tree_flatten(tree, none_is_leaf=True)
     except RecursionError:
-        raise ValueError(
-            f"`{name}` contains itself, or is nested about a thousand levels deep. "
-            "Pass a flat tree, such as dict(model.named_parameters())."
-        ) from None
+        raise too_deep(name) from None
+
+
+def too_deep(name: str) -> ValueError:
+    return ValueError(
+        f"`{name}` contains itself, or is nested more than {DEEPEST} levels deep. "
+        "Pass a flat tree, such as dict(model.named_parameters())."
+    )
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -101,14 +107,18 @@ class _TracedSpec:
 
 def key_paths(tree: Tree, *, with_masked: bool = False) -> list[tuple[Any, ...]]:
     """Each leaf's keys, in flattening order. Fields of named tuples go by name."""
-    below = None if with_masked and is_masked(tree) else children(tree)
-    if below is None:
-        return [()]
-    return [
-        (key, *rest)
-        for key, child in zip(below[0], below[1])
-        for rest in key_paths(child, with_masked=with_masked)
-    ]
+    paths: list[tuple[Any, ...]] = []
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), tree)]
+    while pending:
+        keys, node = pending.pop()
+        below = None if with_masked and is_masked(node) else children(node)
+        if below is None:
+            paths.append(keys)
+        elif len(keys) > 2 * DEEPEST:  # a state is deeper than its parameters
+            raise too_deep("tree")
+        else:
+            pending += [((*keys, key), child) for key, child in zip(below[0], below[1])][::-1]
+    return paths
 
 
 def dotted(keys: Sequence[Any]) -> str:

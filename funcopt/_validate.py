@@ -56,6 +56,20 @@ def difference(x: Tensor, reference: Tensor, *, placements: bool = False) -> tup
     return None
 
 
+def alike(x: Any, reference: Any) -> bool:
+    """The usual case, told quickly: ordinary tensors of one shape, dtype and device."""
+    return (
+        type(x) is Tensor
+        and type(reference) in _ORDINARY
+        and x.dtype == reference.dtype
+        and x.shape == reference.shape
+        and x.device == reference.device
+    )
+
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
 def gradients(
     grads: Tree, params: Tree, name: str, *, any_precision: bool = False
 ) -> tuple[list[Any], Spec]:
@@ -67,13 +81,15 @@ def gradients(
         references, spec = tensors(params, "params")
         leaves = _trees.line_up(spec, grads, name)
         check_dense(leaves, spec, name)
-    wanted = []
+    wanted: list[Any] = [None] * len(leaves)
     for index, (grad, param) in enumerate(zip(leaves, references)):
-        if grad is not None and (problem := _problem(grad, param, any_precision)) is not None:
+        if grad is None or (alike(grad, param) and grad.dtype.is_floating_point):
+            continue
+        if (problem := _problem(grad, param, any_precision)) is not None:
             here, there = (_trees.leaf_name(n, spec, index) for n in (name, "params"))
             raise ValueError(problem.replace("<grad>", here).replace("<param>", there))
-        sharded = grad is not None and _layout.is_sharded(param)
-        wanted.append(_layout.summed_placements(param) if sharded else None)
+        if _layout.is_sharded(param):
+            wanted[index] = _layout.summed_placements(param)
     return _leafwise.place(leaves, wanted), spec
 
 
@@ -95,7 +111,13 @@ def _problem(grad: Tensor, param: Tensor | None, any_precision: bool) -> str | N
 
 def parameters(params: Tree) -> None:
     """What `init` requires: dense tensors, none of them pending a sum or sharing memory."""
-    leaves, spec = tensors(params, "params")
+    leaves, spec = _trees.flatten(params, "params")
+    if (
+        not torch.compiler.is_compiling()
+        and max(map(len, spec.paths()), default=0) > _trees.DEEPEST
+    ):
+        raise _trees.too_deep("params")
+    check_dense(leaves, spec, "params")
     for index, leaf in enumerate(leaves):
         if _layout.is_partial(leaf):
             raise ValueError(
@@ -173,7 +195,7 @@ def slots(
     """The column of a per-leaf field of the state, checked against the gradients."""
     column = _trees.line_up(spec, getattr(state, field), "state")
     for index, (slot, grad) in enumerate(zip(column, grads)):
-        if grad is None:
+        if grad is None or alike(slot, grad):
             continue
         differs: tuple[str, str] | None = None
         if not isinstance(slot, Tensor):

@@ -8,7 +8,16 @@ from torch import Tensor
 from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
-from funcopt._numerics import abs2, bias_correction, moving_average, real_dtype, safe_sqrt
+from funcopt._numerics import (
+    abs2,
+    add_scaled,
+    bias_correction,
+    complement,
+    moving_average,
+    plus,
+    real_dtype,
+    safe_sqrt,
+)
 from funcopt._rule import Rule
 
 
@@ -29,12 +38,10 @@ class ScaleByAmsgradState(NamedTuple):
     nu_max: Any
 
 
-def _is_zero(value: Scalar) -> bool:
-    return not isinstance(value, Tensor) and value == 0
-
-
 @frozen
-class Adam(Rule):
+class AdamFamily(Rule):
+    """Adam's hyperparameters, slots and bias corrections, which its variants share."""
+
     b1: Scalar
     b2: Scalar
     eps: Scalar
@@ -58,29 +65,42 @@ class Adam(Rule):
             return first, None, second
         return self.b1 / bias_correction(self.b1, count + 1.0), (1 - self.b1) * first, second
 
+
+@frozen
+class Adam(AdamFamily):
+    """With c1 and c2 the bias corrections, m̂ / (√v̂ + eps) is m / (√v·c1/√c2 + c1·eps).
+
+    The second form takes two passes fewer over a leaf.
+    """
+
+    def shared(self, count: Any) -> Any:
+        c1, c2 = bias_correction(self.b1, count), bias_correction(self.b2, count)
+        ahead = self.b1 * c1 / bias_correction(self.b1, count + 1.0) if self.nesterov else None
+        padded = isinstance(self.eps_root, Tensor) or self.eps_root != 0
+        return ahead, c1 * c2.rsqrt(), c1 * self.eps, c2 * self.eps_root if padded else 0
+
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        of_mu, of_grad, of_nu = shared
+        ahead, correction, eps, eps_root = shared
         mu = moving_average(slots[0], grad, self.b1)
         nu = moving_average(slots[1], abs2(grad), self.b2)
-        first = mu * of_mu if of_grad is None else mu * of_mu + grad * of_grad
-        second, *kept = self.second_moment(nu, of_nu, *slots[2:])
-        second = second if _is_zero(self.eps_root) else second + self.eps_root
-        return first / (safe_sqrt(second) + self.eps), mu, nu, *kept
+        first = mu if ahead is None else add_scaled(mu * ahead, complement(self.b1), grad)
+        second = self.second_moments(nu, *slots[2:])
+        root = safe_sqrt(plus(second[-1], eps_root))
+        return first / torch.addcmul(eps, root, correction), mu, *second
 
-    def second_moment(self, nu: Tensor, correction: Tensor, *slots: Tensor) -> list[Tensor]:
-        """The estimate to divide by, and the new values of any further slots."""
-        return [nu * correction]
+    def second_moments(self, nu: Tensor, *slots: Tensor) -> list[Tensor]:
+        """The new slots from `nu` on. The update is divided by the root of the last."""
+        return [nu]
 
 
 @frozen
 class AdamWithMaximum(Adam):
     """torch.optim's AMSGrad, which takes the maximum before the bias correction."""
 
-    State = ScaleByAmsgradState
+    State = ScaleByAmsgradState  # type: ignore[assignment]
 
-    def second_moment(self, nu: Tensor, correction: Tensor, *slots: Tensor) -> list[Tensor]:
-        nu_max = torch.maximum(slots[0], nu)
-        return [nu_max * correction, nu_max]
+    def second_moments(self, nu: Tensor, *slots: Tensor) -> list[Tensor]:
+        return [nu, torch.maximum(slots[0], nu)]
 
 
 def adam_fields(

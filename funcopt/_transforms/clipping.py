@@ -21,9 +21,7 @@ class Clip(Rule):
         return -self.bound, self.bound
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        if grad.is_complex():
-            return torch.complex(grad.real.clamp(*shared), grad.imag.clamp(*shared))
-        return grad.clamp(*shared)
+        return _numerics.clamp(grad, *shared)
 
 
 @factory

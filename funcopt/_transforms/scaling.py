@@ -8,13 +8,15 @@ from funcopt import _checks, _leafwise, _numerics, _trees
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import Identity
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
+from funcopt._rule import once_per_kind
 from funcopt._trees import Tree
 from funcopt.schedules._base import is_user_code, value_at
 
 
 def scaled(updates: Tree, factor: Scalar) -> Tree:
     leaves, spec = _trees.flatten(updates)
-    products = _leafwise.map_elements(lambda u: u * _numerics.beside(factor, u), leaves)
+    beside = once_per_kind(factor)
+    products = _leafwise.map_rows(lambda u: (u * beside(u),), 1, leaves)[0]
     return _trees.unflatten(spec, products)
 
 
