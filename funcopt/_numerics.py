@@ -106,6 +106,28 @@ def safe_sqrt(x: Tensor) -> Tensor:
     return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()
 
 
+def plus(x: Tensor, offset: Scalar) -> Tensor:
+    """x + offset, with no work done for a Python zero."""
+    return x if not isinstance(offset, Tensor) and offset == 0 else x + beside(offset, x)
+
+
+def padded_root(second: Tensor, eps: Scalar, eps_root: Scalar) -> Tensor:
+    """√(second + eps_root) + eps: what an adaptive rule divides by. It is never zero."""
+    return plus(safe_sqrt(plus(second, eps_root)), eps)
+
+
+def sign(x: Tensor) -> Tensor:
+    """x / |x|, and 0 at 0. Unlike `torch.sign` it keeps NaN, so a failure is not hidden."""
+    return x.sgn() if x.is_complex() else torch.where(x != x, x, x.sign())
+
+
+def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    """`x` within the bounds; a complex one, in each of its two parts."""
+    if x.is_complex():
+        return torch.complex(x.real.clamp(low, high), x.imag.clamp(low, high))
+    return x.clamp(low, high)
+
+
 def add_scaled(x: Tensor, scale: Scalar, y: Tensor) -> Tensor:
     """x + scale·y."""
     if isinstance(scale, Tensor):
@@ -113,11 +135,28 @@ def add_scaled(x: Tensor, scale: Scalar, y: Tensor) -> Tensor:
     return torch.add(x, y, alpha=scale)
 
 
+def towards(old: Tensor, new: Tensor, weight: Scalar) -> Tensor:
+    """old + weight·(new - old)."""
+    if isinstance(weight, Tensor):
+        return torch.lerp(old, new, cast(beside(weight, old), old.dtype))
+    return torch.lerp(old, new, weight)
+
+
+def complement(decay: Scalar) -> Scalar:
+    """1 - decay, worked out in double."""
+    return 1 - (widen(decay) if isinstance(decay, Tensor) else decay)
+
+
 def moving_average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
-    """decay·old + (1 - decay)·new, with 1 - decay worked out in double."""
-    if isinstance(decay, Tensor):
-        return torch.lerp(old, new, cast(beside(1 - widen(decay), old), old.dtype))
-    return torch.lerp(old, new, 1 - decay)
+    """decay·old + (1 - decay)·new."""
+    return towards(old, new, complement(decay))
+
+
+def mean_square(old: Tensor, x: Tensor, decay: Scalar) -> Tensor:
+    """The moving average of |x|². One that has overflowed stays infinite, and never turns NaN."""
+    if isinstance(decay, Tensor) or x.is_complex():
+        return add_scaled(old * beside(decay, old), complement(decay), abs2(x))
+    return torch.addcmul(old * decay, x, x, value=1 - decay)
 
 
 def bias_correction(decay: Scalar, count: Tensor) -> Tensor:

@@ -6,16 +6,31 @@ from funcopt.schedules._basic import (
     join_schedules,
     linear_schedule,
     polynomial_schedule,
+    sgdr_schedule,
     warmup_constant_schedule,
     warmup_cosine_decay_schedule,
+)
+from funcopt.schedules._exponential import exponential_decay, warmup_exponential_decay_schedule
+from funcopt.schedules._piecewise import (
+    cosine_onecycle_schedule,
+    linear_onecycle_schedule,
+    piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
 )
 
 __all__ = [
     "constant_schedule",
     "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
+    "exponential_decay",
     "join_schedules",
+    "linear_onecycle_schedule",
     "linear_schedule",
+    "piecewise_constant_schedule",
+    "piecewise_interpolate_schedule",
     "polynomial_schedule",
+    "sgdr_schedule",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
+    "warmup_exponential_decay_schedule",
 ]

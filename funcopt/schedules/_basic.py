@@ -1,7 +1,8 @@
 """Constant, polynomial and cosine schedules, with warm-up, and joins of any."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -194,3 +195,24 @@ def warmup_cosine_decay_schedule(
     end = _checks.number("end_value", end_value)
     decay = Cosine(peak, end, total - warmup, _checks.non_negative("exponent", exponent))
     return warmed_up(init_value, peak, warmup, decay)
+
+
+@factory
+def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
+    """Warm restarts: a `warmup_cosine_decay_schedule` for each dict of its arguments, in turn.
+
+    Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+
+    >>> cycle = {"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 0, "decay_steps": 2}
+    >>> [fo.sgdr_schedule([cycle, cycle])(t) for t in range(5)]
+    [1.0, 0.5, 1.0, 0.5, 0.0]
+    """
+    cycles = list(cosine_kwargs)
+    if not cycles or not all(isinstance(cycle, Mapping) for cycle in cycles):
+        raise TypeError(
+            f"`cosine_kwargs` is {cosine_kwargs!r}. Pass a list with a dict of "
+            "warmup_cosine_decay_schedule's arguments for each cycle."
+        )
+    parts = [warmup_cosine_decay_schedule(**cycle) for cycle in cycles]
+    ends = itertools.accumulate(cycle["decay_steps"] for cycle in cycles[:-1])
+    return join_schedules(parts, list(ends))

@@ -22,6 +22,8 @@ def _walk(node: Any, key: Any, path: Path = ()) -> Iterator[_Hit]:
     below = _trees.children(node)
     if below is None:
         return
+    if _trees.is_named_tuple(node) and type(node).__name__ == key:
+        yield _Hit(path, node, "field")
     for name, child in zip(below[0], below[1]):
         if name == key and _trees.is_named_tuple(node):
             record = name in getattr(type(node), "records", ())
@@ -58,7 +60,8 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
 
     `"grad_norm"` is the last norm before clipping, and `"learning_rate"` the rate last used. An
     injected hyperparameter shadows such a record. A name found twice is an error; pick one with
-    `filtering(path, value)`.
+    `filtering(path, value)`. The name of a state's class, such as `"ScaleByAdamState"`, finds
+    that whole state.
 
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(0.1))
     >>> grads = [torch.tensor([3.0, 4.0])]

@@ -1,9 +1,9 @@
-"""Mapping a function over trees."""
+"""Mapping a function over trees, and over the per-parameter fields of a state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from funcopt import _trees
+from funcopt import _trees, _validate
 from funcopt._trees import Tree
 
 
@@ -18,3 +18,60 @@ def map(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     return _trees.unflatten(
         spec, [None if row[0] is None else f(*row) for row in zip(leaves, *others)]
     )
+
+
+class _Params(NamedTuple):
+    """Stands for the parameters, and so for each field that `init` builds from them."""
+
+
+def _map_until(is_leaf: Any, f: Callable[..., Any], node: Any, *rest: Tree) -> Tree:
+    below = _trees.children(node)
+    if is_leaf(node) or (below is None and node is not None):
+        return f(node, *rest)
+    if below is None or not below[0]:
+        return node
+    level = _trees.flatten(below[2]([None] * len(below[0])))[1]
+    others = [_trees.line_up(level, t, f"tree {i + 2}", "state") for i, t in enumerate(rest)]
+    return below[2]([_map_until(is_leaf, f, *row) for row in zip(below[1], *others)])
+
+
+def map_params(
+    initable: Any,
+    f: Callable[..., Any],
+    state: Tree,
+    /,
+    *rest: Tree,
+    transform_non_params: Callable[..., Any] | None = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Tree:
+    """Apply `f` to each leaf of a state that belongs to one parameter, such as Adam's moments.
+
+    Args:
+        initable: The stage whose state this is, or its `init`.
+        f: Takes a leaf, and that parameter's leaf in each of `rest`.
+        state: The state.
+        *rest: Trees with the structure of the parameters.
+        transform_non_params: Applied to the other leaves, such as counts.
+        is_leaf: Picks subtrees to pass to `f` whole.
+
+    >>> tx = fo.scale_by_adam()
+    >>> state = fo.tree.map_params(tx, lambda x: x + 1, tx.init([torch.zeros(1)]))
+    >>> state.count, state.mu
+    (tensor(0, dtype=torch.int32), [tensor([1.])])
+    """
+
+    def visit(pattern: Any, node: Any) -> Any:
+        if isinstance(pattern, _Params):
+            return _map_until(is_leaf or (lambda node: False), f, node, *rest)
+        expected, given = _trees.children(pattern), _trees.children(node)
+        if expected is None:
+            return node if transform_non_params is None else transform_non_params(node)
+        if given is None or len(given[0]) != len(expected[0]) or set(given[0]) - set(expected[0]):
+            raise ValueError(
+                f"`state` holds a {type(node).__name__} that is unlike the "
+                f"{type(pattern).__name__} of {initable!r}. {_validate.STATE_REMEDY}"
+            )
+        patterns = dict(zip(expected[0], expected[1]))
+        return given[2]([visit(patterns[key], child) for key, child in zip(given[0], given[1])])
+
+    return visit(getattr(initable, "init", initable)(_Params()), state)

@@ -1,0 +1,227 @@
+"""Rules that keep Adam's first moment and change what it is divided by."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks
+from funcopt._checks import Scalar
+from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._numerics import (
+    abs2,
+    add_scaled,
+    bias_correction,
+    complement,
+    mean_square,
+    moving_average,
+    padded_root,
+    plus,
+    widen,
+)
+from funcopt._transforms.adam import AdamFamily, ScaleByAdamState, ScaleByAmsgradState, adam_fields
+from funcopt._transforms.moments import Moments, fraction, magnitudes
+
+
+@frozen
+class Amsgrad(AdamFamily):
+    correct_mu: bool
+    correct_nu: bool
+    State = ScaleByAmsgradState
+
+    def shared(self, count: Any) -> Any:
+        of_mu, of_grad, of_nu = super().shared(count)
+        return of_mu if self.correct_mu else 1.0, of_grad, of_nu if self.correct_nu else 1.0
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        of_mu, _, of_nu = shared
+        mu = moving_average(slots[0], grad, self.b1)
+        nu = mean_square(slots[1], grad, self.b2)
+        nu_max = torch.maximum(slots[2], nu * of_nu)
+        return mu * of_mu / padded_root(nu_max, self.eps, self.eps_root), mu, nu, nu_max
+
+
+@factory
+def scale_by_amsgrad(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: torch.dtype | None = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+) -> GradientTransformation:
+    """`scale_by_adam` with the largest v̂ so far in place of v̂.
+
+    The maximum is taken after the bias correction. `scale_by_adam(amsgrad=True)` takes it before,
+    as torch.optim does. The last two flags turn off the correction of m and of v, which the paper
+    does without. Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond", 2018.
+
+    >>> tx, grads = fo.scale_by_amsgrad(b1=0.0), [torch.tensor([4.0])]
+    >>> _, state = tx.update(grads, tx.init(grads))
+    >>> tx.update([torch.tensor([1.0])], state)[0]
+    [tensor([0.2500])]
+    """
+    return Amsgrad(
+        *adam_fields(b1, b2, eps, eps_root, mu_dtype, False),
+        _checks.flag("bias_correction_mu", bias_correction_mu),
+        _checks.flag("bias_correction_nu", bias_correction_nu),
+    )
+
+
+@frozen
+class Adamax(Moments):
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    State = ScaleByAdamState
+    real_slots = ("nu",)
+
+    def shared(self, count: Any) -> Any:
+        return 1 / bias_correction(self.b1, count), self.b2
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        of_mu, b2 = shared
+        mu = moving_average(slots[0], grad, self.b1)
+        nu = torch.maximum(plus(grad.abs(), self.eps), slots[1] * b2)
+        return mu * of_mu / nu.clamp_min(torch.finfo(nu.dtype).tiny), mu, nu
+
+
+@factory
+def scale_by_adamax(
+    b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8
+) -> GradientTransformation:
+    """Adam in the infinity norm: m̂ / u, where u ← max(b2·u, |g| + eps).
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    >>> tx, grads = fo.scale_by_adamax(), [torch.tensor([0.01, -5.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([ 1.0000, -1.0000])]
+    """
+    return Adamax(_checks.decay("b1", b1), fraction("b2", b2), _checks.non_negative("eps", eps))
+
+
+class ScaleByBeliefState(NamedTuple):
+    """The steps taken, and moving averages of the gradient and of its squared surprise."""
+
+    count: Tensor  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+
+
+def _first_moment(mu: Tensor, grad: Tensor, of_mu: Tensor, of_grad: Tensor | None) -> Tensor:
+    return mu * of_mu if of_grad is None else mu * of_mu + grad * of_grad
+
+
+@frozen
+class Belief(AdamFamily):
+    State = ScaleByBeliefState  # type: ignore[assignment]
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        *weights, of_nu = shared
+        mu = moving_average(slots[0], grad, self.b1)
+        nu = plus(mean_square(slots[1], grad - mu), self.b2, self.eps_root)
+        return _first_moment(mu, grad, *weights) / padded_root(nu * of_nu, self.eps, 0), mu, nu
+
+
+@factory
+def scale_by_belief(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-16,
+    eps_root: Scalar = 1e-16,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """AdaBelief's direction: m̂ / (√ŝ + eps), where s ← b2·s + (1 - b2)·|g - m|² + eps_root.
+
+    Zhuang and others, "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed
+    Gradients", 2020.
+
+    >>> tx, grads = fo.scale_by_belief(b1=0.5), [torch.tensor([3.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([2.])]
+    """
+    return Belief(*adam_fields(b1, b2, eps, eps_root, None, nesterov))
+
+
+@frozen
+class Yogi(AdamFamily):
+    first_nu: Scalar
+
+    def init_slot(self, name: str, param: Tensor) -> Tensor:
+        return magnitudes(param, self.first_nu) if name == "nu" else super().init_slot(name, param)
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        of_mu, _, of_nu = shared
+        mu, square = moving_average(slots[0], grad, self.b1), abs2(grad)
+        nu = add_scaled(slots[1], complement(self.b2), (square - slots[1]).sign() * square)
+        return mu * of_mu / padded_root(nu * of_nu, self.eps, self.eps_root), mu, nu
+
+
+@factory
+def scale_by_yogi(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-3,
+    eps_root: Scalar = 0.0,
+    initial_accumulator_value: Scalar = 1e-6,
+) -> GradientTransformation:
+    """`scale_by_adam` with an additive second moment: v ← v + (1 - b2)·sign(|g|² - v)·|g|².
+
+    v begins at `initial_accumulator_value`. Zaheer, Reddi, Sachan, Kale and Kumar, "Adaptive
+    Methods for Nonconvex Optimization", 2018.
+
+    >>> tx, grads = fo.scale_by_yogi(eps=1.0), [torch.tensor([3.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([0.7500])]
+    """
+    first = _checks.non_negative("initial_accumulator_value", initial_accumulator_value)
+    return Yogi(*adam_fields(b1, b2, eps, eps_root, None, False), first)
+
+
+@frozen
+class Radam(AdamFamily):
+    threshold: Scalar
+
+    def shared(self, count: Any) -> Any:
+        weights = super().shared(count)
+        longest = 2 / complement(self.b2) - 1
+        length = longest - 2 * widen(count) * (weights[-1] - 1)  # b/(1 - b) = 1/(1 - b) - 1
+        tractable = length >= self.threshold
+        # Until then the ratio has no real root, and its derivative must not be NaN.
+        above = torch.where(tractable, (length - 4) * (length - 2) * longest, 1)
+        below = torch.where(tractable, (longest - 4) * (longest - 2) * length, 1)
+        return tractable, (above / below).sqrt(), *weights
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        tractable, rectifier, *weights, of_nu = shared
+        mu = moving_average(slots[0], grad, self.b1)
+        nu = moving_average(slots[1], abs2(grad), self.b2)
+        plain = _first_moment(mu, grad, *weights)
+        adaptive = plain / padded_root(nu * of_nu, self.eps, self.eps_root)
+        return torch.where(tractable, adaptive * rectifier, plain), mu, nu
+
+
+@factory
+def scale_by_radam(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    threshold: Scalar = 5.0,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """Rectified Adam: m̂ while ρ < threshold, and from then on r times Adam's direction.
+
+    ρ∞ = 2/(1 - b2) - 1, ρ = ρ∞ - 2t·b2ᵗ/(1 - b2ᵗ), and r² = (ρ - 4)(ρ - 2)ρ∞ / ((ρ∞ - 4)(ρ∞ - 2)ρ).
+    Liu and others, "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
+
+    >>> tx, grads = fo.scale_by_radam(), [torch.tensor([4.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([4.])]
+    """
+    fields = adam_fields(b1, b2, eps, eps_root, None, nesterov)
+    return Radam(*fields, _checks.number("threshold", threshold, at_least=4))

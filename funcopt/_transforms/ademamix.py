@@ -1,0 +1,117 @@
+"""AdEMAMix: Adam with a second, much slower, average of the gradient."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _numerics
+from funcopt._checks import Scalar, ScalarOrSchedule
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._numerics import (
+    bias_correction,
+    mean_square,
+    moving_average,
+    padded_root,
+    towards,
+)
+from funcopt._transforms.adam import adam_fields
+from funcopt._transforms.moments import Moments, fraction
+from funcopt._trees import Tree
+from funcopt.schedules._base import is_user_code, value_at
+
+
+class ScaleByAdemamixState(NamedTuple):
+    """The steps taken, the step that the schedules read, both means, and the second moment."""
+
+    count: Tensor  # type: ignore[assignment]
+    count_m2: Tensor
+    m1: Any
+    m2: Any
+    nu: Any
+
+
+class _Slots(NamedTuple):
+    count: Tensor  # type: ignore[assignment]
+    m1: Any
+    m2: Any
+    nu: Any
+
+
+@frozen
+class AdemamixRule(Moments):
+    b3: Any
+    alpha: Any
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    eps_root: Scalar
+    mu_dtype: torch.dtype | None
+    State = _Slots
+    real_slots = ("nu",)
+
+    def slot_dtype(self, name: str) -> torch.dtype | None:
+        return self.mu_dtype if name == "m1" else None
+
+    def shared(self, count: Any) -> Any:
+        of_m1, of_nu = 1 / bias_correction(self.b1, count), 1 / bias_correction(self.b2, count)
+        return _numerics.complement(self.b3), of_m1, self.alpha, of_nu
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        slow, of_m1, of_m2, of_nu = shared
+        m1, m2 = moving_average(slots[0], grad, self.b1), towards(slots[1], grad, slow)
+        nu = mean_square(slots[2], grad, self.b2)
+        divisor = padded_root(nu * of_nu, self.eps, self.eps_root)
+        return (m1 * of_m1 + m2 * of_m2) / divisor, m1, m2, nu
+
+
+@frozen
+class Ademamix(Stage):
+    """The rule, with `b3` and `alpha` read from their schedules at `count_m2`."""
+
+    b3: ScalarOrSchedule
+    alpha: ScalarOrSchedule
+    fixed: tuple[Any, ...]
+    State = ScaleByAdemamixState
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return is_user_code(self.b3) or is_user_code(self.alpha)
+
+    def _init(self, params: Tree) -> Tree:
+        count, *slots = AdemamixRule(self.b3, self.alpha, *self.fixed)._init(params)
+        return self.State(count, count.clone(), *slots)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        at = state.count_m2
+        rule = AdemamixRule(value_at(self.b3, at), value_at(self.alpha, at), *self.fixed)
+        old = _Slots(state.count, state.m1, state.m2, state.nu)
+        updates, (count, *slots) = rule._update(updates, old, params, ctx)
+        return updates, self.State(count, _numerics.safe_increment(at), *slots)
+
+
+@factory
+def scale_by_ademamix(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    b3: ScalarOrSchedule = 0.9999,
+    alpha: ScalarOrSchedule = 6.0,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: torch.dtype | None = None,
+) -> GradientTransformation:
+    """AdEMAMix's direction: (m̂ + alpha·s) / (√(v̂ + eps_root) + eps).
+
+    m̂ and v̂ are Adam's, and s ← b3·s + (1 - b3)·g has no bias correction. `b3` and `alpha` may be
+    schedules. `mu_dtype` applies to m alone, since half precision would round s's steps away.
+    Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster, Older", 2024.
+
+    >>> tx, grads = fo.contrib.scale_by_ademamix(b3=0.75, alpha=2.0), [torch.ones(1)]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([1.5000])]
+    """
+    return Ademamix(
+        b3 if callable(b3) else fraction("b3", b3),
+        _checks.rate("alpha", alpha),
+        adam_fields(b1, b2, eps, eps_root, mu_dtype, False)[:-1],
+    )

@@ -1,0 +1,116 @@
+"""Shrinking the updates when a loss stops falling."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _numerics, _trees
+from funcopt._checks import Scalar
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._sharding import layout as _layout
+from funcopt._transforms.scaling import scaled
+from funcopt._trees import Tree
+
+
+class ReduceLROnPlateauState(NamedTuple):
+    """The factor in force, the best mean, the waits, and the mean that is being gathered."""
+
+    scale: Tensor
+    best_value: Tensor
+    plateau_count: Tensor
+    cooldown_count: Tensor
+    count: Tensor  # type: ignore[assignment]
+    avg_value: Tensor
+
+
+def _loss(value: Any, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        value = _layout.gather(value).detach()
+    if not isinstance(value, float):  # a loss may be NaN
+        value = _checks.number("value", value, allow_inf=True)
+    return _numerics.as_scalar(value, like.dtype, like.device)
+
+
+@frozen
+class Plateau(Stage):
+    factor: Scalar
+    patience: int
+    rtol: Scalar
+    atol: Scalar
+    cooldown: int
+    size: int
+    min_scale: Scalar
+    State = ReduceLROnPlateauState
+    _takes = ("value",)
+
+    def _init(self, params: Tree) -> Tree:
+        leaves = _trees.leaves(params)
+        dtype, device = _numerics.record_dtype(leaves), _numerics.device_of(leaves)
+        scale, best, mean = [_numerics.as_scalar(x, dtype, device) for x in (1.0, math.inf, 0.0)]
+        waited, cooling, count = [_numerics.zero_count(device) for _ in range(3)]
+        return self.State(scale, best, waited, cooling, count, mean)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        if ctx.extra.get("value") is None:
+            raise TypeError(f"{self!r} needs the loss to watch. Pass value=loss to the step.")
+        value = _leafwise.as_written("", _loss, ctx.extra["value"], state.avg_value)
+        count = state.count + 1
+        mean = (state.count * state.avg_value + value) / count
+        full = count >= self.size
+        improved = full & (mean < (1 - self.rtol) * state.best_value - self.atol)
+        cooling = full & (state.cooldown_count > 0)
+        waited = (state.plateau_count + full).masked_fill(improved | cooling, 0)
+        reduce = waited >= self.patience
+        scale = torch.where(reduce, state.scale * self.factor, state.scale)
+        scale = _numerics.cast(scale.clamp_min(self.min_scale), state.scale.dtype)
+        cooldown = torch.where(cooling, state.cooldown_count - 1, state.cooldown_count)
+        return scaled(updates, scale), self.State(
+            scale,
+            torch.where(improved, mean, state.best_value),
+            waited.masked_fill(reduce, 0),
+            cooldown.masked_fill(reduce, self.cooldown),
+            count.masked_fill(full, 0),
+            mean.masked_fill(full, 0),
+        )
+
+
+@factory
+def reduce_on_plateau(
+    factor: Scalar = 0.1,
+    patience: int = 10,
+    rtol: Scalar = 1e-4,
+    atol: Scalar = 0.0,
+    cooldown: int = 0,
+    accumulation_size: int = 1,
+    min_scale: Scalar = 0.0,
+) -> GradientTransformation:
+    """Scale the updates by a number that begins at 1 and shrinks whenever the loss stalls.
+
+    Chain it after an optimizer, and pass `value=loss` at every step. On several ranks, pass the
+    same value on each. A mean counts as better if it is below (1 - rtol)·best - atol.
+
+    Args:
+        factor: What the scale is multiplied by, between 0 and 1.
+        patience: How many means in a row must fail to be better.
+        rtol: The relative gain that counts.
+        atol: The absolute gain that counts.
+        cooldown: How many means to pass over after the scale shrinks.
+        accumulation_size: How many values make one mean.
+        min_scale: The scale goes no lower.
+
+    >>> tx, grads = fo.contrib.reduce_on_plateau(factor=0.5, patience=1), [torch.ones(1)]
+    >>> _, state = tx.update(grads, tx.init(grads), value=3.0)
+    >>> tx.update(grads, state, value=3.0)[0]
+    [tensor([0.5000])]
+    """
+    return Plateau(
+        _checks.number("factor", factor, above=0, below=1),
+        _checks.integer("patience", patience, at_least=1),
+        _checks.decay("rtol", rtol),
+        _checks.non_negative("atol", atol),
+        _checks.integer("cooldown", cooldown, at_least=0),
+        _checks.integer("accumulation_size", accumulation_size, at_least=1),
+        _checks.number("min_scale", min_scale, at_least=0, at_most=1),
+    )

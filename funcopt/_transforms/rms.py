@@ -1,0 +1,214 @@
+"""Dividing by the size of past gradients: Adagrad, RMSProp and Adadelta."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcopt import _checks, _numerics
+from funcopt._checks import Scalar
+from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._numerics import abs2, mean_square, moving_average, padded_root, plus
+from funcopt._transforms.moments import Moments, fraction
+
+
+class ScaleByRssState(NamedTuple):
+    """The sum of each element's squared gradients."""
+
+    sum_of_squares: Any
+
+
+@frozen
+class Rss(Moments):
+    first: Scalar
+    eps: Scalar
+    State = ScaleByRssState
+    real_slots = ("sum_of_squares",)
+
+    def first_magnitude(self) -> Scalar:
+        return self.first
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        total = slots[0] + abs2(grad)
+        return grad / padded_root(total, 0, self.eps), total
+
+
+@factory
+def scale_by_rss(
+    initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7
+) -> GradientTransformation:
+    """Adagrad's direction: g / √(s + eps), where s ← s + |g|².
+
+    s begins at `initial_accumulator_value`. Duchi, Hazan and Singer, "Adaptive Subgradient Methods
+    for Online Learning and Stochastic Optimization", 2011.
+
+    >>> tx, grads = fo.scale_by_rss(16.0), [torch.tensor([3.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([0.6000])]
+    """
+    return Rss(
+        _checks.non_negative("initial_accumulator_value", initial_accumulator_value),
+        _checks.non_negative("eps", eps),
+    )
+
+
+class ScaleByRmsState(NamedTuple):
+    """A moving average of the squared gradient."""
+
+    nu: Any
+
+
+class ScaleByRmsWithCountState(NamedTuple):
+    """`ScaleByRmsState`, and the steps taken, for the bias correction."""
+
+    count: Tensor  # type: ignore[assignment]
+    nu: Any
+
+
+class ScaleByRStdDevState(NamedTuple):
+    """Moving averages of the gradient and of its square."""
+
+    mu: Any
+    nu: Any
+
+
+class ScaleByRStdDevWithCountState(NamedTuple):
+    """`ScaleByRStdDevState`, and the steps taken, for the bias correction."""
+
+    count: Tensor  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+
+
+@frozen
+class Rms(Moments):
+    """It centres if its state has `mu`, and corrects the bias if its state has `count`."""
+
+    decay: Scalar
+    eps: Scalar
+    first: Scalar
+    eps_in_sqrt: bool
+    real_slots = ("nu",)
+
+    def first_magnitude(self) -> Scalar:
+        return self.first
+
+    def shared(self, count: Any) -> Any:
+        return None if count is None else 1 / _numerics.bias_correction(self.decay, count)
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        means = [moving_average(mu, grad, self.decay) for mu in slots[:-1]]
+        nu = mean_square(slots[-1], grad, self.decay)
+        spread, *centre = [x if shared is None else x * shared for x in (nu, *means)]
+        if centre:
+            spread = (spread - abs2(centre[0])).clamp_min(0)  # rounding can take it below zero
+        outside, inside = (0, self.eps) if self.eps_in_sqrt else (self.eps, 0)
+        return grad / padded_root(spread, outside, inside), *means, nu
+
+
+class PlainRms(Rms):
+    State = ScaleByRmsState
+
+
+class CorrectedRms(Rms):
+    State = ScaleByRmsWithCountState
+
+
+class CentredRms(Rms):
+    State = ScaleByRStdDevState
+
+
+class CorrectedCentredRms(Rms):
+    State = ScaleByRStdDevWithCountState
+
+
+def _rms(
+    rules: tuple[type[Rms], type[Rms]], decay: Any, eps: Any, first: Any, inside: Any, correct: Any
+) -> Rms:
+    corrected = _checks.flag("bias_correction", correct)
+    return rules[corrected](
+        _checks.decay("decay", decay) if corrected else fraction("decay", decay),
+        _checks.non_negative("eps", eps),
+        _checks.non_negative("initial_scale", first),
+        _checks.flag("eps_in_sqrt", inside),
+    )
+
+
+@factory
+def scale_by_rms(
+    decay: Scalar = 0.9,
+    eps: Scalar = 1e-8,
+    initial_scale: Scalar = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+) -> GradientTransformation:
+    """RMSProp's direction: g / √(v + eps), where v ← decay·v + (1 - decay)·|g|².
+
+    Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
+
+    Args:
+        decay: The decay of v.
+        eps: Keeps the divisor above zero.
+        initial_scale: The first value of v.
+        eps_in_sqrt: False divides by √v + eps, as torch.optim does.
+        bias_correction: Use v / (1 - decayᵗ) in place of v.
+
+    >>> tx, grads = fo.scale_by_rms(0.75), [torch.tensor([3.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([2.])]
+    """
+    return _rms((PlainRms, CorrectedRms), decay, eps, initial_scale, eps_in_sqrt, bias_correction)
+
+
+@factory
+def scale_by_stddev(
+    decay: Scalar = 0.9,
+    eps: Scalar = 1e-8,
+    initial_scale: Scalar = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+) -> GradientTransformation:
+    """Centred RMSProp: `scale_by_rms` with v - |m|² for v, where m ← decay·m + (1 - decay)·g.
+
+    Graves, "Generating Sequences With Recurrent Neural Networks", 2013.
+
+    >>> tx, grads = fo.scale_by_stddev(0.5), [torch.tensor([3.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([2.])]
+    """
+    rules = (CentredRms, CorrectedCentredRms)
+    return _rms(rules, decay, eps, initial_scale, eps_in_sqrt, bias_correction)
+
+
+class ScaleByAdaDeltaState(NamedTuple):
+    """Moving averages of the squared gradient and of the squared update."""
+
+    e_g: Any
+    e_x: Any
+
+
+@frozen
+class Adadelta(Moments):
+    rho: Scalar
+    eps: Scalar
+    State = ScaleByAdaDeltaState
+    real_slots = ("e_g", "e_x")
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        e_g = mean_square(slots[0], grad, self.rho)
+        update = grad * (plus(slots[1], self.eps) / plus(e_g, self.eps)).sqrt()
+        return update, e_g, mean_square(slots[1], update, self.rho)
+
+
+@factory
+def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> GradientTransformation:
+    """Adadelta's direction: u = g·√((E[u²] + eps) / (E[g²] + eps)).
+
+    Both means are moving averages with decay `rho`, and E[u²] leaves out this step. `eps` sets
+    the size of the first steps, so it must be above zero. Zeiler, "ADADELTA: An Adaptive Learning
+    Rate Method", 2012.
+
+    >>> tx, grads = fo.scale_by_adadelta(0.0, eps=9.0), [torch.tensor([4.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([2.4000])]
+    """
+    return Adadelta(fraction("rho", rho), _checks.number("eps", eps, above=0))

@@ -1,0 +1,30 @@
+"""The optimizers and wrappers that optax keeps in `optax.contrib`."""
+
+from funcopt._optimizers.adam_family import ademamix, adopt
+from funcopt._optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
+from funcopt._transforms.ademamix import ScaleByAdemamixState, scale_by_ademamix
+from funcopt._transforms.adopt import scale_by_adopt
+from funcopt._transforms.plateau import ReduceLROnPlateauState, reduce_on_plateau
+from funcopt._wrappers.complex_parts import SplitRealAndImaginaryState, split_real_and_imaginary
+from funcopt._wrappers.schedule_free import (
+    ScheduleFreeState,
+    schedule_free,
+    schedule_free_eval_params,
+)
+
+__all__ = [
+    "ReduceLROnPlateauState",
+    "ScaleByAdemamixState",
+    "ScheduleFreeState",
+    "SplitRealAndImaginaryState",
+    "ademamix",
+    "adopt",
+    "reduce_on_plateau",
+    "scale_by_ademamix",
+    "scale_by_adopt",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
+    "schedule_free_sgd",
+    "split_real_and_imaginary",
+]

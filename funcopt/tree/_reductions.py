@@ -1,0 +1,164 @@
+"""Reducing a tree to one plain 0-d tensor, equal on every rank. None counts for nothing."""
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
+from funcopt._sharding import groups as _groups
+from funcopt._sharding import layout as _layout
+from funcopt._trees import Tree
+from funcopt.tree._arithmetic import summed
+
+
+def _tensors(tree: Tree, name: str = "tree") -> tuple[list[Any], _trees.Spec]:
+    leaves, spec = _trees.flatten(summed(tree), name)
+    leaves = [torch.tensor(x) if isinstance(x, (int, float, complex)) else x for x in leaves]
+    _validate.check_dense(leaves, spec, name)
+    return leaves, spec
+
+
+def _pairs(tree_x: Tree, tree_y: Tree, names: tuple[str, str]) -> tuple[list[Any], list[Any]]:
+    """The leaves of both trees, each pair of one shape, and placed alike."""
+    xs, spec = _tensors(tree_x, names[0])
+    ys = _tensors(_trees.unflatten(spec, _trees.line_up(spec, tree_y, *names[::-1])), names[1])[0]
+    for index, (x, y) in enumerate(zip(xs, ys)):
+        if x is not None and y is not None and (differs := _validate.difference(x, y)):
+            first, second = [_trees.leaf_name(name, spec, index) for name in names]
+            raise ValueError(f"{first} {differs[0]}, but {second} {differs[1]}. Make them match.")
+    return xs, _leafwise.place(ys, [getattr(x, "placements", None) for x in xs])
+
+
+def _total(term: Callable[..., Tensor], *columns: list[Any]) -> Tensor:
+    """The sum of `term(*row)` over the rows with no None, in the leaves' kind of number."""
+    present = [x for column in columns for x in column if x is not None]
+    spread = _norms.Spread(columns[0])
+    first = [None if any(x is None for x in row) else row[0] for row in zip(*columns)]
+    total = spread.sum(lambda *row: term(*row).real, first, *columns[1:])
+    if present and not any(_numerics.is_inexact(x) for x in present):
+        return total.to(torch.int64)
+    total = total.to(_numerics.record_dtype(present))
+    if not any(x.is_complex() for x in present):
+        return total
+    imaginary = spread.sum(lambda *row: _imaginary(term(*row)), first, *columns[1:])
+    return torch.complex(total, imaginary.to(total.dtype))
+
+
+def _imaginary(x: Tensor) -> Tensor:
+    return x.imag if x.is_complex() else torch.zeros_like(x)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return (
+        x.to(_numerics.widest_dtype(x.device).to_complex())
+        if x.is_complex()
+        else _numerics.widen(x)
+    )
+
+
+def sum(tree: Tree, associative_reduction: bool = False) -> Tensor:
+    """The sum of all elements, taken in float64. `associative_reduction` changes nothing here.
+
+    >>> fo.tree.sum([torch.ones(2), None, torch.ones(3)])
+    tensor(5.)
+    """
+    return _total(_wide, _tensors(tree)[0])
+
+
+def vdot(tree_x: Tree, tree_y: Tree) -> Tensor:
+    """The inner product Σ conj(x)·y, taken in float64.
+
+    >>> fo.tree.vdot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
+    tensor(11.)
+    """
+    columns = _pairs(tree_x, tree_y, ("tree_x", "tree_y"))
+    return _total(lambda x, y: _wide(x).conj() * _wide(y), *columns)
+
+
+def norm(tree: Tree, ord: float | str | None = None, squared: bool = False) -> Tensor:
+    """The `ord`-norm of all elements, by default the 2-norm, or its square. See `global_norm`.
+
+    >>> fo.tree.norm([torch.tensor([3.0]), torch.tensor([-4.0])], ord=1)
+    tensor(7.)
+    """
+    p = 2 if ord is None else math.inf if ord in ("inf", "infinity") else ord
+    p = _checks.number("ord", p, above=0, allow_inf=True)
+    leaves = _tensors(tree)[0]
+    spread = _norms.Spread(leaves)
+    if squared and p == 2:
+        value = spread.sum(_norms.squares, leaves)
+    else:
+        value = spread.norm(leaves, p) ** (2 if squared else 1)
+    return value.to(_numerics.record_dtype(leaves))
+
+
+def _extreme(tree: Tree, sign: int) -> Tensor:
+    leaves, spec = _tensors(tree)
+    device = _numerics.device_of(leaves)
+    best = torch.full((), -math.inf, dtype=_numerics.widest_dtype(device), device=device)
+    candidates, groups = [best], []
+    for index, x in enumerate(leaves):
+        if x is None:
+            continue
+        if x.is_complex():
+            where = _trees.leaf_name("tree", spec, index)
+            raise TypeError(f"{where} is complex, and has no order. Map abs or real over the tree.")
+        if (shard := _layout.local(x)).numel():
+            candidates.append(sign * (shard.amax() if sign > 0 else shard.amin()).to(best))
+        groups += [group for group in _groups.mesh_groups(x) if group not in groups]
+    best = torch.stack(candidates).amax()
+    for group in groups:
+        best = _norms.across(best, "max", group)
+    filled = [x for x in leaves if x is not None and x.numel()]
+    whole = filled and not any(_numerics.is_inexact(x) for x in filled)
+    return (sign * best).to(torch.int64 if whole else _numerics.record_dtype(leaves))
+
+
+def max(tree: Tree) -> Tensor:
+    """The largest element, NaN if there is one, and -inf for a tree with no elements.
+
+    >>> fo.tree.max([torch.tensor([-3.0]), torch.tensor([-2.0, -5.0])])
+    tensor(-2.)
+    """
+    return _extreme(tree, 1)
+
+
+def min(tree: Tree) -> Tensor:
+    """The smallest element, NaN if there is one, and inf for a tree with no elements.
+
+    >>> fo.tree.min([torch.tensor([-3.0]), torch.tensor([-2.0, -5.0])])
+    tensor(-5.)
+    """
+    return _extreme(tree, -1)
+
+
+def allclose(
+    a: Tree, b: Tree, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Whether |a - b| ≤ atol + rtol·|b| everywhere. None is close only to None.
+
+    >>> fo.tree.allclose([torch.ones(1), None], [torch.ones(1) + 1e-6, None])
+    tensor(True)
+    """
+
+    def far(x: Tensor, y: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, y.dtype)
+        return (~torch.isclose(x.to(dtype), y.to(dtype), rtol, atol, equal_nan)).float()
+
+    xs, ys = _pairs(a, b, ("a", "b"))
+    worst = _norms.Spread(xs).max(far, [None if y is None else x for x, y in zip(xs, ys)], ys)
+    return (worst == 0) & all((x is None) == (y is None) for x, y in zip(xs, ys))
+
+
+def size(tree: Tree) -> int:
+    """The number of elements, on all ranks together.
+
+    >>> fo.tree.size([torch.ones(2, 3), None, torch.ones(())])
+    7
+    """
+    leaves = _trees.leaves(tree)
+    return builtins.sum([math.prod(getattr(x, "shape", ())) for x in leaves if x is not None])
