@@ -1,0 +1,209 @@
+"""An optax transformation as a funcopt stage."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import torch
+from jax import lax
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from funcopt import _compat, _leafwise, _numerics, _trees
+from funcopt._core import ANY_EXTRA, Context, GradientTransformation, Stage, factory, frozen
+from funcopt._sharding import layout as _layout
+from funcopt._trees import MaskedNode, Spec, Tree
+from funcopt.interop._arrays import array_of, check_crosses, is_key, tensor_of
+from funcopt.interop._containers import Path, check_shape, level, map_mirrors, plain, pour
+
+
+@frozen
+class FromOptax(Stage):
+    theirs: Any
+    init_arrays: Callable[..., Any]
+    update_arrays: Callable[..., Any]
+    State = object
+
+    def __repr__(self) -> str:
+        made_by = getattr(self.theirs.update, "__qualname__", "").partition(".")[0]
+        return f"from_optax(<{made_by or type(self.theirs).__name__}>)"
+
+    def _own_extras(self) -> tuple[str, ...]:
+        takes_all = isinstance(self.theirs, optax.GradientTransformationExtraArgs)
+        return (ANY_EXTRA,) if takes_all else ()
+
+    def _init(self, params: Tree) -> Tree:
+        with torch.no_grad():
+            return _uncompiled(_call)(self.init_arrays, params=params)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        extra = ctx.extra if self._own_extras() else {}
+        reason = "an optax transformation runs in JAX"
+        return _leafwise.as_written(reason, _uncompiled(self._step), updates, state, params, extra)
+
+    def _step(self, updates: Tree, state: Tree, params: Tree, extra: Tree) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        if params is None and any(grad is None for grad in grads):
+            raise ValueError(
+                f"{self!r} needs `params` for the shape of a leaf with no gradient. Call "
+                "update(grads, state, params)."
+            )
+        results, new = _call(
+            self.update_arrays, grads=updates, state=state, params=params, extra=extra
+        )
+        results = iter(results)
+        updates = [None if grad is None else next(results) for grad in grads]
+        return _trees.unflatten(spec, updates), new
+
+
+def _uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn
+
+
+def _check(x: Tensor, name: str, path: Path) -> None:
+    if _layout.is_sharded(x):
+        problem = "is a DTensor, and JAX cannot see the other ranks. Use funcopt's own stages"
+    elif _compat.under_torch_func() or forward_ad.unpack_dual(x).tangent is not None:
+        problem = "is under a torch.func transform, which cannot enter JAX. Use funcopt's stages"
+    elif x.requires_grad and torch.is_grad_enabled():
+        problem = "requires a gradient, but autograd cannot enter JAX. Step under torch.no_grad()"
+    elif not _compat.has_memory(x):
+        problem = "is being traced, or has no memory. In JAX, use optax's stage itself"
+    else:
+        return check_crosses(x, name, path)
+    raise TypeError(f"from_optax: {_trees.describe(name, path)} {problem}.")
+
+
+def _call(jitted: Callable[..., Any], **trees: Tree) -> Tree:
+    """Call a `_jit` function on trees of tensors. Float64 parameters turn on 64-bit types."""
+    weights = _trees.leaves([trees.get("grads"), trees["params"]])
+    double = any(isinstance(x, Tensor) and _numerics.is_double(x.dtype) for x in weights)
+
+    def convert(name: str, path: Path, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if name == "params" and not _numerics.is_inexact(x):
+            x = torch.zeros_like(x, dtype=torch.float32)  # it has no gradient, so only a shape
+        _check(x, name, path)
+        return array_of(x.contiguous())
+
+    with jax.enable_x64(double or jax.config.jax_enable_x64):
+        trees = {k: plain(v, functools.partial(convert, k)) for k, v in trees.items()}
+        leaves, spec = _trees.flatten(trees)
+        dynamic = [x if _varies(x) else None for x in leaves]
+        static = tuple([None if _varies(x) else x for x in leaves])
+        return jax.tree.map(tensor_of, jitted(spec, static, dynamic))
+
+
+def _varies(x: Any) -> bool:
+    return hasattr(x, "dtype") or (isinstance(x, numbers.Number) and not isinstance(x, bool))
+
+
+def _jit(fn: Callable[..., Any], theirs: Any) -> Callable[..., Any]:
+    def on_leaves(spec: Spec, static: Any, dynamic: Any) -> Any:
+        return fn(theirs, **_trees.unflatten(spec, _leafwise.overlay(dynamic, static)))
+
+    return jax.jit(on_leaves, static_argnums=(0, 1))
+
+
+def _promoted(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def _stored(state: Tree) -> Tree:
+    """An optax state as funcopt keeps one: no None, and no dtype that torch can barely use."""
+    top = level(state)
+    if state is None or isinstance(state, optax.MaskedNode):
+        return MaskedNode()
+    if top is None:
+        x = jax.random.key_data(state) if is_key(state) else jnp.asarray(state)
+        return lax.bitcast_convert_type(x, jnp.int32) if x.dtype == jnp.uint32 else x
+    if top.is_box:
+        return _stored(top.values[0])
+    values = [_stored(value) for value in top.values]
+    return top.rebuild(values) if top.shared else dict(zip(top.keys, values))
+
+
+def _restored(path: Path, x: Any, like: Any) -> Any:
+    if is_key(like) or like.dtype == jnp.uint32:
+        x = lax.bitcast_convert_type(x, jnp.uint32)
+    if is_key(like):
+        x = jax.random.wrap_key_data(x, dtype=like.dtype)
+    check_shape(path, x, like)
+    return x
+
+
+def _init(theirs: Any, params: Tree) -> Tree:
+    return _stored(theirs.init(_promoted(params)))
+
+
+def _update(theirs: Any, grads: Tree, state: Tree, params: Tree, extra: Tree) -> Any:
+    given, spec = _trees.flatten(grads)
+    params = _promoted(params)
+    if params is not None:
+        zeros = _trees.leaves(jax.tree.map(jnp.zeros_like, params))
+        grads = _trees.unflatten(spec, _leafwise.overlay(given, zeros))
+    old = pour(state, jax.eval_shape(theirs.init, grads if params is None else params), _restored)
+    extra = {k: _in_jax(k, v) if callable(v) else v for k, v in extra.items()}
+    updates, new = theirs.update(grads, old, params, **extra)
+    new = pour(_stored(new), state, lambda _, x, like: _in_dtype(x, like.dtype))
+
+    def keep_idle(new: Tree, old: Tree) -> Tree:
+        rows = zip(given, *[_trees.line_up(spec, slot, "state") for slot in (new, old)])
+        return _trees.unflatten(spec, [o if grad is None else n for grad, n, o in rows])
+
+    if any(grad is None for grad in given):
+        new = map_mirrors(keep_idle, grads, new, state)
+    pairs = zip(_trees.line_up(spec, updates, "updates"), given)
+    return [_in_dtype(u, grad.dtype) for u, grad in pairs if grad is not None], new
+
+
+def _in_dtype(x: Any, dtype: Any) -> Any:
+    """`x` in `dtype`, unless that would drop a fraction or an imaginary part."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    have, want = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (x.dtype, dtype))
+    return x.astype(dtype) if have <= want else x
+
+
+def _in_jax(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fn(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            error.add_note(f"from_optax calls `{name}` on JAX arrays. Write it with jax.numpy.")
+            raise
+
+    return call
+
+
+@factory
+def from_optax(optax_tx: Any) -> GradientTransformation:
+    """An optax transformation as a stage on torch tensors, jitted by JAX.
+
+    It goes in `chain`, `step` and `fuse` like any stage, and its state is a tree of tensors with
+    optax's fields. Half-precision parameters reach it in float32. A leaf with no gradient reaches
+    it as zeros, and then gets no update and keeps its state. Functions among the extras, such as
+    `value_fn`, must be written in JAX, and each new one compiles again.
+
+    It refuses DTensors, `torch.func` transforms, and inputs that require a gradient while grad
+    mode is on. Under `torch.compile` it is a graph break.
+
+    >>> import optax
+    >>> tx, params = fo.interop.from_optax(optax.sgd(0.5)), {"w": torch.ones(2)}
+    >>> fo.step(tx, params, params, tx.init(params))[0]
+    {'w': tensor([0.5000, 0.5000])}
+    """
+    if isinstance(optax_tx, optax.MultiSteps):
+        optax_tx = optax.GradientTransformationExtraArgs(optax_tx.init, optax_tx.update)
+    if not isinstance(optax_tx, optax.GradientTransformation):
+        if isinstance(optax_tx, GradientTransformation):
+            remedy = "It is already a funcopt stage: use it as it is."
+        else:
+            remedy = "Pass one, such as optax.adam(1e-3)."
+        raise TypeError(f"`optax_tx` is {optax_tx!r}, not an optax transformation. {remedy}")
+    return FromOptax(optax_tx, _jit(_init, optax_tx), _jit(_update, optax_tx))

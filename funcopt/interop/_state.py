@@ -1,0 +1,168 @@
+"""Carrying a run's state between funcopt and optax."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcopt import _trees
+from funcopt._sharding import layout as _layout
+from funcopt._trees import Tree
+from funcopt.interop._arrays import (
+    check_crosses,
+    jax_dtype,
+    leaf_from_jax,
+    to_numpy,
+    torch_dtype,
+)
+from funcopt.interop._containers import Path, check_shape, plain, pour
+
+_OPTAX_NAMES = {"schedule_count": "count"}
+
+
+class _Fresh:
+    """Stands for a part of the state that keeps the value from `like`."""
+
+
+def state_to_optax(state: Tree, like: Tree) -> Tree:
+    """A funcopt state as the state of the same chain in optax. Values are copied.
+
+    Args:
+        state: The state of a run in torch.
+        like: `init(params)` of the chain built from optax, or of `to_optax(tx)`. It gives the
+            containers, dtypes and shardings, and is not changed.
+
+    Raises:
+        ValueError: Names the first field that does not correspond, or that would lose digits.
+
+    >>> import optax
+    >>> tx, params = fo.adam(0.1), {"w": torch.ones(2)}
+    >>> params, state = fo.step(tx, params, params, tx.init(params))
+    >>> like = optax.adam(0.1).init(fo.interop.to_jax(params))
+    >>> fo.interop.state_to_optax(state, like)[0].mu
+    {'w': Array([0.1, 0.1], dtype=float32)}
+    """
+    _check_side(like, "like", in_torch=False)
+    _check_side(state, "state", in_torch=True)
+
+    def leaf(path: Path, x: Any, like: Any) -> Any:
+        if not hasattr(like, "dtype"):
+            return x.item() if isinstance(x, Tensor) else x
+        x = _fitted(path, x, like, torch_dtype(like.dtype))
+        check_crosses(x, "state", path)
+        placed = isinstance(like, jax.Array) and like.committed
+        return jax.device_put(to_numpy(x), like.sharding if placed else None)
+
+    return _carry(state, like, leaf)
+
+
+def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
+    """An optax state as the state of the same chain in funcopt. Values are copied.
+
+    What optax does not keep starts afresh: the records `grad_norm` and `learning_rate`, and the
+    `schedule_count` of a constant rate. None of them changes a later step.
+
+    Args:
+        optax_state: The state of a run in JAX, under optax's own stages or `to_optax`.
+        like: `tx.init(params)` in torch. It gives the containers, dtypes, devices and placements,
+            and is not changed.
+
+    Raises:
+        ValueError: Names the first field that does not correspond, or that would lose digits.
+
+    >>> import optax
+    >>> params = {"w": torch.ones(2)}
+    >>> theirs, grads = optax.adam(0.1), fo.interop.to_jax(params)
+    >>> _, state = theirs.update(grads, theirs.init(grads))
+    >>> fo.interop.state_from_optax(state, fo.adam(0.1).init(params))[0].count
+    tensor(1, dtype=torch.int32)
+    """
+    _check_side(like, "like", in_torch=True)
+    _check_side(optax_state, "optax_state", in_torch=False)
+
+    def leaf(path: Path, x: Any, like: Any) -> Any:
+        x = leaf_from_jax(x, "state", path, copy=False)
+        if not isinstance(like, Tensor):
+            return x.item() if isinstance(x, Tensor) else x
+        x = _fitted(path, x, like, like.dtype)
+        if _layout.is_sharded(like):
+            return _layout.scatter(x.to(like.device, copy=True), _layout.layout_of(like))
+        return torch.empty_like(like).copy_(x)
+
+    return _carry(optax_state, like, leaf)
+
+
+def _check_side(tree: Tree, name: str, in_torch: bool) -> None:
+    def check(path: Path, x: Any) -> None:
+        if isinstance(x, jax.Array if in_torch else Tensor):
+            found = "a JAX array" if in_torch else "a torch tensor"
+            raise TypeError(
+                f"{_trees.describe(name, path)} is {found}. Pass the state to convert first, and "
+                "the other side's fresh `init` second."
+            )
+
+    plain(tree, check)
+
+
+def _carry(source: Tree, like: Tree, leaf: Any) -> Tree:
+    def either(path: Path, x: Any, like: Any) -> Any:
+        if x is not _Fresh:
+            return leaf(path, x, like)
+        return like.clone() if isinstance(like, Tensor) else jax.numpy.copy(like)
+
+    return pour(source, like, either, _adapt)
+
+
+def _fitted(path: Path, x: Any, like: Any, dtype: torch.dtype) -> Tensor:
+    """`x` in the dtype of `like`. Only a float64 scalar may be rounded, to float32."""
+    check_shape(path, x, like)
+    if not isinstance(x, Tensor):
+        x = torch.from_numpy(np.array(x))
+    if x.dtype == dtype or (x.ndim == 0 and (x.dtype, dtype) == (torch.float64, torch.float32)):
+        return x
+    if x.is_complex() and not dtype.is_complex and not x.imag.any():
+        x = x.real
+    cast = x.to(dtype) if dtype.is_complex or not x.is_complex() else x.real.to(dtype)
+    if not ((cast.to(x.dtype) == x) | (x != x) & (cast != cast)).all():
+        raise ValueError(
+            f"{_trees.describe('state', path)} is {jax_dtype(x.dtype)}, and would lose digits in "
+            f"the {jax_dtype(dtype)} of `like`. Make `like` from wider parameters, or round the "
+            "state yourself first."
+        )
+    return cast
+
+
+def _adapt(source: Any, like: Any) -> Any:
+    """`source` with the fields of `like`, where the two libraries are known to differ."""
+    if not (_trees.is_named_tuple(source) and _trees.is_named_tuple(like)):
+        return source
+    if type(source) is type(like):
+        return source
+    if type(source).__name__ != type(like).__name__:
+        return _fresh(like) if _stands_for(source, like) or _stands_for(like, source) else source
+    given = _kept(source)
+    if "hyperparams_states" in given:  # optax counts once more for each schedule
+        counters = like.hyperparams_states.items()
+        given["hyperparams_states"] = {k: plain(v, lambda *_: given["count"]) for k, v in counters}
+    if "rng_key" in given:  # the two generators differ, so a key means nothing to the other
+        given["rng_key"] = _fresh(like.rng_key)
+    names = {_OPTAX_NAMES.get(field, field): field for field in like._fields}
+    records = {field: _fresh(getattr(like, field)) for field in getattr(like, "records", ())}
+    return records | {names.get(name, name): value for name, value in given.items()}
+
+
+def _kept(state: Any) -> dict[str, Any]:
+    """The fields that later steps depend on, under optax's names."""
+    records = getattr(state, "records", ())
+    return {_OPTAX_NAMES.get(k, k): v for k, v in state._asdict().items() if k not in records}
+
+
+def _stands_for(theirs: Any, ours: Any) -> bool:
+    """Whether optax keeps nothing where we keep only records, or count a constant rate."""
+    return not theirs and set(ours._fields) <= {"schedule_count", *getattr(ours, "records", ())}
+
+
+def _fresh(like: Tree) -> Tree:
+    return plain(like, lambda *_: _Fresh)

@@ -1,0 +1,148 @@
+"""A funcopt chain as an optax transformation."""
+
+import numbers
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from torch import Tensor
+
+from funcopt import _trees
+from funcopt._core import ANY_EXTRA, GradientTransformation, check_stage
+from funcopt._trees import Tree
+from funcopt.interop import _x64
+from funcopt.interop._arrays import is_key, to_numpy
+from funcopt.interop._containers import Path, dressed, map_mirrors, plain
+from funcopt.interop._translate import Untranslatable, translating, value_of, wrap
+
+
+def to_optax(tx: GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`tx` as an optax transformation that runs as JAX operations.
+
+    The stages' own torch code runs when JAX traces, and each torch operation is answered with JAX
+    ones, so nothing calls torch from a jitted step. It works under `jit`, `grad`, `vmap` and
+    `lax.scan`, on any JAX tree, and on sharded arrays. Extras that no stage takes are ignored.
+
+    Args:
+        tx: Any chain, your own stages included. An operation that cannot be translated raises
+            `NotImplementedError`, which names it and its stage.
+
+    >>> import jax, jax.numpy as jnp
+    >>> tx = fo.interop.to_optax(fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(1.0)))
+    >>> grads = {"w": jnp.array([0.0, 4.0])}
+    >>> jax.jit(tx.update)(grads, tx.init(grads))[0]
+    {'w': Array([-0., -1.], dtype=float32)}
+    """
+    if isinstance(tx, (optax.GradientTransformation, optax.MultiSteps)):
+        raise TypeError("`tx` is already an optax transformation. Use it as it is.")
+    tx = check_stage("tx", tx)
+
+    def init(params: Tree) -> Tree:
+        given = _arrays(params, "params")
+        state = _run(tx, tx.init, given)
+        if _trees.children(given) is None:
+            return state
+        return map_mirrors(lambda slot: dressed(slot, params), given, state)
+
+    def update(updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        taken = tx._extras()
+        extra = {k: v for k, v in extra.items() if k in taken or ANY_EXTRA in taken}
+        new_updates, new_state = _run(
+            tx,
+            lambda updates, state, params, extra: tx.update(updates, state, params, **extra),
+            _arrays(updates, "grads"),
+            _arrays(state, "state"),
+            _arrays(params, "params"),
+            _arrays(extra, "extra"),
+        )
+        return dressed(new_updates, updates), dressed(new_state, state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _arrays(tree: Tree, name: str) -> Tree:
+    """The tree in plain containers, with its numbers as JAX arrays."""
+
+    def convert(path: Path, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            raise TypeError(
+                f"{_trees.describe(name, path)} is a torch tensor, but to_optax runs on JAX "
+                "arrays. Convert the tree with funcopt.interop.to_jax."
+            )
+        if getattr(x, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer
+            return None
+        if is_key(x):
+            return jax.random.key_data(x)
+        if name == "extra" and isinstance(x, bool):
+            return x
+        if isinstance(x, (numbers.Number, np.ndarray, np.generic, jax.Array)):
+            return jax.lax.convert_element_type(x, jnp.result_type(x))  # drops a weak type
+        return _uncallable(_trees.describe(name, path)) if name == "extra" and callable(x) else x
+
+    return plain(tree, convert)
+
+
+def _uncallable(name: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise Untranslatable(
+            f"calling {name}",
+            "would hand torch tensors to a JAX function. Put optax's own stage in an optax.chain",
+        )
+
+    return refuse
+
+
+def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> Tree:
+    """`fn(*trees)`, where `fn` is torch code and the trees hold JAX arrays."""
+    leaves, spec = _trees.flatten(trees)
+    inputs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+    wide = jax.config.jax_enable_x64
+    traced: list[Any] = []
+
+    def on_arrays(*arrays: Any) -> list[Any]:
+        tensors = dict(zip(inputs, map(wrap, arrays)))
+        with translating():
+            result = fn(*_trees.unflatten(spec, [tensors.get(i, x) for i, x in enumerate(leaves)]))
+        result = plain(result, lambda path, x: _stored(x, path, wide))
+        traced.extend(_trees.flatten(result))
+        return [x for x in traced[0] if isinstance(x, jax.Array)]
+
+    try:
+        outputs = iter(_x64.call(on_arrays, *inputs.values()))
+    except Untranslatable as error:
+        operation, reason = error.args
+        raise NotImplementedError(
+            f"to_optax cannot translate {_stage_at(error, tx)!r}: {operation} {reason}."
+        ) from error
+    results = [next(outputs) if isinstance(x, jax.Array) else x for x in traced[0]]
+    return _trees.unflatten(traced[1], results)
+
+
+def _stored(x: Any, path: Path, wide: bool) -> Any:
+    """A result as JAX can hold it: in 32 bits, unless 64-bit types are on."""
+    if not isinstance(x, Tensor):
+        return x
+    value = value_of(x)
+    value = to_numpy(value) if isinstance(value, Tensor) else value
+    with jax.enable_x64(wide):
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if (
+        isinstance(value, np.ndarray)
+        and dtype.kind in "iu"
+        and (value != value.astype(dtype)).any()
+    ):
+        raise ValueError(
+            f"{_trees.describe('state', path)} holds an integer too large for {dtype}. Call "
+            "jax.config.update('jax_enable_x64', True) first."
+        )
+    return jnp.asarray(value, dtype)
+
+
+def _stage_at(error: Exception, outermost: GradientTransformation) -> GradientTransformation:
+    """The innermost stage that was running when `error` was raised."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((x for x in reversed(owners) if isinstance(x, GradientTransformation)), outermost)
