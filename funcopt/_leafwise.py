@@ -124,36 +124,6 @@ def map_elements(fn: Callable[..., Tensor], *columns: Column) -> list[Any]:
     return map_rows(lambda *row: (fn(*row),), 1, *columns)[0]
 
 
-def map_whole(
-    fn: Callable[..., Sequence[Tensor]],
-    like: Sequence[int | None],
-    *columns: Column,
-    shared: Any = None,
-) -> list[list[Any]]:
-    """Apply `fn(shared, *row)`, which needs whole logical tensors, to each row.
-
-    Result k is sharded like the row's entry `like[k]`, or is plain if that is None. Scalars that
-    change between steps must come through `shared`, a tree, and not through the closure.
-    """
-
-    def run(shared: Any, rows: Sequence[Any]) -> list[Any]:
-        return [None if row is None else _apply_wholly(fn, like, shared, row) for row in rows]
-
-    rows = [None if row[0] is None else row for row in zip(*columns)]
-    reason = "a rule that needs each leaf's shape runs leaf by leaf"
-    return _columns(as_written(reason, run, shared, rows), len(like))
-
-
-def _apply_wholly(
-    fn: Callable[..., Sequence[Tensor]], like: Sequence[int | None], shared: Any, row: Sequence[Any]
-) -> list[Tensor]:
-    results = fn(shared, *[_layout.gather(x) for x in row])
-    return [
-        x if k is None else _layout.scatter(x, _layout.layout_of(row[k]))
-        for x, k in zip(results, like)
-    ]
-
-
 def local_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor:
     """Reduce the per-element terms `fn(*row)` over this rank's part of each leaf.
 

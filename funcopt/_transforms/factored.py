@@ -1,0 +1,277 @@
+"""Second moments in less memory than the leaf: Adafactor's factors and SM3's covers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _numerics, _shaped, _trees, _validate
+from funcopt._checks import Scalar
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._numerics import abs2, moving_average, real_dtype, safe_sqrt
+from funcopt._transforms.blocks import zero_slots
+from funcopt._trees import Spec, Tree
+
+
+def _statistic(param: Tensor, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=real_dtype(param.dtype), device=param.device)
+
+
+def _moment(param: Tensor) -> Tensor:
+    return torch.zeros_like(param, dtype=real_dtype(param.dtype))
+
+
+def _check_shapes(field: str, spec: Spec, index: int, found: Any, wanted: list[Any]) -> None:
+    shapes = [tuple(x.shape) for x in _trees.leaves(found) if isinstance(x, Tensor)]
+    if shapes != wanted:
+        raise _validate.slot_error(field, spec, index, (f"has shapes {shapes}", f"needs {wanted}"))
+
+
+def _without(x: Tensor, axis: int) -> tuple[int, ...]:
+    return (*x.shape[:axis], *x.shape[axis + 1 :])
+
+
+class FactoredState(NamedTuple):
+    """The steps taken, and each leaf's second moment: as two factors, or else whole in `v`.
+
+    The fields that a leaf does not use hold one zero. The factors are whole on every rank.
+    """
+
+    count: Tensor  # type: ignore[assignment]
+    v_row: Any
+    v_col: Any
+    v: Any
+
+
+def _new_factors(shared: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
+    """From sums of |g|² along two axes, the new factors and the scale that each gives."""
+    (decay, eps), (axis, *sizes) = shared, setting
+    row, column = [
+        moving_average(old.reshape(total.shape), total / size + _numerics.beside(eps, total), decay)
+        for total, old, size in zip(stacks[:2], stacks[2:], sizes)
+    ]
+    relative = row / row.mean(axis + 1, keepdim=True).clamp_min(torch.finfo(row.dtype).tiny)
+    return [row, column, 1 / safe_sqrt(relative), 1 / safe_sqrt(column)]
+
+
+@frozen
+class FactoredRms(Stage):
+    factored: bool
+    decay_rate: Scalar
+    step_offset: int
+    min_size: int
+    eps: Scalar
+    decay_fn: Callable[..., Any] | None
+    State = FactoredState
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return self.decay_fn is not None
+
+    def _axes(self, x: Any) -> tuple[int, int] | None:
+        """The longest axis, which `v_row` lacks, and the next, which `v_col` lacks."""
+        if x is None or not self.factored or x.ndim < 2:
+            return None
+        *_, (size, second), (_, longest) = sorted([(n, axis) for axis, n in enumerate(x.shape)])
+        return (longest, second) if size >= max(self.min_size, 1) else None
+
+    def _init(self, params: Tree) -> Tree:
+        def factor(which: int, param: Tensor) -> Tensor:
+            axes = self._axes(param)
+            return _statistic(param, *((1,) if axes is None else _without(param, axes[which])))
+
+        return self.State(
+            _numerics.zero_count(_numerics.device_of(_trees.leaves(params))),
+            slot_tree(lambda p: factor(0, p), params),
+            slot_tree(lambda p: factor(1, p), params),
+            slot_tree(lambda p: _moment(p) if self._axes(p) is None else _statistic(p, 1), params),
+        )
+
+    def _decay(self, count: Tensor) -> Tensor:
+        step = (count - self.step_offset).clamp_min(0) if self.step_offset else count
+        if self.decay_fn is None:
+            return 1 - (_numerics.widen(step) + 1) ** -self.decay_rate
+        decay_fn, dtype, device = self.decay_fn, _numerics.widest_dtype(count.device), count.device
+        return _leafwise.as_written(
+            "decay_rate_fn is a user's function",
+            lambda step: _numerics.as_scalar(decay_fn(step, self.decay_rate), dtype, device),
+            step,
+        )
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        axes = [self._axes(g) for g in grads]
+        large = [None if pair is None else g for g, pair in zip(grads, axes)]
+        small = [g if pair is None else None for g, pair in zip(grads, axes)]
+        v = _validate.slots(state, "v", small, spec)
+        rows, columns = [_trees.line_up(spec, x, "state") for x in (state.v_row, state.v_col)]
+        for index, (grad, pair) in enumerate(zip(grads, axes)):
+            for field, olds, axis in zip(("v_row", "v_col"), (rows, columns), pair or ()):
+                _check_shapes(field, spec, index, olds[index], [_without(grad, axis)])
+        decay = self._decay(state.count)
+
+        ways = [pair and ((pair[0],), (pair[1],)) for pair in axes]
+        sums = _shaped.totals_along(lambda _, g: abs2(g), "sum", 2, ways, large)
+        settings = [p and (p[1], g.shape[p[0]], g.shape[p[1]]) for g, p in zip(grads, axes)]
+        new_rows, new_columns, *scales = _shaped.map_alike(
+            _new_factors, 4, settings, *sums, rows, columns, shared=(decay, self.eps)
+        )
+        scales = [_shaped.for_shards(scale, large) for scale in scales]
+        scaled = _leafwise.map_elements(lambda g, row, column: g * row * column, large, *scales)
+
+        def unfactored(grad: Tensor, old: Tensor) -> list[Tensor]:
+            new = moving_average(old, abs2(grad) + _numerics.beside(self.eps, old), decay)
+            return [grad / safe_sqrt(new), new]
+
+        others, new_v = _leafwise.map_rows(unfactored, 2, small, v)
+        return _trees.unflatten(spec, _leafwise.overlay(scaled, others)), self.State(
+            _numerics.safe_increment(state.count),
+            _trees.unflatten(spec, _shaped.kept(new_rows, rows)),
+            _trees.unflatten(spec, _shaped.kept(new_columns, columns)),
+            _trees.unflatten(spec, _leafwise.overlay(new_v, v)),
+        )
+
+
+@factory
+def scale_by_factored_rms(
+    factored: bool = True,
+    decay_rate: Scalar = 0.8,
+    step_offset: int = 0,
+    min_dim_size_to_factor: int = 128,
+    epsilon: Scalar = 1e-30,
+    decay_rate_fn: Callable[..., Any] | None = None,
+) -> GradientTransformation:
+    """Adafactor's direction: g / √v, where v = R·C / mean(R) is kept as its two factors.
+
+    R and C are moving averages of the mean of |g|² + epsilon along each of a leaf's two longest
+    axes. Their decay at step t is 1 - t^(-decay_rate). Shazeer and Stern, "Adafactor: Adaptive
+    Learning Rates with Sublinear Memory Cost", 2018.
+
+    Args:
+        factored: False keeps v whole for every leaf.
+        decay_rate: The exponent in the decay.
+        step_offset: Steps to take off t, which stays at least 1.
+        min_dim_size_to_factor: A leaf is factored if two of its axes are at least this long.
+        epsilon: Added to each squared gradient.
+        decay_rate_fn: `(t - 1, decay_rate) -> decay`, in place of the formula above.
+
+    >>> tx, grads = fo.scale_by_factored_rms(), [torch.full((128, 256), 3.0)]
+    >>> updates, state = tx.update(grads, tx.init(grads))
+    >>> updates[0].mean(), state.v_row[0].shape, state.v_col[0].shape
+    (tensor(1.), torch.Size([128]), torch.Size([256]))
+    """
+    return FactoredRms(
+        _checks.flag("factored", factored),
+        _checks.non_negative("decay_rate", decay_rate),
+        _checks.integer("step_offset", step_offset),
+        _checks.integer("min_dim_size_to_factor", min_dim_size_to_factor, at_least=0),
+        _checks.non_negative("epsilon", epsilon),
+        None if decay_rate_fn is None else _checks.function("decay_rate_fn", decay_rate_fn),
+    )
+
+
+class ScaleBySM3State(NamedTuple):
+    """For each leaf, a list of accumulators with one for each axis, and its momentum.
+
+    The accumulators of a leaf of two axes or more are whole on every rank.
+    """
+
+    mu: Any
+    nu: Any
+
+
+def _accumulated(weights: Any, grad: Tensor, *covers: Any) -> Tensor:
+    """Each element's new sum of squares, from the least of the accumulators that cover it."""
+    least = functools.reduce(torch.minimum, [x for x in covers if x is not None])
+    of_new, of_old = [_numerics.beside(weight, grad) for weight in weights]
+    return of_new * abs2(grad) + of_old * least
+
+
+@frozen
+class SM3(Stage):
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    State = ScaleBySM3State
+
+    def _init(self, params: Tree) -> Tree:
+        def covers(param: Tensor) -> list[Tensor]:
+            return (
+                [_statistic(param, n) for n in param.shape] if param.ndim > 1 else [_moment(param)]
+            )
+
+        return self.State(slot_tree(covers, params), zero_slots(params))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        nu = _validate.slots(state, "nu", grads, spec)
+        mu = _trees.line_up(spec, state.mu, "state")
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                _check_shapes("mu", spec, index, mu[index], [(n,) for n in grad.shape] or [()])
+        flat = [g if g is not None and g.ndim < 2 else None for g in grads]
+        wide = [g if f is None else None for g, f in zip(grads, flat)]
+        width = max([g.ndim for g in wide if g is not None], default=1)
+        olds = [
+            [m[axis] if g is not None and axis < g.ndim else None for g, m in zip(wide, mu)]
+            for axis in range(width)
+        ]
+        covers = [
+            _shaped.for_shards(_along(axis, old, wide), wide) for axis, old in enumerate(olds)
+        ]
+        weights = (1 - self.b2 + (self.b2 == 1), self.b2)  # b2 = 1 means a plain sum
+
+        def on_leaf(grad: Tensor, old: Tensor, *covers: Any) -> list[Tensor]:
+            total = _accumulated(weights, grad, *covers)
+            step = grad / safe_sqrt(total + _numerics.beside(self.eps, total))
+            new = moving_average(old, step.masked_fill(total == 0, 0), self.b1)
+            return [new, new.clone(), total]
+
+        ways = [
+            g is not None and tuple([_shaped.other_axes(g, a) for a in range(g.ndim)]) for g in wide
+        ]
+        maxima = _shaped.totals_along(
+            _accumulated, "max", width, ways, wide, *covers, shared=weights
+        )
+        news = [_shaped.kept(new, old) for new, old in zip(maxima, olds)]
+        of_wide = _leafwise.map_rows(lambda *row: on_leaf(*row)[:2], 2, wide, nu, *covers)
+        sums = [None if g is None else m[0] for g, m in zip(flat, mu)]
+        *of_flat, totals = _leafwise.map_rows(on_leaf, 3, flat, nu, sums)
+        steps, new_nu = [_leafwise.overlay(*pair) for pair in zip(of_wide, of_flat)]
+        new_mu = [
+            [x for x in found if x is not None] or old for old, *found in zip(mu, totals, *news)
+        ]
+        return _trees.unflatten(spec, steps), self.State(
+            _trees.unflatten(spec, new_mu), _trees.unflatten(spec, _leafwise.overlay(new_nu, nu))
+        )
+
+
+def _along(axis: int, vectors: list[Any], leaves: list[Any]) -> list[Any]:
+    """Vectors shaped to lie along one axis of their leaves."""
+    shapes = [
+        None if v is None else tuple([n if a == axis else 1 for a, n in enumerate(x.shape)])
+        for v, x in zip(vectors, leaves)
+    ]
+    return _shaped.map_alike(lambda _, shape, v: [v.reshape(len(v), *shape)], 1, shapes, vectors)[0]
+
+
+@factory
+def scale_by_sm3(b1: Scalar = 0.9, b2: Scalar = 1.0, eps: Scalar = 1e-8) -> GradientTransformation:
+    """SM3's direction: a moving average, with decay b1, of g / √(s + eps).
+
+    A leaf keeps one accumulator for each index of each axis. s is |g|² plus the least of those that
+    cover the element, and each accumulator becomes the greatest s that it covers. With b2 below 1,
+    the two terms of s are weighted 1 - b2 and b2. Anil, Gupta, Koren and Singer, "Memory-Efficient
+    Adaptive Optimization", 2019.
+
+    >>> tx, grads = fo.scale_by_sm3(), [torch.tensor([[1.0, 2.0], [3.0, 0.0]])]
+    >>> tx.update(grads, tx.init(grads))[1].mu
+    [[tensor([4., 9.]), tensor([9., 4.])]]
+    """
+    return SM3(
+        _checks.number("b1", b1, at_least=0, at_most=1),
+        _checks.number("b2", b2, at_least=0, at_most=1),
+        _checks.non_negative("eps", eps),
+    )

@@ -1,0 +1,59 @@
+"""Bringing the singular values of matrices towards 1, by Newton-Schulz iteration."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from funcopt import _norms
+
+PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
+
+# Each step on the Gram matrix alone multiplies its rounding errors by about 12, so it is formed
+# afresh after this many.
+STEPS_ON_GRAM = 3
+
+
+def _first_scale(gram: Tensor, method: str, eps: float | Tensor) -> Tensor:
+    """Factors, a column for each matrix, that bring its singular values to at most 1."""
+    if method == "aol":
+        return gram.abs().sum(-1, keepdim=True).clamp_min(1e-8).rsqrt()
+    if method == "schatten":
+        size = _norms.root(_norms.squares(gram).sum((-2, -1), keepdim=True))
+        return size.clamp_min(1e-8).rsqrt().to(gram.real.dtype)
+    if method == "spectral":  # the solver raises on NaN, which a guard must be left to handle
+        squared = torch.linalg.eigvalsh(torch.where(gram.isfinite(), gram, 0))[:, -1].clamp_min(0)
+    else:
+        squared = gram.diagonal(dim1=-2, dim2=-1).real.sum(-1)
+    size = _norms.root(squared) + eps
+    return 1 / size.masked_fill(size == 0, 1).reshape(-1, 1, 1)
+
+
+def orthogonalized(
+    x: Tensor, steps: Sequence[Tensor], method: str, eps: float | Tensor, on_rows: bool
+) -> Tensor:
+    """A batch of matrices after X ← (a + b·A + c·A²)·X, with A = X·Xᴴ, for each step's (a, b, c).
+
+    Unless `on_rows`, this is done to their transposes. A step's factor P turns A into P·A·P, so
+    several steps can be taken on A and applied to X in one product. That is less work when X is
+    more than 1.5 times as long as A.
+    """
+    side, length = x.shape[1:] if on_rows else x.shape[:0:-1]
+    stride = STEPS_ON_GRAM if 2 * length > 3 * side else 1
+    identity = torch.eye(side, dtype=x.dtype, device=x.device)
+    for start in range(0, len(steps), stride):
+        gram = x @ x.mH if on_rows else x.mH @ x
+        if start == 0:
+            scale = _first_scale(gram, method, eps)
+            gram = gram * (scale * scale.mT)
+        product = factor = None
+        for a, b, c in steps[start : start + stride]:
+            if factor is not None:
+                gram = factor @ gram @ factor
+            factor = torch.baddbmm(a * identity, torch.addcmul(b * identity, gram, c), gram)
+            product = factor if product is None else factor @ product
+        assert product is not None
+        if start == 0:
+            product = product * (scale.mT if on_rows else scale)
+        x = product @ x if on_rows else x @ product
+    return x

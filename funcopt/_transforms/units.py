@@ -1,0 +1,110 @@
+"""Stages that work on each unit of a layer: a row of a weight, or a filter."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _trees
+from funcopt._checks import Scalar
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._transforms.blocks import at_least, weights_for
+from funcopt._trees import Tree
+
+
+def check_axes(name: str, value: Any) -> tuple[int, ...]:
+    """One axis or several, as a tuple."""
+    axes = value if isinstance(value, (tuple, list)) else (value,)
+    return tuple([_checks.integer(name, axis) for axis in axes])
+
+
+@frozen
+class Centralize(Stage):
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        wide = [g if g is not None and g.ndim > 1 and g.numel() else None for g in grads]
+        axes = [None if g is None else (_shaped.other_axes(g, 0),) for g in wide]
+        (sums,) = _shaped.totals_along(lambda _, g: g, "sum", 1, axes, wide)
+        sizes = [None if g is None else g.numel() // g.shape[0] for g in wide]
+        (means,) = _shaped.map_alike(lambda _, size, total: [total / size], 1, sizes, sums)
+        centred = _leafwise.map_elements(torch.sub, wide, _shaped.for_shards(means, wide))
+        return _trees.unflatten(spec, _leafwise.overlay(centred, grads)), state
+
+
+@factory
+def centralize() -> GradientTransformation:
+    """Subtract from each unit its mean, which is over all axes but the first. Vectors pass.
+
+    Yong, Huang, Hua and Zhang, "Gradient Centralization: A New Optimization Technique for Deep
+    Neural Networks", 2020.
+
+    >>> fo.centralize().update([torch.tensor([[1.0, 3.0], [5.0, 5.0]])], fo.EmptyState())[0]
+    [tensor([[-1.,  1.],
+            [ 0.,  0.]])]
+    """
+    return Centralize()
+
+
+def _unit_factors(shared: Any, dtype: Any, of_grad: Tensor, of_param: Tensor) -> list[Tensor]:
+    clipping, eps = shared
+    norm, bound = _norms.root(of_grad), clipping * at_least(_norms.root(of_param), eps)
+    return [(bound / norm.clamp_min(1e-6)).masked_fill(norm < bound, 1).to(dtype)]
+
+
+@frozen
+class AdaptiveClip(Stage):
+    clipping: Scalar
+    eps: Scalar
+    axes: tuple[int, ...] | None
+    needs_params = True
+
+    def _unit(self, grad: Tensor, spec: Any, index: int) -> _shaped.Axes:
+        """The axes that one unit spans."""
+        if self.axes is not None:
+            leaf = functools.partial(_trees.leaf_name, "params", spec, index)
+            return _shaped.resolved_axes(self.axes, grad, "axis", leaf)
+        is_vector = sum([size != 1 for size in grad.shape]) <= 1
+        return _shaped.other_axes(grad) if is_vector else _shaped.other_axes(grad, 0)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        axes = [None if g is None else (self._unit(g, spec, i),) for i, g in enumerate(grads)]
+        both = [*grads, *weights_for(grads, params)]
+        (totals,) = _shaped.totals_along(
+            lambda _, x: _norms.squares(x), "sum", 1, [*axes, *axes], both
+        )
+        dtypes = [None if g is None else _numerics.real_dtype(g.dtype) for g in grads]
+        columns, shared = (totals[: len(grads)], totals[len(grads) :]), (self.clipping, self.eps)
+        (factors,) = _shaped.map_alike(_unit_factors, 1, dtypes, *columns, shared=shared)
+        clipped = _leafwise.map_elements(torch.mul, grads, _shaped.for_shards(factors, grads))
+        return _trees.unflatten(spec, clipped), state
+
+
+@factory
+def adaptive_grad_clip(
+    clipping: Scalar, eps: Scalar = 1e-3, axis: int | Sequence[int] | None = None
+) -> GradientTransformation:
+    """Clip each unit's gradient to the norm clipping·max(‖p‖, eps), where p is that unit's weights.
+
+    Brock, De, Smith and Simonyan, "High-Performance Large-Scale Image Recognition Without
+    Normalization", 2021.
+
+    Args:
+        clipping: The greatest ratio of the two norms.
+        eps: The least norm that weights are taken to have, so that zeros can move.
+        axis: The axes that one unit spans. By default all but the first, which is the output axis
+            of `nn.Linear` and `nn.Conv2d`, and a vector is one unit. (optax expects Flax's layout,
+            with the output axis last.)
+
+    >>> grads, params = [torch.tensor([[3.0, 4.0], [0.1, 0.0]])], [torch.eye(2)]
+    >>> fo.adaptive_grad_clip(0.5).update(grads, fo.EmptyState(), params)[0]
+    [tensor([[0.3000, 0.4000],
+            [0.1000, 0.0000]])]
+    """
+    return AdaptiveClip(
+        _checks.non_negative("clipping", clipping),
+        _checks.non_negative("eps", eps),
+        None if axis is None else check_axes("axis", axis),
+    )

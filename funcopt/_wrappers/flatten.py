@@ -1,0 +1,94 @@
+"""Running a stage on all the leaves as one vector."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _leafwise, _numerics, _trees
+from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._leafwise import Column
+from funcopt._sharding import layout as _layout
+from funcopt._trees import Tree
+
+_REASON = "flatten copies the leaves into one vector and back"
+
+
+def _joined(column: Column, like: Column) -> Tensor:
+    """One vector of the leaves that can be trained, with zeros for those that are None."""
+    parts = [
+        torch.zeros(p.numel(), dtype=_numerics.working_dtype(p.dtype), device=p.device)
+        if x is None
+        else _numerics.promote(_layout.gather(x)).reshape(-1)
+        for x, p in zip(column, like)
+        if _numerics.is_inexact(p)
+    ]
+    return torch.cat(parts) if parts else torch.zeros(0)
+
+
+def _split(vector: Tensor, sizes: list[int], grads: Column) -> list[Any]:
+    def leaf(part: Tensor, grad: Tensor) -> Tensor:
+        part = _numerics.cast(part if grad.is_complex() else part.real, grad.dtype)
+        return _layout.scatter(part.reshape(grad.shape), _layout.layout_of(grad))
+
+    return [None if g is None else leaf(x, g) for x, g in zip(vector.split(sizes), grads)]
+
+
+def _restored(new: Tree, old: Tree, sizes: list[int], stepped: list[bool]) -> Tree:
+    """A state with the old values in the parts of its vectors whose leaves had no gradient."""
+    leaves, spec = _trees.flatten(new)
+
+    def restore(n: Any, o: Any) -> Any:
+        if not isinstance(n, Tensor) or n.shape[-1:] != (sum(sizes),):
+            return n
+        parts = zip(stepped, n.split(sizes, -1), o.split(sizes, -1))
+        return torch.cat([a if step else b for step, a, b in parts], -1)
+
+    olds = _trees.line_up(spec, old, "state")
+    return _trees.unflatten(spec, [restore(n, o) for n, o in zip(leaves, olds)])
+
+
+@frozen
+class Flatten(Stage):
+    inner: GradientTransformation
+    State = object
+
+    def _init(self, params: Tree) -> Tree:
+        leaves = _trees.leaves(params)
+        return self.inner._init(_joined(leaves, leaves))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = _trees.flatten(updates)
+        if params is None and any(grad is None for grad in grads):
+            raise ValueError(
+                f"{self!r} needs `params` to place a gradient that is None. "
+                "Call update(grads, state, params)."
+            )
+        like = grads if params is None else _trees.leaves(params)
+        sizes = [p.numel() if _numerics.is_inexact(p) else 0 for p in like]
+        grad = _leafwise.as_written(_REASON, _joined, grads, like)
+        param = None if params is None else _leafwise.as_written(_REASON, _joined, like, like)
+        update, new = ctx.run(self.inner, grad, state, param)
+        stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
+        if self.inner._has("_fills_none"):
+            grads = [
+                g if step else p for g, p, step in zip(grads, _leafwise.promoted(like), stepped)
+            ]
+        elif not all(stepped):
+            new = _leafwise.as_written("", lambda *s: _restored(*s, sizes, stepped), new, state)
+        leaves = _leafwise.as_written(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
+        return _trees.unflatten(spec, leaves), new
+
+
+@factory
+def flatten(inner: GradientTransformation) -> GradientTransformation:
+    """Run `inner` on one vector of all the leaves, so that a per-leaf rule sees them as one.
+
+    It is no way to go faster; `fuse` is. DTensors are gathered, so each rank keeps the whole state.
+    `inner` sees zeros for a None gradient, and that leaf's part of each state vector is put back.
+
+    >>> tx, grads = fo.flatten(fo.clip_by_block_rms(1.0)), [torch.ones(1), torch.tensor([7.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([0.2000]), tensor([1.4000])]
+    """
+    return Flatten(check_stage("inner", inner))

@@ -1,0 +1,126 @@
+"""Lookahead: fast weights that explore, and slow weights that follow them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _leafwise, _numerics, _select, _trees
+from funcopt._checks import Scalar
+from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._trees import Tree
+
+
+class LookaheadParams(NamedTuple):
+    """The parameters of `lookahead`. Take gradients at `fast`, and evaluate with `slow`."""
+
+    fast: Any
+    slow: Any
+
+    @classmethod
+    def init_synced(cls, params: Tree) -> "LookaheadParams":
+        """`params` as the fast weights, and a copy of them as the slow."""
+        leaves, spec = _trees.flatten(params)
+        copies = [p.detach().clone() if isinstance(p, Tensor) else p for p in leaves]
+        return cls(params, _trees.unflatten(spec, copies))
+
+    def _as_gradients(self, grads: Tree) -> "LookaheadParams":
+        """Gradients of the fast weights, in the structure of both."""
+        if isinstance(grads, LookaheadParams):
+            return grads
+        spec = _trees.flatten(self.slow)[1]
+        return LookaheadParams(grads, _trees.unflatten(spec, [None] * spec.num_leaves))
+
+
+class LookaheadState(NamedTuple):
+    """The fast optimizer's state, and its steps since the weights last met, on the CPU."""
+
+    fast_state: Any
+    steps_since_sync: Tensor
+
+
+@frozen
+class Lookahead(Stage):
+    inner: GradientTransformation
+    period: int
+    slow_step: Scalar
+    resets: bool
+    State = LookaheadState
+    needs_params = True
+    _fills_none = True  # the slow weights
+
+    def _init(self, params: Tree) -> Tree:
+        fast = params.fast if isinstance(params, LookaheadParams) else params
+        return self.State(self.inner._init(fast), _numerics.zero_count("cpu"))
+
+    def update(
+        self, updates: Tree, state: Tree, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, Tree]:
+        if isinstance(params, LookaheadParams):
+            updates = params._as_gradients(updates)
+        return super().update(updates, state, params, **extra)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        if not isinstance(params, LookaheadParams):
+            raise TypeError(
+                f"{self!r} needs both sets of weights, but `params` is a {type(params).__name__}. "
+                "Pass LookaheadParams.init_synced(params)."
+            )
+        updates, inner = ctx.run(self.inner, updates.fast, state.fast_state, params.fast)
+        steps, spec = _trees.flatten(updates)
+        slow = _trees.line_up(spec, params.slow, "params.slow", "params.fast")
+        since = state.steps_since_sync
+
+        def meet(step: Tensor, fast: Tensor, slow: Tensor) -> list[Tensor]:
+            lead = _numerics.promote(fast) - _numerics.promote(slow)
+            follow = (lead + step) * _numerics.beside(self.slow_step, step)
+            return [follow - lead, follow]
+
+        def both(*columns: Any) -> LookaheadParams:
+            return LookaheadParams(*[_trees.unflatten(spec, column) for column in columns])
+
+        def sync() -> tuple[Tree, Tree]:
+            moves = both(*_leafwise.map_rows(meet, 2, steps, _trees.leaves(params.fast), slow))
+            new = self._reset(inner, params.fast) if self.resets else inner
+            return moves, self.State(new, torch.zeros_like(since))
+
+        return _select.branch(
+            since >= self.period - 1,
+            sync,
+            lambda: (both(steps, _leafwise.no_updates(steps)), self.State(inner, since + 1)),
+        )
+
+    def _reset(self, state: Tree, fast: Tree) -> Tree:
+        """A fresh state, but for what never rewinds, such as a count of random draws."""
+        fresh = _leafwise.as_written("", self.inner._init, fast)
+        return _select.rewind(torch.zeros((), dtype=torch.bool, device="cpu"), state, fresh)
+
+
+@factory
+def lookahead(
+    fast_optimizer: GradientTransformation,
+    sync_period: int,
+    slow_step_size: Scalar,
+    reset_state: bool = False,
+) -> GradientTransformation:
+    """Step the fast weights, and after every `sync_period` steps move both sets to one point.
+
+    That point is slow + slow_step_size·(fast - slow). The parameters and the updates are
+    `LookaheadParams`, and the gradients are those of the fast weights. With `reset_state`, the fast
+    optimizer starts afresh at each meeting. Zhang, Lucas, Hinton and Ba, "Lookahead Optimizer: k
+    steps forward, 1 step back", 2019.
+
+    >>> tx = fo.lookahead(fo.sgd(1.0), sync_period=2, slow_step_size=0.25)
+    >>> params = fo.LookaheadParams.init_synced(torch.zeros(1))
+    >>> state = tx.init(params)
+    >>> for _ in range(3):
+    ...     params, state = fo.step(tx, params, torch.ones(1), state)
+    >>> params
+    LookaheadParams(fast=tensor([-1.5000]), slow=tensor([-0.5000]))
+    """
+    return Lookahead(
+        check_stage("fast_optimizer", fast_optimizer),
+        _checks.integer("sync_period", sync_period, at_least=1),
+        _checks.number("slow_step_size", slow_step_size, at_least=0),
+        _checks.flag("reset_state", reset_state),
+    )
