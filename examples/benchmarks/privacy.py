@@ -4,6 +4,10 @@ A step runs from a batch to the summed gradient: forward, backward and clipping.
 optimizer are left out, for every method. Methods take turns, and the median is shown. Peak memory
 is the most that tensors held during a step, as torch's profiler saw it, plus the parameters.
 
+- mlp: 784, 1024, 512, 10 units; batch 128.
+- cnn: four 3 x 3 convolutions of 32 to 256 channels, with GroupNorm; 64 images of 32 x 32.
+- transformer: 4 blocks of width 384, 4,000 tokens; batch 32, length 64.
+
     python examples/benchmarks/privacy.py [--models mlp cnn transformer] [--rounds 7]
 """
 
@@ -11,10 +15,9 @@ import argparse
 import copy
 import itertools
 import os
-import statistics
-import time
 import warnings
 
+import common
 import torch
 import torch.nn.functional as F
 from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
@@ -178,27 +181,15 @@ def measure(name, methods, rounds):
     model, x, y = MODELS[name]()
     steps = {method: METHODS[method](copy.deepcopy(model), x, y) for method in methods}
     results = {method: torch.cat([g.flatten() for g in step()]) for method, step in steps.items()}
-    times = {method: [] for method in steps}
-    for _, (method, step) in itertools.product(range(rounds), steps.items()):
-        start = time.perf_counter()
-        step()
-        times[method].append(1000 * (time.perf_counter() - start))
+    ms = common.time_in_turn(steps, rounds, warm_up=0)
     own = sum(p.nbytes for p in model.parameters())
-    ms = {method: statistics.median(times[method]) for method in steps}
     mib = {method: (own + peak_bytes(step)) / 2**20 for method, step in steps.items()}
-
-    print(f"\n{name}: {own // 4:,} parameters, batch {len(x)}, {torch.get_num_threads()} threads")
-    print(
-        f"{'':14}{'ms':>9}{'/ plain':>9}{'/ funcopt':>11}{'MiB':>8}{'/ plain':>9}  sum differs by"
-    )
-    for method in steps:
-        gap = (results[method] - results["funcopt"]).norm() / results["funcopt"].norm()
-        print(
-            f"{method:14}{ms[method]:9.1f}{ms[method] / ms['plain']:9.2f}"
-            f"{ms[method] / ms['funcopt']:11.2f}{mib[method]:8.0f}{mib[method] / mib['plain']:9.2f}"
-            + ("" if method == "plain" else f"  {gap:.0e}"),
-            flush=True,
-        )
+    ours = results["funcopt"]
+    for method, theirs in results.items():
+        if method != "plain" and (theirs - ours).norm() > 1e-2 * ours.norm():
+            raise SystemExit(f"{method} and funcopt give different sums on the {name}.")
+        time = ms[method], ms[method] / ms["plain"], ms[method] / ms["funcopt"]
+        yield [name, method, *time, mib[method], mib[method] / mib["plain"]]
 
 
 def main():
@@ -211,8 +202,12 @@ def main():
         parser.error("--rounds must be 1 or more")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
     warnings.filterwarnings("ignore", "Full backward hook|There is a performance drop")
+    rows = []
     for name in args.models:
-        measure(name, ["plain", "funcopt", *args.peers], args.rounds)
+        print(f"Timing the {name}...", flush=True)
+        rows += measure(name, ["plain", "funcopt", *args.peers], args.rounds)
+    header = ["Model", "Method", "ms", "/ plain", "/ funcopt", "Peak MiB", "/ plain"]
+    common.write_table("privacy", header, rows)
 
 
 if __name__ == "__main__":

@@ -82,10 +82,12 @@ class ExampleGradients:
             return _squared_rows(self.dense), None
         pairs = self.products + self.lookups
         if self.tokens == 1:
-            return math.prod(_squared_rows(x[:, 0]) for x in pairs[0] if _is_real(x)), None
+            left, right = pairs[0]
+            squares = _squared_rows(right[:, 0])
+            return squares * _squared_rows(left[:, 0]) if _is_real(left) else squares, None
         terms = [_gram(left, left).mul(_gram(right, right)) for left, right in pairs]
-        squares = sum(term.sum((1, 2)) for term in terms)
-        spread = sum(term.diagonal(dim1=1, dim2=2).sqrt().sum(1) for term in terms)
+        squares = torch.stack([term.sum((1, 2)) for term in terms]).sum(0)
+        spread = torch.cat([term.diagonal(dim1=1, dim2=2) for term in terms], 1).sqrt().sum(1)
         if len(pairs) == 2:
             (left, right), (ids, looked_up) = pairs
             squares = squares + 2 * (_gram(left, ids) * _gram(right, looked_up)).sum((1, 2))

@@ -84,8 +84,10 @@ def _layers(cell: Cell, x: Tensor, hx: Any, weights: Any, *options: Any) -> Stat
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals))
 
 
+_CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
+_FORMS: dict[str, Callable] = {"": _layers, "_cell": _one_step}
 RECURRENT: dict[Callable, Callable] = {
     getattr(torch, name + suffix): partial(run, cell)
-    for name, cell in {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}.items()
-    for suffix, run in {"": _layers, "_cell": _one_step}.items()
+    for name, cell in _CELLS.items()
+    for suffix, run in _FORMS.items()
 }

@@ -1,6 +1,5 @@
 """Poisson sampling, which the privacy accounting assumes."""
 
-import secrets
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
@@ -11,7 +10,7 @@ import optree
 import torch
 from torch.utils.data import Sampler, default_collate
 
-from funcopt import _checks
+from funcopt import _checks, _random
 from funcopt._sharding import groups
 from funcopt.privacy import _inputs
 
@@ -59,10 +58,11 @@ class PoissonSampler(Sampler[list[int]]):
         self.steps = _checks.integer("steps", steps, at_least=0)
         if key is not None and not (isinstance(key, int | np.integer) and key >= 0):
             raise ValueError("`key` must be an int of 0 or more, or None for a secret one.")
-        self._key = secrets.randbits(128) if key is None else int(key)
+        self._key = _random.secret_seed() if key is None else int(key)
         self._drawn = _checks.integer("start", start, at_least=0)
         group = groups.check_group("group", group)
-        self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self._rank: int = 0 if group is None else group.rank()
+        self._ranks: int = 1 if group is None else group.size()
 
     def __len__(self) -> int:
         return self.steps
@@ -86,7 +86,7 @@ class PoissonSampler(Sampler[list[int]]):
 def _collate(dataset: Any, collate: Callable, examples: list) -> Any:
     if len(examples):
         return collate(examples)
-    batch = collate([dataset[0]])
+    batch: Any = collate([dataset[0]])
     batch = dict(batch) if isinstance(batch, UserDict) else batch
     return optree.tree_map(_emptied, batch, is_leaf=_is_column_of_text)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from funcopt._compat.privacy import is_batched, outside_vmap
 from funcopt.privacy._factors import ExampleGradients
@@ -226,7 +227,7 @@ def attention(
     with outside_vmap():
         inner = max(t.shape[1] for t in stacked)
         merged = [t.expand(-1, inner, *t.shape[2:]).flatten(0, 1) for t in stacked]
-        q, k, v, mask = [*merged, None][:4]
+        (q, k, v), mask = merged[:3], None if attn_mask is None else merged[3]
         y = F.scaled_dot_product_attention(q, k, v, mask, *args, **kwargs)
         y = y.view(run.size, *(inner, *y.shape[1:])[-max(t.dim() for t in given) :])
     return run.split(y)
@@ -238,8 +239,8 @@ TAPS: dict[Callable, Callable] = {
     **dict.fromkeys([torch.addmm, Tensor.addmm], addmm),
     F.embedding: embedding,
     Tensor.__getitem__: index,
-    F.conv1d: partial(convolution, F.conv1d, torch.nn.grad.conv1d_weight),
-    F.conv2d: partial(convolution, F.conv2d, torch.nn.grad.conv2d_weight),
-    F.conv3d: partial(convolution, F.conv3d, torch.nn.grad.conv3d_weight),
+    F.conv1d: partial(convolution, F.conv1d, conv1d_weight),
+    F.conv2d: partial(convolution, F.conv2d, conv2d_weight),
+    F.conv3d: partial(convolution, F.conv3d, conv3d_weight),
     F.scaled_dot_product_attention: attention,
 }

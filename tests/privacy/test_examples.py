@@ -1,0 +1,38 @@
+import pytest
+
+
+def test_digits_are_learned_as_well_as_by_opacus(capsys):
+    import private_digits
+
+    accuracy = private_digits.main(["--steps", "60", "--runs", "1"])
+    assert min(accuracy.values()) > 0.75 and abs(accuracy["funcopt"] - accuracy["Opacus"]) < 0.1
+    assert "epsilon 3.00 at delta 1e-05" in capsys.readouterr().out
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {byte: i for i, byte in enumerate(sorted(ByteLevel.alphabet()))}
+    GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path / "model")
+    config = GPT2Config(vocab_size=257, n_positions=32, n_embd=16, n_layer=1, n_head=2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    return ["--model", str(tmp_path / "model")]
+
+
+def test_fine_tuning_learns_within_its_budget_and_saves(tiny_model, tmp_path):
+    import private_finetune
+
+    options = ["--steps", "10", "--learning-rate", "1e-2", "--epsilon", "1"]
+    before, after, spent = private_finetune.main([*tiny_model, *options, "--save", str(tmp_path)])
+    assert after < before - 0.1 and 0.99 < spent <= 1
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_fine_tuning_refuses_a_text_shorter_than_a_batch(tiny_model, tmp_path):
+    import private_finetune
+
+    (tmp_path / "short.txt").write_text("Too short.")
+    with pytest.raises(SystemExit, match="0 passages.*longer text"):
+        private_finetune.main([str(tmp_path / "short.txt"), *tiny_model])
