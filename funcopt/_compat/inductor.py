@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 HEADER = "torch/csrc/inductor/cpp_prefix.h"
+_FUSED_MULTIPLY_ADD = {"cpp.enable_floating_point_contract_flag": "fast"}  # as in eager kernels
 
 
 class Generated(NamedTuple):
@@ -77,7 +78,8 @@ class _Libraries(codecache.CppCodeCache):
 
 def build(source: str) -> str:
     """Compile C++ with Inductor's compiler and flags, and return the shared library's path."""
-    library: Any = _Libraries.load(source, device_type="cpu")
+    with config.patch(_FUSED_MULTIPLY_ADD):
+        library: Any = _Libraries.load(source, device_type="cpu")
     return library._name
 
 

@@ -125,6 +125,11 @@ class BodyTrace:
         if packet in (aten.add, aten.sub) and isinstance(kwargs.get("alpha"), float):
             product = self.record(aten.mul.Tensor, (args[1], kwargs["alpha"]), {})
             return self.record(op, (args[0], product), {})
+        if op is aten.lerp.Scalar and isinstance(args[2], float):
+            # From the nearer end, as torch does; with the weight known, the choice is made here.
+            near, weight = (args[0], args[2]) if abs(args[2]) < 0.5 else (args[1], args[2] - 1)
+            gap = self.record(aten.sub.Tensor, (args[1], args[0]), {})
+            return self.record(aten.add.Tensor, (near, gap), {"alpha": weight})
         sample = op(*map(_sample, args), **{k: _sample(v) for k, v in kwargs.items()})
         if not isinstance(sample, Tensor):
             raise Unfusible(f"{op} has several results")

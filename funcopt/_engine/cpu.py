@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from funcopt._engine import cpu_source
+from funcopt._engine.cpu_source import PIECE
 from funcopt._engine.programs import STORE, Program, Row
 
-PIECE = 2**15  # elements that one thread takes at a time
 PIECE_OVERHEAD = 128  # what starting a piece costs, in elements
 WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
 

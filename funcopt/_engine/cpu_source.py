@@ -14,7 +14,8 @@ from torch import Tensor
 from funcopt._engine.bodies import KERNEL_DTYPES
 from funcopt._engine.programs import BROADCAST, ELEMENTS, SCALAR, STORE, Program
 
-BLOCK = 32
+BLOCK = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # one bfloat16 vector
+PIECE = 2**15  # elements that one thread takes at a time
 
 
 def driver() -> str:
@@ -58,13 +59,19 @@ def source(program: Program) -> str:
     return "\n".join(
         [
             f"#include <{inductor.HEADER}>",
-            f"constexpr int64_t BLOCK = {BLOCK};",
+            f"constexpr int64_t BLOCK = {BLOCK}, PIECE = {PIECE};",
             f"constexpr int64_t INPUTS = {len(program.inputs)}, OUTPUTS = {len(program.outputs)};",
             driver(),
             *functions,
             _piece(program, block, results),
         ]
     )
+
+
+def _streams(program: Program) -> int:
+    """Into how many stretches to cut a piece. A core needs about four reads under way at once."""
+    kinds = [kind for kind, _ in program.inputs]
+    return 1 if BROADCAST in kinds else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
 
 
 def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> str:
@@ -92,8 +99,8 @@ def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> st
             "static void piece(const Row& row, void* const* addresses, int64_t begin, int64_t end,",
             "                  double* totals) {",
             *before,
-            "for (int64_t i = begin; i < end; i += BLOCK) {",
-            "const int64_t n = end - i;",
+            "for (int64_t done = 0; done < end - begin; done += BLOCK) {",
+            f"const int64_t i = begin + place<{_streams(program)}>(done, end - begin), n = end - i;",
             *reads,
             *block,
             *writes,

@@ -1,4 +1,4 @@
-// The loop round a generated formula. cpu_source.py defines BLOCK, INPUTS and OUTPUTS before this
+// The loop round a generated formula. cpu_source.py defines the sizes in capitals before this
 // text, and `piece` and `finish` after it. Throughout, `n` is the number of elements left in a
 // piece, so a block is whole when n >= BLOCK.
 #include <ATen/cpu/vec/vec.h>
@@ -12,6 +12,13 @@ struct Input { int64_t slot, a, b; };
 struct Output { int64_t slot, entry; };
 struct Row { Input inputs[INPUTS]; Output outputs[OUTPUTS]; };
 struct Piece { int64_t row, begin, end, work_before; };
+
+// Where the next block starts. A whole piece is walked as STREAMS stretches, a block of each in turn.
+template <uint64_t STREAMS>
+C10_ALWAYS_INLINE int64_t place(uint64_t done, int64_t size) {
+  if (STREAMS == 1 || size != PIECE) return done;
+  return done / BLOCK % STREAMS * (PIECE / STREAMS) + done / (BLOCK * STREAMS) * BLOCK;
+}
 
 template <class T>
 C10_ALWAYS_INLINE void copy_block(T* to, const T* from) {

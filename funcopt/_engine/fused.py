@@ -1,11 +1,9 @@
 """`fuse`: find or make the plan for a call, and run it."""
 
 import functools
-import operator
 from array import array
 from typing import Any, TypeVar
 
-import optree
 import torch
 from torch import Tensor
 
@@ -13,53 +11,18 @@ from funcopt import _checks, _compat, _trees, _validate
 from funcopt._compat.engine import under_forward_ad
 from funcopt._core import GradientTransformation, check_stage
 from funcopt._engine.plan import Plan, Stale
-from funcopt._engine.results import deliver
-from funcopt._engine.signature import Signature, unsupported
-from funcopt._engine.tracer import Tracer
-from funcopt._engine.values import Boxed, Value, stand_in
-from funcopt._sharding import layout as _layout
+from funcopt._engine.recording import record
+from funcopt._engine.signature import ARGUMENTS, Signature, unsupported
 from funcopt._step import step
 from funcopt._trees import Tree
 
 Params = TypeVar("Params")
 
-_NAMES = ("params", "grads", "state", "extra")
-_SIGNATURES_KEPT = 64
-_grad_fn = operator.attrgetter("grad_fn")
+_SIGNATURES_KEPT = 32
 _NO_AUTOGRAD = (
     "`fuse` records no autograd history. Call it under torch.no_grad(), or use funcopt.step to "
     "differentiate or vmap through the step."
 )
-
-
-class _Call:
-    """The arguments of one call, flattened. Here None is part of the structure, not a leaf."""
-
-    def __init__(self, trees: tuple[Tree, ...]) -> None:
-        self.trees = trees
-        self.leaves: list[Any] = []
-        self.specs: list[Any] = []
-        for name, tree in zip(_NAMES, trees):
-            try:
-                leaves, spec = optree.tree_flatten(tree)
-            except RecursionError:
-                _trees.flatten(tree, name)  # says what is wrong
-                raise
-            self.leaves += leaves
-            self.specs.append(spec)
-
-    def name(self, position: int) -> str:
-        names = [
-            _trees.describe(name, keys)
-            for name, tree in zip(_NAMES, self.trees)
-            for keys, leaf in zip(_trees.key_paths(tree), _trees.leaves(tree))
-            if leaf is not None
-        ]
-        return names[position]
-
-    def split(self, leaves: list[Any]) -> list[list[Any]]:
-        rest = iter(leaves)
-        return [[next(rest) for _ in range(spec.num_leaves)] for spec in self.specs]
 
 
 class FusedStep:
@@ -87,100 +50,46 @@ class FusedStep:
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
     ) -> tuple[Params, Tree]:
+        trees = params, grads, state, extra
         if torch.compiler.is_compiling():
-            return self._unfused(params, grads, state, extra)
+            return self._unfused(*trees)
         if _compat.under_torch_func() or under_forward_ad():
             raise RuntimeError(f"This call is under a torch.func transform, but {_NO_AUTOGRAD}")
-        call = _Call((params, grads, state, extra))
-        signature, tensors = self._signature(call)
-        if torch.is_grad_enabled():
-            _refuse_history(call, signature)
-        if signature is None:
-            self._last = f"It fell back to `step`, since {unsupported(call.leaves)}."
-            return self._unfused(params, grads, state, extra)
+        found = self._find(trees)
+        if torch.is_grad_enabled() and (found is None or found[0].has_history(found[1])):
+            _refuse_history(trees)
+        if found is None:
+            self._last = f"It fell back to `step`, since {unsupported(_trees.leaves(trees))}."
+            return self._unfused(*trees)
+        signature, leaves, tensors = found
         addresses = array("q", map(Tensor.data_ptr, tensors))
-        signature.check_memory(addresses, call.name)
-        inputs = tensors + [call.leaves[i] for i in signature.boxed]
+        inputs = tensors + [leaves[i] for i in signature.boxed] if signature.boxed else tensors
         with torch.no_grad():
-            plan, results = self._replay(signature, call, inputs, addresses) or self._trace(
-                signature, call, inputs, addresses
-            )
-        if plan.written:
-            changed = [tensors[slot] for slot in plan.written]
-            if signature.sharded:  # a DTensor counts its versions apart from its shard
-                changed += [call.leaves[signature.tensors[slot]] for slot in plan.written]
-            torch.autograd.graph.increment_version(changed)
-        self._last = plan
-        count = call.specs[0].num_leaves
-        return call.specs[0].unflatten(results[:count]), plan.state_spec.unflatten(results[count:])
+            done = _replay(signature, leaves, inputs, addresses)
+            if done is None:
+                done = record(self._tx, self._donate, signature, leaves, inputs, addresses)
+                self._traces += 1
+        self._last, results = done
+        torch.autograd.graph.increment_version(done[0].changed(leaves, inputs))
+        return results
 
-    def _signature(self, call: _Call) -> tuple[Signature | None, Any]:
-        types = list(map(type, call.leaves))
+    def _find(self, trees: tuple[Tree, ...]) -> tuple[Signature, list[Any], list[Tensor]] | None:
         for rank, signature in enumerate(self._signatures):
-            if (tensors := signature.match(call.specs, call.leaves, types)) is not None:
+            if (found := signature.match(trees)) is not None:
                 if rank:
                     self._signatures.insert(0, self._signatures.pop(rank))
-                return signature, tensors
-        _validate.tensors(call.trees[0], "params")
-        _validate.tensors(call.trees[1], "grads")
-        if unsupported(call.leaves):
-            return None, None
-        signature = Signature(call.specs, call.leaves)
+                return signature, *found
+        _validate.tensors(trees[0], "params")
+        _validate.tensors(trees[1], "grads")
+        if unsupported(
+            [x for tree, n in zip(trees, ARGUMENTS) for x in _trees.flatten(tree, n)[0]]
+        ):
+            return None
+        signature = Signature(trees)
         self._signatures = [signature, *self._signatures[: _SIGNATURES_KEPT - 1]]
-        return signature, signature.local_tensors(call.leaves)
-
-    def _replay(
-        self, signature: Signature, call: _Call, inputs: list[Any], addresses: "array[int]"
-    ) -> tuple[Plan, list[Any]] | None:
-        for plan in signature.plans:
-            if plan.applies(inputs):
-                signature.check_writes(plan, inputs, addresses, call.name)
-                try:
-                    return plan, plan.results(plan.run(inputs, addresses), call.leaves)
-                except Stale:
-                    signature.forget(plan)
-                    break
-        return None
-
-    def _trace(
-        self, signature: Signature, call: _Call, inputs: list[Any], addresses: "array[int]"
-    ) -> tuple[Plan, list[Any]]:
-        plan = Plan(inputs, addresses)
-        leaves, positions = list(call.leaves), {}
-        for slot, i in enumerate(signature.tensors):
-            value = Value(inputs[slot].shape, inputs[slot].dtype, inputs[slot].device)
-            value.slot, value.base, positions[value] = slot, value, i
-            leaves[i] = stand_in(value, _layout.layout_of(leaves[i]))
-        for slot, i in enumerate(signature.boxed, len(signature.tensors)):
-            leaves[i] = Boxed(slot)
-        parts = call.split(leaves)
-        old_params, _, old_state, _ = parts
-        given = [*old_params, *old_state] if self._donate else []
-        tracer = Tracer(plan, {x.value for x in given if isinstance(x, Tensor)})
-        params, grads, state, extra = (s.unflatten(part) for s, part in zip(call.specs, parts))
-        with tracer.tracing():
-            params, state = step(self._tx, params, grads, state, **extra)
-        new_state, plan.state_spec = optree.tree_flatten(state)
-        if plan.state_spec != call.specs[2]:
-            old_state = [None] * len(new_state)
-
-        def before_writing() -> None:
-            for slot in plan.written:
-                x = inputs[slot]
-                if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape)):
-                    raise ValueError(
-                        f"{call.name(signature.tensors[slot])} is expanded, so its elements share "
-                        "memory and cannot be updated in place. Clone it, or pass donate=False."
-                    )
-            signature.check_writes(plan, inputs, addresses, call.name)
-
-        new, old = [*optree.tree_leaves(params), *new_state], [*old_params, *old_state]
-        kept = deliver(tracer, new, old, len(old_params), positions, before_writing)
-        results = plan.results(plan.slots, call.leaves)
-        plan.seal(kept)
-        signature.plans.append(plan)
-        self._traces += 1
-        return plan, results
+        found = signature.match(trees)
+        assert found is not None
+        return signature, *found
 
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
         with torch.no_grad():
@@ -193,13 +102,27 @@ class FusedStep:
         return params, state
 
 
-def _refuse_history(call: _Call, signature: Signature | None) -> None:
-    leaves = call.leaves
-    if signature is None or len(signature.tensors) < len(leaves):
-        leaves = [x for x in leaves if isinstance(x, Tensor)]
-    if any(map(_grad_fn, leaves)):
-        first = next(i for i, x in enumerate(call.leaves) if getattr(x, "grad_fn", None))
-        raise RuntimeError(f"{call.name(first)} has a grad_fn, but {_NO_AUTOGRAD}")
+def _replay(
+    signature: Signature, leaves: list[Any], inputs: list[Any], addresses: "array[int]"
+) -> tuple[Plan, Any] | None:
+    for plan in signature.plans:
+        if plan.applies(inputs):
+            signature.check_memory(plan, inputs, addresses)
+            try:
+                return plan, plan.results(plan.run(inputs, addresses), leaves)
+            except Stale:
+                signature.forget(plan)
+                break
+    return None
+
+
+def _refuse_history(trees: tuple[Tree, ...]) -> None:
+    for name, tree in zip(ARGUMENTS, trees):
+        leaves, spec = _trees.flatten(tree)
+        for index, leaf in enumerate(leaves):
+            if getattr(leaf, "grad_fn", None) is not None:
+                where = _trees.leaf_name(name, spec, index)
+                raise RuntimeError(f"{where} has a grad_fn, but {_NO_AUTOGRAD}")
 
 
 def fuse(tx: GradientTransformation, *, donate: bool = False) -> FusedStep:

@@ -27,7 +27,7 @@ class Plan:
         self.conditions: list[tuple[Sequence[Instruction], int, bool]] = []
         self.written: list[int] = []  # the inputs that are updated in place
         self.results: Callable[[list[Any], list[Any]], Any] = lambda slots, leaves: None
-        self.state_spec: Any = None
+        self.changed: Callable[[list[Any], list[Any]], Any] = lambda leaves, inputs: ()
         self.passes: list[str] = []
         self.remarks: Counter[str] = Counter()
         self.operations = 0
@@ -74,5 +74,7 @@ class Plan:
 
     def describe(self) -> list[str]:
         remarks = [f"{text} (x{n})" if n > 1 else text for text, n in self.remarks.items()]
-        scalars = f"{self.operations} torch operations run between the kernels."
+        scalars = (
+            f"{self.operations} operations on scalars and small tensors run between the kernels."
+        )
         return [*self.passes, scalars, *remarks]

@@ -1,5 +1,6 @@
 """Telling quickly whether a call is like one that was traced, and safe to run in place."""
 
+import operator
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _validate
+from funcopt import _compat, _trees, _validate
 from funcopt._compat import engine as _hooks
 from funcopt._engine.plan import Plan
+from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.values import is_static
 from funcopt._sharding import layout as _layout
+from funcopt._trees import Tree
+
+ARGUMENTS = ("params", "grads", "state", "extra")
+
+_grad_fn = operator.attrgetter("grad_fn")
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A fast `[items[i] for i in positions]`."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: [items[i] for i in positions]
 
 
 def unsupported(leaves: Sequence[Any]) -> str | None:
@@ -29,7 +43,8 @@ def unsupported(leaves: Sequence[Any]) -> str | None:
 def _traits(tensors: Sequence[Tensor]) -> list[Any]:
     return [
         x.layout == torch.strided
-        and (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x.is_conj())
+        and (type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+        + (x.is_neg(), x.is_conj())
         for x in tensors
     ]
 
@@ -40,80 +55,95 @@ class Signature:
     The inputs of a plan are the local tensors, and then the Python values that may change.
     """
 
-    def __init__(self, specs: Sequence[Any], leaves: list[Any]) -> None:
-        self.specs, self.types = specs, list(map(type, leaves))
+    def __init__(self, trees: tuple[Tree, ...]) -> None:
+        self.skeleton = Skeleton(trees)
+        leaves = self.skeleton.leaves(trees)
+        self.types = list(map(type, leaves))
         self.tensors = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
-        self.static = [(i, x) for i, x in enumerate(leaves) if is_static(x)]
-        self.boxed = [
-            i for i, x in enumerate(leaves) if not (isinstance(x, Tensor) or is_static(x))
-        ]
+        others = [(i, x) for i, x in enumerate(leaves) if not (x is None or isinstance(x, Tensor))]
+        self.static = [(i, x) for i, x in others if is_static(x)]
+        self.boxed = [i for i, x in others if not is_static(x)]
         self.sharded = [i for i in self.tensors if _layout.is_sharded(leaves[i])]
-        self.shardings = [_hooks.sharding_spec(leaves[i]) for i in self.sharded]
         self.plans: list[Plan] = []
-        tensors = self.local_tensors(leaves)
+        self._shardings = self._shardings_of(leaves)
+        self._pick_tensors = picker(self.tensors)
+        self._pick_tracked = picker(
+            [i for i in self.tensors if leaves[i].requires_grad or i in self.sharded]
+        )
+        tensors = self._local_tensors(leaves)
         self._traits, self._quick = _traits(tensors), _hooks.quick_check(tensors)
         self._bytes = np.array(
             [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
         )
         self._checked: dict[Plan, array[int]] = {}
 
-    def local_tensors(self, leaves: list[Any]) -> list[Tensor]:
+    def name(self, position: int) -> str:
+        argument, *keys = self.skeleton.paths()[position]
+        return _trees.describe(ARGUMENTS[argument], keys)
+
+    def _shardings_of(self, leaves: list[Any]) -> list[Any]:
+        return [_hooks.sharding_spec(leaves[i]) for i in self.sharded]
+
+    def _local_tensors(self, leaves: list[Any]) -> list[Tensor]:
         if self.sharded:
             leaves = list(leaves)
             for i in self.sharded:
                 leaves[i] = _hooks.settled_shard(leaves[i])
-        return leaves if len(leaves) == len(self.tensors) else [leaves[i] for i in self.tensors]
+        return leaves if len(leaves) == len(self.tensors) else list(self._pick_tensors(leaves))
 
-    def match(self, specs: Sequence[Any], leaves: list[Any], types: list[type]) -> Any:
-        """The local tensors, if the call has this signature; else None."""
-        if types != self.types or specs != self.specs:
+    def match(self, trees: tuple[Tree, ...]) -> tuple[list[Any], list[Tensor]] | None:
+        """The call's leaves and its local tensors, if it has this signature."""
+        leaves: list[Any] = []
+        if not self.skeleton.collect(trees, leaves) or list(map(type, leaves)) != self.types:
             return None
-        if any(leaves[i] != x for i, x in self.static):
+        if self.static and any(leaves[i] != x for i, x in self.static):
             return None
-        if [_hooks.sharding_spec(leaves[i]) for i in self.sharded] != self.shardings:
+        if self.sharded and self._shardings_of(leaves) != self._shardings:
             return None
-        tensors = self.local_tensors(leaves)
-        if self._quick(*tensors):
-            return tensors
-        if _traits(tensors) != self._traits:
-            return None
-        self._quick = _hooks.quick_check(tensors)  # the grad mode changed, say
-        return tensors
+        tensors = self._local_tensors(leaves)
+        if not self._quick(*tensors):
+            if _traits(tensors) != self._traits:
+                return None
+            self._quick = _hooks.quick_check(tensors)  # inference mode was turned on, say
+        return leaves, tensors
 
-    def check_memory(self, addresses: "array[int]", name: Callable[[int], str]) -> None:
-        """Refuse a tensor whose storage was freed, as FSDP frees those it has sharded."""
-        if 0 in addresses:
-            for k in np.flatnonzero((np.frombuffer(addresses, np.int64) == 0) & (self._bytes > 0)):
-                raise ValueError(
-                    f"{name(self.tensors[k])} has no memory: its storage was freed. Under FSDP2, "
-                    "take the parameters while the model is sharded."
-                )
+    def has_history(self, leaves: list[Any]) -> bool:
+        return any(map(_grad_fn, self._pick_tracked(leaves)))
 
-    def check_writes(
-        self, plan: Plan, tensors: list[Tensor], addresses: "array[int]", name: Callable[[int], str]
+    def check_memory(
+        self, plan: Plan | None, tensors: Sequence[Tensor], addresses: "array[int]"
     ) -> None:
-        """Refuse to update in place a tensor that shares memory with another input."""
-        if not plan.written or self._checked.get(plan) == addresses:
+        """Refuse freed memory, and writes by `plan` that would reach another input."""
+        if plan is not None and self._checked.get(plan) == addresses:
             return
         starts = np.frombuffer(addresses, np.int64)
+        for k in np.flatnonzero((starts == 0) & (self._bytes > 0)):
+            raise ValueError(
+                f"{self.name(self.tensors[k])} has no memory: its storage was freed. Under FSDP2, "
+                "take the parameters while the model is sharded."
+            )
+        if plan is not None:
+            if plan.written:
+                self._check_overlap(plan.written, tensors, starts)
+            self._checked[plan] = addresses
+
+    def _check_overlap(self, written: list[int], tensors: Sequence[Tensor], starts: Any) -> None:
         order = np.flatnonzero(self._bytes)
-        order = order[np.argsort(starts[order], kind="stable")]
+        order = order[np.argsort(starts[order])]
         ends = (starts + self._bytes)[order]
         suspects = np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends)[:-1]) + 1
-        written = set(plan.written) if len(suspects) else set()
+        writes = set(written) if len(suspects) else set()
         for k in suspects:
             for a in order[:k][ends[:k] > starts[order[k]]].tolist():
                 b = int(order[k])
-                writes = (a in written or b in written) and tensors[a].device == tensors[b].device
-                if writes and _validate.overlap(tensors[a], tensors[b]):
-                    first, second = (name(self.tensors[i]) for i in sorted((a, b)))
+                matters = (a in writes or b in writes) and tensors[a].device == tensors[b].device
+                if matters and _validate.overlap(tensors[a], tensors[b]):
+                    first, second = (self.name(self.tensors[i]) for i in sorted((a, b)))
                     raise ValueError(
                         f"{first} and {second} share memory, so a donated step cannot update one "
                         "without changing the other. Clone one of them, or pass donate=False."
                     )
-        self._checked[plan] = addresses
 
     def forget(self, plan: Plan) -> None:
         self._checked.pop(plan, None)
-        if plan in self.plans:
-            self.plans.remove(plan)
+        self.plans.remove(plan)

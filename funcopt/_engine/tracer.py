@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _trees
 from funcopt._compat import engine as _hooks
+from funcopt._engine import scalars
 from funcopt._engine.bodies import Body, BodyTrace, Symbol, Unfusible
 from funcopt._engine.plan import Plan
 from funcopt._engine.scheduler import Scheduler, ancestors
@@ -186,6 +187,7 @@ class Tracer:
     def read(self, flag: Tensor) -> bool | None:
         """Branch on a flag that a replay can work out before it does anything else."""
         value = self.value_of(flag)
+        value = value.number or value
         jobs = ancestors(self.scheduler.stored(value), done_too=True)
         early = [job for job in jobs if isinstance(job, Operation) and job.pure]
         reads = [value.slot, *[slot for job in early for slot in job.instruction.reads]]
@@ -273,13 +275,33 @@ class Tracer:
         vars(target).update(vars(result))
         return target
 
+    def _number(self, value: Value) -> Value:
+        if value.number is None:
+            value.number = self._derived(Tensor.item, [value], value.dtype)
+        return value.number
+
+    def _scalar(self, fn: Callable[..., Any], values: list[Value], dtype: torch.dtype) -> Value:
+        """A result that is worked out on numbers, and becomes a tensor only if one is needed."""
+        number = self._derived(fn, [self._number(value) for value in values], dtype)
+        value = self._derived(scalars.to_tensor(dtype), [number], dtype)
+        value.number = number
+        return value
+
+    def _derived(self, fn: Callable[..., Any], values: list[Value], dtype: torch.dtype) -> Value:
+        job = functools.partial(self.scheduler.operation, fn, values)
+        return self.scheduler.result_of(job, Value((), dtype, torch.device("cpu")))
+
     def _operation(self, op: Any, args: Any, kwargs: Any, values: list[Value], pure: bool) -> Any:
         fn, scheduler = _bound(op, args, kwargs), self.scheduler
-        slot = self.plan.new_slot()
-        job = scheduler.operation(fn, values, slot, pure=pure)
         devices = [kwargs.get("device"), *(v.device for v in values if v.device.type != "cpu")]
         device = next((d for d in devices if d is not None), torch.device("cpu"))
         sample = _sample(op, args, kwargs, values) if pure else None
+        if isinstance(sample, Tensor) and device.type == "cpu" and scalars.is_number(sample):
+            on_numbers = scalars.translate(op, args, kwargs, sample.dtype, fn)
+            if on_numbers is not None:
+                return self._scalar(on_numbers, values, sample.dtype)
+        slot = self.plan.new_slot()
+        job = scheduler.operation(fn, values, slot, pure=pure)
         if sample is None or (device.index is None and device.type not in ("cpu", "meta")):
             with self._for_real():
                 scheduler.force([job])

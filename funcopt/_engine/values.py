@@ -21,6 +21,7 @@ class Value:
             kernel that needs it works out again in registers.
         vector: Set if the value is entry `index` of this vector.
         positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
+        number: For a CPU scalar, its twin whose slot holds a Python number.
         job: The job that stores it, unless it is an input or has not been asked for.
         base: The input of the step whose memory it may share.
     """
@@ -34,6 +35,7 @@ class Value:
         "job",
         "needs",
         "no_update",
+        "number",
         "positions",
         "shape",
         "slot",
@@ -47,6 +49,7 @@ class Value:
         self.needs = NOTHING
         self.call: Call | None = None
         self.vector: Value | None = None
+        self.number: Value | None = None
         self.job: Job | None = None
         self.base: Value | None = None
         self.positions = self.no_update = False

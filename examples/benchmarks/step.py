@@ -1,0 +1,200 @@
+"""Clip to 1 + AdamW: the time of a step, beside torch.optim, optax, TorchOpt and the memory floor.
+
+python examples/benchmarks/step.py [--trees small many] [--peers fused floor] [--device cuda]
+"""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import common
+import torch
+
+import funcopt as fo
+
+RATE, DECAY = 1e-3, 0.1
+Tensors = dict[str, torch.Tensor]
+Contender = tuple[Callable[[], object], Callable[[], Tensors] | None]  # a step, and its parameters
+
+
+def chain(masked: bool = False) -> fo.GradientTransformation:
+    mask = ~fo.match("*.bias") if masked else None
+    return fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(RATE, weight_decay=DECAY, mask=mask))
+
+
+def with_grads(values: Tensors, grads: Tensors) -> dict[str, Any]:
+    params = common.parameters(values)
+    for name, param in params.items():
+        param.grad = grads[name].clone()
+    return params
+
+
+def funcopt_fused(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+    params, tx = with_grads(values, grads), chain(masked)
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+
+    def step() -> None:
+        nonlocal state
+        _, state = fused(params, {name: p.grad for name, p in params.items()}, state)
+
+    return step, lambda: params
+
+
+def funcopt_eager(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+    tx = chain(masked)
+    run = [values, tx.init(values)]
+
+    def step() -> None:
+        run[:] = fo.step(tx, run[0], grads, run[1])
+
+    return step, lambda: run[0]
+
+
+def torch_optim(values: Tensors, grads: Tensors, masked: bool, **mode: bool) -> Contender:
+    params = with_grads(values, grads)
+    leaves = list(params.values())
+    plain = [p for name, p in params.items() if masked and name.endswith(".bias")]
+    decayed = [p for name, p in params.items() if not (masked and name.endswith(".bias"))]
+    groups = [{"params": decayed}, {"params": plain, "weight_decay": 0.0}][: 1 + bool(plain)]
+    optimizer = torch.optim.AdamW(groups, RATE, weight_decay=DECAY, **mode)
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(leaves, 1.0, foreach=True)
+        optimizer.step()
+
+    return step, lambda: params
+
+
+def optax_jit(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+    import jax
+    import numpy as np
+    import optax
+
+    mask = {name: not name.endswith(".bias") for name in values} if masked else None
+    tx = optax.chain(optax.clip_by_global_norm(1), optax.adamw(RATE, weight_decay=DECAY, mask=mask))
+    params, given = ({k: jax.numpy.array(v.numpy()) for k, v in t.items()} for t in (values, grads))
+    run = [params, tx.init(params)]
+
+    def update(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    jitted = jax.jit(update, donate_argnums=(0, 1))
+
+    def step() -> None:
+        run[:] = jax.block_until_ready(jitted(*run, given))
+
+    return step, lambda: {k: torch.from_numpy(np.array(v)) for k, v in run[0].items()}
+
+
+def torchopt_eager(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+    import torchopt
+
+    mask = (lambda _: {name: not name.endswith(".bias") for name in values}) if masked else None
+    tx = torchopt.chain(
+        torchopt.clip_grad_norm(1.0), torchopt.adamw(RATE, weight_decay=DECAY, mask=mask)
+    )
+    run = [values, tx.init(values)]
+
+    def step() -> None:  # not in place, like funcopt.step
+        updates, state = tx.update(grads, run[1], params=run[0], inplace=False)
+        run[:] = torchopt.apply_updates(run[0], updates, inplace=False), state
+
+    return step, lambda: run[0]
+
+
+def floor(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+    """Eight words a parameter over flat buffers: g read twice; p, m and v read and written."""
+    g = torch.cat([x.flatten() for x in grads.values()])
+    p, m, v = (torch.ones_like(g) for _ in range(3))
+
+    def step() -> None:
+        g.sum()
+        m.add_(g)
+        v.neg_()
+        p.neg_()
+
+    return step, None
+
+
+CONTENDERS: dict[str, tuple[str, Callable[..., Contender]]] = {
+    "fuse": ("funcopt fuse", funcopt_fused),
+    "floor": ("memory floor", floor),
+    "fused": ("torch fused", lambda *args: torch_optim(*args, fused=True)),
+    "foreach": ("torch foreach", lambda *args: torch_optim(*args, foreach=True)),
+    "optax": ("optax jit", optax_jit),
+    "eager": ("funcopt step", funcopt_eager),
+    "torchopt": ("TorchOpt", torchopt_eager),
+}
+MAIN_TREES = ["gpt2", "small", "many"]
+OTHER_TREES = ["mid-sized", "conv", "channels-last", "gpt2-masked", "small-masked"]
+
+
+def measure(tree: str, peers: list[str], device: str) -> dict[str, float]:
+    shapes = tree.removesuffix("-masked")
+    values, grads = (
+        {k: v.to(device) for k, v in common.make_tree(shapes, seed).items()} for seed in (0, 1)
+    )
+    large = sum(x.numel() for x in values.values()) > 5e6
+    times: dict[str, float] = {}
+    # Two heats, so that the gpt2 tree fits in 16 GB. Each ratio is between peers of one heat.
+    for heat in (["fuse", "floor", "fused", "foreach", "optax"], ["eager", "torchopt"]):
+        names = [name for name in heat if name in peers or name == "fuse"]
+        made = {name: CONTENDERS[name][1](values, grads, shapes != tree) for name in names}
+        steps = {name: step for name, (step, _) in made.items()}
+        rounds = (3 if "eager" in names else 7) if large else 10
+        times |= common.time_in_turn(steps, rounds, repeats=1 if large else 10)
+        results = [params for _, params in made.values() if params is not None]
+        for other in results[1:]:
+            for x, y in ((results[0]()[k], v) for k, v in other().items()):
+                torch.testing.assert_close(x, y, rtol=1e-3, atol=RATE / 4)
+        del made, steps, results
+    return times
+
+
+def plot(results: dict[str, dict[str, float]]) -> None:
+    import matplotlib.pyplot as plt
+
+    trees = [tree for tree in MAIN_TREES if tree in results]
+    figure, panels = plt.subplots(1, len(trees), figsize=(11, 2.8), sharey=True, squeeze=False)
+    for panel, tree in zip(panels[0], trees):
+        shown = [n for n in ("fuse", "floor", "fused", "optax", "foreach") if n in results[tree]]
+        colours = [{"fuse": "#d95f02", "floor": "#cccccc"}.get(n, "#607d8b") for n in shown]
+        times = [results[tree][name] for name in shown]
+        bars = panel.barh([CONTENDERS[name][0] for name in shown], times, color=colours)
+        panel.bar_label(bars, [common.figure(t) for t in times], padding=3)
+        sizes = [torch.Size(shape).numel() for shape in common.TREES[tree].values()]
+        panel.set_title(f"{tree}: {len(sizes):,} leaves, {sum(sizes) / 1e6:.3g}M parameters")
+        panel.set(xlabel="ms a step (less is better)", xlim=(0, max(times) * 1.18))
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0][0].invert_yaxis()
+    figure.suptitle(f"Clip + AdamW. {common.machine()}", fontsize=10)
+    figure.tight_layout()
+    figure.savefig(common.OUT / "step.png", dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    trees = MAIN_TREES + OTHER_TREES
+    parser.add_argument("--trees", nargs="+", choices=trees, default=trees)
+    parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    peers = [p for p in {*args.peers, "fused"} if p != "optax" or args.device == "cpu"]
+    results = {}
+    for tree in args.trees:
+        chosen = peers if tree in MAIN_TREES else [p for p in peers if p in ("floor", "fused")]
+        results[tree] = measure(tree, chosen, args.device)
+    columns = [name for name in CONTENDERS if name in peers or name == "fuse"]
+    rows = [
+        [tree, f"{times['fused'] / times['fuse']:.2f}x", *[times.get(c, "") for c in columns]]
+        for tree, times in results.items()
+    ]
+    header = ["Tree", "Speed-up over torch fused", *[CONTENDERS[name][0] for name in columns]]
+    common.write_table("step", header, rows)
+    if set(results) & set(MAIN_TREES):
+        plot(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""Making a plan: trace the step, then get each result to where it belongs.
+
+Nothing is written in place until all else has run, so a step that raises has changed nothing.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _trees
+from funcopt._compat.engine import copy_each
+from funcopt._core import GradientTransformation
+from funcopt._engine.passes import Pass, Root
+from funcopt._engine.plan import Plan
+from funcopt._engine.programs import STORE
+from funcopt._engine.signature import Signature, picker
+from funcopt._engine.skeleton import Skeleton
+from funcopt._engine.tracer import Tracer
+from funcopt._engine.values import Boxed, Instruction, Value, stand_in
+from funcopt._sharding import layout as _layout
+from funcopt._step import step
+
+
+def record(
+    tx: GradientTransformation,
+    donate: bool,
+    signature: Signature,
+    leaves: list[Any],
+    inputs: list[Any],
+    addresses: "array[int]",
+) -> tuple[Plan, Any]:
+    """Take one step, and keep the plan of it in `signature`."""
+    signature.check_memory(None, inputs, addresses)
+    plan = Plan(inputs, addresses)
+    traced = list(leaves)
+    for slot, i in enumerate(signature.tensors):
+        value = Value(inputs[slot].shape, inputs[slot].dtype, inputs[slot].device)
+        value.slot, value.base = slot, value
+        traced[i] = stand_in(value, _layout.layout_of(leaves[i]))
+    for slot, i in enumerate(signature.boxed, len(signature.tensors)):
+        traced[i] = Boxed(slot)
+    params, grads, state, extra = signature.skeleton.build(traced)
+    given = _trees.leaves((params, state)) if donate else []
+    tracer = Tracer(plan, {x.value for x in given if isinstance(x, Tensor)})
+    with tracer.tracing():
+        results = step(tx, params, grads, state, **extra)
+
+    skeleton, before = Skeleton(results), Skeleton((params, state))
+    by_path = dict(zip(before.paths(), before.leaves((params, state))))
+    new, old = skeleton.leaves(results), [by_path.get(path) for path in skeleton.paths()]
+    delivery = _Delivery(tracer, new, old, skeleton.below[0].size)
+    plan.written = delivery.written
+    _check_writable(signature, plan, inputs)
+    signature.check_memory(plan, inputs, addresses)
+    delivery.record()
+
+    reused = {i: signature.tensors[slot] for i, slot in delivery.reused.items()}
+    plan.results = _collector(skeleton, new, delivery.slots, reused)
+    plan.changed = _changed(signature, plan.written)
+    results = plan.results(plan.slots, leaves)
+    plan.seal(set(delivery.slots.values()))
+    signature.plans.append(plan)
+    return plan, results
+
+
+class _Delivery:
+    """Runs all that the results need but the last pass, which `record` runs.
+
+    `new` holds the results, parameters first, and `old` the input that each succeeds, or None.
+
+    Attributes:
+        slots: The slot of each result that is a new object.
+        reused: The slot of the input that each other result is, changed or not.
+        written: The slots of the inputs that are changed.
+    """
+
+    def __init__(self, tracer: Tracer, new: Sequence[Any], old: Sequence[Any], params: int) -> None:
+        self.plan, scheduler = tracer.plan, tracer.scheduler
+        self.slots = {i: x.slot for i, x in enumerate(new) if isinstance(x, Boxed)}
+        values = {i: tracer.value_of(x) for i, x in enumerate(new) if isinstance(x, Tensor)}
+        succeeds = {i: old[i].value for i in values if _alike(new[i], old[i])}
+        self.reused = {i: values.pop(i).slot for i in succeeds if succeeds[i] is values[i]}
+        scheduler.force(tracer.effect.union(*{value.needs for value in values.values()}))
+
+        roots, jobs, taken = [], [], set()
+        for i, value in values.items():
+            if value.call is not None:
+                self.slots[i], before = self.plan.new_slot(), succeeds.get(i)
+                roots.append(Root(STORE, value, self.slots[i], 0, before, before in tracer.donated))
+                continue
+            jobs += scheduler.stored(value)
+            self.slots[i] = value.slot
+            if value.base is not None or value.slot in taken:  # results share memory with nothing
+                self.slots[i] = self.plan.new_slot()
+                jobs.append(scheduler.operation(torch.clone, [value], self.slots[i]))
+            taken.add(value.slot)
+        scheduler.force(jobs)
+        self._last = Pass(self.plan, roots)
+
+        self.written: list[int] = []
+        self._late: dict[int, int] = {}  # parameters that no kernel can write; they are copied
+        for i in values:
+            in_place = self.slots[i] in self._last.in_place
+            if in_place or (i < params and succeeds.get(i) in tracer.donated):
+                self.reused[i], source = succeeds[i].slot, self.slots.pop(i)
+                self.written.append(self.reused[i])
+                if not in_place:
+                    self._late[self.reused[i]] = source
+
+    def record(self) -> None:
+        targets, sources = list(self._late), list(self._late.values())
+
+        def copy(slots: list[Any], _: Any) -> None:
+            copy_each([slots[slot] for slot in targets], [slots[slot] for slot in sources])
+
+        self._last.record()
+        if targets:
+            self.plan.record(Instruction(copy, sources))
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if not isinstance(b, Tensor) or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return getattr(a, "placements", None) == getattr(b, "placements", None)
+
+
+def _check_writable(signature: Signature, plan: Plan, inputs: Sequence[Any]) -> None:
+    for slot in plan.written:
+        x = inputs[slot]
+        if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape)):
+            problem = "is expanded, so its elements share memory"
+        elif x.is_inference() and not torch.is_inference_mode_enabled():
+            problem = "was made in inference mode"
+        else:
+            continue
+        raise ValueError(
+            f"{signature.name(signature.tensors[slot])} {problem}, and cannot be updated in "
+            "place. Clone it, or pass donate=False."
+        )
+
+
+def _changed(signature: Signature, written: list[int]) -> Callable[..., Sequence[Tensor]]:
+    local = picker(written)
+    if not signature.sharded:
+        return lambda leaves, inputs: local(inputs)
+    whole = picker(
+        [signature.tensors[slot] for slot in written]
+    )  # these have counters of their own
+    return lambda leaves, inputs: [*local(inputs), *whole(leaves)]
+
+
+def _collector(
+    skeleton: Skeleton, new: Sequence[Any], slots: dict[int, int], reused: dict[int, int]
+) -> Callable[[list[Any], list[Any]], Any]:
+    """A function from a step's slots and the call's leaves to its `(params, state)`."""
+    size = len(new)
+    pick = picker([reused.get(i, 0) for i in range(size)]) if reused else lambda _: [None] * size
+    made = [(i, slot, getattr(new[i], "sharding", None)) for i, slot in slots.items()]
+    fixed = [(i, x) for i, x in enumerate(new) if i not in slots and i not in reused]
+
+    def collect(slots: list[Any], leaves: list[Any]) -> Any:
+        results = list(pick(leaves))
+        for i, slot, sharding in made:
+            results[i] = _layout.assemble(slots[slot], sharding)
+        for i, x in fixed:
+            results[i] = x
+        return skeleton.build(results)
+
+    return collect
