@@ -121,7 +121,7 @@ class Belief(AdamFamily):
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         *weights, of_nu = shared
         mu = moving_average(slots[0], grad, self.b1)
-        nu = plus(mean_square(slots[1], grad - mu), self.b2, self.eps_root)
+        nu = plus(mean_square(slots[1], grad - mu, self.b2), self.eps_root)
         return _first_moment(mu, grad, *weights) / padded_root(nu * of_nu, self.eps, 0), mu, nu
 
 
@@ -198,7 +198,7 @@ class Radam(AdamFamily):
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         tractable, rectifier, *weights, of_nu = shared
         mu = moving_average(slots[0], grad, self.b1)
-        nu = moving_average(slots[1], abs2(grad), self.b2)
+        nu = mean_square(slots[1], grad, self.b2)
         plain = _first_moment(mu, grad, *weights)
         adaptive = plain / padded_root(nu * of_nu, self.eps, self.eps_root)
         return torch.where(tractable, adaptive * rectifier, plain), mu, nu
