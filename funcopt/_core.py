@@ -90,6 +90,8 @@ class GradientTransformation:
         """Turn gradients into updates for `apply_updates`. Returns `(updates, state)`."""
         if extra:
             self._check_extras(extra)
+        if hasattr(params, "_as_gradients"):  # a lookahead's pair, of which one half has gradients
+            updates = params._as_gradients(updates)
         leaves, spec = _validate.gradients(updates, params, "grads")
         updates = _trees.unflatten(spec, _leafwise.promoted(leaves))
         return self._run(updates, state, params, Context(extra))
@@ -120,9 +122,15 @@ class GradientTransformation:
         result = self._functions[1](updates, state, params, **extra)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"{self!r} must return the pair (updates, state) from its update.")
-        spec = _trees.flatten(updates)[1]
+        given, spec = _trees.flatten(updates)
         leaves = _trees.line_up(spec, result[0], "the updates that a stage returned", "its input")
         _validate.check_dense(leaves, spec, "updates")
+        for index, (new, old) in enumerate(zip(leaves, given)):
+            if new is not None and old is not None and new.shape != old.shape:
+                raise ValueError(
+                    f"From {self!r}, {_trees.leaf_name('updates', spec, index)} has shape "
+                    f"{tuple(new.shape)}. Return the shape that came in, {tuple(old.shape)}."
+                )
         return _trees.unflatten(spec, _leafwise.promoted(leaves)), result[1]
 
     def _children(self) -> tuple["GradientTransformation", ...]:
@@ -184,14 +192,18 @@ class Recipe:
             fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
             name, args = type(self).__name__, ()
             kwargs = {f.name: getattr(self, f.name) for f in fields if f.repr}
-        shown = [_show(a) for a in args] + [f"{k}={_show(v)}" for k, v in kwargs.items()]
-        return f"{name}({', '.join(shown)})"
+        return show_call(name, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._call is None:
             return super().__reduce_ex__(protocol)
         make, args, kwargs = self._call
         return functools.partial(make, *args, **kwargs), ()
+
+
+def show_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    shown = [_show(a) for a in args] + [f"{k}={_show(v)}" for k, v in kwargs.items()]
+    return f"{name}({', '.join(shown)})"
 
 
 def _show(value: Any) -> str:

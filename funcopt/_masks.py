@@ -75,10 +75,14 @@ def match(*patterns: str, allow_unused: bool = False) -> Match:
 
 def per_leaf(given: Any, tree: Tree, name: str) -> list[Any]:
     """A value for each leaf, from a tree, a prefix of one, or a function that makes either."""
+    if _trees.is_named_tuple(tree) and not tree:  # the leafless stand-in of `tree.map_params`
+        return []
     return _trees.broadcast_prefix(given(tree) if callable(given) else given, tree, name)
 
 
 def picks(mask: Any, tree: Tree, name: str = "mask") -> list[bool]:
+    if isinstance(mask, str):
+        raise TypeError(f"`{name}` is text. To pick leaves by name, pass match({mask!r}).")
     values = per_leaf(mask, tree, name)
     for index, value in enumerate(values):
         if not isinstance(value, bool):

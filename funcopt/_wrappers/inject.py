@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _trees
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, frozen
+from funcopt._core import Context, GradientTransformation, Stage, check_stage, frozen, show_call
 from funcopt._trees import Tree
 from funcopt.schedules._base import Schedule, is_user_code, value_at
 
@@ -29,14 +29,14 @@ class InjectStatefulHyperparamsState(NamedTuple):
 @frozen
 class Injected(Stage):
     injector: "Injector"
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # as they were given
     fixed: dict[str, Any]
     injected: dict[str, Any]
     inner: GradientTransformation  # built from the arguments as given; it shows traits and extras
     State = InjectStatefulHyperparamsState
 
     def __repr__(self) -> str:
-        given = {**self.injected, **self.fixed}
-        return f"{self.injector!r}({', '.join(f'{k}={v!r}' for k, v in given.items())})"
+        return show_call(repr(self.injector), *self.arguments)
 
     @property
     def _calls_user_code(self) -> bool:
@@ -119,7 +119,7 @@ class Injector:
         start = _numerics.zero_count("cpu")
         first = {k: value_at(v, start) for k, v in injected.items()}
         inner = check_stage("inner_factory's result", self.factory(**fixed, **first))
-        return Injected(self, fixed, injected, inner)
+        return Injected(self, (args, kwargs), fixed, injected, inner)
 
     def _injects(self, name: str, value: Any, signature: inspect.Signature) -> bool:
         if name in self.static_args or name in _NEVER_INJECTED or isinstance(value, bool):

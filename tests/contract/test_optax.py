@@ -29,7 +29,7 @@ def widen_counts(state):
 def follow_optax(entry, dtype):
     """Both sides see the same parameters and gradients, and each carries its own state."""
     tx, params = entry.make(), entry.params(dtype)
-    with jax.enable_x64(dtype == torch.float64):
+    with jax.enable_x64(dtype != torch.float32):
         oracle = optax.with_extra_args_support(entry.make(optax))
         state, theirs = tx.init(params), widen_counts(oracle.init(to_jax(params)))
         for step in range(entry.steps):

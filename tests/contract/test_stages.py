@@ -16,7 +16,7 @@ def check(entry, *only):
         extras=entry.extra,
         steps=entry.steps,
         slack=entry.slack,
-        only=[name for name in only if name != "checkpoint" or hasattr(fo, "state_dict")],
+        only=only,
         skip=[name for name in entry.exempt if name in fo.testing.CHECKS],
     )
 

@@ -100,7 +100,10 @@ class Entry:
 
     def _normal(self, seed, dtype):
         rng = np.random.default_rng(seed)
-        return {k: torch.tensor(rng.normal(size=s), dtype=dtype) for k, s in self.shapes.items()}
+        draws = {k: rng.normal(size=shape) for k, shape in self.shapes.items()}
+        if dtype.is_complex:
+            draws = {k: x + 0.25j * rng.normal(size=x.shape) for k, x in draws.items()}
+        return {k: torch.tensor(x, dtype=dtype) for k, x in draws.items()}
 
 
 def loss(params):
