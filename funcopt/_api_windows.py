@@ -1,5 +1,6 @@
 """Public names, gathered into the package."""
 
+from funcopt._torch_optim.optimizer import Optimizer
 from funcopt._transforms.rounding import CompensateRoundingState, compensate_rounding
 from funcopt._wrappers.loss_scale import DynamicLossScaleState, dynamic_loss_scale
 from funcopt._wrappers.multi_steps import (
@@ -17,6 +18,7 @@ __all__ = [
     "DynamicLossScaleState",
     "MultiSteps",
     "MultiStepsState",
+    "Optimizer",
     "apply_every",
     "compensate_rounding",
     "dynamic_loss_scale",

@@ -1,0 +1,110 @@
+"""A chain and its state, bound to parameters as they are at one time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _numerics, _trees
+from funcopt._checkpoint import flat as _flat
+from funcopt._checkpoint import keys as _keys
+from funcopt._checkpoint.windows import part_key, split_key
+from funcopt._core import GradientTransformation
+from funcopt._engine.fused import fuse
+from funcopt._step import step
+from funcopt._torch_optim.rates import enliven, init_and_locate
+from funcopt._trees import Tree
+
+OWN_NAME = "*"  # stands for the parameter's name in the keys of its state
+
+
+def wants_training(p: Tensor) -> bool:
+    return p.requires_grad or p.grad is not None
+
+
+def _stand_in(p: Tensor) -> Tensor:
+    """What the chain sees of a frozen parameter. Masks can read its shape; it gets no state."""
+    return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
+
+
+def _unsaved(state: Tree) -> dict[str, Tensor]:
+    """What `state_dict` would hold, without the copies."""
+    entries = _flat.entries(state, "state")
+    return {e.key if e.sum is None else e.sum.own_key(): e.tensor for e in entries}
+
+
+class Binding:
+    """Whatever must be made anew when a parameter is moved, cast, replaced or unfrozen.
+
+    Attributes:
+        trained: The parameters that have state.
+        owner: The parameter under which fields that belong to none, such as counts, are filed.
+        leaves: The leaves of `state`.
+        homes: For each of them, its parameter and its key in `Optimizer.state`.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, tx: GradientTransformation, params: dict[str, Tensor], trained: set[str], fused: bool
+    ) -> None:
+        self.params = params
+        self.trained = trained | {name for name, p in params.items() if wants_training(p)}
+        self.frozen = [p for name, p in params.items() if name not in self.trained]
+        self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
+        self._tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
+        self._tx, self.rates = enliven(tx, _numerics.device_of(params.values()))
+        self.fused = fuse(self._tx, donate=True) if fused else None
+        state, self.held = init_and_locate(self._tx, self._tree, self.rates)
+        self.keep(state)
+        named = _keys.places({name: name for name in params})
+        self._names = {place.key.partition("/")[2]: place.value for place in named}
+        self._segments = {name: segment for segment, name in self._names.items()}
+        self.keys = [place.key for place in _keys.places(state)]
+        self.homes = [(params[name or self.owner], key) for name, key in map(self.split, self.keys)]
+
+    def keep(self, state: Tree) -> None:
+        self.state, self.leaves = state, _trees.leaves(state)
+
+    def step(self, extra: dict[str, Any]) -> None:
+        grads = {name: p.grad for name, p in self.params.items()}
+        if self.fused is not None:
+            self.keep(self.fused(self._tree, grads, self.state, **extra)[1])
+            return
+        moved, state = step(self._tx, self._tree, grads, self.state, **extra)
+        for name, p in self._tree.items():
+            if moved[name] is not p:
+                p.copy_(moved[name])
+        self.keep(state)
+
+    def split(self, key: str) -> tuple[str | None, str]:
+        """The parameter that a checkpoint's key names, if any, and the key without that name."""
+        base, rank = split_key(key)
+        parts = base.split("/")
+        for i in range(len(parts) - 1, 1, -1):  # the first two are a stage and a field
+            if (name := self._names.get(parts[i])) is not None:
+                return name, part_key("/".join([*parts[:i], OWN_NAME, *parts[i + 1 :]]), rank)
+        return None, key
+
+    def join(self, name: str, key: str) -> str:
+        """Undo `split`."""
+        base, rank = split_key(key)
+        parts = [self._segments[name] if part == OWN_NAME else part for part in base.split("/")]
+        return part_key("/".join(parts), rank)
+
+    def load(self, saved: Mapping[str, Any], fresh: set[str]) -> None:
+        """Take the values of a checkpoint, which lacks the parameters in `fresh`."""
+        first = {k: x for k, x in _unsaved(self.state).items() if self.split(k)[0] in fresh}
+        self.keep(_flat.load_state_dict(self.state, {**first, **saved}))
+        for rate in self.rates:
+            rate.written = None
+
+    def inherit(self, state: Tree, dropped: list[str]) -> None:
+        """Take over what an earlier binding's state has for this one, in this one's dtypes."""
+        old, new = _unsaved(state), _unsaved(self.state)
+        gone = tuple(f"{key}/" for key in dropped)
+        for key, first in new.items():
+            if key in old and not old[key].is_meta and not f"{split_key(key)[0]}/".startswith(gone):
+                new[key] = old[key].to(first.dtype)
+        if not any(x.is_meta for x in new.values()):
+            self.load({**new, _flat.VERSION_KEY: torch.tensor(_flat.VERSION)}, set())

@@ -1,0 +1,274 @@
+"""The optimizer class."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _checks, _trees
+from funcopt._checkpoint import flat as _flat
+from funcopt._compat.optim import hooks, never_compiled
+from funcopt._core import GradientTransformation, check_stage
+from funcopt._torch_optim.binding import Binding, wants_training
+from funcopt._torch_optim.groups import Tie, tie_groups
+from funcopt._torch_optim.naming import named
+from funcopt._trees import Tree
+
+_ABSENT = object()
+
+
+@dataclass
+class _Run:
+    """All that changes. Lightning calls our methods on a proxy, so they set no attributes."""
+
+    tx: GradientTransformation
+    fused: bool
+    ties: list[Tie]
+    binding: Binding
+    signature: list[Any] = field(default_factory=list)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A `torch.optim.Optimizer` that runs a chain, and updates the parameters in place.
+
+    There is a group in `param_groups` for each rate stage. If its rate is a constant, `"lr"` is
+    that rate, and torch's schedulers drive it. If it is a schedule, `"lr"` reports the rate last
+    used, and changing it is an error.
+
+    The state is made at once, from the parameters as they are. It follows a model that is moved or
+    cast later. A parameter that does not require gradients gets state when it is unfrozen.
+
+    Args:
+        model_or_named_params: A module, or its parameters by name. Masks match these names.
+        tx: Any chain.
+        fused: Step with `fuse`. False runs the same chain eagerly, and compiles nothing.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(3e-4, weight_decay=0.1))
+    >>> optimizer = fo.Optimizer(model, tx, fused=False)
+    >>> model(torch.tensor([2.0, 2.0])).backward()
+    >>> optimizer.step()
+    >>> optimizer.param_groups[0]["lr"], fo.tree.get(optimizer.chain_state, "grad_norm")
+    (0.0003, tensor(3.))
+    """
+
+    def __init__(
+        self,
+        model_or_named_params: torch.nn.Module | Mapping[str, Tensor] | Iterable[Any],
+        tx: GradientTransformation,
+        *,
+        fused: bool = True,
+    ) -> None:
+        params = named(model_or_named_params, "model_or_named_params")
+        tx, fused = check_stage("tx", tx), _checks.flag("fused", fused)
+        binding = Binding(tx, params, set(), fused)
+        ties = tie_groups(list(params), binding.rates, binding.held)
+        groups = [
+            {"params": [(name, params[name]) for name in tie.names]}
+            | tie.first_settings(binding.rates)
+            for tie in ties
+        ]
+        super().__init__(groups, {"lr": groups[0]["lr"], _flat.VERSION_KEY: _flat.VERSION})
+        self._run = _Run(tx, fused, ties, binding)
+        self._adopt(binding)
+
+    @property
+    def chain_state(self) -> Tree:
+        """The chain's state, as `tree.get` reads it. The next step may overwrite its tensors.
+
+        Assign to it to go on from another state, such as one from `tree.set`, which is copied.
+        """
+        return self._current().state
+
+    @chain_state.setter
+    def chain_state(self, state: Tree) -> None:
+        binding = self._current()
+        names = {None, *binding.trained}
+        saved = _flat.state_dict(state)
+        binding.load({k: x for k, x in saved.items() if binding.split(k)[0] in names}, set())
+        for tie, group in zip(self._run.ties, self.param_groups):
+            rate = None if tie.rate is None else binding.rates[tie.rate]
+            if rate is not None and rate.is_constant and rate.live is None:  # it is in the state
+                group["lr"] = binding.leaves[rate.position].item()
+        self._adopt(binding)
+
+    def explain(self) -> str:
+        """How the last step ran, as `fuse(...).explain()` tells it."""
+        fused = self._run.binding.fused
+        return f"{self._run.tx!r} runs eagerly." if fused is None else fused.explain()
+
+    @never_compiled
+    def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
+        """Take one step on the parameters' `.grad`, and return what `closure` returns.
+
+        Args:
+            closure: Computes the loss and the gradients. A chain that takes `value=` gets the loss.
+            extra: For the chain, such as `count=` for `accumulate`.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            if loss is not None and "value" in self._run.tx._extras():
+                extra.setdefault("value", loss)
+        with torch.no_grad():
+            binding, ties = self._current(), self._run.ties
+            for tie, group in zip(ties, self.param_groups):
+                tie.take_rate(group, binding.rates, binding.leaves)
+            for index, rate in enumerate(binding.rates):
+                if isinstance(rate.given, Tensor) and all(tie.rate != index for tie in ties):
+                    rate.write(rate.given, binding.leaves)
+            binding.step(extra)
+            self._show(binding)
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refused: the chain decides the groups."""
+        if hasattr(self, "_run"):
+            raise TypeError(
+                "funcopt.Optimizer takes its groups from the chain. Give it all the parameters at "
+                "the start, frozen ones too, and use partition(...) for their different settings."
+            )
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of the state and the groups, in torch's layout."""
+        for hook in hooks(self, "state_dict_pre"):
+            hook(self)
+        binding = self._current()
+        if not binding.params[binding.owner].requires_grad:  # distributed checkpoints drop those
+            binding = self._current(anew=True)
+        numbers = {name: number for number, name in enumerate(binding.params)}
+        state: dict[int, Any] = {
+            number: {} for name, number in numbers.items() if name in binding.trained
+        }
+        for key, value in _flat.state_dict(binding.state).items():
+            if key != _flat.VERSION_KEY:
+                name, key = binding.split(key)
+                state.setdefault(numbers[name or binding.owner], {})[key] = value
+        groups = [
+            copy.deepcopy(_settings(group)) | {"params": [numbers[name] for name in tie.names]}
+            for tie, group in zip(self._run.ties, self.param_groups)
+        ]
+        saved = {"state": state, "param_groups": groups}
+        for hook in hooks(self, "state_dict_post"):
+            saved = _unless_none(hook(self, saved), saved)
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned. If it does not fit, nothing changes."""
+        state_dict = dict(state_dict)
+        for hook in hooks(self, "load_state_dict_pre"):
+            state_dict = _unless_none(hook(self, state_dict), state_dict)
+        run, binding = self._run, self._current()
+        groups = _saved_groups(state_dict, run.ties)
+        states = _states_by_name(state_dict, run.ties)
+        saved = {
+            binding.join(name, key): value
+            for name, state in states.items()
+            for key, value in state.items()
+        }
+        trained = {name for key in saved if (name := binding.split(key)[0]) is not None}
+        if not trained <= binding.trained or not binding.trained <= set(states):
+            binding = Binding(run.tx, binding.params, binding.trained | trained, run.fused)
+        saved[_flat.VERSION_KEY] = torch.tensor(groups[0][_flat.VERSION_KEY])
+        binding.load(saved, binding.trained - set(states))
+        for group, loaded in zip(self.param_groups, groups):
+            group.update(copy.deepcopy(_settings(loaded)), param_names=group["param_names"])
+        self._adopt(binding)
+        for hook in hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        run, binding = self._run, self._current()
+        own = run.tx, run.fused, run.ties, binding.params, binding.trained, binding.state
+        return {**super().__getstate__(), "_own": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tx, fused, ties, params, trained, chain_state = state["_own"]
+        super().__setstate__({key: value for key, value in state.items() if key != "_own"})
+        self._run = _Run(tx, fused, ties, binding := Binding(tx, params, trained, fused))
+        binding.inherit(chain_state, [])
+        self._adopt(binding)
+
+    def _signature(self) -> list[Any]:
+        return [(id(p), p.dtype, p.device) for group in self.param_groups for p in group["params"]]
+
+    def _current(self, anew: bool = False) -> Binding:
+        """The binding, made anew if someone has changed the parameters or `state` since."""
+        run, old = self._run, self._run.binding
+        found = [self.state[p].get(key, _ABSENT) for p, key in old.homes]
+        untouched = all(map(operator.is_, found, old.leaves)) and self._signature() == run.signature
+        if untouched and not anew and not any(map(wants_training, old.frozen)):
+            return old
+        if [len(g["params"]) for g in self.param_groups] != [len(t.names) for t in run.ties]:
+            raise RuntimeError(
+                "`param_groups` has gained or lost parameters. Build a new funcopt.Optimizer."
+            )
+        params = dict(old.params)
+        for tie, group in zip(run.ties, self.param_groups):
+            params.update(zip(tie.names, group["params"]))
+        leaves = [held if x is _ABSENT else x for x, held in zip(found, old.leaves)]
+        dropped = [key for key, x in zip(old.keys, found) if x is _ABSENT]
+        binding = Binding(run.tx, params, old.trained, run.fused)
+        binding.inherit(_trees.unflatten(_trees.flatten(old.state)[1], leaves), dropped)
+        self._adopt(binding)
+        return binding
+
+    def _adopt(self, binding: Binding) -> None:
+        self._run.binding, self._run.signature = binding, self._signature()
+        self.state.clear()
+        self.state.update({p: {} for n, p in binding.params.items() if n in binding.trained})
+        self._show(binding)
+
+    def _show(self, binding: Binding) -> None:
+        for (p, key), leaf in zip(binding.homes, binding.leaves):
+            self.state[p][key] = leaf
+        for tie, group in zip(self._run.ties, self.param_groups):
+            tie.show_rate(group, binding.rates, binding.leaves)
+
+
+def _unless_none(result: Any, given: Any) -> Any:
+    return given if result is None else result
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _saved_groups(state_dict: dict[str, Any], ties: list[Tie]) -> list[dict[str, Any]]:
+    groups = state_dict.get("param_groups")
+    if not groups or "state" not in state_dict:
+        raise ValueError(
+            "This is no optimizer's state_dict. For a dict from funcopt.state_dict, assign "
+            "optimizer.chain_state = funcopt.load_state_dict(optimizer.chain_state, flat)."
+        )
+    if _flat.VERSION_KEY not in groups[0]:
+        raise ValueError(
+            "This state_dict is not from a funcopt.Optimizer. Load it into the optimizer that "
+            "saved it, and go on from that with funcopt.interop.from_torch_optim."
+        )
+    saved, own = [len(group["params"]) for group in groups], [len(tie.names) for tie in ties]
+    if saved != own:
+        raise ValueError(
+            f"The state_dict has groups of {saved} parameters, and this optimizer of {own}. Build "
+            "it with the model and the chain that were saved."
+        )
+    return groups
+
+
+def _states_by_name(state_dict: dict[str, Any], ties: list[Tie]) -> dict[str, Any]:
+    """Match saved parameters to ours by name where the names agree, and else by position."""
+    states = {}
+    for tie, group in zip(ties, state_dict["param_groups"]):
+        names = group.get("param_names", ())
+        # A distributed checkpoint has put its parameters in our order, and left the names as saved.
+        by_name = set(names) == set(tie.names) and isinstance(group["params"][0], int)
+        for name, saved in zip(names if by_name else tie.names, group["params"]):
+            if saved in state_dict["state"]:
+                states[name] = state_dict["state"][saved]
+    return states
