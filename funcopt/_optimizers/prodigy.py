@@ -79,7 +79,7 @@ class Prodigy(Stage):
             step = grad * beside(d, grad)
             return [
                 moving_average(mu, step, self.b1),
-                moving_average(nu, _numerics.abs2(step), self.b2),
+                _numerics.mean_square(nu, step, self.b2),
                 _numerics.add_scaled(total * beside(self.b3, grad), weight, grad),
             ]
 

@@ -174,7 +174,7 @@ class Novograd(Stage):
         mu = _validate.slots(state, "mu", grads, spec)
         nu = _validate.slots(state, "nu", grads, spec, same_shape=False)
         squared = _norms.leaf_totals(_norms.squares, "sum", grads)
-        average = _numerics.moving_average(_shaped.as_vector(nu, squared), squared, self.b2)
+        average = self.b2 * _shaped.as_vector(nu, squared) + _numerics.complement(self.b2) * squared
         average = torch.where(state.count == 0, squared, average)
         scales = 1 / (_numerics.safe_sqrt(average + self.eps_root) + self.eps)
 
@@ -230,12 +230,17 @@ class ScaleByDistanceOverGradientsState(NamedTuple):
     init_params: Any
 
 
+def _start(param: Tensor) -> Tensor:
+    """A module's parameter starts no graph in a state. Other tensors may be differentiated."""
+    return param.detach() if isinstance(param, torch.nn.Parameter) else param
+
+
 def copy_of(param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A parameter for a state to keep; by default in at least float32."""
     dtype = dtype or _numerics.working_dtype(param.dtype)
     if param.is_complex() and not dtype.is_complex:
         dtype = torch.promote_types(dtype, torch.complex64)
-    return param.detach().to(dtype, copy=True)
+    return _start(param).to(dtype, copy=True)
 
 
 def _squared_distance(param: Tensor, start: Tensor) -> Tensor:
@@ -253,7 +258,7 @@ class DistanceOverGradients(Stage):
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)
-        trained = [p.detach() if _numerics.is_inexact(p) else None for p in leaves]
+        trained = [_start(p) if _numerics.is_inexact(p) else None for p in leaves]
         first = self.reps_rel * (1 + _norms.leaf_norms(trained))
         zeros = _trees.line_up(spec, slot_tree(_zero_scalar, params), "state")
         return self.State(

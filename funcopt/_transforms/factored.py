@@ -45,11 +45,17 @@ class FactoredState(NamedTuple):
     v: Any
 
 
+def _averaged(old: Tensor, squares: Tensor, decay: Tensor, eps: Scalar) -> Tensor:
+    """Unlike `moving_average`, it leaves infinite, and not NaN, a value that has overflowed."""
+    new = squares + _numerics.beside(eps, old)
+    return _numerics.add_scaled(old * _numerics.beside(decay, old), 1 - decay, new)
+
+
 def _new_factors(shared: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
     """From sums of |g|² along two axes, the new factors and the scale that each gives."""
     (decay, eps), (axis, *sizes) = shared, setting
     row, column = [
-        moving_average(old.reshape(total.shape), total / size + _numerics.beside(eps, total), decay)
+        _averaged(old.reshape(total.shape), total / size, decay, eps)
         for total, old, size in zip(stacks[:2], stacks[2:], sizes)
     ]
     relative = row / row.mean(axis + 1, keepdim=True).clamp_min(torch.finfo(row.dtype).tiny)
@@ -122,7 +128,7 @@ class FactoredRms(Stage):
         scaled = _leafwise.map_elements(lambda g, row, column: g * row * column, large, *scales)
 
         def unfactored(grad: Tensor, old: Tensor) -> list[Tensor]:
-            new = moving_average(old, abs2(grad) + _numerics.beside(self.eps, old), decay)
+            new = _averaged(old, abs2(grad), decay, self.eps)
             return [grad / safe_sqrt(new), new]
 
         others, new_v = _leafwise.map_rows(unfactored, 2, small, v)

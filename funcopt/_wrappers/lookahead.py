@@ -53,13 +53,6 @@ class Lookahead(Stage):
         fast = params.fast if isinstance(params, LookaheadParams) else params
         return self.State(self.inner._init(fast), _numerics.zero_count("cpu"))
 
-    def update(
-        self, updates: Tree, state: Tree, params: Tree = None, **extra: Any
-    ) -> tuple[Tree, Tree]:
-        if isinstance(params, LookaheadParams):
-            updates = params._as_gradients(updates)
-        return super().update(updates, state, params, **extra)
-
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         if not isinstance(params, LookaheadParams):
             raise TypeError(
