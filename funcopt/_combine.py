@@ -13,6 +13,7 @@ from funcopt._trees import MaskedNode, Tree
 class Chain(Stage):
     stages: tuple[GradientTransformation, ...]
     State = tuple
+    _minds_none = False
 
     def _init(self, params: Tree) -> Tree:
         return self._pack([stage._init(params) for stage in self.stages])
@@ -148,6 +149,7 @@ class Masked(Stage):
     mask: Any
     mask_extras: bool = False
     State = MaskedState
+    _minds_none = False
 
     def _init(self, params: Tree) -> Tree:
         return MaskedState(self.inner._init(_only(params, _masks.picks(self.mask, params))))
@@ -189,6 +191,7 @@ class Partition(Stage):
     labels: Any
     mask_extras: bool = False
     State = PartitionState
+    _minds_none = False
 
     def _labels(self, tree: Tree) -> list[Any]:
         return _masks.per_leaf(self.labels, tree, "param_labels")
@@ -254,6 +257,8 @@ multi_transform = partition
 
 @frozen
 class SetToZero(Stage):
+    _minds_none = False
+
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         leaves, spec = _trees.flatten(updates)
         return _trees.unflatten(spec, _leafwise.no_updates(leaves)), state
@@ -281,6 +286,8 @@ def identity() -> GradientTransformation:
 
 @frozen
 class Identity(Stage):
+    _minds_none = False
+
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return updates, state
 

@@ -73,6 +73,7 @@ class GradientTransformation:
     # Traits, asked of a whole chain through `_has`.
     _is_window: ClassVar[bool] = False  # holds gradients back and steps once in several calls
     _fills_none: ClassVar[bool] = False  # gives an update even to a leaf with no gradient
+    _minds_none: ClassVar[bool] = True  # may do more with a None gradient than leave the leaf out
     _needs_sum: ClassVar[bool] = False  # is only right on a plain sum of gradients
 
     def __init__(self, init: Callable[..., Tree], update: Callable[..., tuple[Tree, Tree]]) -> None:

@@ -71,6 +71,10 @@ class Rule(Stage):
         """The dtype in which a slot is stored. None means the leaf's, but at least float32."""
         return None
 
+    @property
+    def _minds_none(self) -> bool:  # type: ignore[override]
+        return not self.elementwise or type(self)._update is not Rule._update
+
     def _slot_names(self) -> list[str]:
         return [name for name in self.State._fields if name != "count"]
 

@@ -9,10 +9,10 @@ from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
 from funcopt._numerics import (
-    abs2,
     add_scaled,
     bias_correction,
     complement,
+    mean_square,
     moving_average,
     plus,
     real_dtype,
@@ -82,7 +82,7 @@ class Adam(AdamFamily):
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         ahead, correction, eps, eps_root = shared
         mu = moving_average(slots[0], grad, self.b1)
-        nu = moving_average(slots[1], abs2(grad), self.b2)
+        nu = mean_square(slots[1], grad, self.b2)
         first = mu if ahead is None else add_scaled(mu * ahead, complement(self.b1), grad)
         second = self.second_moments(nu, *slots[2:])
         root = safe_sqrt(plus(second[-1], eps_root))

@@ -55,6 +55,7 @@ class ClipByGlobalNorm(Stage):
     sharded_over: Any
     exclude: Any
     State = ClipByGlobalNormState
+    _minds_none = False
 
     def _init(self, params: Tree) -> Tree:
         leaves = _trees.leaves(params)

@@ -23,6 +23,7 @@ def scaled(updates: Tree, factor: Scalar) -> Tree:
 @frozen
 class Scale(Stage):
     factor: Scalar
+    _minds_none = False
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return scaled(updates, self.factor), state
@@ -51,6 +52,7 @@ class ScaleByRate(Stage):
     rate: ScalarOrSchedule
     downhill: bool
     State = ScaleByScheduleState
+    _minds_none = False
 
     @property
     def _calls_user_code(self) -> bool:

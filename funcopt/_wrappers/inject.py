@@ -34,6 +34,7 @@ class Injected(Stage):
     injected: dict[str, Any]
     inner: GradientTransformation  # built from the arguments as given; it shows traits and extras
     State = InjectStatefulHyperparamsState
+    _minds_none = False
 
     def __repr__(self) -> str:
         return show_call(repr(self.injector), *self.arguments)
