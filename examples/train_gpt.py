@@ -1,0 +1,198 @@
+"""Train a small GPT on a text, with a fused step: clip, AdamW, warm-up and cosine decay.
+
+By default it learns Python's own documentation, in about two minutes on two cores.
+"""
+
+import argparse
+import math
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import gpt
+import plots
+import torch
+from benchmarks.common import parameters, time_in_turn
+from textfile import read_text
+from tqdm import trange
+
+import funcopt as fo
+
+RATES = {"adamw": 4e-3, "lion": 6e-4, "muon": 6e-3, "schedule-free": 6e-3}
+AUTOCAST = {"bfloat16-mixed": torch.bfloat16, "float16-mixed": torch.float16}
+DECAYED = ~fo.match("*.bias", "*norm*")
+MAX_NORM, BETAS, DECAY = 1.0, (0.9, 0.95), 0.1
+
+
+def optimizer(name: str, peak: float, steps: int) -> fo.GradientTransformation:
+    warm_up = steps // 20
+    rate = fo.warmup_cosine_decay_schedule(0.0, peak, warm_up, steps, peak / 10)
+    if name == "adamw":
+        return fo.adamw(rate, *BETAS, weight_decay=DECAY, mask=DECAYED)
+    if name == "lion":
+        return fo.lion(rate, weight_decay=5 * DECAY, mask=DECAYED)
+    if name == "muon":
+        return fo.contrib.muon(
+            rate, weight_decay=DECAY, muon_weight_dimension_numbers=matrices, consistent_rms=0.2
+        )
+    return fo.contrib.schedule_free_adamw(peak, warm_up, *BETAS)
+
+
+def matrices(params):
+    """Muon takes the matrices inside the blocks, and AdamW the rest."""
+    picked = fo.match("*.qkv.weight", "*.out.weight", "*.up.weight", "*.down.weight")(params)
+    return {k: fo.contrib.MuonDimensionNumbers() if pick else None for k, pick in picked.items()}
+
+
+def make_chain(args) -> fo.GradientTransformation:
+    peak = RATES[args.optimizer] if args.learning_rate is None else args.learning_rate
+    tx = fo.chain(fo.clip_by_global_norm(MAX_NORM), optimizer(args.optimizer, peak, args.steps))
+    if args.precision == "bfloat16":
+        tx = fo.chain(tx, fo.compensate_rounding())
+    if args.precision == "float16-mixed":
+        tx = fo.dynamic_loss_scale(tx)
+    return tx if args.accumulate == 1 else fo.accumulate(tx, args.accumulate)
+
+
+def make_model(corpus: gpt.Corpus, args) -> gpt.GPT:
+    torch.manual_seed(args.seed)
+    model = gpt.GPT(len(corpus.characters), args.width, args.layers, context=args.context)
+    return model.to(args.device, torch.bfloat16 if args.precision == "bfloat16" else None)
+
+
+@dataclass
+class History:
+    losses: list[float] = field(default_factory=list)
+    held_out: dict[int, float] = field(default_factory=dict)
+
+
+def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
+    """Train `model` in place."""
+    params = dict(model.named_parameters())
+    tx = make_chain(args)
+    state = tx.init(params)
+    step = fo.fuse(tx, donate=True)
+
+    history, low = History(), AUTOCAST.get(args.precision)
+    batches = gpt.batches(corpus.train, args.batch_size, args.context, args.seed)
+    bar = trange(1, args.steps + 1, desc=args.optimizer, mininterval=0.5)
+    for done in bar:
+        losses = []
+        for x, y in zip(*[part.to(args.device).chunk(args.accumulate) for part in next(batches)]):
+            with torch.autocast(x.device.type, low, enabled=low is not None):
+                loss = gpt.loss_of(model(x), y)
+            scaled = loss * fo.tree.get(state, "loss_scale") if low == torch.float16 else loss
+            grads = dict(zip(params, torch.autograd.grad(scaled, list(params.values()))))
+            params, state = step(params, grads, state)  # unequal parts would pass count=
+            losses.append(loss.item())
+        history.losses.append(statistics.fmean(losses))
+        if done % math.ceil(args.steps / 8) == 0 or done == args.steps:
+            history.held_out[done] = evaluate(model, corpus, state, args, done == args.steps)
+        if done % 10 == 1 or done == args.steps:
+            rate = fo.tree.get_all_with_path(state, "learning_rate")[0][1]
+            bar.set_postfix_str(
+                f"loss {statistics.fmean(history.losses[-10:]):.3f}, "
+                f"norm {fo.tree.get(state, 'grad_norm'):.2f}, rate {rate:.1e}",
+                refresh=False,
+            )
+    return history
+
+
+def evaluate(model: gpt.GPT, corpus: gpt.Corpus, state, args, last: bool) -> float:
+    """The held-out loss. A schedule-free run is judged by its average, and ends on it."""
+    if args.optimizer != "schedule-free":
+        return gpt.held_out_loss(model, corpus)
+    trained = {name: p.detach().clone() for name, p in model.named_parameters()}
+    model.load_state_dict(fo.contrib.schedule_free_eval_params(state, trained))
+    loss = gpt.held_out_loss(model, corpus)
+    if not last:
+        model.load_state_dict(trained)
+    return loss
+
+
+def time_beside_torch(model: gpt.GPT, args) -> dict[str, float]:
+    """Milliseconds a step for the optimizer alone, on copies of the parameters."""
+    ours, theirs = (parameters(model.state_dict()) for _ in range(2))
+    grads = {name: torch.randn_like(p) for name, p in ours.items()}
+    tx = make_chain(args)
+    step, state = fo.fuse(tx, donate=True), tx.init(ours)
+    for name, p in theirs.items():
+        p.grad = grads[name].clone()
+    adamw = torch.optim.AdamW(theirs.values(), betas=BETAS, weight_decay=DECAY, fused=True)
+
+    def funcopt_step():
+        nonlocal state
+        for _ in range(args.accumulate):
+            _, state = step(ours, grads, state)
+
+    def torch_step():
+        torch.nn.utils.clip_grad_norm_(theirs.values(), MAX_NORM)
+        adamw.step()
+
+    return time_in_turn({"funcopt": funcopt_step, "torch": torch_step}, rounds=10, repeats=3)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least 1")
+    return int(text)
+
+
+def parse(argv=None, description=__doc__, **defaults):
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--text", metavar="FILE", help="a text file of your own")
+    add("--optimizer", choices=RATES, default="adamw")
+    add("--learning-rate", type=float, help="the peak; by default, one that suits the optimizer")
+    add("--steps", type=positive, default=1200)
+    add("--batch-size", type=positive, default=16, help="sequences a step")
+    add("--accumulate", type=positive, default=1, help="split each batch into this many parts")
+    add("--precision", choices=["float32", *AUTOCAST, "bfloat16"], default="float32")
+    add("--width", type=positive, default=128)
+    add("--layers", type=positive, default=4)
+    add("--context", type=positive, default=64)
+    add("--seed", type=int, default=0)
+    add("--device", default="cpu")
+    add("--out", type=Path, default=Path("out"), help="the folder for the plot")
+    parser.set_defaults(**defaults)
+    args = parser.parse_args(argv)
+    if args.batch_size % args.accumulate:
+        parser.error(f"--accumulate must divide --batch-size, which is {args.batch_size}")
+    if args.width % 4:
+        parser.error("--width must be a multiple of 4, the number of heads")
+    if args.learning_rate is not None and not 0 <= args.learning_rate < math.inf:
+        parser.error("--learning-rate must be finite and at least 0")
+    return args
+
+
+def load(args) -> gpt.Corpus:
+    return gpt.Corpus(read_text(args.text, gpt.Corpus.min_chars(args.context)))
+
+
+def main(argv=None) -> History:
+    args = parse(argv)
+    corpus = load(args)
+    model = make_model(corpus, args)
+    size = sum(p.numel() for p in model.parameters())
+    print(f"{size:,} parameters, {len(corpus.train):,} characters. The first step compiles.")
+    history = train(model, corpus, args)
+
+    figure, axes = plots.panels()
+    axes.plot(range(1, args.steps + 1), history.losses, linewidth=0.6, label="training batch")
+    axes.plot(history.held_out.keys(), history.held_out.values(), "o-", label="held out")
+    axes.set(title=f"GPT with {args.optimizer}", xlabel="step", ylabel="loss, nats a character")
+    plots.save(figure, args.out / "train_gpt.png")
+    if not math.isfinite(history.held_out[args.steps]):
+        raise SystemExit("The run diverged: pass a lower --learning-rate.")
+    print(f"\nHeld-out loss: {history.held_out[args.steps]:.3f} nats a character")
+    print(f"\nSample:\n{gpt.sample(model, corpus)}\n")
+    times = time_beside_torch(model, args)
+    print(
+        f"Optimizer time a step: {times['funcopt']:.2f} ms. "
+        f"torch's clip and fused AdamW: {times['torch']:.2f} ms."
+    )
+    return history
+
+
+if __name__ == "__main__":
+    main()
