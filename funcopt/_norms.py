@@ -18,6 +18,12 @@ def across(x: Tensor, op: str, group: Any) -> Tensor:
     return _leafwise.communicate(lambda x: _groups.all_reduce(x, op, group), x)
 
 
+def _across_in_order(x: Tensor, op: str, group: Any, later: int | None) -> Tensor:
+    if later is None:
+        return across(x, op, group)
+    return _leafwise.communicate(lambda x: _groups.all_reduce_in_order(x, op, group, later), x)
+
+
 def _distinct(lists: Sequence[Sequence[Any]]) -> list[Any]:
     found: list[Any] = []
     for items in lists:
@@ -38,7 +44,7 @@ def _reduce(vector: Tensor, op: str) -> Tensor:
 def leaf_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor:
     """`_leafwise.local_totals` over whole leaves, in one collective for each mesh dimension."""
     totals = _leafwise.local_totals(fn, op, *columns)
-    splits = [_groups.mesh_groups(x) for x in columns[0]]
+    splits = [_distinct([_groups.mesh_groups(x) for x in row]) for row in zip(*columns)]
     for group in _distinct(splits):
         members = [group in split for split in splits]
         joined = across(totals, op, group)
@@ -83,6 +89,18 @@ class Spread:
         device = _numerics.device_of([*self.references, totals])
         return totals if totals.device == device else totals.to(device)
 
+    def _route(self, meshes: list[list[Any]]) -> list[tuple[Any, int | None]]:
+        """The groups in order of use, each declared one with the number that come after it.
+
+        Groups that split fewer leaves go first. By the time that pipeline stages meet, each has
+        merged its own kinds of leaf into one number, so they need not hold the same kinds.
+        """
+        declared = _distinct([self.always, *self.declared])
+        uses = [sum([group in groups for groups in self.declared]) for group in declared]
+        order = sorted(range(len(declared)), key=lambda i: uses[i])
+        route: list[Any] = [(group, None) for group in _distinct(meshes) if group not in declared]
+        return route + [(declared[i], len(order) - 1 - k) for k, i in enumerate(order)]
+
     def sum(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
         """The sum of per-element terms over the logical tree, a replicated leaf counted once."""
         totals = self._local(fn, "sum", columns)
@@ -96,21 +114,16 @@ class Spread:
                 (kind, totals.masked_fill(_among([s != kind for s in splits], totals), 0).sum())
                 for kind in kinds
             ]
-        # Narrow groups go first. By the time that pipeline stages meet, each has merged its own
-        # kinds of leaf into one number, so they need not hold the same kinds.
-        declared = _distinct([self.always, *self.declared])
-        uses = [sum([group in groups for groups in self.declared]) for group in declared]
-        order = sorted(range(len(declared)), key=lambda i: uses[i])
-        for group in [*_distinct(meshes), *[declared[i] for i in order]]:
-            parts = _join(parts, group)
+        for group, later in self._route(meshes):
+            parts = _join(parts, group, later)
         return parts[0][1]
 
     def max(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
         """The largest of non-negative terms, on which all connected ranks agree. Keeps NaN."""
         largest = _reduce(self._local(fn, "max", columns), "max")
         meshes = [_groups.mesh_groups(x, replicas=True) for x in self.references]
-        for group in _distinct([*meshes, self.always, *self.declared]):
-            largest = across(largest, "max", group)
+        for group, later in self._route(meshes):
+            largest = _across_in_order(largest, "max", group, later)
         return largest
 
     def norm(self, column: Column, p: float) -> Tensor:
@@ -142,11 +155,14 @@ def _magnitude(x: Tensor) -> Tensor:
     return torch.maximum(x.real.abs(), x.imag.abs()) if x.is_complex() else x.abs()
 
 
-def _join(parts: list[tuple[list[Any], Tensor]], group: Any) -> list[tuple[list[Any], Tensor]]:
+Parts = list[tuple[list[Any], Tensor]]  # totals, each with the groups that still split it
+
+
+def _join(parts: Parts, group: Any, later: int | None) -> Parts:
     """Sum over `group` the parts that it splits, and merge those left with the same groups."""
     inside = [total for groups, total in parts if group in groups]
-    joined = list(across(torch.stack(inside), "sum", group).unbind())
-    merged: list[tuple[list[Any], Tensor]] = []
+    joined = list(_across_in_order(torch.stack(inside), "sum", group, later).unbind())
+    merged: Parts = []
     for groups, total in parts:
         total = joined.pop(0) if group in groups else total
         rest = [other for other in groups if other != group]
@@ -190,7 +206,8 @@ def global_norm(
         norm_type: Any p above 0, or `math.inf`.
         sharded_over: Splits that placements do not record, as of pipeline stages and hand-sharded
             tensors: a process group, a tuple of groups, or a tree (or a function of the tree) that
-            gives these for each leaf. Other plain tensors count as replicated.
+            gives these for each leaf. In a tuple, the pipeline's group comes last. Other plain
+            tensors count as replicated.
         exclude: A mask of the leaves that another rank counts.
 
     >>> fo.global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0]), "c": None})

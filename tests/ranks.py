@@ -14,21 +14,25 @@ A failure on any rank ends all of them, so that none is left waiting. The next c
 
 import atexit
 import datetime
+import faulthandler
 import functools
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 TIMEOUT = 200  # seconds
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _context = multiprocessing.get_context("forkserver")
 _PRELOADED = (
@@ -48,6 +52,7 @@ class RankError(AssertionError):
 def run(world, function, *args, **kwargs):
     """Call a module-level function on each of `world` ranks; return the results in rank order."""
     job = pickle.dumps((function.__module__, function.__name__, args, kwargs))
+    __tracebackhide__ = True
     if world not in _pools:
         _pools[world] = _Pool(world)
     try:
@@ -85,13 +90,14 @@ class _Pool:
         self.pipes, self.processes = [], []
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            arguments = (rank, world, os.path.join(self.directory.name, "store"), theirs)
+            arguments = (rank, world, Path(self.directory.name), theirs)
             self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
 
     def run(self, job):
+        __tracebackhide__ = True
         for pipe in self.pipes:
             pipe.send_bytes(job)
         results, deadline = {}, time.monotonic() + TIMEOUT
@@ -99,7 +105,7 @@ class _Pool:
             pipes = [self.pipes[rank] for rank in waiting]
             ready = multiprocessing.connection.wait(pipes, max(0, deadline - time.monotonic()))
             if not ready:
-                raise RankError(f"Ranks {waiting} did not finish in {TIMEOUT} s.")
+                raise RankError(f"Ranks {waiting} did not finish in {TIMEOUT} s.{self.stacks()}")
             for rank in map(self.pipes.index, ready):
                 try:
                     succeeded, results[rank] = pickle.loads(self.pipes[rank].recv_bytes())
@@ -108,6 +114,13 @@ class _Pool:
                 if not succeeded:
                     raise RankError(f"Rank {rank} failed:\n{results[rank]}")
         return [results[rank] for rank in range(len(self.pipes))]
+
+    def stacks(self):
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGUSR1)
+        time.sleep(0.5)
+        files = sorted(Path(self.directory.name).glob("rank*"))
+        return "".join(f"\n{file.name}: {file.read_text()[:1500]}" for file in files)
 
     def close(self):
         for process in self.processes:
@@ -124,12 +137,14 @@ def _close_all():
         _pools.popitem()[1].close()
 
 
-def _serve(rank, world, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def _serve(rank, world, directory, pipe):
+    stack = (directory / f"rank {rank}").open("w")
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world, rank)
+    dist.init_process_group("gloo", f"file://{directory}/store", timeout, world, rank)
     while True:
         try:
             job = pipe.recv_bytes()

@@ -31,24 +31,12 @@ def _map_windows(fn: Callable[[Any, Any], Any], node: Any, like: Any) -> Any:
     return fn(node, like) if _is_window(node) else node
 
 
-def _positions(window: Any) -> list[int]:
-    """Where in `seen` each of the sums has its flag."""
-    sums = _trees.leaves(window.acc_grads)
-    if len(sums) == len(window.seen):
-        return list(range(len(sums)))
-    summed = set(_trees.key_paths(window.acc_grads))
-    paths = _trees.key_paths(window.acc_grads, with_masked=True)
-    if len(paths) != len(window.seen):
-        raise ValueError("`seen` cannot be matched with the parameters' names.")
-    return [i for i, path in enumerate(paths) if path in summed]
-
-
 def portable(state: Tree) -> Tree:
     """The state with nothing in it that depends on the order of the leaves."""
 
     def convert(window: Any, _: Any) -> Any:
-        flags = [window.seen[i] for i in _positions(window)]
-        window = window._replace(seen=_trees.unflatten(_trees.flatten(window.acc_grads)[1], flags))
+        spec = _trees.flatten(window.acc_grads)[1]
+        window = window._replace(seen=_trees.unflatten(spec, list(window.seen)))
         if "ranks" not in window._fields:
             return window
         return window._replace(ranks=dict(zip(("index", "size", "own_sums"), window.ranks)))
@@ -60,10 +48,8 @@ def native(state: Tree, like: Tree) -> Tree:
     """Undo `portable`. Which rank this is comes from `like`."""
 
     def convert(window: Any, fresh: Any) -> Any:
-        seen = torch.zeros_like(fresh.seen)
-        for i, flag in zip(_positions(fresh), _trees.leaves(window.seen)):
-            seen[i] = flag
-        window = window._replace(seen=seen)
+        flags = _trees.leaves(window.seen)
+        window = window._replace(seen=torch.stack(flags) if flags else fresh.seen.clone())
         return window._replace(ranks=fresh.ranks.clone()) if "ranks" in window._fields else window
 
     return _map_windows(convert, state, like)

@@ -1,7 +1,4 @@
-"""The ranks over which a leaf is split, and the collectives that join their results.
-
-A group is a `ProcessGroup`, or a `(mesh, dimension)` pair.
-"""
+"""The process groups over which a leaf is split, and the collectives that join their results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _trees
+from funcopt import _compat, _trees
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 
@@ -30,11 +27,11 @@ def check_group(name: str, value: Any) -> Any:
 
 
 def mesh_groups(x: Any, *, replicas: bool = False) -> list[Any]:
-    """The mesh dimensions that split `x`; with `replicas`, those that repeat it too."""
+    """The groups of the mesh dimensions that split `x`; with `replicas`, those that repeat it too."""
     if not _layout.is_sharded(x):
         return []
     return [
-        (x.device_mesh, dim)
+        x.device_mesh.get_group(dim)
         for dim, placement in enumerate(x.placements)
         if x.device_mesh.size(dim) > 1 and (replicas or not placement.is_replicate())
     ]
@@ -55,6 +52,13 @@ def _listed(entry: Any) -> list[Any]:
 def declared_groups(sharded_over: Any, tree: Tree) -> tuple[list[list[Any]], list[Any]]:
     """Read `sharded_over`: each leaf's groups, and those that a rank joins even with no leaf."""
     leaves, spec = _trees.flatten(tree)
+    for index, leaf in enumerate(leaves):
+        if _layout.is_sharded(leaf) and leaf.device_mesh.get_coordinate() is None:
+            raise ValueError(
+                f"{_trees.leaf_name('tree', spec, index)} is on {leaf.device_mesh}, which lacks "
+                "this rank. Give each rank only its own leaves, and name the group that joins "
+                "them in `sharded_over`."
+            )
     if sharded_over is None:
         return [[] for _ in leaves], []
     given = sharded_over(tree) if callable(sharded_over) else sharded_over
@@ -65,14 +69,18 @@ def declared_groups(sharded_over: Any, tree: Tree) -> tuple[list[list[Any]], lis
         numbers = _trees.broadcast_prefix(_numbered(given, table), tree, "sharded_over")
         entries, always = [table[number] for number in numbers], []
     groups = [_listed(entry) for entry in entries]
-    if not torch.compiler.is_compiling():
-        for index, (leaf, named) in enumerate(zip(leaves, groups)):
-            if clash := _overlap(leaf, named):
-                raise ValueError(
-                    f"`sharded_over` for {_trees.leaf_name('tree', spec, index)} names a group "
-                    f"whose ranks {clash} its placements or another group already connect, so it "
-                    "would be counted twice. Name only splits that placements do not record."
-                )
+    checked = []
+    for index, (leaf, named) in enumerate(zip(leaves, groups)):
+        case = mesh_groups(leaf, replicas=True), named
+        if case in checked:
+            continue
+        if clash := _overlap(*case):
+            raise ValueError(
+                f"`sharded_over` for {_trees.leaf_name('tree', spec, index)} names a group "
+                f"whose ranks {clash} its placements or another group already connect, so it "
+                "would be counted twice. Name only splits that placements do not record."
+            )
+        checked.append(case)
     return groups, always
 
 
@@ -90,15 +98,13 @@ def _numbered(node: Any, table: list[Any]) -> Any:
     return below[2]([_numbered(child, table) for child in below[1]])
 
 
-def _overlap(leaf: Any, groups: Sequence[Any]) -> list[int]:
-    """The ranks that one of `groups` shares with the leaf's mesh or with an earlier group."""
-    ranks_of = torch.distributed.get_process_group_ranks if groups else None
-    connected: set[int] = set()
-    if ranks_of and _layout.is_sharded(leaf):
-        for group in leaf.device_mesh.get_all_groups():
-            connected.update(ranks_of(group))
-    for group in groups:
-        assert ranks_of is not None
+def _overlap(of_mesh: Sequence[Any], named: Sequence[Any]) -> list[int]:
+    """The ranks that one of the named groups shares with the mesh or with an earlier one."""
+    if not named:
+        return []
+    ranks_of = torch.distributed.get_process_group_ranks
+    connected = {rank for group in of_mesh for rank in ranks_of(group)}
+    for group in named:
         ranks = set(ranks_of(group))
         if len(ranks & connected) > 1:
             return sorted(ranks & connected)
@@ -106,19 +112,60 @@ def _overlap(leaf: Any, groups: Sequence[Any]) -> list[int]:
     return []
 
 
-def _collective(x: Tensor, op: str, group: Any) -> Tensor:
-    from funcopt._compat import distributed
+def _reduced(x: Tensor, op: str, group: Any) -> Tensor:
+    """Reduce `x` in place. `torch.compile` turns this into a functional collective."""
+    ops = torch.distributed.ReduceOp
+    torch.distributed.all_reduce(x, op=ops.SUM if op == "sum" else ops.MAX, group=group)
+    return x
 
-    return distributed.all_reduce(x, op, group)
+
+class _NoDerivative(torch.autograd.Function):
+    """A result that is equal on all ranks may then be used on replicas or on shards, and the two
+    need different backward passes. So there is none, and not one that is wrong for either."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, op: str, group: Any) -> Tensor:
+        return _reduced(x.clone(), op, group)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError(
+            "A norm or sum across ranks cannot be differentiated. Gather the leaves first with "
+            ".full_tensor(), or detach the result."
+        )
+
+
+def _collective(x: Tensor, op: str, group: Any) -> Tensor:
+    """`x` must be a new contiguous tensor, since it may be overwritten."""
+    if (x.requires_grad and torch.is_grad_enabled()) or _compat.under_torch_func():
+        return _NoDerivative.apply(x, op, group)
+    return _reduced(x, op, group)
 
 
 def all_reduce(x: Tensor, op: str, group: Any) -> Tensor:
     """The "sum" or "max" over a group, of a small plain tensor. NaN on any rank gives NaN."""
     if op == "sum":
-        return _collective(x, op, group)
+        return _collective(x.clone(memory_format=torch.contiguous_format), op, group)
     nan = x.isnan()  # a MAX reduction may drop NaN, so it travels as a flag
     both = _collective(torch.stack([x.masked_fill(nan, 0), nan.to(x.dtype)]), op, group)
     return both[0].masked_fill(both[1] > 0, torch.nan)
+
+
+def all_reduce_in_order(x: Tensor, op: str, group: Any, later: int) -> Tensor:
+    """`all_reduce`, which all ranks must follow with the same number of `later` collectives.
+
+    Otherwise one rank is handing over a part that the other takes for a whole. That is an error,
+    or NaN where it cannot be known without waiting for a device.
+    """
+    said = torch.full((1,), later, dtype=x.dtype, device=x.device)
+    joined = all_reduce(torch.cat([x.reshape(-1), said, -said]), op, group)
+    agreed = joined[-2] == (later * group.size() if op == "sum" else -joined[-1])
+    if _compat.is_readable(agreed) and not agreed:
+        raise ValueError(
+            "The ranks of a group in `sharded_over` reach it at different points, so its sum would "
+            "be wrong. In each tuple of groups, put the pipeline's last."
+        )
+    return joined[:-2].reshape(x.shape).masked_fill(~agreed, torch.nan)
 
 
 def gather_objects(value: Any, group: Any) -> list[Any]:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcopt._sharding.cuts import own_part
+
 
 class Layout(NamedTuple):
     mesh: Any
@@ -81,32 +83,7 @@ def part_of(x: Any, layout: Layout | None) -> Tensor:
     """This rank's part under `layout` of a plain tensor, or of a DTensor on any mesh."""
     if layout is not None and is_sharded(x) and x.device_mesh == layout.mesh:
         return local(redistribute(x, layout.placements))
-    x = gather(x)
-    for dim, positions in {} if layout is None else _held(layout, x.device).items():
-        x = x.index_select(dim, positions)
-    return x
-
-
-def _held(layout: Layout, device: torch.device) -> dict[int, Tensor]:
-    """For each dimension that is split, the positions along it that this rank holds."""
-    held: dict[int, Tensor] = {}
-    for axis, placement in enumerate(layout.placements):
-        if placement.is_replicate() or placement.is_partial():
-            continue
-        dim = placement.dim
-        positions = held[dim] if dim in held else torch.arange(layout.shape[dim], device=device)
-        # A strided shard takes its share of each piece that a later mesh dimension will cut.
-        count = getattr(placement, "split_factor", 1)
-        rank, size = layout.mesh.get_local_rank(axis), layout.mesh.size(axis)
-        pieces = [_chunk(_chunk(positions, k, count), rank, size) for k in range(count)]
-        held[dim] = torch.cat(pieces)
-    return held
-
-
-def _chunk(positions: Tensor, index: int, count: int) -> Tensor:
-    """As `torch.chunk`, but the last chunks may be empty."""
-    size = -(-positions.shape[0] // count)
-    return positions[index * size : (index + 1) * size]
+    return own_part(gather(x), layout)
 
 
 def element_index(x: Tensor) -> Tensor:
@@ -114,9 +91,13 @@ def element_index(x: Tensor) -> Tensor:
     layout = layout_of(x)
     if layout is None:
         return torch.arange(x.numel(), device=x.device).reshape(x.shape)
-    held = _held(layout, x.device)
-    index = torch.zeros((), dtype=torch.int64, device=x.device)
-    for dim, length in enumerate(x.shape):
-        positions = held[dim] if dim in held else torch.arange(length, device=x.device)
-        index = index.unsqueeze(-1) * length + positions
+    return positions(layout, x.device)
+
+
+def positions(layout: Layout, device: torch.device) -> Tensor:
+    """`element_index` of a DTensor. Only this rank's part is ever made."""
+    index = torch.zeros((), dtype=torch.int64, device=device)
+    for dim, length in enumerate(layout.shape):
+        shape = [length if d == dim else 1 for d in range(len(layout.shape))]
+        index = index * length + own_part(torch.arange(length, device=device).view(shape), layout)
     return assemble(index, layout)

@@ -1,0 +1,77 @@
+"""Which part of a leaf each rank holds."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+def _chunk(size: int, chunks: int, index: int) -> tuple[int, int]:
+    """The start and length of one part of `torch.chunk`, which is empty past the last."""
+    step = -(-size // chunks)
+    start = min(step * index, size)
+    return start, min(step, size - start)
+
+
+class Cut(NamedTuple):
+    """How one mesh dimension splits a tensor. With no `axis`, each rank has all of it.
+
+    The axis falls into `blocks` blocks, and each rank holds a run of each. There are several where
+    FSDP splits an axis that tensor parallelism splits too.
+    """
+
+    axis: int | None
+    ranks: int
+    blocks: int = 1
+
+    def runs(self, size: int, rank: int) -> list[tuple[int, int]]:
+        blocks = [_chunk(size, self.blocks, block) for block in range(self.blocks)]
+        inner = [_chunk(length, self.ranks, rank) for _, length in blocks]
+        return [(block[0] + start, length) for block, (start, length) in zip(blocks, inner)]
+
+    def shape(self, whole: Shape, rank: int) -> Shape:
+        if self.axis is None:
+            return whole
+        length = sum([length for _, length in self.runs(whole[self.axis], rank)])
+        return (*whole[: self.axis], length, *whole[self.axis + 1 :])
+
+    def take(self, x: Tensor, rank: int) -> Tensor:
+        if self.axis is None:
+            return x
+        parts = [x.narrow(self.axis, *run) for run in self.runs(x.shape[self.axis], rank)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)
+
+    def join(self, parts: Sequence[Tensor], whole: Shape) -> Tensor:
+        """The tensor from which each rank took its part."""
+        assert self.axis is not None
+        by_rank = [
+            part.split([length for _, length in self.runs(whole[self.axis], rank)], self.axis)
+            for rank, part in enumerate(parts)
+        ]
+        return torch.cat([run for block in zip(*by_rank) for run in block], self.axis)
+
+
+def cuts(layout: Any) -> list[Cut]:
+    """A cut for each mesh dimension, in the order in which they apply."""
+    return [
+        Cut(
+            None if placement.is_replicate() else placement.dim,
+            layout.mesh.size(dim),
+            getattr(placement, "split_factor", 1),
+        )
+        for dim, placement in enumerate(layout.placements)
+    ]
+
+
+def own_part(x: Tensor, layout: Any) -> Tensor:
+    """Of a tensor that broadcasts against a leaf, the part that goes with this rank's shard."""
+    if layout is None:
+        return x
+    shape = x.shape
+    for cut, rank in zip(cuts(layout), layout.mesh.get_coordinate()):
+        if cut.axis is not None and shape[cut.axis] == layout.shape[cut.axis]:
+            x = cut.take(x, rank)
+    return x
