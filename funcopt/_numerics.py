@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt import _compat
 from funcopt._checks import Scalar
 
 
@@ -37,6 +38,17 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def promote(x: Tensor) -> Tensor:
     return cast(x, working_dtype(x.dtype))
+
+
+def state_copy(param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A parameter's first value, for a state: by default in its dtype, but at least float32.
+
+    A module's parameter starts no graph here. Under torch.func, or if `param` was itself computed,
+    derivatives flow through the copy.
+    """
+    if param.is_leaf and not _compat.under_torch_func():
+        param = param.detach()
+    return param.to(dtype or working_dtype(param.dtype), copy=True)
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:

@@ -55,9 +55,7 @@ class ScheduleFree(Stage):
         leaves = _trees.leaves(params)
         dtype, device = _numerics.record_dtype(leaves), _numerics.device_of(leaves)
         b1, total, rate = [_numerics.as_scalar(x, dtype, device) for x in (self.b1, 0.0, 0.0)]
-        z = slot_tree(
-            lambda p: p.to(self.dtype or _numerics.working_dtype(p.dtype), copy=True), params
-        )
+        z = slot_tree(lambda p: _numerics.state_copy(p, self.dtype), params)
         first = _numerics.zero_count(device) + 1
         return self.State(b1, total, first, rate, self.inner._init(params), z)
 
@@ -106,6 +104,9 @@ def schedule_free(
     The base optimizer moves z, x is a weighted average of all z so far, and the parameters hold
     y = b1·x + (1 - b1)·z, where gradients are taken. Evaluate and ship x, which
     `schedule_free_eval_params` gives. Defazio and others, "The Road Less Scheduled", 2024.
+
+    z begins as a copy of the parameters, so load any weights before `init`. To differentiate
+    through that copy, use torch.func, or give `init` a `clone()` of each parameter.
 
     Args:
         base_optimizer: A whole optimizer, with its rate and with no momentum.

@@ -45,7 +45,9 @@ class Polynomial(Schedule):
     begin: int
 
     def at(self, steps: Tensor) -> Tensor:
-        left = 1 - (steps - self.begin).clamp(0, self.steps) / max(self.steps, 1)
+        length = max(self.steps, 1)
+        # 1 - t/T can round below zero once compiled, where a fractional power of it is NaN.
+        left = (length - (steps - self.begin).clamp(0, self.steps)) / length
         return _power(left, self.power) * (self.start - self.end) + self.end
 
 

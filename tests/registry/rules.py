@@ -4,6 +4,7 @@ from tests.registry import Entry
 from tests.registry.core import MATRICES, warm_cosine
 
 RANDOM = {"optax": "Its draws are not JAX's, so it is checked by their distribution."}
+REAL = {"complex": "It compares values with zero. Use contrib.split_real_and_imaginary."}
 
 
 def this_step(lib, *args):
@@ -22,6 +23,7 @@ def rprop(name, *args):
         name,
         lambda lib: lib.rprop(*args),
         oracle=lambda lib: lib.chain(this_step(lib, *args), lib.scale(-1.0)),
+        exempt=REAL,
     )
 
 
@@ -30,8 +32,36 @@ def stalling(call):
     return {"value": [5.0, 4.0, 4.0, 4.5, *[3.99] * 14, 1.0, 1.0][call.step % 20]}
 
 
-def with_plateau(lib, **kwargs):
-    return lib.chain(lib.adam(0.05), lib.contrib.reduce_on_plateau(**kwargs))
+def plateau(name, **kwargs):
+    def build(lib):
+        return lib.chain(lib.adam(0.05), lib.contrib.reduce_on_plateau(**kwargs))
+
+    def oracle(lib):
+        """optax's branches need an int32 count, whatever the others are."""
+        tx = build(lib)
+
+        def update(updates, state, params, **extra):
+            watch = state[1]._replace(count=state[1].count.astype("int32"))
+            return tx.update(updates, (state[0], watch), params, **extra)
+
+        return lib.GradientTransformationExtraArgs(tx.init, update)
+
+    return Entry(name, build, oracle, extras=stalling, steps=20)
+
+
+def schedule_free(name, build, warms_up=False):
+    """optax's update is a difference of parameters, so where it should be 0 it is rounding."""
+
+    def oracle(lib):
+        tx = build(lib)
+
+        def update(updates, state, params):
+            updates, new = tx.update(updates, state, params)
+            return lib.tree.scale(state.step_count > 1, updates), new
+
+        return lib.GradientTransformation(tx.init, update)
+
+    return Entry(f"contrib.{name}", build, oracle if warms_up else None, chains=False)
 
 
 def ademamix(lib):
@@ -89,7 +119,12 @@ ENTRIES = [
     Entry("scale_by_lion:smooth", lambda lib: lib.scale_by_lion(mode="smooth", smooth_beta=3.0)),
     rprop("rprop", 0.05),
     rprop("rprop:bounded", 0.1, 0.3, 1.5, 0.02, 0.2),
-    Entry("scale_by_rprop", lambda lib: lib.scale_by_rprop(0.1), lambda lib: this_step(lib, 0.1)),
+    Entry(
+        "scale_by_rprop",
+        lambda lib: lib.scale_by_rprop(0.1),
+        lambda lib: this_step(lib, 0.1),
+        exempt=REAL,
+    ),
     # optax extrapolates by 1 - b2 and the paper by b2; tests/rules pins the paper's.
     Entry("adan", lambda lib: lib.adan(0.05, extrapolation=0.08), lambda lib: lib.adan(0.05)),
     Entry("adan:masked", lambda lib: lib.adan(0.05, 0.8, 0.5, 0.9, 1e-3, 1e-4, 0.1, MATRICES)),
@@ -103,7 +138,7 @@ ENTRIES = [
     Entry("scale_by_optimistic_gradient", lambda lib: lib.scale_by_optimistic_gradient(0.5, 2.0)),
     Entry("ema", lambda lib: lib.ema(0.9)),
     Entry("ema:biased", lambda lib: lib.ema(0.5, debias=False)),
-    Entry("keep_params_nonnegative", lambda lib: lib.keep_params_nonnegative()),
+    Entry("keep_params_nonnegative", lambda lib: lib.keep_params_nonnegative(), exempt=REAL),
     Entry("zero_nans", lambda lib: lib.zero_nans()),
     Entry("add_noise", lambda lib: lib.add_noise(0.1, 0.5, key=1), exempt=RANDOM),
     Entry("noisy_sgd", lambda lib: lib.noisy_sgd(0.05, key=2), exempt=RANDOM),
@@ -116,28 +151,31 @@ ENTRIES = [
         "contrib.scale_by_adopt",
         lambda lib: lib.contrib.scale_by_adopt(0.5, 0.9, 0.3, use_clipping=False),
     ),
-    Entry(
-        "contrib.schedule_free",
+    schedule_free(
+        "schedule_free",
         lambda lib: lib.contrib.schedule_free(lib.rmsprop(0.1), warm_cosine(lib), 0.8, 1.0),
     ),
-    Entry("contrib.schedule_free_sgd", lambda lib: lib.contrib.schedule_free_sgd()),
-    Entry(
-        "contrib.schedule_free_sgd:warmup",
+    schedule_free("schedule_free_sgd", lambda lib: lib.contrib.schedule_free_sgd()),
+    schedule_free(
+        "schedule_free_sgd:warmup",
         lambda lib: lib.contrib.schedule_free_sgd(0.5, 4, 0.8, 0.1, 1.0),
+        warms_up=True,
     ),
-    Entry("contrib.schedule_free_adamw", lambda lib: lib.contrib.schedule_free_adamw(0.25)),
-    Entry(
-        "contrib.schedule_free_adamw:warmup",
+    schedule_free("schedule_free_adamw", lambda lib: lib.contrib.schedule_free_adamw(0.25)),
+    schedule_free(
+        "schedule_free_adamw:warmup",
         lambda lib: lib.contrib.schedule_free_adamw(0.25, 4, 0.8, 0.9, 1e-3, 0.1),
+        warms_up=True,
     ),
-    Entry("contrib.reduce_on_plateau", with_plateau, extras=stalling, steps=20),
-    Entry(
+    plateau("contrib.reduce_on_plateau"),
+    plateau(
         "contrib.reduce_on_plateau:cooldown",
-        lambda lib: with_plateau(
-            lib, factor=0.5, patience=2, atol=0.1, cooldown=1, accumulation_size=2, min_scale=0.3
-        ),
-        extras=stalling,
-        steps=20,
+        factor=0.5,
+        patience=2,
+        atol=0.1,
+        cooldown=1,
+        accumulation_size=2,
+        min_scale=0.3,
     ),
     Entry(
         "contrib.split_real_and_imaginary",
