@@ -45,7 +45,7 @@ def main(argv=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 128), nn.Tanh(), nn.Linear(128, 1))
     params = {name: p.detach() for name, p in model.named_parameters()}
-    rate = fo.warmup_cosine_decay_schedule(0.0, 0.05, args.steps // 10, args.steps)
+    rate = fo.warmup_cosine_decay_schedule(0.0, 0.015, args.steps // 10, args.steps)
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(rate, mask=~fo.match("*.bias")))
     eager = make_step(model, tx)
     steps = {"eager": eager, "compiled": torch.compile(eager, fullgraph=True)}

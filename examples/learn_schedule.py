@@ -29,7 +29,7 @@ def log_final_loss(log_rates, noise):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horizon", type=int, default=50, help="steps in the inner run")
-    parser.add_argument("--steps", type=int, default=200, help="hypergradient steps")
+    parser.add_argument("--steps", type=int, default=100, help="hypergradient steps")
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args(argv)
 

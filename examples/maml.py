@@ -65,7 +65,7 @@ def meta_train(params, steps, tasks):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--tasks", type=int, default=16)
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args(argv)
@@ -78,15 +78,15 @@ def main(argv=None):
     print(f"Loss on new waves, after adapting: {before:.3f} at first, {after:.3f} meta-trained")
 
     figure, left, right = plots.panels(2)
-    left.semilogy(losses, linewidth=0.6)
-    left.set(title="Meta-training", xlabel="step", ylabel="loss after adapting")
+    left.plot(losses, linewidth=0.6)
+    left.set(title="Meta-training", xlabel="step", ylabel="loss after adapting", ylim=0)
     x, y = unseen[0][0], unseen[1][0]
     line, order = x.sort(0)
     right.plot(line, y[order[:, 0]], "k", linewidth=0.8)
     right.plot(x[:10], y[:10], "ko", label="the ten points given")
     for label, weights in (("from random weights", start), ("from learned weights", params)):
         right.plot(line, mlp.predict(adapt(weights, x[:10], y[:10]), line), label=label)
-    right.set(title=f"A new wave, after {INNER_STEPS} Adam steps", xlabel="x")
+    right.set(title=f"A new wave, after {INNER_STEPS} Adam steps", xlabel="x", ylim=(-5.5, 9))
     plots.save(figure, args.out / "maml.png")
     return before, after
 

@@ -4,16 +4,18 @@ By default it learns Python's own documentation, in about two minutes on two cor
 """
 
 import argparse
+import copy
 import math
 import statistics
+import timeit
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import gpt
 import plots
 import torch
-from benchmarks.common import parameters, time_in_turn
 from textfile import read_text
+from torch.utils.benchmark import timer
 from tqdm import trange
 
 import funcopt as fo
@@ -110,9 +112,9 @@ def evaluate(model: gpt.GPT, corpus: gpt.Corpus, state, args, last: bool) -> flo
     return loss
 
 
-def time_beside_torch(model: gpt.GPT, args) -> dict[str, float]:
-    """Milliseconds a step for the optimizer alone, on copies of the parameters."""
-    ours, theirs = (parameters(model.state_dict()) for _ in range(2))
+def time_beside_torch(model: gpt.GPT, args) -> list[float]:
+    """Our milliseconds a step and torch's, for the optimizer alone, taken in turn on copies."""
+    ours, theirs = (dict(copy.deepcopy(model).named_parameters()) for _ in range(2))
     grads = {name: torch.randn_like(p) for name, p in ours.items()}
     tx = make_chain(args)
     step, state = fo.fuse(tx, donate=True), tx.init(ours)
@@ -129,7 +131,9 @@ def time_beside_torch(model: gpt.GPT, args) -> dict[str, float]:
         torch.nn.utils.clip_grad_norm_(theirs.values(), MAX_NORM)
         adamw.step()
 
-    return time_in_turn({"funcopt": funcopt_step, "torch": torch_step}, rounds=10, repeats=3)
+    timers = [timeit.Timer(fn, timer=timer) for fn in (funcopt_step, torch_step)]
+    rounds = [[1e3 * each.timeit(3) / 3 for each in timers] for _ in range(11)]
+    return [statistics.median(times) for times in zip(*rounds)]
 
 
 def positive(text: str) -> int:
@@ -186,11 +190,8 @@ def main(argv=None) -> History:
         raise SystemExit("The run diverged: pass a lower --learning-rate.")
     print(f"\nHeld-out loss: {history.held_out[args.steps]:.3f} nats a character")
     print(f"\nSample:\n{gpt.sample(model, corpus)}\n")
-    times = time_beside_torch(model, args)
-    print(
-        f"Optimizer time a step: {times['funcopt']:.2f} ms. "
-        f"torch's clip and fused AdamW: {times['torch']:.2f} ms."
-    )
+    ours, theirs = time_beside_torch(model, args)
+    print(f"Optimizer time a step: {ours:.2f} ms. torch's clip and fused AdamW: {theirs:.2f} ms.")
     return history
 
 
