@@ -1,6 +1,7 @@
 """Inductor, torch.compile's back end, used without Dynamo. Importing this takes seconds."""
 
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -75,11 +76,17 @@ def _function_in(source: str) -> str:
 class _Libraries(codecache.CppCodeCache):
     cache: dict[str, Any] = {}  # noqa: RUF012
 
+    @classmethod
+    def _get_uncompiled_header(cls, device: str) -> str | None:
+        # Precompiling the header costs two builds and makes later ones three times as quick, so a
+        # first chain does without. Inductor names the result by a hash that it gets from openssl.
+        return HEADER if len(cls.cache) >= 3 and shutil.which("openssl") else None
+
 
 def build(source: str) -> str:
     """Compile C++ with Inductor's compiler and flags, and return the shared library's path."""
     with config.patch(_FUSED_MULTIPLY_ADD):
-        library: Any = _Libraries.load(source, device_type="cpu")
+        library: Any = _Libraries.load(source, device_type="cpu", extra_flags=("-w",))
     return library._name
 
 

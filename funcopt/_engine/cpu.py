@@ -4,6 +4,7 @@ import ctypes
 import functools
 import getpass
 import hashlib
+import itertools
 import os
 import platform
 import re
@@ -94,7 +95,7 @@ def launcher(
     """One call that runs `program` on all `rows`. Slots below `inputs` have their addresses."""
     run = kernel(program)
     table = np.array(
-        [[n for part in (*row.inputs, *row.outputs) for n in part] for row in rows], dtype=np.int64
+        [[row.gate, *itertools.chain(*row.inputs, *row.outputs)] for row in rows], dtype=np.int64
     )
     spans, work = [], 0
     for number, row in enumerate(rows):

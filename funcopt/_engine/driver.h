@@ -10,7 +10,7 @@ namespace {
 // These mirror programs.Row.
 struct Input { int64_t slot, a, b; };
 struct Output { int64_t slot, entry; };
-struct Row { Input inputs[INPUTS]; Output outputs[OUTPUTS]; };
+struct Row { int64_t gate; Input inputs[INPUTS]; Output outputs[OUTPUTS]; };
 struct Piece { int64_t row, begin, end, work_before; };
 
 // Where the next block starts. A whole piece is walked as STREAMS stretches, a block of each in turn.
@@ -162,7 +162,9 @@ extern "C" void run(const Row* rows, const Piece* pieces, int64_t count, void* c
     const int64_t first = start(omp_get_thread_num()), last = start(omp_get_thread_num() + 1);
     for (int64_t step = first; step < last; ++step) {
       const int64_t k = backwards ? first + last - 1 - step : step;
-      piece(rows[pieces[k].row], addresses, pieces[k].begin, pieces[k].end, &totals[k * OUTPUTS]);
+      const Row& row = rows[pieces[k].row];
+      if (row.gate >= 0 && !addresses[row.gate]) continue;
+      piece(row, addresses, pieces[k].begin, pieces[k].end, &totals[k * OUTPUTS]);
     }
   }
   for (int64_t k = 0; k < count; ++k) finish(rows[pieces[k].row], addresses, &totals[k * OUTPUTS]);

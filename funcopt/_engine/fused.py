@@ -2,7 +2,8 @@
 
 import functools
 from array import array
-from typing import Any, TypeVar
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,15 +11,18 @@ from torch import Tensor
 from funcopt import _checks, _compat, _trees, _validate
 from funcopt._compat.engine import under_forward_ad
 from funcopt._core import GradientTransformation, check_stage
-from funcopt._engine.plan import Plan, Stale
+from funcopt._engine.gaps import Gaps
+from funcopt._engine.plan import NoRehearsal, Plan, Stale
 from funcopt._engine.recording import record
 from funcopt._engine.signature import ARGUMENTS, Signature, unsupported
 from funcopt._step import step
 from funcopt._trees import Tree
 
 Params = TypeVar("Params")
+_Match = tuple[Signature, list[Any], list[Tensor]]
 
 _SIGNATURES_KEPT = 32
+_PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
 _NO_AUTOGRAD = (
     "`fuse` records no autograd history. Call it under torch.no_grad(), or use funcopt.step to "
     "differentiate or vmap through the step."
@@ -33,6 +37,8 @@ class FusedStep:
         self._signatures: list[Signature] = []  # the most recently used first
         self._last: Plan | str = "It has not run yet."
         self._traces = 0
+        self._may_fill_gaps = not tx._has("_minds_none")
+        self._gaps: Gaps | None = None
 
     def __repr__(self) -> str:
         return f"fuse({self._tx!r}{', donate=True' * self._donate})"
@@ -55,41 +61,87 @@ class FusedStep:
             return self._unfused(*trees)
         if _compat.under_torch_func() or under_forward_ad():
             raise RuntimeError(f"This call is under a torch.func transform, but {_NO_AUTOGRAD}")
-        found = self._find(trees)
+        known = self._known(trees) if self._gaps is None else None
+        if known is None and self._should_fill_gaps(grads):
+            self._gaps = self._gaps or Gaps()
+            if (results := self._with_gaps(self._gaps, trees)) is not None:
+                return results
+            self._gaps, self._may_fill_gaps = None, False
+        call = self._open(trees, known)
+        if call is None:
+            self._last = f"It fell back to `step`, since {unsupported(_trees.leaves(trees))}."
+            return self._unfused(*trees)
+        with torch.no_grad():
+            if (plan := call.plan()) is not None:
+                try:
+                    return self._finish(call, plan, call.replay(plan))
+                except Stale:
+                    call.signature.forget(plan)
+            return self._finish(call, *self._record(call))
+
+    def _record(self, call: "_Call", rehearse: bool = False) -> tuple[Plan, Any]:
+        done = record(self._tx, self._donate, *call, rehearse)
+        self._traces += 1
+        return done
+
+    def _finish(self, call: "_Call", plan: Plan, results: Any, gaps: Any = None) -> Any:
+        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, gaps))
+        self._last = plan
+        return results
+
+    def _should_fill_gaps(self, grads: Tree) -> bool:
+        if self._gaps is not None:
+            return True
+        varied = self._may_fill_gaps and len(self._signatures) >= _PATTERNS_BEFORE_GAPS
+        return varied and any(grad is None for grad in _trees.flatten(grads, "grads")[0])
+
+    def _with_gaps(self, gaps: Gaps, trees: tuple[Tree, ...]) -> Any:
+        """Run the plan for a full set of gradients; None if that cannot leave leaves out."""
+        params, grads, *rest = trees
+        call = self._open((params, gaps.fill(params, grads), *rest))
+        if call is None or call.signature.sharded:
+            return None
+        if (plan := call.plan()) is None:
+            full = self._open((params, gaps.fill(params, grads, with_zeros=True), *rest))
+            assert full is not None
+            try:
+                with torch.no_grad():
+                    plan = self._record(full, rehearse=True)[0]
+            except NoRehearsal:
+                return None
+        if not plan.allows_gaps:
+            return None
+        with torch.no_grad():
+            return self._finish(call, plan, call.replay(plan, gaps.ids), call.addresses)
+
+    def _open(self, trees: tuple[Tree, ...], known: _Match | None = None) -> "_Call | None":
+        """The checked call, or None if kernels cannot read its leaves."""
+        found = known or self._known(trees) or self._learn(trees)
         if torch.is_grad_enabled() and (found is None or found[0].has_history(found[1])):
             _refuse_history(trees)
         if found is None:
-            self._last = f"It fell back to `step`, since {unsupported(_trees.leaves(trees))}."
-            return self._unfused(*trees)
+            return None
         signature, leaves, tensors = found
-        addresses = array("q", map(Tensor.data_ptr, tensors))
         inputs = tensors + [leaves[i] for i in signature.boxed] if signature.boxed else tensors
-        with torch.no_grad():
-            done = _replay(signature, leaves, inputs, addresses)
-            if done is None:
-                done = record(self._tx, self._donate, signature, leaves, inputs, addresses)
-                self._traces += 1
-        self._last, results = done
-        torch.autograd.graph.increment_version(done[0].changed(leaves, inputs))
-        return results
+        return _Call(signature, leaves, inputs, array("q", map(Tensor.data_ptr, tensors)))
 
-    def _find(self, trees: tuple[Tree, ...]) -> tuple[Signature, list[Any], list[Tensor]] | None:
+    def _known(self, trees: tuple[Tree, ...]) -> _Match | None:
         for rank, signature in enumerate(self._signatures):
             if (found := signature.match(trees)) is not None:
                 if rank:
                     self._signatures.insert(0, self._signatures.pop(rank))
                 return signature, *found
+        return None
+
+    def _learn(self, trees: tuple[Tree, ...]) -> _Match | None:
         _validate.tensors(trees[0], "params")
         _validate.tensors(trees[1], "grads")
         if unsupported(
             [x for tree, n in zip(trees, ARGUMENTS) for x in _trees.flatten(tree, n)[0]]
         ):
             return None
-        signature = Signature(trees)
-        self._signatures = [signature, *self._signatures[: _SIGNATURES_KEPT - 1]]
-        found = signature.match(trees)
-        assert found is not None
-        return signature, *found
+        self._signatures = [Signature(trees), *self._signatures[: _SIGNATURES_KEPT - 1]]
+        return self._known(trees)
 
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
         with torch.no_grad():
@@ -102,18 +154,22 @@ class FusedStep:
         return params, state
 
 
-def _replay(
-    signature: Signature, leaves: list[Any], inputs: list[Any], addresses: "array[int]"
-) -> tuple[Plan, Any] | None:
-    for plan in signature.plans:
-        if plan.applies(inputs):
-            signature.check_memory(plan, inputs, addresses)
-            try:
-                return plan, plan.results(plan.run(inputs, addresses), leaves)
-            except Stale:
-                signature.forget(plan)
-                break
-    return None
+class _Call(NamedTuple):
+    signature: Signature
+    leaves: list[Any]
+    inputs: list[Any]
+    addresses: "array[int]"
+
+    def plan(self) -> Plan | None:
+        for plan in self.signature.plans:
+            if plan.applies(self.inputs):
+                return plan
+        return None
+
+    def replay(self, plan: Plan, blanks: Collection[int] = ()) -> Any:
+        self.signature.check_memory(plan, self.inputs, self.addresses, blanks)
+        slots = plan.run(self.inputs, self.addresses)
+        return plan.results(slots, self.leaves, self.addresses if blanks else None)
 
 
 def _refuse_history(trees: tuple[Tree, ...]) -> None:

@@ -110,22 +110,26 @@ class Pass:
     def __init__(self, plan: Plan, roots: Sequence[Root]) -> None:
         self.plan = plan
         self.in_place: set[int] = set()  # the slots of roots that went into what they replace
+        self.gates: dict[int, int] = {}  # for each root's slot, its row's gate
         self._copies: dict[tuple[Any, ...], int] = {}
         self._new: list[tuple[int, torch.Size, tuple[int, ...], torch.dtype, torch.device]] = []
         programs: dict[Any, tuple[Program, list[int]]] = {}
-        leaves = []
+        leaves, gates = [], []
         for group in _by_leaf(roots):
             outline = Outline([(root.action, root.value) for root in group])
             if outline.key not in programs:
                 programs[outline.key] = outline.program()
             program, used = programs[outline.key]
             operands = list(outline.operands)
+            gate = next((x.slot for x in operands if x.slot in plan.gradients), -1)
+            self.gates.update((root.slot, gate) for root in group)
+            gates.append(gate)
             leaves.append((group, program, [operands[i] for i in used]))
         self._shared = self._read_elsewhere(leaves)
         kernels: dict[tuple[int, torch.device], tuple[Program, list[Row]]] = {}
-        for group, program, operands in leaves:
+        for (group, program, operands), gate in zip(leaves, gates):
             rows = kernels.setdefault((id(program), group[0].value.device), (program, []))[1]
-            rows.append(self._row(group, program, operands))
+            rows.append(self._row(group, program, operands, gate))
         self._launches = []
         words = []
         for (_, device), (program, rows) in kernels.items():
@@ -162,7 +166,7 @@ class Pass:
                     return self.plan.slots[value.slot].stride()
         return contiguous_strides(group[0].value.shape)
 
-    def _row(self, group: list[Root], program: Program, operands: list[Value]) -> Row:
+    def _row(self, group: list[Root], program: Program, operands: list[Value], gate: int) -> Row:
         shape, strides = group[0].value.shape, self._strides(group, program, operands)
         inputs = []
         for (kind, _), value in zip(program.inputs, operands):
@@ -189,7 +193,7 @@ class Pass:
             elif root.action == STORE:
                 self._new.append((slot, shape, strides, root.value.dtype, root.value.device))
             outputs.append((slot, root.entry))
-        return Row(shape.numel(), inputs, outputs)
+        return Row(shape.numel(), inputs, outputs, gate)
 
     def _laid_out(self, value: Value, shape: torch.Size, strides: tuple[int, ...]) -> int:
         """The slot of `value`, or of a copy if it does not lie as the kernel walks."""
@@ -202,20 +206,21 @@ class Pass:
                 self.plan.remarks["A tensor is copied, as its strides differ from its leaf's."] += 1
         return self._copies[key]
 
-    def record(self) -> None:
-        new, copies = self._new, list(self._copies.items())
+    def record(self, *, is_last: bool = False) -> None:
+        new, copies, gradients = self._new, list(self._copies.items()), self.plan.gradients
 
-        def prepare(slots: list[Any], _: Any) -> None:
+        def prepare(slots: list[Any], addresses: Any) -> None:
             for slot, shape, strides, dtype, device in new:
                 slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for (source, shape, strides, dtype, device), slot in copies:
                 copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                slots[slot] = copy.copy_(slots[source])
+                missing = source in gradients and not addresses[source]
+                slots[slot] = copy if missing else copy.copy_(slots[source])
 
         if new or copies:
             self.plan.record(Instruction(prepare, [key[0] for key, _ in copies]))
         for instruction in self._launches:
-            self.plan.record(instruction)
+            self.plan.record(instruction, is_last=is_last)
 
 
 def _describe(program: Program, rows: Sequence[Row]) -> str:

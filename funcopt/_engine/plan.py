@@ -12,6 +12,10 @@ class Stale(Exception):
     """Code run as written gave results of another kind than when it was traced."""
 
 
+class NoRehearsal(Exception):
+    """The step communicates, so this rank cannot take one more than the others."""
+
+
 class Plan:
     """Instructions over a list of slots, which begins with the step's inputs.
 
@@ -26,8 +30,11 @@ class Plan:
         self.instructions: list[Instruction] = []
         self.conditions: list[tuple[Sequence[Instruction], int, bool]] = []
         self.written: list[int] = []  # the inputs that are updated in place
-        self.results: Callable[[list[Any], list[Any]], Any] = lambda slots, leaves: None
-        self.changed: Callable[[list[Any], list[Any]], Any] = lambda leaves, inputs: ()
+        self.results: Callable[..., Any] = lambda slots, leaves, addresses: None
+        self.changed: Callable[..., Any] = lambda leaves, inputs, addresses: ()
+        self.gradients: set[int] = set()  # the inputs that are gradients with memory
+        self.allows_gaps = True  # whether a null address for one of them just leaves its leaf out
+        self.rehearsing = False  # whether the step is recorded only to be thrown away
         self.passes: list[str] = []
         self.remarks: Counter[str] = Counter()
         self.operations = 0
@@ -38,10 +45,11 @@ class Plan:
         self.rest.append(constant)
         return len(self.slots) - 1
 
-    def record(self, instruction: Instruction) -> None:
+    def record(self, instruction: Instruction, *, is_last: bool = False) -> None:
         self.instructions.append(instruction)
         self.addresses.frombytes(bytes(8 * (len(self.slots) - len(self.addresses))))
-        instruction.run(self.slots, self.addresses)
+        if not (is_last and self.rehearsing):
+            instruction.run(self.slots, self.addresses)
 
     def seal(self, kept: set[int]) -> None:
         """Let go of the recorded step's tensors, and note when each temporary can be freed."""

@@ -111,8 +111,11 @@ def launcher(
 
     batches = _batches(program, rows)
 
-    def launch(slots: list[Any], _: Any) -> None:
-        for batch in batches:
+    def launch(slots: list[Any], addresses: Any) -> None:
+        for whole in batches:
+            batch = [row for row in whole if row.gate < 0 or addresses[row.gate]]
+            if not batch:
+                continue
             totals = alone(slots, batch[0]) if len(batch) == 1 else together(slots, batch)
             for k, column in zip(reductions, totals):
                 copy_each([slots[row.outputs[k][0]][row.outputs[k][1]] for row in batch], column)

@@ -117,8 +117,10 @@ class Row(NamedTuple):
         inputs: For each, `(slot, a, b)`. A scalar is entry `a` of its tensor. Element i of a
             broadcast operand is entry `i // a % b`.
         outputs: For each, `(slot, entry)`. The entry is where a reduction's total goes.
+        gate: The slot of the leaf's gradient, or -1. A null address there skips the row.
     """
 
     size: int
     inputs: list[tuple[int, int, int]]
     outputs: list[tuple[int, int]]
+    gate: int

@@ -31,8 +31,9 @@ def record(
     leaves: list[Any],
     inputs: list[Any],
     addresses: "array[int]",
+    rehearse: bool = False,
 ) -> tuple[Plan, Any]:
-    """Take one step, and keep the plan of it in `signature`."""
+    """Take one step, and keep the plan of it in `signature`. A rehearsal changes no input."""
     signature.check_memory(None, inputs, addresses)
     plan = Plan(inputs, addresses)
     traced = list(leaves)
@@ -44,6 +45,8 @@ def record(
         traced[i] = Boxed(slot)
     params, grads, state, extra = signature.skeleton.build(traced)
     given = _trees.leaves((params, state)) if donate else []
+    slots = [x.value.slot for x in _trees.leaves(grads) if x is not None]
+    plan.gradients, plan.rehearsing = {slot for slot in slots if addresses[slot]}, rehearse
     tracer = Tracer(plan, {x.value for x in given if isinstance(x, Tensor)})
     with tracer.tracing():
         results = step(tx, params, grads, state, **extra)
@@ -58,9 +61,12 @@ def record(
     delivery.record()
 
     reused = {i: signature.tensors[slot] for i, slot in delivery.reused.items()}
-    plan.results = _collector(skeleton, new, delivery.slots, reused)
-    plan.changed = _changed(signature, plan.written)
-    results = plan.results(plan.slots, leaves)
+    gated = [(i, gate, signature.tensors[slot]) for i, (gate, slot) in delivery.gates.items()]
+    plan.results = _collector(skeleton, new, delivery.slots, reused, gated)
+    plan.changed = _changed(
+        signature, plan.written, {slot: gate for gate, slot in delivery.gates.values()}
+    )
+    results = plan.results(plan.slots, leaves, None)
     plan.seal(set(delivery.slots.values()))
     signature.plans.append(plan)
     return plan, results
@@ -75,6 +81,7 @@ class _Delivery:
         slots: The slot of each result that is a new object.
         reused: The slot of the input that each other result is, changed or not.
         written: The slots of the inputs that are changed.
+        gates: For each result of a kernel, the slots of its gradient and of the input it succeeds.
     """
 
     def __init__(self, tracer: Tracer, new: Sequence[Any], old: Sequence[Any], params: int) -> None:
@@ -102,13 +109,18 @@ class _Delivery:
 
         self.written: list[int] = []
         self._late: dict[int, int] = {}  # parameters that no kernel can write; they are copied
+        self.gates: dict[int, tuple[int, int]] = {}
         for i in values:
+            gate = self._last.gates.get(self.slots[i], -1)
+            if gate >= 0 and i in succeeds:
+                self.gates[i] = gate, succeeds[i].slot
             in_place = self.slots[i] in self._last.in_place
             if in_place or (i < params and succeeds.get(i) in tracer.donated):
                 self.reused[i], source = succeeds[i].slot, self.slots.pop(i)
                 self.written.append(self.reused[i])
                 if not in_place:
                     self._late[self.reused[i]] = source
+                    self.plan.allows_gaps &= gate < 0
 
     def record(self) -> None:
         targets, sources = list(self._late), list(self._late.values())
@@ -116,9 +128,9 @@ class _Delivery:
         def copy(slots: list[Any], _: Any) -> None:
             copy_each([slots[slot] for slot in targets], [slots[slot] for slot in sources])
 
-        self._last.record()
+        self._last.record(is_last=True)
         if targets:
-            self.plan.record(Instruction(copy, sources))
+            self.plan.record(Instruction(copy, sources), is_last=True)
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -142,31 +154,46 @@ def _check_writable(signature: Signature, plan: Plan, inputs: Sequence[Any]) -> 
         )
 
 
-def _changed(signature: Signature, written: list[int]) -> Callable[..., Sequence[Tensor]]:
+def _changed(
+    signature: Signature, written: list[int], gates: dict[int, int]
+) -> Callable[..., Sequence[Tensor]]:
+    """A function for the tensors that a step wrote. It gets the addresses if there are gaps."""
     local = picker(written)
-    if not signature.sharded:
-        return lambda leaves, inputs: local(inputs)
-    whole = picker(
-        [signature.tensors[slot] for slot in written]
-    )  # these have counters of their own
-    return lambda leaves, inputs: [*local(inputs), *whole(leaves)]
+    whole = picker([signature.tensors[slot] for slot in written if signature.sharded])
+
+    def changed(leaves: list[Any], inputs: list[Any], addresses: Any) -> Sequence[Tensor]:
+        if addresses is not None:
+            return [inputs[s] for s in written if s not in gates or addresses[gates[s]]]
+        if signature.sharded:  # a DTensor counts its versions apart from its shard
+            return [*local(inputs), *whole(leaves)]
+        return local(inputs)
+
+    return changed
 
 
 def _collector(
-    skeleton: Skeleton, new: Sequence[Any], slots: dict[int, int], reused: dict[int, int]
-) -> Callable[[list[Any], list[Any]], Any]:
-    """A function from a step's slots and the call's leaves to its `(params, state)`."""
+    skeleton: Skeleton,
+    new: Sequence[Any],
+    slots: dict[int, int],
+    reused: dict[int, int],
+    gated: Sequence[tuple[int, int, int]],
+) -> Callable[..., Any]:
+    """A function for a step's `(params, state)`. It gets the addresses if there are gaps."""
     size = len(new)
     pick = picker([reused.get(i, 0) for i in range(size)]) if reused else lambda _: [None] * size
     made = [(i, slot, getattr(new[i], "sharding", None)) for i, slot in slots.items()]
     fixed = [(i, x) for i, x in enumerate(new) if i not in slots and i not in reused]
+    gated = [entry for entry in gated if entry[0] in slots]
 
-    def collect(slots: list[Any], leaves: list[Any]) -> Any:
+    def collect(slots: list[Any], leaves: list[Any], addresses: Any) -> Any:
         results = list(pick(leaves))
         for i, slot, sharding in made:
             results[i] = _layout.assemble(slots[slot], sharding)
         for i, x in fixed:
             results[i] = x
+        for i, gate, position in gated if addresses is not None else ():
+            if not addresses[gate]:
+                results[i] = leaves[position]
         return skeleton.build(results)
 
     return collect

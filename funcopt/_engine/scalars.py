@@ -35,11 +35,16 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None or not (x > high or high != high) else high
 
 
-_COMPARISONS = {getattr(aten, n): getattr(operator, n) for n in "eq ne lt le gt ge".split()}
+_COMPARISONS = {
+    getattr(aten, n): getattr(operator, n) for n in ["eq", "ne", "lt", "le", "gt", "ge"]
+}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **_COMPARISONS,
-    **{getattr(aten, n): getattr(operator, n) for n in "add sub mul neg abs".split()},
-    **{getattr(aten, n): getattr(math, n) for n in "sqrt exp expm1 log cos sin pow".split()},
+    **{getattr(aten, n): getattr(operator, n) for n in ["add", "sub", "mul", "neg", "abs"]},
+    **{
+        getattr(aten, n): getattr(math, n)
+        for n in ["sqrt", "exp", "expm1", "log", "cos", "sin", "pow"]
+    },
     aten.rsub: lambda x, y: y - x,
     aten.div: operator.truediv,
     aten.reciprocal: lambda x: 1 / x,
@@ -86,6 +91,8 @@ def translate(
     if op.overloadpacket in (aten.add, aten.sub, aten.rsub) and len(args) > 2:
         return None
     dtypes = [args[i].dtype for i in holes]
+    if dtype == torch.float32 and any(d in (torch.int32, torch.int64) for d in dtypes):
+        return None  # torch rounds the integer first
     compared = op.overloadpacket in _COMPARISONS and torch.float64 not in dtypes
     single = _ROUNDING[torch.float32] if compared or dtype == torch.float32 else float
     filled = [single(x) if isinstance(x, float) else x for x in args]

@@ -93,6 +93,7 @@ class Scheduler:
             job.done = True
             if isinstance(job, Store):
                 job.value.call, job.value.needs = None, NOTHING
+                self.plan.allows_gaps = False
 
 
 def _zeroing(value: Value) -> Instruction:

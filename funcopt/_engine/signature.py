@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,8 +43,7 @@ def unsupported(leaves: Sequence[Any]) -> str | None:
 def _traits(tensors: Sequence[Tensor]) -> list[Any]:
     return [
         x.layout == torch.strided
-        and (type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
-        + (x.is_neg(), x.is_conj())
+        and (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), x.is_conj())
         for x in tensors
     ]
 
@@ -111,13 +110,19 @@ class Signature:
         return any(map(_grad_fn, self._pick_tracked(leaves)))
 
     def check_memory(
-        self, plan: Plan | None, tensors: Sequence[Tensor], addresses: "array[int]"
+        self,
+        plan: Plan | None,
+        tensors: Sequence[Tensor],
+        addresses: "array[int]",
+        blanks: Container[int] = (),
     ) -> None:
         """Refuse freed memory, and writes by `plan` that would reach another input."""
         if plan is not None and self._checked.get(plan) == addresses:
             return
         starts = np.frombuffer(addresses, np.int64)
         for k in np.flatnonzero((starts == 0) & (self._bytes > 0)):
+            if id(tensors[k]) in blanks:
+                continue
             raise ValueError(
                 f"{self.name(self.tensors[k])} has no memory: its storage was freed. Under FSDP2, "
                 "take the parameters while the model is sharded."
@@ -125,10 +130,11 @@ class Signature:
         if plan is not None:
             if plan.written:
                 self._check_overlap(plan.written, tensors, starts)
-            self._checked[plan] = addresses
+            if not blanks:
+                self._checked[plan] = addresses
 
     def _check_overlap(self, written: list[int], tensors: Sequence[Tensor], starts: Any) -> None:
-        order = np.flatnonzero(self._bytes)
+        order = np.flatnonzero((self._bytes > 0) & (starts != 0))
         order = order[np.argsort(starts[order])]
         ends = (starts + self._bytes)[order]
         suspects = np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends)[:-1]) + 1

@@ -1,6 +1,6 @@
 """Flattening a tree whose structure is already known, faster than optree can discover it."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +13,8 @@ class Skeleton:
 
     def __init__(self, node: Any) -> None:
         self.type = type(node)
-        self.is_dict = self.type in (dict, OrderedDict)
+        self.is_dict = self.type in (dict, OrderedDict, defaultdict)
+        self.factory = [node.default_factory] if self.type is defaultdict else []
         self.is_sequence = self.type in (list, tuple) or _trees.is_named_tuple(node)
         below = _trees.children(node)
         self.is_leaf = below is None
@@ -63,7 +64,7 @@ class Skeleton:
                 values.append(child.build(leaves, start))
                 start += child.size
         if self.is_dict:
-            return self.type(zip(self.keys, values))
+            return self.type(*self.factory, zip(self.keys, values))
         if not self.is_sequence:
             return self.spec.unflatten(values)
         return self.type(values) if self.type in (list, tuple) else self.type(*values)

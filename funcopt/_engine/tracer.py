@@ -13,7 +13,7 @@ from funcopt import _leafwise, _numerics, _trees
 from funcopt._compat import engine as _hooks
 from funcopt._engine import scalars
 from funcopt._engine.bodies import Body, BodyTrace, Symbol, Unfusible
-from funcopt._engine.plan import Plan
+from funcopt._engine.plan import NoRehearsal, Plan
 from funcopt._engine.scheduler import Scheduler, ancestors
 from funcopt._engine.values import (
     NOTHING,
@@ -47,7 +47,8 @@ class Tracer:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with self._active(self), self._interceptor:
+        # Inference mode would hide from us how composite operations decompose.
+        with torch.inference_mode(False), torch.no_grad(), self._active(self), self._interceptor:
             yield
 
     @contextlib.contextmanager
@@ -131,6 +132,7 @@ class Tracer:
             return trace.finish(fn(*[value and next(symbols) for value in row]))
         except Unfusible as reason:
             self.plan.remarks[f"A rule fell back to torch's own operations: {reason}."] = 1
+            self.plan.allows_gaps = False
             return None
         finally:
             self._body = None
@@ -163,17 +165,15 @@ class Tracer:
         return entries
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
-        sharded = [x if _layout.is_sharded(x) else None for x in column]
-        layouts = [x.sharding if x is not None else None for x in sharded]
-        devices = [None if x is None else x.device for x in sharded]
-        indices = [None] * len(column)
-        if any(layouts):
-            indices = self.as_written("", lambda: list(map(_global_index, layouts, devices)), ())
+        places = [(x.sharding, x.device) if _layout.is_sharded(x) else None for x in column]
+        indices: list[Any] = [None] * len(column)
+        if any(places):
+            indices = self.as_written("", lambda: [p and _layout.positions(*p) for p in places], ())
         for i, x in enumerate(column):
             if x is not None and indices[i] is None:
                 value = Value(x.shape, torch.int64, x.device)
                 value.positions = True
-                indices[i] = stand_in(value)  # type: ignore[call-overload]
+                indices[i] = stand_in(value)
         return indices
 
     def mark_no_updates(self, column: Sequence[Any]) -> None:
@@ -204,6 +204,8 @@ class Tracer:
         return ("written", slot) in self._known
 
     def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if self.plan.rehearsing:
+            raise NoRehearsal
         value = self.value_of(x)
         result = self.scheduler.result_of(
             lambda slot: self.scheduler.operation(fn, [value], slot, after=self.effect, pure=False),
@@ -215,6 +217,8 @@ class Tracer:
 
     def as_written(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
         values = [x.value for x in _trees.leaves(args) if isinstance(x, StandIn)]
+        if any(value.shape for value in values):
+            self.plan.allows_gaps = False
         if reason:
             self.plan.remarks[f"Runs as written, between the kernels: {reason}."] += 1
         with self._for_real():
@@ -318,13 +322,6 @@ class Tracer:
                 pick = operator.itemgetter(index)
                 scheduler.result_of(functools.partial(scheduler.operation, pick, [whole]), value)
         return whole if single else made
-
-
-def _global_index(layout: Any, device: Any) -> Tensor | None:
-    if layout is None:
-        return None
-    whole = torch.arange(layout.shape.numel(), device=device).reshape(layout.shape)
-    return _layout.scatter(whole, layout)
 
 
 def _picks_by_value(op: Any, leaves: Sequence[Any]) -> bool:

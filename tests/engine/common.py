@@ -1,0 +1,46 @@
+"""Running a chain through `step` and `fuse` side by side."""
+
+import optree
+import torch
+
+import funcopt as fo
+
+SHAPES = {"big": (300, 250), "matrix": (5, 7), "bias": (3,), "scalar": (), "empty": (0, 2)}
+
+
+def clipped_adamw(rate=1e-2):
+    return fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(rate, weight_decay=0.1))
+
+
+def tree(dtype=torch.float32, device="cpu", shapes=SHAPES):
+    return {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
+
+
+def copied(values):
+    return optree.tree_map(torch.clone, values)
+
+
+def assert_same(actual, expected, **tolerance):
+    leaves, spec = optree.tree_flatten(actual)
+    torch.testing.assert_close(leaves, spec.flatten_up_to(expected), equal_nan=True, **tolerance)
+
+
+def assert_unchanged(actual, expected):
+    assert_same(actual, expected, rtol=0, atol=0)
+
+
+def follow(tx, params, next_grads, *, donate=True, steps=4, extra=lambda i: {}, **tolerance):
+    """Check that `fuse` gives `step`'s values at each step. Returns the fused step."""
+    fused = fo.fuse(tx, donate=donate)
+    expected = copied(params)
+    expected_state, state = tx.init(expected), tx.init(params)
+    for i in range(steps):
+        grads = next_grads(i)
+        inputs = (grads,) if donate else (params, grads, state)
+        before = copied(inputs)
+        with torch.no_grad():
+            expected, expected_state = fo.step(tx, expected, grads, expected_state, **extra(i))
+        params, state = fused(params, grads, state, **extra(i))
+        assert_same((params, state), (expected, expected_state), **tolerance)
+        assert_unchanged(inputs, before)
+    return fused

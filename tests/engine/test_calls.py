@@ -1,0 +1,184 @@
+"""What a fused call promises about memory, autograd and its own reports."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import optree
+import pytest
+import torch
+
+import funcopt as fo
+from tests.engine.common import assert_same, assert_unchanged, clipped_adamw, copied, tree
+
+
+def test_a_donated_step_trains_a_module_in_place():
+    model = torch.nn.Linear(4, 3)
+    params, tx = dict(model.named_parameters()), clipped_adamw()
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    moment = fo.tree.get(state, "mu")["weight"]
+    for _ in range(2):
+        model(torch.randn(2, 4)).sum().backward()
+        grads = {name: p.grad for name, p in params.items()}
+        with torch.no_grad():
+            expected = fo.step(tx, params, grads, state)[0]
+        stale = model.weight.square().sum()
+        new, state = fused(params, grads, state)
+        assert new["weight"] is model.weight and fo.tree.get(state, "mu")["weight"] is moment
+        assert_same(params, expected)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+
+
+def test_a_parameter_whose_data_is_swapped_is_followed():
+    tx, params = clipped_adamw(), [torch.nn.Parameter(torch.ones(40))]
+    fused = fo.fuse(tx, donate=True)
+    _, state = fused(params, [torch.ones(40)], tx.init(params))
+    old, params[0].data = params[0].data, torch.zeros(40)
+    kept = old.clone()
+    fused(params, [torch.ones(40)], state)
+    assert torch.equal(old, kept) and (params[0] < 0).all()
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_results_share_no_memory_and_have_no_history(donate):
+    tx = fo.apply_if_finite(fo.accumulate(clipped_adamw(), 1))
+    params, grads = {k: torch.nn.Parameter(v) for k, v in tree().items()}, tree()
+    results = fo.fuse(tx, donate=donate)(params, grads, tx.init(params))
+    leaves = [x for x in optree.tree_leaves((results, grads)) if x.numel()]
+    assert len({x.untyped_storage().data_ptr() for x in leaves}) == len(leaves)
+    assert all(x.grad_fn is None for x in leaves)
+
+
+def test_a_step_keeps_no_tensor_of_its_caller_alive():
+    tx, params, grads = clipped_adamw(), tree(), tree()
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    watched = [weakref.ref(x) for x in optree.tree_leaves((params, grads, state))]
+    gc.disable()
+    try:
+        fused(params, grads, state)
+        del params, grads, state
+        assert not any(ref() is not None for ref in watched)
+    finally:
+        gc.enable()
+
+
+def test_history_is_refused_unless_grad_mode_is_off():
+    tx, params = clipped_adamw(), {"w": torch.ones(2, requires_grad=True)}
+    fused, state = fo.fuse(tx), tx.init(params)
+    fused(params, {"w": torch.ones(2, requires_grad=True)}, state)
+    with pytest.raises(RuntimeError, match=r"grads\['w'\] has a grad_fn.*no_grad.*step"):
+        fused(params, {"w": params["w"] * 2}, state)
+    grads = {"w": params["w"] * 2}
+    with torch.no_grad():
+        assert fused(params, grads, state)[0]["w"].grad_fn is None
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
+def test_torch_func_is_refused(transform):
+    tx = fo.sgd(0.1)
+    with pytest.raises(RuntimeError, match="no_grad.*step"):
+        transform(lambda w: fo.fuse(tx)(w, w, tx.init(w))[0].sum())(torch.ones(2))
+
+
+def fails_late(updates, state, params):
+    if state >= 1:
+        raise ZeroDivisionError
+    return updates, state + 1
+
+
+def test_a_donated_step_that_raises_has_changed_nothing():
+    late = fo.GradientTransformation(lambda _: torch.tensor(0), fails_late)
+    tx, params = fo.chain(clipped_adamw(), late), tree()
+    fused = fo.fuse(tx, donate=True)
+    _, state = fused(params, tree(), tx.init(params))
+    before = copied((params, state))
+    for step in (fused, fo.fuse(tx, donate=True)):  # a replay, and a trace
+        with pytest.raises(ZeroDivisionError):
+            step(params, tree(), state)
+        assert_unchanged((params, state), before)
+
+
+def freed():
+    x = torch.ones(8)
+    x.untyped_storage().resize_(0)
+    return x
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (lambda p, s: p["a"], r"params\['a'\] and grads\['b'\] share memory"),
+        (lambda p, s: fo.tree.get(s, "mu")["b"][:], r"grads\['b'\] and state.*mu.b.* share"),
+        (lambda p, s: freed(), r"grads\['b'\] has no memory"),
+        (lambda p, s: torch.ones(9), r"grads\['b'\] has shape"),
+        (lambda p, s: torch.ones(8).double(), r"grads\['b'\] is torch.float64"),
+        (lambda p, s: torch.ones(8).to_sparse(), r"grads\['b'\] is sparse"),
+    ],
+)
+def test_unsafe_gradients_are_refused_before_any_write(warm, bad, message):
+    tx, params = clipped_adamw(), {"a": torch.ones(8), "b": torch.ones(8)}
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    if warm:
+        _, state = fused(params, copied(params), state)
+    before = copied((params, state))
+    with pytest.raises((TypeError, ValueError), match=message):
+        fused(params, {"a": torch.ones(8), "b": bad(params, state)}, state)
+    assert_unchanged((params, state), before)
+
+
+def test_one_gradient_may_serve_two_leaves():
+    tx, params, grad = clipped_adamw(), [torch.ones(8), torch.zeros(8)], torch.randn(8)
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    for _ in range(2):
+        expected = fo.step(tx, params, [grad, grad], state)
+        params, state = fused(params, [grad, grad], state)
+        assert_same((params, state), expected)
+
+
+def test_an_expanded_parameter_cannot_be_donated():
+    tx, params = clipped_adamw(), {"w": torch.ones(1).expand(4)}
+    with pytest.raises(ValueError, match=r"params\['w'\] is expanded.*donate=False"):
+        fo.fuse(tx, donate=True)(params, {"w": torch.ones(4)}, tx.init(params))
+
+
+def test_it_works_in_inference_mode():
+    tx, params, grads = clipped_adamw(), tree(), tree()
+    expected = fo.step(tx, params, grads, tx.init(params))
+    with torch.inference_mode():
+        assert_same(fo.fuse(tx, donate=True)(params, grads, tx.init(params)), expected)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_it_works_inside_torch_compile(donate):
+    tx, params, grads = clipped_adamw(), [torch.randn(3)], [torch.randn(3)]
+    state, fused = tx.init(params), fo.fuse(tx, donate=donate)
+    expected, before = fo.step(tx, params, grads, state), copied(params)
+    compiled = torch.compile(lambda *args: fused(*args), fullgraph=True, backend="aot_eager")
+    assert_same(compiled(params, grads, state), expected)
+    assert_same(params, expected[0] if donate else before)
+
+
+def test_guard_and_clip_share_one_pass_and_a_micro_step_leaves_parameters_alone():
+    tx, params = fo.apply_if_finite(clipped_adamw()), [torch.randn(9)]
+    fused = fo.fuse(tx)
+    assert "not run yet" in fused.explain()
+    fused(params, [torch.randn(9)], tx.init(params))
+    assert fused.explain().count("C++ kernel") == 2
+    assert "takes a max, takes a sum" in fused.explain()
+
+    tx = fo.accumulate(clipped_adamw(), 2)
+    fused = fo.fuse(tx)
+    assert fused(params, [torch.randn(9)], tx.init(params))[0][0] is params[0]
+    assert fused.explain().count("C++ kernel") == 1 and "writes 1" in fused.explain()
+
+
+def test_it_pickles_and_copies_as_its_chain_does():
+    tx, params, grads = clipped_adamw(), tree(), tree()
+    fused = fo.fuse(tx)
+    expected = fused(params, grads, tx.init(params))
+    for other in (pickle.loads(pickle.dumps(fused)), copy.deepcopy(fused)):
+        assert repr(other) == repr(fused)
+        assert_unchanged(other(params, grads, tx.init(params)), expected)
