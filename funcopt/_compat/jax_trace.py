@@ -47,6 +47,7 @@ class Traits(NamedTuple):
     is_view: bool
     writes: bool
     pure_twin: Any  # for `add_`, the matching overload of `add`
+    composite: bool  # defined by other operations, and so never translated itself
     decomposition: Callable[..., Any] | None
 
 
@@ -55,7 +56,9 @@ def traits(op: Any) -> Traits:
     namespace, name = op._schema.name.split("::")
     writes = op._schema.is_mutable
     twin = _pure_twin(op, namespace, name) if writes else None
-    return Traits(namespace, name, op.is_view, writes, twin, decomposition_table.get(op))
+    composite = op._can_decompose()
+    decomposition = op.decompose if composite else decomposition_table.get(op)
+    return Traits(namespace, name, op.is_view, writes, twin, composite, decomposition)
 
 
 def _pure_twin(op: Any, namespace: str, name: str) -> Any:

@@ -31,9 +31,16 @@ def is_key(x: Any) -> bool:
 
 
 def to_numpy(x: Tensor) -> np.ndarray:
-    """A copy on the host, in any dtype that JAX has."""
-    flat = torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().reshape(-1))
-    return flat.view(torch.uint8).numpy().view(jax_dtype(x.dtype)).reshape(x.shape)
+    """A copy on the host."""
+    return as_numpy(x).copy()
+
+
+def as_numpy(x: Tensor) -> np.ndarray:
+    """The values on the host, in the same memory if they are there already."""
+    if x.is_floating_point() and x.dtype not in (torch.float16, torch.float32, torch.float64):
+        bits = x.detach().resolve_neg().view(torch.int16 if x.element_size() == 2 else torch.int8)
+        return bits.numpy(force=True).view(jax_dtype(x.dtype))
+    return x.numpy(force=True)
 
 
 def _obstacle(x: Tensor) -> str | None:

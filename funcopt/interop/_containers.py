@@ -114,12 +114,11 @@ def pour(
     if want is None or have is None or _differ_in_class(source, like):
         raise mismatch(path, f"is {_kind(source, have)}", f"{_kind(like, want)}")
     given = dict(zip(have.keys, have.values))
-    if odd := [key for key in want.keys if key not in given]:
-        raise mismatch((*path, odd[0]), "is missing", "an entry")
-    values = [
-        pour(given.pop(key), value, leaf, adapt, (*path, key))
-        for key, value in zip(want.keys, want.values)
-    ]
+    values = []
+    for key, value in zip(want.keys, want.values):
+        if key not in given:
+            raise mismatch((*path, key), "is missing", "an entry")
+        values.append(pour(given.pop(key), value, leaf, adapt, (*path, key)))
     if given:
         raise mismatch((*path, next(iter(given))), "is there", "no such entry")
     return want.rebuild(values)

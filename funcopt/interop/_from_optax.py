@@ -17,7 +17,8 @@ from funcopt import _compat, _leafwise, _numerics, _trees
 from funcopt._core import ANY_EXTRA, Context, GradientTransformation, Stage, factory, frozen
 from funcopt._sharding import layout as _layout
 from funcopt._trees import MaskedNode, Spec, Tree
-from funcopt.interop._arrays import array_of, check_crosses, is_key, tensor_of
+from funcopt._wrappers.lookahead import LookaheadParams
+from funcopt.interop._arrays import array_of, as_numpy, check_crosses, is_key, tensor_of
 from funcopt.interop._containers import Path, check_shape, level, map_mirrors, plain, pour
 
 
@@ -46,6 +47,8 @@ class FromOptax(Stage):
         return _leafwise.as_written(reason, _uncompiled(self._step), updates, state, params, extra)
 
     def _step(self, updates: Tree, state: Tree, params: Tree, extra: Tree) -> tuple[Tree, Tree]:
+        if isinstance(params, LookaheadParams):  # both sets move, on the fast one's gradients
+            updates = LookaheadParams(updates.fast, updates.fast)
         grads, spec = _trees.flatten(updates)
         if params is None and any(grad is None for grad in grads):
             raise ValueError(
@@ -89,9 +92,10 @@ def _call(jitted: Callable[..., Any], **trees: Tree) -> Tree:
         if name == "params" and not _numerics.is_inexact(x):
             x = torch.zeros_like(x, dtype=torch.float32)  # it has no gradient, so only a shape
         _check(x, name, path)
-        return array_of(x.contiguous())
+        return as_numpy(x) if x.is_cpu else array_of(x.contiguous())  # jit takes NumPy faster
 
-    with jax.enable_x64(double or jax.config.jax_enable_x64):
+    device = jax.local_devices(backend="cpu")[0]  # unless an array that is elsewhere comes in
+    with jax.enable_x64(double or jax.config.jax_enable_x64), jax.default_device(device):
         trees = {k: plain(v, functools.partial(convert, k)) for k, v in trees.items()}
         leaves, spec = _trees.flatten(trees)
         dynamic = [x if _varies(x) else None for x in leaves]
@@ -142,24 +146,30 @@ def _init(theirs: Any, params: Tree) -> Tree:
 
 
 def _update(theirs: Any, grads: Tree, state: Tree, params: Tree, extra: Tree) -> Any:
+    """The updates of the leaves that have gradients, as a list, and the new state."""
     given, spec = _trees.flatten(grads)
     params = _promoted(params)
+    filled = grads
     if params is not None:
         zeros = _trees.leaves(jax.tree.map(jnp.zeros_like, params))
-        grads = _trees.unflatten(spec, _leafwise.overlay(given, zeros))
+        filled = _trees.unflatten(spec, _leafwise.overlay(given, zeros))
     old = pour(state, jax.eval_shape(theirs.init, grads if params is None else params), _restored)
+    if isinstance(params, LookaheadParams):
+        grads, filled = grads.fast, filled.fast
     extra = {k: _in_jax(k, v) if callable(v) else v for k, v in extra.items()}
-    updates, new = theirs.update(grads, old, params, **extra)
+    updates, new = theirs.update(filled, old, params, **extra)
     new = pour(_stored(new), state, lambda _, x, like: _in_dtype(x, like.dtype))
-
-    def keep_idle(new: Tree, old: Tree) -> Tree:
-        rows = zip(given, *[_trees.line_up(spec, slot, "state") for slot in (new, old)])
-        return _trees.unflatten(spec, [o if grad is None else n for grad, n, o in rows])
-
     if any(grad is None for grad in given):
-        new = map_mirrors(keep_idle, grads, new, state)
+        new = map_mirrors(functools.partial(_unless_idle, grads), grads, new, state)
     pairs = zip(_trees.line_up(spec, updates, "updates"), given)
     return [_in_dtype(u, grad.dtype) for u, grad in pairs if grad is not None], new
+
+
+def _unless_idle(grads: Tree, new: Tree, old: Tree) -> Tree:
+    """A per-leaf field of the state, left as it was for each leaf with no gradient."""
+    given, spec = _trees.flatten(grads)
+    rows = zip(given, *[_trees.line_up(spec, slot, "state") for slot in (new, old)])
+    return _trees.unflatten(spec, [o if grad is None else n for grad, n, o in rows])
 
 
 def _in_dtype(x: Any, dtype: Any) -> Any:

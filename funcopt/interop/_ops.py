@@ -152,6 +152,12 @@ def _expand(x: Any, sizes: list[int], implicit: bool = False) -> Any:
     return jnp.broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in ends])
 
 
+def _pad(x: Any, widths: list[int], value: Any = 0) -> Any:
+    last_first = [(low, high, 0) for low, high in zip(widths[::2], widths[1::2])]
+    edges = [(0, 0, 0)] * (x.ndim - len(last_first)) + last_first[::-1]
+    return lax.pad(x, cast(value, x.dtype), edges)
+
+
 def _view(x: Any, shape: Any) -> Any:
     return jnp.reshape(x, shape) if isinstance(shape, list) else x.view(jax_dtype(shape))
 
@@ -316,6 +322,7 @@ PLAIN: Table = {
     "split": _split,
     "split_with_sizes": _split,
     "unbind": lambda x, dim=0: jnp.unstack(x, axis=dim),
+    "constant_pad_nd": _pad,
     "repeat": jnp.tile,
     "roll": lambda x, shifts, dims=(): jnp.roll(x, shifts, tuple(dims) or None),
     "index": lambda x, indices: jnp.asarray(x)[_indices(indices)],

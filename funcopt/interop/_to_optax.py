@@ -14,6 +14,7 @@ from torch import Tensor
 from funcopt import _trees
 from funcopt._core import ANY_EXTRA, GradientTransformation, check_stage
 from funcopt._trees import Tree
+from funcopt._wrappers.lookahead import LookaheadParams
 from funcopt.interop import _x64
 from funcopt.interop._arrays import is_key, to_numpy
 from funcopt.interop._containers import Path, dressed, map_mirrors, plain
@@ -59,9 +60,25 @@ def to_optax(tx: GradientTransformation) -> optax.GradientTransformationExtraArg
             _arrays(params, "params"),
             _arrays(extra, "extra"),
         )
-        return dressed(new_updates, updates), dressed(new_state, state)
+        new_updates = dressed(new_updates, updates if params is None else params)
+        if any(_is_of_integer(grad) for grad in jax.tree.leaves(updates)):
+            new_updates = jax.tree.map(_or_nothing, updates, new_updates, is_leaf=_is_none)
+        return new_updates, dressed(new_state, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _is_of_integer(grad: Any) -> bool:
+    return getattr(grad, "dtype", None) == jax.dtypes.float0
+
+
+def _or_nothing(grad: Any, update: Any) -> Any:
+    """optax cannot apply None, so an integer leaf gets zeros that keep its dtype when added."""
+    return jnp.zeros(grad.shape, bool) if _is_of_integer(grad) else update
 
 
 def _arrays(tree: Tree, name: str) -> Tree:
@@ -73,7 +90,7 @@ def _arrays(tree: Tree, name: str) -> Tree:
                 f"{_trees.describe(name, path)} is a torch tensor, but to_optax runs on JAX "
                 "arrays. Convert the tree with funcopt.interop.to_jax."
             )
-        if getattr(x, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer
+        if _is_of_integer(x):
             return None
         if is_key(x):
             return jax.random.key_data(x)
@@ -83,7 +100,7 @@ def _arrays(tree: Tree, name: str) -> Tree:
             return jax.lax.convert_element_type(x, jnp.result_type(x))  # drops a weak type
         return _uncallable(_trees.describe(name, path)) if name == "extra" and callable(x) else x
 
-    return plain(tree, convert)
+    return plain(LookaheadParams(*tree) if type(tree) is optax.LookaheadParams else tree, convert)
 
 
 def _uncallable(name: str) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ values that depend on no array are worked out by torch on the spot, and can be r
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from funcopt.interop import _ops
 from funcopt.interop._arrays import jax_dtype, tensor_of, to_numpy, torch_dtype
 
 _LARGEST_CONSTANT = 1024  # elements; larger ones are built by JAX, to keep the program small
+# Of the primitives that decompositions may call, those that mean what `_ops` has by their name.
+_PRIMS = {"broadcast_in_dim", "convert_element_type", *_ops.ARITHMETIC, *_ops.COMPARISONS} - {"div"}
 _READS = "reads a value that JAX is tracing. Choose with torch.where, not with `if` or .item()"
 
 
@@ -69,7 +72,17 @@ class Traced(Hollow):
 
     def numpy(self, *, force: bool = False) -> Any:
         with not_intercepted():
-            return to_numpy(self.concrete("leaving torch"))
+            return to_numpy(self.concrete("converting a tensor to Python or NumPy"))
+
+    # `torch.tensor([x])` calls these with dispatch turned off.
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __int__(self) -> int:
+        return int(self.numpy().item())
+
+    def __index__(self) -> int:
+        return operator.index(self.numpy().item())
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -163,6 +176,8 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise Untranslatable(str(op), "is no ATen operation. Write it with plain torch functions")
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Untranslatable(str(op), "draws from torch's generator. Use funcopt.tree.random_like")
+    if about.composite:  # these arrive only from inside a decomposition
+        return _decomposed(op, args, kwargs)
     if about.writes:
         return _in_place(op, args, kwargs)
     constant = all(isinstance(value_of(x), Tensor) for x in _tensors((args, kwargs)))
@@ -208,7 +223,7 @@ def _result(form: Tensor, value: Any) -> Traced:
 def _rule(op: Any, forms: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """The operation as a function of its positional operands, if `_ops` has this overload."""
     namespace, name = traits(op)[:2]
-    if namespace == "prims" and name not in ("convert_element_type", "broadcast_in_dim"):
+    if namespace == "prims" and name not in _PRIMS:
         return None
     first, dtype = [], None
     if name in _ops.ARITHMETIC:

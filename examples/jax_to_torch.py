@@ -1,0 +1,124 @@
+"""Start training in JAX with optax, then move the weights and the optimizer's state to torch.
+
+The run goes on as if it had stayed in JAX: Adam's moments and the place in the schedule cross too.
+For contrast, a second run in torch takes only the weights, so its schedule starts again.
+Needs `pip install 'funcopt[jax]'`.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import plots
+import torch
+from torch import nn
+
+import funcopt as fo
+from funcopt.interop import from_jax, state_from_optax, to_jax
+
+WIDTH = 32
+X = torch.linspace(-3, 3, 256)[:, None]
+Y = (2 * X).sin()
+
+
+def recipe(lib, steps):
+    """The same words make the optimizer in either library."""
+    rate = lib.warmup_cosine_decay_schedule(0.0, 0.02, steps // 10, steps)
+    return lib.chain(lib.clip_by_global_norm(1.0), lib.adamw(rate, weight_decay=0.01))
+
+
+def train_in_jax(steps):
+    """The losses of a whole run, and its `(params, state)` half way."""
+    x, y = to_jax((X, Y))
+    first, second = jax.random.normal(jax.random.key(0), (2, WIDTH))
+    params = {
+        "hidden": {"kernel": first[None, :], "bias": jnp.linspace(-2, 2, WIDTH)},
+        "out": {"kernel": second[:, None] / WIDTH, "bias": jnp.zeros(1)},
+    }
+    tx = recipe(optax, steps)
+
+    def loss_of(params):
+        hidden = jnp.tanh(x @ params["hidden"]["kernel"] + params["hidden"]["bias"])
+        return jnp.mean((hidden @ params["out"]["kernel"] + params["out"]["bias"] - y) ** 2)
+
+    @jax.jit
+    def step(params, state):
+        loss, grads = jax.value_and_grad(loss_of)(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    state, losses = tx.init(params), []
+    for i in range(steps):
+        if i == steps // 2:
+            half_way = params, state
+        params, state, loss = step(params, state)
+        losses.append(loss.item())
+    return losses, half_way
+
+
+def in_torch_layout(tree):
+    """Rename and transpose each copy of the weights' tree, as `nn.Sequential` would hold it."""
+
+    def is_weights(node):
+        return isinstance(node, dict) and "hidden" in node
+
+    def convert(node):
+        if not is_weights(node):
+            return node
+        layers = {"0": node["hidden"], "2": node["out"]}
+        weights = {f"{name}.weight": layer["kernel"].T for name, layer in layers.items()}
+        return weights | {f"{name}.bias": layer["bias"] for name, layer in layers.items()}
+
+    return jax.tree.map(convert, tree, is_leaf=is_weights)
+
+
+def finish_in_torch(steps, weights, optax_state=None):
+    model = nn.Sequential(nn.Linear(1, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+    model.load_state_dict(from_jax(in_torch_layout(weights)))
+    params = {name: p.detach() for name, p in model.named_parameters()}
+    tx = recipe(fo, steps)
+    state = tx.init(params)
+    if optax_state is not None:
+        state = state_from_optax(in_torch_layout(optax_state), like=state)
+
+    def loss_of(params):
+        return (torch.func.functional_call(model, params, X) - Y).square().mean()
+
+    losses = []
+    for _ in range(steps // 2, steps):
+        grads, loss = torch.func.grad_and_value(loss_of)(params)
+        params, state = fo.step(tx, params, grads, state)
+        losses.append(loss.item())
+    return losses
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    args = parser.parse_args(argv)
+    if args.steps < 2:
+        parser.error("--steps must be at least 2, for one in each framework")
+
+    in_jax, (weights, state) = train_in_jax(args.steps)
+    half = args.steps // 2
+    moved = {
+        "torch, with the state": finish_in_torch(args.steps, weights, state),
+        "torch, weights only": finish_in_torch(args.steps, weights),
+    }
+    figure, axes = plots.panels()
+    axes.semilogy(in_jax, color="0.75", linewidth=5, label="JAX throughout")
+    gaps = []
+    for label, losses in moved.items():
+        gaps.append(max(abs(ours / theirs - 1) for ours, theirs in zip(losses, in_jax[half:])))
+        print(f"{label}: the loss is at most {gaps[-1]:.1e} of JAX's away from it")
+        axes.semilogy(range(half, args.steps), losses, linewidth=1.2, label=label)
+    axes.set(title=f"A run that moves to torch at step {half}", xlabel="step", ylabel="loss")
+    plots.save(figure, args.out / "jax_to_torch.png")
+    return gaps
+
+
+if __name__ == "__main__":
+    main()

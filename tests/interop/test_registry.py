@@ -1,0 +1,50 @@
+"""Every stage runs in JAX, and its state crosses both ways."""
+
+import functools
+
+import jax
+import optax
+import pytest
+import torch
+
+import funcopt as fo
+from funcopt.interop import state_from_optax, state_to_optax, to_jax, to_optax
+from tests.interop.helpers import assert_close, jax_step, run_in_jax
+from tests.registry import entries, sampled
+
+
+def run_in_torch(entry, params, state, steps):
+    return list(entry.run(functools.partial(fo.step, entry.make()), params, state, steps))[-1]
+
+
+@pytest.mark.parametrize("entry", sampled(entries("to_optax"), 24))
+def test_to_optax_gives_torchs_steps_and_state(entry):
+    """In float32 with JAX's 64-bit types off, and then on in torch from the state that JAX left."""
+    params, tx, theirs = entry.params(), entry.make(), to_optax(entry.make())
+    first, rest = range(entry.steps), range(entry.steps, entry.steps + 2)
+    tolerance = entry.tolerance(torch.float32)
+    expected = run_in_torch(entry, params, tx.init(params), first)
+    start = jax.jit(theirs.init)(to_jax(params))
+    moved, state = run_in_jax(entry, jax_step(theirs), params, start, first)
+    assert jax.eval_shape(lambda: state) == jax.eval_shape(lambda: start)
+    assert_close(moved, expected[0], tolerance)
+
+    carried = state_from_optax(state, tx.init(params))
+    assert_close(state_to_optax(carried, start), state, 0)
+    went_on = run_in_torch(entry, moved, carried, rest)[0]
+    assert_close(went_on, run_in_torch(entry, *expected, rest)[0], tolerance)
+
+
+@pytest.mark.parametrize("entry", sampled(entries("optax"), 16, seed=1))
+def test_a_run_passes_through_native_optax(entry):
+    params, tx, theirs = entry.params(), entry.make(), entry.make(optax)
+    a, b = 3, max(entry.steps, 7)
+    expected = run_in_torch(entry, params, tx.init(params), range(b + 3))[0]
+
+    moved, state = run_in_torch(entry, params, tx.init(params), range(a))
+    state = state_to_optax(state, jax.jit(theirs.init)(to_jax(params)))
+    step = jax_step(theirs, jit=entry.extras is None)
+    moved, state = run_in_jax(entry, step, moved, state, range(a, b))
+    state = state_from_optax(state, tx.init(params))
+    moved = run_in_torch(entry, moved, state, range(b, b + 3))[0]
+    assert_close(moved, expected, entry.tolerance(torch.float32))
