@@ -26,6 +26,8 @@ Formula = Callable[..., Sequence[Tensor]]
 # to hide a launch.
 CPU_BLOCK, DEVICE_BLOCK = 2**18, 2**24
 
+_TOTALS = "sums and maxima along axes run a block at a time"
+
 
 def other_axes(x: Tensor, *axes: int) -> Axes:
     return tuple([axis for axis in range(x.ndim) if axis not in axes])
@@ -64,7 +66,7 @@ def _batches(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
     for index, (row, setting) in enumerate(zip(rows, settings)):
         if row is None:
             continue
-        kind = (setting, *[x if x is None else (tuple(x.shape), x.dtype, x.device) for x in row])
+        kind = (setting, *[x if x is None else (x.shape, x.dtype, x.device) for x in row])
         if kind not in filling or (len(filling[kind]) + 1) * row[0].numel() > _block(row[0]):
             filling[kind] = []
             batches.append(filling[kind])
@@ -78,13 +80,21 @@ def _stack(tensors: Sequence[Any]) -> Any:
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
 
 
-def _in_batches(fn: Formula, shared: Any, settings: Sequence[Any], rows: Sequence[Any]) -> Any:
+def _unstack(stack: Tensor, copy: bool) -> Sequence[Tensor]:
+    if not copy:
+        return stack.unbind()
+    return torch.unbind_copy(stack) if _compat.has_memory(stack) else [x.clone() for x in stack]
+
+
+def _in_batches(
+    fn: Formula, shared: Any, settings: Sequence[Any], rows: Sequence[Any], keep: int = 0
+) -> Any:
     """`fn(shared, setting, *stacks)` for each batch of plain rows, and its results row by row."""
     results: list[Any] = [None] * len(rows)
     for batch in _batches(rows, settings):
         stacks = [_stack(entries) for entries in zip(*[rows[i] for i in batch])]
         found = fn(shared, settings[batch[0]], *stacks)
-        for i, row in zip(batch, zip(*[x.unbind() for x in found])):
+        for i, row in zip(batch, zip(*[_unstack(x, k < keep) for k, x in enumerate(found)])):
             results[i] = row
     return results
 
@@ -116,8 +126,7 @@ def totals_along(
         totals = _in_batches(lambda _, ways, *xs: _reduce(terms, op, ways, xs), None, axes, shards)
         return _join_ranks(totals, op, axes, [row and row[0] for row in rows])
 
-    reason = "sums and maxima along axes run a block at a time"
-    return _columns(_leafwise.as_written(reason, run, shared, rows), width)
+    return _columns(_leafwise.as_written(_TOTALS, run, shared, rows), width)
 
 
 def _reduce(fn: Callable[..., Tensor], op: str, ways: Sequence[Axes], stacks: Any) -> list[Tensor]:
@@ -179,19 +188,36 @@ def _join_ranks(totals: list[Any], op: str, axes: Sequence[Any], leaves: Sequenc
 
 
 def map_alike(
-    fn: Formula, width: int, settings: Sequence[Any], *columns: Column, shared: Any = None
+    fn: Formula,
+    width: int,
+    settings: Sequence[Any],
+    *columns: Column,
+    shared: Any = None,
+    keep: int = 0,
 ) -> list[list[Any]]:
     """Apply `fn(shared, setting, *stacks)` to statistics, once for many rows of equal shapes.
 
     Each stack, and each of the `width` results, has a new first axis over the rows of a batch.
     `settings` has a hashable constant for each row. `shared` is as for `totals_along`. The rows of
-    a result share one storage; pass those that a state keeps through `kept`.
+    a result share one storage; a state may keep only the first `keep`, which are copied.
     """
     rows = _rows(columns)
     if all(row is None for row in rows):
         return _columns(rows, width)
-    found = _leafwise.as_written("", lambda s, r: _in_batches(fn, s, settings, r), shared, rows)
+    found = _leafwise.as_written(
+        "", lambda s, r: _in_batches(fn, s, settings, r, keep), shared, rows
+    )
     return _columns(found, width)
+
+
+def together(fn: Callable[..., Any], width: int, leaves: Column, *args: Any) -> list[list[Any]]:
+    """`fn(leaves, *args)`, which makes `width` columns by several of the operations above.
+
+    The tuned path runs them as one call, and so does not have to track what passes between them.
+    """
+    if all(leaf is None for leaf in leaves):
+        return _columns(leaves, width)
+    return _leafwise.as_written(_TOTALS, fn, leaves, *args)
 
 
 def kept(new: Column, old: Column) -> list[Any]:

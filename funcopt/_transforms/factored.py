@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._leafwise import Column
 from funcopt._numerics import abs2, moving_average, real_dtype, safe_sqrt
 from funcopt._transforms.blocks import zero_slots
 from funcopt._trees import Spec, Tree
@@ -23,10 +24,13 @@ def _moment(param: Tensor) -> Tensor:
     return torch.zeros_like(param, dtype=real_dtype(param.dtype))
 
 
-def _check_shapes(field: str, spec: Spec, index: int, found: Any, wanted: list[Any]) -> None:
-    shapes = [tuple(x.shape) for x in _trees.leaves(found) if isinstance(x, Tensor)]
-    if shapes != wanted:
-        raise _validate.slot_error(field, spec, index, (f"has shapes {shapes}", f"needs {wanted}"))
+def _check_statistics(
+    field: str, spec: Spec, index: int, found: Any, shapes: Any, grad: Any
+) -> None:
+    have = [(tuple(x.shape), x.dtype) for x in _trees.leaves(found) if isinstance(x, Tensor)]
+    need = [(shape, real_dtype(grad.dtype)) for shape in shapes]
+    if have != need:
+        raise _validate.slot_error(field, spec, index, (f"holds {have}", f"needs {need}"))
 
 
 def _without(x: Tensor, axis: int) -> tuple[int, ...]:
@@ -45,21 +49,31 @@ class FactoredState(NamedTuple):
     v: Any
 
 
-def _averaged(old: Tensor, squares: Tensor, decay: Tensor, eps: Scalar) -> Tensor:
-    """Unlike `moving_average`, it leaves infinite, and not NaN, a value that has overflowed."""
-    new = squares + _numerics.beside(eps, old)
-    return _numerics.add_scaled(old * _numerics.beside(decay, old), 1 - decay, new)
+def _averaged(weights: Any, old: Tensor, total: Tensor, size: int = 1) -> Tensor:
+    """The moving average of total / size + eps. One that has overflowed stays infinite."""
+    of_old, of_new, floor = [_numerics.beside(weight, old) for weight in weights]
+    return torch.addcmul(torch.addcmul(floor, old, of_old), total, of_new, value=1 / size)
 
 
-def _new_factors(shared: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
-    """From sums of |g|² along two axes, the new factors and the scale that each gives."""
-    (decay, eps), (axis, *sizes) = shared, setting
+def _new_factors(weights: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
+    """From sums of |g|² along two axes, the new factors, and two whose product is √v."""
+    (axis, *sizes), totals, olds = setting, stacks[:2], stacks[2:]
     row, column = [
-        _averaged(old.reshape(total.shape), total / size, decay, eps)
-        for total, old, size in zip(stacks[:2], stacks[2:], sizes)
+        _averaged(weights, old.reshape(total.shape), total, size)
+        for total, old, size in zip(totals, olds, sizes)
     ]
     relative = row / row.mean(axis + 1, keepdim=True).clamp_min(torch.finfo(row.dtype).tiny)
-    return [row, column, 1 / safe_sqrt(relative), 1 / safe_sqrt(column)]
+    kept = row.reshape(olds[0].shape), column.reshape(olds[1].shape)
+    return [*kept, safe_sqrt(relative), safe_sqrt(column)]
+
+
+def _factors(grads: Column, axes: list[Any], olds: Any, weights: Any) -> list[list[Any]]:
+    """The columns of `_new_factors`, with the last two fit for each leaf's shard."""
+    ways = [pair and ((pair[0],), (pair[1],)) for pair in axes]
+    sums = _shaped.totals_along(lambda _, g: abs2(g), "sum", 2, ways, grads)
+    settings = [p and (p[1], g.shape[p[0]], g.shape[p[1]]) for g, p in zip(grads, axes)]
+    found = _shaped.map_alike(_new_factors, 4, settings, *sums, *olds, shared=weights, keep=2)
+    return [*found[:2], *[_shaped.for_shards(root, grads) for root in found[2:]]]
 
 
 @frozen
@@ -114,28 +128,25 @@ class FactoredRms(Stage):
         v = _validate.slots(state, "v", small, spec)
         rows, columns = [_trees.line_up(spec, x, "state") for x in (state.v_row, state.v_col)]
         for index, (grad, pair) in enumerate(zip(grads, axes)):
-            for field, olds, axis in zip(("v_row", "v_col"), (rows, columns), pair or ()):
-                _check_shapes(field, spec, index, olds[index], [_without(grad, axis)])
-        decay = self._decay(state.count)
-
-        ways = [pair and ((pair[0],), (pair[1],)) for pair in axes]
-        sums = _shaped.totals_along(lambda _, g: abs2(g), "sum", 2, ways, large)
-        settings = [p and (p[1], g.shape[p[0]], g.shape[p[1]]) for g, p in zip(grads, axes)]
-        new_rows, new_columns, *scales = _shaped.map_alike(
-            _new_factors, 4, settings, *sums, rows, columns, shared=(decay, self.eps)
+            for field, old, axis in zip(("v_row", "v_col"), (rows, columns), pair or ()):
+                _check_statistics(field, spec, index, old[index], [_without(grad, axis)], grad)
+        decay, dtype = self._decay(state.count), _numerics.record_dtype(grads)
+        weights = [weight.to(dtype) for weight in (decay, 1 - decay, (1 - decay) * self.eps)]
+        olds = [[pair and x for x, pair in zip(old, axes)] for old in (rows, columns)]
+        new_rows, new_columns, *roots = _shaped.together(
+            lambda large, *rest: _factors(large, axes, *rest), 4, large, olds, weights
         )
-        scales = [_shaped.for_shards(scale, large) for scale in scales]
-        scaled = _leafwise.map_elements(lambda g, row, column: g * row * column, large, *scales)
+        scaled = _leafwise.map_elements(lambda g, row, column: g / (row * column), large, *roots)
 
         def unfactored(grad: Tensor, old: Tensor) -> list[Tensor]:
-            new = _averaged(old, abs2(grad), decay, self.eps)
+            new = _averaged(weights, old, abs2(grad))
             return [grad / safe_sqrt(new), new]
 
         others, new_v = _leafwise.map_rows(unfactored, 2, small, v)
         return _trees.unflatten(spec, _leafwise.overlay(scaled, others)), self.State(
             _numerics.safe_increment(state.count),
-            _trees.unflatten(spec, _shaped.kept(new_rows, rows)),
-            _trees.unflatten(spec, _shaped.kept(new_columns, columns)),
+            _trees.unflatten(spec, _leafwise.overlay(new_rows, rows)),
+            _trees.unflatten(spec, _leafwise.overlay(new_columns, columns)),
             _trees.unflatten(spec, _leafwise.overlay(new_v, v)),
         )
 
@@ -216,7 +227,8 @@ class SM3(Stage):
         mu = _trees.line_up(spec, state.mu, "state")
         for index, grad in enumerate(grads):
             if grad is not None:
-                _check_shapes("mu", spec, index, mu[index], [(n,) for n in grad.shape] or [()])
+                shapes = [(n,) for n in grad.shape] or [()]
+                _check_statistics("mu", spec, index, mu[index], shapes, grad)
         flat = [g if g is not None and g.ndim < 2 else None for g in grads]
         wide = [g if f is None else None for g, f in zip(grads, flat)]
         width = max([g.ndim for g in wide if g is not None], default=1)

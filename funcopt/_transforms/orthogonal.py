@@ -14,6 +14,15 @@ PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 STEPS_ON_GRAM = 3
 
 
+def _gram(x: Tensor) -> Tensor:
+    """X·Xᴴ. For a large, long X, the lower left quarter is copied from the upper right."""
+    half = x.shape[1] // 2
+    if half < 128 or x.shape[2] < 4 * half:
+        return x @ x.mH
+    top, corner = x[:, :half] @ x.mH, x[:, half:] @ x[:, half:].mH
+    return torch.cat([top, torch.cat([top[:, :, half:].mH, corner], 2)], 1)
+
+
 def _first_scale(gram: Tensor, method: str, eps: float | Tensor) -> Tensor:
     """Factors, a column for each matrix, that bring its singular values to at most 1."""
     if method == "aol":
@@ -42,7 +51,7 @@ def orthogonalized(
     stride = STEPS_ON_GRAM if 2 * length > 3 * side else 1
     identity = torch.eye(side, dtype=x.dtype, device=x.device)
     for start in range(0, len(steps), stride):
-        gram = x @ x.mH if on_rows else x.mH @ x
+        gram = _gram(x if on_rows else x.mH)
         if start == 0:
             scale = _first_scale(gram, method, eps)
             gram = gram * (scale * scale.mT)
