@@ -4,6 +4,7 @@ A launch costs more than a small leaf does, so small leaves that read the same s
 gathered into one flat tensor. Large ones run where they lie.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +17,17 @@ from funcopt._engine.programs import BROADCAST, ELEMENTS, POSITIONS, SCALAR, STO
 GATHER_BELOW = 2**17
 GATHER_AT_MOST = 2**22
 
-_compiled: dict[tuple[str, bool], Callable[..., list[Tensor]]] = {}
+_compiled: dict[Any, Callable[..., list[Tensor]]] = {}
 
 
-def _function(program: Program, reduces: bool, compiled: bool) -> Callable[..., list[Tensor]]:
-    """`f(inputs, targets)` on flat tensors. It fills `targets` and returns the other results."""
+def _function(
+    program: Program, reduces: bool, compiled: bool, in_place: tuple[int | None, ...]
+) -> Callable[..., list[Tensor]]:
+    """`f(inputs, targets)` on flat tensors. It stores results, and returns the other ones.
+
+    `in_place` gives each stored result's input, or None for the next of `targets`. One tensor
+    passed as both would be more aliasing than torch.compile takes.
+    """
     actions = [action for action, _, _ in program.outputs]
 
     def apply(inputs: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
@@ -31,15 +38,16 @@ def _function(program: Program, reduces: bool, compiled: bool) -> Callable[..., 
             for action, x in results
             if action != STORE
         ]
-        for target, x in zip(targets, stored):
-            target.copy_(x)
+        others = iter(targets)
+        for k, x in zip(in_place, stored):
+            (next(others) if k is None else inputs[k]).copy_(x)
         return rest
 
     if not compiled:
         return apply
     from funcopt._compat import inductor
 
-    key = program.text(), reduces
+    key = program.text(), reduces, in_place
     if key not in _compiled:
         _compiled[key] = inductor.compile_dynamic(apply)
     return _compiled[key]
@@ -80,12 +88,15 @@ def launcher(
     kinds = [kind for kind, _ in program.inputs]
     stores = [k for k, (action, _, _) in enumerate(program.outputs) if action == STORE]
     reductions = [k for k in range(len(program.outputs)) if k not in stores]
-    direct = _function(program, True, compiled)
-    gathered = _function(program, not reductions, compiled)
+    direct = functools.cache(functools.partial(_function, program, True, compiled))
+    gathered = _function(program, not reductions, compiled, (None,) * len(stores))
 
     def alone(slots: list[Any], row: Row) -> list[list[Tensor]]:
         inputs = [_read(kind, slots, row, k, device) for k, kind in enumerate(kinds)]
-        return [[x] for x in direct(inputs, [_flat(slots[row.outputs[k][0]]) for k in stores])]
+        read = {row.inputs[k][0]: k for k, kind in enumerate(kinds) if kind == ELEMENTS}
+        written = [row.outputs[k][0] for k in stores]
+        targets = [_flat(slots[slot]) for slot in written if slot not in read]
+        return [[x] for x in direct(tuple(map(read.get, written)))(inputs, targets)]
 
     def together(slots: list[Any], batch: list[Row]) -> list[list[Tensor]]:
         sizes = [row.size for row in batch]

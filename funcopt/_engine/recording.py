@@ -19,7 +19,7 @@ from funcopt._engine.programs import STORE
 from funcopt._engine.signature import Signature, picker
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.tracer import Tracer
-from funcopt._engine.values import Boxed, Instruction, Value, stand_in
+from funcopt._engine.values import Boxed, Instruction, Job, StandIn, Value, stand_in
 from funcopt._sharding import layout as _layout
 from funcopt._step import step
 
@@ -47,7 +47,7 @@ def record(
     given = _trees.leaves((params, state)) if donate else []
     slots = [x.value.slot for x in _trees.leaves(grads) if x is not None]
     plan.gradients, plan.rehearsing = {slot for slot in slots if addresses[slot]}, rehearse
-    tracer = Tracer(plan, {x.value for x in given if isinstance(x, Tensor)})
+    tracer = Tracer(plan, {x.value for x in given if isinstance(x, StandIn)})
     with tracer.tracing():
         results = step(tx, params, grads, state, **extra)
 
@@ -92,7 +92,8 @@ class _Delivery:
         self.reused = {i: values.pop(i).slot for i in succeeds if succeeds[i] is values[i]}
         scheduler.force(tracer.effect.union(*{value.needs for value in values.values()}))
 
-        roots, jobs, taken = [], [], set()
+        roots, taken = [], set()
+        jobs: list[Job] = []
         for i, value in values.items():
             if value.call is not None:
                 self.slots[i], before = self.plan.new_slot(), succeeds.get(i)

@@ -90,6 +90,8 @@ def translate(
         return None
     if op.overloadpacket in (aten.add, aten.sub, aten.rsub) and len(args) > 2:
         return None
+    if op.overloadpacket is aten.pow and not dtype.is_floating_point:
+        return None
     dtypes = [args[i].dtype for i in holes]
     if dtype == torch.float32 and any(d in (torch.int32, torch.int64) for d in dtypes):
         return None  # torch rounds the integer first

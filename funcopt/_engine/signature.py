@@ -120,7 +120,7 @@ class Signature:
         if plan is not None and self._checked.get(plan) == addresses:
             return
         starts = np.frombuffer(addresses, np.int64)
-        for k in np.flatnonzero((starts == 0) & (self._bytes > 0)):
+        for k in np.flatnonzero((starts == 0) & (self._bytes > 0)).tolist():
             if id(tensors[k]) in blanks:
                 continue
             raise ValueError(

@@ -85,7 +85,9 @@ class Operation(Job):
     def __init__(self, needs: Iterable[Job], instruction: "Instruction", pure: bool) -> None:
         super().__init__(needs)
         self.instruction = instruction
-        self.pure = pure and all(isinstance(job, Operation) and job.pure for job in self.needs)
+        self.pure: bool = pure and all(
+            isinstance(job, Operation) and job.pure for job in self.needs
+        )
 
 
 class Store(Job):
