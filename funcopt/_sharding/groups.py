@@ -27,7 +27,7 @@ def check_group(name: str, value: Any) -> Any:
 
 
 def mesh_groups(x: Any, *, replicas: bool = False) -> list[Any]:
-    """The groups of the mesh dimensions that split `x`; with `replicas`, those that repeat it too."""
+    """The groups of the mesh that split `x`; with `replicas`, those that repeat it too."""
     if not _layout.is_sharded(x):
         return []
     return [
