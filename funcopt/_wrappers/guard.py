@@ -36,6 +36,7 @@ class ApplyIfFinite(Stage):
     sharded_over: Any
     State = ApplyIfFiniteState
     _takes = ("found_inf",)
+    _minds_none = False
 
     def _init(self, params: Tree) -> Tree:
         device = _numerics.device_of(_trees.leaves(params))

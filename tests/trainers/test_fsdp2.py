@@ -5,6 +5,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
@@ -72,7 +74,8 @@ def test_a_full_state_dict_is_broadcast_and_sharded():
     weights, state = get_state_dict(*first, options=gathered)
     spread = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     second = sharded(chain())
-    set_state_dict(*second, model_state_dict=weights, optim_state_dict=state, options=spread)
+    set_model_state_dict(second[0], weights, options=spread)
+    set_optimizer_state_dict(*second, state, options=spread)
     train(*second, range(3, 6))
     expect_six_steps(second[0], chain())
 

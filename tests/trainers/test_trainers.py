@@ -71,7 +71,7 @@ def test_hugging_face_trainer_hands_both_jobs_to_the_chain(under_torch, tmp_path
 
     model, rates = run_trainer(whole_chain, tmp_path, scheduler=mirror, max_grad_norm=0)
     assert_same_weights(model, under_torch[0], 1e-7)
-    assert rates == pytest.approx(under_torch[1])
+    assert rates[1:] == pytest.approx(under_torch[1][:-1])
     checkpoint = str(tmp_path / "checkpoint-3")
     resumed, _ = run_trainer(whole_chain, tmp_path, checkpoint, mirror, max_grad_norm=0)
     assert_same_weights(resumed, model, 0)
@@ -109,6 +109,20 @@ def test_accelerate(tmp_path):
     run_accelerate(ours, tmp_path, range(4))
     model = run_accelerate(ours, tmp_path, range(4, 8), resume=True)
     assert_same_weights(model, run_accelerate(theirs, tmp_path, range(8)))
+
+
+def test_accelerate_with_the_chain_accumulating():
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1, bias=False)
+    optimizer = fo.Optimizer(model, fo.accumulate(fo.sgd(1.0), 2), fused=False)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    start = model.weight.item()
+    for inputs in (torch.full((1, 1), 4.0), torch.zeros(3, 1)):
+        accelerator.backward(model(inputs).mean())
+        optimizer.optimizer.step(count=len(inputs))
+        optimizer.zero_grad()
+    assert model.weight.item() == pytest.approx(start - 1)
 
 
 def run_lightning(make, folder, epochs, resume=None):

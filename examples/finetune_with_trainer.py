@@ -1,0 +1,101 @@
+"""Fine-tune distilgpt2 on a text file with Hugging Face's Trainer, and a funcopt chain inside it.
+
+The chain clips, skips a step that is not finite and runs AdamW. The Trainer's own scheduler drives
+its learning rate. The last few passages are held out, to measure the loss before and after.
+
+    python examples/finetune_with_trainer.py [notes.txt] [--steps 30] [--output DIR] [--resume]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from textfile import read_text
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+import funcopt as fo
+
+MOST_HELD_OUT = 16
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("text", nargs="?", help="a text file (default: Python's documentation)")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--batch-size", type=int, default=4, help="passages a step")
+    parser.add_argument("--length", type=int, default=64, help="tokens in a passage")
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--output", type=Path, default=Path("out/finetune_with_trainer"))
+    parser.add_argument("--resume", action="store_true", help="go on from --output's checkpoint")
+    args = parser.parse_args(argv)
+    if args.length < 2 or min(args.steps, args.batch_size) < 1 or not args.learning_rate > 0:
+        parser.error("--length must be 2 or more, and the other numbers above 0")
+    if args.resume and not (args.output.is_dir() and get_last_checkpoint(args.output)):
+        parser.error(f"{args.output} has no checkpoint to resume from")
+    return args
+
+
+def load(args):
+    """The tokenizer, the model, and the passages to train on and to hold out."""
+    text = read_text(args.text)
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    except OSError as error:
+        raise SystemExit(str(error).splitlines()[0]) from None
+    if args.length > (longest := model.config.max_position_embeddings):
+        raise SystemExit(f"{args.model} takes a --length of at most {longest}.")
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    rows = [{"input_ids": x, "labels": x} for x in ids.split(args.length) if len(x) == args.length]
+    if len(rows) < 2:
+        raise SystemExit(
+            f"The text is too short: it has {len(ids):,} tokens and {2 * args.length:,} are needed."
+        )
+    held = min(len(rows) // 10 + 1, MOST_HELD_OUT)
+    return tokenizer, model, rows[:-held], rows[-held:]
+
+
+def make_optimizer(model, rate):
+    matrices = {name: p.ndim > 1 for name, p in model.named_parameters()}
+    tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(rate, weight_decay=0.01, mask=matrices))
+    return fo.Optimizer(model, fo.apply_if_finite(tx))
+
+
+def main(argv=None):
+    args = parse(argv)
+    tokenizer, model, passages, held_out = load(args)
+    optimizer = make_optimizer(model, args.learning_rate)
+    settings = TrainingArguments(
+        args.output,
+        max_steps=args.steps,
+        warmup_steps=args.steps // 10,
+        max_grad_norm=0,  # the chain clips, in the pass that also looks for NaN
+        per_device_train_batch_size=args.batch_size,
+        per_device_eval_batch_size=args.batch_size,
+        dataloader_pin_memory=torch.cuda.is_available(),
+        logging_steps=10,
+        save_total_limit=1,
+        report_to="none",
+    )
+    trainer = Trainer(
+        model,
+        settings,
+        train_dataset=passages,
+        eval_dataset=held_out,
+        processing_class=tokenizer,
+        optimizers=(optimizer, None),
+    )
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train(resume_from_checkpoint=args.resume)
+    after = trainer.evaluate()["eval_loss"]
+    skipped = fo.tree.get(optimizer.chain_state, "total_notfinite")
+    print(f"Held-out loss {before:.3f} -> {after:.3f}; {skipped} steps skipped.")
+    print(f"The model and the optimizer are in {get_last_checkpoint(args.output)}.")
+    return before, after
+
+
+if __name__ == "__main__":
+    main()
