@@ -94,18 +94,26 @@ def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> st
             writes.append(f"total{k}.add({results[k]}, n);")
             after.append(f"totals[{k}] = total{k}.result();")
             joins.append(f"join<{action.capitalize()}>(row.outputs[{k}], addresses, totals[{k}]);")
+    loop = [
+        "for (int64_t done = 0; done < end - begin; done += BLOCK) {",
+        f"const int64_t i = begin + place<{_streams(program)}>(done, end - begin);",
+        "const int64_t n = end - i;",
+        *reads,
+        *block,
+        *writes,
+        "}",
+    ]
+    flags = [f"room{k}" for k, x in enumerate(program.inputs) if x == (SCALAR, torch.bool)]
+    if flags:  # a guard's flag nearly always holds, so that case gets a loop with no choices in it
+        holding = " && ".join(f"{flag}[0]" for flag in flags)
+        constants = [f"bool {flag}[1] = {{true}};" for flag in flags]
+        loop = [f"if ({holding}) {{", *constants, *loop, "} else {", *loop, "}"]
     return "\n".join(
         [
             "static void piece(const Row& row, void* const* addresses, int64_t begin, int64_t end,",
             "                  double* totals) {",
             *before,
-            "for (int64_t done = 0; done < end - begin; done += BLOCK) {",
-            f"const int64_t i = begin + place<{_streams(program)}>(done, end - begin);",
-            "const int64_t n = end - i;",
-            *reads,
-            *block,
-            *writes,
-            "}",
+            *loop,
             *after,
             "}",
             "static void finish(const Row& row, void* const* addresses, const double* totals) {",

@@ -1,11 +1,19 @@
 """A traced step, ready to run again."""
 
+import operator
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from funcopt._engine.values import Instruction
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A fast `[items[i] for i in positions]`."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: [items[i] for i in positions]
 
 
 class Stale(Exception):
@@ -55,11 +63,16 @@ class Plan:
         """Let go of the recorded step's tensors, and note when each temporary can be freed."""
         needed = set(kept)
         for run, reads in reversed(self.instructions):
-            last = [slot for slot in set(reads) - needed if slot >= self.inputs]
+            last = [
+                slot for slot in set(reads) - needed if slot >= self.inputs and self._is_large(slot)
+            ]
             needed.update(last)
             self._steps.append((run, last))
         self._steps.reverse()
         self.slots, self.instructions = [], []
+
+    def _is_large(self, slot: int) -> bool:
+        return getattr(self.slots[slot], "ndim", 0) > 0
 
     def applies(self, inputs: list[Any]) -> bool:
         """Whether the CPU flags on which the trace branched come out the same on these inputs."""

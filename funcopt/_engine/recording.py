@@ -14,9 +14,9 @@ from funcopt import _trees
 from funcopt._compat.engine import copy_each
 from funcopt._core import GradientTransformation
 from funcopt._engine.passes import Pass, Root
-from funcopt._engine.plan import Plan
+from funcopt._engine.plan import Plan, picker
 from funcopt._engine.programs import STORE
-from funcopt._engine.signature import Signature, picker
+from funcopt._engine.signature import Signature
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.tracer import Tracer
 from funcopt._engine.values import Boxed, Instruction, Job, StandIn, Value, stand_in

@@ -4,6 +4,7 @@ A step has dozens of such operations: counts, bias corrections, schedules, flags
 several microseconds, which on a small model is as much as a kernel.
 """
 
+import functools
 import math
 import operator
 from array import array
@@ -73,8 +74,7 @@ def is_number(x: Any) -> bool:
 
 
 def to_tensor(dtype: torch.dtype) -> Callable[[Any], Tensor]:
-    cpu = torch.device("cpu")
-    return lambda x: torch.scalar_tensor(x, dtype=dtype, device=cpu)
+    return functools.partial(torch.scalar_tensor, dtype=dtype, device=torch.device("cpu"))
 
 
 def translate(
@@ -98,16 +98,29 @@ def translate(
     compared = op.overloadpacket in _COMPARISONS and torch.float64 not in dtypes
     single = _ROUNDING[torch.float32] if compared or dtype == torch.float32 else float
     filled = [single(x) if isinstance(x, float) else x for x in args]
-    template = [None if isinstance(x, Tensor) else x for x in filled]
+    rest = filled[len(holes) :]
+    if holes != list(range(len(holes))):
+        fn, rest = _with_constants(fn, filled, holes), []
     rounded, makers = _ROUNDING[dtype], [to_tensor(d) for d in dtypes]
 
     def apply(*numbers: Any) -> Any:
-        operands = template.copy()
-        for i, x in zip(holes, numbers):
-            operands[i] = x
         try:
-            return rounded(fn(*operands))
+            return rounded(fn(*numbers, *rest))
         except (ArithmeticError, ValueError):
             return on_tensors(*[make(x) for make, x in zip(makers, numbers)]).item()
 
     return apply
+
+
+def _with_constants(
+    fn: Callable[..., Any], args: Sequence[Any], holes: Sequence[int]
+) -> Callable[..., Any]:
+    template = [None if i in holes else x for i, x in enumerate(args)]
+
+    def call(*numbers: Any) -> Any:
+        operands = template.copy()
+        for i, x in zip(holes, numbers):
+            operands[i] = x
+        return fn(*operands)
+
+    return call

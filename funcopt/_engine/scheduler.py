@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from funcopt._engine.passes import Pass, Root
-from funcopt._engine.plan import Plan
+from funcopt._engine.plan import Plan, picker
 from funcopt._engine.programs import STORE
 from funcopt._engine.values import NOTHING, Instruction, Job, Operation, Store, Totals, Value
 
@@ -103,15 +103,16 @@ def _zeroing(value: Value) -> Instruction:
 
 
 def _applying(fn: Callable[..., Any], reads: Sequence[int], slot: int) -> Callable[..., None]:
-    if len(reads) == 1:  # the usual case, and every microsecond of it is paid at each step
+    if len(reads) == 1:
         (only,) = reads
 
         def run(slots: list[Any], _: Any) -> None:
             slots[slot] = fn(slots[only])
 
     else:
+        pick = picker(reads)
 
         def run(slots: list[Any], _: Any) -> None:
-            slots[slot] = fn(*[slots[read] for read in reads])
+            slots[slot] = fn(*pick(slots))
 
     return run

@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt import _compat, _trees, _validate
 from funcopt._compat import engine as _hooks
-from funcopt._engine.plan import Plan
+from funcopt._engine.plan import Plan, picker
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.values import is_static
 from funcopt._sharding import layout as _layout
@@ -20,13 +20,6 @@ from funcopt._trees import Tree
 ARGUMENTS = ("params", "grads", "state", "extra")
 
 _grad_fn = operator.attrgetter("grad_fn")
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A fast `[items[i] for i in positions]`."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda items: [items[i] for i in positions]
 
 
 def unsupported(leaves: Sequence[Any]) -> str | None:
@@ -74,6 +67,10 @@ class Signature:
         self._bytes = np.array(
             [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
         )
+        # Counts and records are new tensors at each step, and are read before any write.
+        first = self.skeleton.below[0].size
+        self._scalars = [k for k, i in enumerate(self.tensors) if i >= first and not leaves[i].ndim]
+        self._bytes[self._scalars] = 0
         self._checked: dict[Plan, array[int]] = {}
 
     def name(self, position: int) -> str:
@@ -117,6 +114,9 @@ class Signature:
         blanks: Container[int] = (),
     ) -> None:
         """Refuse freed memory, and writes by `plan` that would reach another input."""
+        addresses = addresses[:]
+        for k in self._scalars:
+            addresses[k] = 0
         if plan is not None and self._checked.get(plan) == addresses:
             return
         starts = np.frombuffer(addresses, np.int64)
