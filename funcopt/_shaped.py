@@ -2,13 +2,13 @@
 
 A *statistic* is a small tensor that sums up a leaf along some axes, such as its row sums. It is a
 plain tensor, whole on every rank, so arithmetic on it needs no thought of sharding. A stage makes
-statistics with `totals_along`, works on them with `map_alike`, and passes them, through
-`for_shards`, to `_leafwise.map_rows`. A stage that needs all of a leaf at once uses `map_whole`.
+statistics with `summarize`, and passes them to `_leafwise.map_rows`, which broadcasts them. A stage
+that needs all of a leaf at once uses `map_whole`.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,15 +18,14 @@ from funcopt._leafwise import Column
 from funcopt._sharding import groups as _groups
 from funcopt._sharding import layout as _layout
 from funcopt._sharding import pieces as _pieces
+from funcopt._sharding.cuts import own_part
 
 Axes = tuple[int, ...]
 Formula = Callable[..., Sequence[Tensor]]
 
 # The elements of a temporary: on the CPU few enough to stay in cache, and on an accelerator enough
 # to hide a launch.
-CPU_BLOCK, DEVICE_BLOCK = 2**18, 2**24
-
-_TOTALS = "sums and maxima along axes run a block at a time"
+CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
 
 
 def other_axes(x: Tensor, *axes: int) -> Axes:
@@ -59,19 +58,28 @@ def _columns(results: Sequence[Any], width: int) -> list[list[Any]]:
     return [[row[k] if row and k < len(row) else None for row in results] for k in range(width)]
 
 
-def _batches(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
-    """The rows in batches of one setting and equal shapes, each batch within a block."""
-    batches: list[list[int]] = []
-    filling: dict[Any, list[int]] = {}
+def _alike(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
+    """The rows in groups of one setting, and of equal shapes, dtypes and placements."""
+    groups: dict[Any, list[int]] = {}
+    layouts: list[Any] = []
     for index, (row, setting) in enumerate(zip(rows, settings)):
         if row is None:
             continue
-        kind = (setting, *[x if x is None else (x.shape, x.dtype, x.device) for x in row])
-        if kind not in filling or (len(filling[kind]) + 1) * row[0].numel() > _block(row[0]):
-            filling[kind] = []
-            batches.append(filling[kind])
-        filling[kind].append(index)
-    return batches
+        if (layout := _layout.layout_of(row[0])) not in layouts:
+            layouts.append(layout)
+        forms = [x if x is None else (tuple(x.shape), x.dtype, x.device) for x in row]
+        groups.setdefault((setting, layouts.index(layout), *forms), []).append(index)
+    return list(groups.values())
+
+
+def _batches(rows: Sequence[Any]) -> list[Any]:
+    """Rows that are alike, in batches of as many as fit in a block."""
+    size = max(1, _block(rows[0][0]) // max(rows[0][0].numel(), 1))
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _stacks(rows: Sequence[Any]) -> list[Any]:
+    return [_stack(entries) for entries in zip(*rows)]
 
 
 def _stack(tensors: Sequence[Any]) -> Any:
@@ -80,62 +88,111 @@ def _stack(tensors: Sequence[Any]) -> Any:
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
 
 
-def _unstack(stack: Tensor, copy: bool) -> Sequence[Tensor]:
-    if not copy:
-        return stack.unbind()
+def _copies(stack: Tensor) -> Sequence[Tensor]:
+    """The rows of a stack, each with its own storage."""
     return torch.unbind_copy(stack) if _compat.has_memory(stack) else [x.clone() for x in stack]
 
 
-def _in_batches(
-    fn: Formula, shared: Any, settings: Sequence[Any], rows: Sequence[Any], keep: int = 0
-) -> Any:
-    """`fn(shared, setting, *stacks)` for each batch of plain rows, and its results row by row."""
-    results: list[Any] = [None] * len(rows)
-    for batch in _batches(rows, settings):
-        stacks = [_stack(entries) for entries in zip(*[rows[i] for i in batch])]
-        found = fn(shared, settings[batch[0]], *stacks)
-        for i, row in zip(batch, zip(*[_unstack(x, k < keep) for k, x in enumerate(found)])):
-            results[i] = row
-    return results
+def settled(grads: Column, like: Column) -> list[Any]:
+    """Leaves with no pending sums, placed as those of `like` are where these are DTensors."""
+    models = [y if _layout.is_sharded(y) else x for x, y in zip(grads, like)]
+    wanted = [_layout.summed_placements(y) if _layout.is_sharded(y) else None for y in models]
+    return _leafwise.place(grads, wanted)
 
 
-def totals_along(
-    fn: Callable[..., Tensor],
-    op: str,
-    width: int,
+class Summary(NamedTuple):
+    """How to make statistics. Both formulas work on stacks of rows, along a new first axis.
+
+    Attributes:
+        terms: `terms(shared, *row)` gives the per-element terms: one tensor for all the row's
+            tuples of axes, or a list with one for each.
+        op: "sum", or "max" for terms that are never negative.
+        finish: `finish(shared, setting, *totals, *statistics)` gives the results. A total keeps
+            its reduced axes, at length 1.
+        kept: How many of the results, the first, are for a state.
+        broadcast: How many follow them, to be broadcast against the leaves.
+    """
+
+    terms: Callable[..., Any]
+    op: str
+    finish: Formula
+    kept: int = 0
+    broadcast: int = 0
+
+
+def summarize(
+    summary: Summary,
     axes: Sequence[Any],
-    *columns: Column,
+    columns: Sequence[Column],
+    *,
+    statistics: Sequence[Column] = (),
+    settings: Sequence[Any] | None = None,
     shared: Any = None,
 ) -> list[list[Any]]:
-    """Reduce the per-element terms `fn(shared, *row)` along axes, in several ways at once.
+    """Reduce each row along each of its tuples of `axes`, and return the columns of the results.
 
-    `op` is "sum", or "max" for terms that are never negative. `axes[i]` has up to `width` tuples of
-    axes for row i. Result column k has each row's statistic along its k-th, with those axes kept at
-    length 1. Later entries of a row are placed like its first, or come from `for_shards`. Scalars
-    that change between steps must come through `shared`, a tree, and not through the closure.
+    The work is done on local shards, a block at a time, with one collective for each mesh
+    dimension. Rows that are alike are finished together.
 
-    The work is done on local shards, a block at a time, with one collective a mesh dimension.
+    Args:
+        summary: The formulas.
+        axes: For each row, a tuple of tuples of axes.
+        columns: `settled` leaves, then others placed like them, or that come from `for_shards`.
+        statistics: More columns for `finish`, such as a state's.
+        settings: A hashable constant for each row.
+        shared: A tree of the scalars that change between steps, which no closure may hold.
     """
-    rows = _rows(columns)
-    if all(row is None for row in rows):
+    rows, width = _rows([*columns, *statistics]), summary.kept + summary.broadcast
+    kinds = list(zip(axes, settings or [None] * len(rows)))
+    groups, count = _alike(rows, kinds), len(columns)
+    if not groups:
         return _columns(rows, width)
+    layouts = [_layout.layout_of(rows[group[0]][0]) for group in groups]
+    splits = [_groups.mesh_groups(rows[group[0]][0]) for group in groups]
 
     def run(shared: Any, rows: Sequence[Any]) -> list[Any]:
-        terms = functools.partial(fn, shared)
-        shards = [row and [_layout.local(x) for x in row] for row in rows]
-        totals = _in_batches(lambda _, ways, *xs: _reduce(terms, op, ways, xs), None, axes, shards)
-        return _join_ranks(totals, op, axes, [row and row[0] for row in rows])
+        terms, totals = functools.partial(summary.terms, shared), []
+        for group, layout in zip(groups, layouts):
+            shards = [[_layout.local(x) for x in rows[i][:count]] for i in group]
+            totals.append(_local_totals(terms, summary.op, axes[group[0]], shards, layout))
+        _join_ranks(totals, summary.op, splits)
+        results: list[Any] = [None] * len(rows)
+        for group, layout, found in zip(groups, layouts, totals):
+            olds = _stacks([rows[i][count:] for i in group])
+            found = summary.finish(shared, kinds[group[0]][1], *found, *olds)
+            copies = [_copies(x) for x in found[: summary.kept]]
+            parts = [[own_part(x, layout) for x in xs.unbind()] for xs in found[summary.kept :]]
+            for i, row in zip(group, zip(*copies, *parts)):
+                results[i] = row
+        return results
 
-    return _columns(_leafwise.as_written(_TOTALS, run, shared, rows), width)
+    reason = "sums and maxima along axes run a block at a time"
+    return _columns(_leafwise.as_written(reason, run, shared, rows), width)
 
 
-def _reduce(fn: Callable[..., Tensor], op: str, ways: Sequence[Axes], stacks: Any) -> list[Tensor]:
-    """The statistics of a stack of shards. A large one is cut along its first long axis."""
+def _local_totals(
+    terms: Callable[..., Any], op: str, ways: Sequence[Axes], shards: Sequence[Any], layout: Any
+) -> list[Tensor]:
+    """Stacks of this rank's totals, each in its place among zeros for the other ranks'."""
+    batches = [_reduce(terms, op, ways, _stacks(batch)) for batch in _batches(shards)]
+    return [
+        _pieces.padded(parts[0] if len(parts) == 1 else torch.cat(parts), layout, axes)
+        for parts, axes in zip(zip(*batches), ways)
+    ]
+
+
+def _reduce(fn: Callable[..., Any], op: str, ways: Sequence[Axes], stacks: Any) -> list[Tensor]:
+    """The totals of a stack of shards. A large one is cut along its first long axis."""
     first = stacks[0]
     dims = [[axis + 1 for axis in axes] for axes in ways]
+
+    def totals(blocks: Sequence[Any]) -> list[Tensor]:
+        terms = fn(*blocks)
+        terms = [terms] * len(dims) if isinstance(terms, Tensor) else terms
+        return [_total(x, op, along) for x, along in zip(terms, dims)]
+
     if first.numel() <= _block(first) or not _compat.has_memory(first):
-        terms = fn(*stacks)
-        return [_total(terms, op, along) for along in dims]
+        return totals(stacks)
     sizes = list(first.shape)
     enough = min(max(sizes), first.numel() / _block(first))
     cut = next(dim for dim, size in enumerate(sizes) if size >= enough)
@@ -143,11 +200,10 @@ def _reduce(fn: Callable[..., Tensor], op: str, ways: Sequence[Axes], stacks: An
     parts: list[list[Tensor]] = [[] for _ in dims]
     for start in range(0, sizes[cut], step):
         length = min(step, sizes[cut] - start)
-        terms = fn(
-            *[x if x is None or x.shape[cut] == 1 else x.narrow(cut, start, length) for x in stacks]
-        )
-        for along, found in zip(dims, parts):
-            total = _total(terms, op, along)
+        blocks = [
+            x if x is None or x.shape[cut] == 1 else x.narrow(cut, start, length) for x in stacks
+        ]
+        for total, along, found in zip(totals(blocks), dims, parts):
             if cut in along and found:
                 total = found.pop() + total if op == "sum" else torch.maximum(found.pop(), total)
             found.append(total)
@@ -162,82 +218,40 @@ def _total(terms: Tensor, op: str, dims: list[int]) -> Tensor:
     return terms.amax(dims, keepdim=True)
 
 
-def _join_ranks(totals: list[Any], op: str, axes: Sequence[Any], leaves: Sequence[Any]) -> Any:
-    """Statistics of whole leaves, from those of this rank's shards."""
-    buckets: dict[Any, list[tuple[int, int]]] = {}
-    for i, leaf in enumerate(leaves):
-        if groups := _groups.mesh_groups(leaf):
-            layout = _layout.layout_of(leaf)
-            totals[i] = [
-                _pieces.padded(x, layout, other_axes(leaf, *along))
-                for x, along in zip(totals[i], axes[i])
-            ]
-            for group in groups:
-                members = buckets.setdefault((group, totals[i][0].dtype), [])
-                members.extend([(i, k) for k in range(len(totals[i]))])
-    for (group, _), members in buckets.items():
+def _join_ranks(totals: list[list[Tensor]], op: str, splits: Sequence[Any]) -> None:
+    """Replace each rank's totals with those over all the groups that split their leaves."""
+    kinds = [[(group, found[0].dtype) for group in split] for found, split in zip(totals, splits)]
+    done: list[Any] = []
+    for kind in [kind for theirs in kinds for kind in theirs]:
+        if kind in done:
+            continue
+        done.append(kind)
+        members = [
+            (i, k) for i, xs in enumerate(totals) if kind in kinds[i] for k in range(len(xs))
+        ]
         parts = [totals[i][k] for i, k in members]
         flat = torch.cat([x.flatten() for x in parts])
         if flat.is_complex():
-            flat = torch.view_as_complex(_groups.all_reduce(torch.view_as_real(flat), op, group))
+            flat = torch.view_as_complex(_groups.all_reduce(torch.view_as_real(flat), op, kind[0]))
         else:
-            flat = _groups.all_reduce(flat, op, group)
+            flat = _groups.all_reduce(flat, op, kind[0])
         for (i, k), part, x in zip(members, parts, flat.split([x.numel() for x in parts])):
             totals[i][k] = x.view(part.shape)
-    return totals
 
 
-def map_alike(
-    fn: Formula,
-    width: int,
-    settings: Sequence[Any],
-    *columns: Column,
-    shared: Any = None,
-    keep: int = 0,
-) -> list[list[Any]]:
-    """Apply `fn(shared, setting, *stacks)` to statistics, once for many rows of equal shapes.
+def for_shards(vectors: Column, axis: int, leaves: Column) -> list[Any]:
+    """Statistics along one axis of their leaves, made to broadcast against this rank's shards."""
+    forms = [
+        None
+        if vector is None
+        else ([n if a == axis else 1 for a, n in enumerate(x.shape)], _layout.layout_of(x))
+        for vector, x in zip(vectors, leaves)
+    ]
 
-    Each stack, and each of the `width` results, has a new first axis over the rows of a batch.
-    `settings` has a hashable constant for each row. `shared` is as for `totals_along`. The rows of
-    a result share one storage; a state may keep only the first `keep`, which are copied.
-    """
-    rows = _rows(columns)
-    if all(row is None for row in rows):
-        return _columns(rows, width)
-    found = _leafwise.as_written(
-        "", lambda s, r: _in_batches(fn, s, settings, r, keep), shared, rows
-    )
-    return _columns(found, width)
+    def run(vectors: Column) -> list[Any]:
+        return [f and own_part(x.reshape(f[0]), f[1]) for x, f in zip(vectors, forms)]
 
-
-def together(fn: Callable[..., Any], width: int, leaves: Column, *args: Any) -> list[list[Any]]:
-    """`fn(leaves, *args)`, which makes `width` columns by several of the operations above.
-
-    The tuned path runs them as one call, and so does not have to track what passes between them.
-    """
-    if all(leaf is None for leaf in leaves):
-        return _columns(leaves, width)
-    return _leafwise.as_written(_TOTALS, fn, leaves, *args)
-
-
-def kept(new: Column, old: Column) -> list[Any]:
-    """For a state: copies of `new` with the shapes and dtypes of `old`, or else `old`."""
-    forms = [None if n is None else (o.shape, o.dtype, o.device) for n, o in zip(new, old)]
-
-    def copy(new: Column) -> list[Any]:
-        return [f and x.reshape(f[0]).to(f[2], f[1], copy=True) for x, f in zip(new, forms)]
-
-    return _leafwise.overlay(_leafwise.as_written("", copy, list(new)), old)
-
-
-def for_shards(statistics: Column, leaves: Column) -> list[Any]:
-    """Statistics that broadcast against leaves, cut down to broadcast against their shards."""
-    layouts = [None if s is None else _layout.layout_of(x) for s, x in zip(statistics, leaves)]
-    if all(layout is None for layout in layouts):
-        return list(statistics)
-    return _leafwise.as_written(
-        "", lambda xs: [_pieces.own_part(*pair) for pair in zip(xs, layouts)], list(statistics)
-    )
+    return _leafwise.as_written("", run, list(vectors)) if any(forms) else list(vectors)
 
 
 def as_vector(scalars: Column, like: Tensor) -> Tensor:
@@ -254,11 +268,12 @@ def as_vector(scalars: Column, like: Tensor) -> Tensor:
 
 def from_vector(vector: Tensor, grads: Column, old: Column) -> list[Any]:
     """The reverse of `as_vector`, for the leaves that have gradients. The others keep `old`."""
-    present = [grad is not None for grad in grads]
-    new = _leafwise.as_written(
-        "", lambda v: [v[i] if here else None for i, here in enumerate(present)], vector
-    )
-    return kept(new, old)
+    forms = [None if g is None else (o.shape, o.device, o.dtype) for g, o in zip(grads, old)]
+
+    def copy(vector: Tensor) -> list[Any]:
+        return [f and x.reshape(f[0]).to(f[1], f[2], copy=True) for x, f in zip(vector, forms)]
+
+    return _leafwise.overlay(_leafwise.as_written("", copy, vector), old)
 
 
 def map_whole(
@@ -271,8 +286,8 @@ def map_whole(
 ) -> list[list[Any]]:
     """Apply `fn(shared, *row)`, which needs whole logical tensors, to each row.
 
-    Result k has the shape, dtype and placements of the row's entry `like[k]`. With `settings`, `fn`
-    works on batches as for `map_alike`.
+    Result k has the shape, dtype and placements of the row's entry `like[k]`. `shared` and
+    `settings` are as for `summarize`; with `settings`, the call is `fn(shared, setting, *stacks)`.
 
     Each row of DTensors goes to one rank of its mesh, which works on it and sends the results
     back. So the ranks share the work, and each holds about its share of the whole tensors. Plain
@@ -281,9 +296,16 @@ def map_whole(
     """
 
     def apply(shared: Any, rows: Sequence[Any]) -> list[Any]:
-        if settings is not None:
-            return _in_batches(fn, shared, settings, rows)
-        return [row and fn(shared, *row) for row in rows]
+        if settings is None:
+            return [row and fn(shared, *row) for row in rows]
+        results: list[Any] = [None] * len(rows)
+        for members in _alike(rows, settings):
+            batches = _batches([rows[i] for i in members])
+            found = [fn(shared, settings[members[0]], *_stacks(batch)) for batch in batches]
+            each = [row for stacks in found for row in zip(*[x.unbind() for x in stacks])]
+            for i, row in zip(members, each):
+                results[i] = row
+        return results
 
     def run(shared: Any, rows: Sequence[Any]) -> list[Any]:
         teams: dict[Any, list[int]] = {}

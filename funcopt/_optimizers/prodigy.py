@@ -9,7 +9,7 @@ from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
 from funcopt._numerics import beside, bias_correction, moving_average
-from funcopt._transforms.blocks import copy_of, zero_slots
+from funcopt._transforms.blocks import zero_slots
 from funcopt._transforms.decay import add_decayed_weights
 from funcopt._transforms.lbfgs import products
 from funcopt._transforms.scaling import scaled
@@ -60,7 +60,7 @@ class Prodigy(Stage):
             zero_slots(params),
             zero_slots(params, real=True),
             zero_slots(params),
-            slot_tree(copy_of, params),
+            slot_tree(_numerics.state_copy, params),
             _numerics.as_scalar(self.first, dtype, device),
             _numerics.as_scalar(0.0, dtype, device),
             _numerics.zero_count(device),

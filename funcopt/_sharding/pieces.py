@@ -10,24 +10,22 @@ from torch import Tensor
 
 from funcopt._sharding import layout as _layout
 from funcopt._sharding.cuts import Cut, Shape, cuts
-from funcopt._sharding.cuts import own_part as own_part
 from funcopt._sharding.layout import Layout
 
 
-def padded(part: Tensor, layout: Layout | None, axes: Sequence[int]) -> Tensor:
-    """A shard's part in its place along `axes` of the whole leaf, with zeros elsewhere."""
+def padded(stack: Tensor, layout: Layout | None, reduced: Sequence[int]) -> Tensor:
+    """A stack of shards, `reduced` along some axes, in its place along the others among zeros."""
     if layout is None:
-        return part
-    for axis in axes:
-        size = layout.shape[axis]
-        if part.shape[axis] != size:
-            positions = torch.arange(size, device=part.device)
+        return stack
+    for axis, size in enumerate(layout.shape):
+        if axis not in reduced and stack.shape[axis + 1] != size:
+            positions = torch.arange(size, device=stack.device)
             for cut, rank in zip(cuts(layout), layout.mesh.get_coordinate()):
                 if cut.axis == axis:
                     positions = Cut(0, cut.ranks, cut.blocks).take(positions, rank)
-            zeros = part.new_zeros((*part.shape[:axis], size, *part.shape[axis + 1 :]))
-            part = zeros.index_copy(axis, positions, part)
-    return part
+            zeros = stack.new_zeros((*stack.shape[: axis + 1], size, *stack.shape[axis + 2 :]))
+            stack = zeros.index_copy(axis + 1, positions, stack)
+    return stack
 
 
 def contiguous(layout: Layout | None) -> Layout | None:

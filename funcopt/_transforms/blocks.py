@@ -230,17 +230,10 @@ class ScaleByDistanceOverGradientsState(NamedTuple):
     init_params: Any
 
 
-def _start(param: Tensor) -> Tensor:
-    """A module's parameter starts no graph in a state. Other tensors may be differentiated."""
-    return param.detach() if isinstance(param, torch.nn.Parameter) else param
-
-
-def copy_of(param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A parameter for a state to keep; by default in at least float32."""
-    dtype = dtype or _numerics.working_dtype(param.dtype)
-    if param.is_complex() and not dtype.is_complex:
+def _start(param: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype is not None and param.is_complex() and not dtype.is_complex:
         dtype = torch.promote_types(dtype, torch.complex64)
-    return _start(param).to(dtype, copy=True)
+    return _numerics.state_copy(param, dtype)
 
 
 def _squared_distance(param: Tensor, start: Tensor) -> Tensor:
@@ -258,13 +251,13 @@ class DistanceOverGradients(Stage):
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)
-        trained = [_start(p) if _numerics.is_inexact(p) else None for p in leaves]
+        trained = [_start(p, None) if _numerics.is_inexact(p) else None for p in leaves]
         first = self.reps_rel * (1 + _norms.leaf_norms(trained))
         zeros = _trees.line_up(spec, slot_tree(_zero_scalar, params), "state")
         return self.State(
             _trees.unflatten(spec, _shaped.from_vector(first, trained, zeros)),
             slot_tree(lambda p: _zero_scalar(p, (1,)), params),
-            slot_tree(lambda p: copy_of(p, self.param_dtype), params),
+            slot_tree(lambda p: _start(p, self.param_dtype), params),
         )
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
-from funcopt._leafwise import Column
 from funcopt._numerics import abs2, moving_average, real_dtype, safe_sqrt
 from funcopt._transforms.blocks import zero_slots
 from funcopt._trees import Spec, Tree
@@ -56,7 +55,7 @@ def _averaged(weights: Any, old: Tensor, total: Tensor, size: int = 1) -> Tensor
 
 
 def _new_factors(weights: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
-    """From sums of |g|² along two axes, the new factors, and two whose product is √v."""
+    """From sums of |g|² along two axes, the new factors, and two whose product is 1 / √v."""
     (axis, *sizes), totals, olds = setting, stacks[:2], stacks[2:]
     row, column = [
         _averaged(weights, old.reshape(total.shape), total, size)
@@ -64,16 +63,10 @@ def _new_factors(weights: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
     ]
     relative = row / row.mean(axis + 1, keepdim=True).clamp_min(torch.finfo(row.dtype).tiny)
     kept = row.reshape(olds[0].shape), column.reshape(olds[1].shape)
-    return [*kept, safe_sqrt(relative), safe_sqrt(column)]
+    return [*kept, safe_sqrt(relative).reciprocal(), safe_sqrt(column).reciprocal()]
 
 
-def _factors(grads: Column, axes: list[Any], olds: Any, weights: Any) -> list[list[Any]]:
-    """The columns of `_new_factors`, with the last two fit for each leaf's shard."""
-    ways = [pair and ((pair[0],), (pair[1],)) for pair in axes]
-    sums = _shaped.totals_along(lambda _, g: abs2(g), "sum", 2, ways, grads)
-    settings = [p and (p[1], g.shape[p[0]], g.shape[p[1]]) for g, p in zip(grads, axes)]
-    found = _shaped.map_alike(_new_factors, 4, settings, *sums, *olds, shared=weights, keep=2)
-    return [*found[:2], *[_shaped.for_shards(root, grads) for root in found[2:]]]
+_FACTORS = _shaped.Summary(lambda _, grad: abs2(grad), "sum", _new_factors, kept=2, broadcast=2)
 
 
 @frozen
@@ -132,11 +125,16 @@ class FactoredRms(Stage):
                 _check_statistics(field, spec, index, old[index], [_without(grad, axis)], grad)
         decay, dtype = self._decay(state.count), _numerics.record_dtype(grads)
         weights = [weight.to(dtype) for weight in (decay, 1 - decay, (1 - decay) * self.eps)]
-        olds = [[pair and x for x, pair in zip(old, axes)] for old in (rows, columns)]
-        new_rows, new_columns, *roots = _shaped.together(
-            lambda large, *rest: _factors(large, axes, *rest), 4, large, olds, weights
+        large = _shaped.settled(large, large if params is None else _trees.leaves(params))
+        new_rows, new_columns, *scales = _shaped.summarize(
+            _FACTORS,
+            [pair and ((pair[0],), (pair[1],)) for pair in axes],
+            [large],
+            statistics=[rows, columns],
+            settings=[p and (p[1], g.shape[p[0]], g.shape[p[1]]) for g, p in zip(grads, axes)],
+            shared=weights,
         )
-        scaled = _leafwise.map_elements(lambda g, row, column: g / (row * column), large, *roots)
+        scaled = _leafwise.map_elements(lambda g, row, column: g * row * column, large, *scales)
 
         def unfactored(grad: Tensor, old: Tensor) -> list[Tensor]:
             new = _averaged(weights, old, abs2(grad))
@@ -206,6 +204,10 @@ def _accumulated(weights: Any, grad: Tensor, *covers: Any) -> Tensor:
     return of_new * abs2(grad) + of_old * least
 
 
+def _as_vectors(weights: Any, setting: Any, *maxima: Tensor) -> list[Tensor]:
+    return [stack.flatten(1) for stack in maxima]
+
+
 @frozen
 class SM3(Stage):
     b1: Scalar
@@ -230,15 +232,13 @@ class SM3(Stage):
                 shapes = [(n,) for n in grad.shape] or [()]
                 _check_statistics("mu", spec, index, mu[index], shapes, grad)
         flat = [g if g is not None and g.ndim < 2 else None for g in grads]
-        wide = [g if f is None else None for g, f in zip(grads, flat)]
+        wide = _shaped.settled([g if f is None else None for g, f in zip(grads, flat)], nu)
         width = max([g.ndim for g in wide if g is not None], default=1)
         olds = [
             [m[axis] if g is not None and axis < g.ndim else None for g, m in zip(wide, mu)]
             for axis in range(width)
         ]
-        covers = [
-            _shaped.for_shards(_along(axis, old, wide), wide) for axis, old in enumerate(olds)
-        ]
+        covers = [_shaped.for_shards(old, axis, wide) for axis, old in enumerate(olds)]
         weights = (1 - self.b2 + (self.b2 == 1), self.b2)  # b2 = 1 means a plain sum
 
         def on_leaf(grad: Tensor, old: Tensor, *covers: Any) -> list[Tensor]:
@@ -250,10 +250,8 @@ class SM3(Stage):
         ways = [
             g is not None and tuple([_shaped.other_axes(g, a) for a in range(g.ndim)]) for g in wide
         ]
-        maxima = _shaped.totals_along(
-            _accumulated, "max", width, ways, wide, *covers, shared=weights
-        )
-        news = [_shaped.kept(new, old) for new, old in zip(maxima, olds)]
+        maxima = _shaped.Summary(_accumulated, "max", _as_vectors, kept=width)
+        news = _shaped.summarize(maxima, ways, [wide, *covers], shared=weights)
         of_wide = _leafwise.map_rows(lambda *row: on_leaf(*row)[:2], 2, wide, nu, *covers)
         sums = [None if g is None else m[0] for g, m in zip(flat, mu)]
         *of_flat, totals = _leafwise.map_rows(on_leaf, 3, flat, nu, sums)
@@ -264,15 +262,6 @@ class SM3(Stage):
         return _trees.unflatten(spec, steps), self.State(
             _trees.unflatten(spec, new_mu), _trees.unflatten(spec, _leafwise.overlay(new_nu, nu))
         )
-
-
-def _along(axis: int, vectors: list[Any], leaves: list[Any]) -> list[Any]:
-    """Vectors shaped to lie along one axis of their leaves."""
-    shapes = [
-        None if v is None else tuple([n if a == axis else 1 for a, n in enumerate(x.shape)])
-        for v, x in zip(vectors, leaves)
-    ]
-    return _shaped.map_alike(lambda _, shape, v: [v.reshape(len(v), *shape)], 1, shapes, vectors)[0]
 
 
 @factory

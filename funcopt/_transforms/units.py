@@ -10,7 +10,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
-from funcopt._transforms.blocks import at_least, weights_for
+from funcopt._transforms.blocks import at_least
 from funcopt._trees import Tree
 
 
@@ -20,16 +20,19 @@ def check_axes(name: str, value: Any) -> tuple[int, ...]:
     return tuple([_checks.integer(name, axis) for axis in axes])
 
 
+_MEANS = _shaped.Summary(lambda _, g: g, "sum", lambda _, size, total: [total / size], broadcast=1)
+
+
 @frozen
 class Centralize(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
         wide = [g if g is not None and g.ndim > 1 and g.numel() else None for g in grads]
+        wide = _shaped.settled(wide, wide)
         axes = [None if g is None else (_shaped.other_axes(g, 0),) for g in wide]
-        (sums,) = _shaped.totals_along(lambda _, g: g, "sum", 1, axes, wide)
         sizes = [None if g is None else g.numel() // g.shape[0] for g in wide]
-        (means,) = _shaped.map_alike(lambda _, size, total: [total / size], 1, sizes, sums)
-        centred = _leafwise.map_elements(torch.sub, wide, _shaped.for_shards(means, wide))
+        (means,) = _shaped.summarize(_MEANS, axes, [wide], settings=sizes)
+        centred = _leafwise.map_elements(torch.sub, wide, means)
         return _trees.unflatten(spec, _leafwise.overlay(centred, grads)), state
 
 
@@ -53,6 +56,11 @@ def _unit_factors(shared: Any, dtype: Any, of_grad: Tensor, of_param: Tensor) ->
     return [(bound / norm.clamp_min(1e-6)).masked_fill(norm < bound, 1).to(dtype)]
 
 
+_FACTORS = _shaped.Summary(
+    lambda _, *row: [_norms.squares(x) for x in row], "sum", _unit_factors, broadcast=1
+)
+
+
 @frozen
 class AdaptiveClip(Stage):
     clipping: Scalar
@@ -70,15 +78,14 @@ class AdaptiveClip(Stage):
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
-        axes = [None if g is None else (self._unit(g, spec, i),) for i, g in enumerate(grads)]
-        both = [*grads, *weights_for(grads, params)]
-        (totals,) = _shaped.totals_along(
-            lambda _, x: _norms.squares(x), "sum", 1, [*axes, *axes], both
-        )
+        weights = _trees.leaves(params)
+        grads = _shaped.settled(grads, weights)
+        axes = [None if g is None else (self._unit(g, spec, i),) * 2 for i, g in enumerate(grads)]
         dtypes = [None if g is None else _numerics.real_dtype(g.dtype) for g in grads]
-        columns, shared = (totals[: len(grads)], totals[len(grads) :]), (self.clipping, self.eps)
-        (factors,) = _shaped.map_alike(_unit_factors, 1, dtypes, *columns, shared=shared)
-        clipped = _leafwise.map_elements(torch.mul, grads, _shaped.for_shards(factors, grads))
+        (factors,) = _shaped.summarize(
+            _FACTORS, axes, [grads, weights], settings=dtypes, shared=(self.clipping, self.eps)
+        )
+        clipped = _leafwise.map_elements(torch.mul, grads, factors)
         return _trees.unflatten(spec, clipped), state
 
 

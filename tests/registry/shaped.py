@@ -1,5 +1,9 @@
 """Stages with reductions or shapes, line searches, and the wrappers that call a user's function."""
 
+import functools
+
+import funcopt as fo
+from funcopt._numerics import state_copy
 from tests.registry import Entry, loss
 
 MATRICES = {"square": (4, 4), "tall": (7, 3), "twin": (7, 3), "wide": (5, 6)}
@@ -111,7 +115,27 @@ def searching(lib, linesearch, rate=1.0):
     return lib.chain(lib.sgd(rate), linesearch)
 
 
+def _start_slow(copy, tx, params):
+    return tx.init(params), {name: copy(p) for name, p in params.items()}
+
+
+def _step_both(pair, add, tx, grads, state, params):
+    updates, inner = tx.update(grads, state[0], pair(params, state[1]))
+    return updates.fast, (inner, add(state[1], updates.slow))
+
+
+def looking_ahead(lib, *args):
+    """Lookahead on plain parameters, with the slow weights moved into the state."""
+    tx = lib.lookahead(lib.sgd(0.1, 0.9), *args)
+    return lib.GradientTransformation(
+        functools.partial(_start_slow, state_copy if lib is fo else lambda p: p, tx),
+        functools.partial(_step_both, lib.LookaheadParams, lib.apply_updates, tx),
+    )
+
+
 ENTRIES = [
+    Entry("lookahead", lambda lib: looking_ahead(lib, 2, 0.5), chains=False),
+    Entry("lookahead:reset", lambda lib: looking_ahead(lib, 3, 0.3, True), chains=False),
     Entry("lamb", lambda lib: lib.lamb(1e-2)),
     Entry("lamb:decay", lambda lib: lib.lamb(1e-2, 0.8, 0.9, 1e-3, 1e-4, 0.1)),
     Entry("lars", lambda lib: lib.lars(1.0)),

@@ -55,7 +55,8 @@ def test_no_temporary_is_larger_than_a_block(monkeypatch):
         sizes.append(block.numel())
         return block.abs()
 
-    first, second = _shaped.totals_along(terms, "max", 2, [((0, 1), (2,))], [x])
+    maxima = _shaped.Summary(terms, "max", lambda shared, setting, *totals: totals, kept=2)
+    first, second = _shaped.summarize(maxima, [((0, 1), (2,))], [[x]])
     assert sizes == [20] * 15
     assert_close([*first, *second], [x.abs().amax(axes, keepdim=True) for axes in ((0, 1), 2)])
 
