@@ -27,7 +27,7 @@ from funcopt._transforms.moments import Moments, fraction, magnitudes
 class Amsgrad(AdamFamily):
     correct_mu: bool
     correct_nu: bool
-    State = ScaleByAmsgradState
+    State = ScaleByAmsgradState  # type: ignore[assignment]
 
     def shared(self, count: Any) -> Any:
         of_mu, of_grad, of_nu = super().shared(count)
@@ -64,8 +64,8 @@ def scale_by_amsgrad(
     """
     return Amsgrad(
         *adam_fields(b1, b2, eps, eps_root, mu_dtype, False),
-        _checks.flag("bias_correction_mu", bias_correction_mu),
-        _checks.flag("bias_correction_nu", bias_correction_nu),
+        correct_mu=_checks.flag("bias_correction_mu", bias_correction_mu),
+        correct_nu=_checks.flag("bias_correction_nu", bias_correction_nu),
     )
 
 
@@ -178,7 +178,7 @@ def scale_by_yogi(
     [tensor([0.7500])]
     """
     first = _checks.non_negative("initial_accumulator_value", initial_accumulator_value)
-    return Yogi(*adam_fields(b1, b2, eps, eps_root, None, False), first)
+    return Yogi(*adam_fields(b1, b2, eps, eps_root, None, False), first_nu=first)
 
 
 @frozen
@@ -224,4 +224,4 @@ def scale_by_radam(
     [tensor([4.])]
     """
     fields = adam_fields(b1, b2, eps, eps_root, None, nesterov)
-    return Radam(*fields, _checks.number("threshold", threshold, at_least=4))
+    return Radam(*fields, threshold=_checks.number("threshold", threshold, at_least=4))

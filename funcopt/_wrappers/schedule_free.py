@@ -19,6 +19,7 @@ from funcopt._core import (
     slot_tree,
 )
 from funcopt._numerics import beside, cast, promote
+from funcopt._transforms.rounding import nearest
 from funcopt._trees import Tree
 from funcopt.schedules._base import is_user_code, value_at
 
@@ -35,6 +36,12 @@ class ScheduleFreeState(NamedTuple):
     max_lr: Tensor
     base_optimizer_state: Any
     z: Any
+
+
+def _held(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as a slot of `dtype` will hold it."""
+    narrow = dtype in (torch.bfloat16, torch.float16)
+    return nearest(cast(x, torch.float32), dtype) if narrow else cast(x, dtype)
 
 
 @frozen
@@ -71,11 +78,12 @@ class ScheduleFree(Stage):
         # x ← x + share·(z - x) and y = b1·x + (1 - b1)·z, solved for the change in y.
         def move(step: Tensor, y: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
             z = promote(old)
-            new = cast(z + step, old.dtype)
-            if new.dtype != step.dtype:
-                step = promote(new) - z  # what z can hold of it, so that x stays their average
+            new = z + step
+            if old.dtype != step.dtype:  # move by what z can hold, so that x stays its average
+                new = _held(new, old.dtype)
+                step = new - z
             update = (z - promote(y)) * beside(share, z) + step * beside(gain, z)
-            return cast(update, _numerics.working_dtype(y.dtype)), new
+            return cast(update, _numerics.working_dtype(y.dtype)), cast(new, old.dtype)
 
         updates, inner = ctx.run(self.inner, updates, state.base_optimizer_state, params)
         steps, spec = _trees.flatten(updates)

@@ -1,5 +1,6 @@
 """What the registry's run beside optax cannot show: departures, edges, noise and bad arguments."""
 
+import functools
 import inspect
 import math
 import operator
@@ -96,6 +97,13 @@ def test_rules_that_need_an_order_refuse_complex_leaves(tx):
     assert split.update({"z": None}, split.init(params), params)[0] == {"z": None}
 
 
+def test_split_parts_are_fused_to_the_same_values():
+    tx = contrib.split_real_and_imaginary(fo.sign_sgd(0.1))
+    params, grads = [{"z": torch.randn(9, dtype=torch.complex64)} for _ in range(2)]
+    state = tx.init(params)
+    assert_close(fo.fuse(tx)(params, grads, state), fo.step(tx, params, grads, state))
+
+
 PLAIN = [entry for entry in ENTRIES if not entry.extras]
 
 
@@ -144,15 +152,18 @@ def test_noise_is_normal_independent_and_annealed():
     assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
 
 
-@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16])
-def test_schedule_free_evaluates_the_mean_of_its_iterates(state_dtype):
+@pytest.mark.parametrize(
+    ("state_dtype", "fused"), [(None, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
+def test_schedule_free_evaluates_the_mean_of_its_iterates(state_dtype, fused):
     free = contrib.schedule_free_sgd(0.1, state_dtype=state_dtype)
     tx = fo.chain(fo.clip(1.0), fo.selective_transform(free, freeze_mask=fo.match("held")))
     params = {"w": torch.randn(9).bfloat16().float(), "held": torch.ones(1), "n": torch.tensor(1)}
     state, iterates = tx.init(params), []
+    step = fo.fuse(tx) if fused else functools.partial(fo.step, tx)
     for _ in range(10):
         grads = {"w": torch.randn(9), "held": torch.ones(1), "n": None}
-        params, state = fo.step(tx, params, grads, state)
+        params, state = step(params, grads, state)
         iterates.append(fo.tree.get(state, "z")["w"].float())
     wanted = {**params, "w": torch.stack(iterates).mean(0)}
     assert_close(contrib.schedule_free_eval_params(state, params), wanted)
