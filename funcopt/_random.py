@@ -103,7 +103,8 @@ def _sample(
         bits = _keyed([_numerics.beside(word, leaf) for word in words], *_halves(index))
         return shape_bits(*bits, leaf.dtype)
 
-    words = [_leafwise.per_leaf(word) for word in split(key, len(column), draw).unbind(1)]
+    keys = split(key, len(column), draw)
+    words = [_leafwise.per_leaf(word) for word in keys.T.contiguous().unbind()]
     return _leafwise.map_elements(on_leaf, column, _leafwise.element_indices(column), *words)
 
 
