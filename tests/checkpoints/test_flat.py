@@ -3,6 +3,7 @@
 import enum
 import functools
 import io
+import itertools
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -45,6 +46,19 @@ def test_every_stage_resumes_bit_for_bit_after_any_step(entry):
         assert_same(loaded, state)
         ((params, state),) = entry.run(functools.partial(fo.step, tx), params, loaded, [i])
         assert_same((params, state), expected)
+
+
+def test_donated_steps_resume_bit_for_bit_in_a_new_fused_step():
+    rate = fo.warmup_cosine_decay_schedule(0.0, 0.1, 3, 40, 0.01)
+    inner = fo.apply_if_finite(fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(rate)))
+    tx, entry = fo.accumulate(inner, 2), registry.Entry("", None, steps=40)
+    params = entry.params()
+    run = entry.run(fo.fuse(tx, donate=True), params, tx.init(params))
+    saved = [(fo.tree.map(torch.clone, params), fo.state_dict(state)) for params, state in run]
+    for i, ((params, flat), expected) in enumerate(itertools.pairwise(saved), 1):
+        params, state = fo.tree.map(torch.clone, params), fo.load_state_dict(tx.init(params), flat)
+        ((params, state),) = entry.run(fo.fuse(tx, donate=True), params, state, [i])
+        assert_same((params, fo.state_dict(state)), expected)
 
 
 def test_keys_name_the_stage_the_field_and_the_parameter():

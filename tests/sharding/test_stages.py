@@ -20,6 +20,10 @@ def on_a_line(index, x):
     return spread(x, ranks.mesh(), Shard(-1 if x.ndim == 2 else 0)) if x.ndim else x.clone()
 
 
+def on_one_grid(index, x):
+    return spread(x, ranks.mesh(2, 2, names=("dp", "tp")), *[Shard(0)] * 2 * (x.ndim > 0))
+
+
 def on_a_grid(index, x):
     """As under FSDP2 with tensor parallelism: two meshes, strided shards and replicas."""
     grid = ranks.mesh(2, 2, names=("dp", "tp"))
@@ -76,7 +80,10 @@ def test_eager_on_two_ranks(name):
 
 @pytest.mark.parametrize("entry", registry.sampled(list(ENTRIES.values()), 25))
 def test_eager_on_a_grid(entry):
-    ranks.run(4, follows, entry.name, "step", on_a_grid, torch.float64)
+    # Their own functions add up leaves with torch's operations, which refuse two meshes.
+    measures = entry.name in ("snapshot", "monitor", "measure_with_ema")
+    place = on_one_grid if measures else on_a_grid
+    ranks.run(4, follows, entry.name, "step", place, torch.float64)
 
 
 @pytest.mark.parametrize("entry", registry.sampled(registry.entries("sharded", "fuse"), 6))
