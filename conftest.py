@@ -1,5 +1,7 @@
 """What all tests share, the examples in docstrings too."""
 
+import os
+
 import pytest
 import torch
 
@@ -12,6 +14,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: exhaustive and slow; runs only with --full")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -73,6 +73,8 @@ def under_forward_ad() -> bool:
 
 
 sharding_spec = operator.attrgetter("_spec")
+shard_as_stored = operator.attrgetter("_local_tensor")
+storage_of = torch._C._storage_address  # equal for two tensors if one is a view of the other
 
 
 def settled_shard(x: Any) -> Tensor:

@@ -160,12 +160,14 @@ def _changed(
 ) -> Callable[..., Sequence[Tensor]]:
     """A function for the tensors that a step wrote. It gets the addresses if there are gaps."""
     local = picker(written)
-    whole = picker([signature.tensors[slot] for slot in written if signature.sharded])
+    positions = {signature.tensors[slot] for slot in written}
+    params = signature.skeleton.below[0].size
+    whole = picker([i for i in signature.sharded if i < params and i in positions])
 
     def changed(leaves: list[Any], inputs: list[Any], addresses: Any) -> Sequence[Tensor]:
         if addresses is not None:
             return [inputs[s] for s in written if s not in gates or addresses[gates[s]]]
-        if signature.sharded:  # a DTensor counts its versions apart from its shard
+        if signature.sharded:  # a DTensor parameter counts its versions apart from its shard
             return [*local(inputs), *whole(leaves)]
         return local(inputs)
 

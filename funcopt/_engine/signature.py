@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,12 +57,15 @@ class Signature:
         self.boxed = [i for i, x in others if not is_static(x)]
         self.sharded = [i for i in self.tensors if _layout.is_sharded(leaves[i])]
         self.plans: list[Plan] = []
-        self._shardings = self._shardings_of(leaves)
-        self._pick_tensors = picker(self.tensors)
-        self._pick_tracked = picker(
-            [i for i in self.tensors if leaves[i].requires_grad or i in self.sharded]
-        )
-        tensors = self._local_tensors(leaves)
+        plain = [i for i in self.tensors if not _layout.is_sharded(leaves[i])]
+        self.tensors = [*plain, *self.sharded]
+        self._pick_plain, self._pick_sharded = picker(plain), picker(self.sharded)
+        self._shardings = list(map(_hooks.sharding_spec, self._pick_sharded(leaves)))
+        # Only these can have a grad_fn. The checks below see a DTensor's shard, not its own flag.
+        given = sum(part.size for part in self.skeleton.below[:2])
+        tracked = [i for i in self.tensors if leaves[i].requires_grad]
+        self._pick_tracked = picker(sorted({*tracked, *[i for i in self.sharded if i < given]}))
+        tensors = self._local_tensors(leaves, _hooks.settled_shard)
         self._traits, self._quick = _traits(tensors), _hooks.quick_check(tensors)
         self._bytes = np.array(
             [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
@@ -77,15 +80,8 @@ class Signature:
         argument, *keys = self.skeleton.paths()[position]
         return _trees.describe(ARGUMENTS[argument], keys)
 
-    def _shardings_of(self, leaves: list[Any]) -> list[Any]:
-        return [_hooks.sharding_spec(leaves[i]) for i in self.sharded]
-
-    def _local_tensors(self, leaves: list[Any]) -> list[Tensor]:
-        if self.sharded:
-            leaves = list(leaves)
-            for i in self.sharded:
-                leaves[i] = _hooks.settled_shard(leaves[i])
-        return leaves if len(leaves) == len(self.tensors) else list(self._pick_tensors(leaves))
+    def _local_tensors(self, leaves: list[Any], shard: Callable[[Any], Tensor]) -> list[Tensor]:
+        return [*self._pick_plain(leaves), *map(shard, self._pick_sharded(leaves))]
 
     def match(self, trees: tuple[Tree, ...]) -> tuple[list[Any], list[Tensor]] | None:
         """The call's leaves and its local tensors, if it has this signature."""
@@ -94,10 +90,11 @@ class Signature:
             return None
         if self.static and any(leaves[i] != x for i, x in self.static):
             return None
-        if self.sharded and self._shardings_of(leaves) != self._shardings:
+        if list(map(_hooks.sharding_spec, self._pick_sharded(leaves))) != self._shardings:
             return None
-        tensors = self._local_tensors(leaves)
+        tensors = self._local_tensors(leaves, _hooks.shard_as_stored)
         if not self._quick(*tensors):
+            tensors = self._local_tensors(leaves, _hooks.settled_shard)
             if _traits(tensors) != self._traits:
                 return None
             self._quick = _hooks.quick_check(tensors)  # inference mode was turned on, say
@@ -144,7 +141,7 @@ class Signature:
                 b = int(order[k])
                 matters = (a in writes or b in writes) and tensors[a].device == tensors[b].device
                 if matters and _validate.overlap(tensors[a], tensors[b]):
-                    first, second = (self.name(self.tensors[i]) for i in sorted((a, b)))
+                    first, second = map(self.name, sorted((self.tensors[a], self.tensors[b])))
                     raise ValueError(
                         f"{first} and {second} share memory, so a donated step cannot update one "
                         "without changing the other. Clone one of them, or pass donate=False."

@@ -7,22 +7,20 @@ import torch
 from torch import Tensor
 
 from funcopt import _compat, _trees
-from funcopt._compat.engine import settled_shard
+from funcopt._compat.engine import settled_shard, storage_of
 from funcopt._engine.plan import Plan, Stale
 from funcopt._engine.values import Boxed, Instruction, StandIn, Value, is_static, stand_in
 from funcopt._sharding import layout as _layout
 
 
-def _memory(x: Tensor) -> int | None:
-    return x.untyped_storage().data_ptr() or None if _compat.has_memory(x) else None
-
-
 def _shard(x: Any) -> Tensor:
-    return settled_shard(x) if _layout.is_sharded(x) else x
+    return settled_shard(x) if type(x) is not Tensor and _layout.is_sharded(x) else x
 
 
 def _kind(leaf: Any) -> Any:
     """What later instructions take for granted of a result."""
+    if type(leaf) is Tensor:
+        return leaf.shape, leaf.dtype, leaf.device, None
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype, leaf.device, getattr(leaf, "placements", None)
     return leaf if leaf is None or is_static(leaf) else Boxed
@@ -59,16 +57,16 @@ class WrittenCall:
     def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
         leaves = list(self.fixed)
         for i, slot, sharding in self.holes:
-            leaves[i] = _layout.assemble(slots[slot], sharding)
+            leaves[i] = _layout.assemble(slots[slot], sharding) if sharding else slots[slot]
         return _trees.flatten(self.fn(*_trees.unflatten(self.spec, leaves)))
 
     def _keep(self, results: list[Any], slots: list[Any]) -> None:
-        changing = {_memory(slots[slot]) for slot in self.donated} - {None}
+        changing = {storage_of(slots[slot]) for slot in self.donated}
         for i, slot, strides in self.outputs:
             x = results[i]
             if strides is not None:
                 x = _shard(x)
-                at_risk = bool(changing) and _memory(x) in changing
+                at_risk = bool(changing) and storage_of(x) in changing
                 if at_risk or x.stride() != strides or x.is_neg() or x.is_conj():
                     x = _copy(x, strides)
             slots[slot] = x
@@ -80,8 +78,7 @@ class WrittenCall:
         self._keep(results, slots)
 
     def _stand_ins(self, results: list[Any], slots: list[Any], args: Sequence[Value]) -> Any:
-        bases = {_memory(slots[value.slot]): value.base for value in args if value.base}
-        bases.pop(None, None)
+        bases = {storage_of(slots[value.slot]): value.base for value in args if value.base}
         leaves = list(results)
         for k, (i, slot, strides) in enumerate(self.outputs):
             if strides is None:
@@ -95,7 +92,7 @@ class WrittenCall:
                 )
             self.outputs[k] = i, slot, x.stride()
             value = Value(x.shape, x.dtype, x.device)
-            value.slot, value.base = slot, bases.get(_memory(x))
+            value.slot, value.base = slot, bases.get(storage_of(x))
             leaves[i] = stand_in(value, _layout.layout_of(results[i]))
         return _trees.unflatten(self.result_spec, leaves)
 

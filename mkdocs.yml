@@ -1,0 +1,55 @@
+site_name: funcopt
+site_description: Composable functional optimizers for PyTorch that compile to fused kernels
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            show_source: false
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            separate_signature: true
+            filters: ["!^_"]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Start:
+      - getting-started.md
+      - concepts.md
+      - from-torch-optim.md
+      - from-optax.md
+  - Guides:
+      - compiling.md
+      - accumulation.md
+      - sharding.md
+      - checkpoints.md
+      - private-training.md
+      - research.md
+      - writing-a-rule.md
+  - Reference:
+      - stages.md
+      - reference/funcopt.md
+      - reference/modules.md
+  - Project:
+      - performance.md
+      - architecture.md

@@ -1,0 +1,40 @@
+"""The public names and signatures, one a line. Run this module to write them to the pinned file."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def signature(fn):
+    plain = inspect.signature(fn)
+    parameters = [
+        p.replace(annotation=p.empty, default=... if inspect.isfunction(p.default) else p.default)
+        for p in plain.parameters.values()
+    ]
+    return str(plain.replace(parameters=parameters, return_annotation=plain.empty))
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        for member in sorted(value.__all__):
+            yield from describe(f"{name}.{member}", getattr(value, member))
+    elif inspect.isclass(value) and hasattr(value, "_fields"):
+        yield f"{name}[{', '.join(value._fields)}]"
+    elif inspect.isclass(value):
+        yield f"{name}{signature(value)}"
+        for member, method in sorted(vars(value).items()):
+            if member == "__call__" or not member.startswith("_"):
+                shown = signature(method) if inspect.isfunction(method) else ""
+                yield f"{name}.{member}{shown}"
+    else:
+        yield f"{name}{signature(value) if callable(value) else ''}"
+
+
+def current():
+    return list(describe("funcopt", importlib.import_module("funcopt")))
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(current()) + "\n", encoding="utf-8")
