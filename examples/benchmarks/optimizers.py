@@ -138,10 +138,14 @@ def torch_steps(case: Case, values: Tensors, grads: Tensors) -> Iterator[tuple[s
 
 def measure(name: str, values: Tensors, grads: Tensors) -> list[object]:
     steps = {"funcopt": funcopt_step(name, values, grads), "optax": optax_step(name, values, grads)}
-    steps.update(torch_steps(CASES[name], values, grads))
-    small, slow = sum(x.numel() for x in values.values()) < 5e6, name == "contrib.muon"
-    rounds, repeats = (3 if slow else 5, 1 if slow else 6) if small else (1 if slow else 3, 1)
-    times = common.time_in_turn(steps, rounds, repeats, warm_up=1 if slow else 2)
+    small, muon = sum(x.numel() for x in values.values()) < 5e6, name == "contrib.muon"
+    # torch's Muon multiplies in bfloat16, which takes minutes a large step on most CPUs.
+    if small or not muon:
+        steps.update(torch_steps(CASES[name], values, grads))
+    if muon:
+        times = common.time_in_turn(steps, rounds=3 if small else 1, warm_up=1)
+    else:
+        times = common.time_in_turn(steps, *((5, 6) if small else (3, 1)))
     ours, in_jax = times.pop("funcopt"), times.pop("optax")
     row: list[object] = [f"`{name}`", ours, in_jax, f"{in_jax / ours:.2f}x"]
     if not times:
