@@ -158,7 +158,14 @@ def _update(theirs: Any, grads: Tree, state: Tree, params: Tree, extra: Tree) ->
         grads, filled = grads.fast, filled.fast
     extra = {k: _in_jax(k, v) if callable(v) else v for k, v in extra.items()}
     updates, new = theirs.update(filled, old, params, **extra)
-    new = pour(_stored(new), state, lambda _, x, like: _in_dtype(x, like.dtype))
+    try:
+        new = pour(_stored(new), state, lambda _, x, like: _in_dtype(x, like.dtype))
+    except ValueError as error:
+        raise ValueError(
+            "from_optax: the state changes its structure in a step, as optax.monitor's does: "
+            f"{str(error).partition('. ')[0]}. Make its `init` return the whole state, or use "
+            "funcopt's stage of that name."
+        ) from None
     if any(grad is None for grad in given):
         new = map_mirrors(functools.partial(_unless_idle, grads), grads, new, state)
     pairs = zip(_trees.line_up(spec, updates, "updates"), given)

@@ -4,11 +4,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 import torch
 from torch import Tensor
 
 from funcopt import _trees
+from funcopt._core import EmptyState
 from funcopt._sharding import layout as _layout
+from funcopt._transforms.decay import WeightDecaySchedule
+from funcopt._transforms.scaling import ScaleByScheduleState
 from funcopt._trees import Tree
 from funcopt.interop._arrays import (
     check_crosses,
@@ -19,7 +23,8 @@ from funcopt.interop._arrays import (
 )
 from funcopt.interop._containers import Path, check_shape, plain, pour
 
-_OPTAX_NAMES = {"schedule_count": "count"}
+# The states of `fromage` at a constant rate: optax's three, and then ours.
+_FROMAGE = [*[optax.EmptyState] * 3, EmptyState, ScaleByScheduleState, WeightDecaySchedule]
 
 
 class _Fresh:
@@ -136,32 +141,38 @@ def _fitted(path: Path, x: Any, like: Any, dtype: torch.dtype) -> Tensor:
 
 def _adapt(source: Any, like: Any) -> Any:
     """`source` with the fields of `like`, where the two libraries are known to differ."""
-    if not (_trees.is_named_tuple(source) and _trees.is_named_tuple(like)):
+    if _keeps_nothing_for(source, like) or _keeps_nothing_for(like, source):
+        return _fresh(like)
+    twins = type(source) is not type(like) and type(source).__name__ == type(like).__name__
+    if not (twins and _trees.is_named_tuple(source) and _trees.is_named_tuple(like)):
         return source
-    if type(source) is type(like):
-        return source
-    if type(source).__name__ != type(like).__name__:
-        return _fresh(like) if _stands_for(source, like) or _stands_for(like, source) else source
-    given = _kept(source)
+    given = source._asdict()
     if "hyperparams_states" in given:  # optax counts once more for each schedule
         counters = like.hyperparams_states.items()
-        given["hyperparams_states"] = {k: plain(v, lambda *_: given["count"]) for k, v in counters}
+        given["hyperparams_states"] = {k: plain(v, lambda *_: source.count) for k, v in counters}
     if "rng_key" in given:  # the two generators differ, so a key means nothing to the other
         given["rng_key"] = _fresh(like.rng_key)
-    names = {_OPTAX_NAMES.get(field, field): field for field in like._fields}
-    records = {field: _fresh(getattr(like, field)) for field in getattr(like, "records", ())}
-    return records | {names.get(name, name): value for name, value in given.items()}
+    if "measurements" in given and not (source.measurements and like.measurements):
+        given["measurements"] = _fresh(like.measurements)  # optax's `init` has none yet
+    for name, other in (("count", "schedule_count"), ("schedule_count", "count")):
+        if name in given and other in like._fields:
+            given[other] = given.pop(name)
+    dropped = set(_records(source)) - set(like._fields)
+    kept = {name: value for name, value in given.items() if name not in dropped}
+    return {name: _fresh(getattr(like, name)) for name in _records(like)} | kept
 
 
-def _kept(state: Any) -> dict[str, Any]:
-    """The fields that later steps depend on, under optax's names."""
-    records = getattr(state, "records", ())
-    return {_OPTAX_NAMES.get(k, k): v for k, v in state._asdict().items() if k not in records}
+def _records(state: Any) -> tuple[str, ...]:
+    return getattr(state, "records", ())
 
 
-def _stands_for(theirs: Any, ours: Any) -> bool:
-    """Whether optax keeps nothing where we keep only records, or count a constant rate."""
-    return not theirs and set(ours._fields) <= {"schedule_count", *getattr(ours, "records", ())}
+def _keeps_nothing_for(theirs: Any, ours: Any) -> bool:
+    """Whether optax has no state where we only keep records, or count for a constant rate."""
+    if type(theirs) is optax.EmptyState and _trees.is_named_tuple(ours):
+        return set(ours._fields) <= {"schedule_count", *_records(ours)}
+    if type(theirs) is tuple and type(ours) is tuple:
+        return [type(x) for x in (*theirs, *ours)] == _FROMAGE
+    return False
 
 
 def _fresh(like: Tree) -> Tree:

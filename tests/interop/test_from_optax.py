@@ -11,7 +11,8 @@ import torch
 
 import funcopt as fo
 from funcopt import _trees
-from funcopt.interop import from_optax, to_jax, to_optax
+from funcopt.interop import from_optax, state_from_optax, to_jax, to_optax
+from tests import ranks
 from tests.interop.helpers import assert_close, jax_step, recipe, run_in_jax
 from tests.registry import Entry, loss, sampled
 
@@ -83,6 +84,21 @@ def test_follows_native_optax_across_a_checkpoint(entry):
     state = fo.load_state_dict(start, torch.load(io.BytesIO(file.getvalue())))
     *_, (params, _) = entry.run(step, params, state, range(3, 5))
     assert_close(params, expected, 2e-5)
+
+
+@ranks.on(2)
+def test_dtensors_are_refused_but_can_receive_a_state():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    whole = torch.arange(4.0)
+    params = {"w": distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)])}
+    with pytest.raises(TypeError, match=r"params\['w'\] is a DTensor.*own stages"):
+        from_optax(optax.sgd(0.1)).init(params)
+    with pytest.raises(TypeError, match=r"tree\['w'\] is a DTensor.*full_tensor"):
+        to_jax(params)
+    theirs = optax.TraceState({"w": to_jax(whole)})
+    trace = state_from_optax(theirs, fo.trace(0.5).init(params)).trace["w"]
+    assert trace.placements == (Shard(0),) and torch.equal(trace.full_tensor(), whole)
 
 
 def test_in_a_fused_chain_with_donation():
@@ -163,6 +179,9 @@ def test_refusals():
         from_optax(optax.adam)
     with pytest.raises(TypeError, match="use optax's stage itself"):
         to_optax(tx).init(jnp.ones(2))
+    growing = from_optax(optax.monitor({"norm": optax.tree.norm}))
+    with pytest.raises(ValueError, match=r"changes its structure.*state\['measurements.norm'\]"):
+        growing.update(x, growing.init(x))
     search = from_optax(optax.scale_by_backtracking_linesearch(1))
     with pytest.raises(TypeError, match=r"`value_fn` on JAX arrays"):
         search.update(x, search.init(x), x, value=1.0, grad=x, value_fn=lambda p: torch.sum(p))

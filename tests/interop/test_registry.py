@@ -35,7 +35,12 @@ def test_to_optax_gives_torchs_steps_and_state(entry):
     assert_close(went_on, run_in_torch(entry, *expected, rest)[0], tolerance)
 
 
-@pytest.mark.parametrize("entry", sampled(entries("optax"), 16, seed=1))
+# Their oracles are other chains with the same updates, so the states do not correspond.
+OTHER_CHAIN = ("accumulate", "adaptive_grad_clip", "compensate_rounding")
+TWINS = [entry for entry in entries("optax") if entry.name not in OTHER_CHAIN]
+
+
+@pytest.mark.parametrize("entry", sampled(TWINS, 12, seed=1))
 def test_a_run_passes_through_native_optax(entry):
     params, tx, theirs = entry.params(), entry.make(), entry.make(optax)
     a, b = 3, max(entry.steps, 7)

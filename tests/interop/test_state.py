@@ -101,3 +101,11 @@ def test_swapped_arguments():
         state_to_optax(theirs, ours)
     with pytest.raises(TypeError, match=r"like\['0.count'\] is a JAX array"):
         state_from_optax(ours, theirs)
+
+
+def test_each_library_keeps_its_own_key():
+    ours, theirs = fo.add_noise(0.1, 0.5, key=1), optax.add_noise(0.1, 0.5, key=2)
+    start, fresh = ours.init(PARAMS), theirs.init(to_jax(PARAMS))
+    there = state_to_optax(ours.update(PARAMS, start)[1], fresh)
+    assert there.count == 1 and there.rng_key == fresh.rng_key
+    assert_close(state_from_optax(there, start), start._replace(count=start.count + 1), 0)
