@@ -30,6 +30,13 @@ class Hollow(Tensor):
         return f"<{self.dtype} tensor of shape {tuple(self.shape)}, traced by fuse>"
 
 
+def disguise(hollow: Tensor, real: Tensor) -> None:
+    """Make `hollow` answer as `real` does when asked for its class, flag or attributes."""
+    hollow.requires_grad_(real.requires_grad)
+    attributes = {**vars(real), "_is_param": isinstance(real, torch.nn.Parameter)}
+    vars(hollow).update(attributes | vars(hollow))
+
+
 class Interceptor(_python_dispatch.TorchDispatchMode):
     """Hands every ATen operation in its `with` block to `handle(op, args, kwargs)`."""
 

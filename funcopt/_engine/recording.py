@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _trees
-from funcopt._compat.engine import copy_each
+from funcopt._compat.engine import copy_each, disguise
 from funcopt._core import GradientTransformation
 from funcopt._engine.passes import Pass, Root
 from funcopt._engine.plan import Plan, picker
@@ -41,6 +41,7 @@ def record(
         value = Value(inputs[slot].shape, inputs[slot].dtype, inputs[slot].device)
         value.slot, value.base = slot, value
         traced[i] = stand_in(value, _layout.layout_of(leaves[i]))
+        disguise(traced[i], leaves[i])  # a mask may pick leaves by these
     for slot, i in enumerate(signature.boxed, len(signature.tensors)):
         traced[i] = Boxed(slot)
     params, grads, state, extra = signature.skeleton.build(traced)

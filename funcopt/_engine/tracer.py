@@ -232,7 +232,10 @@ class Tracer:
 
     def _on_operation(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op in _SAME:
-            return args[0]
+            x = args[0]
+            if isinstance(x, StandIn) and x.requires_grad:
+                return stand_in(x.value, x.sharding)
+            return stand_in(self.value_of(x)) if x.requires_grad else x
         if _hooks.mutates(op):
             return self._in_place(op, args, kwargs)
         leaves, spec = _trees.flatten((args, kwargs))

@@ -154,6 +154,20 @@ def test_results_keep_the_type_and_key_order_of_params():
                 assert_same(new, fo.step(tx, params, grads, tx.init(params))[0])
 
 
+def test_a_mask_may_pick_by_class_flag_or_attribute():
+    def mask(params):
+        return [
+            isinstance(p, torch.nn.Parameter) and p.requires_grad and not hasattr(p, "spared")
+            for p in params
+        ]
+
+    params = [torch.nn.Parameter(torch.ones(3), requires_grad=i != 1) for i in range(3)]
+    params[2].spared = True
+    tx, zeros = fo.adamw(0.1, weight_decay=0.1, mask=mask), [torch.zeros(3) for _ in params]
+    fo.fuse(tx, donate=True)(params, zeros, tx.init(params))
+    assert [p[0].item() for p in params] == pytest.approx([0.99, 1, 1])
+
+
 def test_a_bare_tensor_and_an_empty_tree():
     follow(clipped_adamw(), torch.randn(5), lambda _: torch.randn(5))
     follow(clipped_adamw(), {}, lambda _: {})
