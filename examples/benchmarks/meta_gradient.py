@@ -18,9 +18,12 @@ THEIRS = torchopt.adam(maml.INNER_RATE, eps=maml.INNER_EPS, moment_requires_grad
 
 
 def adapt_with_torchopt(params, x, y):
-    state = THEIRS.init(params)
+    state = None
     for _ in range(maml.INNER_STEPS):
-        updates, state = THEIRS.update(grad(mlp.loss)(params, x, y), state, inplace=False)
+        grads = grad(mlp.loss)(params, x, y)
+        if state is None:  # it adds into its moments, so they must be batched from the start
+            state = THEIRS.init(grads)
+        updates, state = THEIRS.update(grads, state, inplace=False)
         params = torchopt.apply_updates(params, updates, inplace=False)
     return params
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import funcopt
-from funcopt import _numerics, _trees
+from funcopt import _numerics, _step, _trees
+from funcopt._checkpoint.flat import load_state_dict, state_dict
+from funcopt._engine import fused
 from funcopt._trees import Tree
 from funcopt.testing._eager import without
 from funcopt.testing._trial import (
@@ -83,7 +84,7 @@ def compile_(trial: Trial) -> None:
     tx, calls = trial.tx, trial.run()
 
     def step(params: Tree, grads: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree]:
-        return funcopt.step(tx, params, grads, state, **extra)
+        return _step.step(tx, params, grads, state, **extra)
 
     # Dynamo limits the compilations of one code object, so each trial brings its own.
     code = step.__code__.replace(co_name=f"step_{uuid.uuid4().hex}")
@@ -109,14 +110,14 @@ def fuse(trial: Trial) -> None:
     grads = without(grads, [0])
     calls.append(Call(params, grads, state, extra, trial.step(params, grads, state, **extra)))
     for donate in (False, True):
-        fused = funcopt.fuse(trial.tx, donate=donate)
+        step = fused.fuse(trial.tx, donate=donate)
         params, state = copied((calls[0].params, calls[0].state))
         for index, call in enumerate(calls):
             when = f"At step {index + 1} of fuse(donate={donate})"
             given = {"grads": copied(call.grads)}
             kept = given if donate else {**given, "params": params, "state": state}
             before = copied(kept)
-            params, state = fused(params, given["grads"], state, **copied(call.extra))
+            params, state = step(params, given["grads"], state, **copied(call.extra))
             expect_equal(kept, before, "the input", when)
             trial.expect_close((params, state), call.result, when)
 
@@ -132,13 +133,13 @@ def checkpoint(trial: Trial) -> None:
     fresh = trial.tx.init(trial.params)
 
     def reloaded(state: Tree) -> Tree:
-        return funcopt.load_state_dict(fresh, funcopt.state_dict(state))
+        return load_state_dict(fresh, state_dict(state))
 
     _resume(trial, trial.tx, reloaded, "After loading")
 
 
 def _resume(trial: Trial, tx: Any, restored: Callable[[Tree], Tree], when: str) -> None:
     for params, grads, state, extra, wanted in trial.run():
-        result = funcopt.step(tx, params, grads, restored(state), **extra)
+        result = _step.step(tx, params, grads, restored(state), **extra)
         for name, a, b in zip(("params", "state"), result, wanted):
             expect_equal(a, b, name, when)

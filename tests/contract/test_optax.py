@@ -1,5 +1,6 @@
 """Every entry gives optax's updates at every step, alone and in random chains."""
 
+import functools
 import random
 
 import jax
@@ -26,6 +27,15 @@ def widen_counts(state):
     return jax.tree.map_with_path(widen, state)
 
 
+def quickest(update, *args, **extra):
+    """Outside `jit`, JAX shares its operations between tests, but compiles a loop at each call."""
+    static = {name: value for name, value in extra.items() if callable(value)}
+    others = {name: value for name, value in extra.items() if name not in static}
+    program = jax.make_jaxpr(functools.partial(update, **static))(*args, **others)
+    loops = any(equation.primitive.name in ("cond", "scan", "while") for equation in program.eqns)
+    return jax.jit(update, static_argnames=tuple(static)) if loops else update
+
+
 def follow_optax(entry, dtype):
     """Both sides see the same parameters and gradients, and each carries its own state."""
     tx, params = entry.make(), entry.params(dtype)
@@ -36,7 +46,10 @@ def follow_optax(entry, dtype):
             grads = entry.grads(params, step)
             updates, state = tx.update(grads, state, params, **entry.extra(params, grads, step))
             p, g = to_jax(params), to_jax(grads)
-            wanted, theirs = oracle.update(g, theirs, p, **entry.extra(p, g, step, optax))
+            extra = entry.extra(p, g, step, optax)
+            if step == 0:
+                update_theirs = quickest(oracle.update, g, theirs, p, **extra)
+            wanted, theirs = update_theirs(g, theirs, p, **extra)
             scale = max(np.abs(np.asarray(leaf)).max() for leaf in wanted.values())
             for name, update in updates.items():
                 assert update.dtype == dtype
@@ -71,7 +84,7 @@ def random_chain(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(s, marks=pytest.mark.full if s >= 20 else ()) for s in range(100)]
+    "seed", [pytest.param(s, marks=pytest.mark.full if s >= 12 else ()) for s in range(100)]
 )
 def test_in_a_random_chain(seed):
     follow_optax(random_chain(seed), torch.float64)

@@ -51,6 +51,13 @@ def test_half_precision_moments(path):
     assert fo.tree.get(run.state, "nu")["w"].dtype == torch.float32
 
 
+@on_every_path
+def test_an_overflowed_second_moment_gives_no_nan(path):
+    run = Run(path, fo.adam(0.1), tensors(w=[0]))
+    for grad in (1e30, 1.0):
+        assert_values(run(tensors(w=[grad])), w=[0])  # as in optax and torch.optim
+
+
 @pytest.fixture(scope="module")
 def long_leaf():
     leaf = torch.randn(38_000_000, generator=torch.Generator().manual_seed(0))
