@@ -11,7 +11,13 @@ from pathlib import Path
 
 import torch
 from textfile import read_text
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 from transformers.trainer_utils import get_last_checkpoint
 
 import funcopt as fo
@@ -83,6 +89,7 @@ def main(argv=None):
     trainer = Trainer(
         model,
         settings,
+        data_collator=default_data_collator,  # the passages need no padding
         train_dataset=passages,
         eval_dataset=held_out,
         processing_class=tokenizer,

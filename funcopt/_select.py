@@ -91,15 +91,22 @@ def only_if(flag: Tensor, fn: Callable[[Any], list[Tensor]], leaves: list[Tensor
 
     A compiled `branch` runs both sides. This keeps a costly part of one from running in vain.
     """
-    if not leaves:
-        return leaves
+    shards = [_layout.local(x) for x in leaves]
+    kinds: dict[Any, list[int]] = {}
+    for index, shard in enumerate(shards):
+        kinds.setdefault((shard.dtype, shard.device), []).append(index)
+    chosen = list(leaves)
+    for members in kinds.values():
+        given = tuple([shards[i] for i in members])
+        flat = torch.cond(flag, lambda *xs: _joined(fn(xs)), lambda *xs: _joined(xs), given)
+        for i, part in zip(members, flat.split([x.numel() for x in given])):
+            chosen[i] = _layout.assemble(part.view(shards[i].shape), _layout.layout_of(leaves[i]))
+    return chosen
 
-    def dense(xs: Any) -> list[Tensor]:  # the two sides must agree in strides, and alias nothing
-        return [x.clone(memory_format=torch.contiguous_format) for x in xs]
 
-    shards = tuple([_layout.local(x) for x in leaves])
-    chosen = torch.cond(flag, lambda *xs: dense(fn(xs)), lambda *xs: dense(xs), shards)
-    return [_layout.assemble(x, _layout.layout_of(leaf)) for x, leaf in zip(chosen, leaves)]
+def _joined(shards: Sequence[Tensor]) -> Tensor:
+    """One new vector, since the two sides of a `cond` must agree in strides and offsets."""
+    return torch.cat([x.reshape(-1) for x in shards])
 
 
 def _without_gaps(column: list[Any], other: list[Any]) -> list[Any]:

@@ -100,12 +100,14 @@ class DynamicLossScale(Stage):
         updates, inner = guarded.run(self.inner, updates, state.inner_state, params)
         closed = _all_closed(inner)
         assert closed is not None
-        own = _select.branch(
+        scale, streak, total = state[:3]
+        held = self.State(scale, streak, total, overflowed, ())
+        scale, streak, total, remembered, _ = _select.branch(
             closed,
             lambda: ((), self._adapted(state, _on_any_rank(overflowed, windows), ())),
-            lambda: ((), self.State(*state[:3], overflowed, ())),
+            lambda: ((), held),
         )[1]
-        return updates, self.State(*own[:-1], inner)
+        return updates, self.State(scale, streak, total, remembered, inner)
 
     def _adapted(self, state: Any, overflowed: Tensor, inner: Tree) -> Tree:
         scale, streak = state.loss_scale, state.growth_tracker + 1

@@ -143,8 +143,9 @@ class MultiSteps(Stage):
         skip, report = self._ask(updates, state.gradient_step, params)
         updates, new = self._advance(updates, state, params, ctx)
         keep = ~skip.to(state.mini_step.device)
-        new = _select.rewind(keep, new, state)
-        return _select.mask_updates(keep, updates), self.State(*new[:-1], report)
+        position, closed, inner, sums, _ = _select.rewind(keep, new, state)
+        new = self.State(position, closed, inner, sums, report)
+        return _select.mask_updates(keep, updates), new
 
     def _advance(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
