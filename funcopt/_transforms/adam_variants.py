@@ -62,11 +62,12 @@ def scale_by_amsgrad(
     >>> tx.update([torch.tensor([1.0])], state)[0]
     [tensor([0.2500])]
     """
-    return Amsgrad(
+    fields = (
         *adam_fields(b1, b2, eps, eps_root, mu_dtype, False),
-        correct_mu=_checks.flag("bias_correction_mu", bias_correction_mu),
-        correct_nu=_checks.flag("bias_correction_nu", bias_correction_nu),
+        _checks.flag("bias_correction_mu", bias_correction_mu),
+        _checks.flag("bias_correction_nu", bias_correction_nu),
     )
+    return Amsgrad(*fields)
 
 
 @frozen
@@ -178,7 +179,8 @@ def scale_by_yogi(
     [tensor([0.7500])]
     """
     first = _checks.non_negative("initial_accumulator_value", initial_accumulator_value)
-    return Yogi(*adam_fields(b1, b2, eps, eps_root, None, False), first_nu=first)
+    fields = (*adam_fields(b1, b2, eps, eps_root, None, False), first)
+    return Yogi(*fields)
 
 
 @frozen
@@ -223,5 +225,6 @@ def scale_by_radam(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([4.])]
     """
-    fields = adam_fields(b1, b2, eps, eps_root, None, nesterov)
-    return Radam(*fields, threshold=_checks.number("threshold", threshold, at_least=4))
+    threshold = _checks.number("threshold", threshold, at_least=4)
+    fields = (*adam_fields(b1, b2, eps, eps_root, None, nesterov), threshold)
+    return Radam(*fields)
