@@ -62,7 +62,7 @@ def scale_by_amsgrad(
     >>> tx.update([torch.tensor([1.0])], state)[0]
     [tensor([0.2500])]
     """
-    fields = (
+    fields: tuple[Any, ...] = (
         *adam_fields(b1, b2, eps, eps_root, mu_dtype, False),
         _checks.flag("bias_correction_mu", bias_correction_mu),
         _checks.flag("bias_correction_nu", bias_correction_nu),
