@@ -16,6 +16,10 @@ SIZE = 40_000
 ZEROS = {"w": torch.zeros(SIZE)}
 
 every_path = pytest.mark.parametrize("path", ["step", "fuse"])
+# Each of these chains is another kernel, and the generator makes one slow to compile.
+fused_when_full = pytest.mark.parametrize(
+    "path", ["step", pytest.param("fuse", marks=pytest.mark.full)]
+)
 
 
 def stepper(tx, path):
@@ -72,7 +76,7 @@ def test_both_parts_of_a_complex_leaf_get_the_whole_deviation():
     assert_deviation(noise.imag, 2)
 
 
-@every_path
+@fused_when_full
 @pytest.mark.parametrize("in_a_window", [False, True])
 def test_a_missing_gradient_looks_like_a_zero_one(path, in_a_window):
     params = {"a": torch.zeros(SIZE), "b": torch.zeros(SIZE), "steps": torch.tensor(3)}
@@ -84,7 +88,7 @@ def test_a_missing_gradient_looks_like_a_zero_one(path, in_a_window):
     assert_independent([got["a"], got["b"]])
 
 
-@every_path
+@fused_when_full
 @pytest.mark.parametrize("guard", ["outside", "outside-a-window", "inside-a-window"])
 def test_a_skipped_step_uses_up_its_draw(path, guard):
     noisy = add_noise(1.0, 1.0, 1, key=0)

@@ -18,7 +18,7 @@ def gathered(value):
     return values
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.full)])
 @ranks.on(2)
 def test_data_parallel_ranks_take_the_steps_of_one_process(fused):
     group, data, start = dist.group.WORLD, torch.randn(11, 6), {"w": torch.randn(5, 6)}
