@@ -44,7 +44,7 @@ def generate(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Generated:
     mode = FakeTensorMode(shape_env=shapes)
     fakes = [mode.from_tensor(x, static_shapes=True) for x in inputs]
     settings = {"cpp.threads": 1, "cpp_wrapper": False, "cpp.enable_kernel_profile": False}
-    with config.patch(settings):
+    with config.patch(settings | {"emulate_precision_casts": True}):
         module = make_fx(fn, select_decomp_table(), tracing_mode="fake")(*fakes)
         module.graph.eliminate_dead_code()
         with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()), V.set_real_inputs(fakes):

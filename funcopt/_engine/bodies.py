@@ -32,7 +32,7 @@ def _packets(names: str) -> set[Any]:
 # Per element, though torch does not tag them so in every release.
 _ALSO_POINTWISE = _packets(
     "_to_copy clone full_like zeros_like ones_like empty_like fill where masked_fill rsub lerp "
-    "floor_divide __lshift__ __rshift__ __and__ __or__ __xor__ hardtanh softplus"
+    "complex polar floor_divide __lshift__ __rshift__ __and__ __or__ __xor__ hardtanh softplus"
 )
 _TAKE_TENSORS = _packets("add sub rsub mul div lerp clamp clamp_min clamp_max lt le gt ge eq ne")
 _DIVIDE = _packets("div floor_divide remainder fmod")

@@ -257,6 +257,14 @@ def test_a_rule_that_draws_from_torchs_generator_draws_anew_for_each_leaf_and_st
     assert "generator" in fused.explain()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_rule_that_rounds_to_half_precision_and_back_does_round(dtype):
+    def error(grad, param, count, average):
+        return grad - grad.to(dtype).float(), (grad.to(dtype) * param.to(dtype)).float()
+
+    follow(Formula(error), [torch.randn(50)], lambda _: [torch.randn(50)], steps=1)
+
+
 def test_a_rule_may_branch_on_the_count():
     def switch(grad, param, count, average):
         return grad * 2.0 if count > 2 else grad, average
