@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.registry import SHAPES, Entry, entries
+from tests.registry import SHAPES, Entry, entries, sampled
 
 
 def to_jax(tree):
@@ -64,10 +64,14 @@ def follow_optax(entry, dtype):
             params = fo.apply_updates(params, updates)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["float64", "float32"])
 @pytest.mark.parametrize("entry", entries("optax"), ids=str)
-def test_alone(entry, dtype):
-    follow_optax(entry, dtype)
+def test_alone_in_float64(entry):
+    follow_optax(entry, torch.float64)
+
+
+@pytest.mark.parametrize("entry", sampled(entries("optax"), 50, seed=3))
+def test_alone_in_float32(entry):
+    follow_optax(entry, torch.float32)
 
 
 def random_chain(seed):

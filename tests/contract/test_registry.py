@@ -4,7 +4,7 @@ import inspect
 
 import funcopt as fo
 from tests.contract.support_table import PAGE, current_page
-from tests.registry import Entry, entries
+from tests.registry import entries
 
 
 def test_every_public_stage_has_an_entry():
@@ -16,19 +16,7 @@ def test_every_public_stage_has_an_entry():
     }
     covered = [public.get(entry.name.partition(":")[0]) for entry in entries()]
     assert len(public) > 80
-    assert [name for name, value in public.items() if value not in covered] == ["lookahead"]
-
-
-def test_lookahead_keeps_the_contract():
-    """It has no entry, since its parameters are a pair."""
-    entry = Entry("lookahead", lambda lib: lib.lookahead(lib.adam(0.05), 3, 0.3, reset_state=True))
-    fo.testing.check_transform(
-        entry.make(),
-        fo.LookaheadParams.init_synced(entry.params()),
-        grads=lambda p, step: fo.LookaheadParams(entry.grads(p.fast, step), dict.fromkeys(p.slow)),
-        steps=7,
-        skip=("compile", "fuse"),  # tests/shaped has these
-    )
+    assert [name for name, value in public.items() if value not in covered] == []
 
 
 def test_the_support_table_is_current():

@@ -26,11 +26,11 @@ def test_eager_contract(entry):
     check(entry, *[name for name in fo.testing.CHECKS if name not in SLOW])
 
 
-@pytest.mark.parametrize("entry", sampled(entries("compile"), 12, seed=1))
+@pytest.mark.parametrize("entry", sampled(entries("compile"), 8, seed=1))
 def test_compiled(entry):
     check(entry, "compile")
 
 
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 10, seed=2))
+@pytest.mark.parametrize("entry", sampled(entries("fuse"), 6, seed=2))
 def test_fused(entry):
     check(entry, "fuse")

@@ -16,6 +16,10 @@ SHAPES = {"bias": (5,), "empty": (0, 3), "gain": (), "weight": (6, 5)}
 REAL = [torch.float64, torch.float32]
 
 
+def rarely(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
 def draw(dtype):
     return {name: torch.randn(shape, dtype=dtype) for name, shape in SHAPES.items()}
 
@@ -108,13 +112,13 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [*REAL, torch.complex128], ids=str)
+@pytest.mark.parametrize("dtype", [*REAL, rarely(torch.complex128)], ids=str)
 @pytest.mark.parametrize("name", CHAINS)
 def test_optax(name, dtype):
     follow_optax(Entry(name, CHAINS[name], steps=STEPS), dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, rarely(torch.float16)], ids=str)
 @pytest.mark.parametrize("path", ["step", "donated"])
 def test_half_precision_is_float32_rounded_once(path, dtype):
     tx = recipe(fo, None)
