@@ -284,12 +284,13 @@ class MuonAndAdam(Partition):
 
     def _for(self, tree: Tree) -> Partition:
         spec, axes = _trees.flatten(tree)[1], _axes_of(self.labels, tree)
-        matrices: Any = self.stages[0]
-        shaped = [replace(s, numbers=_trees.unflatten(spec, axes)) for s in matrices.stages[:2]]
+        numbers = _trees.unflatten(spec, axes)
         labels = _trees.unflatten(spec, ["adam" if a is None else "muon" for a in axes])
-        return Partition(
-            (Chain((*shaped, *matrices.stages[2:])), self.stages[1]), self.names, labels
-        )
+        matrices: Any = self.stages[0]
+        # As functions, since torch.compile cannot ask whether a dict that it built is callable.
+        shaped = [replace(stage, numbers=lambda _: numbers) for stage in matrices.stages[:2]]
+        stages = Chain((*shaped, *matrices.stages[2:])), self.stages[1]
+        return Partition(stages, self.names, lambda _: labels)
 
     def _init(self, params: Tree) -> Tree:
         return self._for(params)._init(params)

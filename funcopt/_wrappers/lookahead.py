@@ -74,7 +74,7 @@ class Lookahead(Stage):
 
         def sync() -> tuple[Tree, Tree]:
             moves = both(*_leafwise.map_rows(meet, 2, steps, _trees.leaves(params.fast), slow))
-            new = self._reset(inner, params.fast) if self.resets else inner
+            new = self._reset(inner, params.fast, updates) if self.resets else inner
             return moves, self.State(new, torch.zeros_like(since))
 
         return _select.branch(
@@ -83,10 +83,12 @@ class Lookahead(Stage):
             lambda: (both(steps, _leafwise.no_updates(steps)), self.State(inner, since + 1)),
         )
 
-    def _reset(self, state: Tree, fast: Tree) -> Tree:
-        """A fresh state, but for what never rewinds, such as a count of random draws."""
-        fresh = _leafwise.as_written("", self.inner._init, fast)
-        return _select.rewind(torch.zeros((), dtype=torch.bool, device="cpu"), state, fresh)
+    def _reset(self, state: Tree, fast: Tree, updates: Tree) -> Tree:
+        """A fresh state, but for idle leaves and what never rewinds, such as a count of draws."""
+        no = torch.zeros((), dtype=torch.bool, device="cpu")
+        fresh = _select.rewind(no, state, _leafwise.as_written("", self.inner._init, fast))
+        flags = [no if update is None else None for update in _trees.leaves(updates)]
+        return _select.select_per_leaf(updates, flags, fresh, state)
 
 
 @factory
