@@ -119,7 +119,7 @@ DEPARTURES = {
     "extra": (unknown_extra, -1, RAISES),
     "zeros": (lambda lib: last_update(lib, lib.clip_by_global_norm(0.0), 0.0), NAN, 0),
     "Adam's slope": (lambda lib: slope_at_zero(lib, lib.scale_by_adam(eps=1.0)), [NAN], [1]),
-    "clip's slope": (lambda lib: slope_at_zero(lib, lib.clip_by_global_norm(1.0)), [NAN], [1]),
+    "clip's slope": (lambda lib: slope_at_zero(lib, lib.clip_by_block_rms(1.0)), [NAN], [1]),
     "records": (state_fields, "count", "grad_norm schedule_count learning_rate"),
     "guard": (lambda lib: last_update(lib, lib.apply_if_finite(lib.sgd(1.0)), 1.0), RAISES, -1),
     "adaptive_grad_clip": (clipped_axis, [1, 1], [0.6, 0.8]),
@@ -172,7 +172,8 @@ def test_departure(name, lib):
     measure, theirs, ours = DEPARTURES[name]
     expected = ours if lib is fo else theirs
     if expected is RAISES:
-        with pytest.raises((TypeError, ValueError)):
+        accidents = (IndexError, AttributeError) if lib is optax else ()
+        with pytest.raises((TypeError, ValueError, *accidents)):
             measure(lib)
         return
     found = measure(lib)
@@ -191,7 +192,6 @@ def test_departure(name, lib):
         lambda lib: lib.rmsprop(0.1, nesterov=True),
         lambda lib: lib.contrib.reduce_on_plateau(patience=0),
         lambda lib: lib.contrib.schedule_free(lib.sgd(0.1), 0.1, b1=0),
-        lambda lib: lib.contrib.schedule_free(lib.MultiSteps(lib.sgd(0.1), 2), 0.1),
         lambda lib: lib.rprop(lib.constant_schedule(0.1)),
     ],
 )

@@ -151,6 +151,32 @@ def test_bad_input_is_named():
         to_optax(big).init(params)
 
 
+def bowl(x):
+    return ((x - 1) ** 2 * jnp.array([1.0, 5.0])).sum()
+
+
+def searching_step(tx, x, state):
+    value, grad = jax.value_and_grad(bowl)(x)
+    return jax_step(tx, jit=False)(x, grad, state, value=value, grad=grad, value_fn=bowl)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_a_line_search_is_refused(wrap):
+    tx, x = to_optax(fo.scale_by_zoom_linesearch(5)), jnp.zeros(2)
+    with pytest.raises(NotImplementedError, match="cannot translate scale_by_zoom_linesearch"):
+        wrap(functools.partial(searching_step, tx))(x, tx.init(x))
+
+
+@pytest.mark.full
+def test_lbfgs_runs_with_optaxs_line_search():
+    tx = optax.chain(to_optax(fo.lbfgs(linesearch=None)), optax.scale_by_zoom_linesearch(20))
+    step, x = jax.jit(functools.partial(searching_step, tx)), jnp.zeros(2)
+    state = tx.init(x)
+    for _ in range(8):
+        x, state = step(x, state)
+    assert_close(x, jnp.ones(2), 1e-4)
+
+
 INPUTS = to_jax(torch.linspace(-2, 2, 24).reshape(8, 3).sin())
 
 
