@@ -66,9 +66,7 @@ def resume(folder: Path, model: gpt.GPT, state, settings: dict):
     last, saved = found[0][-1], {"settings": ""}
     dcp.load(saved, checkpoint_id=last)
     if changed := [k for k, v in json.loads(saved["settings"]).items() if settings[k] != v]:
-        raise SystemExit(
-            f"{folder} holds a run with another {', '.join(changed)}: pass a new --out."
-        )
+        raise SystemExit(f"{folder} has a run with another {', '.join(changed)}: change --out.")
     dcp.load({"model": model.state_dict()}, checkpoint_id=last)
     return int(last.name[5:]), fo.load_distributed_checkpoint(state, last, "optimizer")
 

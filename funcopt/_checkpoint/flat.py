@@ -33,9 +33,10 @@ class Entry(NamedTuple):
 
 
 def entries(state: Tree, name: str) -> list[Entry]:
+    places = keys.places(windows.portable(state))
     return [
-        Entry(position, place.key, _as_tensor(place, name), windows.sum_at(place))
-        for position, place in enumerate(keys.places(windows.portable(state)))
+        Entry(position, place.key, _as_tensor(place, name), windows.sum_at(place, places))
+        for position, place in enumerate(places)
         if place.value is not None and windows.is_saved(place)
     ]
 

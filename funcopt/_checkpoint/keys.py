@@ -116,7 +116,7 @@ def _unwrapped(names: list[Any]) -> list[Any]:
         if isinstance(name, str) and not isinstance(name, enum.Enum):
             *modules, last = name.split(".")
             alike[".".join([*(m for m in modules if m not in WRAPPERS), last])].append(name)
-    renamed = {}
+    renamed: dict[str, str] = {}
     for bare, group in alike.items():
         renamed.update(zip(group, [bare] if len(group) == 1 else _kept_apart(group)))
     return [renamed.get(name, name) for name in names]

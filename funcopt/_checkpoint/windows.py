@@ -94,13 +94,26 @@ class Sum(NamedTuple):
         return keys if position else [key for key in keys if key in flat]
 
 
-def sum_at(place: Place) -> Sum | None:
+def sum_at(place: Place, everywhere: list[Place]) -> Sum | None:
     holder = _holder(place)
-    if holder is None or holder.field not in (*_TALLIES, "acc_grads"):
+    if holder is not None and holder.field in (*_TALLIES, "acc_grads"):
+        is_tally = holder.field in _TALLIES
+    elif (holder := _window_flagged_by(place, everywhere)) is not None:
+        is_tally = True
+    else:
         return None
-    ranks, is_tally = holder.node.ranks, holder.field in _TALLIES
+    ranks = holder.node.ranks
     is_own = is_tally or bool(ranks["own_sums"])
     return Sum(place.key, holder.key, int(ranks["index"]), int(ranks["size"]), is_tally, is_own)
+
+
+def _window_flagged_by(place: Place, everywhere: list[Place]) -> Any:
+    """A loss scale around a window notes this rank's overflows, so that flag is per rank too."""
+    if not place.holders or place.holders[-1].field != "window_overflowed":
+        return None
+    inside = {id(leaf) for leaf in _trees.leaves(place.holders[-1].node)}
+    found = [_holder(other) for other in everywhere if id(other.value) in inside]
+    return max(filter(None, found), key=lambda h: int(h.node.ranks["size"]), default=None)
 
 
 def _number(flat: Mapping[str, Tensor], key: str) -> int:

@@ -136,6 +136,27 @@ def test_the_ranks_exports_merge_into_one():
             uneven_window(alone)
 
 
+def overflowing_window(path, overflows_on=None):
+    """Save a window in which one rank overflowed, or load and close it."""
+    window = fo.accumulate(fo.sgd(1.0), 2, group=dist.group.WORLD)
+    tx, params = fo.dynamic_loss_scale(window, init_scale=4.0), [torch.zeros(())]
+    if overflows_on is not None:
+        grad = torch.tensor(torch.inf if dist.get_rank() == overflows_on else 1.0)
+        state = tx.update([grad], tx.init(params), params)[1]
+        dcp.save(fo.state_dict(state), checkpoint_id=path)
+        return None
+    state = fo.load_distributed_checkpoint(tx.init(params), path)
+    params, state = fo.step(tx, params, [torch.ones(())], state)
+    return params[0].item(), state.loss_scale.item()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_overflow_on_one_rank_is_remembered(rank, tmp_path):
+    ranks.run(2, overflowing_window, tmp_path, rank)
+    assert ranks.run(2, overflowing_window, tmp_path) == [(0, 2), (0, 2)]
+    assert overflowing_window(tmp_path) == (0, 2)
+
+
 @ranks.on(2)
 def test_rank_zeros_export_is_enough_between_windows():
     tx, params = fo.accumulate(fo.adam(0.1), 2, group=dist.group.WORLD), drawn(0)

@@ -47,6 +47,16 @@ def is_even(step):
     return step % 2 == 0
 
 
+def looking_ahead():
+    tx = fo.lookahead(fo.sgd(0.1, 0.9), 2, 0.5)
+
+    def update(grads, state, params):
+        updates, state = tx.update(grads, state, fo.LookaheadParams(params, params))
+        return updates.fast, state
+
+    return fo.GradientTransformation(lambda p: tx.init(fo.LookaheadParams.init_synced(p)), update)
+
+
 def training():
     rate = fo.linear_schedule(0.1, 0.01, 5)
     groups = {True: fo.adamw(rate), False: fo.sgd(0.1, 0.9)}
@@ -81,6 +91,7 @@ CASES = [
     plain("snapshot", "total", total),
     case("monitor", lambda: fo.monitor({"mean": fo.measure_with_ema(total, 0.5)})),
     case("inject_hyperparams", lambda: fo.inject_hyperparams(fo.sgd)(0.1, 0.9)),
+    case("lookahead", looking_ahead),
     case("plateau", lambda: fo.contrib.reduce_on_plateau(patience=1), with_value),
     case("lbfgs", lambda: fo.lbfgs(memory_size=2), with_loss),
     case(

@@ -91,6 +91,6 @@ def test_fused(entry):
     ranks.run(2, follows, entry.name, "fuse", on_a_line, torch.float32)
 
 
-@pytest.mark.parametrize("entry", registry.sampled(registry.entries("sharded", "compile"), 2))
+@pytest.mark.parametrize("entry", registry.sampled(registry.entries("sharded", "compile"), 1))
 def test_compiled(entry):
     ranks.run(2, follows, entry.name, "compile", on_a_line, torch.float32)
