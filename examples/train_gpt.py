@@ -148,7 +148,7 @@ def parse(argv=None, description=__doc__, **defaults):
     add("--text", metavar="FILE", help="a text file of your own")
     add("--optimizer", choices=RATES, default="adamw")
     add("--learning-rate", type=float, help="the peak; by default, one that suits the optimizer")
-    add("--steps", type=positive, default=1200)
+    add("--steps", type=positive, default=1000)
     add("--batch-size", type=positive, default=16, help="sequences a step")
     add("--accumulate", type=positive, default=1, help="split each batch into this many parts")
     add("--precision", choices=["float32", *AUTOCAST, "bfloat16"], default="float32")
