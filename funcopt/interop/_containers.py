@@ -1,5 +1,6 @@
 """Trees on both sides: containers that only one side knows cross as dicts of their children."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,7 +40,12 @@ def level(node: Any) -> Level | None:
         pairs, spec = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
         if not (pairs and pairs[0][1] is node):
             keys = [_bare(path[0]) for path, _ in pairs]
-            return Level(keys, [value for _, value in pairs], spec.unflatten, False)
+            return Level(
+                keys,
+                [value for _, value in pairs],
+                functools.partial(jax.tree.unflatten, spec),
+                False,
+            )
     below = _trees.children(node)
     return None if below is None else Level(*below, shared)
 

@@ -18,6 +18,7 @@ from funcopt._core import ANY_EXTRA, Context, GradientTransformation, Stage, fac
 from funcopt._sharding import layout as _layout
 from funcopt._trees import MaskedNode, Spec, Tree
 from funcopt._wrappers.lookahead import LookaheadParams
+from funcopt.interop import _x64
 from funcopt.interop._arrays import array_of, as_numpy, check_crosses, is_key, tensor_of
 from funcopt.interop._containers import Path, check_shape, level, map_mirrors, plain, pour
 
@@ -95,7 +96,7 @@ def _call(jitted: Callable[..., Any], **trees: Tree) -> Tree:
         return as_numpy(x) if x.is_cpu else array_of(x.contiguous())  # jit takes NumPy faster
 
     device = jax.local_devices(backend="cpu")[0]  # unless an array that is elsewhere comes in
-    with jax.enable_x64(double or jax.config.jax_enable_x64), jax.default_device(device):
+    with jax.enable_x64(double or _x64.is_on()), jax.default_device(device):
         trees = {k: plain(v, functools.partial(convert, k)) for k, v in trees.items()}
         leaves, spec = _trees.flatten(trees)
         dynamic = [x if _varies(x) else None for x in leaves]

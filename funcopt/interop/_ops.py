@@ -190,12 +190,12 @@ def _extreme(fn: Callable[..., Any], position: Callable[..., Any]) -> Callable[.
 def _vector_norm(
     out: Any, x: Any, p: float = 2, dim: Any = None, keepdim: bool = False, **_: Any
 ) -> Any:
-    x, over = cast(_abs(x), arithmetic_dtype(out.dtype)), {"axis": _axes(x, dim)}
+    x, axes = cast(_abs(x), arithmetic_dtype(out.dtype)), _axes(x, dim)
     if abs(p) == math.inf:
-        return (jnp.max if p > 0 else jnp.min)(x, keepdims=keepdim, **over)
+        return (jnp.max if p > 0 else jnp.min)(x, axes, keepdims=keepdim)
     if p == 0:
-        return jnp.sum(x != 0, keepdims=keepdim, **over)
-    total = jnp.sum(_pow(x, np.asarray(p, x.dtype)), keepdims=keepdim, **over)
+        return jnp.sum(x != 0, axes, keepdims=keepdim)
+    total = jnp.sum(_pow(x, np.asarray(p, x.dtype)), axes, keepdims=keepdim)
     root = _pow(jnp.where(total == 0, 1, total), np.asarray(1 / p, x.dtype))
     return jnp.where(total == 0, 0, root)
 
@@ -363,7 +363,7 @@ SHAPED: Table = {
     "cumprod": _scan(jnp.cumprod),
     "linalg_vector_norm": _vector_norm,
     "arange": _arange,
-    "eye": lambda out, *args, **_: jnp.eye(*out.shape, dtype=out.dtype),
+    "eye": lambda out, *args, **_: jnp.eye(out.shape[0], out.shape[1], dtype=out.dtype),
     "full": lambda out, shape, value, **_: _full(out, value),
     "new_full": lambda out, x, shape, value, **_: _full(out, value),
     **dict.fromkeys(("zeros", "new_zeros", "empty", "new_empty", "empty_strided"), _filler(0)),

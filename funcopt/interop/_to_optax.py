@@ -1,6 +1,5 @@
 """A funcopt chain as an optax transformation."""
 
-import numbers
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -96,8 +95,8 @@ def _arrays(tree: Tree, name: str) -> Tree:
             return jax.random.key_data(x)
         if name == "extra" and isinstance(x, bool):
             return x
-        if isinstance(x, (numbers.Number, np.ndarray, np.generic, jax.Array)):
-            return jax.lax.convert_element_type(x, jnp.result_type(x))  # drops a weak type
+        if isinstance(x, (int, float, complex, np.ndarray, np.generic, jax.Array)):
+            return jnp.asarray(x, jnp.result_type(x))  # drops a weak type
         return _uncallable(_trees.describe(name, path)) if name == "extra" and callable(x) else x
 
     return plain(LookaheadParams(*tree) if type(tree) is optax.LookaheadParams else tree, convert)
@@ -117,7 +116,7 @@ def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> T
     """`fn(*trees)`, where `fn` is torch code and the trees hold JAX arrays."""
     leaves, spec = _trees.flatten(trees)
     inputs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
-    wide = jax.config.jax_enable_x64
+    wide = _x64.is_on()
     traced: list[Any] = []
 
     def on_arrays(*arrays: Any) -> list[Any]:

@@ -191,6 +191,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         values = rule(*_map(_array, args))
     else:
         return _decomposed(op, args, kwargs)
+    results: Any
     if isinstance(forms, Tensor):
         results = _result(forms, values)
     else:

@@ -18,9 +18,13 @@ _primitive = Primitive("funcopt_x64")
 _primitive.multiple_results = True
 
 
+def is_on() -> bool:
+    return jax.dtypes.canonicalize_dtype(jnp.float64) == jnp.float64
+
+
 def call(fn: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
     """`fn(*args)` with 64-bit types on. It takes arrays and returns a list of them."""
-    if jax.config.jax_enable_x64 or not any(isinstance(x, jax.core.Tracer) for x in args):
+    if is_on() or not any(isinstance(x, jax.core.Tracer) for x in args):
         with jax.enable_x64(True):
             return fn(*args)
     with jax.enable_x64(True):
@@ -55,7 +59,7 @@ def _partial(jaxpr: Any, args: dict[int, Any], outputs: Sequence[int]) -> Callab
 
 def _call_on_trees(fn: Callable[..., Sequence[Any]], *trees: Any) -> Sequence[Any]:
     leaves, spec = jax.tree.flatten(trees)
-    return call(lambda *leaves: fn(*spec.unflatten(leaves)), *leaves)
+    return call(lambda *leaves: fn(*jax.tree.unflatten(spec, leaves)), *leaves)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
