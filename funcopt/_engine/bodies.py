@@ -36,6 +36,8 @@ _ALSO_POINTWISE = _packets(
 )
 _TAKE_TENSORS = _packets("add sub rsub mul div lerp clamp clamp_min clamp_max lt le gt ge eq ne")
 _DIVIDE = _packets("div floor_divide remainder fmod")
+# Inductor's formulas for these lose all digits somewhere: its expm1(x) is exp(x) - 1.
+_INEXACT = _packets("expm1 elu celu erf atanh acosh remainder floor_divide")
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 
 
@@ -83,8 +85,13 @@ def _symbol(shape: Sequence[int], dtype: torch.dtype, device: torch.device, ref:
 class BodyTrace:
     """Collects the operations on the symbols of one row."""
 
-    def __init__(self, row: Sequence[Value], value_of: Callable[[Tensor], Value]) -> None:
-        self.value_of = value_of
+    def __init__(
+        self,
+        row: Sequence[Value],
+        value_of: Callable[[Tensor], Value],
+        constant: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.value_of, self.constant = value_of, constant
         self.shape, self.device = row[0].shape, row[0].device
         self.symbols = [
             _symbol(v.shape, v.dtype, v.device, Ref(True, i)) for i, v in enumerate(row)
@@ -123,8 +130,12 @@ class BodyTrace:
             raise Unfusible("it moves a tensor between devices")
         kwargs = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
         if packet in (aten.add, aten.sub) and isinstance(kwargs.get("alpha"), float):
+            if not isinstance(args[1], Tensor):
+                return self.record(op, (args[0], args[1] * kwargs["alpha"]), {})
             product = self.record(aten.mul.Tensor, (args[1], kwargs["alpha"]), {})
             return self.record(op, (args[0], product), {})
+        if op is aten.rsub.Scalar and len(args) > 2:
+            return self.record(op, (self.record(aten.mul.Tensor, args[::2], {}), args[1]), {})
         if op is aten.lerp.Scalar and isinstance(args[2], float):
             # From the nearer end, as torch does; with the weight known, the choice is made here.
             near, weight = (args[0], args[2]) if abs(args[2]) < 0.5 else (args[1], args[2] - 1)
@@ -135,6 +146,12 @@ class BodyTrace:
             raise Unfusible(f"{op} has several results")
         if packet in _DIVIDE and not sample.is_floating_point():
             raise Unfusible("it divides integers")
+        if packet in _INEXACT or kwargs.get("rounding_mode") == "floor":
+            raise Unfusible(f"a kernel's {op} would be less exact")
+        if any(map(self._is_lone, args)):
+            as_read = [_sample(x)[0] if self._is_lone(x) else _sample(x) for x in args]
+            if op(*as_read, **{k: _sample(v) for k, v in kwargs.items()}).dtype != sample.dtype:
+                raise Unfusible("a tensor of one element widens a result's dtype")
         shapes = {x.shape for x in args if isinstance(x, Tensor)}
         shape = shapes.pop() if len(shapes) == 1 else _broadcast(shapes)
         if packet in _TAKE_TENSORS and any(isinstance(x, float) for x in args):
@@ -143,13 +160,19 @@ class BodyTrace:
         self.ops.append(Op(op, refs, tuple((k, self._ref(v)) for k, v in kwargs.items())))
         return _symbol(shape, sample.dtype, self.device, Ref(False, len(self.ops) - 1))
 
+    def _is_lone(self, x: Any) -> bool:
+        """Whether a kernel reads `x` as 0-d, which promotes otherwise, though it is not."""
+        return isinstance(x, Tensor) and x.ndim > 0 and x.numel() == 1 and x.shape != self.shape
+
     def _lifted(self, op: Any, args: Sequence[Any], sample: Tensor) -> tuple[Any, Sequence[Any]]:
         """Turn Python floats into operands, so that other hyperparameters reuse the kernel."""
         dtype = sample.dtype if sample.is_floating_point() else getattr(args[0], "dtype", None)
         if dtype not in (torch.float32, torch.float64) or not isinstance(args[0], Tensor):
             return op, args
         constants = [
-            torch.full((), x, dtype=torch.float64, device="cpu").to(self.device, dtype)
+            self.constant(
+                torch.full((), x, dtype=torch.float64, device="cpu").to(self.device, dtype)
+            )
             if isinstance(x, (float, int))
             else x
             for x in args

@@ -38,6 +38,7 @@ class FusedStep:
         self._last: Plan | str = "It has not run yet."
         self._traces = 0
         self._may_fill_gaps = not tx._has("_minds_none")
+        self._may_keep_params = tx._has("_calls_user_code")
         self._gaps: Gaps | None = None
 
     def __repr__(self) -> str:
@@ -112,7 +113,10 @@ class FusedStep:
         if not plan.allows_gaps:
             return None
         with torch.no_grad():
-            return self._finish(call, plan, call.replay(plan, gaps.ids), call.addresses)
+            try:
+                return self._finish(call, plan, call.replay(plan, gaps.ids), call.addresses)
+            except Stale:
+                return None
 
     def _open(self, trees: tuple[Tree, ...], known: _Match | None = None) -> "_Call | None":
         """The checked call, or None if kernels cannot read its leaves."""
@@ -148,6 +152,10 @@ class FusedStep:
             new, state = step(self._tx, params, grads, state, **extra)
             if not self._donate:
                 return new, state
+            if self._may_keep_params:  # in its state, which the copies below must not reach
+                kept, spec = _trees.flatten(state)
+                kept = [x.clone() if isinstance(x, Tensor) else x for x in kept]
+                state = _trees.unflatten(spec, kept)
             for param, value in zip(_trees.leaves(params), _trees.leaves(new)):
                 if value is not param:
                     param.copy_(value)

@@ -121,7 +121,9 @@ class Pass:
                 programs[outline.key] = outline.program()
             program, used = programs[outline.key]
             operands = list(outline.operands)
-            gate = next((x.slot for x in operands if x.slot in plan.gradients), -1)
+            gradients = [x.slot for x in operands if x.slot in plan.gradients]
+            gate = gradients[0] if gradients else -1
+            plan.allows_gaps &= len(gradients) == 1
             self.gates.update((root.slot, gate) for root in group)
             gates.append(gate)
             leaves.append((group, program, [operands[i] for i in used]))

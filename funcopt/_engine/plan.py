@@ -6,6 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from funcopt._compat.engine import is_lazy_zero
 from funcopt._engine.values import Instruction
 
 
@@ -16,12 +20,22 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return lambda items: [items[i] for i in positions]
 
 
+def traits(tensors: Sequence[Tensor]) -> list[Any]:
+    """All that a plan takes for granted of the tensors that it is given."""
+    return [
+        x.layout == torch.strided
+        and not is_lazy_zero(x)
+        and (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), x.is_conj())
+        for x in tensors
+    ]
+
+
 class Stale(Exception):
     """Code run as written gave results of another kind than when it was traced."""
 
 
 class NoRehearsal(Exception):
-    """The step communicates, so this rank cannot take one more than the others."""
+    """The step communicates or draws random numbers, so one more of it would be noticed."""
 
 
 class Plan:
@@ -46,12 +60,20 @@ class Plan:
         self.passes: list[str] = []
         self.remarks: Counter[str] = Counter()
         self.operations = 0
+        self._held: list[Tensor] = []
+        self._held_traits: list[Any] = []
         self._steps: list[tuple[Callable[..., None], list[int]]] = []
 
     def new_slot(self, constant: Any = None) -> int:
         self.slots.append(constant)
         self.rest.append(constant)
         return len(self.slots) - 1
+
+    def hold(self, x: Tensor) -> int:
+        """A slot for a tensor of a stage's own, whose `data` may be swapped between steps."""
+        self._held.append(x)
+        self._held_traits += traits([x])
+        return self.new_slot(x)
 
     def record(self, instruction: Instruction, *, is_last: bool = False) -> None:
         self.instructions.append(instruction)
@@ -75,7 +97,9 @@ class Plan:
         return getattr(self.slots[slot], "ndim", 0) > 0
 
     def applies(self, inputs: list[Any]) -> bool:
-        """Whether the CPU flags on which the trace branched come out the same on these inputs."""
+        """Whether held tensors are of their kind still, and CPU flags come out as in the trace."""
+        if self._held and traits(self._held) != self._held_traits:
+            return False
         for instructions, slot, expected in self.conditions:
             slots = inputs + self.rest
             for instruction in instructions:

@@ -57,7 +57,6 @@ def record(
     new, old = skeleton.leaves(results), [by_path.get(path) for path in skeleton.paths()]
     delivery = _Delivery(tracer, new, old, skeleton.below[0].size)
     plan.written = delivery.written
-    _check_writable(signature, plan, inputs)
     signature.check_memory(plan, inputs, addresses)
     delivery.record()
 
@@ -100,6 +99,7 @@ class _Delivery:
                 self.slots[i], before = self.plan.new_slot(), succeeds.get(i)
                 roots.append(Root(STORE, value, self.slots[i], 0, before, before in tracer.donated))
                 continue
+            self.plan.allows_gaps &= not (value.shape and value.shape.numel())  # it has no gate
             jobs += scheduler.stored(value)
             self.slots[i] = value.slot
             if value.base is not None or value.slot in taken:  # results share memory with nothing
@@ -139,21 +139,6 @@ def _alike(a: Any, b: Any) -> bool:
     if not isinstance(b, Tensor) or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
     return getattr(a, "placements", None) == getattr(b, "placements", None)
-
-
-def _check_writable(signature: Signature, plan: Plan, inputs: Sequence[Any]) -> None:
-    for slot in plan.written:
-        x = inputs[slot]
-        if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape)):
-            problem = "is expanded, so its elements share memory"
-        elif x.is_inference() and not torch.is_inference_mode_enabled():
-            problem = "was made in inference mode"
-        else:
-            continue
-        raise ValueError(
-            f"{signature.name(signature.tensors[slot])} {problem}, and cannot be updated in "
-            "place. Clone it, or pass donate=False."
-        )
 
 
 def _changed(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt import _compat, _trees, _validate
 from funcopt._compat import engine as _hooks
-from funcopt._engine.plan import Plan, picker
+from funcopt._engine.plan import Plan, picker, traits
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.values import is_static
 from funcopt._sharding import layout as _layout
@@ -30,15 +30,20 @@ def unsupported(leaves: Sequence[Any]) -> str | None:
             on_meta = x.is_meta and type(x) in (Tensor, torch.nn.Parameter)
             if x.layout != torch.strided or x.is_nested or not (_compat.has_memory(x) or on_meta):
                 return f"a leaf is a {type(x).__name__} with no dense memory of its own"
+            if _hooks.is_lazy_zero(x):
+                return "a leaf is a zero from autograd, with no memory of its own"
     return None
 
 
-def _traits(tensors: Sequence[Tensor]) -> list[Any]:
-    return [
-        x.layout == torch.strided
-        and (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), x.is_conj())
-        for x in tensors
-    ]
+def _unwritable(x: Tensor) -> str | None:
+    """Why `x` cannot be updated in place, if so."""
+    if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape)):
+        return "is expanded, so its elements share memory"
+    if not x.is_contiguous() and _validate.extent(x) < x.nbytes:
+        return "has elements that share memory"
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        return "was made in inference mode"
+    return None
 
 
 class Signature:
@@ -66,15 +71,15 @@ class Signature:
         tracked = [i for i in self.tensors if leaves[i].requires_grad]
         self._pick_tracked = picker(sorted({*tracked, *[i for i in self.sharded if i < given]}))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
-        self._traits, self._quick = _traits(tensors), _hooks.quick_check(tensors)
+        self._traits, self._quick = traits(tensors), _hooks.quick_check(tensors)
         self._bytes = np.array(
             [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
         )
         # Counts and records are new tensors at each step, and are read before any write.
-        first = self.skeleton.below[0].size
-        self._scalars = [k for k, i in enumerate(self.tensors) if i >= first and not leaves[i].ndim]
+        self._scalars = [k for k, i in enumerate(self.tensors) if i >= given and not leaves[i].ndim]
         self._bytes[self._scalars] = 0
         self._checked: dict[Plan, array[int]] = {}
+        self._writable: dict[Plan, bool] = {}  # whether inference mode was on at the check
 
     def name(self, position: int) -> str:
         argument, *keys = self.skeleton.paths()[position]
@@ -95,9 +100,10 @@ class Signature:
         tensors = self._local_tensors(leaves, _hooks.shard_as_stored)
         if not self._quick(*tensors):
             tensors = self._local_tensors(leaves, _hooks.settled_shard)
-            if _traits(tensors) != self._traits:
+            if traits(tensors) != self._traits:
                 return None
             self._quick = _hooks.quick_check(tensors)  # inference mode was turned on, say
+            self._writable.clear()
         return leaves, tensors
 
     def has_history(self, leaves: list[Any]) -> bool:
@@ -110,7 +116,9 @@ class Signature:
         addresses: "array[int]",
         blanks: Container[int] = (),
     ) -> None:
-        """Refuse freed memory, and writes by `plan` that would reach another input."""
+        """Refuse freed memory, and writes by `plan` that would fail or reach another input."""
+        if plan is not None and self._writable.get(plan) is not torch.is_inference_mode_enabled():
+            self._check_writable(plan, tensors)
         addresses = addresses[:]
         for k in self._scalars:
             addresses[k] = 0
@@ -129,6 +137,15 @@ class Signature:
                 self._check_overlap(plan.written, tensors, starts)
             if not blanks:
                 self._checked[plan] = addresses
+
+    def _check_writable(self, plan: Plan, tensors: Sequence[Tensor]) -> None:
+        for k in plan.written:
+            if problem := _unwritable(tensors[k]):
+                raise ValueError(
+                    f"{self.name(self.tensors[k])} {problem}, and cannot be updated in place. "
+                    "Clone it, or pass donate=False."
+                )
+        self._writable[plan] = torch.is_inference_mode_enabled()
 
     def _check_overlap(self, written: list[int], tensors: Sequence[Tensor], starts: Any) -> None:
         order = np.flatnonzero((self._bytes > 0) & (starts != 0))
@@ -149,4 +166,5 @@ class Signature:
 
     def forget(self, plan: Plan) -> None:
         self._checked.pop(plan, None)
+        self._writable.pop(plan, None)
         self.plans.remove(plan)

@@ -15,6 +15,7 @@ from funcopt._engine import scalars
 from funcopt._engine.bodies import Body, BodyTrace, Symbol, Unfusible
 from funcopt._engine.plan import NoRehearsal, Plan
 from funcopt._engine.scheduler import Scheduler, ancestors
+from funcopt._engine.signature import unsupported
 from funcopt._engine.values import (
     NOTHING,
     Call,
@@ -32,6 +33,7 @@ aten = torch.ops.aten
 
 _SAME = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+_MADE_LIKE = (aten.new_zeros, aten.new_ones, aten.new_full)
 _SAMPLE_AT_MOST = 2**14  # larger results are worked out for real, to learn their shapes
 
 
@@ -44,6 +46,10 @@ class Tracer:
         self._body: BodyTrace | None = None
         self._constants: dict[int, Value] = {}
         self._known: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def _donated_memory(self) -> set[int]:
+        return {_hooks.storage_of(self.plan.slots[value.slot]) for value in self.donated}
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -70,11 +76,32 @@ class Tracer:
         if isinstance(x, StandIn):
             return x.value
         if id(x) not in self._constants:
-            if _layout.is_sharded(x):
-                raise TypeError("A stage holds a DTensor, which `fuse` needs in the state instead.")
-            value = self._constants[id(x)] = Value(x.shape, x.dtype, x.device)
-            value.slot, value.base = self.plan.new_slot(x), value
+            self._constants[id(x)] = self._hold(x)
         return self._constants[id(x)]
+
+    def _hold(self, x: Tensor) -> Value:
+        if _layout.is_sharded(x):
+            raise TypeError("A stage holds a DTensor, which `fuse` needs in the state instead.")
+        if unsupported([x]):
+            raise TypeError(
+                f"A stage holds a {type(x).__name__} with no dense memory of its own, which `fuse` "
+                "cannot read. Give it a plain tensor, or use `step`."
+            )
+        value = Value(x.shape, x.dtype, x.device)
+        value.slot, value.base = self.plan.hold(x), value
+        if _hooks.storage_of(x) not in self._donated_memory:
+            return value
+        # The last pass would read it while writing it, so it gets a copy.
+        copy = Value(x.shape, x.dtype, x.device)
+        copy.base = copy
+        job = functools.partial(self.scheduler.operation, torch.clone, [value])
+        return self.scheduler.result_of(job, copy)
+
+    def _constant(self, x: Tensor) -> Tensor:
+        """The stand-in for a tensor that only the plan has, and so needs no watching."""
+        value = Value(x.shape, x.dtype, x.device)
+        value.slot, value.base = self.plan.new_slot(x), value
+        return stand_in(value)
 
     # The operations of `_leafwise`.
 
@@ -111,6 +138,7 @@ class Tracer:
         made = []
         for index, (ref, dtype) in enumerate(zip(body.results, body.dtypes)):
             if ref.is_operand:
+                self.plan.allows_gaps &= ref.number < call.row_size  # or leaves would share it
                 made.append(call.operands[ref.number])
                 continue
             value = Value(shape, dtype, call.device)
@@ -127,7 +155,8 @@ class Tracer:
 
     def _trace_body(self, fn: Callable[..., Sequence[Tensor]], row: list[Any]) -> Body | None:
         try:
-            self._body = trace = BodyTrace([v for v in row if v is not None], self.value_of)
+            given = [value for value in row if value is not None]
+            self._body = trace = BodyTrace(given, self.value_of, self._constant)
             symbols = iter(trace.symbols)
             return trace.finish(fn(*[value and next(symbols) for value in row]))
         except Unfusible as reason:
@@ -250,7 +279,12 @@ class Tracer:
                 "GradientTransformation, which runs as written."
             )
         random = torch.Tag.nondeterministic_seeded in op.tags
+        if random and self.plan.rehearsing:
+            raise NoRehearsal
         if self._body is not None:
+            if op.overloadpacket in _MADE_LIKE and isinstance(args[0], Symbol):
+                model = self._constant(torch.empty((), dtype=args[0].dtype, device=args[0].device))
+                return self._on_operation(op, (model, *args[1:]), kwargs)
             if any(isinstance(x, Symbol) for x in leaves):
                 return self._body.record(op, args, kwargs)
             if random:

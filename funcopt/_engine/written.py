@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _compat, _trees
-from funcopt._compat.engine import settled_shard, storage_of
+from funcopt._compat.engine import is_lazy_zero, settled_shard, storage_of
 from funcopt._engine.plan import Plan, Stale
 from funcopt._engine.values import Boxed, Instruction, StandIn, Value, is_static, stand_in
 from funcopt._sharding import layout as _layout
@@ -67,7 +67,7 @@ class WrittenCall:
             if strides is not None:
                 x = _shard(x)
                 at_risk = bool(changing) and storage_of(x) in changing
-                if at_risk or x.stride() != strides or x.is_neg() or x.is_conj():
+                if at_risk or x.stride() != strides or x.is_neg() or x.is_conj() or is_lazy_zero(x):
                     x = _copy(x, strides)
             slots[slot] = x
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import assert_same, assert_unchanged, clipped_adamw, copied, tree
+from tests.engine.common import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
 
 
 def test_a_donated_step_trains_a_module_in_place():
@@ -142,6 +142,46 @@ def test_an_expanded_parameter_cannot_be_donated():
     tx, params = clipped_adamw(), {"w": torch.ones(1).expand(4)}
     with pytest.raises(ValueError, match=r"params\['w'\] is expanded.*donate=False"):
         fo.fuse(tx, donate=True)(params, {"w": torch.ones(4)}, tx.init(params))
+
+
+def test_a_parameter_whose_elements_overlap_cannot_be_donated():
+    tx, params = clipped_adamw(), [torch.ones(6).unfold(0, 3, 1)]
+    with pytest.raises(ValueError, match="elements that share memory.*donate=False"):
+        fo.fuse(tx, donate=True)(params, [torch.ones(4, 3)], tx.init(params))
+
+
+def test_a_scalar_gradient_that_is_its_parameter_is_refused():
+    tx, params = clipped_adamw(), [torch.ones(())]
+    with pytest.raises(ValueError, match="share memory"):
+        fo.fuse(tx, donate=True)(params, params, tx.init(params))
+
+
+@pytest.mark.parametrize("traced_in_inference_mode", [False, True])
+def test_a_replay_refuses_inference_tensors_before_any_write(traced_in_inference_mode):
+    tx, params = clipped_adamw(), tree()
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    with torch.inference_mode(traced_in_inference_mode):
+        fused(params, tree(), state)
+    with torch.inference_mode():
+        params = copied(params)
+    before = copied((params, state))
+    with pytest.raises(ValueError, match="made in inference mode"):
+        fused(params, tree(), state)
+    assert_unchanged((params, state), before)
+
+
+def test_a_gradient_may_be_one_of_autograds_lazy_zeros():
+    x = torch.randn(5, requires_grad=True)
+    zero = torch.autograd.grad(x.sgn().sum(), x)[0]
+    follow(clipped_adamw(), [torch.randn(5)], lambda i: [zero if i % 2 else torch.randn(5)])
+
+
+def test_parameters_kept_in_the_state_survive_donation_inside_torch_compile():
+    tx = fo.GradientTransformation(copied, lambda updates, state, params: (updates, params))
+    params, fused = [torch.zeros(3)], fo.fuse(tx, donate=True)
+    compiled = torch.compile(lambda *args: fused(*args), fullgraph=True, backend="aot_eager")
+    _, state = compiled(params, [torch.ones(3)], tx.init(params))
+    assert params[0].tolist() == [1, 1, 1] and state[0].tolist() == [0, 0, 0]
 
 
 def test_it_works_in_inference_mode():

@@ -1,0 +1,112 @@
+"""Rules that are valid but unusual: what they return, hold and call."""
+
+import itertools
+
+import pytest
+import torch
+
+import funcopt as fo
+from funcopt._engine import launch, portable
+from tests.engine.common import assert_same, copied, follow
+from tests.engine.test_values import Formula
+
+PATTERNS = list(itertools.product([False, True], repeat=3))[1:]
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """The same plans, run leaf by leaf, so that each odd formula costs no kernel."""
+    monkeypatch.setattr(portable, "GATHER_BELOW", 0)
+    monkeypatch.setattr(
+        launch,
+        "launcher",
+        lambda program, rows, device, _: (portable.launcher(program, rows, device, False), ""),
+    )
+
+
+def leaves(_=None):
+    return [torch.randn(5) for _ in range(3)]
+
+
+def some_leaves(i):
+    return [torch.randn(5) if given else None for given in PATTERNS[i]]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g, p, count, a: (a, g),
+        lambda g, p, count, a: (p, a),
+        lambda g, p, count, a: (torch.ones(g.shape), a + g + p),
+        lambda g, p, count, a: (g, torch.ones(g.shape) * count),
+    ],
+    ids=["delayed", "parameter", "constant update", "constant slot"],
+)
+def test_a_result_that_ignores_the_gradient_still_minds_none(uncompiled, fn):
+    tx = fo.chain(Formula(fn), fo.clip_by_global_norm(0.1))
+    follow(tx, leaves(), some_leaves, steps=len(PATTERNS))
+
+
+def test_changing_none_patterns_take_no_extra_random_draws(uncompiled):
+    tx, params = Formula(lambda g, p, count, a: (g + torch.randn(g.shape), a)), leaves()
+    fused, state = fo.fuse(tx), tx.init(params)
+    for i in range(4):
+        grads = some_leaves(i)
+        with torch.random.fork_rng(devices=[]):
+            expected = fo.step(tx, params, grads, state)
+        assert_same(fused(params, grads, state), expected)
+
+
+@pytest.mark.parametrize("other", [torch.tensor(0.5).double(), torch.full((5,), 2.0)])
+def test_a_held_tensor_whose_data_is_swapped_is_followed(uncompiled, other):
+    gain = torch.tensor(0.25)
+
+    def grads(i):
+        if i == 2:
+            gain.data = other
+        return leaves()
+
+    fused = follow(Formula(lambda g, p, count, a: (g * gain, a)), leaves(), grads)
+    assert "Traced 2 times" in fused.explain()
+
+
+def test_a_held_parameter_is_read_before_it_is_written(uncompiled):
+    params = leaves()
+    tx = Formula(lambda g, p, count, a: (g * params[0], a))
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    for grads in (leaves(), leaves()):
+        expected = copied(fo.step(tx, params, grads, state))
+        assert_same(fused(params, grads, state), expected)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g: torch.rsub(g, 1.0, alpha=2),
+        lambda g: g.add(1.0, alpha=0.5),
+        lambda g: g.bfloat16() * torch.full((1,), 1.001),
+        lambda g: g.maximum(g.new_zeros(())) + g.new_full(g.shape, 2.0),
+    ],
+    ids=["rsub", "add", "one element", "new"],
+)
+def test_rarer_spellings(uncompiled, fn):
+    follow(Formula(lambda g, p, count, a: (fn(g), a)), leaves(), leaves, steps=2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.expm1,
+        torch.erf,
+        torch.atanh,
+        torch.acosh,
+        torch.nn.functional.elu,
+        lambda g: g % 0.3,
+        lambda g: g // 0.1,
+        lambda g: g.div(0.1, rounding_mode="floor"),
+    ],
+)
+def test_functions_keep_their_digits(fn):
+    grads = [torch.tensor([1e-9, -1e-9, 1.0, 1e20] * 8)]
+    tx = Formula(lambda g, p, count, a: (fn(g), a))
+    follow(tx, [torch.zeros(32)], lambda _: grads, steps=1, rtol=1e-6, atol=0)
