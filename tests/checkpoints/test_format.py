@@ -47,6 +47,11 @@ def is_even(step):
     return step % 2 == 0
 
 
+def running_sum(updates, state, params):
+    state = {"sum": state["sum"] + total(updates)}
+    return {name: -0.01 * state["sum"] * u for name, u in updates.items()}, state
+
+
 def looking_ahead():
     tx = fo.lookahead(fo.sgd(0.1, 0.9), 2, 0.5)
 
@@ -92,6 +97,7 @@ CASES = [
     case("monitor", lambda: fo.monitor({"mean": fo.measure_with_ema(total, 0.5)})),
     case("inject_hyperparams", lambda: fo.inject_hyperparams(fo.sgd)(0.1, 0.9)),
     case("lookahead", looking_ahead),
+    plain("GradientTransformation", lambda params: {"sum": torch.zeros(())}, running_sum),
     case("plateau", lambda: fo.contrib.reduce_on_plateau(patience=1), with_value),
     case("lbfgs", lambda: fo.lbfgs(memory_size=2), with_loss),
     case(
