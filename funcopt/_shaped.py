@@ -90,7 +90,9 @@ def _stack(tensors: Sequence[Any]) -> Any:
 
 def _copies(stack: Tensor) -> Sequence[Tensor]:
     """The rows of a stack, each with its own storage."""
-    return torch.unbind_copy(stack) if _compat.has_memory(stack) else [x.clone() for x in stack]
+    if _compat.has_memory(stack):
+        return torch.unbind_copy(stack)  # type: ignore[func-returns-value, return-value]
+    return [x.clone() for x in stack]
 
 
 def settled(grads: Column, like: Column) -> list[Any]:
@@ -159,9 +161,9 @@ def summarize(
         results: list[Any] = [None] * len(rows)
         for group, layout, found in zip(groups, layouts, totals):
             olds = _stacks([rows[i][count:] for i in group])
-            found = summary.finish(shared, kinds[group[0]][1], *found, *olds)
-            copies = [_copies(x) for x in found[: summary.kept]]
-            parts = [[own_part(x, layout) for x in xs.unbind()] for xs in found[summary.kept :]]
+            made = summary.finish(shared, kinds[group[0]][1], *found, *olds)
+            copies = [_copies(x) for x in made[: summary.kept]]
+            parts = [[own_part(x, layout) for x in xs.unbind()] for xs in made[summary.kept :]]
             for i, row in zip(group, zip(*copies, *parts)):
                 results[i] = row
         return results

@@ -91,7 +91,7 @@ class Zoom(LineSearch):
             rose = low is not start and point.value >= low.value
             overshot = rose or self._decrease_error(start, point) > 0
             bracketed = overshot or point.slope >= 0
-            yield _Trial(point, None, not bracketed and step >= self.longest)
+            yield _Trial(point, None, not bracketed and step >= float(self.longest))
             point = point._replace(grad=None)
             if bracketed:
                 break

@@ -101,12 +101,15 @@ class Prodigy(Stage):
         updates, _ = self.decay._run(
             _trees.unflatten(spec, directions), self.decay._init(params), params, Context({})
         )
+        trees = [_trees.unflatten(spec, field) for field in fields]
         return scaled(updates, -rate), self.State(
-            *[_trees.unflatten(spec, field) for field in fields],
-            state.params0,
-            new_d.to(state.estim_lr.dtype),
-            numerator.to(state.estim_lr.dtype),
-            count,
+            exp_avg=trees[0],
+            exp_avg_sq=trees[1],
+            grad_sum=trees[2],
+            params0=state.params0,
+            estim_lr=new_d.to(state.estim_lr.dtype),
+            numerator_weighted=numerator.to(state.estim_lr.dtype),
+            count=count,
         )
 
 

@@ -121,11 +121,9 @@ class LBFGS(Stage):
         scale = self._first_guess(spread, grads, y, curvature, begun) if self.scale_first else 1.0
         direction = _two_loops(spread, grads, rings, weights, oldest_first.split(1), scale)
         fields = [*[_leafwise.overlay(new, old) for new, old in zip(news, olds)], *rings]
-        return _trees.unflatten(spec, direction), self.State(
-            _numerics.safe_increment(state.count),
-            *[_trees.unflatten(spec, field) for field in fields],
-            weights,
-        )
+        trees = [_trees.unflatten(spec, field) for field in fields]
+        values = [_numerics.safe_increment(state.count), *trees, weights]
+        return _trees.unflatten(spec, direction), self.State(*values)
 
     def _first_guess(
         self, spread: _norms.Spread, grads: Column, y: Column, curvature: Tensor, begun: Tensor

@@ -75,7 +75,7 @@ class Flatten(Stage):
                 g if step else p for g, p, step in zip(grads, _leafwise.promoted(like), stepped)
             ]
         elif not all(stepped):
-            new = _leafwise.as_written("", lambda *s: _restored(*s, sizes, stepped), new, state)
+            new = _leafwise.as_written("", lambda n, o: _restored(n, o, sizes, stepped), new, state)
         leaves = _leafwise.as_written(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
         return _trees.unflatten(spec, leaves), new
 

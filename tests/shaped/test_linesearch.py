@@ -56,10 +56,17 @@ def iterations(one, params, state, tolerance):
     raise AssertionError("It did not converge.")
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(np.float64, 1e-7), pytest.param(np.float32, 1e-3, marks=pytest.mark.full)],
+)
 @pytest.mark.parametrize(
     ("problem", "start"),
-    [(rosenbrock, [-1.2, 1.0]), (rosenbrock, [0.0] * 8), (logistic, [0.0] * 20)],
+    [
+        (rosenbrock, [-1.2, 1.0]),
+        pytest.param(rosenbrock, [0.0] * 8, marks=pytest.mark.full),
+        (logistic, [0.0] * 20),
+    ],
     ids=["rosenbrock", "rosenbrock8", "logistic"],
 )
 def test_lbfgs_takes_as_many_iterations_as_optax(problem, start, dtype, tolerance):
