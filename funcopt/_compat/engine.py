@@ -81,7 +81,8 @@ def under_forward_ad() -> bool:
 
 sharding_spec = operator.attrgetter("_spec")
 shard_as_stored = operator.attrgetter("_local_tensor")
-storage_of = torch._C._storage_address  # equal for two tensors if one is a view of the other
+# Equal for two tensors if one is a view of the other.
+storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 is_lazy_zero = Tensor._is_zerotensor  # what autograd gives for a flat function; it has no memory
 
 
