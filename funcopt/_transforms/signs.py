@@ -23,6 +23,8 @@ class Sign(Rule):
 def scale_by_sign() -> GradientTransformation:
     """Replace each element with its sign, g / |g|. Zero stays zero, and NaN stays NaN.
 
+    Bernstein et al., "signSGD: Compressed Optimisation for Non-Convex Problems", 2018.
+
     >>> fo.scale_by_sign().update([torch.tensor([-3.0, 0.0, 0.5])], fo.EmptyState())[0]
     [tensor([-1.,  0.,  1.])]
     """

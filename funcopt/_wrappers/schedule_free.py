@@ -21,6 +21,7 @@ from funcopt._core import (
 from funcopt._numerics import beside, cast, promote
 from funcopt._transforms.rounding import nearest
 from funcopt._trees import Tree
+from funcopt._wrappers.multi_steps import EveryKth, MultiSteps
 from funcopt.schedules._base import is_user_code, value_at
 
 Params = TypeVar("Params")
@@ -99,6 +100,11 @@ class ScheduleFree(Stage):
         )
 
 
+def _holds_back(stage: GradientTransformation) -> bool:
+    waits = stage._is_window or isinstance(stage, (MultiSteps, EveryKth))
+    return waits or any(_holds_back(child) for child in stage._children())
+
+
 @factory
 def schedule_free(
     base_optimizer: GradientTransformation,
@@ -129,7 +135,7 @@ def schedule_free(
     [tensor([0.8450])]
     """
     inner = check_stage("base_optimizer", base_optimizer)
-    if inner._has("_is_window"):
+    if _holds_back(inner):
         raise ValueError(
             f"`base_optimizer` is {inner!r}, which holds gradients back, so the average would move "
             "between its steps. Put the accumulation outside schedule_free."

@@ -152,13 +152,23 @@ def from_jax(tree: Tree, *, copy: bool = False) -> Tree:
     return plain(tree, lambda path, x: leaf_from_jax(x, "tree", path, copy))
 
 
+def _torch_holds(dtype: np.dtype) -> bool:
+    known = isinstance(getattr(torch, dtype.name, None), torch.dtype)
+    return known and not (jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits < 8)
+
+
 def leaf_from_jax(x: Any, name: str, path: Path, copy: bool) -> Any:
-    if isinstance(x, (np.ndarray, np.generic)):  # as jax.device_get and checkpoint readers give
-        if x.dtype == jax.dtypes.float0:
-            return None
+    if not isinstance(x, (jax.Array, np.ndarray, np.generic)):
+        return x
+    if x.dtype == jax.dtypes.float0:
+        return None
+    if not is_key(x) and not _torch_holds(x.dtype):
+        raise TypeError(
+            f"{_trees.describe(name, path)} is {x.dtype}, which cannot cross to torch. Cast it "
+            "with .astype()."
+        )
+    if not isinstance(x, jax.Array):  # as jax.device_get and checkpoint readers give
         with jax.enable_x64(True):
             return tensor_of(jnp.asarray(x), copy=True)
-    if not isinstance(x, jax.Array):
-        return x
     check_concrete(x, name, path)
     return tensor_of(x, copy)

@@ -100,6 +100,9 @@ def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
 
 
 def _check_side(tree: Tree, name: str, in_torch: bool) -> None:
+    if callable(getattr(tree, "init", None)):
+        raise TypeError(f"`{name}` is a transformation, not a state. Call its `init(params)`.")
+
     def check(path: Path, x: Any) -> None:
         if isinstance(x, jax.Array if in_torch else Tensor):
             found = "a JAX array" if in_torch else "a torch tensor"

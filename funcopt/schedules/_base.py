@@ -23,7 +23,14 @@ class Schedule(Recipe):
         """The value at step `count`: a float64 tensor for a tensor, and a float for a number."""
         if isinstance(count, Tensor):
             return self.at(_numerics.widen(count))
-        value = self.at(torch.as_tensor(count, dtype=torch.float64, device="cpu"))
+        try:
+            steps = torch.as_tensor(count, dtype=torch.float64, device="cpu")
+        except (TypeError, AttributeError) as error:
+            raise TypeError(
+                f"{self!r} was called on a {type(count).__name__}. Pass an int or a tensor. In "
+                "JAX, convert the whole stage with to_optax, or use optax's schedule."
+            ) from error
+        value = self.at(steps)
         plain = value.ndim == 0 and not value.requires_grad
         return _as_number(value) if plain else value
 
@@ -46,7 +53,14 @@ def value_at(value: Any, count: Tensor) -> Any:
         return value
 
     def call(count: Tensor) -> Tensor:
-        result = value(count.to(torch.int32))
+        try:
+            result = value(count.to(torch.int32))
+        except TypeError as error:
+            error.add_note(
+                "A schedule is called with one int32 tensor, the step. Write it with torch, and "
+                "replace one of optax's with funcopt's of the same name."
+            )
+            raise
         if not isinstance(result, Tensor) or result.ndim != count.ndim:
             result = _checks.number("the schedule's value", result)
         return _numerics.as_scalar(result, _numerics.widest_dtype(count.device), count.device)

@@ -192,6 +192,7 @@ def test_departure(name, lib):
         lambda lib: lib.rmsprop(0.1, nesterov=True),
         lambda lib: lib.contrib.reduce_on_plateau(patience=0),
         lambda lib: lib.contrib.schedule_free(lib.sgd(0.1), 0.1, b1=0),
+        lambda lib: lib.contrib.schedule_free(lib.MultiSteps(lib.sgd(0.1), 2), 0.1),
         lambda lib: lib.rprop(lib.constant_schedule(0.1)),
     ],
 )

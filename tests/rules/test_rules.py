@@ -249,6 +249,8 @@ def test_injected_hyperparameters_give_the_same_updates(name):
         ("only `key`", lambda: fo.noisy_sgd(0.1, key=1, seed=1)),
         ("`b1`", lambda: contrib.schedule_free_sgd(b1=0.0)),
         ("outside", lambda: contrib.schedule_free(fo.accumulate(fo.sgd(0.1), 2), 0.1)),
+        ("outside", lambda: contrib.schedule_free(fo.MultiSteps(fo.sgd(0.1), 2), 0.1)),
+        ("outside", lambda: contrib.schedule_free(fo.chain(fo.sgd(0.1), fo.apply_every(2)), 0.1)),
         ("ScheduleFreeState", lambda: contrib.schedule_free_eval_params([torch.ones(1)], ())),
         ("value=loss", lambda: updates_of(contrib.reduce_on_plateau(), torch.ones(1, 1))),
     ],
