@@ -17,6 +17,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 HEADER = "torch/csrc/inductor/cpp_prefix.h"
+_ONE_BLOCK = {
+    "cpp.threads": 1,
+    "cpp_wrapper": False,
+    "cpp.enable_kernel_profile": False,
+    "emulate_precision_casts": True,  # or a cast to half precision and back is dropped
+    "realize_reads_threshold": 0,  # or lowering takes exponential time in the reuse of values
+}
 _FUSED_MULTIPLY_ADD = {"cpp.enable_floating_point_contract_flag": "fast"}  # as in eager kernels
 
 
@@ -43,8 +50,7 @@ def generate(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Generated:
     shapes = ShapeEnv()
     mode = FakeTensorMode(shape_env=shapes)
     fakes = [mode.from_tensor(x, static_shapes=True) for x in inputs]
-    settings = {"cpp.threads": 1, "cpp_wrapper": False, "cpp.enable_kernel_profile": False}
-    with config.patch(settings | {"emulate_precision_casts": True}):
+    with config.patch(_ONE_BLOCK):
         module = make_fx(fn, select_decomp_table(), tracing_mode="fake")(*fakes)
         module.graph.eliminate_dead_code()
         with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()), V.set_real_inputs(fakes):
