@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from funcopt import _checks, _leafwise, _masks, _select, _trees, _validate
 from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
@@ -12,7 +12,7 @@ from funcopt._trees import MaskedNode, Tree
 @frozen
 class Chain(Stage):
     stages: tuple[GradientTransformation, ...]
-    State = tuple
+    State: ClassVar[Any] = tuple
     _minds_none = False
 
     def _init(self, params: Tree) -> Tree:

@@ -190,7 +190,7 @@ class Recipe:
         if self._call is not None:
             name, args, kwargs = self._call[0].__name__, self._call[1], self._call[2]
         else:
-            fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+            fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
             name, args = type(self).__name__, ()
             kwargs = {f.name: getattr(self, f.name) for f in fields if f.repr}
         return show_call(name, args, kwargs)

@@ -11,6 +11,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from funcopt._engine.programs import STORE, Program, Row
 
 PIECE_OVERHEAD = 128  # what starting a piece costs, in elements
 WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
+_PACKAGE = resources.files("funcopt")
+_GENERATORS = ("_engine/cpu_source.py", "_compat/inductor.py")
 
 
 class NoCompiler(Exception):
@@ -56,7 +59,7 @@ def _toolchain() -> str:
         features[0] if features else platform.processor(),
         torch.backends.cpu.get_cpu_capability(),
         cpu_source.driver(),
-        Path(cpu_source.__file__).read_text(encoding="utf-8"),
+        *(_PACKAGE.joinpath(name).read_text(encoding="utf-8") for name in _GENERATORS),
     ]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 

@@ -5,6 +5,7 @@ does. The loop here walks a table of all the leaves, so a pass is one call and n
 It holds no arithmetic of any rule.
 """
 
+import functools
 from collections.abc import Sequence
 from importlib import resources
 
@@ -18,6 +19,7 @@ BLOCK = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # one
 PIECE = 2**15  # elements that one thread takes at a time
 
 
+@functools.cache
 def driver() -> str:
     return resources.files(__package__).joinpath("driver.h").read_text(encoding="utf-8")
 

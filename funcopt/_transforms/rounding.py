@@ -25,7 +25,8 @@ def _is_narrow(x: Any) -> bool:
 def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A nearest value of `dtype`, in float32, for |x| below 2**100.
 
-    Compilers drop a cast down that is followed by a cast up, so this is Veltkamp's splitting.
+    torch.compile and XLA may drop a cast down that is followed by a cast up, so this is Veltkamp's
+    splitting.
     """
     narrow = torch.finfo(dtype)
     shifted = x * (narrow.eps / _FLOAT32.eps) + x
