@@ -168,6 +168,8 @@ class Accumulate(Stage):
             share = 1 / _numerics.widen(count).masked_fill(count == 0, 1)
             totals = _leafwise.map_elements(lambda x: x * _numerics.beside(share, x), totals)
         extra = {name: value for name, value in ctx.extra.items() if name not in self._takes}
+        if self.inner._has("_is_window"):  # to which this whole window is one micro-step
+            extra = {**ctx.extra, "count": count}
         inner_ctx, old = Context(extra, keep), state.inner_opt_state
         updates, new = _window.step_on_window(
             self.inner, totals, spec, doubtful, seen, old, params, inner_ctx

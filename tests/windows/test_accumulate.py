@@ -43,6 +43,13 @@ def test_windows_of_mean_losses(on_each_path):
     assert (run.state.mini_step, run.state.gradient_step) == (0, 4)
 
 
+def test_a_window_in_a_window_gets_its_count_and_the_flush(on_each_path):
+    run, n = on_each_path(fo.accumulate(fo.accumulate(fo.sgd(1.0), 3), 2), ZERO), torch.tensor
+    for grad, count, flush in [(8.0, 1, False), (4.0, 2, False), (0.0, 5, True)]:
+        run(grad, count=n(count), flush=n(flush))
+    assert moved(run) == pytest.approx(2)
+
+
 def test_a_schedule_moves_once_a_window(on_each_path):
     rate = fo.linear_schedule(0.1, 0.01, 1)
     run = on_each_path(fo.accumulate(fo.sgd(rate), 2), ZERO)
