@@ -20,6 +20,13 @@ def is_batched(value: object) -> bool:
     return isinstance(value, Tensor) and _functorch.is_batchedtensor(value)
 
 
+def needs_gradient(tensor: Tensor) -> bool:
+    """`requires_grad` of a batched tensor, which itself always says False."""
+    while is_batched(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
 def stack_examples(tensor: Tensor, level: int, size: int) -> Tensor:
     """A view of every example's value of `tensor`, along a new first axis."""
     return _functorch._remove_batch_dim(tensor, level, size, 0)
@@ -36,10 +43,12 @@ def outside_vmap() -> AbstractContextManager[None]:
 
 
 def without_override(function: Any) -> Callable[..., Any]:
-    """A copy of a `torch.nn.functional` function that does not hand itself to a mode.
+    """A copy of a Python function of torch that does not hand itself to a mode.
 
     A `TorchFunctionMode` sees such a function as one call. Through the copy, it sees the calls
     that the body makes.
     """
     names = {**function.__globals__, "has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, None, function.__defaults__)
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -27,6 +27,7 @@ _TRANSPOSES = {
     *(torch.t, Tensor.t, torch.transpose, Tensor.transpose, torch.permute, Tensor.permute),
     *(Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]
 }
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 class Leaf(NamedTuple):
@@ -56,6 +57,7 @@ class Batched(Guard):
         self.level = compat.transform_level() or 0
         self._leaves = {id(leaf.seen): leaf for leaf in leaves if leaf.value.is_floating_point()}
         self._discrete_is_input = True
+        self.branched = False
 
     def is_innermost(self) -> bool:
         """False while the loss is inside a `torch.func` transform of its own."""
@@ -78,6 +80,8 @@ class Batched(Guard):
             return result
         if func is Tensor.__bool__ and compat.is_batched(args[0]) and self.is_innermost():
             return self._branch(args[0])
+        if func == _REQUIRES_GRAD and compat.is_batched(args[0]):
+            return compat.needs_gradient(args[0])  # So that the loss branches as in a loop.
         result = func(*args, **kwargs)
         if func in _TRANSPOSES and args and torch.is_grad_enabled():
             self._follow_transpose(args[0], result)
@@ -108,6 +112,7 @@ class Batched(Guard):
         """
         if condition.is_floating_point() or not self._discrete_is_input:
             raise NotImplementedError("the loss has data-dependent control flow")
+        self.branched = True
         taken = self.stack(condition).reshape(self.size).bool()
         count = int(taken.sum())
         if 0 < count < self.size:

@@ -15,6 +15,7 @@ from funcopt.privacy import _inputs
 from funcopt.privacy._batched import Batched, Diverged, Leaf
 from funcopt.privacy._factors import ExampleGradients
 from funcopt.privacy._guards import Guard
+from funcopt.privacy._looped import Looped
 
 Mode = Literal["auto", "ghost", "vmap", "loop"]
 
@@ -140,7 +141,9 @@ class _Call:
         self.passes = 0
         self.regrouped = False
         self.loop_reason = 'mode is "loop"' if options.mode == "loop" else None
-        self.differentiable = False
+        self.looped = Looped(params.leaves)
+        # A loss may be constant for the examples that take some branch, but for no other reason.
+        self.expects_gradient = False
 
     def run(self) -> tuple[Any, Aux]:
         size = self.batch.size
@@ -149,10 +152,10 @@ class _Call:
             for part in self._parts(slice(start, min(start + step, size)), _MAX_SPLITS):
                 with self._full_precision():
                     self._clip(part)
-        if self.differentiable and all(total is None for total in self.sums):
+        if self.expects_gradient and all(total is None for total in self.sums):
             raise ValueError(
-                "The loss does not depend on params. Run the model on them: "
-                "torch.func.functional_call(model, params, inputs)."
+                "The loss does not depend on params. Run the model on them, with "
+                "torch.func.functional_call(model, params, inputs), and do not detach the result."
             )
         grads = [
             torch.zeros_like(value, dtype=_numerics.working_dtype(value.dtype))
@@ -216,9 +219,10 @@ class _Call:
     @torch.enable_grad()
     def _single(self, i: int, leaves: list[Tensor]) -> _Part:
         rows = slice(i, i + 1)
-        loss = self._loss(leaves, [x[rows].clone() for x in self.batch.tensors], Guard())
+        self.looped.next_example()
+        loss = self._loss(leaves, [x[rows].clone() for x in self.batch.tensors], self.looped)
         gradients = [ExampleGradients(value) for value in self.params.values]
-        for gradient, found in zip(gradients, self._backward(loss, leaves)):
+        for gradient, found in zip(gradients, self._backward(self.looped.grad, loss, leaves)):
             if found is not None:
                 gradient.add_dense(found.to_dense()[None])
         return _Part(rows, loss.detach()[None], gradients)
@@ -232,22 +236,26 @@ class _Call:
 
         def loss(leaves: list[Tensor], example: list[Tensor]) -> Tensor:
             tapped = [] if mode == "vmap" else list(map(Leaf, leaves, values, gradients))
-            return self._loss(leaves, example, Batched(size, anchor, tapped))
+            run = Batched(size, anchor, tapped)
+            result = self._loss(leaves, example, run)
+            self.expects_gradient |= not run.branched
+            return result
 
         # Copies, so that a loss that changes its example in place can be run again.
         examples = [x[rows].unsqueeze(1).clone() for x in self.batch.tensors]
         losses = torch.vmap(loss, randomness="different")(expanded, examples)
-        for gradient, found in zip(gradients, self._backward(losses.sum(), [*expanded, anchor])):
+        dense = self._backward(torch.autograd.grad, losses.sum(), [*expanded, anchor])
+        for gradient, found in zip(gradients, dense):
             if found is not None:
                 gradient.add_dense(found)
         return _Part(rows, losses.detach(), gradients)
 
-    def _backward(self, loss: Tensor, inputs: list[Tensor]) -> tuple[Tensor | None, ...]:
+    def _backward(self, grad: Callable, loss: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
         if not loss.requires_grad:
             return ()
-        self.differentiable = True
+        self.expects_gradient = True
         with self._full_precision():
-            return torch.autograd.grad(loss, inputs, allow_unused=True)
+            return grad(loss, inputs, allow_unused=True)
 
     def _full_precision(self) -> ExitStack:
         stack = ExitStack()

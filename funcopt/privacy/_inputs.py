@@ -74,7 +74,7 @@ class Params:
     def __init__(self, params: Tree) -> None:
         remedy = "For a module, pass dict(model.named_parameters())"
         leaves, self.spec = _flatten("params", params, remedy)
-        self._leaves = [None if leaf is None else leaf.detach() for leaf in leaves]
+        self.leaves = [None if leaf is None else leaf.detach() for leaf in leaves]
         self.places = [
             i for i, leaf in enumerate(leaves) if _numerics.is_inexact(leaf) and not is_frozen(leaf)
         ]
@@ -84,10 +84,10 @@ class Params:
         self.device_types = {value.device.type for value in self.values}
 
     def tree(self, values: list[Tensor]) -> Tree:
-        return _filled(self.spec, self._leaves, self.places, values)
+        return _filled(self.spec, self.leaves, self.places, values)
 
     def gradient_tree(self, grads: list[Tensor]) -> Tree:
-        return _filled(self.spec, [None] * len(self._leaves), self.places, grads)
+        return _filled(self.spec, [None] * len(self.leaves), self.places, grads)
 
 
 class Batch:

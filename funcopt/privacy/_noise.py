@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _random, _trees
 from funcopt._checks import Scalar
+from funcopt._compat.privacy import is_batched
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
 from funcopt._sharding import groups, layout
 from funcopt._trees import Tree
@@ -44,8 +45,11 @@ class PrivateNoise(Stage):
                 raise ValueError(f"{_trees.leaf_name('params', spec, index)} {problem}")
         device = _numerics.device_of(leaves)
         key = _random.as_key(_random.secret_seed() if self.key is None else self.key, device)
+        # Stages that have one key and other leaves, as in a partition, must not share noise.
+        digest = _digest(params)
+        key = key ^ _random.as_key(digest, device)
         if self.group is not None:
-            key = _shared(key, params, self.group)
+            key = _shared(key, digest, self.group)
         return self.State(_numerics.zero_count(device), key)
 
     def _problem(self, leaf: Any) -> str | None:
@@ -53,6 +57,11 @@ class PrivateNoise(Stage):
             return (
                 "has requires_grad=False, but add_noise moves every leaf that it is given. Pass "
                 "{name: p for name, p in model.named_parameters() if p.requires_grad}."
+            )
+        if self.key is None and is_batched(leaf):
+            return (
+                "is under vmap, where every member would get the same noise key. Call init once "
+                "for each member, and stack the states."
             )
         if layout.is_sharded(leaf) and (self.key is None or self.group is not None):
             ranks = (
@@ -96,10 +105,14 @@ class PrivateNoise(Stage):
         return _leafwise.overlay(zeros, sums)
 
 
-def _shared(key: Tensor, params: Tree, group: Any) -> Tensor:
+def _digest(params: Tree) -> int:
+    """32 bits that tell trees apart by their paths and shapes."""
+    shapes = [tuple(getattr(leaf, "shape", ())) for leaf in _trees.leaves(params)]
+    return zlib.crc32(repr((_trees.key_paths(params), shapes)).encode())
+
+
+def _shared(key: Tensor, digest: int, group: Any) -> Tensor:
     """The first rank's key. Ranks with different leaves would put one draw on two parameters."""
-    shapes = [getattr(leaf, "shape", None) for leaf in _trees.leaves(params)]
-    digest = zlib.crc32(repr((_trees.key_paths(params), shapes)).encode())
     own = torch.cat([key.long(), key.new_tensor([digest], dtype=torch.int64)])
     everyone = [torch.empty_like(own) for _ in range(group.size())]
     torch.distributed.all_gather(everyone, own, group)
@@ -129,8 +142,9 @@ def add_noise(
         max_norm: The bound that `clipped_grad` was given.
         noise_multiplier: As `calibrate_noise` gives it.
         expected_batch_size: The sample rate times the number of examples, over all ranks.
-        key: An int, for repeatable noise. Whoever knows it can take the noise off. By default,
-            each `init` draws 128 bits from the operating system.
+        key: An int, for repeatable noise. Whoever knows it can take the noise off. Each
+            `init` on the same tree starts the same sequence. By default, each `init` draws 128
+            bits from the operating system.
         group: Ranks that hold the same logical parameters. They share the first one's key, so
             replicas get the same noise. It does not sum gradients: `accumulate` does.
 

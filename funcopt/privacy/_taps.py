@@ -116,6 +116,13 @@ def embedding(
     return y
 
 
+def raw_embedding(
+    run: "Batched", weight: Tensor, indices: Tensor, padding_idx: int = -1, *args: Any, **rest: Any
+) -> Any:
+    padding = None if padding_idx < 0 else padding_idx
+    return embedding(run, indices, weight, padding, None, 2.0, *args, **rest)
+
+
 def index(run: "Batched", table: Tensor, ids: Any) -> Any:
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
         return NotImplemented
@@ -238,6 +245,7 @@ TAPS: dict[Callable, Callable] = {
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm], matmul),
     **dict.fromkeys([torch.addmm, Tensor.addmm], addmm),
     F.embedding: embedding,
+    torch.embedding: raw_embedding,
     Tensor.__getitem__: index,
     F.conv1d: partial(convolution, F.conv1d, conv1d_weight),
     F.conv2d: partial(convolution, F.conv2d, conv2d_weight),

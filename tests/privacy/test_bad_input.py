@@ -103,6 +103,42 @@ def test_layers_that_leak_are_refused_and_left_unchanged(mode, layer, x, message
     assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_detached_loss_is_refused():
+    with pytest.raises(ValueError, match="does not depend on params.*detach"):
+        clipped_grad(lambda p, x: dot(p, x).detach())(W, X)
+
+
+WRITES = {
+    "method": lambda kept, x: kept.lerp_(x, 0.5),
+    "through-data": lambda kept, x: kept.data.add_(x),
+    "as-data": lambda kept, x: setattr(kept, "data", kept + x),
+    "item": lambda kept, x: kept.__setitem__(0, x[0]),
+    "out": lambda kept, x: torch.add(kept, x, out=kept),
+}
+
+
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_loss_that_stores_its_example_is_refused(mode, name):
+    kept = torch.zeros(2)
+
+    def loss(params, x):
+        WRITES[name](kept, x[0])
+        return dot(params, x - kept)
+
+    with pytest.raises(ValueError, match=r"shape \(2,\) that the examples share"):
+        clipped_grad(loss, mode=mode)(W, X)
+
+
+def test_spectral_norm_is_taken_only_in_eval_mode():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))
+    grad_fn = clipped_grad(output_loss(layer))
+    with pytest.raises(ValueError, match=r"spectral_norm.*\.eval\(\)"):
+        grad_fn(trainable(layer), X)
+    norms = grad_fn(trainable(layer.eval()), X)[1].norms
+    assert_close(norms, norms[:1].expand(3))
+
+
 def test_inference_mode_and_transforms_are_refused():
     grad_fn = clipped_grad(dot)
     for run in (torch.inference_mode()(grad_fn), torch.vmap(grad_fn, (None, 0))):

@@ -182,6 +182,8 @@ USES = {
     "indexed": lambda w, b, x, ids: w[ids - 4] * F.linear(w[ids], w) + b[ids][..., None],
     "one-lookup": lambda w, b, x, ids: F.embedding(ids[0, 0], w) * x,
     "padding-row": lambda w, b, x, ids: F.embedding(ids % 2, w, padding_idx=-7) * x,
+    "raw-lookup": lambda w, b, x, ids: torch.embedding(w, ids % 2, 1) * torch.embedding(w, ids),
+    "asks-for-grad": lambda w, b, x, ids: (x @ w) * (w.requires_grad + 2 * x.requires_grad),
     "sparse": lambda w, b, x, ids: F.embedding(ids, w, sparse=True) * x,
     "made-table": lambda w, b, x, ids: F.embedding(ids % 2, w * 2, padding_idx=0) * x,
     "own-vmap-lookup": lambda w, b, x, ids: torch.vmap(lambda i: F.embedding(i, w, 1))(ids % 2),
@@ -212,7 +214,15 @@ def input_gradient(w, x):
     return torch.autograd.grad(F.linear(x.requires_grad_(), w).sin().sum(), x, create_graph=True)[0]
 
 
+def hooked(y):
+    if y.requires_grad:
+        y.register_hook(lambda g: 2 * g)
+    return y
+
+
 UNBATCHABLE = {
+    "hook": lambda w, x: hooked(F.linear(x, w)),
+    "scratch": lambda w, x: torch.DoubleTensor(1, 4).zero_().add_(F.linear(x, w)),
     "if": lambda w, x: F.linear(x, w) if x.sum() > 0 else F.linear(x.cos(), w.T),
     "item": lambda w, x: F.linear(x, w) * x.max().item(),
     "numpy": lambda w, x: F.linear(torch.from_numpy(x.numpy().cumsum(1)), w),
@@ -234,6 +244,33 @@ def test_what_cannot_be_batched_falls_back_to_the_loop(name):
     assert name != "if" or "data-dependent control flow" in told
     with pytest.raises(RuntimeError, match='cannot batch this loss.*Use mode="auto"'):
         clipped_grad(loss, mode="ghost")(params, batch)
+
+
+class Checkpointed(nn.Sequential):
+    reentrant = False
+
+    def forward(self, x):
+        return self[1](checkpoint(self[0], x.requires_grad_(), use_reentrant=self.reentrant))
+
+
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+def test_a_checkpointed_module_is_exact_or_refused(mode):
+    block = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    model, x = Checkpointed(block, nn.Linear(4, 2)).double(), randn(3, 4)
+    block[0].bias.requires_grad_(False)
+    grad_fn, params = clipped_grad(output_loss(model), mode=mode), trainable(model)
+    assert_close(grad_fn(params, x), clipped_grad(output_loss(nn.Sequential(*model)))(params, x))
+    with pytest.raises(ValueError, match="model's own weights.*donate=True"):
+        grad_fn({name: p + 1 for name, p in params.items()}, x)
+    model.reentrant = True
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        grad_fn(params, x)
+
+
+@every_mode
+def test_a_branch_may_give_a_constant_loss(mode):
+    grad_fn = clipped_grad(lambda p, n: scaled(p, n) if n > 0 else torch.zeros(()), mode=mode)
+    assert grad_fn({"s": tensor(1.0)}, tensor([0, 0]))[0] == {"s": 0}
 
 
 @pytest.mark.parametrize(("most", "wanted"), [(3, "passes: 3."), (9, "single examples")])

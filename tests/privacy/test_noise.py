@@ -131,6 +131,14 @@ def test_the_default_key_is_new_at_each_init_and_never_printed():
     assert (keys[0] != keys[1]).all() and keys[0].nbytes == 16
 
 
+def test_stages_with_one_key_and_other_leaves_share_no_noise():
+    params, noisy = {"a": torch.zeros(SIZE), "b": torch.zeros(SIZE)}, add_noise(1.0, 1.0, 1, key=0)
+    tx = fo.partition({"x": noisy, "y": noisy}, {"a": "x", "b": "y"})
+    parts, _ = tx.update(params, tx.init(params), params)
+    together, _ = noisy.update(params, noisy.init(params))
+    assert_independent([*parts.values(), *together.values()])
+
+
 def test_a_private_step_equals_opacuss_without_noise():
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
@@ -160,6 +168,7 @@ def test_a_private_step_equals_opacuss_without_noise():
         (lambda: add_noise(1, -1, 8), "noise_multiplier.*at least 0"),
         (lambda: add_noise(1, 1, 0), "expected_batch_size.*above 0"),
         (lambda: add_noise(1, 1, 8, key="word"), "`key`.*Pass an int"),
+        (lambda: torch.vmap(add_noise(1, 1, 8).init)(torch.ones(2, 3)), "vmap.*stack the states"),
         (lambda: add_noise(1, 1, 8, group=2), "process group"),
         (lambda: (tx := add_noise(1, 1, 8)).update([None], tx.init([ZEROS["w"]])), "params"),
         (

@@ -27,8 +27,8 @@ def test_data_parallel_ranks_take_the_steps_of_one_process(fused):
     tx = fo.accumulate(noisy, every=2, loss="sum", group=group)
     step = fo.fuse(tx) if fused else lambda *args: fo.step(tx, *args)
     params, state = start, tx.init(start)
-    alone = add_noise(1.0, 1.0, 2.2, key=state.inner_opt_state.noise_key)
-    wanted, alone_state, sizes = start, alone.init(start), []
+    alone = add_noise(1.0, 1.0, 2.2)
+    wanted, alone_state, sizes = start, state.inner_opt_state, []
     for own in PoissonSampler(len(data), 0.2, steps=8, key=0, group=group):
         for part in data[own].tensor_split(2):
             params, state = step(params, grad_fn(params, part)[0], state)
