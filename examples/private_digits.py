@@ -3,6 +3,7 @@
 Both runs use the same model, clip bound, noise multiplier, sample rate, steps and optimizer.
 Each reports the privacy spent by its own accountant.
 
+    pip install ".[examples,privacy]" scikit-learn opacus
     python examples/private_digits.py [--epsilon 3] [--steps 240] [--runs 5]
 """
 
@@ -10,17 +11,23 @@ import argparse
 import statistics
 import time
 import warnings
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.func import functional_call
 from torch.utils.data import DataLoader, TensorDataset
-from tqdm import tqdm
 
 import funcopt as fo
+
+try:
+    import dp_accounting  # noqa: F401
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+    from tqdm import tqdm
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}: pip install ".[examples,privacy]" scikit-learn') from None
 
 BATCHES_PER_EPOCH = 8
 SAMPLE_RATE = 1 / BATCHES_PER_EPOCH
@@ -90,6 +97,8 @@ def main(argv=None):
     args = parser.parse_args(argv)
     if args.runs < 1:
         parser.error("--runs must be 1 or more")
+    if not args.no_opacus and find_spec("opacus") is None:
+        raise SystemExit("The comparison needs Opacus: pip install opacus, or pass --no-opacus.")
     try:
         noise = fo.privacy.calibrate_noise(args.epsilon, SAMPLE_RATE, args.steps, args.delta)
     except ValueError as error:

@@ -4,6 +4,7 @@ The text is cut into passages of `--length` tokens, and one passage is the unit 
 protects. A secret that recurs in many passages is protected that much less. The last few
 passages are held out: the loss on them, as printed, is not private.
 
+    pip install ".[examples,privacy]" transformers
     python examples/private_finetune.py [notes.txt] [--epsilon 8] [--steps 20] [--save out/model]
 """
 
@@ -11,12 +12,17 @@ import argparse
 from pathlib import Path
 
 import torch
-from textfile import read_text
 from torch.func import functional_call
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import funcopt as fo
+
+try:
+    import dp_accounting  # noqa: F401
+    from textfile import read_text
+    from tqdm import tqdm
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}: pip install ".[examples,privacy]" transformers') from None
 
 MAX_NORM = 1.0
 MOST_HELD_OUT = 32

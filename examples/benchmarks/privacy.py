@@ -20,13 +20,17 @@ import warnings
 import common
 import torch
 import torch.nn.functional as F
-from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
-from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
-from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
 from funcopt.privacy import clipped_grad
+
+try:
+    from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
+    from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
+    from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}: pip install ".[benchmarks]"') from None
 
 MAX_NORM = 1.0
 

@@ -1,3 +1,6 @@
+import runpy
+import sys
+
 import pytest
 
 
@@ -7,6 +10,22 @@ def test_digits_are_learned_as_well_as_by_opacus(capsys):
     accuracy = private_digits.main(["--steps", "60", "--runs", "1"])
     assert min(accuracy.values()) > 0.75 and abs(accuracy["funcopt"] - accuracy["Opacus"]) < 0.1
     assert "epsilon 3.00 at delta 1e-05" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "missing", "remedy"),
+    [
+        ("private_digits", "sklearn.datasets", "scikit-learn"),
+        ("private_digits", "opacus", "opacus.*--no-opacus"),
+        ("private_finetune", "transformers", "transformers"),
+        ("private_finetune", "dp_accounting", "privacy"),
+    ],
+)
+def test_a_missing_package_is_named_before_any_work(script, missing, remedy, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    monkeypatch.setattr(sys, "argv", [script])
+    with pytest.raises(SystemExit, match=f"pip install .*{remedy}"):
+        runpy.run_module(script, run_name="__main__")
 
 
 @pytest.fixture
