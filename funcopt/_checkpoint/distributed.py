@@ -1,6 +1,7 @@
 """Reading a state from a `torch.distributed.checkpoint`, whatever ranks wrote it."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,9 @@ def load_distributed_checkpoint(
     def read(into: dict[str, Tensor]) -> dict[str, Tensor]:
         alone = not torch.distributed.is_initialized()
         request = {prefix + name: x for name, x in into.items()}
-        dcp.load(request, storage_reader=reader, process_group=group, no_dist=alone)
+        with warnings.catch_warnings():  # it warns of one process even when told so
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(request, storage_reader=reader, process_group=group, no_dist=alone)
         return into
 
     found = _flat.VERSION_KEY in saved

@@ -162,7 +162,7 @@ def differences(
     wanted: list[Entry], sources: list[list[str]], flat: Mapping[str, Any], extra: list[Any]
 ) -> list[str]:
     """A line for each way in which the checkpoint does not fit."""
-    missing, unlike = [], []
+    missing, unlike, foreign = [], [], []
     present = {windows.split_key(str(key))[0] for key in flat}
     for entry, parts in zip(wanted, sources):
         for key in parts if entry.key in present else [entry.key]:
@@ -170,12 +170,20 @@ def differences(
                 missing.append(key)
             elif (problem := _unlike(key, flat[key], entry.tensor)) is not None:
                 unlike.append(f"{key!r} {problem}")
+            elif _layout.is_foreign(flat[key]):
+                foreign.append(key)
     parts = [key for key in missing if windows.split_key(key)[0] in present]
     missing = [key for key in missing if windows.split_key(key)[0] not in present]
     lines = [f"It lacks {_trees.some(missing, 12)}."] if missing else []
     lines += [f"It also has {_trees.some(extra, 12)}."] if extra else []
     lines += unlike[:12]
     lines += [f"{len(unlike) - 12} more leaves differ likewise."] if len(unlike) > 12 else []
+    if foreign:
+        lines.append(
+            f"It holds only another rank's shard of {_trees.some(foreign)}, since torch.save "
+            "writes a DTensor's local part. Load each rank's own file on the same layout, or "
+            "save with torch.distributed.checkpoint."
+        )
     if parts:
         lines.append(
             "It was saved inside an accumulation window, and lacks other ranks' parts of it: "

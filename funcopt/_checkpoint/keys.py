@@ -33,7 +33,8 @@ class Place(NamedTuple):
 def places(state: Tree) -> list[Place]:
     """A `Place` for each leaf, in flattening order."""
     found = list(_stages(state, "", Counter()))
-    if twice := [key for key, n in Counter(place.key for place in found).items() if n > 1]:
+    saved = Counter(place.key for place in found if place.value is not None)
+    if twice := [key for key, n in saved.items() if n > 1]:
         raise ValueError(f"Two leaves would be saved as {_trees.some(twice)}. Rename one of them.")
     return found
 
@@ -49,10 +50,12 @@ def _stages(node: Any, scope: str, counts: Counter[str]) -> Iterator[Place]:
     else:
         kind = _kind(node)
         key = f"{scope}{kind}.{counts[kind]}"
-        counts[kind] += 1
         if not _trees.is_named_tuple(node):
-            yield from _leaves(Place(key, node))
+            found = list(_leaves(Place(key, node)))
+            counts[kind] += any(place.value is not None for place in found)
+            yield from found
             return
+        counts[kind] += 1
         for field, child in zip(node._fields, node):
             if field.endswith(("state", "states")) and _holds_stages(child):
                 yield from _stages(child, scope, counts)

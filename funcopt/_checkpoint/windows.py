@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _trees
-from funcopt._checkpoint.keys import Place
+from funcopt._checkpoint.keys import Holder, Place
 from funcopt._trees import Tree
 
 _TALLIES = ("window_count", "window_kept", "seen")
@@ -19,7 +19,7 @@ _TALLIES = ("window_count", "window_kept", "seen")
 
 def _is_window(node: Any) -> bool:
     ours = _trees.is_named_tuple(node) and type(node).__module__.startswith("funcopt.")
-    return ours and "acc_grads" in node._fields and "seen" in node._fields
+    return ours and {"acc_grads", "seen", "ranks"} <= set(node._fields)
 
 
 def _map_windows(fn: Callable[[Any, Any], Any], node: Any, like: Any) -> Any:
@@ -36,10 +36,12 @@ def portable(state: Tree) -> Tree:
 
     def convert(window: Any, _: Any) -> Any:
         spec = _trees.flatten(window.acc_grads)[1]
-        window = window._replace(seen=_trees.unflatten(spec, list(window.seen)))
-        if "ranks" not in window._fields:
-            return window
-        return window._replace(ranks=dict(zip(("index", "size", "own_sums"), window.ranks)))
+        # The last axis, since the state of an ensemble has its members along the first.
+        seen, ranks = window.seen.unbind(-1), window.ranks.unbind(-1)
+        return window._replace(
+            seen=_trees.unflatten(spec, list(seen)),
+            ranks=dict(zip(("index", "size", "own_sums"), ranks)),
+        )
 
     return _map_windows(convert, state, state)
 
@@ -49,14 +51,14 @@ def native(state: Tree, like: Tree) -> Tree:
 
     def convert(window: Any, fresh: Any) -> Any:
         flags = _trees.leaves(window.seen)
-        window = window._replace(seen=torch.stack(flags) if flags else fresh.seen.clone())
-        return window._replace(ranks=fresh.ranks.clone()) if "ranks" in window._fields else window
+        seen = torch.stack(flags, -1) if flags else fresh.seen.clone()
+        return window._replace(seen=seen, ranks=fresh.ranks.clone())
 
     return _map_windows(convert, state, like)
 
 
 def _holder(place: Place) -> Any:
-    windows = [h for h in place.holders if _is_window(h.node) and "ranks" in h.node._fields]
+    windows = [h for h in place.holders if _is_window(h.node)]
     return windows[-1] if windows else None
 
 
@@ -102,9 +104,14 @@ def sum_at(place: Place, everywhere: list[Place]) -> Sum | None:
         is_tally = True
     else:
         return None
-    ranks = holder.node.ranks
-    is_own = is_tally or bool(ranks["own_sums"])
-    return Sum(place.key, holder.key, int(ranks["index"]), int(ranks["size"]), is_tally, is_own)
+    index, size = _about(holder, "index"), _about(holder, "size")
+    is_own = is_tally or bool(_about(holder, "own_sums"))
+    return Sum(place.key, holder.key, index, size, is_tally, is_own)
+
+
+def _about(window: Holder, name: str) -> int:
+    """One of a window's `ranks`, which all members of an ensemble share."""
+    return int(window.node.ranks[name].flatten()[0])
 
 
 def _window_flagged_by(place: Place, everywhere: list[Place]) -> Any:
@@ -113,7 +120,7 @@ def _window_flagged_by(place: Place, everywhere: list[Place]) -> Any:
         return None
     inside = {id(leaf) for leaf in _trees.leaves(place.holders[-1].node)}
     found = [_holder(other) for other in everywhere if id(other.value) in inside]
-    return max(filter(None, found), key=lambda h: int(h.node.ranks["size"]), default=None)
+    return max(filter(None, found), key=lambda h: _about(h, "size"), default=None)
 
 
 def _number(flat: Mapping[str, Tensor], key: str) -> int:

@@ -79,11 +79,35 @@ def scatter(whole: Tensor, layout: Layout | None) -> Tensor:
     return redistribute(replicas, layout.placements)
 
 
+def _splitting(x: Any) -> list[int]:
+    """The mesh dimensions along which ranks hold different parts of `x`."""
+    placed = enumerate(x.placements if is_sharded(x) else ())
+    return [dim for dim, p in placed if not p.is_replicate() and x.device_mesh.size(dim) > 1]
+
+
 def part_of(x: Any, layout: Layout | None) -> Tensor:
     """This rank's part under `layout` of a plain tensor, or of a DTensor on any mesh."""
-    if layout is not None and is_sharded(x) and x.device_mesh == layout.mesh:
+    if not _splitting(x):
+        return own_part(local(x), layout)
+    if layout is not None and x.device_mesh == layout.mesh:
+        # An unpickled mesh is equal, but keeps the coordinate of the rank that pickled it.
+        x = assemble(local(x), Layout(layout.mesh, tuple(x.placements), x.shape, x.stride()))
         return local(redistribute(x, layout.placements))
     return own_part(gather(x), layout)
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether `x` holds a part that is not this rank's, as after another rank's `torch.save`."""
+    if not is_sharded(x):
+        return False
+    mesh, dist = x.device_mesh, torch.distributed
+    split, theirs = _splitting(x), mesh.get_coordinate()
+    if theirs is None or not split:
+        return theirs is None
+    if not dist.is_initialized() or mesh.mesh.max() >= dist.get_world_size():
+        return True
+    ours = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    return not ours or any(ours[0][d] != theirs[d] for d in split)
 
 
 def element_index(x: Tensor) -> Tensor:

@@ -181,6 +181,45 @@ def test_exports_are_placed_as_like_is(tmp_path):
             assert_same(loaded, stepped(tx, tree))
 
 
+def load_one_ranks_file(path, save=False):
+    """Every rank reads what rank 0 gave `torch.save`."""
+    tx, w = fo.trace(0.5), torch.arange(4.0)
+    params = {"w": distribute_tensor(w, ranks.mesh(), [Shard(0)]) if dist.is_initialized() else w}
+    if save:
+        for placement in (Shard(0), Replicate()):
+            state = stepped(tx, {"w": distribute_tensor(w, ranks.mesh(), [placement])})
+            if dist.get_rank() == 0:
+                torch.save(fo.state_dict(state), path / type(placement).__name__)
+        return
+    like, expected = tx.init(params), stepped(tx, params)
+    assert_same(fo.load_state_dict(like, torch.load(path / "Replicate")), expected)
+    if dist.is_initialized() and dist.get_rank() == 0:
+        assert_same(fo.load_state_dict(like, torch.load(path / "Shard")), expected)
+    else:
+        with pytest.raises(ValueError, match="another rank's shard of 'trace.0/trace/w'"):
+            fo.load_state_dict(like, torch.load(path / "Shard"))
+
+
+def test_one_ranks_shards_are_never_taken_for_anothers(tmp_path):
+    ranks.run(2, load_one_ranks_file, tmp_path, True)
+    ranks.run(2, load_one_ranks_file, tmp_path)
+    load_one_ranks_file(tmp_path)
+
+
+@ranks.on(4)
+def test_a_replicas_file_will_do(tmp_path):
+    grid, tx, w = ranks.mesh(2, 2, names=("dp", "tp")), fo.trace(0.5), torch.randn(4, 2)
+    (replica, shard), hybrid = grid.get_coordinate(), [Replicate(), Shard(0)]
+    if replica == 0:
+        saved = {"w": distribute_tensor(w, grid, hybrid, src_data_rank=None)}
+        torch.save(fo.state_dict(stepped(tx, saved)), tmp_path / str(shard))
+    dist.barrier()
+    for placements in (hybrid, [Shard(1), Shard(0)], None):
+        params = {"w": distribute_tensor(w, grid, placements) if placements else w}
+        loaded = fo.load_state_dict(tx.init(params), torch.load(tmp_path / str(shard)))
+        assert_same(loaded, stepped(tx, params))
+
+
 def pipeline_stages(path):
     rank, world, tx = dist.get_rank(), dist.group.WORLD, fo.adam(0.1)
     params = {f"layer{rank}": torch.full((2,), 1.0 + rank)}

@@ -87,6 +87,23 @@ def test_stateless_stages_nesting_and_hyperparameters_do_not_matter():
     assert_same(fo.tree.get(loaded, "mu"), fo.tree.get(state, "mu"))
 
 
+@pytest.mark.parametrize("nothing", [None, (), {}, [None]])
+def test_a_users_stateless_stage_takes_no_ordinal(nothing):
+    state = (nothing, torch.ones(1))
+    assert list(fo.state_dict(state)) == [VERSION, "custom.0"]
+    assert_same(fo.load_state_dict(state, fo.state_dict(torch.ones(1))), state)
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_an_ensemble_in_an_open_window(members):
+    tx = fo.dynamic_loss_scale(fo.accumulate(fo.adam(0.1), 2))
+    params = {"a": torch.randn(members, 2), "b": torch.randn(members)}
+    state = torch.vmap(lambda p: fo.step(tx, p, p | {"b": None}, tx.init(p))[1])(params)
+    flat = through_safetensors(fo.state_dict(state))
+    assert flat["accumulate.0/seen/a"].tolist() == [True] * members
+    assert_same(fo.load_state_dict(torch.vmap(tx.init)(params), flat), state)
+
+
 def test_exports_and_loaded_states_are_copies():
     tx, params = fo.adam(0.1), {"w": torch.zeros(1)}
     state, like = tx.init(params), tx.init(params)

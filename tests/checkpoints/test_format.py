@@ -90,6 +90,7 @@ CASES = [
     plain("apply_every", 2),
     plain("compensate_rounding"),
     plain("MultiSteps", fo.sgd(0.1), 2),
+    plain("MultiSteps:skipping", fo.sgd(0.1), 2, should_skip_update_fn=fo.skip_not_finite),
     plain("dynamic_loss_scale", fo.sgd(0.1), init_scale=2.0, growth_interval=2),
     plain("conditionally_mask", fo.sgd(0.1), is_even),
     plain("conditionally_transform", fo.sgd(0.1), is_even),
@@ -138,9 +139,10 @@ def test_an_old_window_of_two_ranks():
     assert ranks.run(2, uneven_window, flat) == [2, 2]
 
 
-def test_every_kind_of_state_is_in_the_fixture():
+def test_every_field_of_every_state_is_in_the_fixture():
     def kinds(keys):
-        return {kind for key in keys for kind in re.findall(r"(\w+)\.\d+/", key)}
+        found = {pair for key in keys for pair in re.findall(r"(\w+)\.\d+/(\w+)", key)}
+        return {(kind, field) for kind, field in found if kind != "custom"}
 
     made = [fo.state_dict(entry.make().init(entry.params())) for entry in registry.entries()]
     assert kinds(key for flat in made for key in flat) <= kinds(fixture())
