@@ -1,13 +1,14 @@
 """`add_noise`: the Gaussian mechanism, as a stage."""
 
 import math
+import secrets
 import zlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _numerics, _random, _trees
+from funcopt import _checks, _compat, _leafwise, _numerics, _random, _trees
 from funcopt._checks import Scalar
 from funcopt._compat.privacy import is_batched
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
@@ -44,7 +45,7 @@ class PrivateNoise(Stage):
             if problem := self._problem(leaf):
                 raise ValueError(f"{_trees.leaf_name('params', spec, index)} {problem}")
         device = _numerics.device_of(leaves)
-        key = _random.as_key(_random.secret_seed() if self.key is None else self.key, device)
+        key = _secret_key(device) if self.key is None else _random.as_key(self.key, device)
         # Stages that have one key and other leaves, as in a partition, must not share noise.
         digest = _digest(params)
         key = key ^ _random.as_key(digest, device)
@@ -105,10 +106,21 @@ class PrivateNoise(Stage):
         return _leafwise.overlay(zeros, sums)
 
 
+def _secret_key(device: torch.device | str) -> Tensor:
+    """Word by word, since torch.compile mangles an int of 128 bits that varies between calls."""
+    words = [secrets.randbits(32) - 2**31 for _ in range(4)]
+    return torch.tensor(words, dtype=torch.int32, device=device)
+
+
 def _digest(params: Tree) -> int:
     """32 bits that tell trees apart by their paths and shapes."""
     shapes = [tuple(getattr(leaf, "shape", ())) for leaf in _trees.leaves(params)]
-    return zlib.crc32(repr((_trees.key_paths(params), shapes)).encode())
+    return _checksum(tuple(map(_trees.dotted, _trees.key_paths(params))), tuple(shapes))
+
+
+@_compat.constant_result
+def _checksum(*description: Any) -> int:
+    return zlib.crc32(repr(description).encode())
 
 
 def _shared(key: Tensor, digest: int, group: Any) -> Tensor:

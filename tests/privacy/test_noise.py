@@ -131,6 +131,15 @@ def test_the_default_key_is_new_at_each_init_and_never_printed():
     assert (keys[0] != keys[1]).all() and keys[0].nbytes == 16
 
 
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_a_compiled_init_gives_whole_keys():
+    keyed = add_noise(1.0, 1.0, 1, key=3).init
+    assert_close(torch.compile(keyed, backend="eager", fullgraph=True)(ZEROS), keyed(ZEROS))
+    secret = torch.compile(add_noise(1.0, 1.0, 1).init, backend="eager")
+    assert len(torch.cat([secret(ZEROS).noise_key for _ in range(4)]).unique()) == 16
+
+
 def test_stages_with_one_key_and_other_leaves_share_no_noise():
     params, noisy = {"a": torch.zeros(SIZE), "b": torch.zeros(SIZE)}, add_noise(1.0, 1.0, 1, key=0)
     tx = fo.partition({"x": noisy, "y": noisy}, {"a": "x", "b": "y"})
