@@ -1,10 +1,9 @@
 """Forward, backward, clip and AdamW as one graph under `torch.compile`, beside the eager step."""
 
-import argparse
 import statistics
 import time
-from pathlib import Path
 
+import options
 import plots
 import torch
 from torch import nn
@@ -37,10 +36,7 @@ def run(train_step, params, state, inputs):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    args = parser.parse_args(argv)
+    args = options.parser(__doc__, steps=500).parse_args(argv)
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 128), nn.Tanh(), nn.Linear(128, 1))

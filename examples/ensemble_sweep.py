@@ -1,13 +1,13 @@
 """Sweep the learning rate over an ensemble of networks under one `vmap`, and time a loop too."""
 
-import argparse
 import time
-from pathlib import Path
 
 import mlp
+import options
 import plots
 import torch
 from torch.func import grad, vmap
+from tqdm import tqdm
 
 import funcopt as fo
 
@@ -25,12 +25,7 @@ def train(params, rate, steps):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rates", type=int, default=9)
-    parser.add_argument("--seeds", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    args = parser.parse_args(argv)
+    args = options.parser(__doc__, rates=9, seeds=4, steps=150).parse_args(argv)
 
     torch.manual_seed(0)
     rates = torch.logspace(-4, 0, args.rates)
@@ -42,7 +37,8 @@ def main(argv=None):
     start = time.perf_counter()
     losses = sweep(stacked, rates, args.steps)
     middle = time.perf_counter()
-    looped = torch.tensor([[train(m, rate, args.steps) for m in members] for rate in rates])
+    progress = tqdm(rates, "The same runs in a loop")
+    looped = torch.tensor([[train(m, rate, args.steps) for m in members] for rate in progress])
     together, in_turn = middle - start, time.perf_counter() - middle
     print(f"{losses.numel()} runs: {together:.2f} s under vmap, {in_turn:.2f} s in a loop")
     print(f"Best rate: {rates[losses.log().mean(1).argmin()]:.2g}")

@@ -1,11 +1,10 @@
 """Learn a learning-rate schedule by differentiating the final loss through a whole run.
 
 The run is SGD with momentum on a quadratic, with noisy gradients. The schedule starts flat.
+--horizon is the number of steps in that run, and --steps the number of hypergradient steps.
 """
 
-import argparse
-from pathlib import Path
-
+import options
 import plots
 import torch
 from torch.func import grad_and_value
@@ -27,11 +26,7 @@ def log_final_loss(log_rates, noise):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--horizon", type=int, default=50, help="steps in the inner run")
-    parser.add_argument("--steps", type=int, default=100, help="hypergradient steps")
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    args = parser.parse_args(argv)
+    args = options.parser(__doc__, horizon=50, steps=100).parse_args(argv)
 
     torch.manual_seed(0)
     unseen = torch.randn(args.horizon, 256, 32)

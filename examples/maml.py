@@ -4,11 +4,10 @@ Finn, Abbeel and Levine, "Model-Agnostic Meta-Learning for Fast Adaptation of De
 benchmarks/meta_gradient.py times the meta-gradient beside TorchOpt.
 """
 
-import argparse
 import math
-from pathlib import Path
 
 import mlp
+import options
 import plots
 import torch
 from torch.func import grad, grad_and_value, vmap
@@ -64,11 +63,7 @@ def meta_train(params, steps, tasks):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--tasks", type=int, default=16)
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    args = parser.parse_args(argv)
+    args = options.parser(__doc__, steps=500, tasks=16).parse_args(argv)
 
     torch.manual_seed(0)
     print("Slope by the meta-gradient: {:.6f}; by finite differences: {:.6f}".format(*slopes()))

@@ -2,10 +2,10 @@
 
     torchrun --nproc-per-node 2 examples/train_fsdp.py
 
-Run it again, on any number of ranks, and it goes on from the last whole checkpoint.
+Run it again, on any number of ranks, and it goes on from the last whole checkpoint. All ranks
+must see the same --out.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -13,6 +13,7 @@ import zlib
 from pathlib import Path
 
 import gpt
+import options
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -115,22 +116,13 @@ def train(args) -> gpt.GPT:
 
 
 def parse(argv=None):
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    sizes = {"steps": 400, "save-every": 25, "batch-size": 16, "width": 128, "layers": 4}
-    sizes["context"] = 64
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    sizes = {"steps": 400, "save_every": 25, "batch_size": 16, "width": 128, "layers": 4}
+    parser = options.parser(__doc__, "out/train_fsdp", **sizes, context=64)
     parser.add_argument("--text", metavar="FILE", help="a text file of your own")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--out", type=Path, default=Path("out/train_fsdp"), help="a folder that all ranks share"
-    )
     args = parser.parse_args(argv)
-    for name in sizes:
-        if getattr(args, name.replace("-", "_")) < 1:
-            parser.error(f"--{name} must be at least 1")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none")
     if args.width % 4:
         parser.error("--width must be a multiple of 4, the number of heads")
     return args

@@ -87,7 +87,7 @@ def test_a_run_killed_while_saving_ends_as_if_it_never_was(tmp_path):
     assert "another --width" in ranks.run(2, refusal, killed, "--width", "16")[0]
 
 
-def test_it_says_how_to_start_it(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train_fsdp.py"])
+def test_it_says_how_to_start_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["train_fsdp.py", f"--out={tmp_path}"])
     with pytest.raises(SystemExit, match="torchrun --nproc-per-node 2"):
         train_fsdp.main()

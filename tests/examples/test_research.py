@@ -17,6 +17,14 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.parametrize("example", [compiled_step, ensemble_sweep, learn_schedule, maml])
+def test_bad_options_are_refused_before_any_work(example, capsys):
+    for option, cause in (("--steps=0", "at least 1"), (f"--out={__file__}", "cannot write")):
+        with pytest.raises(SystemExit):
+            example.main([option])
+        assert cause in capsys.readouterr().err
+
+
 def test_fit_sine():
     params = fit_sine.fit()
     assert params["b"].item() == pytest.approx(0.84311, abs=1e-5)
