@@ -33,8 +33,7 @@ class Place(NamedTuple):
 def places(state: Tree) -> list[Place]:
     """A `Place` for each leaf, in flattening order."""
     found = list(_stages(state, "", Counter()))
-    saved = Counter(place.key for place in found if place.value is not None)
-    if twice := [key for key, n in saved.items() if n > 1]:
+    if twice := [key for key, n in Counter(place.key for place in found).items() if n > 1]:
         raise ValueError(f"Two leaves would be saved as {_trees.some(twice)}. Rename one of them.")
     return found
 
@@ -50,12 +49,10 @@ def _stages(node: Any, scope: str, counts: Counter[str]) -> Iterator[Place]:
     else:
         kind = _kind(node)
         key = f"{scope}{kind}.{counts[kind]}"
-        if not _trees.is_named_tuple(node):
-            found = list(_leaves(Place(key, node)))
-            counts[kind] += any(place.value is not None for place in found)
-            yield from found
-            return
         counts[kind] += 1
+        if not _trees.is_named_tuple(node):
+            yield from _leaves(Place(key, node))
+            return
         for field, child in zip(node._fields, node):
             if field.endswith(("state", "states")) and _holds_stages(child):
                 yield from _stages(child, scope, counts)
@@ -76,7 +73,8 @@ def _holds_stages(node: Any) -> bool:
 
 def _kind(state: Any) -> str:
     if not _trees.is_named_tuple(state):
-        return "custom"
+        # Nothing is saved of a state that is only None, so it must not take another's ordinal.
+        return "custom" if any(x is not None for x in _trees.leaves(state)) else ""
     name = type(state).__name__.removesuffix("State").strip("_") or "custom"
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
