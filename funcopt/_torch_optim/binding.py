@@ -28,8 +28,8 @@ def _stand_in(p: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
 
 
-def _unsaved(state: Tree) -> dict[str, Tensor]:
-    """What `state_dict` would hold, without the copies."""
+def by_key(state: Tree) -> dict[str, Tensor]:
+    """What `funcopt.state_dict` would hold, without the copies and the version."""
     entries = _flat.entries(state, "state")
     return {e.key if e.sum is None else e.sum.own_key(): e.tensor for e in entries}
 
@@ -92,19 +92,29 @@ class Binding:
         parts = [self._segments[name] if part == OWN_NAME else part for part in base.split("/")]
         return part_key("/".join(parts), rank)
 
+    def lend(self) -> dict[str, Tensor]:
+        """The state's own tensors, which the caller may fill from a checkpoint."""
+        self._forget_rates()
+        # A window's ranks describe this run, whatever ranks the checkpoint had.
+        return {k: x.clone() if "/ranks/" in k else x for k, x in by_key(self.state).items()}
+
     def load(self, saved: Mapping[str, Any], fresh: set[str]) -> None:
-        """Take the values of a checkpoint, which lacks the parameters in `fresh`."""
-        first = {k: x for k, x in _unsaved(self.state).items() if self.split(k)[0] in fresh}
+        """Copy the values of a checkpoint, which lacks the parameters in `fresh`."""
+        first = {k: x for k, x in by_key(self.state).items() if self.split(k)[0] in fresh}
+        first[_flat.VERSION_KEY] = torch.tensor(_flat.VERSION, device="cpu")
         self.keep(_flat.load_state_dict(self.state, {**first, **saved}))
+        self._forget_rates()
+
+    def _forget_rates(self) -> None:
         for rate in self.rates:
             rate.written = None
 
     def inherit(self, state: Tree, dropped: list[str]) -> None:
         """Take over what an earlier binding's state has for this one, in this one's dtypes."""
-        old, new = _unsaved(state), _unsaved(self.state)
+        old, new = by_key(state), by_key(self.state)
         gone = tuple(f"{key}/" for key in dropped)
         for key, first in new.items():
             if key in old and not old[key].is_meta and not f"{split_key(key)[0]}/".startswith(gone):
                 new[key] = old[key].to(first.dtype)
         if not any(x.is_meta for x in new.values()):
-            self.load({**new, _flat.VERSION_KEY: torch.tensor(_flat.VERSION)}, set())
+            self.load(new, set())

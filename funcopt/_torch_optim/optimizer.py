@@ -13,7 +13,7 @@ from funcopt import _checks, _trees
 from funcopt._checkpoint import flat as _flat
 from funcopt._compat.optim import hooks, never_compiled
 from funcopt._core import GradientTransformation, check_stage
-from funcopt._torch_optim.binding import Binding, wants_training
+from funcopt._torch_optim.binding import Binding, by_key, wants_training
 from funcopt._torch_optim.groups import Tie, tie_groups
 from funcopt._torch_optim.naming import named
 from funcopt._trees import Tree
@@ -63,6 +63,8 @@ class Optimizer(torch.optim.Optimizer):
         *,
         fused: bool = True,
     ) -> None:
+        if isinstance(model_or_named_params, GradientTransformation):
+            raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
         params = named(model_or_named_params, "model_or_named_params")
         tx, fused = check_stage("tx", tx), _checks.flag("fused", fused)
         binding = Binding(tx, params, set(), fused)
@@ -88,8 +90,15 @@ class Optimizer(torch.optim.Optimizer):
     def chain_state(self, state: Tree) -> None:
         binding = self._current()
         names = {None, *binding.trained}
-        saved = _flat.state_dict(state)
-        binding.load({k: x for k, x in saved.items() if binding.split(k)[0] in names}, set())
+        try:
+            saved = by_key(state)
+            binding.load({k: x for k, x in saved.items() if binding.split(k)[0] in names}, set())
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                f"`chain_state` takes a state of {self._run.tx!r}. That of a `chain` is the tuple "
+                "of its stages' states. For the optimizer's state_dict, call load_state_dict."
+            )
+            raise
         for tie, group in zip(self._run.ties, self.param_groups):
             rate = None if tie.rate is None else binding.rates[tie.rate]
             if rate is not None and rate.is_constant and rate.live is None:  # it is in the state
@@ -111,6 +120,11 @@ class Optimizer(torch.optim.Optimizer):
         """
         loss = None
         if closure is not None:
+            if not callable(closure):
+                raise TypeError(
+                    f"`closure` is a {type(closure).__name__}, not a function. Pass extras by "
+                    "name, as in step(count=n)."
+                )
             with torch.enable_grad():
                 loss = closure()
             if loss is not None and "value" in self._run.tx._extras():
@@ -136,7 +150,11 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the state and the groups, in torch's layout."""
+        """The state and the groups, in torch's layout.
+
+        As in torch, the tensors are the optimizer's own. Save or `copy.deepcopy` the result before
+        the next step, which may overwrite them.
+        """
         for hook in hooks(self, "state_dict_pre"):
             hook(self)
         binding = self._current()
@@ -146,10 +164,9 @@ class Optimizer(torch.optim.Optimizer):
         state: dict[int, Any] = {
             number: {} for name, number in numbers.items() if name in binding.trained
         }
-        for key, value in _flat.state_dict(binding.state).items():
-            if key != _flat.VERSION_KEY:
-                name, key = binding.split(key)
-                state.setdefault(numbers[name or binding.owner], {})[key] = value
+        for key, value in binding.lend().items():
+            name, key = binding.split(key)
+            state.setdefault(numbers[name or binding.owner], {})[key] = value
         groups = [
             copy.deepcopy(_settings(group)) | {"params": [numbers[name] for name in tie.names]}
             for tie, group in zip(self._run.ties, self.param_groups)
@@ -161,6 +178,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned. If it does not fit, nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"`state_dict` is a {type(state_dict).__name__}. Pass the dict that "
+                "Optimizer.state_dict returned, or that torch.load read from its file."
+            )
         state_dict = dict(state_dict)
         for hook in hooks(self, "load_state_dict_pre"):
             state_dict = _unless_none(hook(self, state_dict), state_dict)
@@ -175,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
         trained = {name for key in saved if (name := binding.split(key)[0]) is not None}
         if not trained <= binding.trained or not binding.trained <= set(states):
             binding = Binding(run.tx, binding.params, binding.trained | trained, run.fused)
-        saved[_flat.VERSION_KEY] = torch.tensor(groups[0][_flat.VERSION_KEY])
+        saved[_flat.VERSION_KEY] = torch.tensor(groups[0][_flat.VERSION_KEY], device="cpu")
         binding.load(saved, binding.trained - set(states))
         for group, loaded in zip(self.param_groups, groups):
             group.update(copy.deepcopy(_settings(loaded)), param_names=group["param_names"])

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 import funcopt as fo
 from tests.trainers.models import assert_same_weights, eager, loss_at, mlp, train
@@ -38,6 +38,48 @@ def test_the_run_goes_on_along_the_same_path(make, groups):
     optimizer.chain_state = state
     train(twin, optimizer, range(3, 7))
     assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: step / 8),
+        partial(lr_scheduler.LinearLR, total_iters=8),
+        partial(lr_scheduler.OneCycleLR, max_lr=[0.1, 0.2], total_steps=9, cycle_momentum=False),
+    ],
+)
+def test_a_scheduler_goes_on_as_the_manual_says(schedule):
+    model = mlp()
+    old = AdamW([{"params": model[2].parameters(), "lr": 0.01}, {"params": model[0].parameters()}])
+    train(model, old, range(3), old_scheduler := schedule(old))
+    tx, state = fo.interop.from_torch_optim(old, model)
+    (optimizer := eager(twin := copy.deepcopy(model), tx)).chain_state = state
+    (scheduler := schedule(optimizer)).load_state_dict(old_scheduler.state_dict())
+    for group, rate in zip(optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+        group["lr"] = rate
+    train(model, old, range(3, 7), old_scheduler)
+    train(twin, optimizer, range(3, 7), scheduler)
+    assert_same_weights(model, twin)
+
+
+def test_a_clip_is_put_in_front_as_the_manual_says():
+    train(model := mlp(), old := AdamW(model.parameters()), range(3))
+    tx, state = fo.interop.from_torch_optim(old, model)
+    optimizer = eager(twin := copy.deepcopy(model), fo.chain(fo.clip_by_global_norm(1e3), tx))
+    for wrong in (state, optimizer.state_dict()):
+        with pytest.raises((TypeError, ValueError), match="tuple of its stages' states"):
+            optimizer.chain_state = wrong
+    optimizer.chain_state = optimizer.chain_state[0], state
+    train(model, old, range(3, 6))
+    train(twin, optimizer, range(3, 6))
+    assert_same_weights(model, twin)
+
+
+def test_many_groups_keep_their_order():
+    params = {str(i): torch.nn.Parameter(torch.ones(1)) for i in range(12)}
+    old = SGD([{"params": [p], "lr": int(name) + 1.0} for name, p in params.items()])
+    optimizer = eager(params, fo.interop.from_torch_optim(old, params)[0])
+    assert [group["lr"] for group in optimizer.param_groups] == list(range(1, 13))
 
 
 def test_a_run_that_has_not_begun_or_has_frozen_layers():

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
@@ -137,6 +138,28 @@ def test_a_closure_gives_its_loss_to_the_caller_and_to_the_chain():
     assert w == 1
 
 
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_line_search_takes_its_extras(fused):
+    params = {"w": nn.Parameter(torch.tensor([3.0, -1.0], dtype=torch.float64))}
+    optimizer = fo.Optimizer(params, fo.lbfgs(), fused=fused)
+
+    def bowl(params):
+        return (params["w"] - 1).square().sum()
+
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := bowl(params)).backward()
+        optimizer.step(value=loss, grad={"w": params["w"].grad}, value_fn=bowl)
+    assert params["w"].tolist() == pytest.approx([1, 1])
+
+
+def test_arguments_in_the_wrong_place():
+    with pytest.raises(TypeError, match=r"Optimizer\(model, tx\)"):
+        fo.Optimizer(adamw(), mlp())
+    with pytest.raises(TypeError, match=r"step\(count=n\)"):
+        eager(mlp()).step(3)
+
+
 def test_hooks_run():
     optimizer, calls = eager(model := mlp()), []
     kinds = [
@@ -188,13 +211,47 @@ def test_a_run_resumes_in_the_middle_of_a_window(dtype):
     optimizer = eager(model := mlp(dtype), windowed())
     train(model, optimizer, range(3))
     optimizer.param_groups[0]["lr"] = 0.01
-    saved, resumed = optimizer.state_dict(), copy.deepcopy(model)
+    saved, resumed = copy.deepcopy((optimizer.state_dict(), model))
     train(model, optimizer, range(3, 6))
     other = eager(dict(reversed(list(resumed.named_parameters()))), windowed())
     other.load_state_dict(through_a_file(saved))
     train(resumed, other, range(3, 6))
     assert_same_weights(model, resumed, 0)
     assert_close(other.chain_state, optimizer.chain_state, rtol=0, atol=0)
+
+
+def test_a_state_dict_holds_the_state_itself_and_loading_copies_it():
+    train(model := mlp(), optimizer := eager(model), range(2))
+    saved = optimizer.state_dict()
+    (other := eager(twin := mlp())).load_state_dict(saved)
+    for own, p, q in zip(saved["state"].values(), model.parameters(), twin.parameters()):
+        assert own.keys() == optimizer.state[p].keys()
+        for key, x in own.items():
+            assert x is optimizer.state[p][key]
+            assert x.data_ptr() != other.state[q][key].data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(("build", "fused"), [(adamw, True), (windowed, False)])
+def test_a_distributed_checkpoint_loads_in_place(build, fused, tmp_path):
+    train(model := mlp(), optimizer := fo.Optimizer(model, build(), fused=fused), range(3))
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    other = fo.Optimizer(twin := copy.deepcopy(model), build(), fused=fused)
+    dcp.load(other.state_dict(), checkpoint_id=tmp_path)
+    train(model, optimizer, range(3, 6))
+    train(twin, other, range(3, 6))
+    assert_same_weights(model, twin, 0)
+
+
+def test_loading_in_place_keeps_the_groups_rate_and_this_runs_ranks():
+    tx = fo.accumulate(CONSTANT_RATES["injected"](), 2)
+    train(model := mlp(), optimizer := eager(model, tx), range(2))
+    for key, x in optimizer.state_dict()["state"][0].items():
+        if key.endswith(("ranks/size", "hyperparams/learning_rate")):
+            x.fill_(2)
+    train(model, optimizer, [2])
+    assert optimizer.chain_state.ranks.tolist() == [0, 1, 1]
+    assert fo.tree.get(optimizer.chain_state, "learning_rate") == 0.05
 
 
 def test_parameters_of_other_names_load_by_position():
@@ -205,7 +262,7 @@ def test_parameters_of_other_names_load_by_position():
 
 def test_a_state_dict_that_does_not_fit_changes_nothing():
     train(model := mlp(), optimizer := eager(model), range(2))
-    before = optimizer.state_dict()
+    before = copy.deepcopy(optimizer.state_dict())
     wider = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).double()
     for saved, words in [
         (torch.optim.AdamW(model.parameters()).state_dict(), "from_torch_optim"),
@@ -218,6 +275,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
             optimizer.load_state_dict(saved)
         assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
         assert optimizer.param_groups[0]["lr"] == 0.05
+    with pytest.raises(TypeError, match="torch.load"):
+        optimizer.load_state_dict("optimizer.pt")
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -266,7 +325,7 @@ def test_a_frozen_parameter_gets_state_when_it_is_unfrozen():
     assert set(optimizer.state) == set(model[2].parameters())
     assert "fell back" not in optimizer.explain()
     assert_same_weights(model[0], mlp()[0], 0)
-    early, mu = optimizer.state_dict(), optimizer.chain_state[0].mu["2.bias"].clone()
+    early, mu = copy.deepcopy((optimizer.state_dict(), optimizer.chain_state[0].mu["2.bias"]))
     model[0].requires_grad_(True)
     assert_close(optimizer.chain_state[0].mu["2.bias"], mu)
     train(model, optimizer, [2])
