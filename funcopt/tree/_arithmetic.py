@@ -11,12 +11,13 @@ from funcopt import _leafwise, _numerics, _trees
 from funcopt._checks import Scalar
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
+from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
 
 
 def summed(tree: Tree) -> Tree:
     """The tree, with the pending sums of its `Partial` leaves done."""
-    leaves, spec = _trees.flatten(tree)
+    leaves, spec = flattened(tree)
     wanted = [_layout.summed_placements(x) if _layout.is_partial(x) else None for x in leaves]
     return _trees.unflatten(spec, _leafwise.place(leaves, wanted))
 
@@ -120,7 +121,7 @@ def where(condition: bool | Tensor, tree_x: Tree, tree_y: Tree) -> Tree:
 
 
 def _locally(f: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
-    leaves, spec = _trees.flatten(tree)
+    leaves, spec = flattened(tree)
     return _trees.unflatten(spec, _leafwise.map_elements(f, leaves))
 
 

@@ -10,6 +10,7 @@ from funcopt import _checks, _numerics, _random, _trees
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 from funcopt.tree._like import cast_like, zeros_like
+from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
 
 
@@ -24,7 +25,7 @@ def split_key_like(rng_key: int | Tensor, target_tree: Tree) -> Tree:
     >>> keys["a"].shape, torch.equal(keys["a"], keys["b"])
     (torch.Size([4]), False)
     """
-    leaves, spec = _trees.flatten(target_tree)
+    leaves, spec = flattened(target_tree, "target_tree")
     keys = _random.split(_key(rng_key, leaves), len(leaves))
     return _trees.unflatten(spec, [None if x is None else k.clone() for x, k in zip(leaves, keys)])
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
@@ -35,6 +36,11 @@ def _walk(node: Any, key: Any, path: Path = ()) -> Iterator[_Hit]:
 
 
 def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
+    if hasattr(tree, "chain_state") or callable(getattr(tree, "init", None)):
+        raise TypeError(
+            f"`tree` is a {type(tree).__name__}, not a state. Pass `optimizer.chain_state`, or "
+            "the state that `init` or a step returned."
+        )
     hits = [h for h in _walk(tree, key) if filtering is None or filtering(h.path, h.value)]
     if any(hit.kind != "key" for hit in hits):  # a parameter may be called "count" too
         hits = [hit for hit in hits if hit.kind != "key"]
@@ -81,7 +87,8 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
 def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:
     """A state with new values under the given names, wherever they occur.
 
-    A number that replaces a tensor takes its dtype and device, so nothing recompiles.
+    A number that replaces a tensor takes its shape, dtype and device, so nothing recompiles. An
+    injected hyperparameter that follows a schedule is overwritten by it at the next step.
 
     >>> state = fo.inject_hyperparams(fo.sgd)(learning_rate=0.1).init([torch.zeros(1)])
     >>> fo.tree.get(fo.tree.set(state, learning_rate=0.5), "learning_rate")
@@ -105,10 +112,13 @@ def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:
 
 
 def _like(key: str, value: Any, old: Any) -> Any:
-    if not isinstance(old, Tensor) or old.ndim:
+    if not isinstance(old, Tensor) or (old.ndim and isinstance(value, Tensor)):
         return value
     if not isinstance(value, (bool, Tensor)):
-        value = _checks.number(key, value, allow_inf=True)
+        whole = not _numerics.is_inexact(old)
+        value = _checks.integer(key, value) if whole else _checks.number(key, value, allow_inf=True)
+    if old.ndim:  # as in the state of an ensemble
+        return torch.full_like(old, value)
     return _numerics.as_scalar(value, old.dtype, old.device)
 
 

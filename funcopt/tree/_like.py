@@ -10,7 +10,13 @@ from funcopt import _checks, _trees
 from funcopt._checks import Scalar
 from funcopt._trees import Tree
 from funcopt.tree._arithmetic import each
+from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
+
+
+def _check_dtype(dtype: object) -> None:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"`dtype` is {dtype!r}. Pass None or one of torch's, as in torch.bfloat16.")
 
 
 def zeros_like(tree: Tree, dtype: torch.dtype | None = None) -> Tree:
@@ -37,8 +43,10 @@ def full_like(tree: Tree, fill_value: Scalar, dtype: torch.dtype | None = None) 
     >>> fo.tree.full_like([torch.zeros(2)], 7.0)
     [tensor([7., 7.])]
     """
+    _check_dtype(dtype)
 
     def full(x: Tensor) -> Tensor:
+        x = x if isinstance(x, Tensor) else torch.tensor(x)
         if not isinstance(fill_value, Tensor):
             return torch.full_like(x, fill_value, dtype=dtype)
         zeros = torch.zeros_like(x, dtype=dtype)
@@ -62,6 +70,7 @@ def cast(tree: Tree, dtype: torch.dtype | None) -> Tree:
     >>> fo.tree.cast([torch.ones(1)], torch.bfloat16)
     [tensor([1.], dtype=torch.bfloat16)]
     """
+    _check_dtype(dtype)
     return tree if dtype is None else tree_map(lambda x: x.to(dtype=dtype), tree)
 
 
@@ -89,7 +98,7 @@ def dtype(
     """
     handlers = (None, "promote", "highest", "lowest")
     handler = _checks.choice("mixed_dtype_handler", mixed_dtype_handler, handlers)
-    leaves = [torch.as_tensor(x).dtype for x in _trees.leaves(tree) if x is not None]
+    leaves = [torch.as_tensor(x).dtype for x in flattened(tree)[0] if x is not None]
     found = [*dict.fromkeys(leaves)] or [torch.get_default_dtype()]
     if len(found) == 1 or handler == "promote":
         return functools.reduce(torch.promote_types, found)

@@ -1,10 +1,20 @@
 """Mapping a function over trees, and over the per-parameter fields of a state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from funcopt import _trees, _validate
 from funcopt._trees import Tree
+
+
+def flattened(tree: Tree, name: str = "tree") -> tuple[list[Any], _trees.Spec]:
+    """Leaves may be anything, but a module or `model.parameters()` must not pass for one leaf."""
+    leaves, spec = _trees.flatten(tree, name)
+    if len(leaves) == 1 and isinstance(tree, (nn.Module, Iterator)):
+        _validate.check_dense(leaves, spec, name)
+    return leaves, spec
 
 
 def map(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
@@ -13,7 +23,7 @@ def map(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     >>> fo.tree.map(torch.add, {"a": torch.ones(1), "b": None}, {"b": 5, "a": 2})
     {'a': tensor([3.]), 'b': None}
     """
-    leaves, spec = _trees.flatten(tree)
+    leaves, spec = flattened(tree)
     others = [_trees.line_up(spec, t, f"tree {i + 2}", "tree") for i, t in enumerate(rest)]
     return _trees.unflatten(
         spec, [None if row[0] is None else f(*row) for row in zip(leaves, *others)]

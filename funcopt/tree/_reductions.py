@@ -13,6 +13,7 @@ from funcopt._sharding import groups as _groups
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 from funcopt.tree._arithmetic import summed
+from funcopt.tree._map import flattened
 
 
 def _tensors(tree: Tree, name: str = "tree") -> tuple[list[Any], _trees.Spec]:
@@ -160,5 +161,5 @@ def size(tree: Tree) -> int:
     >>> fo.tree.size([torch.ones(2, 3), None, torch.ones(())])
     7
     """
-    leaves = _trees.leaves(tree)
+    leaves = flattened(tree)[0]
     return builtins.sum([math.prod(getattr(x, "shape", ())) for x in leaves if x is not None])

@@ -170,3 +170,34 @@ def test_a_periodic_target_is_a_copy(kind):
         target = fo.periodic_update(online, target, kind(step), 3)
         seen.append(target[0].item())
     assert seen == [0, 0, 3, 3, 3, 6, 6]
+
+
+@pytest.mark.parametrize("f", [tree.size, tree.zeros_like, tree.real, tree.dtype, tree.norm])
+def test_a_module_or_its_generator_is_not_one_leaf(f):
+    model = torch.nn.Linear(2, 2)
+    for given in (model, model.parameters()):
+        with pytest.raises(TypeError, match="named_parameters"):
+            f(given)
+
+
+def test_a_lookup_needs_a_state():
+    tx = fo.adam(0.1)
+    for given in (tx, fo.Optimizer(torch.nn.Linear(2, 2), tx)):
+        with pytest.raises(TypeError, match="chain_state"):
+            tree.get(given, "count")
+
+
+def test_a_number_that_is_set_keeps_the_form_of_the_state():
+    tx = fo.inject_hyperparams(fo.sgd)(0.1)
+    members = torch.func.vmap(tx.init)(torch.ones(3, 2))
+    rates = tree.get(tree.set(members, learning_rate=0.5), "learning_rate")
+    assert_close(rates, torch.full((3,), 0.5))
+    with pytest.raises(ValueError, match=r"`count` is 1\.5"):
+        tree.set(members, count=1.5)
+
+
+def test_numbers_as_leaves_and_a_foreign_dtype():
+    assert_close(tree.ones_like([2.0]), [torch.ones(())])
+    for f in (tree.cast, tree.zeros_like):
+        with pytest.raises(TypeError, match="`dtype` is 'bfloat16'"):
+            f([torch.ones(1)], "bfloat16")
