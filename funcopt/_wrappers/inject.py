@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -89,6 +90,14 @@ class Injected(Stage):
 
 # These pick a formula or a shape, or are functions that are no schedules.
 _NEVER_INJECTED = ("mask", "exclude", "sharded_over", "norm_type", "key", "every")
+_NO_SCHEDULES = ("_mask", "_fn", "_numbers", "labels")
+
+
+def _is_count(annotation: Any) -> bool:
+    """Whether it allows an int and no float. It is text under `from __future__ import ...`."""
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    words = re.findall(r"\w+", text)
+    return "int" in words and not any(word.startswith(("float", "Scalar")) for word in words)
 
 
 @frozen
@@ -125,11 +134,10 @@ class Injector:
     def _injects(self, name: str, value: Any, signature: inspect.Signature) -> bool:
         if name in self.static_args or name in _NEVER_INJECTED or isinstance(value, bool):
             return False
-        annotation = signature.parameters[name].annotation if name in signature.parameters else None
-        if annotation in (int, int | None):
-            return False
         if callable(value):
-            return isinstance(value, Schedule) or not name.endswith(("_mask", "_fn", "_numbers"))
+            return isinstance(value, Schedule) or not name.endswith(_NO_SCHEDULES)
+        if name in signature.parameters and _is_count(signature.parameters[name].annotation):
+            return False
         return isinstance(value, (Tensor, numbers.Real))
 
 
@@ -144,8 +152,8 @@ def inject_hyperparams(
 
     Args:
         inner_factory: A function that returns a stage, such as `adamw`.
-        static_args: Names of arguments to pass on as they are. Booleans, masks and arguments
-            annotated as `int` always are.
+        static_args: Names of arguments to pass on as they are. Booleans, masks, labels and
+            numbers annotated as `int` always are.
         hyperparam_dtype: Their dtype; by default float32, or float64 if a leaf is.
 
     >>> tx, params = fo.inject_hyperparams(fo.sgd)(learning_rate=0.1), [torch.ones(1)]
@@ -153,6 +161,11 @@ def inject_hyperparams(
     >>> fo.step(tx, params, [torch.ones(1)], state)[0]
     [tensor([0.5000])]
     """
+    if isinstance(inner_factory, GradientTransformation):
+        raise TypeError(
+            f"`inner_factory` is the stage {inner_factory!r}. Pass the function that makes it, and "
+            "its arguments afterwards: inject_hyperparams(adam)(learning_rate=1e-3)."
+        )
     static = (static_args,) if isinstance(static_args, str) else tuple(static_args)
     known = inspect.signature(_checks.function("inner_factory", inner_factory)).parameters
     open_ended = any(p.kind == p.VAR_KEYWORD for p in known.values())

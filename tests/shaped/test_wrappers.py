@@ -167,3 +167,17 @@ def test_a_measure_may_record_an_extra():
     assert fo.tree.get(tx.update(grads, tx.init(grads), value=2.5)[1], "loss") == 2.5
     with pytest.raises(ValueError, match=r"'loss' has shape \(2,\)"):
         tx.update(grads, tx.init(grads), value=torch.ones(2))
+
+
+def test_counts_and_label_functions_are_not_injected():
+    def recipe(rate: "float", steps: "int", every_k: int | None, labels):
+        inner = fo.partition({"all": fo.sgd(fo.cosine_decay_schedule(rate, steps))}, labels)
+        return fo.MultiSteps(inner, every_k)
+
+    params = [torch.ones(1)]
+    tx = fo.inject_hyperparams(recipe)(0.5, 10, 1, lambda params: ["all"])
+    moved, state = fo.step(tx, params, params, tx.init(params))
+    assert list(state.hyperparams) == ["rate"] and moved[0] == 0.5
+    assert not fo.inject_hyperparams(fo.MultiSteps)(fo.sgd(0.1), 2).init(params).hyperparams
+    with pytest.raises(TypeError, match="the function that makes it"):
+        fo.inject_hyperparams(fo.sgd(0.1))
