@@ -41,6 +41,12 @@ class MuonDimensionNumbers(NamedTuple):
 
     The default fits `nn.Linear`. For `nn.Conv2d`, pass `reduction_axis=(1, 2, 3)`; for a stack of
     experts, `MuonDimensionNumbers(2, 1)`; and for Flax's layout, `MuonDimensionNumbers(0, 1)`.
+
+    >>> numbers = {"conv": fo.contrib.MuonDimensionNumbers((1, 2, 3), 0), "bias": None}
+    >>> tx = fo.contrib.muon(0.02, muon_weight_dimension_numbers=numbers)
+    >>> state = tx.init({"conv": torch.ones(8, 3, 2, 2), "bias": torch.ones(8)})
+    >>> fo.tree.get(state, "MuonState").mu["conv"].shape
+    torch.Size([8, 3, 2, 2])
     """
 
     reduction_axis: Sequence[int] | int = 1
@@ -56,31 +62,33 @@ class _Axes:
 
 
 def _as_leaves(node: Any) -> Any:
-    if isinstance(node, MuonDimensionNumbers):
+    if _trees.is_named_tuple(node) and node._fields == MuonDimensionNumbers._fields:  # or optax's
         return _Axes(check_axes("reduction_axis", node[0]), check_axes("output_axis", node[1]))
-    if node is None or isinstance(node, _Axes):
+    if node is None or isinstance(node, (_Axes, bool)):
         return node
     below = _trees.children(node)
     if below is None:
         raise TypeError(
             f"The dimension numbers hold {node!r}. Give each weight a MuonDimensionNumbers, or "
-            "None to leave it to Adam."
+            "None to leave it to Adam, or pass a mask."
         )
     return below[2]([_as_leaves(child) for child in below[1]])
+
+
+def _by_default(x: Any) -> _Axes | None:
+    return _Axes((1,), (0,)) if _numerics.is_inexact(x) and x.ndim == 2 else None
 
 
 def _axes_of(numbers: Any, tree: Tree) -> list[Any]:
     """Each leaf's axes, counted from the front, or None where `numbers` gives it none."""
     leaves, spec = _trees.flatten(tree)
     if numbers is None:
-        return [
-            _Axes((1,), (0,)) if _numerics.is_inexact(x) and x.ndim == 2 else None for x in leaves
-        ]
+        return [_by_default(x) for x in leaves]
     given = _as_leaves(numbers(tree) if callable(numbers) else numbers)
     found: list[Any] = []
     for index, axes in enumerate(_trees.broadcast_prefix(given, tree, "dimension_numbers")):
-        if axes is None or not _numerics.is_inexact(leaves[index]):
-            found.append(None)
+        if not isinstance(axes, _Axes) or not _numerics.is_inexact(leaves[index]):
+            found.append(_by_default(leaves[index]) if axes is True else None)
             continue
         leaf = functools.partial(_trees.leaf_name, "params", spec, index)
         both = (*axes.inputs, *axes.outputs)
@@ -333,7 +341,8 @@ def muon(
         muon_weight_dimension_numbers: A tree, or a function of the parameters that returns one,
             with a `MuonDimensionNumbers` for each matrix and None for each leaf that AdamW takes.
             By default, every leaf with two axes is a matrix with its outputs first. That includes
-            embeddings, which usually do better with AdamW.
+            embeddings, which usually do better with AdamW: a mask, such as `~match("embed.*")`,
+            limits the default to the leaves that it picks.
         consistent_rms: Scale X by consistent_rms·√max(inputs, outputs) instead. At 0.2, Adam's rate
             suits both parts: Liu et al., "Muon is Scalable for LLM Training", 2025.
 

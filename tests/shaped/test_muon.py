@@ -65,11 +65,13 @@ def test_filters_and_experts():
     assert_close(experts, torch.stack([direction(matrix) for matrix in x]))
 
 
-def test_a_function_sees_all_the_parameters_and_leaves_some_to_adam():
-    def numbers(params):
-        hidden = {k: p.ndim == 2 and k != "embedding" for k, p in params.items()}
-        return {k: MuonDimensionNumbers() if yes else None for k, yes in hidden.items()}
+def hidden_matrices(params):
+    hidden = {k: p.ndim == 2 and k != "embedding" for k, p in params.items()}
+    return {k: MuonDimensionNumbers() if yes else None for k, yes in hidden.items()}
 
+
+@pytest.mark.parametrize("numbers", [hidden_matrices, ~fo.match("embedding")])
+def test_a_function_sees_all_the_parameters_and_leaves_some_to_adam(numbers):
     params = {"embedding": normal(5, 3), "weight": normal(3, 3), "bias": normal(3)}
     tx, adam = muon(0.1, muon_weight_dimension_numbers=numbers), fo.nadam(0.1)
     updates, _ = tx.update(params, tx.init(params), params)
