@@ -150,7 +150,7 @@ def schedule_free(
 
 
 def _states(node: Any) -> Iterator[ScheduleFreeState]:
-    if isinstance(node, ScheduleFreeState):
+    if type(node).__name__ == ScheduleFreeState.__name__:  # or optax's, under `from_optax`
         yield node
     elif (below := _trees.children(node)) is not None:
         for child in below[1]:

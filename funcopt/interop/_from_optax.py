@@ -101,7 +101,15 @@ def _call(jitted: Callable[..., Any], **trees: Tree) -> Tree:
         leaves, spec = _trees.flatten(trees)
         dynamic = [x if _varies(x) else None for x in leaves]
         static = tuple([None if _varies(x) else x for x in leaves])
-        return jax.tree.map(tensor_of, jitted(spec, static, dynamic))
+        try:
+            return jax.tree.map(tensor_of, jitted(spec, static, dynamic))
+        except TypeError as error:
+            if "Tensor" in str(error):
+                error.add_note(
+                    "An optax transformation cannot hold a torch tensor. To vary a hyperparameter, "
+                    "use optax.inject_hyperparams inside from_optax, and tree.set on the state."
+                )
+            raise
 
 
 def _varies(x: Any) -> bool:

@@ -16,6 +16,7 @@ from funcopt._transforms.scaling import ScaleByScheduleState
 from funcopt._trees import Tree
 from funcopt.interop._arrays import (
     check_crosses,
+    is_key,
     jax_dtype,
     leaf_from_jax,
     to_numpy,
@@ -55,6 +56,9 @@ def state_to_optax(state: Tree, like: Tree) -> Tree:
     def leaf(path: Path, x: Any, like: Any) -> Any:
         if not hasattr(like, "dtype"):
             return x.item() if isinstance(x, Tensor) else x
+        if is_key(like):  # `from_optax` keeps its words
+            words = leaf(path, x, jax.random.key_data(like))
+            return jax.random.wrap_key_data(words, dtype=like.dtype)
         x = _fitted(path, x, like, torch_dtype(like.dtype))
         check_crosses(x, "state", path)
         placed = isinstance(like, jax.Array) and like.committed

@@ -187,6 +187,7 @@ def test_departure(name, lib):
     [
         lambda lib: lib.exponential_decay(1.0, 10, decay_rate=0),
         lambda lib: lib.adadelta(1.0, eps=0),
+        lambda lib: lib.adam(None),
         lambda lib: lib.radam(0.1, threshold=3),
         lambda lib: lib.sgd(0.1, nesterov=True),
         lambda lib: lib.rmsprop(0.1, nesterov=True),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from funcopt.interop import from_jax, state_from_optax, state_to_optax, to_optax
+from funcopt.interop import from_jax, from_optax, state_from_optax, state_to_optax, to_optax
 
 
 def test_an_optax_schedule_in_a_funcopt_stage():
@@ -36,3 +36,23 @@ def test_a_transformation_in_place_of_its_state():
 def test_a_dtype_that_torch_cannot_take(dtype):
     with pytest.raises(TypeError, match=r"tree\['w'\].*astype"):
         from_jax({"w": np.zeros(2, dtype)})
+
+
+def test_a_tensor_as_a_hyperparameter_of_optax():
+    tx, w = fo.inject_hyperparams(lambda rate: from_optax(optax.sgd(rate)))(0.1), torch.ones(2)
+    with pytest.raises(TypeError, match=r"optax\.inject_hyperparams inside from_optax"):
+        tx.update(w, tx.init(w))
+
+
+def test_optaxs_dimension_numbers_and_schedule_free_state_are_understood():
+    w = torch.arange(6.0).reshape(2, 3)
+    numbers = optax.contrib.MuonDimensionNumbers(), fo.contrib.MuonDimensionNumbers(0, 1)
+    muons = [fo.contrib.muon(0.1, muon_weight_dimension_numbers=n) for n in numbers]
+    assert torch.equal(*[tx.update(w, tx.init(w), w)[0] for tx in muons])
+
+    found = []
+    for tx in (from_optax(optax.contrib.schedule_free_sgd()), fo.contrib.schedule_free_sgd()):
+        moved, state = fo.step(tx, w, w + 1, tx.init(w))
+        moved, state = fo.step(tx, moved, w + 1, state)
+        found.append(fo.contrib.schedule_free_eval_params(state, moved))
+    torch.testing.assert_close(*found)

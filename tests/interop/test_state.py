@@ -10,7 +10,7 @@ import torch
 from flax import nnx
 
 import funcopt as fo
-from funcopt.interop import from_jax, state_from_optax, state_to_optax, to_jax
+from funcopt.interop import from_jax, from_optax, state_from_optax, state_to_optax, to_jax
 from tests.interop.helpers import assert_close, jax_step, recipe, run_in_jax
 from tests.registry import Entry
 
@@ -109,3 +109,12 @@ def test_each_library_keeps_its_own_key():
     there = state_to_optax(ours.update(PARAMS, start)[1], fresh)
     assert there.count == 1 and there.rng_key == fresh.rng_key
     assert_close(state_from_optax(there, start), start._replace(count=start.count + 1), 0)
+
+
+def test_a_key_under_from_optax_crosses():
+    theirs, arrays = optax.add_noise(0.1, 0.5, key=3), to_jax(PARAMS)
+    tx, fresh = from_optax(theirs), theirs.init(arrays)
+    ours, expected = tx.update(PARAMS, tx.init(PARAMS))[1], theirs.update(arrays, fresh)[1]
+    there = state_to_optax(ours, fresh)
+    assert there.rng_key.dtype == fresh.rng_key.dtype and (there.rng_key == expected.rng_key).all()
+    assert_close(state_from_optax(expected, tx.init(PARAMS)), ours, 0)
