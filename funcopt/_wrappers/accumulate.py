@@ -18,6 +18,9 @@ from funcopt._core import (
 from funcopt._sharding import groups as _groups
 from funcopt._trees import Spec, Tree
 from funcopt._wrappers import window as _window
+from funcopt._wrappers.guard import found_inf_of
+
+_SPOILED = -(2**20)  # stays negative when later micro-steps, or other ranks' counts, are added
 
 
 class AccumulateState(NamedTuple):
@@ -31,6 +34,7 @@ class AccumulateState(NamedTuple):
             `synced=None`, and otherwise already the sum over all ranks.
         window_count: The sum of this rank's counts.
         window_kept: This rank's micro-steps that had gradients and that no guard dropped.
+            Negative once one of them has passed `found_inf` for a guard inside the window.
         seen: For each tensor of `acc_grads`, whether this rank gave it a gradient. On the CPU.
         ranks: This rank's index in `group`, the group's size, and 1 if `acc_grads` is this rank's
             own. Checkpoints need it to add up the ranks' parts. On the CPU.
@@ -101,20 +105,27 @@ class Accumulate(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
         count = self._count(ctx.extra.get("count"), state.window_count)
-        closes = _flushed(state.mini_step >= self.every - 1, ctx.extra.get("flush"))
+        flush, adds = ctx.extra.get("flush"), self._adds(count, ctx)
+        closes = _flushed(state.mini_step >= self.every - 1, flush)
         sums = _validate.slots(state, "acc_grads", grads, spec)
-        sums = _window.add_to_sums(sums, grads, self._weight(count), self._adds(count, ctx))
-        counted = 1 if count is None else count
-        kept = int(any(grad is not None for grad in grads))
+        sums = _window.add_to_sums(sums, grads, self._weight(count), adds)
+        counted: Any = 1 if count is None else count
+        kept: Any = int(any(grad is not None for grad in grads))
+        if count is None and not kept and flush is not None:  # a bare flush is no micro-batch
+            counted = ~flush if isinstance(flush, Tensor) else int(not flush)
         if ctx.keep is not None:
-            counted, kept = ctx.keep * counted, ctx.keep * kept  # type: ignore[assignment]
+            counted, kept = ctx.keep * counted, ctx.keep * kept
+        kept = (state.window_kept + kept).to(torch.int32)
+        if self._guards_inside() and (found_inf := found_inf_of(ctx)) is not None:
+            found = found_inf.reshape(()).to(kept.device) != 0
+            kept = torch.where(found if adds is None else found & adds, _SPOILED, kept)
         filled = AccumulateState(
             state.mini_step + 1,
             state.gradient_step,
             state.inner_opt_state,
             _trees.unflatten(spec, sums),
             state.window_count + counted,
-            (state.window_kept + kept).to(torch.int32),
+            kept,
             _mark_seen(state.seen, grads, sums),
             state.ranks,
         )
@@ -123,6 +134,9 @@ class Accumulate(Stage):
             lambda: self._close(closes, grads, sums, spec, filled, params, ctx),
             lambda: (_trees.unflatten(spec, _leafwise.no_updates(grads)), filled),
         )
+
+    def _guards_inside(self) -> bool:
+        return "found_inf" in self.inner._extras()
 
     def _count(self, count: Any, like: Tensor) -> Tensor | None:
         if count is None:
@@ -157,12 +171,17 @@ class Accumulate(Stage):
     ) -> tuple[Tree, Tree]:
         totals, doubtful = _window.tensors_of(sums), _window.doubtful_leaves(grads, sums)
         count, kept, seen, keep = state.window_count, state.window_kept, state.seen, ctx.keep_window
+        kept, spoiled = kept != 0, kept < 0
         if self.group is not None:
-            count, kept, seen, keep = self._tally(count, kept, seen, keep)
+            vetoed = torch.zeros_like(kept) if keep is None else ~keep
+            count, flags = self._tally(count, kept, spoiled, vetoed, seen)
+            kept, spoiled, seen = flags[0], flags[1], flags[3:]
+            keep = None if keep is None else ~flags[2]
             if self.synced is None:
                 totals = self._sum_over_ranks(totals, closes)
-        if ctx.keep is not None:
-            keep = both(keep, kept > 0)
+        may_be_empty = all(grad is None for grad in grads) and not self.inner._has("_fills_none")
+        if ctx.keep is not None or may_be_empty:
+            keep = both(keep, kept)
         if self.target == "mean":
             keep = both(keep, count > 0)
             share = 1 / _numerics.widen(count).masked_fill(count == 0, 1)
@@ -170,6 +189,8 @@ class Accumulate(Stage):
         extra = {name: value for name, value in ctx.extra.items() if name not in self._takes}
         if self.inner._has("_is_window"):  # to which this whole window is one micro-step
             extra = {**ctx.extra, "count": count}
+        if self._guards_inside():
+            extra["found_inf"] = spoiled
         inner_ctx, old = Context(extra, keep), state.inner_opt_state
         updates, new = _window.step_on_window(
             self.inner, totals, spec, doubtful, seen, old, params, inner_ctx
@@ -185,14 +206,11 @@ class Accumulate(Stage):
             state.ranks,
         )
 
-    def _tally(
-        self, count: Tensor, kept: Tensor, seen: Tensor, keep: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Join the ranks' counts and flags in one collective."""
-        vetoes = torch.zeros_like(count) if keep is None else ~keep
-        parts = [x.to(count.device, count.dtype).reshape(-1) for x in (count, kept, vetoes, seen)]
+    def _tally(self, count: Tensor, *flags: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the ranks' counts, and the flags that any rank has set, in one collective."""
+        parts = [x.to(count.device, count.dtype).reshape(-1) for x in (count, *flags)]
         tally = _norms.across(torch.cat(parts), "sum", self.group)
-        return tally[0], tally[1], tally[3:] > 0, None if keep is None else tally[2] == 0
+        return tally[0], tally[1:] > 0
 
     def _sum_over_ranks(self, totals: list[Any], closes: Tensor) -> list[Any]:
         def across(xs: Any) -> list[Tensor]:
@@ -245,7 +263,8 @@ def accumulate(
     """Step `inner` once in `every` micro-steps, on the gradient that one big batch would give.
 
     Each micro-step may pass the extras `count=` (its tokens or examples, a number or a 0-d tensor;
-    1 by default) and `flush=True`, which closes a short window.
+    1 by default) and `flush=True`, which closes a short window. A flush with no gradients and no
+    `count` only closes it.
 
     | `loss` | `target` | `inner` receives |
     |---|---|---|

@@ -19,14 +19,17 @@ class ApplyIfFiniteState(NamedTuple):
     inner_state: Any
 
 
-def all_finite(updates: Tree, params: Tree, sharded_over: Any, ctx: Context) -> Tensor:
-    """Whether every gradient is finite and no `found_inf=` says otherwise, on every rank."""
+def found_inf_of(ctx: Context) -> Tensor | None:
     found_inf = ctx.extra.get("found_inf")
     if found_inf is not None and not (isinstance(found_inf, Tensor) and found_inf.numel() == 1):
         raise TypeError("`found_inf` must be a tensor of one element, non-zero to skip the step.")
-    return _norms.Spread(updates, sharded_over, params).all_finite(
-        _trees.leaves(updates), found_inf
-    )
+    return found_inf
+
+
+def all_finite(updates: Tree, params: Tree, sharded_over: Any, ctx: Context) -> Tensor:
+    """Whether every gradient is finite and no `found_inf=` says otherwise, on every rank."""
+    spread = _norms.Spread(updates, sharded_over, params)
+    return spread.all_finite(_trees.leaves(updates), found_inf_of(ctx))
 
 
 @frozen
@@ -66,7 +69,7 @@ def apply_if_finite(
 
     A skipped step leaves the parameters and the inner state bit-equal, and is counted in
     `total_notfinite`. Inside `accumulate` it skips the whole window; outside, it drops the one
-    micro-batch and its count. The extra `found_inf=`, a tensor, forces a skip when it is not zero.
+    micro-batch and its count. The extra `found_inf=`, a tensor, does the same when it is not zero.
 
     Args:
         inner: The chain to guard.

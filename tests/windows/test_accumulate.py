@@ -43,6 +43,23 @@ def test_windows_of_mean_losses(on_each_path):
     assert (run.state.mini_step, run.state.gradient_step) == (0, 4)
 
 
+@pytest.mark.parametrize(("loss", "expected"), [("mean", 3), ("sum", 6)])
+@pytest.mark.parametrize("kind", [bool, torch.tensor])
+def test_a_bare_flush_only_closes_the_window(eagerly, loss, expected, kind):
+    run = eagerly(fo.accumulate(fo.sgd(1.0), 4, loss=loss), ZERO)
+    assert moved(run(2.0)(4.0)(None, flush=kind(True))) == expected
+    before = bits((run.params, run.state.inner_opt_state))
+    assert bits((run(None, flush=kind(True)).params, run.state.inner_opt_state)) == before
+    run(None, flush=kind(False))(2.0, flush=kind(True))  # as under no_sync, both count
+    assert moved(run) - expected == (1 if loss == "mean" else 2)
+
+
+@pytest.mark.full
+def test_a_bare_flush_on_each_path(on_each_path):
+    run = on_each_path(fo.accumulate(fo.sgd(1.0), 4), ZERO)
+    assert moved(run(2.0)(4.0)(None, flush=torch.tensor(True))) == 3
+
+
 def test_a_window_in_a_window_gets_its_count_and_the_flush(on_each_path):
     run, n = on_each_path(fo.accumulate(fo.accumulate(fo.sgd(1.0), 3), 2), ZERO), torch.tensor
     for grad, count, flush in [(8.0, 1, False), (4.0, 2, False), (0.0, 5, True)]:

@@ -186,6 +186,8 @@ def test_a_bad_micro_batch_on_one_rank():
     sgd = fo.sgd(1.0)
     assert one_step(fo.accumulate(fo.apply_if_finite(sgd), 1, group=world), grad)[0] == 0
     assert one_step(fo.apply_if_finite(fo.accumulate(sgd, 1, group=world)), grad)[0] == 4
+    guarded = fo.accumulate(fo.apply_if_finite(sgd), 1, group=world)
+    assert one_step(guarded, 4.0, found_inf=torch.tensor(dist.get_rank()))[0] == 0
     for tx in (
         fo.accumulate(fo.dynamic_loss_scale(sgd, init_scale=2.0), 1, group=world),
         fo.dynamic_loss_scale(fo.accumulate(sgd, 1, group=world), init_scale=2.0),

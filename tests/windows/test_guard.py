@@ -58,6 +58,13 @@ def test_inside_a_window_it_skips_the_window(on_each_path):
     assert fo.tree.get(run.state, "total_notfinite") == 1
 
 
+def test_inside_a_window_found_inf_counts_at_any_micro_step(on_each_path):
+    run = on_each_path(fo.accumulate(fo.apply_if_finite(fo.sgd(1.0)), 2), START)
+    for found, count in [(1, 1), (0, 1), (0, 1), (1, 1), (1, 0), (0, 1)]:
+        run(2.0, found_inf=torch.tensor([float(found)]), count=torch.tensor(count))
+    assert (run.w[0], fo.tree.get(run.state, "total_notfinite")) == (1 - 2, 2)
+
+
 def test_outside_a_window_it_drops_the_micro_batch_and_its_count(on_each_path):
     run, n = on_each_path(fo.apply_if_finite(fo.accumulate(fo.sgd(1.0), 2)), START), torch.tensor
     assert run(math.nan, count=n(5))(2.0, count=n(1)).w[0] == 1 - 2
