@@ -9,11 +9,11 @@ import math
 import statistics
 import timeit
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import gpt
 import plots
 import torch
+from options import folder, positive
 from textfile import read_text
 from torch.utils.benchmark import timer
 from tqdm import trange
@@ -23,6 +23,7 @@ import funcopt as fo
 RATES = {"adamw": 4e-3, "lion": 6e-4, "muon": 6e-3, "schedule-free": 6e-3}
 AUTOCAST = {"bfloat16-mixed": torch.bfloat16, "float16-mixed": torch.float16}
 DECAYED = ~fo.match("*.bias", "*norm*")
+MATRICES = fo.match("*.qkv.weight", "*.out.weight", "*.up.weight", "*.down.weight")  # for Muon
 MAX_NORM, BETAS, DECAY = 1.0, (0.9, 0.95), 0.1
 
 
@@ -35,15 +36,9 @@ def optimizer(name: str, peak: float, steps: int) -> fo.GradientTransformation:
         return fo.lion(rate, weight_decay=5 * DECAY, mask=DECAYED)
     if name == "muon":
         return fo.contrib.muon(
-            rate, weight_decay=DECAY, muon_weight_dimension_numbers=matrices, consistent_rms=0.2
+            rate, weight_decay=DECAY, muon_weight_dimension_numbers=MATRICES, consistent_rms=0.2
         )
     return fo.contrib.schedule_free_adamw(peak, warm_up, *BETAS)
-
-
-def matrices(params):
-    """Muon takes the matrices inside the blocks, and AdamW the rest."""
-    picked = fo.match("*.qkv.weight", "*.out.weight", "*.up.weight", "*.down.weight")(params)
-    return {k: fo.contrib.MuonDimensionNumbers() if pick else None for k, pick in picked.items()}
 
 
 def make_chain(args) -> fo.GradientTransformation:
@@ -136,12 +131,6 @@ def time_beside_torch(model: gpt.GPT, args) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds)]
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least 1")
-    return int(text)
-
-
 def parse(argv=None, description=__doc__, **defaults):
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
@@ -157,7 +146,7 @@ def parse(argv=None, description=__doc__, **defaults):
     add("--context", type=positive, default=64)
     add("--seed", type=int, default=0)
     add("--device", default="cpu")
-    add("--out", type=Path, default=Path("out"), help="the folder for the plot")
+    add("--out", type=folder, default="out", help="the folder for the plot")
     parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
     if args.batch_size % args.accumulate:

@@ -58,7 +58,13 @@ def _real(name: str, value: Any) -> float:
             remedy = "Pass a number."
         raise TypeError(f"`{name}` is the text {value!r}, not a number. {remedy}")
     if getattr(value, "shape", None) == ():
-        value = value.item()
+        try:
+            value = value.item()
+        except TypeError:
+            raise TypeError(
+                f"`{name}` is traced by JAX, and so has no value yet. To vary it, use "
+                "funcopt.inject_hyperparams inside to_optax."
+            ) from None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(
             f"`{name}` is {value!r}, a {type(value).__name__}. Pass a number or a 0-d tensor."

@@ -1,7 +1,7 @@
 """Putting stages together: one after another, or side by side on different leaves."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from funcopt import _checks, _leafwise, _masks, _select, _trees, _validate
@@ -63,6 +63,26 @@ def _by_name(stage: Stage, names: tuple[Any, ...], states: dict[Any, Any]) -> li
     return [states[name] for name in names]
 
 
+def _unnested(stages: Sequence[GradientTransformation]) -> list[GradientTransformation]:
+    return [x for s in stages for x in (_unnested(s.stages) if isinstance(s, Chain) else [s])]
+
+
+def _in_order(stages: list[GradientTransformation]) -> tuple[GradientTransformation, ...]:
+    """The stages, unless their order defeats one. Masked ones may never meet, so they pass."""
+    paced, last = False, None
+    for stage in _unnested(stages):
+        if paced and stage._needs_sum:
+            raise ValueError(
+                "privacy.add_noise needs the plain sum of the clipped gradients, but comes after a "
+                "stage that keeps moments or applies a rate. Put it first in the chain."
+            )
+        if last is not None and stage._remembers_or_paces:
+            raise ValueError(f"{last!r} needs the final update. Put it last in the chain.")
+        paced = paced or stage._remembers_or_paces
+        last = stage if stage._comes_last else last
+    return tuple(stages)
+
+
 @factory
 def chain(*args: GradientTransformation) -> GradientTransformation:
     """Run stages in order, each on the updates of the one before. The state is a tuple of theirs.
@@ -70,7 +90,7 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
     >>> fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(3e-4, weight_decay=0.1))
     chain(clip_by_global_norm(1.0), adamw(0.0003, weight_decay=0.1))
     """
-    return Chain(tuple([check_stage(f"stage {i}", stage) for i, stage in enumerate(args)]))
+    return Chain(_in_order([check_stage(f"stage {i}", stage) for i, stage in enumerate(args)]))
 
 
 @factory
@@ -87,7 +107,7 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
     names = tuple([name for name, _ in args])
     if len(set(names)) != len(names):
         raise ValueError(f"named_chain got the names {names}. Give each stage its own.")
-    return NamedChain(tuple([check_stage(name, stage) for name, stage in args]), names)
+    return NamedChain(_in_order([check_stage(name, stage) for name, stage in args]), names)
 
 
 class MaskedState(NamedTuple):

@@ -75,6 +75,10 @@ class GradientTransformation:
     _fills_none: ClassVar[bool] = False  # gives an update even to a leaf with no gradient
     _minds_none: ClassVar[bool] = True  # may do more with a None gradient than leave the leaf out
     _needs_sum: ClassVar[bool] = False  # is only right on a plain sum of gradients
+    _differs_by_rank: ClassVar[bool] = False  # gives each rank other updates for equal gradients
+    # Traits that `chain` asks of its own stages, to check their order.
+    _remembers_or_paces: ClassVar[bool] = False  # keeps moments, or applies a rate
+    _comes_last: ClassVar[bool] = False  # is only right on the final update
 
     def __init__(self, init: Callable[..., Tree], update: Callable[..., tuple[Tree, Tree]]) -> None:
         self._functions = _checks.function("init", init), _checks.function("update", update)

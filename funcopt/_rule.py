@@ -75,6 +75,10 @@ class Rule(Stage):
     def _minds_none(self) -> bool:  # type: ignore[override]
         return not self.elementwise or type(self)._update is not Rule._update
 
+    @property
+    def _remembers_or_paces(self) -> bool:  # type: ignore[override]
+        return bool(self._slot_names())
+
     def _slot_names(self) -> list[str]:
         return [name for name in self.State._fields if name != "count"]
 

@@ -53,6 +53,7 @@ class CompensateRounding(Stage):
     dtype: torch.dtype
     State = CompensateRoundingState
     needs_params = True
+    _comes_last = True
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)

@@ -52,6 +52,7 @@ class ScaleByRate(Stage):
     rate: ScalarOrSchedule
     downhill: bool
     State = ScaleByScheduleState
+    _remembers_or_paces = True
     _minds_none = False
 
     @property

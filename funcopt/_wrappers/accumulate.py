@@ -297,4 +297,10 @@ def accumulate(
     target = _checks.choice("target", target, (None, "mean", "sum")) or loss
     if (loss, target) != ("sum", "sum"):
         _window.refuse_averaging(inner, "loss='sum' and no `target`")
-    return Accumulate(inner, every, loss, target, _groups.check_group("group", group), synced)
+    group = _groups.check_group("group", group)
+    if group is not None and inner._has("_differs_by_rank"):
+        raise ValueError(
+            "privacy.add_noise would draw other noise on each rank of accumulate's `group`, and "
+            "the replicas would drift apart. Pass add_noise the same `group`."
+        )
+    return Accumulate(inner, every, loss, target, group, synced)

@@ -39,6 +39,10 @@ class PrivateNoise(Stage):
     _fills_none = True
     _needs_sum = True
 
+    @property
+    def _differs_by_rank(self) -> bool:  # type: ignore[override]
+        return self.key is None and self.group is None
+
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)
         for index, leaf in enumerate(leaves):

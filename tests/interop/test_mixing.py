@@ -56,3 +56,15 @@ def test_optaxs_dimension_numbers_and_schedule_free_state_are_understood():
         moved, state = fo.step(tx, moved, w + 1, state)
         found.append(fo.contrib.schedule_free_eval_params(state, moved))
     torch.testing.assert_close(*found)
+
+
+def test_optaxs_state_in_a_funcopt_stage():
+    w = torch.ones(2)
+    with pytest.raises(TypeError, match="optax's ScaleByAdamState.*state_from_optax"):
+        fo.step(fo.adam(0.1), w, w, from_jax(optax.adam(0.1).init(jnp.ones(2))))
+
+
+def test_a_traced_hyperparameter_in_a_funcopt_stage():
+    tx, w = optax.inject_hyperparams(lambda rate: to_optax(fo.sgd(rate)))(0.1), jnp.ones(2)
+    with pytest.raises(TypeError, match="`learning_rate`.*inject_hyperparams inside to_optax"):
+        jax.jit(tx.update)(w, tx.init(w))

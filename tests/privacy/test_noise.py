@@ -60,6 +60,18 @@ def test_a_window_that_reweights_the_sum_is_refused(options):
         fo.accumulate(fo.chain(add_noise(1.0, 1.0, 8), fo.sgd(0.1)), every=2, **options)
 
 
+@pytest.mark.parametrize("earlier", [fo.adam(0.1), fo.sgd(0.1), fo.trace(0.9)])
+def test_noise_after_an_optimizer_is_refused(earlier):
+    noise = add_noise(1.0, 1.0, 8)
+    with pytest.raises(ValueError, match="first in the chain"):
+        fo.chain(earlier, fo.chain(noise))
+    with pytest.raises(ValueError, match="first in the chain"):
+        fo.named_chain(("a", earlier), ("b", noise))
+    private = fo.chain(noise, earlier)
+    apart = fo.chain(fo.masked(private, [True, False]), fo.masked(private, [False, True]))
+    assert len(apart.init([torch.ones(1), torch.ones(2)])) == 2
+
+
 def test_the_sum_is_kept_and_divided_by_the_expected_size():
     sums = {"w": torch.randn(SIZE).double()}
     tx = add_noise(3.0, 0.5, 2.5, key=0)

@@ -72,5 +72,7 @@ def test_other_layouts_are_refused():
         clipped_grad(lambda p, x: (p["w"] * x).sum())(params, torch.ones(2, 4))
     with pytest.raises(ValueError, match="'w'.*one noise key.*group"):
         add_noise(1.0, 1.0, 1).init(params)
+    with pytest.raises(ValueError, match="drift apart.*same `group`"):
+        fo.accumulate(add_noise(1.0, 1.0, 1), 1, loss="sum", group=dist.group.WORLD)
     with pytest.raises(ValueError, match="different parameters.*Pipeline"):
         add_noise(1.0, 1.0, 1, group=dist.group.WORLD).init({dist.get_rank(): torch.ones(4)})

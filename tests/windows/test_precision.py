@@ -149,3 +149,9 @@ def test_only_half_precision_leaves_get_a_carry():
     assert carry[0] == fo.MaskedNode() and carry[1].dtype == torch.bfloat16
     with pytest.raises(ValueError, match="`carry_dtype`"):
         fo.compensate_rounding(carry_dtype=torch.float16)
+
+
+@pytest.mark.parametrize("later", [fo.sgd(1.0), fo.scale_by_adam()])
+def test_compensation_before_an_optimizer_is_refused(later):
+    with pytest.raises(ValueError, match="compensate_rounding.*last in the chain"):
+        fo.chain(fo.compensate_rounding(), later)
