@@ -30,8 +30,8 @@ def with_loss(call):
 
 
 def growing(name, build):
-    """A stage that, with no rate after it, overflows the parameters within a few steps."""
-    return Entry(name, build, steps=3, chains=False)
+    """A stage that, with no rate after it, would overflow the parameters within a few steps."""
+    return Entry(name, lambda lib: lib.chain(build(lib), lib.scale(-0.05)), chains=False)
 
 
 def search(name, build):
@@ -169,6 +169,10 @@ ENTRIES = [
         "scale_by_distance_over_gradients",
         lambda lib: lib.scale_by_distance_over_gradients(),
         shapes=NO_SCALAR,
+        exempt={
+            "derivatives": "By default it rounds the start to float32, which finite differences "
+            "see. They agree with `param_dtype=None`."
+        },
     ),
     Entry(
         "scale_by_distance_over_gradients:far",
