@@ -25,6 +25,10 @@ _ONE_BLOCK = {
     "realize_reads_threshold": 0,  # or lowering takes exponential time in the reuse of values
 }
 _FUSED_MULTIPLY_ADD = {"cpp.enable_floating_point_contract_flag": "fast"}  # as in eager kernels
+# Inductor spends seconds testing the compiler on each of the CPU's vector extensions. Where AVX2 is
+# the only one, every compiler that can build torch's headers passes.
+if torch.backends.cpu.get_cpu_capability() == "AVX2" and not torch.cpu._is_avx512_supported():
+    _ONE_BLOCK["cpp.vec_isa_ok"] = config.cpp.vec_isa_ok is not False
 
 
 class Generated(NamedTuple):

@@ -6,6 +6,7 @@ It holds no arithmetic of any rule.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from importlib import resources
 
@@ -35,7 +36,8 @@ def source(program: Program) -> str:
         lambda *inputs: [x.expand(BLOCK).clone() for x in program.evaluate(inputs)], samples
     )
     functions = [
-        f"C10_ALWAYS_INLINE static void formula{number}_{function}"
+        f"C10_ALWAYS_INLINE static void formula{number}_"
+        + re.sub(r"at::vec::Vectorized<at::(BFloat16|Half)>::loadu\(", "load_narrow(", function)
         for number, (function, _) in enumerate(generated.calls)
     ]
     names = {x.data_ptr(): f"in{k}" for k, x in enumerate(samples)}

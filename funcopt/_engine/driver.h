@@ -23,12 +23,25 @@ C10_ALWAYS_INLINE int64_t place(uint64_t done, int64_t size) {
 template <class T>
 C10_ALWAYS_INLINE void copy_block(T* to, const T* from) {
   using Bytes = at::vec::Vectorized<float>;
-  if constexpr (BLOCK * sizeof(T) % sizeof(Bytes) == 0) {
+  if constexpr (sizeof(T) == 2) {  // in the widths just stored, since a wider load would stall
+    for (int64_t k = 0; k < BLOCK; k += Bytes::size())
+      std::memcpy(to + k, from + k, Bytes::size() * sizeof(T));
+  } else if constexpr (BLOCK * sizeof(T) % sizeof(Bytes) == 0) {
     for (size_t k = 0; k < BLOCK * sizeof(T); k += sizeof(Bytes))
       Bytes::loadu((const char*)from + k).store((char*)to + k);
   } else {
     std::memcpy(to, from, BLOCK * sizeof(T));
   }
+}
+
+// `Vectorized<T>::loadu` for 16-bit floats. With AVX2 that takes half a vector through a buffer.
+template <class T>
+C10_ALWAYS_INLINE at::vec::Vectorized<T> load_narrow(
+    const T* from, int64_t count = at::vec::Vectorized<T>::size()) {
+#ifdef CPU_CAPABILITY_AVX2
+  if (count == 8) return _mm256_inserti128_si256(__m256i{}, _mm_loadu_si128((const __m128i*)from), 0);
+#endif
+  return at::vec::Vectorized<T>::loadu(from, count);
 }
 
 // Results reach their leaf only once the whole block is worked out, so they may replace inputs.
