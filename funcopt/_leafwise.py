@@ -80,6 +80,10 @@ def _rows(columns: Sequence[Column]) -> list[tuple[Any, ...] | None]:
             for column in columns
             for triples in [zip(column, columns[0], wanted)]
         ]
+    return rows_of(columns)
+
+
+def rows_of(columns: Sequence[Column]) -> list[Any]:
     return [None if row[0] is None else row for row in zip(*columns)]
 
 
@@ -95,8 +99,8 @@ def _common_placements(row: tuple[Any, ...]) -> Any:
     return _layout.summed_placements(last) if _layout.is_partial(last) else last.placements
 
 
-def _columns(results: Sequence[Any], width: int) -> list[list[Any]]:
-    return [[None if row is None else row[k] for row in results] for k in range(width)]
+def columns_of(results: Sequence[Any], width: int) -> list[list[Any]]:
+    return [[row[k] if row and k < len(row) else None for row in results] for k in range(width)]
 
 
 def map_rows(fn: Callable[..., Sequence[Tensor]], width: int, *columns: Column) -> list[list[Any]]:
@@ -108,8 +112,8 @@ def map_rows(fn: Callable[..., Sequence[Tensor]], width: int, *columns: Column) 
     """
     rows = _rows(columns)
     if (trace := tracer()) is not None:
-        return _columns(trace.map_rows(fn, rows), width)
-    return _columns([None if row is None else apply_locally(fn, row) for row in rows], width)
+        return columns_of(trace.map_rows(fn, rows), width)
+    return columns_of([None if row is None else apply_locally(fn, row) for row in rows], width)
 
 
 def apply_locally(fn: Callable[..., Sequence[Tensor]], row: Sequence[Any]) -> Sequence[Tensor]:

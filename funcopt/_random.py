@@ -57,7 +57,9 @@ def as_key(key: int | Tensor, device: torch.device | str) -> Tensor:
 def split(key: Tensor, count: int, draw: Tensor | int = 0) -> Tensor:
     """`count` independent keys, as the rows of a matrix. Each `draw` gives other ones."""
     numbers = torch.arange(2 * count, dtype=torch.int32, device=key.device)
-    return torch.stack(_keyed(key.unbind(), numbers, draw), 1).reshape(count, 4)
+    words = _leafwise.per_leaf(key)
+    halves = _leafwise.map_rows(lambda x: _keyed(words, x, draw), 2, [numbers])
+    return torch.stack([half for (half,) in halves], 1).reshape(count, 4)
 
 
 def normal(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:

@@ -1,24 +1,19 @@
 """Operations on columns of leaves, for stages that need a leaf's shape.
 
-A *statistic* is a small tensor that sums up a leaf along some axes, such as its row sums. It is a
-plain tensor, whole on every rank, so arithmetic on it needs no thought of sharding. A stage makes
-statistics with `summarize`, and passes them to `_leafwise.map_rows`, which broadcasts them. A stage
-that needs all of a leaf at once uses `map_whole`.
+A stage that needs all of a leaf at once uses `map_whole`. One that needs only sums along axes uses
+`_statistics`.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcopt import _compat, _leafwise, _trees
 from funcopt._leafwise import Column
-from funcopt._sharding import groups as _groups
 from funcopt._sharding import layout as _layout
 from funcopt._sharding import pieces as _pieces
-from funcopt._sharding.cuts import own_part
 
 Axes = tuple[int, ...]
 Formula = Callable[..., Sequence[Tensor]]
@@ -46,16 +41,8 @@ def resolved_axes(axes: Sequence[int], x: Tensor, name: str, leaf: Callable[[], 
     )
 
 
-def _block(x: Tensor) -> int:
+def block_size(x: Tensor) -> int:
     return CPU_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
-
-
-def _rows(columns: Sequence[Column]) -> list[Any]:
-    return [None if row[0] is None else row for row in zip(*columns)]
-
-
-def _columns(results: Sequence[Any], width: int) -> list[list[Any]]:
-    return [[row[k] if row and k < len(row) else None for row in results] for k in range(width)]
 
 
 def _alike(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
@@ -74,7 +61,7 @@ def _alike(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
 
 def _batches(rows: Sequence[Any]) -> list[Any]:
     """Rows that are alike, in batches of as many as fit in a block."""
-    size = max(1, _block(rows[0][0]) // max(rows[0][0].numel(), 1))
+    size = max(1, block_size(rows[0][0]) // max(rows[0][0].numel(), 1))
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
@@ -88,172 +75,11 @@ def _stack(tensors: Sequence[Any]) -> Any:
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
 
 
-def _copies(stack: Tensor) -> Sequence[Tensor]:
-    """The rows of a stack, each with its own storage."""
-    if _compat.has_memory(stack):
-        return torch.unbind_copy(stack)  # type: ignore[func-returns-value, return-value]
-    return [x.clone() for x in stack]
-
-
 def settled(grads: Column, like: Column) -> list[Any]:
     """Leaves with no pending sums, placed as those of `like` are where these are DTensors."""
     models = [y if _layout.is_sharded(y) else x for x, y in zip(grads, like)]
     wanted = [_layout.summed_placements(y) if _layout.is_sharded(y) else None for y in models]
     return _leafwise.place(grads, wanted)
-
-
-class Summary(NamedTuple):
-    """How to make statistics. Both formulas work on stacks of rows, along a new first axis.
-
-    Attributes:
-        terms: `terms(shared, *row)` gives the per-element terms: one tensor for all the row's
-            tuples of axes, or a list with one for each.
-        op: "sum", or "max" for terms that are never negative.
-        finish: `finish(shared, setting, *totals, *statistics)` gives the results. A total keeps
-            its reduced axes, at length 1.
-        kept: How many of the results, the first, are for a state.
-        broadcast: How many follow them, to be broadcast against the leaves.
-    """
-
-    terms: Callable[..., Any]
-    op: str
-    finish: Formula
-    kept: int = 0
-    broadcast: int = 0
-
-
-def summarize(
-    summary: Summary,
-    axes: Sequence[Any],
-    columns: Sequence[Column],
-    *,
-    statistics: Sequence[Column] = (),
-    settings: Sequence[Any] | None = None,
-    shared: Any = None,
-) -> list[list[Any]]:
-    """Reduce each row along each of its tuples of `axes`, and return the columns of the results.
-
-    The work is done on local shards, a block at a time, with one collective for each mesh
-    dimension. Rows that are alike are finished together.
-
-    Args:
-        summary: The formulas.
-        axes: For each row, a tuple of tuples of axes.
-        columns: `settled` leaves, then others placed like them, or that come from `for_shards`.
-        statistics: More columns for `finish`, such as a state's.
-        settings: A hashable constant for each row.
-        shared: A tree of the scalars that change between steps, which no closure may hold.
-    """
-    rows, width = _rows([*columns, *statistics]), summary.kept + summary.broadcast
-    kinds = list(zip(axes, settings or [None] * len(rows)))
-    groups, count = _alike(rows, kinds), len(columns)
-    if not groups:
-        return _columns(rows, width)
-    layouts = [_layout.layout_of(rows[group[0]][0]) for group in groups]
-    splits = [_groups.mesh_groups(rows[group[0]][0]) for group in groups]
-
-    def run(shared: Any, rows: Sequence[Any]) -> list[Any]:
-        terms, totals = functools.partial(summary.terms, shared), []
-        for group, layout in zip(groups, layouts):
-            shards = [[_layout.local(x) for x in rows[i][:count]] for i in group]
-            totals.append(_local_totals(terms, summary.op, axes[group[0]], shards, layout))
-        _join_ranks(totals, summary.op, splits)
-        results: list[Any] = [None] * len(rows)
-        for group, layout, found in zip(groups, layouts, totals):
-            olds = _stacks([rows[i][count:] for i in group])
-            made = summary.finish(shared, kinds[group[0]][1], *found, *olds)
-            copies = [_copies(x) for x in made[: summary.kept]]
-            parts = [[own_part(x, layout) for x in xs.unbind()] for xs in made[summary.kept :]]
-            for i, row in zip(group, zip(*copies, *parts)):
-                results[i] = row
-        return results
-
-    reason = "sums and maxima along axes run a block at a time"
-    return _columns(_leafwise.as_written(reason, run, shared, rows), width)
-
-
-def _local_totals(
-    terms: Callable[..., Any], op: str, ways: Sequence[Axes], shards: Sequence[Any], layout: Any
-) -> list[Tensor]:
-    """Stacks of this rank's totals, each in its place among zeros for the other ranks'."""
-    batches = [_reduce(terms, op, ways, _stacks(batch)) for batch in _batches(shards)]
-    return [
-        _pieces.padded(parts[0] if len(parts) == 1 else torch.cat(parts), layout, axes)
-        for parts, axes in zip(zip(*batches), ways)
-    ]
-
-
-def _reduce(fn: Callable[..., Any], op: str, ways: Sequence[Axes], stacks: Any) -> list[Tensor]:
-    """The totals of a stack of shards. A large one is cut along its first long axis."""
-    first = stacks[0]
-    dims = [[axis + 1 for axis in axes] for axes in ways]
-
-    def totals(blocks: Sequence[Any]) -> list[Tensor]:
-        terms = fn(*blocks)
-        terms = [terms] * len(dims) if isinstance(terms, Tensor) else terms
-        return [_total(x, op, along) for x, along in zip(terms, dims)]
-
-    if first.numel() <= _block(first) or not _compat.has_memory(first):
-        return totals(stacks)
-    sizes = list(first.shape)
-    enough = min(max(sizes), first.numel() / _block(first))
-    cut = next(dim for dim, size in enumerate(sizes) if size >= enough)
-    step = max(1, _block(first) * sizes[cut] // first.numel())
-    parts: list[list[Tensor]] = [[] for _ in dims]
-    for start in range(0, sizes[cut], step):
-        length = min(step, sizes[cut] - start)
-        blocks = [
-            x if x is None or x.shape[cut] == 1 else x.narrow(cut, start, length) for x in stacks
-        ]
-        for total, along, found in zip(totals(blocks), dims, parts):
-            if cut in along and found:
-                total = found.pop() + total if op == "sum" else torch.maximum(found.pop(), total)
-            found.append(total)
-    return [torch.cat(found, cut) for found in parts]
-
-
-def _total(terms: Tensor, op: str, dims: list[int]) -> Tensor:
-    if not dims:
-        return terms
-    if op == "sum" or terms.numel() == 0:
-        return terms.sum(dims, keepdim=True)
-    return terms.amax(dims, keepdim=True)
-
-
-def _join_ranks(totals: list[list[Tensor]], op: str, splits: Sequence[Any]) -> None:
-    """Replace each rank's totals with those over all the groups that split their leaves."""
-    kinds = [[(group, found[0].dtype) for group in split] for found, split in zip(totals, splits)]
-    done: list[Any] = []
-    for kind in [kind for theirs in kinds for kind in theirs]:
-        if kind in done:
-            continue
-        done.append(kind)
-        members = [
-            (i, k) for i, xs in enumerate(totals) if kind in kinds[i] for k in range(len(xs))
-        ]
-        parts = [totals[i][k] for i, k in members]
-        flat = torch.cat([x.flatten() for x in parts])
-        if flat.is_complex():
-            flat = torch.view_as_complex(_groups.all_reduce(torch.view_as_real(flat), op, kind[0]))
-        else:
-            flat = _groups.all_reduce(flat, op, kind[0])
-        for (i, k), part, x in zip(members, parts, flat.split([x.numel() for x in parts])):
-            totals[i][k] = x.view(part.shape)
-
-
-def for_shards(vectors: Column, axis: int, leaves: Column) -> list[Any]:
-    """Statistics along one axis of their leaves, made to broadcast against this rank's shards."""
-    forms = [
-        None
-        if vector is None
-        else ([n if a == axis else 1 for a, n in enumerate(x.shape)], _layout.layout_of(x))
-        for vector, x in zip(vectors, leaves)
-    ]
-
-    def run(vectors: Column) -> list[Any]:
-        return [f and own_part(x.reshape(f[0]), f[1]) for x, f in zip(vectors, forms)]
-
-    return _leafwise.as_written("", run, list(vectors)) if any(forms) else list(vectors)
 
 
 def as_vector(scalars: Column, like: Tensor) -> Tensor:
@@ -288,8 +114,9 @@ def map_whole(
 ) -> list[list[Any]]:
     """Apply `fn(shared, *row)`, which needs whole logical tensors, to each row.
 
-    Result k has the shape, dtype and placements of the row's entry `like[k]`. `shared` and
-    `settings` are as for `summarize`; with `settings`, the call is `fn(shared, setting, *stacks)`.
+    Result k has the shape, dtype and placements of the row's entry `like[k]`. `shared` is a tree
+    of the scalars that change between steps, which no closure may hold. With `settings`, a hashable
+    constant for each row, the call is `fn(shared, setting, *stacks)`, on rows that are alike.
 
     Each row of DTensors goes to one rank of its mesh, which works on it and sends the results
     back. So the ranks share the work, and each holds about its share of the whole tensors. Plain
@@ -325,7 +152,9 @@ def map_whole(
         return results
 
     reason = "a rule that needs whole leaves runs as written"
-    return _columns(_leafwise.as_written(reason, run, shared, _rows(columns)), len(like))
+    return _leafwise.columns_of(
+        _leafwise.as_written(reason, run, shared, _leafwise.rows_of(columns)), len(like)
+    )
 
 
 def _team_for(row: Sequence[Any], group: Any, shared: Any) -> Any:

@@ -20,9 +20,10 @@ import torch
 
 from funcopt._engine import cpu_source
 from funcopt._engine.cpu_source import PIECE
-from funcopt._engine.programs import STORE, Program, Row
+from funcopt._engine.programs import ALONG, STORE, Program, Row
 
 PIECE_OVERHEAD = 128  # what starting a piece costs, in elements
+ELEMENTS_PER_TOTAL = 64
 WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
 _PACKAGE = resources.files("funcopt")
 _GENERATORS = ("_engine/cpu_source.py", "_compat/inductor.py")
@@ -92,6 +93,13 @@ def _build(program: Program, path: Path) -> None:
         os.replace(shutil.copy(built, folder), path)  # other ranks may be doing the same
 
 
+def _piece_length(program: Program, row: Row) -> int:
+    """A piece keeps totals of its own, so it is made far longer than they are many."""
+    places = [x for (action, *_), x in zip(program.outputs, row.outputs) if action.endswith(ALONG)]
+    entries = max([count for _, run, count in places if run < ELEMENTS_PER_TOTAL], default=1)
+    return PIECE * -(-entries * ELEMENTS_PER_TOTAL // PIECE)
+
+
 def launcher(
     program: Program, rows: Sequence[Row], inputs: int
 ) -> Callable[[list[Any], Any], None]:
@@ -102,8 +110,9 @@ def launcher(
     )
     spans, work = [], 0
     for number, row in enumerate(rows):
-        for begin in range(0, row.size, PIECE):
-            end = min(begin + PIECE, row.size)
+        length = _piece_length(program, row)
+        for begin in range(0, row.size, length):
+            end = min(begin + length, row.size)
             spans.append((number, begin, end, work))
             work += end - begin + PIECE_OVERHEAD
     arrays = table, np.array([*spans, (0, 0, 0, work)], dtype=np.int64)

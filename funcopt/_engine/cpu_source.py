@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from funcopt._engine.bodies import KERNEL_DTYPES
-from funcopt._engine.programs import BROADCAST, ELEMENTS, SCALAR, STORE, Program
+from funcopt._engine.programs import ALONG, BROADCAST, ELEMENTS, SCALAR, STORE, Program
 
 BLOCK = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # one bfloat16 vector
 PIECE = 2**15  # elements that one thread takes at a time
@@ -75,7 +75,8 @@ def source(program: Program) -> str:
 def _streams(program: Program) -> int:
     """Into how many stretches to cut a piece. A core needs about four reads under way at once."""
     kinds = [kind for kind, _ in program.inputs]
-    return 1 if BROADCAST in kinds else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
+    in_order = BROADCAST in kinds or any(action.endswith(ALONG) for action, *_ in program.outputs)
+    return 1 if in_order else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
 
 
 def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> str:
@@ -93,11 +94,12 @@ def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> st
             before.append(f"{ctype}* out{k} = ({ctype}*)addresses[row.outputs[{k}].slot];")
             writes.append(f"write(out{k} + i, {results[k]}, n);")
         else:
-            total = f"Total<{ctype}, {action.capitalize()}>"
-            before.append(f"{total} total{k};")
+            op = action.removesuffix(ALONG).capitalize()
+            total = f"{'Along' if action.endswith(ALONG) else 'Whole'}<{ctype}, {op}>"
+            before.append(f"{total} total{k}(row.outputs[{k}], begin, end, parts[{k}]);")
             writes.append(f"total{k}.add({results[k]}, n);")
-            after.append(f"totals[{k}] = total{k}.result();")
-            joins.append(f"join<{action.capitalize()}>(row.outputs[{k}], addresses, totals[{k}]);")
+            after.append(f"total{k}.close();")
+            joins.append(f"{total}::join(row.outputs[{k}], addresses, begin, parts[{k}]);")
     loop = [
         "for (int64_t done = 0; done < end - begin; done += BLOCK) {",
         f"const int64_t i = begin + place<{_streams(program)}>(done, end - begin);",
@@ -115,12 +117,13 @@ def _piece(program: Program, block: Sequence[str], results: Sequence[str]) -> st
     return "\n".join(
         [
             "static void piece(const Row& row, void* const* addresses, int64_t begin, int64_t end,",
-            "                  double* totals) {",
+            "                  Part* parts) {",
             *before,
             *loop,
             *after,
             "}",
-            "static void finish(const Row& row, void* const* addresses, const double* totals) {",
+            "static void finish(const Row& row, void* const* addresses, int64_t begin,",
+            "                   const Part* parts) {",
             *joins,
             "}",
         ]

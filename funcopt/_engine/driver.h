@@ -9,9 +9,10 @@ namespace {
 
 // These mirror programs.Row.
 struct Input { int64_t slot, a, b; };
-struct Output { int64_t slot, entry; };
+struct Output { int64_t slot, a, b; };
 struct Row { int64_t gate; Input inputs[INPUTS]; Output outputs[OUTPUTS]; };
 struct Piece { int64_t row, begin, end, work_before; };
+struct Part { double whole; std::vector<double> along; };  // what a piece adds to one output
 
 // Where the next block starts. A whole piece is walked as STREAMS stretches, a block of each in turn.
 template <uint64_t STREAMS>
@@ -39,7 +40,8 @@ template <class T>
 C10_ALWAYS_INLINE at::vec::Vectorized<T> load_narrow(
     const T* from, int64_t count = at::vec::Vectorized<T>::size()) {
 #ifdef CPU_CAPABILITY_AVX2
-  if (count == 8) return _mm256_inserti128_si256(__m256i{}, _mm_loadu_si128((const __m128i*)from), 0);
+  if (count == 8)
+    return _mm256_inserti128_si256(__m256i{}, _mm_loadu_si128((const __m128i*)from), 0);
 #endif
   return at::vec::Vectorized<T>::loadu(from, count);
 }
@@ -149,22 +151,78 @@ struct Total {
   }
 };
 
-template <class Op>
-void join(Output out, void* const* addresses, double part) {
-  double& total = ((double*)addresses[out.slot])[out.entry];
-  total = Op::of(total, part);
-}
+template <class T, class Op>
+struct Whole : Total<T, Op> {
+  Part& part;
+  Whole(Output, int64_t, int64_t, Part& part) : part(part) {}
+  C10_ALWAYS_INLINE void close() { part.whole = this->result(); }
+  static void join(Output out, void* const* addresses, int64_t, const Part& part) {
+    double& total = ((double*)addresses[out.slot])[out.a];
+    total = Op::of(total, part.whole);
+  }
+};
+
+// The reverse of Broadcast. Entries are counted from the one at which the piece begins.
+template <class T, class Op>
+struct Along {
+  using V = at::vec::Vectorized<double>;
+  Total<double, Op> pending;  // of whole blocks of the current run
+  double* totals;
+  int64_t run, count, used, entry = 0;
+  Along(Output out, int64_t begin, int64_t end, Part& part)
+      : run(out.a), count(out.b), used(begin % out.a) {
+    part.along.assign(std::min(count, (end - 1) / run - begin / run + 1), 0.0);
+    totals = part.along.data();
+  }
+  C10_ALWAYS_INLINE void settle() {
+    totals[entry] = Op::of(totals[entry], pending.result());
+    pending = {};
+  }
+  C10_ALWAYS_INLINE void advance(int64_t by) {
+    if ((used += by) < run) return;
+    used = 0;
+    if (++entry == count) entry = 0;
+  }
+  C10_ALWAYS_INLINE void add(const double* terms, int64_t n) {
+    if (n >= BLOCK && run == 1 && entry + BLOCK <= count) {
+      for (int64_t k = 0; k < BLOCK; k += V::size())
+        Op::of(V::loadu(totals + entry + k), V::loadu(terms + k)).store(totals + entry + k);
+      if ((entry += BLOCK) == count) entry = 0;
+    } else if (n >= BLOCK && used + BLOCK <= run) {
+      pending.add_whole(terms);
+      if (used + BLOCK == run) settle();
+      advance(BLOCK);
+    } else {
+      alignas(64) double spill[BLOCK];
+      copy_block(spill, terms);
+      settle();
+      for (int64_t k = 0; k < std::min(n, BLOCK); ++k, advance(1))
+        totals[entry] = Op::of(totals[entry], spill[k]);
+    }
+  }
+  C10_ALWAYS_INLINE void close() {
+    if (used) settle();
+  }
+  static void join(Output out, void* const* addresses, int64_t begin, const Part& part) {
+    double* all = (double*)addresses[out.slot];
+    int64_t entry = begin / out.a % out.b;
+    for (double total : part.along) {
+      all[entry] = Op::of(all[entry], total);
+      if (++entry == out.b) entry = 0;
+    }
+  }
+};
 
 }  // namespace
 
-static void piece(const Row&, void* const* addresses, int64_t begin, int64_t end, double* totals);
-static void finish(const Row&, void* const* addresses, const double* totals);
+static void piece(const Row&, void* const* addresses, int64_t begin, int64_t end, Part* parts);
+static void finish(const Row&, void* const* addresses, int64_t begin, const Part* parts);
 
 // `pieces` ends with one more entry, whose `work_before` is all the work. Pieces do not depend on
 // the number of threads and their totals are joined in order, so neither do the results.
 extern "C" void run(const Row* rows, const Piece* pieces, int64_t count, void* const* addresses,
                     int64_t threads, int64_t backwards) {
-  std::vector<double> totals(count * OUTPUTS);
+  std::vector<Part> parts(count * OUTPUTS);
 #pragma omp parallel num_threads(threads) if (threads > 1)
   {
     const auto start = [&](int64_t thread) {
@@ -177,8 +235,9 @@ extern "C" void run(const Row* rows, const Piece* pieces, int64_t count, void* c
       const int64_t k = backwards ? first + last - 1 - step : step;
       const Row& row = rows[pieces[k].row];
       if (row.gate >= 0 && !addresses[row.gate]) continue;
-      piece(row, addresses, pieces[k].begin, pieces[k].end, &totals[k * OUTPUTS]);
+      piece(row, addresses, pieces[k].begin, pieces[k].end, &parts[k * OUTPUTS]);
     }
   }
-  for (int64_t k = 0; k < count; ++k) finish(rows[pieces[k].row], addresses, &totals[k * OUTPUTS]);
+  for (int64_t k = 0; k < count; ++k)
+    finish(rows[pieces[k].row], addresses, pieces[k].begin, &parts[k * OUTPUTS]);
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt._engine import launch
 from funcopt._engine.plan import Plan
 from funcopt._engine.programs import (
+    ALONG,
     BROADCAST,
     ELEMENTS,
     POSITIONS,
@@ -18,6 +19,7 @@ from funcopt._engine.programs import (
     Outline,
     Program,
     Row,
+    repeats,
 )
 from funcopt._engine.values import Instruction, Value
 
@@ -26,9 +28,9 @@ class Root(NamedTuple):
     """Something that a pass must produce from `value`.
 
     Attributes:
-        action: STORE, "sum" or "max".
+        action: STORE, or a reduction.
         slot: Where it goes: the new tensor's slot, or that of the vector of totals.
-        entry: A total's place in its vector.
+        place: Where in that vector, as in `Row.outputs`.
         replaces: The input that it succeeds, and whose layout it takes.
         in_place: Whether to write into `replaces`, if that is safe.
     """
@@ -36,7 +38,7 @@ class Root(NamedTuple):
     action: str
     value: Value
     slot: int
-    entry: int = 0
+    place: tuple[int, int] = (0, 0)
     replaces: Value | None = None
     in_place: bool = False
 
@@ -92,16 +94,6 @@ def _lies_as(x: Tensor, strides: tuple[int, ...]) -> bool:
     own = x.stride()
     same = own == strides or all(a == b or n == 1 for a, b, n in zip(own, strides, x.shape))
     return same and not x.is_neg()
-
-
-def _repeats(operand: Sequence[int], shape: Sequence[int]) -> tuple[int, int] | None:
-    """`(run, count)` if element i of the broadcast operand is its entry `i // run % count`."""
-    padded = (1,) * (len(shape) - len(operand)) + tuple(operand)
-    kept = [k for k, size in enumerate(padded) if size > 1]
-    span = slice(kept[0], kept[-1] + 1)
-    if padded[span] != tuple(shape[span]):
-        return None
-    return math.prod(shape[span.stop :]), math.prod(padded)
 
 
 class Pass:
@@ -161,7 +153,8 @@ class Pass:
     def _strides(self, group: list[Root], program: Program, operands: list[Value]) -> Any:
         """The order in memory in which the kernel walks this leaf."""
         kinds = [kind for kind, _ in program.inputs]
-        if BROADCAST not in kinds and POSITIONS not in kinds:
+        along = any(root.action.endswith(ALONG) for root in group)
+        if BROADCAST not in kinds and POSITIONS not in kinds and not along:
             replaced = [root.replaces for root in group if root.replaces is not None]
             for value in (*replaced, *(x for x, k in zip(operands, kinds) if k == ELEMENTS)):
                 if _is_dense(self.plan.slots[value.slot]):
@@ -175,14 +168,15 @@ class Pass:
             if kind == POSITIONS:
                 inputs.append((0, 0, 0))
             elif kind == SCALAR:
-                whole = value.vector or value
+                whole = value.vector or value.reshaped or value
                 slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape))
                 inputs.append((slot, value.index if value.vector else 0, 0))
             elif kind == ELEMENTS:
                 inputs.append((self._laid_out(value, shape, strides), 0, 0))
-            elif (repeats := _repeats(value.shape, shape)) is not None:
-                slot = self._laid_out(value, value.shape, contiguous_strides(value.shape))
-                inputs.append((slot, *repeats))
+            elif (pattern := repeats(value.shape, shape)) is not None:
+                whole = value.reshaped or value
+                slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape))
+                inputs.append((slot, *pattern))
             else:
                 inputs.append((self._laid_out(value, shape, strides), 1, shape.numel()))
         outputs = []
@@ -194,7 +188,7 @@ class Pass:
                 slot = old.slot
             elif root.action == STORE:
                 self._new.append((slot, shape, strides, root.value.dtype, root.value.device))
-            outputs.append((slot, root.entry))
+            outputs.append((slot, *root.place))
         return Row(shape.numel(), inputs, outputs, gate)
 
     def _laid_out(self, value: Value, shape: torch.Size, strides: tuple[int, ...]) -> int:

@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from funcopt._compat.engine import copy_each
-from funcopt._engine.programs import BROADCAST, ELEMENTS, POSITIONS, SCALAR, STORE, Program, Row
+from funcopt._engine.programs import (
+    ALONG,
+    BROADCAST,
+    ELEMENTS,
+    POSITIONS,
+    SCALAR,
+    STORE,
+    Program,
+    Row,
+)
 
 GATHER_BELOW = 2**17
 GATHER_AT_MOST = 2**22
@@ -34,7 +43,7 @@ def _function(
         results = list(zip(actions, program.evaluate(inputs)))
         stored = [x.clone() for action, x in results if action == STORE]
         rest = [
-            x.clone() if not reduces else x.sum() if action == "sum" else x.amax()
+            _reduced(x, action) if reduces and not action.endswith(ALONG) else x.clone()
             for action, x in results
             if action != STORE
         ]
@@ -51,6 +60,10 @@ def _function(
     if key not in _compiled:
         _compiled[key] = inductor.compile_dynamic(apply)
     return _compiled[key]
+
+
+def _reduced(x: Tensor, action: str, dims: tuple[int, ...] = (0,)) -> Tensor:
+    return x.sum(dims) if action.startswith("sum") else x.amax(dims)
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -88,6 +101,8 @@ def launcher(
     kinds = [kind for kind, _ in program.inputs]
     stores = [k for k, (action, _, _) in enumerate(program.outputs) if action == STORE]
     reductions = [k for k in range(len(program.outputs)) if k not in stores]
+    actions = [action for action, _, _ in program.outputs]
+    along = [k for k in reductions if actions[k].endswith(ALONG)]
     direct = functools.cache(functools.partial(_function, program, True, compiled))
     gathered = _function(program, not reductions, compiled, (None,) * len(stores))
 
@@ -113,10 +128,7 @@ def launcher(
         for k, flat in zip(stores, flats):
             copy_each([_flat(slots[row.outputs[k][0]]) for row in batch], flat.split(sizes))
         return [
-            [
-                part.sum() if program.outputs[k][0] == "sum" else part.amax()
-                for part in x.split(sizes)
-            ]
+            [part if k in along else _reduced(part, actions[k]) for part in x.split(sizes)]
             for k, x in zip(reductions, terms)
         ]
 
@@ -129,6 +141,13 @@ def launcher(
                 continue
             totals = alone(slots, batch[0]) if len(batch) == 1 else together(slots, batch)
             for k, column in zip(reductions, totals):
-                copy_each([slots[row.outputs[k][0]][row.outputs[k][1]] for row in batch], column)
+                places = [row.outputs[k] for row in batch]
+                if k in along:
+                    for (slot, run, count), x in zip(places, column):
+                        _flat(slots[slot]).copy_(
+                            _reduced(x.view(-1, count, run), actions[k], (0, 2))
+                        )
+                else:
+                    copy_each([slots[slot][entry] for slot, entry, _ in places], column)
 
     return launch

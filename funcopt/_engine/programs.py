@@ -1,5 +1,6 @@
 """Joining the formulas that meet on one leaf into the program of one kernel."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ from funcopt._engine.values import Call, Value
 
 # How a kernel reads an operand.
 ELEMENTS, SCALAR, BROADCAST, POSITIONS = "elements", "scalar", "broadcast", "positions"
-# What it does with a result; the others are "sum" and "max".
-STORE = "store"
+# What it does with a result. The others are "sum" and "max", each with or without this ending.
+STORE, ALONG = "store", " along axes"
 
 
 class Program(NamedTuple):
@@ -42,6 +43,16 @@ def kind_of(operand: Value, shape: torch.Size) -> str:
     if operand.shape == shape:
         return POSITIONS if operand.positions else ELEMENTS
     return SCALAR if operand.shape.numel() == 1 else BROADCAST
+
+
+def repeats(operand: Sequence[int], shape: Sequence[int]) -> tuple[int, int] | None:
+    """`(run, count)` if element i of the broadcast operand is its entry `i // run % count`."""
+    padded = (1,) * (len(shape) - len(operand)) + tuple(operand)
+    kept = [k for k, size in enumerate(padded) if size > 1]
+    span = slice(kept[0], kept[-1] + 1) if kept else slice(0, 0)
+    if padded[span] != tuple(shape[span]):
+        return None
+    return math.prod(shape[span.stop :]), math.prod(padded)
 
 
 class Outline:
@@ -116,11 +127,12 @@ class Row(NamedTuple):
         size: The number of elements.
         inputs: For each, `(slot, a, b)`. A scalar is entry `a` of its tensor. Element i of a
             broadcast operand is entry `i // a % b`.
-        outputs: For each, `(slot, entry)`. The entry is where a reduction's total goes.
+        outputs: For each, `(slot, a, b)`. A whole leaf's total goes to entry `a`. Along axes,
+            element i goes to entry `i // a % b`.
         gate: The slot of the leaf's gradient, or -1. A null address there skips the row.
     """
 
     size: int
     inputs: list[tuple[int, int, int]]
-    outputs: list[tuple[int, int]]
+    outputs: list[tuple[int, int, int]]
     gate: int

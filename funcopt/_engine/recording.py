@@ -97,7 +97,8 @@ class _Delivery:
         for i, value in values.items():
             if value.call is not None:
                 self.slots[i], before = self.plan.new_slot(), succeeds.get(i)
-                roots.append(Root(STORE, value, self.slots[i], 0, before, before in tracer.donated))
+                donated = before in tracer.donated
+                roots.append(Root(STORE, value, self.slots[i], (0, 0), before, donated))
                 continue
             self.plan.allows_gaps &= not (value.shape and value.shape.numel())  # it has no gate
             jobs += scheduler.stored(value)

@@ -7,8 +7,17 @@ import torch
 
 from funcopt._engine.passes import Pass, Root
 from funcopt._engine.plan import Plan, picker
-from funcopt._engine.programs import STORE
-from funcopt._engine.values import NOTHING, Instruction, Job, Operation, Store, Totals, Value
+from funcopt._engine.programs import ALONG, STORE
+from funcopt._engine.values import (
+    NOTHING,
+    Instruction,
+    Job,
+    Operation,
+    Store,
+    TotalAlong,
+    Totals,
+    Value,
+)
 
 
 def ancestors(jobs: Iterable[Job], *, done_too: bool = False) -> list[Job]:
@@ -36,6 +45,8 @@ class Scheduler:
                 value.job = Store(value)
             elif value.vector is not None:
                 value.job = self.operation(lambda x: x[index].clone(), [value.vector], value.slot)
+            elif value.reshaped is not None:
+                value.job = self.operation(lambda x: x.reshape(shape), [value.reshaped], value.slot)
             else:
                 value.job = self.operation(
                     lambda: torch.arange(shape.numel(), device=device).view(shape), [], value.slot
@@ -87,7 +98,11 @@ class Scheduler:
             elif isinstance(job, Totals):
                 self.plan.record(_zeroing(job.result))
                 terms = [(i, term) for i, term in enumerate(job.terms) if term is not None]
-                roots += [Root(job.op, term, job.result.slot, i) for i, term in terms]
+                roots += [Root(job.op, term, job.result.slot, (i, 0)) for i, term in terms]
+            elif isinstance(job, TotalAlong):
+                self.plan.record(_zeroing(job.result))
+                place = job.run, job.result.shape.numel()
+                roots.append(Root(job.op + ALONG, job.terms, job.result.slot, place))
         Pass(self.plan, roots).record()
         for job in jobs:
             job.done = True

@@ -12,8 +12,9 @@ from torch import Tensor
 from funcopt import _leafwise, _numerics, _trees
 from funcopt._compat import engine as _hooks
 from funcopt._engine import scalars
-from funcopt._engine.bodies import Body, BodyTrace, Symbol, Unfusible
+from funcopt._engine.bodies import KERNEL_DTYPES, Body, BodyTrace, Symbol, Unfusible
 from funcopt._engine.plan import NoRehearsal, Plan
+from funcopt._engine.programs import repeats
 from funcopt._engine.scheduler import Scheduler, ancestors
 from funcopt._engine.signature import unsupported
 from funcopt._engine.values import (
@@ -22,6 +23,7 @@ from funcopt._engine.values import (
     Job,
     Operation,
     StandIn,
+    TotalAlong,
     Totals,
     Value,
     stand_in,
@@ -132,7 +134,7 @@ class Tracer:
         given = [value for value in row if value is not None]
         call = Call(body, given, NOTHING)
         for k, value in enumerate(call.operands):
-            if value.shape != shape and (value.call is not None or value.positions):
+            if _must_be_stored(value, shape):
                 call.operands[k] = self._in_memory(value)
         call.needs = NOTHING.union(*{value.needs for value in call.operands})
         made = []
@@ -150,7 +152,7 @@ class Tracer:
         """`value` as an operand that a kernel loads, and does not work out."""
         loaded = Value(value.shape, value.dtype, value.device)
         loaded.needs = self.scheduler.stored(value)
-        loaded.slot, loaded.job = value.slot, value.job
+        loaded.slot, loaded.job, loaded.base = value.slot, value.job, value.base
         return loaded
 
     def _trace_body(self, fn: Callable[..., Sequence[Tensor]], row: list[Any]) -> Body | None:
@@ -182,6 +184,33 @@ class Tracer:
         others = [(stand_in(terms[i]),) for i in rest]
         parts = _leafwise.total_rows(lambda x: x, op, others, device)
         return totals.index_add(0, torch.tensor(rest, device=device), parts)
+
+    def totals_along(
+        self, fn: Callable[..., Tensor], op: str, ways: Sequence[Any], rows: Sequence[Any]
+    ) -> list[Any]:
+        """The local part of `_statistics.totals`, with None for rows that no kernel can take."""
+        runs = [row and _runs(self.value_of(row[0]), way) for row, way in zip(rows, ways)]
+        taken = [row if found else None for row, found in zip(rows, runs)]
+        terms = self.map_rows(lambda *row: (fn(*row).clone(),), taken)
+
+        def total(term: Value, axes: Any, run: int) -> Tensor:
+            shape = [size for axis, size in enumerate(term.shape) if axis not in axes]
+            result = Value(shape, torch.float64, term.device)
+            self.scheduler.result_of(lambda _: TotalAlong(term, op, run, result), result)
+            return stand_in(result)
+
+        return [
+            made and [total(made[0].value, *pair) for pair in zip(way, found)]
+            for made, way, found in zip(terms, ways, runs)
+        ]
+
+    def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """`x.reshape(shape)`, at no cost if only kernels read it."""
+        whole = self.value_of(x)
+        whole = whole.reshaped or whole
+        value = Value(shape, whole.dtype, whole.device)
+        value.reshaped, value.needs, value.base = whole, self.scheduler.stored(whole), whole.base
+        return stand_in(value)
 
     def per_leaf(self, vector: Tensor) -> list[Tensor]:
         whole = self.value_of(vector)
@@ -359,6 +388,22 @@ class Tracer:
                 pick = operator.itemgetter(index)
                 scheduler.result_of(functools.partial(scheduler.operation, pick, [whole]), value)
         return whole if single else made
+
+
+def _must_be_stored(operand: Value, shape: torch.Size) -> bool:
+    """Whether a kernel over `shape` can neither work `operand` out nor read it where it lies."""
+    if operand.reshaped is not None:
+        return operand.shape == shape or repeats(operand.shape, shape) is None
+    return operand.shape != shape and (operand.call is not None or operand.positions)
+
+
+def _runs(leaf: Value, ways: Sequence[Any]) -> list[int] | None:
+    """For each way, how many elements in a row share a total; None unless a CPU kernel fits."""
+    shape = leaf.shape
+    if leaf.device.type != "cpu" or leaf.dtype not in KERNEL_DTYPES or shape.numel() < 2:
+        return None
+    found = [repeats([1 if a in axes else n for a, n in enumerate(shape)], shape) for axes in ways]
+    return None if None in found else [pattern[0] for pattern in found if pattern]
 
 
 def _picks_by_value(op: Any, leaves: Sequence[Any]) -> bool:

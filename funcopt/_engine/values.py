@@ -20,6 +20,7 @@ class Value:
         call: Set while the value is *virtual*: result `index` of a per-element formula, which each
             kernel that needs it works out again in registers.
         vector: Set if the value is entry `index` of this vector.
+        reshaped: Set if it is this value in another shape, which a kernel reads in its place.
         positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
         number: For a CPU scalar, its twin whose slot holds a Python number.
         job: The job that stores it, unless it is an input or has not been asked for.
@@ -37,6 +38,7 @@ class Value:
         "no_update",
         "number",
         "positions",
+        "reshaped",
         "shape",
         "slot",
         "vector",
@@ -49,6 +51,7 @@ class Value:
         self.needs = NOTHING
         self.call: Call | None = None
         self.vector: Value | None = None
+        self.reshaped: Value | None = None
         self.number: Value | None = None
         self.job: Job | None = None
         self.base: Value | None = None
@@ -104,6 +107,14 @@ class Totals(Job):
     def __init__(self, terms: Sequence[Value | None], op: str, result: Value) -> None:
         super().__init__(NOTHING.union(*{term.needs for term in terms if term is not None}))
         self.terms, self.op, self.result = terms, op, result
+
+
+class TotalAlong(Job):
+    """Reducing one leaf's virtual terms: element i goes to entry `i // run % count` of `result`."""
+
+    def __init__(self, terms: Value, op: str, run: int, result: Value) -> None:
+        super().__init__(terms.needs)
+        self.terms, self.op, self.run, self.result = terms, op, run, result
 
 
 class Instruction(NamedTuple):

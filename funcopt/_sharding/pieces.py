@@ -13,19 +13,18 @@ from funcopt._sharding.cuts import Cut, Shape, cuts
 from funcopt._sharding.layout import Layout
 
 
-def padded(stack: Tensor, layout: Layout | None, reduced: Sequence[int]) -> Tensor:
-    """A stack of shards, `reduced` along some axes, in its place along the others among zeros."""
-    if layout is None:
-        return stack
-    for axis, size in enumerate(layout.shape):
-        if axis not in reduced and stack.shape[axis + 1] != size:
-            positions = torch.arange(size, device=stack.device)
+def padded(total: Tensor, layout: Layout, reduced: Sequence[int]) -> Tensor:
+    """A shard's total, which lacks the `reduced` axes, in its place among zeros."""
+    kept = [axis for axis in range(len(layout.shape)) if axis not in reduced]
+    for dim, axis in enumerate(kept):
+        if total.shape[dim] != (size := layout.shape[axis]):
+            positions = torch.arange(size, device=total.device)
             for cut, rank in zip(cuts(layout), layout.mesh.get_coordinate()):
                 if cut.axis == axis:
                     positions = Cut(0, cut.ranks, cut.blocks).take(positions, rank)
-            zeros = stack.new_zeros((*stack.shape[: axis + 1], size, *stack.shape[axis + 2 :]))
-            stack = zeros.index_copy(axis + 1, positions, stack)
-    return stack
+            zeros = total.new_zeros((*total.shape[:dim], size, *total.shape[dim + 1 :]))
+            total = zeros.index_copy(dim, positions, total)
+    return total
 
 
 def contiguous(layout: Layout | None) -> Layout | None:

@@ -1,16 +1,17 @@
 """Second moments in less memory than the leaf: Adafactor's factors and SM3's covers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _numerics, _shaped, _trees, _validate
+from funcopt import _checks, _leafwise, _numerics, _shaped, _statistics, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
-from funcopt._numerics import abs2, moving_average, real_dtype, safe_sqrt
+from funcopt._leafwise import Column
+from funcopt._numerics import abs2, cast, moving_average, real_dtype, safe_sqrt
 from funcopt._transforms.blocks import zero_slots
 from funcopt._trees import Spec, Tree
 
@@ -32,10 +33,6 @@ def _check_statistics(
         raise _validate.slot_error(field, spec, index, (f"holds {have}", f"needs {need}"))
 
 
-def _without(x: Tensor, axis: int) -> tuple[int, ...]:
-    return (*x.shape[:axis], *x.shape[axis + 1 :])
-
-
 class FactoredState(NamedTuple):
     """The steps taken, and each leaf's second moment: as two factors, or else whole in `v`.
 
@@ -48,25 +45,34 @@ class FactoredState(NamedTuple):
     v: Any
 
 
-def _averaged(weights: Any, old: Tensor, total: Tensor, size: int = 1) -> Tensor:
-    """The moving average of total / size + eps. One that has overflowed stays infinite."""
+def _averaged(weights: Any, new: Tensor, old: Tensor) -> Tensor:
+    """The moving average of new + eps. One that has overflowed stays infinite."""
     of_old, of_new, floor = [_numerics.beside(weight, old) for weight in weights]
-    return torch.addcmul(torch.addcmul(floor, old, of_old), total, of_new, value=1 / size)
+    return torch.addcmul(torch.addcmul(floor, old, of_old), cast(new, old.dtype), of_new)
 
 
-def _new_factors(weights: Any, setting: Any, *stacks: Tensor) -> list[Tensor]:
-    """From sums of |g|² along two axes, the new factors, and two whose product is 1 / √v."""
-    (axis, *sizes), totals, olds = setting, stacks[:2], stacks[2:]
-    row, column = [
-        _averaged(weights, old.reshape(total.shape), total, size)
-        for total, old, size in zip(totals, olds, sizes)
+def _row_scale(row: Tensor, total: Tensor) -> Tensor:
+    mean = cast(total * (total.numel() / max(row.numel(), 1)), row.dtype)
+    return _inverse_root(row / mean.clamp_min(torch.finfo(row.dtype).tiny))
+
+
+def _inverse_root(x: Tensor) -> Tensor:
+    return safe_sqrt(x).reciprocal()
+
+
+def _scaled(grads: Column, axes: Sequence[Any], rows: Column, columns: Column) -> list[Any]:
+    """g / √v, from v's two factors."""
+    along = [pair and (pair[1] - (pair[1] > pair[0]),) for pair in axes]  # a row's long axis
+    (sums,) = _statistics.totals(lambda _, row: row, "sum", 1, [(a,) for a in along], rows)
+    scales = (
+        _leafwise.map_elements(_row_scale, rows, _statistics.for_shards(sums, along, rows)),
+        _leafwise.map_elements(_inverse_root, columns),
+    )
+    by_leaf = [
+        _statistics.for_shards(scale, [pair and (pair[k],) for pair in axes], grads)
+        for k, scale in enumerate(scales)
     ]
-    relative = row / row.mean(axis + 1, keepdim=True).clamp_min(torch.finfo(row.dtype).tiny)
-    kept = row.reshape(olds[0].shape), column.reshape(olds[1].shape)
-    return [*kept, safe_sqrt(relative).reciprocal(), safe_sqrt(column).reciprocal()]
-
-
-_FACTORS = _shaped.Summary(lambda _, grad: abs2(grad), "sum", _new_factors, kept=2, broadcast=2)
+    return _leafwise.map_elements(lambda g, row, column: g * row * column, grads, *by_leaf)
 
 
 @frozen
@@ -93,7 +99,9 @@ class FactoredRms(Stage):
     def _init(self, params: Tree) -> Tree:
         def factor(which: int, param: Tensor) -> Tensor:
             axes = self._axes(param)
-            return _statistic(param, *((1,) if axes is None else _without(param, axes[which])))
+            return _statistic(
+                param, *((1,) if axes is None else _statistics.without(param.shape, (axes[which],)))
+            )
 
         return self.State(
             _numerics.zero_count(_numerics.device_of(_trees.leaves(params))),
@@ -122,22 +130,21 @@ class FactoredRms(Stage):
         rows, columns = [_trees.line_up(spec, x, "state") for x in (state.v_row, state.v_col)]
         for index, (grad, pair) in enumerate(zip(grads, axes)):
             for field, old, axis in zip(("v_row", "v_col"), (rows, columns), pair or ()):
-                _check_statistics(field, spec, index, old[index], [_without(grad, axis)], grad)
+                shape = _statistics.without(grad.shape, (axis,))
+                _check_statistics(field, spec, index, old[index], [shape], grad)
         decay, dtype = self._decay(state.count), _numerics.record_dtype(grads)
         weights = [weight.to(dtype) for weight in (decay, 1 - decay, (1 - decay) * self.eps)]
         large = _shaped.settled(large, large if params is None else _trees.leaves(params))
-        new_rows, new_columns, *scales = _shaped.summarize(
-            _FACTORS,
-            [pair and ((pair[0],), (pair[1],)) for pair in axes],
-            [large],
-            statistics=[rows, columns],
-            settings=[p and (p[1], g.shape[p[0]], g.shape[p[1]]) for g, p in zip(grads, axes)],
-            shared=weights,
-        )
-        scaled = _leafwise.map_elements(lambda g, row, column: g * row * column, large, *scales)
+        ways = [pair and ((pair[0],), (pair[1],)) for pair in axes]
+        means = _statistics.totals(lambda _, grad: abs2(grad), "mean", 2, ways, large)
+        new_rows, new_columns = [
+            _leafwise.map_elements(functools.partial(_averaged, weights), mean, old)
+            for mean, old in zip(means, (rows, columns))
+        ]
+        scaled = _scaled(large, axes, new_rows, new_columns)
 
         def unfactored(grad: Tensor, old: Tensor) -> list[Tensor]:
-            new = _averaged(weights, old, abs2(grad))
+            new = _averaged(weights, abs2(grad), old)
             return [grad / safe_sqrt(new), new]
 
         others, new_v = _leafwise.map_rows(unfactored, 2, small, v)
@@ -204,10 +211,6 @@ def _accumulated(weights: Any, grad: Tensor, *covers: Any) -> Tensor:
     return of_new * abs2(grad) + of_old * least
 
 
-def _as_vectors(weights: Any, setting: Any, *maxima: Tensor) -> list[Tensor]:
-    return [stack.flatten(1) for stack in maxima]
-
-
 @frozen
 class SM3(Stage):
     b1: Scalar
@@ -238,7 +241,13 @@ class SM3(Stage):
             [m[axis] if g is not None and axis < g.ndim else None for g, m in zip(wide, mu)]
             for axis in range(width)
         ]
-        covers = [_shaped.for_shards(old, axis, wide) for axis, old in enumerate(olds)]
+        ways = [
+            [] if g is None else [_shaped.other_axes(g, a) for a in range(g.ndim)] for g in wide
+        ]
+        covers = [
+            _statistics.for_shards(old, reduced, wide)
+            for old, reduced in zip(olds, _leafwise.columns_of(ways, width))
+        ]
         weights = (1 - self.b2 + (self.b2 == 1), self.b2)  # b2 = 1 means a plain sum
 
         def on_leaf(grad: Tensor, old: Tensor, *covers: Any) -> list[Tensor]:
@@ -247,11 +256,11 @@ class SM3(Stage):
             new = moving_average(old, step.masked_fill(total == 0, 0), self.b1)
             return [new, new.clone(), total]
 
-        ways = [
-            g is not None and tuple([_shaped.other_axes(g, a) for a in range(g.ndim)]) for g in wide
+        maxima = _statistics.totals(_accumulated, "max", width, ways, wide, *covers, shared=weights)
+        news = [
+            _leafwise.map_elements(lambda x, old: x.to(old.dtype, copy=True), *pair)
+            for pair in zip(maxima, olds)
         ]
-        maxima = _shaped.Summary(_accumulated, "max", _as_vectors, kept=width)
-        news = _shaped.summarize(maxima, ways, [wide, *covers], shared=weights)
         of_wide = _leafwise.map_rows(lambda *row: on_leaf(*row)[:2], 2, wide, nu, *covers)
         sums = [None if g is None else m[0] for g, m in zip(flat, mu)]
         *of_flat, totals = _leafwise.map_rows(on_leaf, 3, flat, nu, sums)

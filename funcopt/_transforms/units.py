@@ -4,13 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _trees
+from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _statistics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
-from funcopt._transforms.blocks import at_least
+from funcopt._transforms.blocks import at_least, weights_for
 from funcopt._trees import Tree
 
 
@@ -20,19 +19,19 @@ def check_axes(name: str, value: Any) -> tuple[int, ...]:
     return tuple([_checks.integer(name, axis) for axis in axes])
 
 
-_MEANS = _shaped.Summary(lambda _, g: g, "sum", lambda _, size, total: [total / size], broadcast=1)
-
-
 @frozen
 class Centralize(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
         wide = [g if g is not None and g.ndim > 1 and g.numel() else None for g in grads]
         wide = _shaped.settled(wide, wide)
-        axes = [None if g is None else (_shaped.other_axes(g, 0),) for g in wide]
-        sizes = [None if g is None else g.numel() // g.shape[0] for g in wide]
-        (means,) = _shaped.summarize(_MEANS, axes, [wide], settings=sizes)
-        centred = _leafwise.map_elements(torch.sub, wide, means)
+        axes = [None if g is None else _shaped.other_axes(g, 0) for g in wide]
+        (means,) = _statistics.totals(lambda _, g: g, "mean", 1, [(a,) for a in axes], wide)
+        centred = _leafwise.map_elements(
+            lambda g, mean: g - _numerics.cast(mean, g.dtype),
+            wide,
+            _statistics.for_shards(means, axes, wide),
+        )
         return _trees.unflatten(spec, _leafwise.overlay(centred, grads)), state
 
 
@@ -50,17 +49,6 @@ def centralize() -> GradientTransformation:
     return Centralize()
 
 
-def _unit_factors(shared: Any, dtype: Any, of_grad: Tensor, of_param: Tensor) -> list[Tensor]:
-    clipping, eps = shared
-    norm, bound = _norms.root(of_grad), clipping * at_least(_norms.root(of_param), eps)
-    return [(bound / norm.clamp_min(1e-6)).masked_fill(norm < bound, 1).to(dtype)]
-
-
-_FACTORS = _shaped.Summary(
-    lambda _, *row: [_norms.squares(x) for x in row], "sum", _unit_factors, broadcast=1
-)
-
-
 @frozen
 class AdaptiveClip(Stage):
     clipping: Scalar
@@ -76,16 +64,20 @@ class AdaptiveClip(Stage):
         is_vector = sum([size != 1 for size in grad.shape]) <= 1
         return _shaped.other_axes(grad) if is_vector else _shaped.other_axes(grad, 0)
 
+    def _factor(self, of_grad: Tensor, of_param: Tensor) -> Tensor:
+        norm = _norms.root(of_grad)
+        bound = _numerics.beside(self.clipping, norm) * at_least(_norms.root(of_param), self.eps)
+        return (bound / norm.clamp_min(1e-6)).masked_fill(norm < bound, 1)
+
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
-        weights = _trees.leaves(params)
-        grads = _shaped.settled(grads, weights)
-        axes = [None if g is None else (self._unit(g, spec, i),) * 2 for i, g in enumerate(grads)]
-        dtypes = [None if g is None else _numerics.real_dtype(g.dtype) for g in grads]
-        (factors,) = _shaped.summarize(
-            _FACTORS, axes, [grads, weights], settings=dtypes, shared=(self.clipping, self.eps)
-        )
-        clipped = _leafwise.map_elements(torch.mul, grads, factors)
+        grads = _shaped.settled(grads, _trees.leaves(params))
+        axes = [None if g is None else self._unit(g, spec, i) for i, g in enumerate(grads)]
+        both, ways = [*grads, *weights_for(grads, params)], [(unit,) for unit in axes] * 2
+        (sums,) = _statistics.totals(lambda _, x: _norms.squares(x), "sum", 1, ways, both)
+        factors = _leafwise.map_elements(self._factor, sums[: len(grads)], sums[len(grads) :])
+        factors = _statistics.for_shards(factors, axes, grads)
+        clipped = _leafwise.map_elements(lambda g, f: g * _numerics.beside(f, g), grads, factors)
         return _trees.unflatten(spec, clipped), state
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from funcopt import _shaped
+from funcopt import _shaped, _statistics
 
 SHAPES = [(9, 7), (9, 7), (2, 40, 3), (1, 50), (3, 2), (3, 2), (3, 2), (70,), (0, 4), (4, 0), ()]
 STAGES = [
@@ -55,10 +55,9 @@ def test_no_temporary_is_larger_than_a_block(monkeypatch):
         sizes.append(block.numel())
         return block.abs()
 
-    maxima = _shaped.Summary(terms, "max", lambda shared, setting, *totals: totals, kept=2)
-    first, second = _shaped.summarize(maxima, [((0, 1), (2,))], [[x]])
+    first, second = _statistics.totals(terms, "max", 2, [((0, 1), (2,))], [x])
     assert sizes == [20] * 15
-    assert_close([*first, *second], [x.abs().amax(axes, keepdim=True) for axes in ((0, 1), 2)])
+    assert_close([*first, *second], [x.abs().amax(axes) for axes in ((0, 1), 2)])
 
 
 @pytest.mark.parametrize("tx", [*STAGES, fo.novograd(0.1), fo.contrib.prodigy()], ids=repr)
