@@ -20,6 +20,10 @@ from funcopt._sharding import layout as _layout
 T = TypeVar("T")
 Column = Sequence[Any]
 
+# The elements of a temporary: on the CPU few enough to stay in cache, and on an accelerator enough
+# to hide a launch.
+CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
+
 
 class _Active(threading.local):
     tracer: Any = None
@@ -147,13 +151,30 @@ def total_rows(
     zero = torch.zeros((), dtype=_numerics.widest_dtype(device), device=device)
     totals = []
     for row in rows:
-        terms = None if row is None else fn(*[_layout.local(x) for x in row])
-        if terms is None or terms.numel() == 0:
-            totals.append(zero)
-        else:
-            total = _numerics.widen(terms).sum() if op == "sum" else _numerics.widen(terms.amax())
-            totals.append(total if total.device == device else total.to(device))
+        blocks = [] if row is None else _blocks([_layout.local(x) for x in row])
+        parts = [_total(fn(*block), op) for block in blocks if block[0].numel()] or [zero]
+        total = parts[0] if len(parts) == 1 else _total(torch.stack(parts), op)
+        totals.append(total if total.device == device else total.to(device))
     return torch.stack(totals) if totals else zero.new_zeros(0)
+
+
+def _total(terms: Tensor, op: str) -> Tensor:
+    return _numerics.widen(terms).sum() if op == "sum" else _numerics.widen(terms.amax())
+
+
+def block_size(x: Tensor) -> int:
+    return CPU_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
+
+
+def _blocks(row: list[Any]) -> Sequence[Sequence[Any]]:
+    """A large row in parts, so that the terms of a total never fill fresh memory."""
+    first = row[0]
+    if first.numel() <= 2 * block_size(first) or not _compat.has_memory(first):
+        return [row]
+    if not all(isinstance(x, Tensor) and x.shape == first.shape for x in row):
+        return [row]
+    step = max(1, block_size(first) * len(first) // first.numel())
+    return list(zip(*[x.split(step) for x in row]))
 
 
 def per_leaf(vector: Tensor) -> list[Tensor]:

@@ -120,7 +120,10 @@ class Spread:
 
     def max(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
         """The largest of non-negative terms, on which all connected ranks agree. Keeps NaN."""
-        largest = _reduce(self._local(fn, "max", columns), "max")
+        return self._agreed(self._local(fn, "max", columns))
+
+    def _agreed(self, totals: Tensor) -> Tensor:
+        largest = _reduce(totals, "max")
         meshes = [_groups.mesh_groups(x, replicas=True) for x in self.references]
         for group, later in self._route(meshes):
             largest = _across_in_order(largest, "max", group, later)
@@ -145,14 +148,23 @@ class Spread:
 
     def all_finite(self, column: Column, veto: Tensor | None = None) -> Tensor:
         """Whether every element is finite and `veto` is zero, on all connected ranks."""
+        # Widened squares cannot overflow, and `fuse` takes their sums once for this and for a clip.
+        wide = [x for x in column if x is not None and not _has_headroom(x)]
+        totals = self._local(_zero_if_finite if wide else squares, "sum", [column]).detach()
         if veto is not None:
-            column = [*column, torch.where(veto.reshape(()) != 0, math.inf, 0.0)]
-        return self.max(_magnitude, column) < math.inf
+            vetoed = torch.where(veto.reshape(1) != 0, math.inf, 0.0)
+            totals = torch.cat([totals, vetoed.to(totals.device, totals.dtype)])
+        return self._agreed(totals) < math.inf
 
 
-def _magnitude(x: Tensor) -> Tensor:
-    x = x.detach()
-    return torch.maximum(x.real.abs(), x.imag.abs()) if x.is_complex() else x.abs()
+def _has_headroom(x: Tensor) -> bool:
+    return _numerics.real_dtype(x.dtype) != _numerics.widest_dtype(x.device)
+
+
+def _zero_if_finite(x: Tensor) -> Tensor:
+    parts = (x.real, x.imag) if x.is_complex() else (x,)
+    flags = [part.abs() < math.inf for part in parts]
+    return torch.where(flags[0] & flags[-1], torch.zeros_like(parts[0]), math.inf)
 
 
 Parts = list[tuple[list[Any], Tensor]]  # totals, each with the groups that still split it

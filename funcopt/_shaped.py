@@ -18,10 +18,6 @@ from funcopt._sharding import pieces as _pieces
 Axes = tuple[int, ...]
 Formula = Callable[..., Sequence[Tensor]]
 
-# The elements of a temporary: on the CPU few enough to stay in cache, and on an accelerator enough
-# to hide a launch.
-CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
-
 
 def other_axes(x: Tensor, *axes: int) -> Axes:
     return tuple([axis for axis in range(x.ndim) if axis not in axes])
@@ -41,10 +37,6 @@ def resolved_axes(axes: Sequence[int], x: Tensor, name: str, leaf: Callable[[], 
     )
 
 
-def block_size(x: Tensor) -> int:
-    return CPU_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
-
-
 def _alike(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
     """The rows in groups of one setting, and of equal shapes, dtypes and placements."""
     groups: dict[Any, list[int]] = {}
@@ -61,7 +53,7 @@ def _alike(rows: Sequence[Any], settings: Sequence[Any]) -> list[list[int]]:
 
 def _batches(rows: Sequence[Any]) -> list[Any]:
     """Rows that are alike, in batches of as many as fit in a block."""
-    size = max(1, block_size(rows[0][0]) // max(rows[0][0].numel(), 1))
+    size = max(1, _leafwise.block_size(rows[0][0]) // max(rows[0][0].numel(), 1))
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 

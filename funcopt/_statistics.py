@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _leafwise, _numerics, _shaped
+from funcopt import _compat, _leafwise, _numerics
 from funcopt._leafwise import Column
 from funcopt._shaped import Axes
 from funcopt._sharding import groups as _groups
@@ -65,7 +65,7 @@ def totals(
 def _reduce(fn: Callable[..., Tensor], op: str, ways: Sequence[Axes], row: Any) -> list[Tensor]:
     """The totals of one row's shards. A large one is cut along its first long axis."""
     shards = [_layout.local(x) for x in row]
-    first, block = shards[0], _shaped.block_size(shards[0])
+    first, block = shards[0], _leafwise.block_size(shards[0])
     sizes = list(first.shape)
     if first.numel() <= block or not _compat.has_memory(first):
         terms = fn(*shards)
@@ -102,7 +102,7 @@ def _total(terms: Tensor, op: str, axes: Axes) -> Tensor:
 def _joined(found: list[Any], op: str, ways: Sequence[Any], leaves: Column) -> list[Any]:
     """From this rank's totals, those over all the groups that split their leaves."""
     splits = [[] if x is None else _groups.mesh_groups(x) for x in leaves]
-    layouts = [_layout.layout_of(x) for x in leaves]
+    layouts: list[Any] = [_layout.layout_of(x) for x in leaves]
 
     def join(found: Sequence[Any]) -> list[Any]:
         wholes = [

@@ -171,6 +171,15 @@ class Tracer:
     def local_totals(
         self, fn: Callable[..., Tensor], op: str, rows: Sequence[Any], device: torch.device
     ) -> Tensor:
+        values = [x if x is None else self.value_of(x) for row in rows for x in row or [None]]
+        key = fn, op, device, *values
+        if key not in self._known:
+            self._known[key] = self.value_of(self._totals(fn, op, rows, device))
+        return stand_in(self._known[key])
+
+    def _totals(
+        self, fn: Callable[..., Tensor], op: str, rows: Sequence[Any], device: torch.device
+    ) -> Tensor:
         terms = [made and made[0].value for made in self.map_rows(lambda *x: (fn(*x),), rows)]
         fused = [
             term if term and term.call and term.device == device and device.type != "mps" else None
@@ -189,7 +198,9 @@ class Tracer:
         self, fn: Callable[..., Tensor], op: str, ways: Sequence[Any], rows: Sequence[Any]
     ) -> list[Any]:
         """The local part of `_statistics.totals`, with None for rows that no kernel can take."""
-        runs = [row and _runs(self.value_of(row[0]), way) for row, way in zip(rows, ways)]
+        runs: list[Any] = [
+            row and _runs(self.value_of(row[0]), way) for row, way in zip(rows, ways)
+        ]
         taken = [row if found else None for row, found in zip(rows, runs)]
         terms = self.map_rows(lambda *row: (fn(*row).clone(),), taken)
 

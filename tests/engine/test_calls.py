@@ -207,7 +207,7 @@ def test_guard_and_clip_share_one_pass_and_a_micro_step_leaves_parameters_alone(
     assert "not run yet" in fused.explain()
     fused(params, [torch.randn(9)], tx.init(params))
     assert fused.explain().count("C++ kernel") == 2
-    assert "takes a max, takes a sum" in fused.explain()
+    assert fused.explain().count("takes a") == 1
 
     tx = fo.accumulate(clipped_adamw(), 2)
     fused = fo.fuse(tx)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from funcopt import _shaped, _statistics
+from funcopt import _leafwise, _statistics
 
 SHAPES = [(9, 7), (9, 7), (2, 40, 3), (1, 50), (3, 2), (3, 2), (3, 2), (70,), (0, 4), (4, 0), ()]
 STAGES = [
@@ -36,7 +36,7 @@ def run(tx, params, step=fo.step):
 @pytest.mark.parametrize("tx", STAGES[:5], ids=repr)
 def test_the_block_size_changes_no_value(tx, block, monkeypatch):
     wanted = run(tx, normal(0))
-    monkeypatch.setattr(_shaped, "CPU_BLOCK", block)
+    monkeypatch.setattr(_leafwise, "CPU_BLOCK", block)
     assert_close(run(tx, normal(0)), wanted)
 
 
@@ -48,7 +48,7 @@ def test_each_state_leaf_has_a_storage_of_its_own_size(tx):
 
 
 def test_no_temporary_is_larger_than_a_block(monkeypatch):
-    monkeypatch.setattr(_shaped, "CPU_BLOCK", 20)
+    monkeypatch.setattr(_leafwise, "CPU_BLOCK", 20)
     (x,), sizes = normal(0, [(2, 30, 5)]), []
 
     def terms(shared, block):
@@ -159,3 +159,15 @@ def test_statistics_of_other_parameters_are_refused(tx, other):
 def test_bad_input_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, float("inf")])
+def test_a_norm_is_the_same_in_blocks(p, monkeypatch):
+    monkeypatch.setattr(_leafwise, "CPU_BLOCK", 8)
+    for x in normal(0, [(50,), (11, 7), (1, 40)]):
+        x.requires_grad_()
+        found, wanted = (
+            fo.global_norm([x.T if x.ndim == 2 else x], norm_type=p),
+            x.flatten().norm(p),
+        )
+        assert_close(*[(y, *torch.autograd.grad(y, x)) for y in (found, wanted)])
