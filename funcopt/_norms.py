@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _masks, _numerics, _trees, _validate
 from funcopt._leafwise import Column
+from funcopt._numerics import squares
 from funcopt._sharding import groups as _groups
 from funcopt._trees import Tree
 
@@ -50,14 +51,6 @@ def leaf_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor:
         joined = across(totals, op, group)
         totals = joined if all(members) else torch.where(_among(members, totals), joined, totals)
     return totals
-
-
-def squares(x: Tensor) -> Tensor:
-    """|x|² in float64, where float32 values can neither overflow nor lose digits in a long sum."""
-    if x.is_complex():
-        return squares(x.real) + squares(x.imag)
-    x = _numerics.widen(x)
-    return x * x
 
 
 def root(total: Tensor, p: float = 2.0) -> Tensor:

@@ -110,6 +110,14 @@ def abs2(x: Tensor) -> Tensor:
     return x.real * x.real + x.imag * x.imag if x.is_complex() else x * x
 
 
+def squares(x: Tensor) -> Tensor:
+    """|x|² in float64, where float32 values can neither overflow nor lose digits in a long sum."""
+    if x.is_complex():
+        return squares(x.real) + squares(x.imag)
+    x = widen(x)
+    return x * x
+
+
 def safe_sqrt(x: Tensor) -> Tensor:
     """The square root of a second moment, with derivative 0 at zero in place of infinity.
 

@@ -31,7 +31,7 @@ def trees(tree: str, dtype: torch.dtype = torch.float32) -> list[step.Tensors]:
 
 
 def timed(tree: str, steps: dict[str, Callable[[], object]]) -> list[float]:
-    return list(common.time_in_turn(steps, 9, repeats=1 if tree == "gpt2" else 20).values())
+    return list(common.time_in_turn(steps, 21, repeats=1 if tree == "gpt2" else 20).values())
 
 
 def window(tree: str) -> list[list[object]]:

@@ -21,7 +21,7 @@ def measure(tree: str) -> dict[str, float]:
         "fuse": bare,
         "torch": step.torch_optim(values, grads, False, fused=True)[0],
     }
-    times = common.time_in_turn(steps, 9, repeats=1 if tree == "gpt2" else 20)
+    times = common.time_in_turn(steps, 21, repeats=1 if tree == "gpt2" else 20)
     torch.testing.assert_close(params, bare_params())
     return times
 

@@ -142,7 +142,7 @@ def measure(tree: str, peers: list[str], device: str) -> dict[str, float]:
         names = [name for name in heat if name in peers or name == "fuse"]
         made = {name: CONTENDERS[name][1](values, grads, shapes != tree) for name in names}
         steps = {name: step for name, (step, _) in made.items()}
-        rounds = (3 if "eager" in names else 7) if large else 10
+        rounds = (5 if "eager" in names else 21) if large else 30
         times |= common.time_in_turn(steps, rounds, repeats=1 if large else 10)
         results = [params for _, params in made.values() if params is not None]
         for other in results[1:]:

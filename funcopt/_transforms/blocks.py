@@ -29,7 +29,7 @@ def at_least(x: Tensor, floor: Scalar) -> Tensor:
 
 
 def _leaf_rms(column: Column) -> Tensor:
-    totals = _norms.leaf_totals(_norms.squares, "sum", column)
+    totals = _norms.leaf_totals(_numerics.squares, "sum", column)
     sizes = [1 if x is None else max(x.numel(), 1) for x in column]
     return _norms.root(totals / torch.tensor(sizes, dtype=totals.dtype, device=totals.device))
 
@@ -173,7 +173,7 @@ class Novograd(Stage):
         grads, spec = _trees.flatten(updates)
         mu = _validate.slots(state, "mu", grads, spec)
         nu = _validate.slots(state, "nu", grads, spec, same_shape=False)
-        squared = _norms.leaf_totals(_norms.squares, "sum", grads)
+        squared = _norms.leaf_totals(_numerics.squares, "sum", grads)
         average = self.b2 * _shaped.as_vector(nu, squared) + _numerics.complement(self.b2) * squared
         average = torch.where(state.count == 0, squared, average)
         scales = 1 / (_numerics.safe_sqrt(average + self.eps_root) + self.eps)
@@ -237,7 +237,7 @@ def _start(param: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _squared_distance(param: Tensor, start: Tensor) -> Tensor:
-    return _norms.squares(_numerics.promote(param) - start)
+    return _numerics.squares(_numerics.promote(param) - start)
 
 
 @frozen
@@ -266,7 +266,7 @@ class DistanceOverGradients(Stage):
         reaches = _validate.slots(state, "max_dist", grads, spec, same_shape=False)
         sums = _validate.slots(state, "grad_sum_of_squares", grads, spec, same_shape=False)
         distance = _norms.leaf_totals(_squared_distance, "sum", weights_for(grads, params), starts)
-        squared = _norms.leaf_totals(_norms.squares, "sum", grads)
+        squared = _norms.leaf_totals(_numerics.squares, "sum", grads)
         reach = torch.maximum(_shaped.as_vector(reaches, distance), _norms.root(distance))
         total = _shaped.as_vector(sums, squared) + squared
         rates = self.global_scale * reach / _numerics.safe_sqrt(total + self.eps)

@@ -129,7 +129,7 @@ class LBFGS(Stage):
         self, spread: _norms.Spread, grads: Column, y: Column, curvature: Tensor, begun: Tensor
     ) -> Tensor:
         """The multiple of the identity from which the estimate starts."""
-        squared = spread.sum(_norms.squares, y)
+        squared = spread.sum(_numerics.squares, y)
         secant = (curvature / squared.masked_fill(squared == 0, 1)).masked_fill(squared == 0, 1)
         return torch.where(begun, secant, 1 / spread.norm(grads, 2).clamp_min(1))
 

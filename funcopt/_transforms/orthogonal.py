@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcopt import _norms
+from funcopt import _norms, _numerics
 
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 
@@ -28,7 +28,7 @@ def _first_scale(gram: Tensor, method: str, eps: float | Tensor) -> Tensor:
     if method == "aol":
         return gram.abs().sum(-1, keepdim=True).clamp_min(1e-8).rsqrt()
     if method == "schatten":
-        size = _norms.root(_norms.squares(gram).sum((-2, -1), keepdim=True))
+        size = _norms.root(_numerics.squares(gram).sum((-2, -1), keepdim=True))
         return size.clamp_min(1e-8).rsqrt().to(gram.real.dtype)
     if method == "spectral":  # the solver raises on NaN, which a guard must be left to handle
         squared = torch.linalg.eigvalsh(torch.where(gram.isfinite(), gram, 0))[:, -1].clamp_min(0)

@@ -74,7 +74,7 @@ class AdaptiveClip(Stage):
         grads = _shaped.settled(grads, _trees.leaves(params))
         axes = [None if g is None else self._unit(g, spec, i) for i, g in enumerate(grads)]
         both, ways = [*grads, *weights_for(grads, params)], [(unit,) for unit in axes] * 2
-        (sums,) = _statistics.totals(lambda _, x: _norms.squares(x), "sum", 1, ways, both)
+        (sums,) = _statistics.totals(lambda _, x: _numerics.squares(x), "sum", 1, ways, both)
         factors = _leafwise.map_elements(self._factor, sums[: len(grads)], sums[len(grads) :])
         factors = _statistics.for_shards(factors, axes, grads)
         clipped = _leafwise.map_elements(lambda g, f: g * _numerics.beside(f, g), grads, factors)

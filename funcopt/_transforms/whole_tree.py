@@ -72,7 +72,7 @@ class Polyak(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         required(self, ctx, "value")
         grads = _trees.leaves(updates)
-        squared = _norms.Spread(updates, self.sharded_over, params).sum(_norms.squares, grads)
+        squared = _norms.Spread(updates, self.sharded_over, params).sum(_numerics.squares, grads)
         gap = loss_value(ctx.extra["value"], squared) - self.f_min
         gap = gap.clamp_min(0) if self.never_uphill else gap
         squared = squared + self.eps

@@ -217,7 +217,7 @@ def skip_large_updates(
     """
     bound = _checks.number("max_squared_norm", max_squared_norm, at_least=0, allow_inf=True)
     spread, leaves = _spread_and_leaves(updates, params)
-    total = spread.sum(_norms.squares, leaves).detach()
+    total = spread.sum(_numerics.squares, leaves).detach()
     skip = ~(total < bound)
     return skip, {"should_skip": skip, "norm_squared": total.to(_numerics.record_dtype(leaves))}
 

@@ -91,7 +91,7 @@ def norm(tree: Tree, ord: float | str | None = None, squared: bool = False) -> T
     leaves = _tensors(tree)[0]
     spread = _norms.Spread(leaves)
     if squared and p == 2:
-        value = spread.sum(_norms.squares, leaves)
+        value = spread.sum(_numerics.squares, leaves)
     else:
         value = spread.norm(leaves, p) ** (2 if squared else 1)
     return value.to(_numerics.record_dtype(leaves))
