@@ -256,6 +256,10 @@ class Stage(Recipe, GradientTransformation):
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 def frozen(cls: type[T]) -> type[T]:
+    # Making dataclasses is half of the time to import funcopt. One with no new field needs none.
+    if dataclasses.is_dataclass(cls) and not inspect.get_annotations(cls):
+        return cls
+    cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from its signature
     return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
@@ -285,7 +289,8 @@ _OTHER_SPELLINGS = {
 
 def factory(fn: Callable[P, T]) -> Callable[P, T]:
     """Decorate a public function that returns a new `Recipe`, so that it remembers the call."""
-    names = tuple(inspect.signature(fn).parameters)
+    code = fn.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
     @functools.wraps(fn)
     def make(*args: P.args, **kwargs: P.kwargs) -> T:

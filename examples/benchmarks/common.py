@@ -2,6 +2,7 @@
 
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -70,6 +71,8 @@ def time_in_turn(
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
+            if "jax" in sys.modules:  # XLA frees memory for a while after a call, on our cores
+                time.sleep(0.08)
             for _ in range(repeats):
                 start = time.perf_counter()
                 step()

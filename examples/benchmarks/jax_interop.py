@@ -55,12 +55,12 @@ def compare(makers, rounds):
         steps[name] = make()
         steps[name]()
         first[name] = time.perf_counter() - start
-    return first, common.time_in_turn(steps, rounds, warm_up=1)
+    return first, common.time_in_turn(steps, *rounds, warm_up=1)
 
 
 def measure(tree):
     params, grads = common.make_tree(tree, 0), common.make_tree(tree, 1)
-    rounds = 9 if sum(p.numel() for p in params.values()) > 1e7 else 100
+    rounds = (9, 1) if sum(p.numel() for p in params.values()) > 1e7 else (10, 20)
     pairs = [
         {
             "optax": lambda: in_jax(recipe(optax), params, grads),

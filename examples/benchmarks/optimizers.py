@@ -145,7 +145,7 @@ def measure(name: str, values: Tensors, grads: Tensors) -> list[object]:
     if muon:
         times = common.time_in_turn(steps, rounds=3 if small else 1, warm_up=1)
     else:
-        times = common.time_in_turn(steps, *((10, 6) if small else (9, 1)))
+        times = common.time_in_turn(steps, *((5, 12) if small else (5, 2)))
     ours, in_jax = times.pop("funcopt"), times.pop("optax")
     row: list[object] = [f"`{name}`", ours, in_jax, f"{in_jax / ours:.2f}x"]
     if not times:
