@@ -6,6 +6,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - tables
   - pymdownx.highlight
@@ -19,13 +21,19 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/reference/docstrings.py]
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             show_source: false
             show_bases: false
             show_root_heading: true
             show_root_full_path: false
             separate_signature: true
+            merge_init_into_class: true
             filters: ["!^_"]
+
+exclude_docs: |
+  *.py
+  __pycache__/
 
 validation:
   omitted_files: warn
