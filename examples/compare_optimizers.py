@@ -1,6 +1,6 @@
 """Train the GPT with AdamW, Lion, Muon and schedule-free AdamW on the same batches.
 
-It takes the options of train_gpt.py. The rates are plausible, not tuned, so this ranks nothing.
+The rates are plausible, not tuned, so this ranks nothing.
 """
 
 import plots
@@ -8,7 +8,7 @@ import train_gpt
 
 
 def main(argv=None) -> dict[str, train_gpt.History]:
-    args = train_gpt.parse(argv, __doc__, steps=400, width=64, layers=2)
+    args = train_gpt.parse(argv, __doc__, one_optimizer=False, steps=400, width=64, layers=2)
     corpus = train_gpt.load(args)
     figure, axes = plots.panels()
     runs = {}

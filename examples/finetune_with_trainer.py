@@ -3,6 +3,7 @@
 The chain clips, skips a step that is not finite and runs AdamW. The Trainer's own scheduler drives
 its learning rate. The last few passages are held out, to measure the loss before and after.
 
+    pip install ".[examples]" transformers accelerate
     python examples/finetune_with_trainer.py [notes.txt] [--steps 30] [--output DIR] [--resume]
 """
 
@@ -10,17 +11,22 @@ import argparse
 from pathlib import Path
 
 import torch
-from textfile import read_text
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    Trainer,
-    TrainingArguments,
-    default_data_collator,
-)
-from transformers.trainer_utils import get_last_checkpoint
 
 import funcopt as fo
+
+try:
+    import accelerate  # noqa: F401
+    from textfile import read_text
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoTokenizer,
+        Trainer,
+        TrainingArguments,
+        default_data_collator,
+    )
+    from transformers.trainer_utils import get_last_checkpoint
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}: pip install ".[examples]" transformers accelerate') from None
 
 MOST_HELD_OUT = 16
 

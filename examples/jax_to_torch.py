@@ -2,21 +2,24 @@
 
 The run goes on as if it had stayed in JAX: Adam's moments and the place in the schedule cross too.
 For contrast, a second run in torch takes only the weights, so its schedule starts again.
-Needs `pip install 'funcopt[jax]'`.
+Needs `pip install ".[examples,jax]"`.
 """
 
-import argparse
-from pathlib import Path
-
-import jax
-import jax.numpy as jnp
-import optax
+import options
 import plots
 import torch
 from torch import nn
 
 import funcopt as fo
-from funcopt.interop import from_jax, state_from_optax, to_jax
+
+try:
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    from funcopt.interop import from_jax, state_from_optax, to_jax
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}: pip install ".[jax]"') from None
 
 WIDTH = 32
 X = torch.linspace(-3, 3, 256)[:, None]
@@ -95,9 +98,7 @@ def finish_in_torch(steps, weights, optax_state=None):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--out", type=Path, default=Path("out"))
+    parser = options.parser(__doc__, steps=300)
     args = parser.parse_args(argv)
     if args.steps < 2:
         parser.error("--steps must be at least 2, for one in each framework")

@@ -4,11 +4,20 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import torch
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least 1")
     return int(text)
+
+
+def device(text: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=text).device
+    except (RuntimeError, AssertionError, ImportError):  # each backend fails in its own way
+        raise argparse.ArgumentTypeError(f"torch finds no device {text} here") from None
 
 
 def folder(text: str) -> Path:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import gpt
 import plots
 import torch
-from options import folder, positive
+from options import device, folder, positive
 from textfile import read_text
 from torch.utils.benchmark import timer
 from tqdm import trange
@@ -131,11 +131,12 @@ def time_beside_torch(model: gpt.GPT, args) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds)]
 
 
-def parse(argv=None, description=__doc__, **defaults):
+def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--text", metavar="FILE", help="a text file of your own")
-    add("--optimizer", choices=RATES, default="adamw")
+    if one_optimizer:
+        add("--optimizer", choices=RATES, default="adamw")
     add("--learning-rate", type=float, help="the peak; by default, one that suits the optimizer")
     add("--steps", type=positive, default=1000)
     add("--batch-size", type=positive, default=16, help="sequences a step")
@@ -145,7 +146,7 @@ def parse(argv=None, description=__doc__, **defaults):
     add("--layers", type=positive, default=4)
     add("--context", type=positive, default=64)
     add("--seed", type=int, default=0)
-    add("--device", default="cpu")
+    add("--device", type=device, default="cpu")
     add("--out", type=folder, default="out", help="the folder for the plot")
     parser.set_defaults(**defaults)
     args = parser.parse_args(argv)

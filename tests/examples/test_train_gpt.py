@@ -75,7 +75,15 @@ def test_a_text_of_ones_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", ["--steps=0", "--accumulate=3", "--width=6", "--learning-rate=nan", "--optimizer=x"]
+    "option",
+    [
+        "--steps=0",
+        "--accumulate=3",
+        "--width=6",
+        "--learning-rate=nan",
+        "--optimizer=x",
+        "--device=cuda:99",
+    ],
 )
 def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
