@@ -110,7 +110,7 @@ def columns_of(results: Sequence[Any], width: int) -> list[list[Any]]:
 def map_rows(fn: Callable[..., Sequence[Tensor]], width: int, *columns: Column) -> list[list[Any]]:
     """Apply a per-element function with `width` results to each row; return the result columns.
 
-    Entries have the shape of the row's first, or are 0-d, or None. A row that begins with None
+    Entries broadcast against the row's first, or are None. A row that begins with None
     gives None. `fn` may use scalars from its closure, and must treat all rows alike. It sees
     local shards.
     """

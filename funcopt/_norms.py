@@ -25,7 +25,7 @@ def _across_in_order(x: Tensor, op: str, group: Any, later: int | None) -> Tenso
     return _leafwise.communicate(lambda x: _groups.all_reduce_in_order(x, op, group, later), x)
 
 
-def _distinct(lists: Sequence[Sequence[Any]]) -> list[Any]:
+def distinct(lists: Sequence[Sequence[Any]]) -> list[Any]:
     found: list[Any] = []
     for items in lists:
         for item in items:
@@ -45,8 +45,8 @@ def _reduce(vector: Tensor, op: str) -> Tensor:
 def leaf_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor:
     """`_leafwise.local_totals` over whole leaves, in one collective for each mesh dimension."""
     totals = _leafwise.local_totals(fn, op, *columns)
-    splits = [_distinct([_groups.mesh_groups(x) for x in row]) for row in zip(*columns)]
-    for group in _distinct(splits):
+    splits = [distinct([_groups.mesh_groups(x) for x in row]) for row in zip(*columns)]
+    for group in distinct(splits):
         members = [group in split for split in splits]
         joined = across(totals, op, group)
         totals = joined if all(members) else torch.where(_among(members, totals), joined, totals)
@@ -88,10 +88,10 @@ class Spread:
         Groups that split fewer leaves go first. By the time that pipeline stages meet, each has
         merged its own kinds of leaf into one number, so they need not hold the same kinds.
         """
-        declared = _distinct([self.always, *self.declared])
+        declared = distinct([self.always, *self.declared])
         uses = [sum([group in groups for groups in self.declared]) for group in declared]
         order = sorted(range(len(declared)), key=lambda i: uses[i])
-        route: list[Any] = [(group, None) for group in _distinct(meshes) if group not in declared]
+        route: list[Any] = [(group, None) for group in distinct(meshes) if group not in declared]
         return route + [(declared[i], len(order) - 1 - k) for k, i in enumerate(order)]
 
     def sum(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
@@ -99,7 +99,7 @@ class Spread:
         totals = self._local(fn, "sum", columns)
         meshes = [_groups.mesh_groups(x) for x in self.references]
         splits = [[*mesh, *declared] for mesh, declared in zip(meshes, self.declared)]
-        kinds = _distinct([splits]) or [list(self.always)]
+        kinds = distinct([splits]) or [list(self.always)]
         if len(kinds) == 1:
             parts = [(kinds[0], totals.sum())]
         else:

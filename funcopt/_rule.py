@@ -144,7 +144,15 @@ class Rule(Stage):
 
     def _apply(self, shared: Any, grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
         weight = None if param is None else _numerics.promote(param)
-        results = self.update_leaf(grad, weight, shared, *[_for(slot, grad) for slot in slots])
+        try:
+            results = self.update_leaf(grad, weight, shared, *[_for(slot, grad) for slot in slots])
+        except (TypeError, AttributeError) as error:
+            given = "a tensor" if self.needs_params else "None unless `needs_params = True`"
+            error.add_note(
+                f"{type(self).__name__}.update_leaf gets grad, param ({given}), shared, and then "
+                f"the slots of its `State`: {self._slot_names()}."
+            )
+            raise
         results = (results,) if isinstance(results, Tensor) else results
         if not isinstance(results, (tuple, list)) or len(results) != 1 + len(slots):
             count = f"{len(results)} values" if isinstance(results, (tuple, list)) else results

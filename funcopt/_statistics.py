@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _leafwise, _numerics
+from funcopt import _compat, _leafwise, _norms, _numerics
 from funcopt._leafwise import Column
 from funcopt._shaped import Axes
 from funcopt._sharding import groups as _groups
@@ -92,11 +92,10 @@ def without(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
 
 
 def _total(terms: Tensor, op: str, axes: Axes) -> Tensor:
-    if axes and (op == "sum" or terms.numel() == 0):
-        terms = terms.sum(axes, keepdim=True)
-    elif axes:
-        terms = terms.amax(axes, keepdim=True)
-    return terms if terms.is_complex() else _numerics.widen(terms)
+    if axes and op == "max" and terms.numel():
+        return _numerics.widen(terms.amax(axes, keepdim=True))
+    terms = terms if terms.is_complex() else _numerics.widen(terms)
+    return terms.sum(axes, keepdim=True) if axes else terms
 
 
 def _joined(found: list[Any], op: str, ways: Sequence[Any], leaves: Column) -> list[Any]:
@@ -110,11 +109,8 @@ def _joined(found: list[Any], op: str, ways: Sequence[Any], leaves: Column) -> l
             for row, layout, way in zip(found, layouts, ways)
         ]
         kinds = [[(group, row[0].dtype) for group in split] for row, split in zip(wholes, splits)]
-        done: list[Any] = []
-        for kind in [kind for theirs in kinds for kind in theirs]:
-            if kind not in done:
-                done.append(kind)
-                _all_reduce([row for row, own in zip(wholes, kinds) if kind in own], op, kind[0])
+        for kind in _norms.distinct(kinds):
+            _all_reduce([row for row, own in zip(wholes, kinds) if kind in own], op, kind[0])
         return wholes
 
     split = [row if groups else None for row, groups in zip(found, splits)]

@@ -96,7 +96,8 @@ def _build(program: Program, path: Path) -> None:
 def _piece_length(program: Program, row: Row) -> int:
     """A piece keeps totals of its own, so it is made far longer than they are many."""
     places = [x for (action, *_), x in zip(program.outputs, row.outputs) if action.endswith(ALONG)]
-    entries = max([count for _, run, count in places if run < ELEMENTS_PER_TOTAL], default=1)
+    met_again = [n for _, run, n in places if run < ELEMENTS_PER_TOTAL and run * n < row.size]
+    entries = max(met_again, default=1)
     return PIECE * -(-entries * ELEMENTS_PER_TOTAL // PIECE)
 
 

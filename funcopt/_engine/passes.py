@@ -169,14 +169,12 @@ class Pass:
                 inputs.append((0, 0, 0))
             elif kind == SCALAR:
                 whole = value.vector or value.reshaped or value
-                slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape))
+                slot = self._row_major(whole)
                 inputs.append((slot, value.index if value.vector else 0, 0))
             elif kind == ELEMENTS:
                 inputs.append((self._laid_out(value, shape, strides), 0, 0))
             elif (pattern := repeats(value.shape, shape)) is not None:
-                whole = value.reshaped or value
-                slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape))
-                inputs.append((slot, *pattern))
+                inputs.append((self._row_major(value.reshaped or value), *pattern))
             else:
                 inputs.append((self._laid_out(value, shape, strides), 1, shape.numel()))
         outputs = []
@@ -191,14 +189,19 @@ class Pass:
             outputs.append((slot, *root.place))
         return Row(shape.numel(), inputs, outputs, gate)
 
-    def _laid_out(self, value: Value, shape: torch.Size, strides: tuple[int, ...]) -> int:
+    def _row_major(self, small: Value) -> int:
+        return self._laid_out(small, small.shape, contiguous_strides(small.shape), remark=False)
+
+    def _laid_out(
+        self, value: Value, shape: torch.Size, strides: tuple[int, ...], remark: bool = True
+    ) -> int:
         """The slot of `value`, or of a copy if it does not lie as the kernel walks."""
         if value.shape == shape and _lies_as(self.plan.slots[value.slot], strides):
             return value.slot
         key = (value.slot, shape, strides, value.dtype, value.device)
         if key not in self._copies:
             self._copies[key] = self.plan.new_slot()
-            if shape.numel() > 1:
+            if remark and shape.numel() > 1:
                 self.plan.remarks["A tensor is copied, as its strides differ from its leaf's."] += 1
         return self._copies[key]
 

@@ -117,6 +117,7 @@ class Outline:
 def _result_dtype(action: str, dtype: torch.dtype) -> torch.dtype:
     if action == STORE:
         return dtype
+    # The driver's totals along axes take float64 alone.
     return torch.float32 if action == "max" and dtype.itemsize <= 4 else torch.float64
 
 

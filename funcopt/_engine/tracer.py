@@ -1,4 +1,4 @@
-"""Following one step on stand-in tensors. The public methods mirror those of `_leafwise`."""
+"""Following one step on stand-in tensors. Its methods mirror `_leafwise` and `_statistics`."""
 
 import contextlib
 import functools

@@ -34,12 +34,12 @@ def _leaf_rms(column: Column) -> Tensor:
     return _norms.root(totals / torch.tensor(sizes, dtype=totals.dtype, device=totals.device))
 
 
-def _times(update: Tensor, factor: Tensor) -> Tensor:
+def times(update: Tensor, factor: Tensor) -> Tensor:
     return update * _numerics.beside(factor, update)
 
 
 def scaled_by_leaf(grads: Column, factors: Tensor) -> list[Any]:
-    return _leafwise.map_elements(_times, grads, _leafwise.per_leaf(factors))
+    return _leafwise.map_elements(times, grads, _leafwise.per_leaf(factors))
 
 
 class BlockScale(Stage):
@@ -179,7 +179,7 @@ class Novograd(Stage):
         scales = 1 / (_numerics.safe_sqrt(average + self.eps_root) + self.eps)
 
         def on_leaf(grad: Tensor, scale: Tensor, param: Tensor, old: Tensor) -> list[Tensor]:
-            step = _times(grad, scale)
+            step = times(grad, scale)
             step = _numerics.add_scaled(step, self.weight_decay, _numerics.promote(param))
             new = _numerics.add_scaled(step, self.b1, _numerics.cast(old, grad.dtype))
             return [new, new.to(old.dtype, copy=True)]

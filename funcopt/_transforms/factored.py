@@ -93,8 +93,13 @@ class FactoredRms(Stage):
         """The longest axis, which `v_row` lacks, and the next, which `v_col` lacks."""
         if x is None or not self.factored or x.ndim < 2:
             return None
-        *_, (size, second), (_, longest) = sorted([(n, axis) for axis, n in enumerate(x.shape)])
-        return (longest, second) if size >= max(self.min_size, 1) else None
+        longest, second = (1, 0) if x.shape[1] >= x.shape[0] else (0, 1)
+        for axis in range(2, x.ndim):  # Dynamo cannot sort sizes that vary
+            if x.shape[axis] >= x.shape[longest]:
+                longest, second = axis, longest
+            elif x.shape[axis] >= x.shape[second]:
+                second = axis
+        return (longest, second) if x.shape[second] >= max(self.min_size, 1) else None
 
     def _init(self, params: Tree) -> Tree:
         def factor(which: int, param: Tensor) -> Tensor:

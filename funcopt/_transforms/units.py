@@ -9,7 +9,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _statistics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
-from funcopt._transforms.blocks import at_least, weights_for
+from funcopt._transforms.blocks import at_least, times, weights_for
 from funcopt._trees import Tree
 
 
@@ -77,7 +77,7 @@ class AdaptiveClip(Stage):
         (sums,) = _statistics.totals(lambda _, x: _numerics.squares(x), "sum", 1, ways, both)
         factors = _leafwise.map_elements(self._factor, sums[: len(grads)], sums[len(grads) :])
         factors = _statistics.for_shards(factors, axes, grads)
-        clipped = _leafwise.map_elements(lambda g, f: g * _numerics.beside(f, g), grads, factors)
+        clipped = _leafwise.map_elements(times, grads, factors)
         return _trees.unflatten(spec, clipped), state
 
 

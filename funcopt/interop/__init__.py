@@ -1,6 +1,6 @@
 """Crossing to and from JAX, optax and live torch optimizers.
 
-All but `from_torch_optim` need JAX and optax: `pip install 'funcopt[jax]'`.
+All but `from_torch_optim` need JAX and optax: the `jax` extra.
 """
 
 import importlib

@@ -212,3 +212,12 @@ def test_compiled_steps_report_the_path_too():
     step = torch.compile(lambda *args: fo.step(TX, *args), backend="eager")
     with pytest.raises(ValueError, match=rf"{W} has shape \(3,\)"):
         step(tree(), tree(w=torch.ones(3)), TX.init(tree()))
+
+
+def test_a_rule_that_uses_what_it_did_not_ask_for():
+    class Greedy(fo.Rule):
+        def update_leaf(self, grad, param, shared):
+            return 0.1 * param
+
+    with pytest.raises(TypeError, match=r"needs_params = True.*`State`: \[\]"):
+        fo.step(Greedy(), [torch.ones(1)], [torch.ones(1)], fo.EmptyState())

@@ -51,3 +51,20 @@ def test_the_number_of_threads_changes_no_bit():
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_sums_past_float32s_range_are_right_on_both_paths():
+    tx, grads = STAGES["sums"](), [torch.full((128, 1024), 1e18)]
+    for step in (fo.fuse(tx), lambda *args: fo.step(tx, *args)):
+        (moved,), _ = step([torch.zeros(128, 1024)], grads, tx.init(grads))
+        torch.testing.assert_close(moved, torch.ones(128, 1024))
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_torch_compile_takes_shapes_that_vary(name):
+    tx = STAGES[name]()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
+    for shape in [(4, 6), (7, 5)]:
+        args = [torch.randn(shape)], [torch.randn(shape)], tx.init([torch.zeros(shape)])
+        torch.testing.assert_close(compiled(*args), fo.step(tx, *args))
