@@ -148,8 +148,8 @@ class Muon(Stage):
         mu = _validate.slots(state, "mu", grads, spec)
         count = _numerics.safe_increment(state.count)
         of_mu = 1 / _numerics.bias_correction(self.beta, count)
+        of_grad = (1 - self.beta) * of_mu
         if self.nesterov:
-            of_grad = (1 - self.beta) * of_mu
             of_mu = self.beta / _numerics.bias_correction(self.beta, count + 1.0)
 
         def momentum(grad: Tensor, old: Tensor) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """How a leaf is spread over ranks, and moving between a leaf and its local shard."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,11 @@ def is_sharded(x: Any) -> bool:
 def layout_of(x: Any) -> Layout | None:
     if not is_sharded(x):
         return None
+    if torch.compiler.is_compiling():
+        # Dynamo's `from_local` takes only constants, so fix any size that it has made symbolic.
+        shape = torch.Size([operator.index(size) for size in x.shape])
+        strides = tuple([operator.index(x.stride(axis)) for axis in range(x.ndim)])
+        return Layout(x.device_mesh, tuple(x.placements), shape, strides)
     return Layout(x.device_mesh, tuple(x.placements), x.shape, x.stride())
 
 

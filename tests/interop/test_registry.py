@@ -42,7 +42,14 @@ TWINS = [entry for entry in entries("optax") if entry.name not in OTHER_CHAIN]
 
 @pytest.mark.parametrize("entry", sampled(TWINS, 12, seed=1))
 def test_a_run_passes_through_native_optax(entry):
-    params, tx, theirs = entry.params(), entry.make(), entry.make(optax)
+    # A line search interpolates between nearly equal losses, which magnifies float32's rounding.
+    searches = "value_fn" in entry.make()._extras()
+    with jax.enable_x64(searches):
+        passes_through_optax(entry, torch.float64 if searches else torch.float32)
+
+
+def passes_through_optax(entry, dtype):
+    params, tx, theirs = entry.params(dtype), entry.make(), entry.make(optax)
     a, b = 3, max(entry.steps, 7)
     expected = run_in_torch(entry, params, tx.init(params), range(b + 3))[0]
 
@@ -52,4 +59,4 @@ def test_a_run_passes_through_native_optax(entry):
     moved, state = run_in_jax(entry, step, moved, state, range(a, b))
     state = state_from_optax(state, tx.init(params))
     moved = run_in_torch(entry, moved, state, range(b, b + 3))[0]
-    assert_close(moved, expected, entry.tolerance(torch.float32))
+    assert_close(moved, expected, entry.tolerance(dtype))

@@ -143,6 +143,8 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="needs `params`"):
         tx.update(params, tx.init(params))
     with pytest.raises(TypeError, match="another chain's"):
+        tx.update(params, to_optax(fo.lion(0.1)).init(params), params)
+    with pytest.raises(TypeError, match="optax's ScaleByAdamState.*state_from_optax"):
         tx.update(params, optax.adamw(0.1).init(params), params)
     with pytest.raises(TypeError, match="already an optax"):
         to_optax(optax.adam(0.1))

@@ -72,6 +72,7 @@ ENTRIES = [
     Entry(
         "compensate_rounding",
         lambda lib: lib.chain(lib.adam(0.05), lib.compensate_rounding()),
+        chains=False,
         oracle=lambda lib: lib.adam(0.05),
     ),
 ]

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import funcopt as fo
@@ -94,3 +94,15 @@ def test_fused(entry):
 @pytest.mark.parametrize("entry", registry.sampled(registry.entries("sharded", "compile"), 1))
 def test_compiled(entry):
     ranks.run(2, follows, entry.name, "compile", on_a_line, torch.float32)
+
+
+@ranks.on(2)
+def test_a_compiled_step_meets_a_second_shape():
+    tx, mesh = fo.chain(fo.clip_by_global_norm(1.0), fo.adam(0.1)), ranks.mesh()
+    compiled = torch.compile(lambda *args: fo.step(tx, *args), backend="aot_eager", fullgraph=True)
+    for shape in [(4, 6), (7, 5)]:
+        whole_leaves = [torch.randn(shape)], [torch.randn(shape)]
+        params, grads = ([distribute_tensor(x, mesh, [Shard(0)])] for (x,) in whole_leaves)
+        wanted = fo.step(tx, *whole_leaves, tx.init(whole_leaves[0]))[0]
+        (found,), _ = compiled(params, grads, tx.init(params))
+        torch.testing.assert_close([found.full_tensor()], wanted)
