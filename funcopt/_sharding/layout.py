@@ -26,8 +26,9 @@ def layout_of(x: Any) -> Layout | None:
         return None
     if torch.compiler.is_compiling():
         # Dynamo's `from_local` takes only constants, so fix any size that it has made symbolic.
+        # It cannot read the strides of an input whose shard is a view, as FSDP2's gradients are.
         shape = torch.Size([operator.index(size) for size in x.shape])
-        strides = tuple([operator.index(x.stride(axis)) for axis in range(x.ndim)])
+        strides = tuple([operator.index(step) for step in torch.empty_like(x).stride()])
         return Layout(x.device_mesh, tuple(x.placements), shape, strides)
     return Layout(x.device_mesh, tuple(x.placements), x.shape, x.stride())
 

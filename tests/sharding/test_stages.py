@@ -8,6 +8,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import funcopt as fo
+from funcopt._sharding import layout
 from tests import ranks, registry
 from tests.checkpoints.common import assert_same
 from tests.sharding.common import layouts, spread, stepper, whole
@@ -103,6 +104,11 @@ def test_a_compiled_step_meets_a_second_shape():
     for shape in [(4, 6), (7, 5)]:
         whole_leaves = [torch.randn(shape)], [torch.randn(shape)]
         params, grads = ([distribute_tensor(x, mesh, [Shard(0)])] for (x,) in whole_leaves)
+        shard = grads[0].to_local()  # a view into a larger buffer, as under FSDP2
+        view = torch.cat([shard.flatten()] * 2).as_strided(
+            shard.shape, shard.stride(), shard.numel()
+        )
+        grads = [layout.assemble(view, layout.layout_of(grads[0]))]
         wanted = fo.step(tx, *whole_leaves, tx.init(whole_leaves[0]))[0]
         (found,), _ = compiled(params, grads, tx.init(params))
         torch.testing.assert_close([found.full_tensor()], wanted)
