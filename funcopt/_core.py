@@ -95,7 +95,8 @@ class GradientTransformation:
         """Turn gradients into updates for `apply_updates`. Returns `(updates, state)`."""
         if extra:
             self._check_extras(extra)
-        if hasattr(params, "_as_gradients"):  # a lookahead's pair, of which one half has gradients
+        # A lookahead's pair, of which one half has gradients. Dynamo cannot ask an OrderedDict.
+        if not isinstance(params, dict) and hasattr(params, "_as_gradients"):
             updates = params._as_gradients(updates)
         leaves, spec = _validate.gradients(updates, params, "grads")
         updates = _trees.unflatten(spec, _leafwise.promoted(leaves))

@@ -18,6 +18,7 @@ from funcopt._core import (
     factory,
     frozen,
 )
+from funcopt._sharding import layout as _layout
 from funcopt._transforms.averaging import ema
 from funcopt._trees import Tree
 from funcopt._wrappers.functions import only
@@ -37,6 +38,9 @@ def _map(fn: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def _copy(x: Any) -> Tensor:
+    """A measurement for the state. Pending sums are done, so that its placements never change."""
+    if _layout.is_partial(x):
+        x = _layout.redistribute(x, _layout.summed_placements(x))
     return x.detach().clone() if isinstance(x, Tensor) else torch.tensor(x)
 
 

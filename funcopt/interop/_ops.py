@@ -11,12 +11,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 from jax.scipy import special
 
 from funcopt.interop._arrays import jax_dtype
 
 Table = dict[str, Callable[..., Any]]
+# At a bound, clamp's derivative is 1 in earlier releases. From this one on it is 0, or half if the
+# bound is a tensor.
+_FLAT_AT_BOUNDS = torch.__version__ >= "2.14"
 
 
 def cast(x: Any, dtype: np.dtype) -> Any:
@@ -67,9 +71,13 @@ def _lerp(start: Any, end: Any, weight: Any) -> Any:
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
-    for bound, beyond in ((low, jnp.less), (high, jnp.greater)):
+    sides = (low, jnp.less, jnp.maximum), (high, jnp.greater, jnp.minimum)
+    for bound, beyond, nearest in sides:
         if isinstance(bound, np.ndarray) and not np.isnan(bound).any():
-            x = jnp.where(beyond(x, bound), bound, x)
+            clamped = beyond(x, bound) | (x == bound) if _FLAT_AT_BOUNDS else beyond(x, bound)
+            x = jnp.where(clamped, bound, x)
+        elif bound is not None and _FLAT_AT_BOUNDS:
+            x = nearest(x, bound)
         elif bound is not None:
             x = jnp.where(beyond(x, bound) | jnp.isnan(bound), bound, x)
     return x
