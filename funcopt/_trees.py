@@ -71,7 +71,8 @@ def children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any
 
         def rebuild(values: list[Any]) -> Any:
             by_key = dict(zip(keys, values))
-            return type(node)([(key, by_key[key]) for key in given])
+            items = [(key, by_key[key]) for key in given]
+            return dict(items) if type(node) is dict else OrderedDict(items)  # named, for Dynamo
 
         return keys, [node[key] for key in keys], rebuild
     if optree.tree_is_leaf(node):
