@@ -1,0 +1,162 @@
+"""What a release pickled or saved loads whole, and its run goes on as it did under that release.
+
+The cases are those in the archive, whatever the registry holds now.
+"""
+
+import functools
+import io
+import pickle
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import funcopt as fo
+from tests.checkpoints.common import assert_same
+from tests.checkpoints.released_1 import program
+from tests.checkpoints.released_1.program import AFTER, Training, go_on, plain
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+with tarfile.open(Path(program.__file__).with_name("saved.tar.xz")) as tar:
+    FILES = {member.name: tar.extractfile(member).read() for member in tar}
+
+
+def cases(folder):
+    found = sorted({name.rpartition("/")[0] for name in FILES if name.startswith(f"{folder}/")})
+    assert found
+    return found
+
+
+def read(case, name):
+    data = FILES[f"{case}/{name}"]
+    if name.endswith(".pkl"):
+        return pickle.loads(data)
+    return torch.load(io.BytesIO(data), weights_only=True)
+
+
+def assert_has(got, expected, exactly=False):
+    """Every leaf of the release's, in its dtype. Another machine's arithmetic rounds otherwise."""
+    assert not expected.keys() - got.keys()
+    for path, theirs in expected.items():
+        ours = got[path]
+        if isinstance(theirs, torch.Tensor):
+            slack = 0
+            if not exactly and (theirs.is_floating_point() or theirs.is_complex()):
+                largest = theirs.abs().nan_to_num(0, 0).max().item() if theirs.numel() else 0
+                slack = largest * max(1e-4, torch.finfo(theirs.dtype).eps)
+            torch.testing.assert_close(
+                ours, theirs, rtol=0, atol=slack, equal_nan=True, msg=lambda m, p=path: f"{p}: {m}"
+            )
+        elif isinstance(theirs, float) and not exactly:
+            assert ours == pytest.approx(theirs, rel=1e-5), path
+        else:
+            assert ours == theirs, path
+
+
+def check_run(case, tx, step=None):
+    """Go on from the pickled state, and from the flat one."""
+    for source in ("state.pkl", "state_dict.pt"):
+        expected, state = read(case, "expected.pt"), read(case, source)
+        params, calls = expected["params"], expected["calls"]
+        if source == "state_dict.pt":
+            state = fo.load_state_dict(tx.init(params), state)
+            assert_same(state, read(case, "state.pkl"))
+        assert_has(plain(state), expected["saved"], exactly=True)
+        end = go_on(step or functools.partial(fo.step, tx), params, state, calls)
+        assert_has(end, expected["end"])
+
+
+@pytest.mark.parametrize("case", cases("stages"))
+def test_a_chain_and_its_state(case):
+    check_run(case, read(case, "chain.pkl"))
+
+
+def test_the_state_of_a_stage_from_optax():
+    pytest.importorskip("optax")
+    check_run("optax/adamw", program.from_optax())
+
+
+@pytest.mark.parametrize("case", cases("fused"))
+def test_a_fused_step(case):
+    step, tx = read(case, "fused.pkl"), read(case, "chain.pkl")
+    assert isinstance(step, fo.FusedStep)
+    assert repr(step) == repr(fo.fuse(tx, donate=case.endswith("donating")))
+    check_run(case, tx, step)
+
+
+@pytest.mark.parametrize("case", cases("objects"))
+def test_other_objects(case):
+    kind = Path(case).stem
+    got, expected = program.use(kind, read(case, "object.pkl")), read(case, "expected.pt")
+    assert got.keys() == expected.keys()
+    assert_has(got, expected)
+
+
+def test_a_used_clipped_grad_still_explains_its_last_call():
+    assert "weight" in read("objects/clipped_grad.used", "object.pkl").explain()
+
+
+def test_public_functions_and_classes():
+    for name, data in read("names", "pickles.pkl").items():
+        assert pickle.loads(data) is functools.reduce(getattr, name.split("."), fo), name
+
+
+def check_training(case, run):
+    expected = read(case, "expected.pt")
+    assert_has(run.record(), expected["saved"], exactly=True)
+    assert_has(run.train(AFTER), expected["end"])
+
+
+@pytest.mark.parametrize("case", cases("optimizers"))
+def test_a_whole_optimizer(case, request):
+    run = Training(*read(case, "whole.pkl"))
+    assert run.optimizer.explain().endswith("runs eagerly.") == case.endswith("eager")
+    if case.endswith(("eager", "constant.fused")) or request.config.getoption("--full"):
+        check_training(case, run)
+    else:  # each chain would compile its own kernels
+        assert_has(run.record(), read(case, "expected.pt")["saved"], exactly=True)
+
+
+@pytest.mark.parametrize("case", cases("optimizers"))
+def test_an_optimizers_state_dict(case):
+    run = Training.of(Path(case).stem, fused=False, seed=1)
+    for part, saved in zip(run, read(case, "state_dicts.pt")):
+        if part is not None:
+            part.load_state_dict(saved)
+    check_training(case, run)
+
+
+MISFILED = pytest.mark.xfail(
+    strict=True,
+    raises=ValueError,
+    reason="0.1.0 cannot load these either. It numbers parameters in the model's order, and "
+    "get_state_dict names them in the groups' order, so their state is filed under wrong names.",
+)
+
+
+def resumptions():
+    for case in cases("distributed"):
+        name, written_by = Path(case).stem, int(case[-1])
+        for world in (1, 2):
+            # `dcp.load` cannot move an open window to another number of ranks.
+            if world == written_by or not name.endswith(("window", "own_sums")):
+                marks = [MISFILED] if "interleaved" in name else []
+                if not marks or world == written_by == 1:  # a failure restarts the ranks
+                    yield pytest.param(case, world, "dcp.load", marks=marks)
+            if name.startswith("functional"):
+                yield case, world, "load_distributed_checkpoint"
+
+
+@pytest.mark.parametrize(("case", "world", "reader"), list(resumptions()))
+def test_a_distributed_checkpoint(case, world, reader, tmp_path):
+    for name, data in FILES.items():
+        if name.startswith(f"{case}/"):
+            (tmp_path / Path(name).name).write_bytes(data)
+    ends = program.on(world, program.resume_job, Path(case).stem, tmp_path, reader == "dcp.load")
+    expected = read(case, "expected.pt")
+    if len(expected) != world:  # a window's counts and sums are each rank's own
+        expected = [{k: x for k, x in expected[0].items() if k.startswith("/params")}] * world
+    for ours, theirs in zip(ends, expected):
+        assert_has(ours, theirs)
