@@ -7,6 +7,9 @@ import torch
 
 import funcopt
 
+if not torch.cuda.is_available():  # Triton reads this when it is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the exhaustive tests")

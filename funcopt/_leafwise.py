@@ -34,7 +34,7 @@ active = _Active()
 
 def tracer() -> Any:
     """The tracer of the `fuse` call that this thread is in, if it is tracing."""
-    return None if torch.compiler.is_compiling() else active.tracer
+    return None if _compat.is_compiling() else active.tracer
 
 
 def as_written(reason: str, fn: Callable[..., T], *args: Any) -> T:

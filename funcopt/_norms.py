@@ -113,10 +113,9 @@ class Spread:
 
     def max(self, fn: Callable[..., Tensor], *columns: Column) -> Tensor:
         """The largest of non-negative terms, on which all connected ranks agree. Keeps NaN."""
-        return self._agreed(self._local(fn, "max", columns))
+        return self._agreed(_reduce(self._local(fn, "max", columns), "max"))
 
-    def _agreed(self, totals: Tensor) -> Tensor:
-        largest = _reduce(totals, "max")
+    def _agreed(self, largest: Tensor) -> Tensor:
         meshes = [_groups.mesh_groups(x, replicas=True) for x in self.references]
         for group, later in self._route(meshes):
             largest = _across_in_order(largest, "max", group, later)
@@ -143,11 +142,10 @@ class Spread:
         """Whether every element is finite and `veto` is zero, on all connected ranks."""
         # Widened squares cannot overflow, and `fuse` takes their sums once for this and for a clip.
         wide = [x for x in column if x is not None and not _has_headroom(x)]
-        totals = self._local(_zero_if_finite if wide else squares, "sum", [column]).detach()
+        total = self._local(_zero_if_finite if wide else squares, "sum", [column]).detach().sum()
         if veto is not None:
-            vetoed = torch.where(veto.reshape(1) != 0, math.inf, 0.0)
-            totals = torch.cat([totals, vetoed.to(totals.device, totals.dtype)])
-        return self._agreed(totals) < math.inf
+            total = total.masked_fill(_numerics.beside(veto.reshape(()) != 0, total), math.inf)
+        return self._agreed(total) < math.inf
 
 
 def _has_headroom(x: Tensor) -> bool:

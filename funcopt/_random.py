@@ -56,10 +56,14 @@ def as_key(key: int | Tensor, device: torch.device | str) -> Tensor:
 
 def split(key: Tensor, count: int, draw: Tensor | int = 0) -> Tensor:
     """`count` independent keys, as the rows of a matrix. Each `draw` gives other ones."""
+    return torch.stack(_half_keys(key, count, draw), 1).reshape(count, 4)
+
+
+def _half_keys(key: Tensor, count: int, draw: Tensor | int) -> list[Tensor]:
+    """Two vectors. Key i is entry 2i of each, and then entry 2i + 1 of each."""
     numbers = torch.arange(2 * count, dtype=torch.int32, device=key.device)
     words = _leafwise.per_leaf(key)
-    halves = _leafwise.map_rows(lambda x: _keyed(words, x, draw), 2, [numbers])
-    return torch.stack([half for (half,) in halves], 1).reshape(count, 4)
+    return [x for (x,) in _leafwise.map_rows(lambda x: _keyed(words, x, draw), 2, [numbers])]
 
 
 def normal(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
@@ -105,8 +109,8 @@ def _sample(
         bits = _keyed([_numerics.beside(word, leaf) for word in words], *_halves(index))
         return shape_bits(*bits, leaf.dtype)
 
-    keys = split(key, len(column), draw)
-    words = [_leafwise.per_leaf(word) for word in keys.T.contiguous().unbind()]
+    a, b = [_leafwise.per_leaf(half) for half in _half_keys(key, len(column), draw)]
+    words = a[::2], b[::2], a[1::2], b[1::2]
     return _leafwise.map_elements(on_leaf, column, _leafwise.element_indices(column), *words)
 
 

@@ -156,7 +156,7 @@ def _team_for(row: Sequence[Any], group: Any, shared: Any) -> Any:
         return "alone"
     tensors = [x for x in (*row, *_trees.leaves(shared)) if isinstance(x, Tensor)]
     if (
-        torch.compiler.is_compiling()
+        _compat.is_compiling()
         or not all(_compat.has_memory(_layout.local(x)) for x in tensors)
         or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
         or any(_layout.is_partial(x) or x.device_mesh != sharded[0].device_mesh for x in sharded)

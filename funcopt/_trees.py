@@ -13,6 +13,8 @@ import optree
 import torch
 from optree.utils import total_order_sorted
 
+from funcopt import _compat
+
 Tree: TypeAlias = Any
 Spec: TypeAlias = Any
 
@@ -24,7 +26,7 @@ class MaskedNode(NamedTuple):
 
 
 def flatten(tree: Tree, name: str = "tree") -> tuple[list[Any], Spec]:
-    if torch.compiler.is_compiling():
+    if _compat.is_compiling():
         found: list[Any] = []
         spec = _TracedSpec(tree, found)
         return found, spec

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt import _compat, _leafwise, _numerics, _trees
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Spec, Tree
+
+# The counts and records that a donated step updates in place.
+overwritten = WeakIdKeyDictionary()
 
 
 def tensors(tree: Tree, name: str) -> tuple[list[Any], Spec]:
@@ -112,10 +116,7 @@ def _problem(grad: Tensor, param: Tensor | None, any_precision: bool) -> str | N
 def parameters(params: Tree) -> None:
     """What `init` requires: dense tensors, none of them pending a sum or sharing memory."""
     leaves, spec = _trees.flatten(params, "params")
-    if (
-        not torch.compiler.is_compiling()
-        and max(map(len, spec.paths()), default=0) > _trees.DEEPEST
-    ):
+    if not _compat.is_compiling() and max(map(len, spec.paths()), default=0) > _trees.DEEPEST:
         raise _trees.too_deep("params")
     check_dense(leaves, spec, "params")
     for index, leaf in enumerate(leaves):
@@ -124,7 +125,7 @@ def parameters(params: Tree) -> None:
                 f"{_trees.leaf_name('params', spec, index)} is placed {leaf.placements}, and a "
                 "pending sum cannot be updated exactly. Redistribute it to Shard or Replicate."
             )
-    if not torch.compiler.is_compiling() and (pair := shared_memory(leaves)) is not None:
+    if not _compat.is_compiling() and (pair := shared_memory(leaves)) is not None:
         first, second = (_trees.leaf_name("params", spec, index) for index in pair)
         raise ValueError(
             f"{first} and {second} share memory, so they would be updated twice. List a tied "

@@ -12,6 +12,16 @@ from torch import Tensor
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def is_compiling() -> bool:
+    """`torch.compiler.is_compiling`, but false while it is another thread that compiles."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return torch.compiler.is_compiling() and (
+        torch._guards.TracingContext.try_get() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
 def under_torch_func() -> bool:
     """Whether `grad`, `vmap`, `jvp` or another torch.func transform is running."""
     return torch._C._are_functorch_transforms_active()
@@ -20,7 +30,7 @@ def under_torch_func() -> bool:
 def has_memory(x: Tensor) -> bool:
     """Whether `x` is an ordinary tensor whose elements are at an address."""
     return (
-        not torch.compiler.is_compiling()
+        not is_compiling()
         and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not x.is_meta
         and not torch._C._functorch.is_functorch_wrapped_tensor(x)
@@ -30,7 +40,7 @@ def has_memory(x: Tensor) -> bool:
 
 def is_readable(x: Tensor) -> bool:
     """Whether Python can branch on `x` without waiting for a device or freezing a trace."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     while torch._C._functorch.is_gradtrackingtensor(x):
         x = torch._C._functorch.get_unwrapped(x)

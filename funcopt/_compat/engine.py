@@ -1,8 +1,13 @@
 """The dispatcher hooks and fast checks on which the tuned path's tracer is built."""
 
 import contextlib
+import ctypes
+import functools
 import operator
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,7 +43,7 @@ def disguise(hollow: Tensor, real: Tensor) -> None:
 
 
 class Interceptor(_python_dispatch.TorchDispatchMode):
-    """Hands every ATen operation in its `with` block to `handle(op, args, kwargs)`."""
+    """Hands every ATen operation to `handle(op, args, kwargs)`, while it is turned on."""
 
     def __init__(self, handle: Callable[..., Any]) -> None:
         super().__init__()
@@ -51,13 +56,19 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handle(op, args, kwargs or {})
 
+    def _turn(self, on: bool) -> None:
+        if (_python_dispatch._get_current_dispatch_mode() is self) != on:
+            _python_dispatch._push_mode(self) if on else _python_dispatch._pop_mode()
+
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        if _python_dispatch._get_current_dispatch_mode() is self:
-            with _python_dispatch._pop_mode_temporarily():
-                yield
-        else:
+    def turned(self, on: bool) -> Iterator[None]:
+        """On or off for this thread alone. A mode's own `with` sets flags that all threads read."""
+        before = _python_dispatch._get_current_dispatch_mode() is self
+        try:
+            self._turn(on)
             yield
+        finally:
+            self._turn(before)
 
 
 def fast_call(op: Any) -> Callable[..., Any]:
@@ -107,3 +118,30 @@ def quick_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def gathered(tensors: list[Tensor]) -> Tensor:
+    """The elements of several tensors, in one new vector."""
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+
+
+def scattered(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
+    """Views that undo `gathered`."""
+    return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def parallel_for() -> int | None:
+    """The address of `torch_parallel_for`, from torch's stable C interface."""
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform)
+    bundled = Path(torch.__file__).with_name("lib") / (name or "libtorch_cpu.so")
+    library = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
+    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
+
+
+_first_process = os.getpid()
+
+
+def usable_threads() -> int:
+    """torch's threads, but one in a forked process, where OpenMP would hang waiting for its own."""
+    return torch.get_num_threads() if os.getpid() == _first_process else 1

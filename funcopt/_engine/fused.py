@@ -1,9 +1,8 @@
 """`fuse`: find or make the plan for a call, and run it."""
 
 import functools
-from array import array
 from collections.abc import Collection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,15 +10,16 @@ from torch import Tensor
 from funcopt import _checks, _compat, _trees, _validate
 from funcopt._compat.engine import under_forward_ad
 from funcopt._core import GradientTransformation, check_stage
+from funcopt._engine import streams
+from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.gaps import Gaps
 from funcopt._engine.plan import NoRehearsal, Plan, Stale
 from funcopt._engine.recording import record
-from funcopt._engine.signature import ARGUMENTS, Signature, unsupported
+from funcopt._engine.signature import ARGUMENTS, Call, Signature, unsupported
 from funcopt._step import step
 from funcopt._trees import Tree
 
 Params = TypeVar("Params")
-_Match = tuple[Signature, list[Any], list[Tensor]]
 
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
@@ -32,33 +32,39 @@ _NO_AUTOGRAD = (
 class FusedStep:
     """What `fuse` returns. Call it as `step(params, grads, state, **extra)`."""
 
-    def __init__(self, tx: GradientTransformation, donate: bool) -> None:
-        self._tx, self._donate = tx, donate
+    def __init__(self, tx: GradientTransformation, donate: bool, backend: str = "auto") -> None:
+        self._tx, self._donate, self._backend = tx, donate, backend
         self._signatures: list[Signature] = []  # the most recently used first
         self._last: Plan | str = "It has not run yet."
         self._traces = 0
         self._may_fill_gaps = not tx._has("_minds_none")
         self._may_keep_params = tx._has("_calls_user_code")
         self._gaps: Gaps | None = None
+        self._captured: set[Plan] = set()  # a graph goes on using their memory
 
     def __repr__(self) -> str:
-        return f"fuse({self._tx!r}{', donate=True' * self._donate})"
+        backend = f", backend={self._backend!r}" * (self._backend != "auto")
+        return f"fuse({self._tx!r}{', donate=True' * self._donate}{backend})"
 
     def __reduce__(self) -> Any:
-        return functools.partial(fuse, donate=self._donate), (self._tx,)
+        return functools.partial(fuse, donate=self._donate, backend=self._backend), (self._tx,)
 
     def explain(self) -> str:
-        """How the last call ran: its passes and kernels, and what fell back, with the reason."""
+        """How the last call ran: its passes and kernels, and each fallback, with the reason."""
         if isinstance(self._last, str):
             return f"{self!r}\n{self._last}"
         traces = f"Traced {self._traces} time{'s' * (self._traces != 1)} so far."
-        return "\n".join([repr(self), *self._last.describe(), traces])
+        return "\n".join([repr(self), *self._last.report.lines(), traces])
+
+    def source(self) -> str:
+        """The generated code of the last call. It is empty if that had none."""
+        return "" if isinstance(self._last, str) else self._last.report.source()
 
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
     ) -> tuple[Params, Tree]:
         trees = params, grads, state, extra
-        if torch.compiler.is_compiling():
+        if _compat.is_compiling():
             return self._unfused(*trees)
         if _compat.under_torch_func() or under_forward_ad():
             raise RuntimeError(f"This call is under a torch.func transform, but {_NO_AUTOGRAD}")
@@ -70,22 +76,53 @@ class FusedStep:
             self._gaps, self._may_fill_gaps = None, False
         call = self._open(trees, known)
         if call is None:
-            self._last = f"It fell back to `step`, since {unsupported(_trees.leaves(trees))}."
-            return self._unfused(*trees)
+            return self._as_step(trees)
         with torch.no_grad():
-            if (plan := call.plan()) is not None:
+            if (plan := _plan_for(call)) is not None:
                 try:
-                    return self._finish(call, plan, call.replay(plan))
+                    return self._replay(call, plan)
                 except Stale:
                     call.signature.forget(plan)
             return self._finish(call, *self._record(call))
 
-    def _record(self, call: "_Call", rehearse: bool = False) -> tuple[Plan, Any]:
-        done = record(self._tx, self._donate, *call, rehearse)
-        self._traces += 1
-        return done
+    def _as_step(self, trees: tuple[Tree, ...]) -> Any:
+        leaves = _trees.leaves(trees)
+        reason = unsupported(leaves)
+        if self._backend != "auto":
+            raise RuntimeError(
+                f"backend={self._backend!r} cannot take this step, since {reason}. Pass "
+                "backend='auto', which falls back to funcopt.step."
+            )
+        dense = [x for x in leaves if isinstance(x, Tensor) and not unsupported([x])]
+        if any(map(streams.is_capturing, {x.device for x in dense})):
+            raise _no_capture(reason)
+        self._last = f"fallback: it fell back to `step`, since {reason}."
+        return self._unfused(*trees)
 
-    def _finish(self, call: "_Call", plan: Plan, results: Any, gaps: Any = None) -> Any:
+    def _record(self, call: Call, rehearse: bool = False) -> tuple[Plan, Any]:
+        if any(map(streams.is_capturing, call.signature.accelerators)):
+            raise _no_capture("it has not been traced", "Take a step like it before the capture")
+        plan, results = record(self._tx, self._donate, self._backend, call, rehearse)
+        plan.streams = {device: streams.current(device) for device in call.signature.accelerators}
+        self._traces += 1
+        return plan, results
+
+    def _replay(self, call: Call, plan: Plan, blanks: Collection[int] = ()) -> Any:
+        with plan.in_use:
+            for device, last in plan.streams.items():
+                if streams.is_capturing(device):
+                    if plan.uncapturable is not None:
+                        raise _no_capture(plan.uncapturable)
+                    self._captured.add(plan)
+                elif (current := streams.current(device)) != last:
+                    current.wait_stream(last)  # which may still be using the plan's temporaries
+                    plan.streams[device] = current
+            call.signature.memory.check(plan, call, blanks)
+            gaps = call.addresses if blanks else None
+            results = plan.results(plan.run(call.inputs, call.addresses), call, gaps)
+        return self._finish(call, plan, results, gaps)
+
+    def _finish(self, call: Call, plan: Plan, results: Any, gaps: Any = None) -> Any:
         torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, gaps))
         self._last = plan
         return results
@@ -102,7 +139,7 @@ class FusedStep:
         call = self._open((params, gaps.fill(params, grads), *rest))
         if call is None or call.signature.sharded:
             return None
-        if (plan := call.plan()) is None:
+        if (plan := _plan_for(call)) is None:
             full = self._open((params, gaps.fill(params, grads, with_zeros=True), *rest))
             assert full is not None
             try:
@@ -114,30 +151,29 @@ class FusedStep:
             return None
         with torch.no_grad():
             try:
-                return self._finish(call, plan, call.replay(plan, gaps.ids), call.addresses)
+                return self._replay(call, plan, gaps.ids)
             except Stale:
                 return None
 
-    def _open(self, trees: tuple[Tree, ...], known: _Match | None = None) -> "_Call | None":
+    def _open(self, trees: tuple[Tree, ...], known: Call | None = None) -> Call | None:
         """The checked call, or None if kernels cannot read its leaves."""
-        found = known or self._known(trees) or self._learn(trees)
-        if torch.is_grad_enabled() and (found is None or found[0].has_history(found[1])):
+        call = known or self._known(trees) or self._learn(trees)
+        if torch.is_grad_enabled() and (call is None or call.signature.has_history(call.leaves)):
             _refuse_history(trees)
-        if found is None:
-            return None
-        signature, leaves, tensors = found
-        inputs = tensors + [leaves[i] for i in signature.boxed] if signature.boxed else tensors
-        return _Call(signature, leaves, inputs, array("q", map(Tensor.data_ptr, tensors)))
+        return call
 
-    def _known(self, trees: tuple[Tree, ...]) -> _Match | None:
+    def _known(self, trees: tuple[Tree, ...]) -> Call | None:
         for rank, signature in enumerate(self._signatures):
-            if (found := signature.match(trees)) is not None:
+            if (call := signature.match(trees)) is not None:
                 if rank:
-                    self._signatures.insert(0, self._signatures.pop(rank))
-                return signature, *found
+                    self._signatures = [
+                        signature,
+                        *(x for x in self._signatures if x is not signature),
+                    ]
+                return call
         return None
 
-    def _learn(self, trees: tuple[Tree, ...]) -> _Match | None:
+    def _learn(self, trees: tuple[Tree, ...]) -> Call | None:
         _validate.tensors(trees[0], "params")
         _validate.tensors(trees[1], "grads")
         if unsupported(
@@ -162,22 +198,15 @@ class FusedStep:
         return params, state
 
 
-class _Call(NamedTuple):
-    signature: Signature
-    leaves: list[Any]
-    inputs: list[Any]
-    addresses: "array[int]"
+def _plan_for(call: Call) -> Plan | None:
+    for plan in call.signature.plans:
+        if plan.applies(call.inputs):
+            return plan
+    return None
 
-    def plan(self) -> Plan | None:
-        for plan in self.signature.plans:
-            if plan.applies(self.inputs):
-                return plan
-        return None
 
-    def replay(self, plan: Plan, blanks: Collection[int] = ()) -> Any:
-        self.signature.check_memory(plan, self.inputs, self.addresses, blanks)
-        slots = plan.run(self.inputs, self.addresses)
-        return plan.results(slots, self.leaves, self.addresses if blanks else None)
+def _no_capture(reason: Any, remedy: str = "Take the step outside the graph") -> RuntimeError:
+    return RuntimeError(f"This step cannot be captured in a graph, since {reason}. {remedy}.")
 
 
 def _refuse_history(trees: tuple[Tree, ...]) -> None:
@@ -189,18 +218,21 @@ def _refuse_history(trees: tuple[Tree, ...]) -> None:
                 raise RuntimeError(f"{where} has a grad_fn, but {_NO_AUTOGRAD}")
 
 
-def fuse(tx: GradientTransformation, *, donate: bool = False) -> FusedStep:
+def fuse(tx: GradientTransformation, *, donate: bool = False, backend: str = "auto") -> FusedStep:
     """`step` for this chain, compiled into a few passes over memory.
 
     The result is called as `step(params, grads, state, **extra)` and returns `(params, state)`
     with `funcopt.step`'s values, to rounding. It records no autograd history. Its `explain()` says
-    how the last call ran.
+    how the last call ran, and its `source()` gives the generated code.
 
     Args:
         tx: Any chain.
         donate: Update `params` in place, so that a module sees the step, and reuse the memory of
-            `state`. Go on with what is returned. `grads` is never changed, and nor is anything
-            else if the call raises.
+            `state`, counts and records included. Go on with what is returned. `grads` is never
+            changed, and nor is anything else if the call raises.
+        backend: "cpp" for generated C++ on the CPU, "triton" for generated GPU kernels, or "torch"
+            for torch's own operations on any device. One that cannot serve is an error. "auto"
+            picks the fastest for each device, and warns once if it must do with "torch".
 
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(0.1))
     >>> params = {"w": torch.nn.Parameter(torch.ones(2))}
@@ -209,4 +241,5 @@ def fuse(tx: GradientTransformation, *, donate: bool = False) -> FusedStep:
     >>> params["w"].data
     tensor([0.9000, 1.1000])
     """
-    return FusedStep(check_stage("tx", tx), _checks.flag("donate", donate))
+    tx, donate = check_stage("tx", tx), _checks.flag("donate", donate)
+    return FusedStep(tx, donate, _checks.choice("backend", backend, NAMES))

@@ -1,46 +1,30 @@
-"""One pass over memory: grouping results by leaf, lining up layouts, and launching kernels."""
+"""Planning one pass over memory: grouping results by leaf, and lining up their layouts."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcopt._engine import launch
-from funcopt._engine.plan import Plan
-from funcopt._engine.programs import (
-    ALONG,
+from funcopt._engine.ir.program import (
     BROADCAST,
     ELEMENTS,
     POSITIONS,
     SCALAR,
     STORE,
-    Outline,
+    Kernel,
+    Pass,
+    Place,
     Program,
     Row,
     repeats,
 )
+from funcopt._engine.outline import Joined, Outline, Root
+from funcopt._engine.plan import Buffer, Plan
 from funcopt._engine.values import Instruction, Value
 
-
-class Root(NamedTuple):
-    """Something that a pass must produce from `value`.
-
-    Attributes:
-        action: STORE, or a reduction.
-        slot: Where it goes: the new tensor's slot, or that of the vector of totals.
-        place: Where in that vector, as in `Row.outputs`.
-        replaces: The input that it succeeds, and whose layout it takes.
-        in_place: Whether to write into `replaces`, if that is safe.
-    """
-
-    action: str
-    value: Value
-    slot: int
-    place: tuple[int, int] = (0, 0)
-    replaces: Value | None = None
-    in_place: bool = False
+SCALARS_IN_A_PROGRAM = 256
 
 
 def _by_leaf(roots: Sequence[Root]) -> list[list[Root]]:
@@ -59,6 +43,8 @@ def _by_leaf(roots: Sequence[Root]) -> list[list[Root]]:
             value = stack.pop()
             call = value.call
             key = value if call is None else call
+            if value.is_step_scalar:  # any number of leaves may read it
+                continue
             if key in owner:
                 a, b = sorted((top(owner[key]), top(i)))
                 parent[b] = a
@@ -70,6 +56,20 @@ def _by_leaf(roots: Sequence[Root]) -> list[list[Root]]:
     for i, root in enumerate(roots):
         groups.setdefault(top(i), []).append(root)
     return list(groups.values())
+
+
+def _grouped(roots: Sequence[Root]) -> list[list[Root]]:
+    """A group for each leaf, and one for the scalars that are worked out on each device."""
+    others: list[Root] = []
+    scalars: dict[torch.device, list[Root]] = {}
+    for root in roots:
+        if root.action == STORE and root.value.call is not None and root.value.is_step_scalar:
+            scalars.setdefault(root.value.device, []).append(root)
+        else:
+            others.append(root)
+    most = SCALARS_IN_A_PROGRAM
+    joined = [own[i : i + most] for own in scalars.values() for i in range(0, len(own), most)]
+    return [*_by_leaf(others), *joined]
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -93,104 +93,103 @@ def _is_dense(x: Tensor) -> bool:
 def _lies_as(x: Tensor, strides: tuple[int, ...]) -> bool:
     own = x.stride()
     same = own == strides or all(a == b or n == 1 for a, b, n in zip(own, strides, x.shape))
-    return same and not x.is_neg()
+    return (same or not x.numel()) and not x.is_neg()
 
 
-class Pass:
-    """Builds and compiles everything first, so that a failure comes before any write."""
+class PassPlanner:
+    """Lays out a pass, which `record` adds to the plan.
+
+    Attributes:
+        in_place: The slots of roots that go into what they replace.
+        gates: For each root's slot, its row's gate.
+    """
 
     def __init__(self, plan: Plan, roots: Sequence[Root]) -> None:
         self.plan = plan
-        self.in_place: set[int] = set()  # the slots of roots that went into what they replace
-        self.gates: dict[int, int] = {}  # for each root's slot, its row's gate
-        self._copies: dict[tuple[Any, ...], int] = {}
-        self._new: list[tuple[int, torch.Size, tuple[int, ...], torch.dtype, torch.device]] = []
-        programs: dict[Any, tuple[Program, list[int]]] = {}
-        leaves, gates = [], []
-        for group in _by_leaf(roots):
-            outline = Outline([(root.action, root.value) for root in group])
-            if outline.key not in programs:
-                programs[outline.key] = outline.program()
-            program, used = programs[outline.key]
-            operands = list(outline.operands)
-            gradients = [x.slot for x in operands if x.slot in plan.gradients]
-            gate = gradients[0] if gradients else -1
-            plan.allows_gaps &= len(gradients) == 1
-            self.gates.update((root.slot, gate) for root in group)
-            gates.append(gate)
-            leaves.append((group, program, [operands[i] for i in used]))
-        self._shared = self._read_elsewhere(leaves)
-        kernels: dict[tuple[int, torch.device], tuple[Program, list[Row]]] = {}
-        for (group, program, operands), gate in zip(leaves, gates):
-            rows = kernels.setdefault((id(program), group[0].value.device), (program, []))[1]
-            rows.append(self._row(group, program, operands, gate))
-        self._launches = []
-        words = []
-        for (_, device), (program, rows) in kernels.items():
-            run, how = launch.launcher(program, rows, device, plan.inputs)
-            reads = [part[0] for row in rows for part in (*row.inputs, *row.outputs)]
-            self._launches.append(Instruction(run, reads))
-            words.append(f"  {how} on {device}: {_describe(program, rows)}")
-        if words:
-            number = sum(line.startswith("Pass") for line in plan.passes) + 1
-            plan.passes += [f"Pass {number}:", *words]
+        self.in_place: set[int] = set()
+        self.gates: dict[int, int] = {}
+        self._written: dict[Value, int] = {}  # each input that is overwritten, and its group
+        self._copies: dict[tuple[int, Buffer], int] = {}
+        self._snapshots: dict[int, Root] = {}
+        self._new: dict[int, Buffer] = {}
+        joined: dict[Any, Joined] = {}
+        groups = []
+        for number, group in enumerate(_grouped(roots)):
+            outline = Outline(group)
+            if outline.key not in joined:
+                joined[outline.key] = outline.join()
+            own, operands = joined[outline.key], list(outline.operands)
+            used = [operands[i] for i in own.operands]
+            strides, gate = self._strides(group, own.program, used), self._gate(outline, group)
+            outputs = [self._output(root, strides, number) for root in group]
+            groups.append((outline.shape, outline.device, own, used, strides, outputs, gate))
+        kernels: dict[int, list[Row]] = {}
+        programs: dict[tuple[torch.device, Program], list[Row]] = {}
+        for number, (shape, device, own, used, strides, outputs, gate) in enumerate(groups):
+            if not shape.numel():
+                continue
+            if id(own) not in kernels:
+                kernels[id(own)] = programs.setdefault((device, own.program), [])
+            reads = zip(own.program.inputs, used)
+            inputs = [self._input(kind, x, shape, strides, number) for (kind, _), x in reads]
+            inputs += [(-1, bits, 0) for bits in own.constants]
+            kernels[id(own)].append(Row(shape.numel(), inputs, outputs, gate))
+        self.passes: dict[torch.device, Pass] = {}
+        for (device, program), rows in programs.items():
+            self.passes.setdefault(device, []).append(Kernel(program, rows))
 
-    @staticmethod
-    def _read_elsewhere(leaves: Sequence[Any]) -> set[Value]:
-        """Inputs whose memory is read other than element by element, by their own leaf."""
-        shared: set[Value] = set()
-        reader: dict[Value, int] = {}
-        for number, (group, _, _) in enumerate(leaves):
-            reader.update((root.replaces, number) for root in group if root.in_place)
-        for number, (_, program, operands) in enumerate(leaves):
-            for (kind, _), value in zip(program.inputs, operands):
-                base = (value.vector or value).base
-                own = base is value and kind == ELEMENTS and reader.get(value) == number
-                if base in reader and not own:
-                    shared.add(base)
-        return shared
+    def _gate(self, outline: Outline, group: list[Root]) -> int:
+        gradients = [x.slot for x in outline.operands if x.slot in self.plan.gradients]
+        if gradients or any(call.on_leaf for call in outline.calls):
+            self.plan.allows_gaps &= len(gradients) == 1
+        gate = gradients[0] if gradients else -1
+        self.gates.update((root.slot, gate) for root in group)
+        return gate
 
     def _strides(self, group: list[Root], program: Program, operands: list[Value]) -> Any:
         """The order in memory in which the kernel walks this leaf."""
         kinds = [kind for kind, _ in program.inputs]
-        along = any(root.action.endswith(ALONG) for root in group)
-        if BROADCAST not in kinds and POSITIONS not in kinds and not along:
+        if BROADCAST not in kinds and POSITIONS not in kinds and not any(r.along for r in group):
             replaced = [root.replaces for root in group if root.replaces is not None]
             for value in (*replaced, *(x for x, k in zip(operands, kinds) if k == ELEMENTS)):
                 if _is_dense(self.plan.slots[value.slot]):
                     return self.plan.slots[value.slot].stride()
         return contiguous_strides(group[0].value.shape)
 
-    def _row(self, group: list[Root], program: Program, operands: list[Value], gate: int) -> Row:
-        shape, strides = group[0].value.shape, self._strides(group, program, operands)
-        inputs = []
-        for (kind, _), value in zip(program.inputs, operands):
-            if kind == POSITIONS:
-                inputs.append((0, 0, 0))
-            elif kind == SCALAR:
-                whole = value.vector or value.reshaped or value
-                slot = self._row_major(whole)
-                inputs.append((slot, value.index if value.vector else 0, 0))
-            elif kind == ELEMENTS:
-                inputs.append((self._laid_out(value, shape, strides), 0, 0))
-            elif (pattern := repeats(value.shape, shape)) is not None:
-                inputs.append((self._row_major(value.reshaped or value), *pattern))
-            else:
-                inputs.append((self._laid_out(value, shape, strides), 1, shape.numel()))
-        outputs = []
-        for root in group:
-            slot, old = root.slot, root.replaces
-            safe = old is not None and root.in_place and old not in self._shared
-            if old is not None and safe and _lies_as(self.plan.slots[old.slot], strides):
-                self.in_place.add(slot)
-                slot = old.slot
-            elif root.action == STORE:
-                self._new.append((slot, shape, strides, root.value.dtype, root.value.device))
-            outputs.append((slot, *root.place))
-        return Row(shape.numel(), inputs, outputs, gate)
+    def _output(self, root: Root, strides: tuple[int, ...], group: int) -> Place:
+        old, value = root.replaces, root.value
+        if old is not None and root.in_place and _lies_as(self.plan.slots[old.slot], strides):
+            self.in_place.add(root.slot)
+            self._written[old] = group
+            return old.slot, 0, 0
+        if root.action == STORE:
+            self._new[root.slot] = Buffer(value.shape, strides, value.dtype, value.device)
+        return root.slot, *root.place
 
-    def _row_major(self, small: Value) -> int:
-        return self._laid_out(small, small.shape, contiguous_strides(small.shape), remark=False)
+    def _input(
+        self, kind: str, value: Value, shape: torch.Size, strides: tuple[int, ...], group: int
+    ) -> Place:
+        if kind == POSITIONS:
+            return -1, 0, 0
+        whole = value.vector or value.reshaped or value
+        place = (value.index if value.vector else 0, 0)
+        pattern = repeats(value.shape, shape) if kind == BROADCAST else None
+        if kind == SCALAR or pattern is not None:
+            slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape), remark=False)
+            place = pattern or place
+        else:
+            slot = self._laid_out(value, shape, strides)
+            place = (1, shape.numel()) if kind == BROADCAST else place
+        if slot == whole.slot and whole.base in self._written:
+            own = self._written.get(value) == group and value.shape == shape
+            slot = slot if own else self._snapshot(whole)
+        return slot, *place
+
+    def _snapshot(self, value: Value) -> int:
+        """The slot of a copy from before this pass, of memory that another row overwrites."""
+        if value.slot not in self._snapshots:
+            self._snapshots[value.slot] = Root(STORE, value, self.plan.new_slot())
+        return self._snapshots[value.slot].slot
 
     def _laid_out(
         self, value: Value, shape: torch.Size, strides: tuple[int, ...], remark: bool = True
@@ -198,35 +197,27 @@ class Pass:
         """The slot of `value`, or of a copy if it does not lie as the kernel walks."""
         if value.shape == shape and _lies_as(self.plan.slots[value.slot], strides):
             return value.slot
-        key = (value.slot, shape, strides, value.dtype, value.device)
+        key = value.slot, Buffer(shape, strides, value.dtype, value.device)
         if key not in self._copies:
             self._copies[key] = self.plan.new_slot()
             if remark and shape.numel() > 1:
                 self.plan.remarks["A tensor is copied, as its strides differ from its leaf's."] += 1
         return self._copies[key]
 
-    def record(self, *, is_last: bool = False) -> None:
-        new, copies, gradients = self._new, list(self._copies.items()), self.plan.gradients
+    def record(self, *, joins_last: bool = False) -> None:
+        """`joins_last` is for a pass that needs nothing from the one before it."""
+        copies, gradients = list(self._copies.items()), self.plan.gradients
 
-        def prepare(slots: list[Any], addresses: Any) -> None:
-            for slot, shape, strides, dtype, device in new:
-                slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for (source, shape, strides, dtype, device), slot in copies:
-                copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        def copy(slots: list[Any], addresses: Any) -> None:
+            for (source, buffer), slot in copies:
                 missing = source in gradients and not addresses[source]
-                slots[slot] = copy if missing else copy.copy_(slots[source])
+                slots[slot] = buffer.make() if missing else buffer.make().copy_(slots[source])
 
-        if new or copies:
-            self.plan.record(Instruction(prepare, [key[0] for key, _ in copies]))
-        for instruction in self._launches:
-            self.plan.record(instruction, is_last=is_last)
-
-
-def _describe(program: Program, rows: Sequence[Row]) -> str:
-    read = [str(dtype)[6:] for kind, dtype in program.inputs if kind == ELEMENTS]
-    stored = sum(action == STORE for action, _, _ in program.outputs)
-    reduced = [action for action, _, _ in program.outputs if action != STORE]
-    does = [f"reads {len(read)} ({', '.join(sorted(set(read)))})"] * bool(read)
-    does += [f"writes {stored}"] * bool(stored) + [f"takes a {op}" for op in reduced]
-    leaves = f"{len(rows)} {'leaf' if len(rows) == 1 else 'leaves'}"
-    return f"{leaves}, {sum(row.size for row in rows):,} elements; {', '.join(does)}"
+        if copies:
+            self.plan.record(Instruction(copy, [source for (source, _), _ in copies]))
+        if self._snapshots:
+            PassPlanner(self.plan, list(self._snapshots.values())).record(joins_last=True)
+        for slot, buffer in self._new.items():
+            self.plan.allocate(slot, buffer)
+        for device, kernels in self.passes.items():
+            self.plan.add_pass(device, kernels, joins_last)

@@ -1,16 +1,23 @@
 """A traced step, ready to run again."""
 
 import operator
+import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._compat.engine import is_lazy_zero
+from funcopt._engine.backends.base import Launch
+from funcopt._engine.backends.choice import Choice
+from funcopt._engine.ir.program import Pass, slots_of
+from funcopt._engine.report import Report
 from funcopt._engine.values import Instruction
+
+KEPT_ELEMENTS = 2**16  # a larger temporary is allocated at each step, and freed after its last use
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -38,30 +45,81 @@ class NoRehearsal(Exception):
     """The step communicates or draws random numbers, so one more of it would be noticed."""
 
 
+class Buffer(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    zeroed: bool = False
+
+    def make(self) -> Tensor:
+        x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return x.zero_() if self.zeroed else x
+
+
+class _Kernels:
+    """An instruction: passes with no other work between them.
+
+    Attributes:
+        buffers: What it allocates at each step.
+        moving: The slots, other than inputs, whose addresses it must read at each step.
+    """
+
+    def __init__(
+        self, launches: list[Launch], buffers: dict[int, Buffer], moving: list[int]
+    ) -> None:
+        self.runs = [launch.run for launch in launches]
+        self.buffers, self.moving = buffers, moving
+
+    def launch(self, slots: list[Any], addresses: "array[int]") -> None:
+        for slot in self.moving:
+            addresses[slot] = slots[slot].data_ptr()
+        for run in self.runs:
+            run(slots, addresses)
+
+    def __call__(self, slots: list[Any], addresses: "array[int]") -> None:
+        for slot, buffer in self.buffers.items():
+            slots[slot] = buffer.make()
+        self.launch(slots, addresses)
+
+    def keep(self, kept: set[int]) -> None:
+        self.buffers = {slot: x for slot, x in self.buffers.items() if slot not in kept}
+        self.moving = [slot for slot in self.moving if slot not in kept]
+
+
 class Plan:
     """Instructions over a list of slots, which begins with the step's inputs.
 
     A plan is recorded by running it, so the first step runs each stage and collective just once.
+    It keeps its small temporaries, so only one call at a time may run it.
     """
 
-    def __init__(self, inputs: list[Any], addresses: "array[int]") -> None:
+    def __init__(self, inputs: list[Any], addresses: "array[int]", backends: Choice) -> None:
         self.inputs = len(inputs)
         self.slots = list(inputs)  # of the step being recorded
         self.addresses = array("q", addresses)
-        self.rest: list[Any] = []  # the other slots at the start of a step: constants, or None
-        self.instructions: list[Instruction] = []
-        self.conditions: list[tuple[Sequence[Instruction], int, bool]] = []
+        self.rest: list[Any] = []  # the other slots at the start of a step: what is kept, or None
+        self.conditions: list[Callable[[list[Any]], bool]] = []
         self.written: list[int] = []  # the inputs that are updated in place
-        self.results: Callable[..., Any] = lambda slots, leaves, addresses: None
+        self.renewable: set[int] = set()  # those of them for which a copy would do
+        self.results: Callable[..., Any] = lambda slots, call, addresses: None
         self.changed: Callable[..., Any] = lambda leaves, inputs, addresses: ()
-        self.gradients: set[int] = set()  # the inputs that are gradients with memory
+        self.gradients: set[int] = set()  # the inputs that are gradients with axes and memory
         self.allows_gaps = True  # whether a null address for one of them just leaves its leaf out
         self.rehearsing = False  # whether the step is recorded only to be thrown away
-        self.passes: list[str] = []
-        self.remarks: Counter[str] = Counter()
-        self.operations = 0
-        self._held: list[Tensor] = []
+        self.uncapturable: str | None = None  # why a graph of it would not replay rightly
+        self.held: list[Tensor] = []
+        self.report = Report()
+        self.remarks: Counter[str] = self.report.remarks
+        self.operations: Counter[str] = self.report.operations
+        self.in_use = threading.Lock()
+        self.streams: dict[torch.device, Any] = {}  # where it last ran
+        self._backends = backends
         self._held_traits: list[Any] = []
+        self._instructions: list[Instruction] = []
+        self._exposed: set[int] = set()  # the slots that Python code reads, and so may keep
+        self._passes: dict[torch.device, list[Pass]] = {}
+        self._buffers: dict[int, Buffer] = {}
         self._steps: list[tuple[Callable[..., None], list[int]]] = []
 
     def new_slot(self, constant: Any = None) -> int:
@@ -71,42 +129,82 @@ class Plan:
 
     def hold(self, x: Tensor) -> int:
         """A slot for a tensor of a stage's own, whose `data` may be swapped between steps."""
-        self._held.append(x)
+        self.held.append(x)
         self._held_traits += traits([x])
         return self.new_slot(x)
 
-    def record(self, instruction: Instruction, *, is_last: bool = False) -> None:
-        self.instructions.append(instruction)
-        self.addresses.frombytes(bytes(8 * (len(self.slots) - len(self.addresses))))
-        if not (is_last and self.rehearsing):
-            instruction.run(self.slots, self.addresses)
+    def allocate(self, slot: int, buffer: Buffer) -> None:
+        """A tensor for a pass to fill. It may be kept, so it is never an inference tensor."""
+        with torch.inference_mode(False):
+            self.slots[slot], self._buffers[slot] = buffer.make(), buffer
 
-    def seal(self, kept: set[int]) -> None:
+    def add_pass(self, device: torch.device, kernels: Pass, joins_last: bool) -> None:
+        waiting = self._passes.setdefault(device, [])
+        if joins_last and waiting:
+            waiting[-1] += kernels
+        else:
+            waiting.append(kernels)
+
+    def flush(self, *, run: bool = True) -> None:
+        """Build all the passes that are waiting, and only then run them."""
+        self.addresses.frombytes(bytes(8 * (len(self.slots) - len(self.addresses))))
+        if not (self._passes or self._buffers):
+            return
+        launches = []
+        for device, passes in self._passes.items():
+            with torch.inference_mode(False), torch.no_grad():
+                launch, how = self._backends.build(passes, device)
+            self.report.add(passes, device, how, launch.sources)
+            launches.append(launch)
+        used = slots_of([kernels for passes in self._passes.values() for kernels in passes])
+        moving = [slot for slot in used if slot >= self.inputs]
+        kernels = _Kernels(launches, self._buffers, moving)
+        self._instructions.append(Instruction(kernels, moving))
+        self._passes, self._buffers = {}, {}
+        if run:
+            kernels.launch(self.slots, self.addresses)
+
+    def note(self, instruction: Instruction) -> None:
+        """Add an instruction that has been run already, or is not to be."""
+        self._instructions.append(instruction)
+        self._exposed.update(instruction.reads)
+
+    def record(self, instruction: Instruction) -> None:
+        self.flush()
+        self.note(instruction)
+        instruction.run(self.slots, self.addresses)
+
+    def seal(self, results: set[int]) -> None:
         """Let go of the recorded step's tensors, and note when each temporary can be freed."""
-        needed = set(kept)
-        for run, reads in reversed(self.instructions):
+        launches = [run for run, _ in self._instructions if isinstance(run, _Kernels)]
+        private = (
+            {slot for kernels in launches for slot in kernels.buffers} - self._exposed - results
+        )
+        kept = {slot for slot in private if self.slots[slot].numel() <= KEPT_ELEMENTS}
+        for slot in kept:
+            self.rest[slot - self.inputs] = self.slots[slot]
+            self.addresses[slot] = self.slots[slot].data_ptr()
+        for kernels in launches:
+            kernels.keep(kept)
+        needed = results | kept
+        for run, reads in reversed(self._instructions):
             last = [
                 slot for slot in set(reads) - needed if slot >= self.inputs and self._is_large(slot)
             ]
             needed.update(last)
             self._steps.append((run, last))
         self._steps.reverse()
-        self.slots, self.instructions = [], []
+        self.slots, self._instructions = [], []
 
     def _is_large(self, slot: int) -> bool:
         return getattr(self.slots[slot], "ndim", 0) > 0
 
     def applies(self, inputs: list[Any]) -> bool:
         """Whether held tensors are of their kind still, and CPU flags come out as in the trace."""
-        if self._held and traits(self._held) != self._held_traits:
+        if self.held and traits(self.held) != self._held_traits:
             return False
-        for instructions, slot, expected in self.conditions:
-            slots = inputs + self.rest
-            for instruction in instructions:
-                instruction.run(slots, None)
-            if bool(slots[slot]) != expected:
-                return False
-        return True
+        slots = inputs + self.rest if self.conditions else inputs
+        return all(holds(slots) for holds in self.conditions)
 
     def run(self, inputs: list[Any], addresses: "array[int]") -> list[Any]:
         slots = inputs + self.rest
@@ -116,10 +214,3 @@ class Plan:
             for slot in last:
                 slots[slot] = None
         return slots
-
-    def describe(self) -> list[str]:
-        remarks = [f"{text} (x{n})" if n > 1 else text for text, n in self.remarks.items()]
-        scalars = (
-            f"{self.operations} operations on scalars and small tensors run between the kernels."
-        )
-        return [*self.passes, scalars, *remarks]

@@ -3,7 +3,6 @@
 Nothing is written in place until all else has run, so a step that raises has changed nothing.
 """
 
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +12,13 @@ from torch import Tensor
 from funcopt import _trees
 from funcopt._compat.engine import copy_each, disguise
 from funcopt._core import GradientTransformation
-from funcopt._engine.passes import Pass, Root
+from funcopt._engine.backends.choice import Choice
+from funcopt._engine.ir.nodes import DTYPES
+from funcopt._engine.ir.program import STORE
+from funcopt._engine.outline import Root
+from funcopt._engine.passes import PassPlanner
 from funcopt._engine.plan import Plan, picker
-from funcopt._engine.programs import STORE
-from funcopt._engine.signature import Signature
+from funcopt._engine.signature import Call, Signature
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.tracer import Tracer
 from funcopt._engine.values import Boxed, Instruction, Job, StandIn, Value, stand_in
@@ -25,29 +27,16 @@ from funcopt._step import step
 
 
 def record(
-    tx: GradientTransformation,
-    donate: bool,
-    signature: Signature,
-    leaves: list[Any],
-    inputs: list[Any],
-    addresses: "array[int]",
-    rehearse: bool = False,
+    tx: GradientTransformation, donate: bool, backend: str, call: Call, rehearse: bool = False
 ) -> tuple[Plan, Any]:
-    """Take one step, and keep the plan of it in `signature`. A rehearsal changes no input."""
-    signature.check_memory(None, inputs, addresses)
-    plan = Plan(inputs, addresses)
-    traced = list(leaves)
-    for slot, i in enumerate(signature.tensors):
-        value = Value(inputs[slot].shape, inputs[slot].dtype, inputs[slot].device)
-        value.slot, value.base = slot, value
-        traced[i] = stand_in(value, _layout.layout_of(leaves[i]))
-        disguise(traced[i], leaves[i])  # a mask may pick leaves by these
-    for slot, i in enumerate(signature.boxed, len(signature.tensors)):
-        traced[i] = Boxed(slot)
-    params, grads, state, extra = signature.skeleton.build(traced)
+    """Take one step, and keep the plan of it in the signature. A rehearsal changes no input."""
+    signature = call.signature
+    signature.memory.check(None, call)
+    plan = Plan(call.inputs, call.addresses, Choice(backend, signature.devices))
+    params, grads, state, extra = _stand_ins(call)
     given = _trees.leaves((params, state)) if donate else []
-    slots = [x.value.slot for x in _trees.leaves(grads) if x is not None]
-    plan.gradients, plan.rehearsing = {slot for slot in slots if addresses[slot]}, rehearse
+    slots = [x.value.slot for x in _trees.leaves(grads) if x is not None and x.value.has_extent]
+    plan.gradients, plan.rehearsing = {slot for slot in slots if call.addresses[slot]}, rehearse
     tracer = Tracer(plan, {x.value for x in given if isinstance(x, StandIn)})
     with tracer.tracing():
         results = step(tx, params, grads, state, **extra)
@@ -56,74 +45,112 @@ def record(
     by_path = dict(zip(before.paths(), before.leaves((params, state))))
     new, old = skeleton.leaves(results), [by_path.get(path) for path in skeleton.paths()]
     delivery = _Delivery(tracer, new, old, skeleton.below[0].size)
-    plan.written = delivery.written
-    signature.check_memory(plan, inputs, addresses)
+    for slot in signature.memory.check(plan, call):
+        plan.slots[slot], plan.addresses[slot] = call.inputs[slot], call.addresses[slot]
     delivery.record()
 
     reused = {i: signature.tensors[slot] for i, slot in delivery.reused.items()}
     gated = [(i, gate, signature.tensors[slot]) for i, (gate, slot) in delivery.gates.items()]
     plan.results = _collector(skeleton, new, delivery.slots, reused, gated)
+    same = all(i in reused or x is old[i] for i, x in enumerate(new)) and not delivery.slots
+    if same and _trees.flatten(results)[1] == _trees.flatten((params, state))[1]:
+        plan.results = _as_given(plan.results)
     plan.changed = _changed(
         signature, plan.written, {slot: gate for gate, slot in delivery.gates.values()}
     )
-    results = plan.results(plan.slots, leaves, None)
+    plan.uncapturable = _why_uncapturable(plan, call, donate and bool(delivery.slots))
+    results = plan.results(plan.slots, call, None)
     plan.seal(set(delivery.slots.values()))
     signature.plans.append(plan)
     return plan, results
 
 
+def _stand_ins(call: Call) -> Any:
+    signature, traced = call.signature, list(call.leaves)
+    for slot, i in enumerate(signature.tensors):
+        x = call.inputs[slot]
+        value = Value(x.shape, x.dtype, x.device)
+        value.slot, value.base, value.of_leaf = slot, value, i < signature.state_start
+        traced[i] = stand_in(value, _layout.layout_of(call.leaves[i]))
+        disguise(traced[i], call.leaves[i])  # a mask may pick leaves by these
+    for slot, i in enumerate(signature.boxed, len(signature.tensors)):
+        traced[i] = Boxed(slot)
+    return signature.skeleton.build(traced)
+
+
+def _why_uncapturable(plan: Plan, call: Call, replaces_state: bool) -> str | None:
+    read = [*call.inputs[: len(call.signature.tensors)], *plan.held]
+    if plan.conditions:
+        return "it branches on the host, as an accumulation window does"
+    if any(x.device.type == "cpu" for x in read):
+        return "it reads a tensor on the CPU, such as a hyperparameter or an extra"
+    if replaces_state:
+        return "it replaces a part of the state, which a stage that runs as written does"
+    return None
+
+
 class _Delivery:
-    """Runs all that the results need but the last pass, which `record` runs.
+    """Plans all that the results need but the last pass, which `record` adds and runs.
 
     `new` holds the results, parameters first, and `old` the input that each succeeds, or None.
 
     Attributes:
         slots: The slot of each result that is a new object.
         reused: The slot of the input that each other result is, changed or not.
-        written: The slots of the inputs that are changed.
         gates: For each result of a kernel, the slots of its gradient and of the input it succeeds.
     """
 
     def __init__(self, tracer: Tracer, new: Sequence[Any], old: Sequence[Any], params: int) -> None:
-        self.plan, scheduler = tracer.plan, tracer.scheduler
+        self.plan, self._scheduler = tracer.plan, tracer.scheduler
         self.slots = {i: x.slot for i, x in enumerate(new) if isinstance(x, Boxed)}
         values = {i: tracer.value_of(x) for i, x in enumerate(new) if isinstance(x, Tensor)}
         succeeds = {i: old[i].value for i in values if _alike(new[i], old[i])}
         self.reused = {i: values.pop(i).slot for i in succeeds if succeeds[i] is values[i]}
-        scheduler.force(tracer.effect.union(*{value.needs for value in values.values()}))
-
-        roots, taken = [], set()
-        jobs: list[Job] = []
+        # State from code that runs as written is that code's to place, and may be large.
+        donated = {i for i in values if succeeds.get(i) in tracer.donated}
+        donated -= {i for i in donated if i >= params and values[i].opaque}
+        self._jobs: set[Job] = set(tracer.effect)
+        self._roots: list[Root] = []
+        self._taken: set[int] = set()
         for i, value in values.items():
-            if value.call is not None:
-                self.slots[i], before = self.plan.new_slot(), succeeds.get(i)
-                donated = before in tracer.donated
-                roots.append(Root(STORE, value, self.slots[i], (0, 0), before, donated))
-                continue
-            self.plan.allows_gaps &= not (value.shape and value.shape.numel())  # it has no gate
-            jobs += scheduler.stored(value)
-            self.slots[i] = value.slot
-            if value.base is not None or value.slot in taken:  # results share memory with nothing
-                self.slots[i] = self.plan.new_slot()
-                jobs.append(scheduler.operation(torch.clone, [value], self.slots[i]))
-            taken.add(value.slot)
-        scheduler.force(jobs)
-        self._last = Pass(self.plan, roots)
+            self.slots[i] = self._slot(value, succeeds.get(i), i in donated)
+        self._scheduler.force(self._jobs)
+        self._last = PassPlanner(self.plan, self._roots)
 
-        self.written: list[int] = []
-        self._late: dict[int, int] = {}  # parameters that no kernel can write; they are copied
+        self._late: dict[int, int] = {}  # inputs that no kernel can write; they are copied
         self.gates: dict[int, tuple[int, int]] = {}
-        for i in values:
+        for i, value in values.items():
             gate = self._last.gates.get(self.slots[i], -1)
             if gate >= 0 and i in succeeds:
                 self.gates[i] = gate, succeeds[i].slot
+            self.plan.allows_gaps &= gate >= 0 or not value.has_extent
             in_place = self.slots[i] in self._last.in_place
-            if in_place or (i < params and succeeds.get(i) in tracer.donated):
+            if in_place or (i < params and i in donated):
                 self.reused[i], source = succeeds[i].slot, self.slots.pop(i)
-                self.written.append(self.reused[i])
+                self.plan.written.append(self.reused[i])
+                is_slot = value.has_extent and value.call is not None and value.call.on_leaf
+                if i >= params and not is_slot and not _layout.is_sharded(new[i]):
+                    self.plan.renewable.add(self.reused[i])
                 if not in_place:
                     self._late[self.reused[i]] = source
                     self.plan.allows_gaps &= gate < 0
+
+    def _slot(self, value: Value, before: Value | None, donated: bool) -> int:
+        """Where a result is made. It shares memory with nothing, but for the input it replaces."""
+        if value.call is None or value.is_step_scalar:  # scalars are made beforehand, and copied
+            self._jobs |= self._scheduler.stored(value)
+            borrowed = value.base is not None or value.fixed or value.slot in self._taken
+            if not borrowed and not (donated and value.dtype in DTYPES):
+                self._taken.add(value.slot)
+                return value.slot
+            if value.dtype not in DTYPES:
+                slot = self.plan.new_slot()
+                self._jobs.add(self._scheduler.operation("clone", torch.clone, [value], slot))
+                return slot
+            value = _stored(value)
+        self._jobs |= value.needs
+        self._roots.append(Root(STORE, value, self.plan.new_slot(), (0, 0), before, donated))
+        return self._roots[-1].slot
 
     def record(self) -> None:
         targets, sources = list(self._late), list(self._late.values())
@@ -131,9 +158,20 @@ class _Delivery:
         def copy(slots: list[Any], _: Any) -> None:
             copy_each([slots[slot] for slot in targets], [slots[slot] for slot in sources])
 
-        self._last.record(is_last=True)
+        self._last.record()
+        self.plan.flush(run=not self.plan.rehearsing)
         if targets:
-            self.plan.record(Instruction(copy, sources), is_last=True)
+            add = self.plan.note if self.plan.rehearsing else self.plan.record
+            add(Instruction(copy, sources))
+
+
+def _stored(value: Value) -> Value:
+    """What a kernel loads to copy `value`, which has its slot."""
+    if value.base is value:
+        return value
+    loaded = Value(value.shape, value.dtype, value.device)
+    loaded.slot, loaded.base = value.slot, value.base
+    return loaded
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -175,15 +213,24 @@ def _collector(
     fixed = [(i, x) for i, x in enumerate(new) if i not in slots and i not in reused]
     gated = [entry for entry in gated if entry[0] in slots]
 
-    def collect(slots: list[Any], leaves: list[Any], addresses: Any) -> Any:
-        results = list(pick(leaves))
+    def collect(slots: list[Any], call: Call, addresses: Any) -> Any:
+        results = list(pick(call.leaves))
         for i, slot, sharding in made:
             results[i] = _layout.assemble(slots[slot], sharding)
         for i, x in fixed:
             results[i] = x
         for i, gate, position in gated if addresses is not None else ():
             if not addresses[gate]:
-                results[i] = leaves[position]
+                results[i] = call.leaves[position]
         return skeleton.build(results)
 
     return collect
+
+
+def _as_given(collect: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a step that is wholly in place. It need not build the trees again."""
+
+    def given(slots: list[Any], call: Call, addresses: Any) -> Any:
+        return collect(slots, call, addresses) if call.trees is None else call.trees[::2]
+
+    return given

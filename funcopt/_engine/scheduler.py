@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-
-from funcopt._engine.passes import Pass, Root
-from funcopt._engine.plan import Plan, picker
-from funcopt._engine.programs import ALONG, STORE
+from funcopt._engine.ir.program import STORE
+from funcopt._engine.outline import Root
+from funcopt._engine.passes import PassPlanner, contiguous_strides
+from funcopt._engine.plan import Buffer, Plan, picker
 from funcopt._engine.values import (
     NOTHING,
     Instruction,
@@ -20,16 +19,34 @@ from funcopt._engine.values import (
 )
 
 
-def ancestors(jobs: Iterable[Job], *, done_too: bool = False) -> list[Job]:
+def _unfinished(jobs: Iterable[Job]) -> list[Job]:
     """These jobs and all that they need, in the order in which they were made."""
     found: set[Job] = set()
     stack = list(jobs)
     while stack:
         job = stack.pop()
-        if job not in found and (done_too or not job.done):
+        if job not in found and not job.done:
             found.add(job)
             stack += job.needs
     return sorted(found, key=lambda job: job.order)
+
+
+def _is_scalar(job: Job) -> bool:
+    return isinstance(job, Store) and not job.value.shape
+
+
+def _next_pass(ready: list[Job], waiting: list[Job]) -> list[Job]:
+    """Scalars wait as long as they can, so that those of a step tend to share one small pass.
+
+    They go first only if that lets more work on leaves join the pass that is due.
+    """
+    scalars = [job for job in ready if _is_scalar(job)]
+    early = set(scalars)
+    for job in waiting if scalars else ():
+        missing = {need for need in job.needs if not need.done}
+        if missing and missing <= early and not (_is_scalar(job) or isinstance(job, Operation)):
+            return scalars
+    return [job for job in ready if job not in early] or scalars
 
 
 class Scheduler:
@@ -40,32 +57,27 @@ class Scheduler:
         """Give `value` a slot. Returns the jobs after which its tensor is there."""
         if value.slot < 0:
             value.slot = self.plan.new_slot()
-            index, shape, device = value.index, value.shape, value.device
-            if value.call is not None:
-                value.job = Store(value)
-            elif value.vector is not None:
-                value.job = self.operation(lambda x: x[index].clone(), [value.vector], value.slot)
-            elif value.reshaped is not None:
-                value.job = self.operation(lambda x: x.reshape(shape), [value.reshaped], value.slot)
+            shape = value.shape
+            if value.reshaped is not None:
+                reshape = lambda x: x.reshape(shape)  # noqa: E731
+                value.job = self.operation("reshape", reshape, [value.reshaped], value.slot)
             else:
-                value.job = self.operation(
-                    lambda: torch.arange(shape.numel(), device=device).view(shape), [], value.slot
-                )
+                value.job = Store(value)
         return NOTHING if value.job is None else frozenset([value.job])
 
     def operation(
         self,
+        name: str,
         fn: Callable[..., Any],
         values: Sequence[Value],
         slot: int,
         *,
         after: Iterable[Job] = (),
-        pure: bool = True,
     ) -> Operation:
         """A job that puts `fn(*values)` in `slot`."""
         needs = NOTHING.union(after, *[self.stored(value) for value in values])
         reads = [value.slot for value in values]
-        return Operation(needs, Instruction(_applying(fn, reads, slot), reads), pure)
+        return Operation(needs, Instruction(_applying(fn, reads, slot), reads), name)
 
     def result_of(self, job: Callable[[int], Job], value: Value) -> Value:
         """Make `value` the result of `job(slot)`."""
@@ -75,7 +87,8 @@ class Scheduler:
         return value
 
     def force(self, jobs: Iterable[Job]) -> None:
-        waiting = ancestors(jobs)
+        """Add these jobs to the plan. Passes run only at its next `flush`."""
+        waiting = _unfinished(jobs)
         while waiting:
             ready: list[Job] = []
             for job in waiting:
@@ -83,51 +96,44 @@ class Scheduler:
                     continue
                 if isinstance(job, Operation):
                     self.plan.record(job.instruction)
-                    self.plan.operations += 1
+                    self.plan.operations[job.name] += 1
                     job.done = True
                 else:
                     ready.append(job)
-            self._run_pass(ready)
+            self._add_pass(_next_pass(ready, waiting))
             waiting = [job for job in waiting if not job.done]
 
-    def _run_pass(self, jobs: Sequence[Job]) -> None:
+    def _add_pass(self, jobs: Sequence[Job]) -> None:
         roots = []
         for job in jobs:
             if isinstance(job, Store):
                 roots.append(Root(STORE, job.value, job.value.slot))
-            elif isinstance(job, Totals):
-                self.plan.record(_zeroing(job.result))
-                terms = [(i, term) for i, term in enumerate(job.terms) if term is not None]
-                roots += [Root(job.op, term, job.result.slot, (i, 0)) for i, term in terms]
-            elif isinstance(job, TotalAlong):
-                self.plan.record(_zeroing(job.result))
-                place = job.run, job.result.shape.numel()
-                roots.append(Root(job.op + ALONG, job.terms, job.result.slot, place))
-        Pass(self.plan, roots).record()
+                continue
+            assert isinstance(job, (Totals, TotalAlong))
+            shape, slot = job.result.shape, job.result.slot
+            zeros = Buffer(
+                shape, contiguous_strides(shape), job.result.dtype, job.result.device, True
+            )
+            self.plan.allocate(slot, zeros)
+            if isinstance(job, TotalAlong):
+                roots.append(Root(job.op, job.terms, slot, (job.run, shape.numel())))
+            else:
+                terms = [(i * len(shape), x) for i, x in enumerate(job.terms) if x is not None]
+                roots += [Root(job.op, term, slot, (entry, 0)) for entry, term in terms]
+        planner = PassPlanner(self.plan, roots)
+        planner.record()
         for job in jobs:
             job.done = True
             if isinstance(job, Store):
-                job.value.call, job.value.needs = None, NOTHING
-                self.plan.allows_gaps = False
-
-
-def _zeroing(value: Value) -> Instruction:
-    shape, dtype, device = value.shape, value.dtype, value.device
-    zeros = _applying(lambda: torch.zeros(shape, dtype=dtype, device=device), [], value.slot)
-    return Instruction(zeros, [])
+                value = job.value
+                self.plan.allows_gaps &= planner.gates[value.slot] < 0
+                value.call, value.vector, value.positions, value.needs = None, None, False, NOTHING
 
 
 def _applying(fn: Callable[..., Any], reads: Sequence[int], slot: int) -> Callable[..., None]:
-    if len(reads) == 1:
-        (only,) = reads
+    pick = picker(reads)
 
-        def run(slots: list[Any], _: Any) -> None:
-            slots[slot] = fn(slots[only])
-
-    else:
-        pick = picker(reads)
-
-        def run(slots: list[Any], _: Any) -> None:
-            slots[slot] = fn(*pick(slots))
+    def run(slots: list[Any], _: Any) -> None:
+        slots[slot] = fn(*pick(slots))
 
     return run

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from funcopt._compat.engine import Hollow
+from funcopt._engine.ir.nodes import Node
 from funcopt._sharding.layout import Layout
 
 NOTHING: frozenset["Job"] = frozenset()
@@ -22,25 +23,18 @@ class Value:
         vector: Set if the value is entry `index` of this vector.
         reshaped: Set if it is this value in another shape, which a kernel reads in its place.
         positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
-        number: For a CPU scalar, its twin whose slot holds a Python number.
+        literal: Set if it is a scalar that the trace knows.
+        fixed: Whether it is a tensor that the plan keeps, and that never changes.
+        recipe: The torch call that gives it from other values, for a branch on the host.
         job: The job that stores it, unless it is an input or has not been asked for.
         base: The input of the step whose memory it may share.
+        of_leaf: Whether it is worked out leaf by leaf. Other scalars share one program.
+        opaque: Whether code that runs as written returned it.
     """
 
     __slots__ = (
-        "base",
-        "call",
-        "device",
-        "dtype",
-        "index",
-        "job",
-        "needs",
-        "no_update",
-        "number",
-        "positions",
-        "reshaped",
-        "shape",
-        "slot",
+        *("base", "call", "device", "dtype", "fixed", "index", "job", "literal", "needs"),
+        *("no_update", "of_leaf", "opaque", "positions", "recipe", "reshaped", "shape", "slot"),
         "vector",
     )
 
@@ -52,22 +46,39 @@ class Value:
         self.call: Call | None = None
         self.vector: Value | None = None
         self.reshaped: Value | None = None
-        self.number: Value | None = None
+        self.literal: Node | None = None
+        self.recipe: tuple[Callable[..., Any], Sequence[Value]] | None = None
         self.job: Job | None = None
         self.base: Value | None = None
-        self.positions = self.no_update = False
+        self.positions = self.no_update = self.fixed = self.of_leaf = self.opaque = False
+
+    @property
+    def is_step_scalar(self) -> bool:
+        """Whether it is a count, a rate, a flag or the like, and not a leaf of no axes."""
+        return not self.shape and not self.of_leaf
+
+    @property
+    def has_extent(self) -> bool:
+        """Whether it has both axes and elements."""
+        return bool(self.shape) and self.shape.numel() > 0
 
 
 class Call:
     """A traced per-element formula, applied to one row. `operands` ends with what it captured."""
 
-    __slots__ = ("body", "device", "needs", "operands", "row_size", "shape")
+    __slots__ = ("body", "needs", "on_leaf", "operands", "row_size", "shape")
 
-    def __init__(self, body: Any, row: Sequence[Value], needs: frozenset["Job"]) -> None:
-        self.body, self.needs = body, needs
-        self.operands: list[Value] = [*row, *body.captured]
-        self.row_size = len(row)
-        self.shape, self.device = row[0].shape, row[0].device
+    def __init__(
+        self, body: Any, operands: list[Value], row_size: int, shape: torch.Size, on_leaf: bool
+    ) -> None:
+        self.body, self.operands, self.row_size = body, operands, row_size
+        self.shape, self.on_leaf = shape, on_leaf
+        self.needs = NOTHING.union(*{value.needs for value in operands})
+
+    def result(self, index: int, device: torch.device) -> Value:
+        value = Value(self.shape, self.body.nodes[self.body.results[index]].dtype, device)
+        value.call, value.index, value.needs = self, index, self.needs
+        return value
 
 
 _order = itertools.count()
@@ -83,14 +94,11 @@ class Job:
 
 
 class Operation(Job):
-    """A torch call, replayed as it is. A `pure` one has no effect and needs only pure ones."""
+    """A torch call, replayed as it is."""
 
-    def __init__(self, needs: Iterable[Job], instruction: "Instruction", pure: bool) -> None:
+    def __init__(self, needs: Iterable[Job], instruction: "Instruction", name: str) -> None:
         super().__init__(needs)
-        self.instruction = instruction
-        self.pure: bool = pure and all(
-            isinstance(job, Operation) and job.pure for job in self.needs
-        )
+        self.instruction, self.name = instruction, name
 
 
 class Store(Job):
@@ -102,7 +110,7 @@ class Store(Job):
 
 
 class Totals(Job):
-    """Reducing virtual terms, each leaf's to one entry of `result`."""
+    """Reducing terms, each leaf's to one entry of `result`, or all to a 0-d one."""
 
     def __init__(self, terms: Sequence[Value | None], op: str, result: Value) -> None:
         super().__init__(NOTHING.union(*{term.needs for term in terms if term is not None}))
@@ -110,7 +118,7 @@ class Totals(Job):
 
 
 class TotalAlong(Job):
-    """Reducing one leaf's virtual terms: element i goes to entry `i // run % count` of `result`."""
+    """Reducing one leaf's terms: element i goes to entry `i // run % count` of `result`."""
 
     def __init__(self, terms: Value, op: str, run: int, result: Value) -> None:
         super().__init__(terms.needs)

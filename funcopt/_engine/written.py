@@ -43,6 +43,7 @@ class WrittenCall:
             if isinstance(x, (StandIn, Boxed))
         ]
         self.donated = [value.slot for value in values if value.base in donated]
+        plan.flush()
         results, self.result_spec = self._call(plan.slots)
         self.kinds = [_kind(x) for x in results]
         self.outputs = [
@@ -51,7 +52,7 @@ class WrittenCall:
             if isinstance(x, Tensor) or kind is Boxed
         ]
         self._keep(results, plan.slots)
-        plan.instructions.append(Instruction(self._replay, [slot for _, slot, _ in self.holes]))
+        plan.note(Instruction(self._replay, [slot for _, slot, _ in self.holes]))
         self.traced = self._stand_ins(results, plan.slots, values)
 
     def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
@@ -92,7 +93,7 @@ class WrittenCall:
                 )
             self.outputs[k] = i, slot, x.stride()
             value = Value(x.shape, x.dtype, x.device)
-            value.slot, value.base = slot, bases.get(storage_of(x))
+            value.slot, value.base, value.opaque = slot, bases.get(storage_of(x)), True
             leaves[i] = stand_in(value, _layout.layout_of(results[i]))
         return _trees.unflatten(self.result_spec, leaves)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcopt import _compat
 from funcopt._sharding.cuts import own_part
 
 
@@ -24,7 +25,7 @@ def is_sharded(x: Any) -> bool:
 def layout_of(x: Any) -> Layout | None:
     if not is_sharded(x):
         return None
-    if torch.compiler.is_compiling():
+    if _compat.is_compiling():
         # Dynamo's `from_local` takes only constants, so fix any size that it has made symbolic.
         # It cannot read the strides of an input whose shard is a view, as FSDP2's gradients are.
         shape = torch.Size([operator.index(size) for size in x.shape])

@@ -46,7 +46,11 @@ class Binding:
 
     @torch.no_grad()
     def __init__(
-        self, tx: GradientTransformation, params: dict[str, Tensor], trained: set[str], fused: bool
+        self,
+        tx: GradientTransformation,
+        params: dict[str, Tensor],
+        trained: set[str],
+        backend: str | None,
     ) -> None:
         self.params = params
         self.trained = trained | {name for name, p in params.items() if wants_training(p)}
@@ -54,7 +58,7 @@ class Binding:
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
         self._tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
         self._tx, self.rates = enliven(tx, _numerics.device_of(params.values()))
-        self.fused = fuse(self._tx, donate=True) if fused else None
+        self.fused = None if backend is None else fuse(self._tx, donate=True, backend=backend)
         state, self.held = init_and_locate(self._tx, self._tree, self.rates)
         self.keep(state)
         named = _keys.places({name: name for name in params})
@@ -66,16 +70,20 @@ class Binding:
     def keep(self, state: Tree) -> None:
         self.state, self.leaves = state, _trees.leaves(state)
 
-    def step(self, extra: dict[str, Any]) -> None:
+    def step(self, extra: dict[str, Any]) -> bool:
+        """Returns whether the state has new leaves."""
         grads = {name: p.grad for name, p in self.params.items()}
         if self.fused is not None:
-            self.keep(self.fused(self._tree, grads, self.state, **extra)[1])
-            return
-        moved, state = step(self._tx, self._tree, grads, self.state, **extra)
-        for name, p in self._tree.items():
-            if moved[name] is not p:
-                p.copy_(moved[name])
+            state = self.fused(self._tree, grads, self.state, **extra)[1]
+        else:
+            moved, state = step(self._tx, self._tree, grads, self.state, **extra)
+            for name, p in self._tree.items():
+                if moved[name] is not p:
+                    p.copy_(moved[name])
+        if state is self.state:
+            return False
         self.keep(state)
+        return True
 
     def split(self, key: str) -> tuple[str | None, str]:
         """The parameter that a checkpoint's key names, if any, and the key without that name."""

@@ -13,6 +13,7 @@ from funcopt import _checks, _trees
 from funcopt._checkpoint import flat as _flat
 from funcopt._compat.optim import hooks, never_compiled
 from funcopt._core import GradientTransformation, check_stage
+from funcopt._engine.backends.choice import NAMES
 from funcopt._torch_optim.binding import Binding, by_key, wants_training
 from funcopt._torch_optim.groups import Tie, tie_groups
 from funcopt._torch_optim.naming import named
@@ -26,7 +27,7 @@ class _Run:
     """All that changes. Lightning calls our methods on a proxy, so they set no attributes."""
 
     tx: GradientTransformation
-    fused: bool
+    backend: str | None  # None steps eagerly
     ties: list[Tie]
     binding: Binding
     signature: list[Any] = field(default_factory=list)
@@ -46,6 +47,7 @@ class Optimizer(torch.optim.Optimizer):
         model_or_named_params: A module, or its parameters by name. Masks match these names.
         tx: Any chain.
         fused: Step with `fuse`. False runs the same chain eagerly, and compiles nothing.
+        backend: As for `fuse`.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(3e-4, weight_decay=0.1))
@@ -62,12 +64,15 @@ class Optimizer(torch.optim.Optimizer):
         tx: GradientTransformation,
         *,
         fused: bool = True,
+        backend: str = "auto",
     ) -> None:
         if isinstance(model_or_named_params, GradientTransformation):
             raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
         params = named(model_or_named_params, "model_or_named_params")
         tx, fused = check_stage("tx", tx), _checks.flag("fused", fused)
-        binding = Binding(tx, params, set(), fused)
+        if _checks.choice("backend", backend, NAMES) != "auto" and not fused:
+            raise ValueError(f"backend={backend!r} picks how a fused step runs. Drop fused=False.")
+        binding = Binding(tx, params, set(), backend if fused else None)
         ties = tie_groups(list(params), binding.rates, binding.held)
         groups = [
             {"params": [(name, params[name]) for name in tie.names]}
@@ -75,7 +80,7 @@ class Optimizer(torch.optim.Optimizer):
             for tie in ties
         ]
         super().__init__(groups, {"lr": groups[0]["lr"], _flat.VERSION_KEY: _flat.VERSION})
-        self._run = _Run(tx, fused, ties, binding)
+        self._run = _Run(tx, backend if fused else None, ties, binding)
         self._adopt(binding)
 
     @property
@@ -136,8 +141,9 @@ class Optimizer(torch.optim.Optimizer):
             for index, rate in enumerate(binding.rates):
                 if isinstance(rate.given, Tensor) and all(tie.rate != index for tie in ties):
                     rate.write(rate.given, binding.leaves)
-            binding.step(extra)
-            self._show(binding)
+            if binding.step(extra):
+                self._show_state(binding)
+            self._show_rates(binding)
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -196,7 +202,7 @@ class Optimizer(torch.optim.Optimizer):
         }
         trained = {name for key in saved if (name := binding.split(key)[0]) is not None}
         if not trained <= binding.trained or not binding.trained <= set(states):
-            binding = Binding(run.tx, binding.params, binding.trained | trained, run.fused)
+            binding = Binding(run.tx, binding.params, binding.trained | trained, run.backend)
         saved[_flat.VERSION_KEY] = torch.tensor(groups[0][_flat.VERSION_KEY], device="cpu")
         binding.load(saved, binding.trained - set(states))
         for group, loaded in zip(self.param_groups, groups):
@@ -207,13 +213,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         run, binding = self._run, self._current()
-        own = run.tx, run.fused, run.ties, binding.params, binding.trained, binding.state
+        own = run.tx, run.backend, run.ties, binding.params, binding.trained, binding.state
         return {**super().__getstate__(), "_own": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        tx, fused, ties, params, trained, chain_state = state["_own"]
+        tx, backend, ties, params, trained, chain_state = state["_own"]
+        backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused` here
         super().__setstate__({key: value for key, value in state.items() if key != "_own"})
-        self._run = _Run(tx, fused, ties, binding := Binding(tx, params, trained, fused))
+        self._run = _Run(tx, backend, ties, binding := Binding(tx, params, trained, backend))
         binding.inherit(chain_state, [])
         self._adopt(binding)
 
@@ -236,7 +243,7 @@ class Optimizer(torch.optim.Optimizer):
             params.update(zip(tie.names, group["params"]))
         leaves = [held if x is _ABSENT else x for x, held in zip(found, old.leaves)]
         dropped = [key for key, x in zip(old.keys, found) if x is _ABSENT]
-        binding = Binding(run.tx, params, old.trained, run.fused)
+        binding = Binding(run.tx, params, old.trained, run.backend)
         binding.inherit(_trees.unflatten(_trees.flatten(old.state)[1], leaves), dropped)
         self._adopt(binding)
         return binding
@@ -245,11 +252,14 @@ class Optimizer(torch.optim.Optimizer):
         self._run.binding, self._run.signature = binding, self._signature()
         self.state.clear()
         self.state.update({p: {} for n, p in binding.params.items() if n in binding.trained})
-        self._show(binding)
+        self._show_state(binding)
+        self._show_rates(binding)
 
-    def _show(self, binding: Binding) -> None:
+    def _show_state(self, binding: Binding) -> None:
         for (p, key), leaf in zip(binding.homes, binding.leaves):
             self.state[p][key] = leaf
+
+    def _show_rates(self, binding: Binding) -> None:
         for tie, group in zip(self._run.ties, self.param_groups):
             tie.show_rate(group, binding.rates, binding.leaves)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _norms, _numerics, _select, _trees, _validate
+from funcopt import _checks, _compat, _leafwise, _norms, _numerics, _select, _trees, _validate
 from funcopt._core import (
     Context,
     GradientTransformation,
@@ -218,7 +218,7 @@ class Accumulate(Stage):
 
         present = [i for i, x in enumerate(totals) if x is not None]
         own = [totals[i] for i in present]
-        if torch.compiler.is_compiling():
+        if _compat.is_compiling():
             summed = _select.only_if(closes, across, own)
         else:
             summed = _leafwise.as_written("", across, own)

@@ -65,7 +65,7 @@ class FromOptax(Stage):
 
 
 def _uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn
+    return torch.compiler.disable(fn) if _compat.is_compiling() else fn
 
 
 def _check(x: Tensor, name: str, path: Path) -> None:

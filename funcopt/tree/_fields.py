@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _numerics, _trees
+from funcopt import _checks, _compat, _numerics, _trees, _validate
 from funcopt._trees import Tree
 
 Path = tuple[Any, ...]
@@ -52,13 +52,22 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
     ]
 
 
+def _lasting(hit: _Hit) -> Any:
+    """The value, but a copy of a scalar that a donated step would overwrite."""
+    x = hit.value
+    if not isinstance(x, Tensor) or x.ndim or hit.kind == "key" or not _compat.has_memory(x):
+        return x
+    is_setting = hit.kind == "hyperparameter" and x not in _validate.overwritten
+    return x if is_setting or x.requires_grad else x.clone()
+
+
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
     """Every `(path, value)` in a state under the name `key`. A path is a tuple of keys and fields.
 
     >>> fo.tree.get_all_with_path(fo.adam(0.1).init([torch.zeros(1)]), "count")
     [((0, 'count'), tensor(0, dtype=torch.int32))]
     """
-    return [(hit.path, hit.value) for hit in _find(tree, key, filtering)]
+    return [(hit.path, _lasting(hit)) for hit in _find(tree, key, filtering)]
 
 
 def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> Any:
@@ -67,7 +76,7 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
     `"grad_norm"` is the last norm before clipping, and `"learning_rate"` the rate last used. An
     injected hyperparameter shadows such a record. A name found twice is an error; pick one with
     `filtering(path, value)`. The name of a state's class, such as `"ScaleByAdamState"`, finds
-    that whole state.
+    that whole state. Counts and records are copied, so a later donated step leaves them alone.
 
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(0.1))
     >>> grads = [torch.tensor([3.0, 4.0])]
@@ -81,7 +90,7 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
             f"{key!r} is in the state {len(hits)} times, at {paths}. Pick one with "
             "filtering=lambda path, value: ..., or use tree.get_all_with_path."
         )
-    return hits[0].value if hits else default
+    return _lasting(hits[0]) if hits else default
 
 
 def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:

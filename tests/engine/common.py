@@ -5,6 +5,7 @@ import torch
 
 import funcopt as fo
 
+BACKENDS = ["cpp", "triton", "torch"]
 SHAPES = {"big": (300, 250), "matrix": (5, 7), "bias": (3,), "scalar": (), "empty": (0, 2)}
 
 
@@ -29,9 +30,11 @@ def assert_unchanged(actual, expected):
     assert_same(actual, expected, rtol=0, atol=0)
 
 
-def follow(tx, params, next_grads, *, donate=True, steps=4, extra=lambda i: {}, **tolerance):
+def follow(
+    tx, params, next_grads, *, donate=True, steps=4, extra=lambda i: {}, backend=None, **tolerance
+):
     """Check that `fuse` gives `step`'s values at each step. Returns the fused step."""
-    fused = fo.fuse(tx, donate=donate)
+    fused = fo.fuse(tx, donate=donate, **{"backend": backend} if backend else {})
     expected = copied(params)
     expected_state, state = tx.init(expected), tx.init(params)
     for i in range(steps):

@@ -1,27 +1,21 @@
 """Rules that are valid but unusual: what they return, hold and call."""
 
+import functools
 import itertools
 
 import pytest
 import torch
 
 import funcopt as fo
-from funcopt._engine import launch, portable
-from tests.engine.common import assert_same, copied, follow
+from tests.engine.common import BACKENDS, assert_same, copied, follow
 from tests.engine.test_values import Formula
 
 PATTERNS = list(itertools.product([False, True], repeat=3))[1:]
 
 
-@pytest.fixture
-def uncompiled(monkeypatch):
-    """The same plans, run leaf by leaf, so that each odd formula costs no kernel."""
-    monkeypatch.setattr(portable, "GATHER_BELOW", 0)
-    monkeypatch.setattr(
-        launch,
-        "launcher",
-        lambda program, rows, device, _: (portable.launcher(program, rows, device, False), ""),
-    )
+@pytest.fixture(params=BACKENDS)
+def each_backend(request, monkeypatch):
+    monkeypatch.setattr(fo, "fuse", functools.partial(fo.fuse, backend=request.param))
 
 
 def leaves(_=None):
@@ -42,12 +36,12 @@ def some_leaves(i):
     ],
     ids=["delayed", "parameter", "constant update", "constant slot"],
 )
-def test_a_result_that_ignores_the_gradient_still_minds_none(uncompiled, fn):
+def test_a_result_that_ignores_the_gradient_still_minds_none(each_backend, fn):
     tx = fo.chain(Formula(fn), fo.clip_by_global_norm(0.1))
     follow(tx, leaves(), some_leaves, steps=len(PATTERNS))
 
 
-def test_changing_none_patterns_take_no_extra_random_draws(uncompiled):
+def test_changing_none_patterns_take_no_extra_random_draws(each_backend):
     tx, params = Formula(lambda g, p, count, a: (g + torch.randn(g.shape), a)), leaves()
     fused, state = fo.fuse(tx), tx.init(params)
     for i in range(4):
@@ -58,7 +52,7 @@ def test_changing_none_patterns_take_no_extra_random_draws(uncompiled):
 
 
 @pytest.mark.parametrize("other", [torch.tensor(0.5).double(), torch.full((5,), 2.0)])
-def test_a_held_tensor_whose_data_is_swapped_is_followed(uncompiled, other):
+def test_a_held_tensor_whose_data_is_swapped_is_followed(each_backend, other):
     gain = torch.tensor(0.25)
 
     def grads(i):
@@ -70,7 +64,7 @@ def test_a_held_tensor_whose_data_is_swapped_is_followed(uncompiled, other):
     assert "Traced 2 times" in fused.explain()
 
 
-def test_a_held_parameter_is_read_before_it_is_written(uncompiled):
+def test_a_held_parameter_is_read_before_it_is_written(each_backend):
     params = leaves()
     tx = Formula(lambda g, p, count, a: (g * params[0], a))
     fused, state = fo.fuse(tx, donate=True), tx.init(params)
@@ -89,7 +83,7 @@ def test_a_held_parameter_is_read_before_it_is_written(uncompiled):
     ],
     ids=["rsub", "add", "one element", "new"],
 )
-def test_rarer_spellings(uncompiled, fn):
+def test_rarer_spellings(each_backend, fn):
     follow(Formula(lambda g, p, count, a: (fn(g), a)), leaves(), leaves, steps=2)
 
 

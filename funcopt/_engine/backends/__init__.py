@@ -1,0 +1,1 @@
+"""The back ends, which turn passes into something that runs. Each is imported when first used."""

@@ -1,0 +1,73 @@
+"""Picking a back end for each device, and saying so when it is not the fastest."""
+
+import importlib
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from funcopt._engine.backends.base import Backend, Launch, Unavailable
+from funcopt._engine.ir.program import Pass
+
+NAMES = ("auto", "cpp", "triton", "torch")
+_MODULES = {"cpp": "cpp.launch", "triton": "triton.launch", "torch": "foreach.launch"}
+_BEST = {"cpu": "cpp", "cuda": "triton", "xpu": "triton"}
+
+_warned: set[str] = set()
+
+
+class Built(NamedTuple):
+    launch: Launch
+    how: str
+
+
+def _backend(name: str) -> Backend:
+    module: Any = importlib.import_module(f"{__package__}.{_MODULES[name]}")
+    return module
+
+
+class Choice:
+    """The back ends for one step.
+
+    A device with no parameter only keeps counters, such as an accumulation window's position on
+    the CPU. Those are not worth a compiler.
+    """
+
+    def __init__(self, name: str, devices: Iterable[torch.device]) -> None:
+        self.name = name
+        self._names = {d: _BEST.get(d.type, "torch") if name == "auto" else name for d in devices}
+        self._reasons: dict[torch.device, str] = {}
+        for device, chosen in self._names.items():
+            try:
+                _backend(chosen).require(device)
+            except Unavailable as error:
+                self._step_down(device, error)
+
+    def build(self, passes: Sequence[Pass], device: torch.device) -> Built:
+        backend = _backend(self._names.get(device, "torch"))
+        try:
+            launch = backend.build(passes, device)
+        except Unavailable as error:
+            self._step_down(device, error)
+            return self.build(passes, device)
+        if (reason := self._reasons.get(device)) is not None:
+            return Built(launch, f"fallback: fell back ({reason}) to {backend.TITLE}")
+        return Built(launch, backend.TITLE)
+
+    def _step_down(self, device: torch.device, error: Unavailable) -> None:
+        name, detail = self._names[device], f"\n{error.detail}" * bool(error.detail)
+        if self.name != "auto":
+            raise RuntimeError(
+                f"backend={name!r} cannot step leaves on {device}: {error.reason}. "
+                f"{error.remedy}, or pass backend='auto'.{detail}"
+            ) from error
+        if error.reason not in _warned:
+            _warned.add(error.reason)
+            warnings.warn(
+                f"funcopt.fuse uses its torch back end on {device}, which gives the same values "
+                f"more slowly: {error.reason}. {error.remedy}, or pass backend='torch'.{detail}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._names[device], self._reasons[device] = "torch", error.reason

@@ -1,0 +1,1 @@
+"""The `cpp` back end: plain C++ loops that the compiler vectorises, run on torch's threads."""

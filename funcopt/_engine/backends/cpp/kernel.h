@@ -1,0 +1,190 @@
+// The vocabulary of generated kernels. It holds no arithmetic of any rule, and no intrinsics.
+#if defined(__GNUC__) || defined(__clang__)
+#define INLINE inline __attribute__((always_inline))
+#define MATH(name) __builtin_##name
+#else
+#include <math.h>
+#include <string.h>
+#define INLINE __forceinline
+#define MATH(name) name
+#endif
+
+// Before a loop whose rounds do not depend on each other, though an output may be an input.
+#if defined(__clang__)
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+#elif defined(__GNUC__)
+#define INDEPENDENT _Pragma("GCC ivdep")
+#else
+#define INDEPENDENT __pragma(loop(ivdep))
+#endif
+
+namespace {
+
+constexpr int BLOCK = 256;  // the elements that one inner loop takes
+
+// A flag is 0 or all ones, so that a choice is a few operations on bits, and never a branch.
+typedef int32_t Flag;
+template <class T> struct Bits { typedef T Type; };
+template <> struct Bits<float> { typedef int32_t Type; };
+template <> struct Bits<double> { typedef int64_t Type; };
+
+template <class To, class From>
+INLINE To bitcast(From x) {
+  To y;
+  MATH(memcpy)(&y, &x, sizeof y);
+  return y;
+}
+
+template <class T>
+INLINE T where(Flag flag, T a, T b) {
+  typedef typename Bits<T>::Type B;
+  return bitcast<T>(B((bitcast<B>(a) & B(flag)) | (bitcast<B>(b) & ~B(flag))));
+}
+
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+INLINE float muladd(float a, float b, float c) { return MATH(fmaf)(a, b, c); }
+INLINE double muladd(double a, double b, double c) { return MATH(fma)(a, b, c); }
+#endif
+template <class T> INLINE T muladd(T a, T b, T c) { return a * b + c; }
+INLINE float root(float x) { return MATH(sqrtf)(x); }
+INLINE double root(double x) { return MATH(sqrt)(x); }
+INLINE int32_t shl(int32_t x, int32_t by) { return int32_t(uint32_t(x) << by); }
+INLINE int64_t shl(int64_t x, int64_t by) { return int64_t(uint64_t(x) << by); }
+template <class T> INLINE T sine(T x, int quarters) {
+  return T(quarters ? MATH(cos)(x) : MATH(sin)(x));
+}
+
+// The terms of Taylor's series for sin(r) / r or cos(r), from r^POWER on, over the one before.
+template <class T, int POWER, int ODD>
+INLINE T series(T square) {
+  if constexpr (POWER > (sizeof(T) == 4 ? 10 : 18)) return 1;
+  else return muladd(square * T(-1.0 / ((POWER + ODD) * (POWER + ODD - 1))),
+                     series<T, POWER + 2, ODD>(square), T(1));
+}
+
+// sin(x + quarters·π/2) for a block. The rare argument that is too large to reduce goes to libm.
+template <class T>
+INLINE void sines(const T* x, T* y, int n, int quarters) {
+  const double shift = 0x1.8p52, limit = 1e6;
+  Flag far = 0;
+  INDEPENDENT for (int k = 0; k < n; ++k) {
+    const double shifted = muladd(double(x[k]), 0x1.45f306dc9c883p-1, shift), turns = shifted - shift;
+    double rest = muladd(turns, -0x1.921fb544p0, double(x[k]));
+    rest = muladd(turns, -0x1.0b4611a6p-34, rest);
+    const T r = T(muladd(turns, -0x1.3198a2e037073p-69, rest));
+    const int32_t quadrant = int32_t(bitcast<int64_t>(shifted)) + quarters;
+    const T size = where(-(quadrant & 1), series<T, 2, 0>(r * r), r * series<T, 2, 1>(r * r));
+    y[k] = where(-((quadrant >> 1) & 1), -size, size);
+    far |= Flag(x[k] > T(limit)) | Flag(x[k] < T(-limit));
+  }
+  for (int k = 0; far && k < n; ++k)
+    if (x[k] > T(limit) || x[k] < T(-limit)) y[k] = sine(x[k], quarters);
+}
+
+// Where the next block starts. A long piece is walked as STREAMS stretches, a block of each in turn.
+template <int64_t STREAMS>
+INLINE int64_t block_start(int64_t done, int64_t size) {
+  const int64_t stretch = size / (STREAMS * BLOCK) * BLOCK;
+  if (STREAMS == 1 || done >= STREAMS * stretch) return done;
+  return done / BLOCK % STREAMS * stretch + done / (STREAMS * BLOCK) * BLOCK;
+}
+
+INLINE int at_most(int64_t a, int64_t b) { return int(a < b ? a : b); }
+
+// Follows `i / run % count` as i goes up.
+struct Cursor {
+  int64_t run, count, entry, used;
+  // How many of the next `n` elements share an entry or, if `run` is 1, have adjacent ones.
+  INLINE int stretch(int n) const { return at_most(n, run == 1 ? count - entry : run - used); }
+  INLINE void advance(int n) {
+    if (run == 1) entry += n;
+    else if ((used += n) == run) used = 0, ++entry;
+    if (entry == count) entry = 0;
+  }
+};
+
+template <class T>
+struct Broadcast {
+  const T* data;
+  Cursor at;
+  alignas(64) T block[BLOCK];
+  INLINE Broadcast(Place in, void* const* addresses, int64_t begin)
+      : data((const T*)addresses[in.slot]), at{in.a, in.b, begin / in.a % in.b, begin % in.a} {}
+  INLINE const T* read(int n) {
+    for (int done = 0; done < n;) {
+      const int length = at.stretch(n - done);
+      const T *from = data + at.entry, value = *from;
+      at.advance(length);
+      if (at.run == 1 && length == n) return from;
+      if (at.run == 1) for (int k = 0; k < length; ++k) block[done + k] = from[k];
+      else for (int k = 0; k < length; ++k) block[done + k] = value;
+      done += length;
+    }
+    return block;
+  }
+};
+
+struct Sum {
+  static INLINE double of(double a, double b) { return a + b; }
+};
+
+struct Max {  // of terms that are not negative, whose bits are in their order, with NaN last
+  static INLINE double of(double a, double b) {
+    const int64_t x = bitcast<int64_t>(a), y = bitcast<int64_t>(b) & INT64_MAX;
+    return bitcast<double>(x > y ? x : y);
+  }
+};
+
+// Halves the terms until one is left, so the order does not depend on the width of a vector.
+template <class Op>
+INLINE double fold(double* terms, int n) {
+  while (n > 1) {
+    const int half = n / 2;
+    n -= half;
+    INDEPENDENT for (int k = 0; k < half; ++k) terms[k] = Op::of(terms[k], terms[n + k]);
+  }
+  return terms[0];
+}
+
+template <class Op>
+struct Whole {
+  double* part;
+  int lanes;
+  alignas(64) double terms[BLOCK];
+  INLINE Whole(Place, int64_t begin, int64_t end, double*& parts)
+      : part(parts++), lanes(at_most(BLOCK, end - begin)) {
+    for (int k = 0; k < lanes; ++k) terms[k] = 0;
+  }
+  INLINE void put(int k, double term) { terms[k] = Op::of(terms[k], term); }
+  INLINE void end_block(int) {}
+  INLINE void end_piece() { *part = fold<Op>(terms, lanes); }
+};
+
+// The reverse of Broadcast. Entries are counted from the one at which the piece begins.
+template <class Op>
+struct Along {
+  double* totals;
+  Cursor at;
+  alignas(64) double terms[BLOCK];
+  INLINE Along(Place out, int64_t begin, int64_t end, double*& parts)
+      : totals(parts), at{out.a, out.b, 0, begin % out.a} {
+    const int64_t met = (end - 1) / at.run - begin / at.run + 1;
+    parts += met < at.count ? met : at.count;
+    for (double* total = totals; total < parts; ++total) *total = 0;
+  }
+  INLINE void put(int k, double term) { terms[k] = Op::of(0.0, term); }
+  INLINE void end_block(int n) {
+    for (int done = 0; done < n;) {
+      const int length = at.stretch(n - done);
+      double *to = totals + at.entry, *from = terms + done;
+      if (at.run != 1) *to = Op::of(*to, fold<Op>(from, length));
+      else INDEPENDENT for (int k = 0; k < length; ++k) to[k] = Op::of(to[k], from[k]);
+      at.advance(length);
+      done += length;
+    }
+  }
+  INLINE void end_piece() {}
+};
+
+}  // namespace
+

@@ -1,0 +1,84 @@
+"""Cutting passes into pieces, and running them all in one native call."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from funcopt._compat.engine import parallel_for, usable_threads
+from funcopt._engine.backends.base import Launch, Unavailable
+from funcopt._engine.backends.cpp import cache, source
+from funcopt._engine.ir.program import MAX, STORE, Pass, Program, Row
+
+TITLE = "C++ kernel"
+PIECE = 2**15  # elements that one thread takes at a time
+PIECE_OVERHEAD = 128  # what starting a piece costs, in elements
+ELEMENTS_PER_TOTAL = 64
+WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
+
+
+def require(device: torch.device) -> None:
+    if device.type != "cpu":
+        raise Unavailable("it runs on the CPU only", "Move the leaves there")
+
+
+def _piece_length(program: Program, row: Row) -> int:
+    """A piece keeps totals of its own, so it is made far longer than they are many."""
+    places = [place for output, place in zip(program.outputs, row.outputs) if output.along]
+    met_again = [n for _, run, n in places if run < ELEMENTS_PER_TOTAL and run * n < row.size]
+    return PIECE * -(-max(met_again, default=1) * ELEMENTS_PER_TOTAL // PIECE)
+
+
+def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[int]:
+    """The runner's `Pass`. The arrays at which it points are added to `alive`."""
+    pieces, joins, parts, cost = [], [], 0, 0
+    for (program, rows), function in zip(kernels, functions):
+        places = [[row.gate, *itertools.chain(*row.inputs, *row.outputs)] for row in rows]
+        alive.append(table := np.array(places, np.int64))
+        for row, address in zip(rows, itertools.count(table.ctypes.data, table.strides[0])):
+            totals = [pair for pair in zip(program.outputs, row.outputs) if pair[0].action != STORE]
+            length = _piece_length(program, row)
+            for begin in range(0, row.size, length):
+                end, first = min(begin + length, row.size), parts
+                for output, (slot, a, b) in totals:
+                    span = (a, 1, 0)
+                    if output.along:
+                        span = begin // a % b, min(b, (end - 1) // a - begin // a + 1), b
+                    joins.append((8 * parts, slot, *span, output.action == MAX))
+                    parts += span[1]
+                pieces.append((function, address, begin, end, 8 * first, parts - first, cost))
+                cost += end - begin + PIECE_OVERHEAD
+    scratch = np.zeros(parts)
+    piece_table = np.array([*pieces, (0, 0, 0, 0, 0, 0, cost)], np.int64)
+    join_table = np.array(joins, np.int64).reshape(-1, 6)
+    piece_table[:, 4] += scratch.ctypes.data
+    join_table[:, 0] += scratch.ctypes.data
+    alive += [scratch, piece_table, join_table]
+    # A pass that writes starts where the reduction before it ended, in what is still cached.
+    pacing = max(1, cost // WORK_PER_THREAD), not joins
+    return [piece_table.ctypes.data, len(pieces), join_table.ctypes.data, len(joins), *pacing]
+
+
+def build(passes: Sequence[Pass], device: torch.device) -> Launch:
+    texts = [source.kernel(program) for kernels in passes for program, _ in kernels]
+    runner, *kernels = cache.libraries([source.runner(), *[source.prelude() + x for x in texts]])
+    try:
+        share_out = parallel_for()
+        pointer, integer = ctypes.c_void_p, ctypes.c_int64
+        runner.run.argtypes = pointer, integer, pointer, integer, pointer
+        works: Any = iter([ctypes.cast(x.work, ctypes.c_void_p).value for x in kernels])
+    except (AttributeError, OSError) as error:
+        reason = "a C++ library lacks a function"
+        raise Unavailable(reason, "Set CXX to g++ or clang++", str(error)) from error
+    runner.run.restype = None
+    alive: list[Any] = []
+    table = np.array([_tables(p, [next(works) for _ in p], alive) for p in passes], np.int64)
+    run, first, count = runner.run, table.ctypes.data, len(passes)
+
+    def launch(slots: list[Any], addresses: Any, _alive: Any = (alive, table)) -> None:
+        run(first, count, addresses.buffer_info()[0], usable_threads(), share_out)
+
+    return Launch(launch, [source.prelude(), *texts])

@@ -1,0 +1,189 @@
+"""The C++ of a program: one loop over a block of elements, inside one over a piece of a row."""
+
+import functools
+import math
+from importlib import resources
+
+import torch
+
+from funcopt._engine.ir.expansions import expanded, stored_as
+from funcopt._engine.ir.nodes import INTEGER_OF_SIZE, Node, number_of
+from funcopt._engine.ir.program import (
+    BROADCAST,
+    CONSTANT,
+    ELEMENTS,
+    POSITIONS,
+    SCALAR,
+    STORE,
+    Program,
+)
+
+_TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+    torch.bool: "Flag",
+}
+_IN_MEMORY = _TYPES | {torch.bool: "uint8_t"}
+_TEXT = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "quotient": "{} / {}",
+    "muladd": "muladd({}, {}, {})",
+    "sqrt": "root({})",
+    "sin": "sine({}, 0)",
+    "cos": "sine({}, 1)",
+    "lt": "-Flag({} < {})",
+    "le": "-Flag({} <= {})",
+    "eq": "-Flag({} == {})",
+    "ne": "-Flag({} != {})",
+    "where": "where({}, {}, {})",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "shl": "shl({}, {})",
+    "shr": "{} >> {}",
+    "cast": "{type}({})",
+    "bitcast": "bitcast<{type}>({})",
+}
+_QUARTERS = {"sin": 0, "cos": 1}  # these take a whole block at a time, between two loops
+
+
+@functools.cache
+def _file(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def runner() -> str:
+    return _file("common.h") + _file("runner.cpp")
+
+
+def prelude() -> str:
+    return _file("common.h") + _file("kernel.h")
+
+
+def _from_bits(bits: object, dtype: torch.dtype) -> str:
+    return f"bitcast<{_TYPES[dtype]}>({_TYPES[INTEGER_OF_SIZE[dtype.itemsize]]}({bits}))"
+
+
+def _literal(node: Node) -> str:
+    number = number_of(node.value, node.dtype)
+    if not node.dtype.is_floating_point:
+        return "INT64_MIN" if number == -(2**63) else str(-number if number is True else +number)
+    return repr(number) if math.isfinite(number) else _from_bits(node.value, node.dtype)
+
+
+def _expression(program: Program, node: Node, args: list[str]) -> str:
+    if node.op == "const":
+        return _literal(node)
+    if node.op == "cast" and program.nodes[node.args[0]].dtype == torch.bool:
+        args = [f"{args[0]} & 1"]
+    if node.op != "input":
+        return _TEXT[node.op].format(*args, type=_TYPES[node.dtype])
+    place, kind = f"places[{node.value}]", program.inputs[node.value].kind
+    if kind == CONSTANT:
+        return _from_bits(f"{place}.a", node.dtype)
+    if kind == POSITIONS:
+        return "i + k"
+    load = f"in{node.value}[{f'{place}.a' if kind == SCALAR else 'k'}]"
+    return f"-Flag({load} != 0)" if node.dtype == torch.bool else load
+
+
+def _loops(program: Program, varying: list[bool], results: list[str]) -> list[str]:
+    """The work on one block. A value that a later loop needs waits in an array."""
+    nodes = program.nodes
+    stages: list[int] = []
+    for node, varies in zip(nodes, varying):
+        stage = max([stages[k] for k in node.args], default=0)
+        stages.append(stage + (varies and node.op in _QUARTERS))
+    last = max(stages)
+    uses = [(k, stages[user]) for user, node in enumerate(nodes) for k in node.args]
+    uses += [(output.node, last) for output in program.outputs]
+    sines = [k for k, node in enumerate(nodes) if varying[k] and node.op in _QUARTERS]
+    kept = {k for k, stage in uses if varying[k] and stage > stages[k]}.union(sines)
+    lines = [f"alignas(64) {_TYPES[nodes[k].dtype]} kept{k}[BLOCK];" for k in sorted(kept)]
+    for stage in range(last + 1):
+        ready = [k for k in sines if stages[k] == stage]
+        lines += [
+            f"sines(kept{nodes[k].args[0]}, kept{k}, n, {_QUARTERS[nodes[k].op]});" for k in ready
+        ]
+        body = []
+        for k, node in enumerate(nodes):
+            if k in ready or (k in kept and stages[k] < stage):
+                body.append(f"const {_TYPES[node.dtype]} v{k} = kept{k}[k];")
+            elif varying[k] and stages[k] == stage:
+                body += [_statement(program, k), *[f"kept{k}[k] = v{k};"] * (k in kept)]
+        body += results * (stage == last)
+        lines += ["INDEPENDENT for (int k = 0; k < n; ++k) {", *_indented(body), "}"]
+    return lines
+
+
+def _statement(program: Program, index: int) -> str:
+    node = program.nodes[index]
+    text = _expression(program, node, [f"v{k}" for k in node.args])
+    return f"const {_TYPES[node.dtype]} v{index} = {text};"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _streams(program: Program) -> int:
+    """Into how many stretches to cut a piece. A core needs about four reads under way at once."""
+    kinds = [kind for kind, _ in program.inputs]
+    in_order = BROADCAST in kinds or any(output.along for output in program.outputs)
+    return 1 if in_order else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def kernel(program: Program) -> str:
+    """The function `work`, which follows the prelude."""
+    program = expanded(program)
+    varying = program.varying()
+    setup, reads, results, totals = [], [], [], []
+    for k, (kind, dtype) in enumerate(program.inputs):
+        ctype = _IN_MEMORY[stored_as(dtype)]
+        pointer = f"const {ctype}* in{k} = (const {ctype}*)addresses[places[{k}].slot]"
+        if kind == SCALAR:
+            setup.append(f"{pointer};")
+        elif kind == ELEMENTS:
+            reads.append(f"{pointer} + i;")
+        elif kind == BROADCAST:
+            setup.append(f"Broadcast<{ctype}> broadcast{k}(places[{k}], addresses, begin);")
+            reads.append(f"const {ctype}* in{k} = broadcast{k}.read(n);")
+    setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
+    for k, (action, node, along) in enumerate(program.outputs, len(program.inputs)):
+        dtype = program.nodes[node].dtype
+        if action == STORE:
+            ctype = _IN_MEMORY[dtype]
+            reads.append(f"{ctype}* out{k} = ({ctype}*)addresses[places[{k}].slot] + i;")
+            results.append(f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};")
+        else:
+            total = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
+            setup.append(f"{total} total{k}(places[{k}], begin, end, parts);")
+            results.append(f"total{k}.put(k, v{node});")
+            totals.append(f"total{k}")
+    block = [*reads, *_loops(program, varying, results), *[f"{x}.end_block(n);" for x in totals]]
+    if program.single:
+        walk = ["const int64_t i = 0;", "const int n = 1;", *block]
+    else:
+        start = f"const int64_t i = begin + block_start<{_streams(program)}>(done, end - begin);"
+        walk = [
+            "for (int64_t done = 0; done < end - begin; done += BLOCK) {",
+            *_indented([start, "const int n = at_most(BLOCK, end - i);", *block]),
+            "}",
+        ]
+    return "\n".join(
+        [
+            "EXPORT void work(const Place* places, void* const* addresses, int64_t begin,",
+            "                 int64_t end, double* parts) {",
+            *_indented([*setup, *walk, *[f"{x}.end_piece();" for x in totals]]),
+            "}\n",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""The `torch` back end: a program as torch's own operations, on lists of tensors."""

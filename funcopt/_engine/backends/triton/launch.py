@@ -1,0 +1,110 @@
+"""Importing Triton, and building, checking and launching its kernels."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import linecache
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from funcopt._engine import streams
+from funcopt._engine.backends import verify
+from funcopt._engine.backends.base import Launch, Unavailable
+from funcopt._engine.backends.triton import source
+from funcopt._engine.backends.triton.addresses import Addresses
+from funcopt._engine.backends.triton.tables import Tables, grids
+from funcopt._engine.ir.program import Pass
+
+TITLE = "Triton kernel"
+# Only a `muladd` is fused, so that the order of rounding is the formula's.
+OPTIONS = {"num_warps": source.WARPS, "enable_fp_fusion": False}
+_REPORT = "Run `python -m funcopt.testing` and report what it prints"
+
+_verified: set[tuple[str, torch.device]] = set()
+
+
+def _import() -> Any:
+    """Triton, imported where Ctrl-C cannot leave it half done."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(importlib.import_module, "triton").result()
+
+
+def require(device: torch.device) -> None:
+    try:
+        interprets = _import().knobs.runtime.interpret
+    except Exception as error:
+        remedy = "Install the triton package that your torch asks for (triton-windows on Windows)"
+        raise Unavailable("Triton cannot be imported", remedy, repr(error)) from error
+    if device.type == "cpu" and not interprets:
+        remedy = "Move the leaves to a GPU, or set TRITON_INTERPRET=1 before Python starts"
+        raise Unavailable("Triton takes CPU tensors only in its interpreter", remedy)
+    if device.type != "cpu" and interprets:
+        raise Unavailable("Triton's interpreter reads only CPU memory", "Unset TRITON_INTERPRET")
+    if device.type not in ("cpu", "cuda", "xpu"):
+        raise Unavailable(f"Triton has no kernels for {device.type}", "Move the leaves to a GPU")
+
+
+@functools.cache
+def kernel_of(text: str) -> Any:
+    """The function `kernel` of a module. Triton reads its source back, so `linecache` gets it."""
+    name = f"funcopt_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    linecache.cache[f"{name}.py"] = len(text), None, text.splitlines(keepends=True), f"{name}.py"
+    names: dict[str, Any] = {"__name__": name}
+    exec(compile(text, f"{name}.py", "exec"), names)
+    return names["kernel"]
+
+
+def _launch(tables: Tables, small: Sequence[bool], device: torch.device) -> Launch:
+    def words(values: Any) -> torch.Tensor:
+        return torch.from_numpy(np.array(values, np.int64)).to(device, copy=True)
+
+    planned = grids(tables.stages, small)
+    texts = [source.module(grid.cases, grid.serial) for grid in planned]
+    launches = [
+        (kernel_of(text), (1 if grid.serial else len(grid.pieces),), words(grid.pieces))
+        for text, grid in zip(texts, planned)
+    ]
+    rows, table = words(tables.rows), Addresses(tables.slots, device)
+    parts = torch.empty(tables.parts + 1, dtype=torch.float64, device=device)
+
+    def run(slots: list[Any], addresses: Any) -> None:
+        # The interpreter is NumPy, which would warn of every infinity, even in a masked lane.
+        with np.errstate(all="ignore") if device.type == "cpu" else streams.selected(device):
+            on_device = table.on_device(addresses)
+            for kernel, size, pieces in launches:
+                kernel[size](pieces, rows, on_device, parts, **OPTIONS)
+
+    return Launch(run, texts)
+
+
+@contextlib.contextmanager
+def _building() -> Any:
+    try:
+        yield
+    except (Unavailable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unavailable("Triton failed to build a kernel", _REPORT, repr(error)[:1000]) from error
+
+
+def build(passes: Sequence[Pass], device: torch.device) -> Launch:
+    tables = Tables(passes)
+    small = [stage.small for stage in tables.stages]
+    with _building():
+        launch = _launch(tables, small, device)
+        keys = {(text, device) for text in launch.sources}
+        if not keys <= _verified:  # this also compiles and loads them, before any is needed
+            trial = verify.Trial(passes)
+            twin = _launch(Tables(trial.passes), small, device)
+            assert twin.sources == launch.sources
+            if (problem := trial.mismatch(twin, device)) is not None:
+                raise Unavailable(
+                    "a Triton kernel gave wrong values on scratch data", _REPORT, problem
+                )
+            _verified.update(keys)
+    return launch

@@ -1,0 +1,141 @@
+"""Cutting passes into launches, and launches into the pieces that `source` describes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from funcopt._engine.backends.triton.source import (
+    BLOCK,
+    TILES,
+    WORDS,
+    Case,
+    Join,
+    JoinAlong,
+    Walk,
+    WalkAlong,
+)
+from funcopt._engine.ir.program import STORE, Pass, Program, Row, slots_of
+
+SHORTEST_PIECE = 4 * BLOCK  # long enough to hide the loads that find its tensors
+PIECES = 2**14  # a larger pass gets longer pieces, since one program adds up all their parts
+SPLITS = 64  # the most pieces that share the terms of one entry along axes
+SERIAL_PIECES = 32  # the most that one program takes in turn, to save launches
+
+
+class Stage(NamedTuple):
+    """Pieces that may run at once. A `small` stage is cheaper to run in turn than to launch."""
+
+    pieces: dict[Case, list[tuple[int, ...]]]
+    small: bool
+
+
+class Tables:
+    """The words that the kernels of some passes read.
+
+    Attributes:
+        slots: The slot of each entry of the table of addresses. The first is -1, and never null.
+        rows: Each row's gate and places, with that table's entries for slots. A total's place has
+            its first part where its slot was.
+        parts: The number of parts.
+        stages: For each pass, its own stage and the one that joins its totals.
+    """
+
+    def __init__(self, passes: Sequence[Pass]) -> None:
+        self.slots = [-1, *slots_of(passes)]
+        self._entries = {slot: entry for entry, slot in enumerate(self.slots)}
+        self.rows: list[int] = []
+        self.parts = 0
+        self.stages = [stage for kernels in passes for stage in self._stages(kernels)]
+
+    def _stages(self, kernels: Pass) -> list[Stage]:
+        elements = sum(row.size for _, rows in kernels for row in rows)
+        length = max(SHORTEST_PIECE, -(-elements // (PIECES * BLOCK)) * BLOCK)
+        work: dict[Case, list[tuple[int, ...]]] = {}
+        joins: dict[Case, list[tuple[int, ...]]] = {}
+        wholes: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
+        for program, rows in kernels:
+            walked = not all(output.along for output in program.outputs)
+            walks = work.setdefault(Walk(program), []) if walked else []
+            for row in rows:
+                start = self._add(row)
+                begins = range(0, row.size, length)
+                walks += [(start, i, min(i + length, row.size), n) for n, i in enumerate(begins)]
+                for k, (output, (slot, entry, _)) in enumerate(zip(program.outputs, row.outputs)):
+                    word = start + 1 + 3 * (len(row.inputs) + k)
+                    if output.along:
+                        self.rows[word] = self.parts
+                        self._along(program, k, row, start, length, work, joins)
+                    elif output.action != STORE:
+                        wholes.setdefault((output.action, slot, entry), []).append(
+                            (word, len(begins))
+                        )
+        for (action, slot, entry), shares in wholes.items():
+            first = self.parts
+            for word, count in shares:
+                self.rows[word] = self.parts
+                self.parts += count
+            joins.setdefault(Join(action), []).append(
+                (self._entries[slot], first, self.parts, entry)
+            )
+        singles = all(program.single for program, _ in kernels)
+        stages = [(work, singles), (joins, all(isinstance(case, Join) for case in joins))]
+        return [
+            Stage(pieces, simple and sum(map(len, pieces.values())) <= SERIAL_PIECES)
+            for pieces, simple in stages
+            if pieces
+        ]
+
+    def _add(self, row: Row) -> int:
+        start = len(self.rows)
+        self.rows.append(self._entries[row.gate])
+        for slot, a, b in (*row.inputs, *row.outputs):
+            self.rows += self._entries[slot], a, b
+        return start
+
+    def _along(
+        self,
+        program: Program,
+        k: int,
+        row: Row,
+        start: int,
+        length: int,
+        work: dict[Case, list[tuple[int, ...]]],
+        joins: dict[Case, list[tuple[int, ...]]],
+    ) -> None:
+        slot, run, count = row.outputs[k]
+        (width, depth), terms = TILES[run == 1], row.size // count
+        share = -(-max(length // width, -(-terms // SPLITS)) // depth) * depth
+        begins = range(0, terms, share)
+        work.setdefault(WalkAlong(program, k, run == 1), []).extend(
+            (start, i, min(i + share, terms), n, entry)
+            for n, i in enumerate(begins)
+            for entry in range(0, count, width)
+        )
+        first, self.parts = self.parts, self.parts + len(begins) * count
+        joins.setdefault(JoinAlong(program.outputs[k].action), []).extend(
+            (self._entries[slot], first + entry, self.parts, entry, count)
+            for entry in range(0, count, BLOCK)
+        )
+
+
+class Grid(NamedTuple):
+    """One launch."""
+
+    cases: list[Case]
+    pieces: list[tuple[int, ...]]
+    serial: bool
+
+
+def grids(stages: Sequence[Stage], small: Sequence[bool]) -> list[Grid]:
+    """A launch for each stage, but one for each run of small ones."""
+    found = []
+    for is_small, pairs in itertools.groupby(zip(stages, small, strict=True), lambda pair: pair[1]):
+        run = [stage for stage, _ in pairs]
+        for members in [run] if is_small else [[stage] for stage in run]:
+            listed = [pair for stage in members for pair in stage.pieces.items()]
+            numbers = {case: n for n, case in enumerate(dict.fromkeys(case for case, _ in listed))}
+            pieces = [(n, *piece) for case, own in listed for n in [numbers[case]] for piece in own]
+            serial = len(members) > 1
+            padded = [piece + (0,) * (WORDS - len(piece)) for piece in pieces + [(-1,)] * serial]
+            found.append(Grid(list(numbers), padded, serial))
+    return found

@@ -1,0 +1,114 @@
+"""Trying kernels on scratch data, beside torch's own operations on the CPU."""
+
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from funcopt._engine.backends.base import Launch
+from funcopt._engine.backends.foreach import launch as foreach
+from funcopt._engine.ir.program import (
+    BROADCAST,
+    ELEMENTS,
+    SCALAR,
+    STORE,
+    Kernel,
+    Pass,
+    Place,
+    Program,
+    Row,
+)
+
+# Each trial row's size, and its offset in memory: several blocks and a tail, and then no alignment.
+_ROWS = ((5250, 0), (150, 1))
+_RUN, _COUNT = 5, 15
+_CPU = torch.device("cpu")
+
+
+class Trial:
+    """Small passes that need the very kernels of some real ones, and tensors for them."""
+
+    def __init__(self, passes: Sequence[Pass]) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._tensors: list[tuple[Tensor, int]] = []
+        self._totals: dict[int, int] = {}  # the trial's slot for each real one that holds totals
+        self.passes = [[self._kernel(kernel) for kernel in kernels] for kernels in passes]
+
+    def _kernel(self, kernel: Kernel) -> Kernel:
+        program = kernel.program
+        models: dict[tuple[bool, ...], Row] = {}  # one for each way to lay out totals along axes
+        for row in kernel.rows:
+            places = zip(program.outputs, row.outputs)
+            models.setdefault(
+                tuple([run == 1 for output, (_, run, _) in places if output.along]), row
+            )
+        rows = [self._row(program, row, *form) for row in models.values() for form in _ROWS]
+        return Kernel(program, rows)
+
+    def _new(self, size: int, dtype: torch.dtype, offset: int = 0) -> int:
+        """Mostly positive values of about 1, so that most formulas are defined for them."""
+        x = torch.rand(offset + size, generator=self._generator, dtype=torch.float64, device=_CPU)
+        if dtype.is_floating_point:
+            x += 0.25
+            x[7::8] *= -1
+        else:
+            x = (
+                x < 0.5
+                if size > 1
+                else x.new_full(x.shape, 3 * (offset == 0 or dtype != torch.bool))
+            )
+        self._tensors.append((x.to(dtype), offset))
+        return len(self._tensors) - 1
+
+    def _zeros(self, size: int) -> int:
+        self._tensors.append((torch.zeros(size, dtype=torch.float64, device=_CPU), 0))
+        return len(self._tensors) - 1
+
+    def _row(self, program: Program, model: Row, size: int, offset: int) -> Row:
+        size = 1 if program.single else size
+        inputs: list[Place] = []
+        read = {}
+        for (kind, dtype), place in zip(program.inputs, model.inputs):
+            if kind == SCALAR and place[0] in self._totals:
+                place = self._totals[place[0]], 0, 0
+            elif kind in (SCALAR, ELEMENTS):
+                read[place[0]] = slot = self._new(size if kind == ELEMENTS else 1, dtype, offset)
+                place = slot, 0, 0
+            elif kind == BROADCAST:
+                place = self._new(_COUNT, dtype), _RUN, _COUNT
+            inputs.append(place)
+        outputs: list[Place] = []
+        for (action, node, along), (slot, run, _) in zip(program.outputs, model.outputs):
+            if action == STORE:
+                dtype = program.nodes[node].dtype
+                outputs.append(
+                    (read[slot] if slot in read else self._new(size, dtype, offset), 0, 0)
+                )
+            elif along:
+                outputs.append((self._zeros(_COUNT), 1 if run == 1 else _RUN, _COUNT))
+            else:
+                self._totals[slot] = self._totals.get(slot) or self._zeros(1)
+                outputs.append((self._totals[slot], 0, 0))
+        return Row(size, inputs, outputs)
+
+    def _results(self, launch: Launch, device: torch.device) -> list[Tensor]:
+        slots = [x.to(device, copy=True)[offset:] for x, offset in self._tensors]
+        launch.run(slots, array("q", [x.data_ptr() for x in slots]))
+        return [x.cpu() for x in slots]
+
+    def mismatch(self, launch: Launch, device: torch.device) -> str | None:
+        """What differs when `launch` runs the trial's passes, if anything."""
+        expected = self._results(foreach.build(self.passes, _CPU), _CPU)
+        for found, wanted in zip(self._results(launch, device), expected):
+            same = found == wanted
+            if wanted.is_floating_point():
+                slack = max(1e-4, 2 * torch.finfo(wanted.dtype).eps)
+                same = found.isclose(wanted, rtol=slack, atol=slack / 10, equal_nan=True)
+            # Rounding may carry the odd element over a step of its formula.
+            if (wrong := (~same).nonzero().flatten().tolist())[len(same) // 1000 :]:
+                got, due = found[wrong[0]].item(), wanted[wrong[0]].item()
+                return (
+                    f"{len(wrong)} of {len(same)} {wanted.dtype} values differ: {got}, not {due}."
+                )
+        return None

@@ -1,0 +1,245 @@
+"""Ordinary torch operations on stand-ins: the arithmetic of a step outside its rules.
+
+One that the IR has becomes a virtual value, so a step's scalars end up in one kernel. Any other is
+replayed through torch.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import _trees
+from funcopt._compat import engine as _hooks
+from funcopt._engine.bodies import Body, BodyTrace
+from funcopt._engine.ir import lowering
+from funcopt._engine.ir.program import MAX, SUM, repeats
+from funcopt._engine.plan import Plan
+from funcopt._engine.scheduler import Scheduler
+from funcopt._engine.signature import unsupported
+from funcopt._engine.values import Call, StandIn, Totals, Value
+from funcopt._sharding import layout as _layout
+
+aten = torch.ops.aten
+
+_CPU = torch.device("cpu")
+_WHOLE_REDUCTIONS = {aten.sum.default: SUM, aten.amax.default: MAX}
+_SAMPLE_AT_MOST = 2**14  # larger results are worked out for real, to learn their shapes
+
+
+class Operations:
+    """Makes the values of a trace. `for_real` is a context in which nothing is traced."""
+
+    def __init__(self, plan: Plan, donated: set[Value], for_real: Callable[[], Any]) -> None:
+        self.plan, self.donated, self._for_real = plan, donated, for_real
+        self.scheduler = Scheduler(plan)
+        self.through_torch = False  # set in a rule that no kernel can hold
+        self._real: dict[int, Value] = {}
+        self._known: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def _donated_memory(self) -> set[int]:
+        return {_hooks.storage_of(self.plan.slots[value.slot]) for value in self.donated}
+
+    def value_of(self, x: Tensor) -> Value:
+        """A real tensor, such as a hyperparameter, is kept by reference and read at each step."""
+        if isinstance(x, StandIn):
+            return x.value
+        if id(x) not in self._real:
+            self._real[id(x)] = self._hold(x)
+        return self._real[id(x)]
+
+    def _hold(self, x: Tensor) -> Value:
+        if _layout.is_sharded(x):
+            raise TypeError("A stage holds a DTensor, which `fuse` needs in the state instead.")
+        if unsupported([x]):
+            raise TypeError(
+                f"A stage holds a {type(x).__name__} with no dense memory of its own, which `fuse` "
+                "cannot read. Give it a plain tensor, or use `step`."
+            )
+        value = Value(x.shape, x.dtype, x.device)
+        value.slot, value.base = self.plan.hold(x), value
+        if _hooks.storage_of(x) not in self._donated_memory:
+            return value
+        copy = self._derived("clone", torch.clone, value)  # the last pass overwrites the original
+        copy.base = copy
+        return copy
+
+    def fix(self, x: Tensor) -> Value:
+        """The value of a tensor that only the plan has, and so needs no watching."""
+        self._real[id(x)] = value = Value(x.shape, x.dtype, x.device)
+        value.slot, value.fixed = self.plan.new_slot(x), True
+        return value
+
+    def _derived(
+        self, name: str, fn: Callable[..., Any], operand: Value, like: Value | None = None
+    ) -> Value:
+        value = like or Value(operand.shape, operand.dtype, operand.device)
+        value.recipe = fn, [operand]
+        job = functools.partial(self.scheduler.operation, name, fn, [operand])
+        return self.scheduler.result_of(job, value)
+
+    def on_device(self, value: Value, device: torch.device) -> Value:
+        if value.device != device and (value, device) not in self._known:
+            # A copy from the CPU need not wait, whereas one to the CPU is read at once.
+            move = functools.partial(Tensor.to, device=device, non_blocking=value.device == _CPU)
+            moved = Value(value.shape, value.dtype, device)
+            self._known[value, device] = self._derived("a copy to a device", move, value, moved)
+        return self._known.get((value, device), value)
+
+    def reshaped(self, whole: Value, shape: Sequence[int]) -> Value:
+        """`whole.reshape(shape)`, at no cost if only kernels read it."""
+        whole = whole.reshaped or whole
+        value = Value(shape, whole.dtype, whole.device)
+        value.reshaped, value.base = whole, whole.base
+        value.needs = self.scheduler.stored(whole)
+        value.recipe = (lambda x: x.reshape(shape)), [whole]
+        return value
+
+    def in_memory(self, value: Value) -> Value:
+        """`value` as an operand that a kernel loads, and does not work out."""
+        if value not in self._known:
+            self._known[value] = loaded = Value(value.shape, value.dtype, value.device)
+            loaded.needs = self.scheduler.stored(value)
+            loaded.slot, loaded.job, loaded.base = value.slot, value.job, value.base
+            loaded.recipe, loaded.fixed = (torch.clone, [value]), value.fixed
+        return self._known[value]
+
+    def readable(self, operand: Value, shape: torch.Size, of_leaf: bool) -> Value:
+        """`operand`, stored if a kernel over `shape` can neither work it out nor load it."""
+        if operand.reshaped is not None:
+            fits = operand.shape != shape and repeats(operand.shape, shape) is not None
+            stored = not (fits or operand.shape.numel() == 1)
+        else:  # leaves share the step's scalars, even leaves of no axes
+            shared = operand.shape != shape or (of_leaf and operand.is_step_scalar)
+            stored = shared and (operand.call is not None or operand.positions)
+        return self.in_memory(operand) if stored else operand
+
+    def call(
+        self, body: Body, row: list[Value], shape: torch.Size, device: torch.device, of_leaf: bool
+    ) -> Call:
+        given = [self.on_device(value, device) for value in (*row, *body.captured)]
+        operands = [self.readable(value, shape, of_leaf) for value in given]
+        on_leaf = bool(row) and row[0].has_extent
+        return Call(body, operands, len(row) or len(operands), shape, on_leaf)
+
+    def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], pure: bool) -> Any:
+        """The value that `op` gives, or a list of them."""
+        leaves, spec = _trees.flatten((args, kwargs))
+        values = [self.value_of(x) for x in leaves if isinstance(x, Tensor)]
+        key = op, spec, *values, repr([x for x in leaves if not isinstance(x, Tensor)])
+        key += tuple([isinstance(x, Tensor) for x in leaves])
+        if not pure or key not in self._known:
+            fn = _bound(op, args, kwargs)
+            devices = [kwargs.get("device"), *(v.device for v in values if v.device != _CPU)]
+            device = next((d for d in devices if d is not None), _CPU)
+            made = self._in_kernel(op, args, kwargs, values, device) if _is_whole(device) else None
+            if made is not None:
+                made.recipe = fn, values
+            self._known[key] = made or self._through_torch(op, args, kwargs, values, device, pure)
+        return self._known[key]
+
+    def _in_kernel(
+        self, op: Any, args: Any, kwargs: Any, values: list[Value], device: torch.device
+    ) -> Value | None:
+        if op is aten.reshape.default and values[0].shape.numel() == 1:
+            return self.reshaped(values[0], (1,) * len(args[1]))
+        if op in _WHOLE_REDUCTIONS and len(args) == 1 and not kwargs:
+            return self._grand_total(values[0], _WHOLE_REDUCTIONS[op])
+        if not lowering.is_known(op, args) or (self.through_torch and any(v.shape for v in values)):
+            return None
+        moves = op is aten._to_copy.default and values[0].device != device
+        if moves and values[0].literal is None:
+            return None
+        trace = BodyTrace([], device, self.value_of)
+        try:
+            symbol = trace.record(op, args, kwargs)
+        except lowering.Unsupported:
+            return None
+        body = trace.finish([symbol], symbol.shape)
+        of_leaf = any(value.of_leaf for value in body.captured)
+        value = self.call(body, [], symbol.shape, device, of_leaf).result(0, device)
+        value.of_leaf = of_leaf
+        if not value.shape and (node := body.nodes[body.results[0]]).op == "const":
+            value.literal = node
+        return value
+
+    def _grand_total(self, vector: Value, op: str) -> Value | None:
+        """The total of the leaves' totals, which their own pass can take."""
+        job = vector.job
+        if not isinstance(job, Totals) or job.op != op or job.done or not job.terms:
+            return None
+        if job not in self._known:
+            total = Value((), vector.dtype, vector.device)
+            self._known[job] = self.scheduler.result_of(
+                lambda _: Totals(job.terms, op, total), total
+            )
+        return self._known[job]
+
+    def _through_torch(
+        self, op: Any, args: Any, kwargs: Any, values: list[Value], device: torch.device, pure: bool
+    ) -> Any:
+        fn = _bound(op, args, kwargs)
+        sample = _sample(op, args, kwargs, values) if pure else None
+        small = isinstance(sample, Tensor) and sample.numel() <= _SAMPLE_AT_MOST
+        if small and all(value.fixed for value in values):
+            with self._for_real():
+                return self.fix(fn(*[self.plan.slots[value.slot] for value in values]))
+        slot = self.plan.new_slot()
+        job = self.scheduler.operation(str(op.overloadpacket), fn, values, slot)
+        if sample is None or not _is_whole(device):
+            with self._for_real():
+                self.scheduler.force([job])
+            sample = self.plan.slots[slot]
+            device = (sample if isinstance(sample, Tensor) else sample[0]).device
+        single = isinstance(sample, Tensor)
+        made = [Value(x.shape, x.dtype, device) for x in ([sample] if single else sample)]
+        whole = made[0] if single else Value((), torch.bool, device)
+        whole.slot, whole.job, whole.needs = slot, job, frozenset([job])
+        whole.recipe = (fn, values) if pure else None
+        for index, value in enumerate(made):
+            if op.is_view:
+                value.base = values[0].base or values[0]
+            if not single:
+                self._derived(job.name, operator.itemgetter(index), whole, value)
+        return whole if single else made
+
+
+def _is_whole(device: torch.device) -> bool:
+    """Whether it is a tensor's device, and not a name for the current one of its kind."""
+    return device.index is not None or device.type in ("cpu", "meta")
+
+
+def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """`op` as a function of its tensor arguments alone."""
+    call = _hooks.fast_call(op)
+    leaves, spec = _trees.flatten((args, kwargs))
+    holes = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    if all(isinstance(x, Tensor) for x in args[: len(holes)]) and len(args) >= len(holes):
+        rest = args[len(holes) :]
+        return (lambda *tensors: call(*tensors, *rest, **kwargs)) if rest or kwargs else call
+    fixed = [None if isinstance(x, Tensor) else x for x in leaves]
+
+    def general(*tensors: Tensor) -> Any:
+        filled = list(fixed)
+        for i, x in zip(holes, tensors):
+            filled[i] = x
+        args, kwargs = _trees.unflatten(spec, filled)
+        return call(*args, **kwargs)
+
+    return general
+
+
+def _sample(op: Any, args: Any, kwargs: Any, values: Sequence[Value]) -> Any:
+    """A result of the right shape and dtype, from small CPU tensors; None if there is no such."""
+    if any(value.shape.numel() > _SAMPLE_AT_MOST for value in values):
+        return None
+    on_cpu = {**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs
+    zeros = [torch.zeros(value.shape, dtype=value.dtype, device="cpu") for value in values]
+    try:
+        return _bound(op, args, on_cpu)(*zeros)
+    except (RuntimeError, IndexError):  # zeros are no valid input, or the real call will say why
+        return None

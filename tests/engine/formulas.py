@@ -1,0 +1,98 @@
+"""Formulas that between them use every operation that has a lowering, and a way to run them."""
+
+import math
+import operator
+from collections import namedtuple
+from dataclasses import dataclass
+
+import torch
+
+import funcopt as fo
+
+F = torch.nn.functional
+
+
+def _torch(names):
+    return {name: getattr(torch, name) for name in names.split()}
+
+
+FUNCTIONS = _torch(
+    "neg abs sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf atan "
+    "asin acos atanh sigmoid sign sgn signbit floor ceil round trunc frac isnan isinf isfinite "
+    "nan_to_num relu logical_not zeros_like"
+) | {
+    "silu": F.silu,
+    "softplus": F.softplus,
+    "elu": F.elu,
+    "hardtanh": F.hardtanh,
+    "clamp": lambda x: x.clamp(-1, 2.5).clamp_min(-0.5).clamp_max(2),
+    "square": lambda x: x**2,
+    "powers": lambda x: x.abs() ** 0.5 + x.abs() ** -2 + x**0,
+    "rsub": lambda x: 1 - x,
+    "masked_fill": lambda x: x.masked_fill(x > 1, 3),
+    "bits": lambda x: x.nan_to_num().view(torch.int32 if x.element_size() == 4 else torch.int64),
+}
+OF_TWO = _torch(
+    "add sub mul div pow atan2 maximum minimum fmax fmin copysign lt le gt ge eq ne"
+) | {
+    "lerp": lambda x, y: x.clamp(-9, 9).lerp(y.clamp(-9, 9), 0.75),
+    "addcmul": lambda x, y: x.abs().addcmul(y, y, value=0.5),
+    "addcdiv": lambda x, y: x.abs().addcdiv(x.abs(), y.abs(), value=0.5),
+    "where": lambda x, y: torch.where(x < y, x, 2.0),
+    "logical": lambda x, y: x.logical_and(y).logical_xor(x.logical_or(y)),
+}
+OF_INTEGERS = _torch(
+    "add sub mul div maximum minimum lt eq bitwise_and bitwise_or bitwise_xor bitwise_left_shift "
+    "bitwise_right_shift"
+) | {
+    "shifts": lambda x, y: (x << 3) ^ (y >> 2),
+    "unary": lambda x, y: ~x + -y + x.abs() + y.sign() + x.round() + x**2,
+    "floor_divide": lambda x, y: x // 3,
+    "remainder": lambda x, y: x % 5,
+    "fmod": lambda x, y: x.fmod(5),
+    "trunc": lambda x, y: x.div(4, rounding_mode="trunc"),
+    "promoted": lambda x, y: x * 0.5,
+}
+OF_FLAGS = _torch("add mul maximum minimum eq lt logical_xor") | {
+    "and": operator.and_,
+    "or": lambda x, y: x | ~y,
+    "xor": lambda x, y: x ^ y ^ True,
+    "where": lambda x, y: torch.where(x, y, ~y),
+    "counted": lambda x, y: x * 3 + y,
+    "weighted": lambda x, y: x * 0.5,
+}
+
+
+def edges(dtype):
+    info = torch.finfo(dtype)
+    sizes = [0, info.tiny / 8, info.tiny, 1e-9, 0.5, 1, 1.5, 2, 2.5, 3, 88, 104, 1e20, info.max]
+    sizes.append(math.inf)
+    return torch.tensor([*sizes, *[-float(x) for x in sizes], math.nan], dtype=dtype)
+
+
+def samples(dtype):
+    scales = torch.tensor([1e-4, 0.3, 1, 3, 30, 1e4, 1e7], dtype=dtype)
+    return torch.cat([edges(dtype), (torch.randn(200, 1, dtype=dtype) * scales).flatten()])
+
+
+def run_all(formulas, backend, *arguments):
+    """Each formula of the arguments, by name, from one fused rule that keeps them in its slots."""
+    fields = [f"slot{k}" for k in range(len(arguments) + len(formulas))]
+
+    @dataclass(frozen=True)
+    class Everything(fo.Rule):
+        State = namedtuple("State", fields)
+
+        def slot_dtype(self, name):
+            return state[fields.index(name)][0].dtype
+
+        def _apply(self, shared, grad, param, *slots):  # with no casts to the gradient's dtype
+            given = slots[: len(arguments)]
+            return [grad, *given, *[fn(*given) for fn in formulas.values()]]
+
+    results = [torch.zeros_like(fn(*arguments)) for fn in formulas.values()]
+    state = Everything.State(*[[x] for x in (*arguments, *results)])
+    fused, zeros = fo.fuse(Everything(), backend=backend), [torch.zeros(arguments[0].shape)]
+    new = fused(zeros, zeros, state)[1]
+    assert "fallback" not in fused.explain(), fused.explain()
+    return {name: x for name, (x,) in zip(formulas, new[len(arguments) :])}
