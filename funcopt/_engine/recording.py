@@ -12,6 +12,7 @@ from torch import Tensor
 from funcopt import _trees
 from funcopt._compat.engine import copy_each, disguise
 from funcopt._core import GradientTransformation
+from funcopt._engine import streams
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import STORE
@@ -82,7 +83,7 @@ def _why_uncapturable(plan: Plan, call: Call, replaces_state: bool) -> str | Non
     read = [*call.inputs[: len(call.signature.tensors)], *plan.held]
     if plan.conditions:
         return "it branches on the host, as an accumulation window does"
-    if any(x.device.type == "cpu" for x in read):
+    if not all(streams.has_streams(x.device) for x in read):
         return "it reads a tensor on the CPU, such as a hyperparameter or an extra"
     if replaces_state:
         return "it replaces a part of the state, which a stage that runs as written does"

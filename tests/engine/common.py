@@ -1,11 +1,14 @@
 """Running a chain through `step` and `fuse` side by side."""
 
+import os
+import subprocess
+import sys
+
 import optree
 import torch
 
 import funcopt as fo
 
-BACKENDS = ["cpp", "triton", "torch"]
 SHAPES = {"big": (300, 250), "matrix": (5, 7), "bias": (3,), "scalar": (), "empty": (0, 2)}
 
 
@@ -47,3 +50,12 @@ def follow(
         assert_same((params, state), (expected, expected_state), **tolerance)
         assert_unchanged(inputs, before)
     return fused
+
+
+def run_python(script, *arguments, **environment):
+    """Run a script in a process of its own. None takes a variable out of its environment."""
+    command = [sys.executable, "-W", "always::RuntimeWarning", "-c", script, *map(str, arguments)]
+    given = {k: str(x) for k, x in (os.environ | environment).items() if x is not None}
+    done = subprocess.run(command, env=given, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import funcopt as fo
+from funcopt._engine.ir.nodes import DTYPES
 
 F = torch.nn.functional
 
@@ -75,7 +76,7 @@ def samples(dtype):
     return torch.cat([edges(dtype), (torch.randn(200, 1, dtype=dtype) * scales).flatten()])
 
 
-def run_all(formulas, backend, *arguments):
+def run_all(formulas, backend, *arguments, sources=None):
     """Each formula of the arguments, by name, from one fused rule that keeps them in its slots."""
     fields = [f"slot{k}" for k in range(len(arguments) + len(formulas))]
 
@@ -92,7 +93,37 @@ def run_all(formulas, backend, *arguments):
 
     results = [torch.zeros_like(fn(*arguments)) for fn in formulas.values()]
     state = Everything.State(*[[x] for x in (*arguments, *results)])
-    fused, zeros = fo.fuse(Everything(), backend=backend), [torch.zeros(arguments[0].shape)]
+    fused, zeros = (
+        fo.fuse(Everything(), backend=backend),
+        [torch.zeros_like(arguments[0], dtype=torch.float32)],
+    )
     new = fused(zeros, zeros, state)[1]
     assert "fallback" not in fused.explain(), fused.explain()
+    if sources is not None:
+        sources.append(fused.source())
     return {name: x for name, (x,) in zip(formulas, new[len(arguments) :])}
+
+
+def every_kind_of_kernel(backend):
+    """The generated code of steps that use every primitive, dtype, reader and total."""
+    sources, names = [], ["sqrt", "sin", "cos", "exp", "floor"]
+    for dtype in (torch.float32, torch.float64):
+        formulas = {name: lambda x, _, fn=FUNCTIONS[name]: fn(x) for name in names}
+        formulas |= {name: OF_TWO[name] for name in ("pow", "lerp", "le", "ne", "logical")}
+        run_all(formulas, backend, *torch.ones(2, 3, dtype=dtype), sources=sources)
+    run_all(OF_INTEGERS, backend, *torch.ones(2, 3, dtype=torch.int64), sources=sources)
+    casts = {dtype: lambda *xs, dtype=dtype: sum(xs).to(dtype) for dtype in DTYPES}
+    run_all(casts, backend, *[torch.ones(3, dtype=dtype) for dtype in DTYPES], sources=sources)
+    run_all(OF_FLAGS, backend, *torch.ones(2, 3, dtype=torch.bool), sources=sources)
+    rate = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
+    for tx in [
+        fo.apply_if_finite(
+            fo.chain(fo.clip_by_global_norm(1, norm_type="inf"), fo.noisy_sgd(rate, key=1))
+        ),
+        fo.adafactor(0.1, min_dim_size_to_factor=2),
+        fo.sm3(0.1),
+    ]:
+        fused, x = fo.fuse(tx, donate=True, backend=backend), [torch.ones(3, 4), torch.ones(())]
+        fused(x, [p.clone() for p in x], tx.init(x))
+        sources.append(fused.source())
+    return sources

@@ -10,7 +10,7 @@ import torch
 import funcopt as fo
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.nodes import DTYPES, Builder, live
-from tests.engine.common import BACKENDS, follow
+from tests.engine.common import follow
 from tests.engine.formulas import (
     FUNCTIONS,
     OF_FLAGS,
@@ -23,7 +23,6 @@ from tests.engine.formulas import (
 from tests.engine.test_values import Formula
 
 F = torch.nn.functional
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def test_constants_fold_and_equal_expressions_are_shared():
@@ -57,7 +56,6 @@ def assert_within(found, wanted, ulps, name, floor=0.0):
         assert torch.equal(found[zeros].signbit(), wanted[zeros].signbit()), name
 
 
-@each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_are_right_to_a_few_last_places(backend, dtype):
     x = samples(dtype)
@@ -65,7 +63,6 @@ def test_functions_are_right_to_a_few_last_places(backend, dtype):
         assert_within(found, FUNCTIONS[name](x), 6, name)
 
 
-@each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_of_two_arguments(backend, dtype):
     x, y = torch.cartesian_prod(edges(dtype), edges(dtype)).T
@@ -76,7 +73,6 @@ def test_functions_of_two_arguments(backend, dtype):
         assert_within(found, OF_TWO[name](x, y), ulps, name, floor=float(name == "lerp"))
 
 
-@each_backend
 def test_powers_and_logarithms_of_two_and_ten_are_exact(backend):
     formulas = {"exp2": lambda k, _: 2.0**k, "log2": lambda k, _: (2.0**k).log2()}
     formulas["log10"] = lambda _, tens: tens.log10()
@@ -92,7 +88,6 @@ def test_powers_and_logarithms_of_two_and_ten_are_exact(backend):
         assert found["log2"].tolist() == found["log10"].tolist() == k.tolist()
 
 
-@each_backend
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8])
 def test_integers(backend, dtype):
     info = torch.iinfo(dtype)
@@ -102,14 +97,12 @@ def test_integers(backend, dtype):
         assert_within(found, OF_INTEGERS[name](x, y), 2, name)
 
 
-@each_backend
 def test_flags(backend):
     x, y = torch.cartesian_prod(*[torch.tensor([False, True])] * 2).T.contiguous()
     for name, found in run_all(OF_FLAGS, backend, x, y).items():
         assert_within(found, OF_FLAGS[name](x, y), 0, name)
 
 
-@each_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_half_precision_number_and_every_tie_between_two(backend, dtype):
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
@@ -120,7 +113,6 @@ def test_every_half_precision_number_and_every_tie_between_two(backend, dtype):
     assert_within(run_all({"": lambda x: x.to(dtype)}, backend, x)[""], x.to(dtype), 0, "down")
 
 
-@each_backend
 def test_every_conversion(backend):
     casts = {str(dtype): functools.partial(torch.Tensor.to, dtype=dtype) for dtype in DTYPES}
     for source in DTYPES:
@@ -129,7 +121,6 @@ def test_every_conversion(backend):
             assert_within(found, casts[name](x), 0, f"{source} to {name}")
 
 
-@each_backend
 def test_half_precision_arithmetic_rounds_as_torch_does(backend):
     formulas = {
         "mul": lambda x, y: x * y * 1.001,
@@ -144,7 +135,6 @@ def test_half_precision_arithmetic_rounds_as_torch_does(backend):
         assert_within(found, formulas[name](x, y), 0, name)
 
 
-@each_backend
 def test_scalars_have_the_values_that_elements_do(backend):
     for value in (0.3, -2.5, 1e-30, 1e20, math.inf, math.nan):
         x = torch.tensor(value, dtype=torch.float64)
@@ -191,7 +181,6 @@ STEPS = [
 ]
 
 
-@each_backend
 @pytest.mark.parametrize("seed", range(12))
 def test_random_formulas_in_place(backend, seed):
     """Any mixture of scalars and leaves, in which a result may be an input or another result."""
@@ -212,7 +201,6 @@ def test_random_formulas_in_place(backend, seed):
     assert "fallback" not in fused.explain()
 
 
-@each_backend
 @pytest.mark.parametrize(
     ("fn", "named"),
     [(torch.lgamma, "aten.lgamma"), (lambda g: g % 0.3, "aten.remainder"), (F.gelu, "aten.gelu")],
@@ -223,7 +211,6 @@ def test_an_operation_that_the_ir_lacks_runs_through_torch_and_is_named(backend,
     assert f"kernels lack {named}" in fused.explain()
 
 
-@each_backend
 def test_the_order_of_arithmetic_is_kept(backend):
     tx, params = fo.adam(0.1), [torch.zeros(300), torch.zeros(())]
     grads = [torch.full_like(p, 1e20) for p in params]
@@ -233,7 +220,6 @@ def test_the_order_of_arithmetic_is_kept(backend):
         torch.testing.assert_close(nu, torch.full_like(w, 1e37))
 
 
-@each_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_residual_of_rounding_is_kept(backend, dtype):
     tx, x = Formula(lambda g, p, count, a: (g, g - g.to(dtype).float())), [torch.randn(3000)]

@@ -1,21 +1,16 @@
 """Rules that are valid but unusual: what they return, hold and call."""
 
-import functools
 import itertools
 
 import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import BACKENDS, assert_same, copied, follow
+from tests.engine.common import assert_same, copied, follow
 from tests.engine.test_values import Formula
 
+pytestmark = pytest.mark.usefixtures("backend")
 PATTERNS = list(itertools.product([False, True], repeat=3))[1:]
-
-
-@pytest.fixture(params=BACKENDS)
-def each_backend(request, monkeypatch):
-    monkeypatch.setattr(fo, "fuse", functools.partial(fo.fuse, backend=request.param))
 
 
 def leaves(_=None):
@@ -36,12 +31,12 @@ def some_leaves(i):
     ],
     ids=["delayed", "parameter", "constant update", "constant slot"],
 )
-def test_a_result_that_ignores_the_gradient_still_minds_none(each_backend, fn):
+def test_a_result_that_ignores_the_gradient_still_minds_none(fn):
     tx = fo.chain(Formula(fn), fo.clip_by_global_norm(0.1))
     follow(tx, leaves(), some_leaves, steps=len(PATTERNS))
 
 
-def test_changing_none_patterns_take_no_extra_random_draws(each_backend):
+def test_changing_none_patterns_take_no_extra_random_draws():
     tx, params = Formula(lambda g, p, count, a: (g + torch.randn(g.shape), a)), leaves()
     fused, state = fo.fuse(tx), tx.init(params)
     for i in range(4):
@@ -52,7 +47,7 @@ def test_changing_none_patterns_take_no_extra_random_draws(each_backend):
 
 
 @pytest.mark.parametrize("other", [torch.tensor(0.5).double(), torch.full((5,), 2.0)])
-def test_a_held_tensor_whose_data_is_swapped_is_followed(each_backend, other):
+def test_a_held_tensor_whose_data_is_swapped_is_followed(other):
     gain = torch.tensor(0.25)
 
     def grads(i):
@@ -64,7 +59,7 @@ def test_a_held_tensor_whose_data_is_swapped_is_followed(each_backend, other):
     assert "Traced 2 times" in fused.explain()
 
 
-def test_a_held_parameter_is_read_before_it_is_written(each_backend):
+def test_a_held_parameter_is_read_before_it_is_written():
     params = leaves()
     tx = Formula(lambda g, p, count, a: (g * params[0], a))
     fused, state = fo.fuse(tx, donate=True), tx.init(params)
@@ -83,7 +78,7 @@ def test_a_held_parameter_is_read_before_it_is_written(each_backend):
     ],
     ids=["rsub", "add", "one element", "new"],
 )
-def test_rarer_spellings(each_backend, fn):
+def test_rarer_spellings(fn):
     follow(Formula(lambda g, p, count, a: (fn(g), a)), leaves(), leaves, steps=2)
 
 

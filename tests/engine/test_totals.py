@@ -17,6 +17,7 @@ STAGES = {
     "means": fo.centralize,
     "norms": lambda: fo.adaptive_grad_clip(0.5, axis=-1),
 }
+pytestmark = pytest.mark.usefixtures("backend")
 FULL = pytest.mark.full
 
 
@@ -30,7 +31,7 @@ def test_any_shape_gives_steps_values(name, dtype):
     shapes = SHAPES[:-1] if name == "norms" else SHAPES
     params = make(dtype=dtype, shapes=shapes)
     fused = follow(STAGES[name](), params, lambda _: make(dtype=dtype, shapes=shapes), steps=2)
-    assert " along axes" in fused.explain().partition("operations")[0]
+    assert " along axes" in fused.explain()
 
 
 def test_transposed_leaves_and_nan_and_gaps():
@@ -60,6 +61,7 @@ def test_sums_past_float32s_range_are_right_on_both_paths():
         torch.testing.assert_close(moved, torch.ones(128, 1024))
 
 
+@pytest.mark.parametrize("backend", ["cpp"], indirect=True)
 @pytest.mark.parametrize("name", STAGES)
 def test_torch_compile_takes_shapes_that_vary(name):
     tx = STAGES[name]()

@@ -19,6 +19,7 @@ from tests.engine.common import (
     tree,
 )
 
+pytestmark = pytest.mark.usefixtures("backend")
 both_modes = pytest.mark.parametrize("donate", [False, True])
 
 LAYOUTS = {
@@ -246,7 +247,7 @@ def test_a_users_rule_is_one_kernel_with_its_neighbours():
     text = follow(tx, tree(), lambda _: tree()).explain()
     assert "fell back" not in text and "as written" not in text
     text = follow(tx, tree(shapes=shapes), lambda _: tree(shapes=shapes)).explain()
-    assert text.count("C++ kernel") == 1
+    assert text.count(" on cpu: ") == 1
 
 
 def test_a_rule_that_draws_from_torchs_generator_draws_anew_for_each_leaf_and_step():

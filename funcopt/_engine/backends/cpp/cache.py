@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ from funcopt._engine.backends.cpp import compiler as _compiler
 _SUFFIX = ".dll" if os.name == "nt" else ".so"
 _OTHERS = 0o077  # the permissions of all but the owner
 
-_loaded: dict[tuple[str, str | None, str | None], ctypes.CDLL] = {}
+_loaded: dict[tuple[str, str | None, str | None], Any] = {}
 
 
 def _hash(data: str | bytes) -> str:
@@ -72,7 +73,7 @@ def _keep(data: bytes, path: Path) -> None:
             draft.replace(path)  # in one move, since other ranks may be doing the same
 
 
-def _load(source: str, compiler: _compiler.Compiler | None) -> ctypes.CDLL:
+def _load(name: str, source: str, compiler: _compiler.Compiler | None) -> Any:
     key = _hash(source + _compiler.processor())
     stem = f"{key}-{'*' if compiler is None else _hash(compiler.identity())}"
     with tempfile.TemporaryDirectory(prefix="funcopt", ignore_cleanup_errors=True) as scratch:
@@ -86,30 +87,40 @@ def _load(source: str, compiler: _compiler.Compiler | None) -> ctypes.CDLL:
         # A mapped file that someone cuts short kills the process, so this one maps its own copy.
         own = Path(scratch, f"{key}{_SUFFIX}")
         own.write_bytes(data)
-        if found is None:
-            _keep(data, path)
         try:
-            return ctypes.CDLL(str(own))
-        except OSError:
-            if _cached(path.name) is None:
-                raise
-            return ctypes.CDLL(str(path))  # the temporary folder may forbid code
+            function = ctypes.CDLL(str(own))[name]
+        except OSError as error:  # the temporary folder may forbid code
+            return _load_in_place(name, data, path, error)
+    if found is None:
+        _keep(data, path)
+    return function
 
 
-def libraries(sources: Sequence[str]) -> list[ctypes.CDLL]:
-    """A library for each source. Those that are missing are built side by side."""
+def _load_in_place(name: str, data: bytes, path: Path, error: OSError) -> Any:
+    if _cached(path.name) is None:
+        _keep(data, path)
+    if _cached(path.name) is None:
+        raise error
+    try:
+        return ctypes.CDLL(str(path))[name]
+    except (OSError, AttributeError):
+        path.unlink(missing_ok=True)
+        raise
+
+
+def functions(wanted: Sequence[tuple[str, str]]) -> list[Any]:
+    """The function for each pair of a name and a source. Missing ones are built side by side."""
     settings = os.environ.get("CXX"), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    missing = [source for source in dict.fromkeys(sources) if (source, *settings) not in _loaded]
+    missing = [pair for pair in dict.fromkeys(wanted) if (pair[1], *settings) not in _loaded]
     if missing:
         compiler, pool = _compiler.find(), ThreadPoolExecutor(min(torch.get_num_threads(), 8))
         try:
-            for source, library in zip(missing, pool.map(lambda s: _load(s, compiler), missing)):
-                _loaded[source, *settings] = library
-        except OSError as error:
+            for pair, function in zip(missing, pool.map(lambda x: _load(*x, compiler), missing)):
+                _loaded[pair[1], *settings] = function
+        except (OSError, AttributeError) as error:
+            reason = "a C++ kernel could not be built or loaded"
             remedy = "Check CXX, and that TMPDIR has room and allows code to run"
-            raise Unavailable(
-                "a C++ kernel could not be built or loaded", remedy, str(error)
-            ) from error
+            raise Unavailable(reason, remedy, str(error)) from error
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    return [_loaded[source, *settings] for source in sources]
+    return [_loaded[source, *settings] for _, source in wanted]

@@ -23,6 +23,11 @@ WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
 def require(device: torch.device) -> None:
     if device.type != "cpu":
         raise Unavailable("it runs on the CPU only", "Move the leaves there")
+    try:
+        parallel_for()
+    except (AttributeError, OSError) as error:
+        reason = "this build of torch does not lend its threads"
+        raise Unavailable(reason, "Install one of torch's own builds", str(error)) from error
 
 
 def _piece_length(program: Program, row: Row) -> int:
@@ -64,19 +69,14 @@ def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[i
 
 def build(passes: Sequence[Pass], device: torch.device) -> Launch:
     texts = [source.kernel(program) for kernels in passes for program, _ in kernels]
-    runner, *kernels = cache.libraries([source.runner(), *[source.prelude() + x for x in texts]])
-    try:
-        share_out = parallel_for()
-        pointer, integer = ctypes.c_void_p, ctypes.c_int64
-        runner.run.argtypes = pointer, integer, pointer, integer, pointer
-        works: Any = iter([ctypes.cast(x.work, ctypes.c_void_p).value for x in kernels])
-    except (AttributeError, OSError) as error:
-        reason = "a C++ library lacks a function"
-        raise Unavailable(reason, "Set CXX to g++ or clang++", str(error)) from error
-    runner.run.restype = None
+    wanted = [("run", source.runner()), *[("work", source.prelude() + text) for text in texts]]
+    run, *functions = cache.functions(wanted)
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
+    run.argtypes, run.restype = (pointer, integer, pointer, integer, pointer), None
+    works: Any = iter([ctypes.cast(function, pointer).value for function in functions])
     alive: list[Any] = []
     table = np.array([_tables(p, [next(works) for _ in p], alive) for p in passes], np.int64)
-    run, first, count = runner.run, table.ctypes.data, len(passes)
+    first, count, share_out = table.ctypes.data, len(passes), parallel_for()
 
     def launch(slots: list[Any], addresses: Any, _alive: Any = (alive, table)) -> None:
         run(first, count, addresses.buffer_info()[0], usable_threads(), share_out)

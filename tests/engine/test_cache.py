@@ -1,0 +1,186 @@
+"""The compiler and the cache of C++ kernels, when they work and when they do not."""
+
+import errno
+import os
+import shutil
+import stat
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import funcopt as fo
+from funcopt._engine.backends.cpp import cache, compiler
+from tests.engine.common import assert_unchanged, clipped_adamw, copied, follow, run_python
+
+SCRIPT = """
+import sys, torch, funcopt as fo
+for rate, decay in ((0.1, 0.1), (0.2, 0.3)):
+    tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(rate, weight_decay=decay))
+    params, grads = [torch.ones(40), torch.ones(3, 3)], [torch.randn(40), torch.randn(3, 3)]
+    fused = fo.fuse(tx)
+    result = fused(params, grads, tx.init(params))
+    heavy = {"torch._inductor.codecache", "torch._dynamo", "triton"} & set(sys.modules)
+    print(heavy or "light", fused.explain())
+    torch.testing.assert_close(result, fo.step(tx, params, grads, tx.init(params)))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, unwarned):
+    """An empty cache, in a process that has loaded nothing."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "a cache"))
+    monkeypatch.setattr(cache, "_loaded", {})
+    return tmp_path / "a cache" / "funcopt"
+
+
+def steps(backend="auto"):
+    """Step as a new process would, and return the report."""
+    cache._loaded.clear()
+    tx = fo.scale(0.5)
+    return follow(tx, [torch.ones(40)], lambda _: [torch.randn(40)], backend=backend).explain()
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_another_process_needs_no_compiler_even_for_other_hyperparameters(folder):
+    follow(clipped_adamw(), [torch.ones(9)], lambda _: [torch.ones(9)], steps=1, donate=False)
+    done = run_python(SCRIPT, CXX="no-such-compiler")
+    assert done.stdout.count("C++ kernel") == 4 and done.stdout.count("light") == 2
+    assert "Warning" not in done.stderr
+
+
+def test_with_no_compiler_it_warns_once_and_gives_the_same_values(folder):
+    done = run_python(SCRIPT, CXX="no-such-compiler")
+    assert done.stderr.count("Install g++") == 1
+    assert done.stdout.count("fell back (there is no C++ compiler)") == 4
+
+
+FAILING = {
+    "exits": "echo 'omp.h: No such file' >&2; exit 1",
+    "says nonsense": r"printf '\377\376'; exit 1",
+    "writes nothing": "exit 0",
+    "writes rubbish": "echo rubbish > kernel.so",
+    "exports nothing": "echo 'int x;' > kernel.cpp; exec g++ \"$@\"",
+}
+
+
+@pytest.mark.parametrize("fault", FAILING)
+def test_a_failing_compiler(folder, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("CXX", script(tmp_path / "compiler", FAILING[fault]))
+    with pytest.warns(RuntimeWarning, match="torch back end") as caught:
+        assert "fallback" in steps() and "fallback" in steps()
+    assert len(caught) == 1
+
+    tx, params = clipped_adamw(), [torch.ones(9)]
+    state = tx.init(params)
+    before = copied((params, state))
+    with pytest.raises(RuntimeError, match="backend='cpp' cannot .*backend='auto'"):
+        fo.fuse(tx, donate=True, backend="cpp")(params, [torch.ones(9)], state)
+    assert_unchanged((params, state), before)
+
+    monkeypatch.setenv("CXX", "no-such-compiler")  # what it left is not taken for a kernel
+    with pytest.raises(RuntimeError, match="no C\\+\\+ compiler"):
+        steps("cpp")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: x[:4096], lambda x: b"", lambda x: x[:-900] + bytes(900), lambda x: x[::-1]],
+)
+def test_a_damaged_kernel_is_built_again(folder, damage):
+    tx, x = fo.scale(2.0), [torch.ones(40)]
+    running = fo.fuse(tx, backend="cpp")
+    running(x, x, tx.init(x))
+    whole = {path: path.read_bytes() for path in folder.iterdir()}
+    for path, data in whole.items():
+        path.write_bytes(damage(data))
+    assert running(x, x, tx.init(x))[0][0].tolist() == [3] * 40
+    assert "C++ kernel" in steps("cpp")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == whole
+
+
+def test_a_cache_that_cannot_be_made_is_done_without(folder):
+    folder.parent.write_text("a file, where a folder should be")
+    with warnings.catch_warnings(action="error"):
+        assert "C++ kernel" in steps()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk(folder, monkeypatch, code):
+    write, bad = Path.write_bytes, [folder]
+
+    def fail(path, data):
+        if bad[0] not in path.parents:
+            return write(path, data)
+        write(path, data[:100])
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    assert "C++ kernel" in steps() and not list(folder.iterdir())
+    bad[0] = Path(folder.anchor)  # the temporary folder too
+    with pytest.warns(RuntimeWarning, match="TMPDIR has room"):
+        assert "fallback" in steps()
+
+
+def test_a_temporary_folder_that_forbids_code(folder, monkeypatch):
+    load = cache.ctypes.CDLL
+
+    def refuse(path):
+        if folder not in Path(path).parents and "torch_cpu" not in path:
+            raise OSError("failed to map segment from shared object")
+        return load(path)
+
+    monkeypatch.setattr(cache.ctypes, "CDLL", refuse)
+    assert "C++ kernel" in steps("cpp")
+
+
+def test_processes_fill_one_cache_at_once(folder):
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(lambda _: run_python(SCRIPT), range(2)):
+            assert done.stdout.count("C++ kernel") == 4
+    assert {path.suffix for path in folder.iterdir()} == {".so"}
+
+
+def test_the_cache_is_private(folder):
+    folder.mkdir(parents=True)
+    folder.chmod(0o777)
+    steps()
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+
+
+def test_another_users_kernels_are_never_loaded(folder, monkeypatch):
+    steps()
+    theirs, user = sorted(folder.iterdir()), os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    assert cache.folder() == folder.with_name(f"funcopt-{user}")
+    shutil.copytree(folder, cache.folder())
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match="no C\\+\\+ compiler"):
+        steps("cpp")
+    assert sorted(folder.iterdir()) == theirs
+
+
+@pytest.mark.parametrize("change", ["compiler", "arguments", "flags", "processor"])
+def test_the_key_holds_all_that_shapes_a_kernel(folder, tmp_path, monkeypatch, change):
+    steps()
+    count = len(list(folder.iterdir()))
+    steps()
+    assert len(list(folder.iterdir())) == count
+    if change == "compiler":
+        monkeypatch.setenv("CXX", script(tmp_path / "my compiler", 'exec g++ "$@"'))
+    elif change == "arguments":
+        monkeypatch.setenv("CXX", "g++ -pipe")
+    elif change == "flags":
+        monkeypatch.setattr(compiler, "_GNU_FLAGS", (*compiler._GNU_FLAGS, "-pipe"))
+    else:
+        monkeypatch.setattr(compiler, "processor", lambda: "another")
+    steps("cpp")
+    assert len(list(folder.iterdir())) == 2 * count

@@ -1,0 +1,53 @@
+"""The torch back end works in chunks."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import funcopt as fo
+from funcopt._engine.backends.foreach import launch
+from tests.engine.common import clipped_adamw, follow, tree
+
+SHAPES = dict(enumerate([(37, 11), (3,), (2, 2), (5, 4, 9), (), (200,), (7,), (2, 151)]))
+CHAINS = {
+    "adamw": clipped_adamw,
+    "lamb": lambda: fo.lamb(0.1),
+    "noise": lambda: fo.noisy_sgd(0.1, key=1),
+    "sums along axes": lambda: fo.adafactor(0.1, min_dim_size_to_factor=2),
+    "maxima along axes": lambda: fo.sm3(0.1),
+}
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("name", CHAINS)
+def test_chunks_may_cut_a_leaf_anywhere(monkeypatch, name, donate):
+    monkeypatch.setattr(launch, "CPU_SIZES", (50, 8))
+
+    def make(_=None):
+        return tree(shapes=SHAPES)
+
+    follow(CHAINS[name](), make(), make, donate=donate, backend="torch", steps=3)
+
+
+def test_no_temporary_is_larger_than_a_chunk():
+    sizes, names = [], set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            names.add(op.overloadpacket.__name__)
+            if not op.is_view and not op._schema.is_mutable:
+                sizes.append(
+                    sum(x.numel() for x in (result if isinstance(result, list) else [result]))
+                )
+            return result
+
+    limit, tx = launch.CPU_SIZES[0], clipped_adamw()
+    params = [torch.ones(n) for n in (5 * limit + 1, *[limit // 3] * 5, *[1000] * 600)]
+    grads, state = [p.clone() for p in params], tx.init(params)
+    fused = fo.fuse(tx, donate=True, backend="torch")
+    fused(params, grads, state)
+    with Watch():
+        fused(params, grads, state)
+    assert limit // 2 < max(sizes) <= limit
+    assert {"_foreach_lerp_", "_foreach_addcmul_"} <= names and "_local_scalar_dense" not in names

@@ -1,0 +1,359 @@
+"""The Triton back end with no GPU: its launches, its self-check, and its code for real GPUs."""
+
+import json
+import re
+import sys
+from array import array
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import funcopt as fo
+from funcopt._engine import streams
+from funcopt._engine.backends import choice
+from funcopt._engine.backends.triton import launch, source, tables
+from funcopt._engine.ir.nodes import Builder
+from funcopt._engine.ir.program import Input, Kernel, Output, Program, Row
+from tests.engine.common import (
+    assert_same,
+    assert_unchanged,
+    clipped_adamw,
+    copied,
+    follow,
+    run_python,
+    tree,
+)
+from tests.engine.formulas import every_kind_of_kernel
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+RATE = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
+
+
+def make(_=None):
+    return tree(shapes={"a": (40, 30), "b": (3,), "c": ()})
+
+
+class Device(TorchDispatchMode):
+    """Lists what a device would be given: launches, and torch's operations outside them.
+
+    While it is `capturing`, launches are only recorded, as in a CUDA graph.
+    """
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.work, self.graph, self.capturing, self._inside = [], [], False, False
+        kernel_of, device = launch.kernel_of, self
+
+        class Watched:
+            def __init__(self, text):
+                self.kernel = kernel_of(text)
+
+            def __getitem__(self, grid):
+                return lambda *args, **options: device.launch(self.kernel[grid], args)
+
+        monkeypatch.setattr(launch, "kernel_of", Watched)
+        monkeypatch.setattr(streams, "pinned_words", lambda n, _: self.on_host(n))
+
+    def on_host(self, count):
+        with mock.patch.object(self, "_inside", True):
+            return torch.empty(count, dtype=torch.int64)
+
+    def launch(self, kernel, args):
+        self.work.append("launch")
+        if self.capturing:
+            self.graph.append((kernel, args))
+            return
+        with mock.patch.object(self, "_inside", True):
+            kernel(*args)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not self._inside and not op.is_view:
+            self.work.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return Device(monkeypatch)
+
+
+@pytest.fixture
+def stream(monkeypatch, device):
+    """The CPU passes for a device with streams and graphs."""
+    current = mock.Mock()
+    monkeypatch.setattr(streams, "has_streams", lambda d: d.type == "cpu")
+    monkeypatch.setattr(streams, "is_capturing", lambda _: device.capturing)
+    monkeypatch.setattr(streams, "current", current)
+    return current
+
+
+def steady_work(device, tx, count, fresh=False):
+    params = {f"{k}.{'bias' if k % 2 else 'weight'}": torch.ones(k % 3 * [4]) for k in range(count)}
+    fused, grads, state = (
+        fo.fuse(tx, donate=True, backend="triton"),
+        copied(params),
+        tx.init(params),
+    )
+    fused(params, grads, state)
+    given = copied(grads) if fresh else grads
+    device.work.clear()
+    with device:
+        fused(params, given, state)
+    return device.work
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda: fo.adamw(RATE),
+        lambda: fo.adamw(RATE, mask=~fo.match("*.bias")),
+        lambda: fo.partition({True: fo.lion(RATE), False: fo.radam(RATE)}, fo.match("*.bias")),
+    ],
+    ids=["plain", "masked", "partitioned"],
+)
+def test_a_steady_step_is_three_launches_and_nothing_else(device, rule, guarded):
+    tx = fo.chain(fo.clip_by_global_norm(1.0), rule())
+    assert steady_work(device, fo.apply_if_finite(tx) if guarded else tx, 3) == ["launch"] * 3
+
+
+def test_a_thousand_leaves_at_new_addresses_add_one_upload(device):
+    tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(RATE))
+    assert steady_work(device, tx, 1000, fresh=True) == ["copy_", *["launch"] * 3]
+
+
+def per_element(entry):
+    tx = entry.make()
+    return isinstance(tx, fo.Rule) and tx.elementwise and not entry.extras
+
+
+def test_every_per_element_rule_takes_at_most_four(device):
+    from tests.registry import entries
+
+    rules = [entry.make() for entry in entries("fuse") if per_element(entry)]
+    assert len(rules) > 15
+    for rule in [*rules, fo.add_noise(0.1, 0.5)]:
+        tx = fo.chain(fo.clip_by_global_norm(1.0), rule, fo.scale_by_learning_rate(RATE))
+        work = steady_work(device, fo.apply_if_finite(tx), 3)
+        assert set(work) == {"launch"} and len(work) <= 4, (rule, work)
+
+
+def test_a_captured_step_replays_counts_schedules_and_noise(device, stream):
+    tx = fo.apply_if_finite(fo.chain(fo.add_noise(0.1, 0.5), clipped_adamw(RATE)))
+    params, grads = make(), make()
+    fused, state = fo.fuse(tx, donate=True, backend="triton"), tx.init(params)
+    fused(params, make(), state)
+    expected, device.capturing = copied((params, state)), True
+    fused(params, grads, state)
+    device.capturing = False
+    assert_unchanged((params, state), expected)
+    for _ in range(3):
+        other = make()  # an ordinary step in between, with other addresses
+        expected = fo.step(tx, expected[0], other, expected[1])
+        fused(params, other, state)
+        for grad in grads.values():
+            grad.normal_()
+        expected = fo.step(tx, expected[0], grads, expected[1])
+        with np.errstate(all="ignore"):
+            for kernel, args in device.graph:
+                kernel(*args)
+        assert_same((params, state), expected)
+
+
+COUNTING = fo.GradientTransformation(lambda _: torch.tensor(0), lambda u, s, p: (u, s + 1))
+
+
+@pytest.mark.parametrize(
+    ("tx", "warm", "reason"),
+    [
+        (clipped_adamw(), False, "has not been traced"),
+        (fo.accumulate(clipped_adamw(), 3), True, "branches on the host"),
+        (COUNTING, True, "replaces a part of the state"),
+    ],
+)
+def test_a_step_that_would_replay_wrongly_refuses_capture(device, stream, tx, warm, reason):
+    params = make()
+    fused, state = fo.fuse(tx, donate=True, backend="triton"), tx.init(params)
+    if warm:
+        params, state = fused(params, make(), state)
+    before, device.capturing = copied((params, state)), True
+    with pytest.raises(RuntimeError, match=f"cannot be captured.*{reason}"):
+        fused(params, make(), state)
+    assert_unchanged((params, state), before)
+    assert not device.graph
+
+
+def test_a_step_on_another_stream_waits_for_the_last(stream):
+    tx, params, (first, second) = clipped_adamw(), make(), (mock.Mock(), mock.Mock())
+    fused = fo.fuse(tx, backend="triton")
+    for stream.return_value in (first, first, second, second):
+        fused(params, params, tx.init(params))
+    first.wait_stream.assert_not_called()
+    second.wait_stream.assert_called_once_with(first)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, unwarned):
+    monkeypatch.setitem(choice._BEST, "cpu", "triton")
+    monkeypatch.setattr(launch, "_verified", set())
+
+
+FAULTS = {
+    "arithmetic": ("tl.sqrt_rn(", "tl.abs(", "wrong values"),
+    "the tail": ("lanes < tl.minimum(end - i,", "lanes < tl.minimum(end - i - 1,", "wrong values"),
+    "whole blocks": (
+        "while i + 1024 <= aligned_end:\n",
+        "while i + 1024 <= aligned_end:\n            i += 4\n",
+        "wrong values",
+    ),
+    "a join": ("tl.load(parts + i + lanes", "2 * tl.load(parts + i + lanes", "wrong values"),
+    "compiling": ("tl.sqrt_rn(", "tl.no_such_function(", "failed to build"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_kernel_never_touches_a_users_tensor(monkeypatch, as_on_a_gpu, fault):
+    right, wrong, reason = FAULTS[fault]
+    module = source.module
+    monkeypatch.setattr(source, "module", lambda *args: module(*args).replace(right, wrong))
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        reports = [follow(clipped_adamw(), make(), make).explain() for _ in range(2)]
+    assert len(caught) == 1 and all("fallback" in x and reason in x for x in reports)
+
+    tx, params = clipped_adamw(), make()
+    before, state = copied(params), tx.init(params)
+    with pytest.raises(RuntimeError, match=reason):
+        fo.fuse(tx, donate=True, backend="triton")(params, make(), state)
+    assert_unchanged((params, state), (before, tx.init(params)))
+
+
+def test_with_no_triton_it_warns_once_and_uses_torch(monkeypatch, as_on_a_gpu):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(RuntimeWarning, match="Triton cannot be imported") as caught:
+        reports = [follow(clipped_adamw(), make(), make).explain() for _ in range(2)]
+    assert len(caught) == 1 and all("(Triton cannot be imported) to torch" in x for x in reports)
+
+
+def test_cpu_tensors_need_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(RuntimeError, match="set TRITON_INTERPRET=1"):
+        follow(clipped_adamw(), make(), make, backend="triton")
+
+
+def test_the_end_of_a_leaf_of_over_two_billion_elements(monkeypatch):
+    """Only the last pieces are run, so the rest of the memory is never touched."""
+    size, builder = 2**31 + 5000, Builder()
+    inputs = (
+        Input("elements", torch.uint8),
+        Input("positions", torch.int64),
+        Input("broadcast", torch.int64),
+    )
+    x, index, entry = (builder.input(k, dtype) for k, (_, dtype) in enumerate(inputs))
+    result = (x.to(torch.int64) + (index >> 28) + entry).to(torch.uint8)
+    program = Program(inputs, tuple(builder.nodes), (Output("store", result.index),), False)
+    row = Row(size, [(0, 0, 0), (-1, 0, 0), (1, 2**31, 2)], [(0, 0, 0)])
+    made = tables.Tables([[Kernel(program, [row])]])
+    (pieces,) = made.stages[0].pieces.values()
+    del pieces[:-2]
+    slots = [torch.from_numpy(np.zeros(size, np.uint8)), torch.tensor([20, 40])]
+    slots[0][-1] = 1
+    launch._launch(made, [False], torch.device("cpu")).run(
+        slots, array("q", [x.data_ptr() for x in slots])
+    )
+    assert slots[0][[0, 2**31 - 1, 2**31, -2, -1]].tolist() == [0, 27, 48, 48, 49]
+
+
+COMPILE = """
+import json, pathlib, subprocess, sys, triton
+from triton.backends.compiler import GPUTarget
+from funcopt._engine.backends.triton.launch import OPTIONS, kernel_of
+
+path, kind, architecture = pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+target = GPUTarget(kind, *((int(architecture), 32) if kind == "cuda" else (architecture, 64)))
+signature = dict(pieces="*i64", rows="*i64", addresses="*i64", parts="*fp64")
+aligned = {(k,): [["tt.divisibility", 16]] for k in range(4)}
+listings = []
+for text in json.loads(path.read_text()):
+    kernel = triton.compiler.ASTSource(kernel_of(text), signature, attrs=aligned)
+    code = triton.compile(kernel, target=target, options=OPTIONS).asm
+    if kind == "cuda":
+        path.with_suffix(".cubin").write_bytes(code["cubin"])
+        usage = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path.with_suffix(".cubin")]
+        listings.append(code["ptx"] + subprocess.check_output(usage, text=True))
+    else:
+        listings.append(code["amdgcn"])
+print(json.dumps(listings))
+"""
+TARGETS = [("cuda", 80), ("cuda", 90), ("cuda", 100), ("hip", "gfx942")]
+
+
+def modules_of(sources):
+    found = [x for text in sources for x in re.split(r"^(?=import triton\n)", text, flags=re.M)]
+    return list(dict.fromkeys(x.strip() + "\n" for x in found if x))
+
+
+def listings(sources, target, folder):
+    """Triton cannot compile in a process in which it has interpreted."""
+    (folder / "kernels.json").write_text(json.dumps(modules_of(sources)))
+    done = run_python(COMPILE, folder / "kernels.json", *target, TRITON_INTERPRET=None)
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return every_kind_of_kernel("triton")
+
+
+def test_the_sample_covers_every_primitive_and_case(sample):
+    text = "\n".join(sample)
+    for table in (source._TEXT, *source._BY_DTYPE.values()):
+        for op, form in table.items():
+            pattern = re.escape(form).replace(r"\{\}", r"v\d+").replace(r"\{type\}", r"[\w.]+")
+            assert op == "muladd" or re.search(f"= {pattern}$", text, re.M), op
+    for part in (
+        "tl.fma(",
+        "number += 1",
+        "i += count",
+        "tl.max(total, 1)",
+        "tl.sum(total, 1)",
+        "% count",
+    ):
+        assert part in text, part
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_kernels_compile_for_real_gpus(sample, target, tmp_path):
+    tx, params = clipped_adamw(), [torch.ones(5000)]
+    fused = fo.fuse(tx, donate=True, backend="triton")
+    fused(params, [torch.ones(5000)], tx.init(params))
+    squares, scalars, step, *others = listings([fused.source(), *sample], target, tmp_path)
+    assert len(others) > 15
+    if target[0] == "cuda":
+        wide_load, wide_store, unspilled = (
+            r"ld\.global\.v4\.b32",
+            r"st\.global\.v4\.b32",
+            "STACK:0 ",
+        )
+    else:
+        wide_load, wide_store, unspilled = "load_dwordx4", "store_dwordx4", "ScratchSize: 0\n"
+    assert re.search(wide_load, squares)
+    assert len(re.findall(wide_load, step)) >= 4 and len(re.findall(wide_store, step)) >= 3
+    assert all(unspilled in listing for listing in (squares, scalars, step))
+    assert not any(re.search(r"\batom\.|_atomic|\.approx|\.ftz", x) for x in (squares, step))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_whole_registry_compiles_for_real_gpus(target, tmp_path):
+    from tests.registry import entries
+
+    sources = []
+    for entry in entries("fuse"):
+        tx, params = entry.make(), entry.params()
+        fused = fo.fuse(tx, donate=True, backend="triton")
+        next(entry.run(fused, params, tx.init(params)))
+        sources.append(fused.source())
+    assert len(listings(sources, target, tmp_path)) > 100
