@@ -153,9 +153,22 @@ def total_rows(
     for row in rows:
         blocks = [] if row is None else _blocks([_layout.local(x) for x in row])
         parts = [_total_of(fn, op, block) for block in blocks if block[0].numel()] or [zero]
-        total = parts[0] if len(parts) == 1 else _total(torch.stack(parts), op)
-        totals.append(total if total.device == device else total.to(device))
-    return torch.stack(totals) if totals else zero.new_zeros(0)
+        totals.append(parts[0] if len(parts) == 1 else _total(torch.stack(parts), op))
+    return torch.stack(brought(totals, zero)) if totals else zero.new_zeros(0)
+
+
+def brought(scalars: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    """0-d tensors on the device of `like`. Those from elsewhere come in one copy a device."""
+    found, device = list(scalars), like.device
+    elsewhere: dict[torch.device, list[int]] = {}
+    for i, x in enumerate(scalars):
+        if x.device != device:
+            elsewhere.setdefault(x.device, []).append(i)
+    for members in elsewhere.values():
+        vector = _numerics.moved(torch.stack([scalars[i] for i in members]), device, like.dtype)
+        for i, x in zip(members, vector.unbind()):
+            found[i] = x
+    return found
 
 
 def _total_of(fn: Callable[..., Tensor], op: str, row: Sequence[Any]) -> Tensor:
@@ -181,7 +194,9 @@ def _blocks(row: list[Any]) -> Sequence[Sequence[Any]]:
         return [row]
     if not all(isinstance(x, Tensor) and x.shape == first.shape for x in row):
         return [row]
-    step = max(1, block_size(first) * len(first) // first.numel())
+    step = block_size(first) * len(first) // first.numel()
+    if step == 0:  # even one slice is too large, as in a stack of experts
+        return [block for part in zip(*[x.unbind() for x in row]) for block in _blocks(list(part))]
     return list(zip(*[x.split(step) for x in row]))
 
 
@@ -190,6 +205,13 @@ def per_leaf(vector: Tensor) -> list[Tensor]:
     if (trace := tracer()) is not None:
         return trace.per_leaf(vector)
     return list(vector.unbind()) if vector.shape[0] else []
+
+
+def constants(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of Python numbers, for which no step waits. A trace keeps it on the device."""
+    if device.type == "cpu" or torch.compiler.is_compiling() or tracer() is not None:
+        return torch.tensor(values, dtype=dtype, device=device)
+    return _numerics.moved(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
 
 def element_indices(column: Column) -> list[Any]:

@@ -35,7 +35,7 @@ def distinct(lists: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def _among(members: list[bool], vector: Tensor) -> Tensor:
-    return torch.tensor(members, dtype=torch.bool, device=vector.device)
+    return _leafwise.constants(members, torch.bool, vector.device)
 
 
 def _reduce(vector: Tensor, op: str) -> Tensor:
@@ -80,7 +80,7 @@ class Spread:
     def _local(self, fn: Callable[..., Tensor], op: str, columns: Sequence[Column]) -> Tensor:
         totals = _leafwise.local_totals(fn, op, *columns)
         device = _numerics.device_of([*self.references, totals])
-        return totals if totals.device == device else totals.to(device)
+        return _numerics.moved(totals, device, _numerics.widest_dtype(device))
 
     def _route(self, meshes: list[list[Any]]) -> list[tuple[Any, int | None]]:
         """The groups in order of use, each declared one with the number that come after it.
@@ -134,7 +134,8 @@ class Spread:
         unit = torch.where((largest > 0) & (largest < math.inf), largest, 1).detach()
 
         def power(x: Tensor) -> Tensor:
-            return root(_numerics.widen(x.abs()) / unit.to(x.device), 1 / p)
+            size = _numerics.widen(x.abs())
+            return root(size / _numerics.moved(unit, size.device, size.dtype), 1 / p)
 
         return root(self.sum(power, column), p) * unit
 

@@ -74,10 +74,25 @@ def device_of(leaves: Iterable[Any]) -> torch.device:
     return torch.device("cpu")
 
 
+def moved(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`x` on `device` and in `dtype`. The host does not wait for a copy to an accelerator.
+
+    It does wait for one to the CPU, which it could otherwise read too early, and for one to MPS,
+    which may read its source after that is freed.
+    """
+    dtype, source = dtype or x.dtype, x.device
+    if source == device:
+        return cast(x, dtype)
+    if source.type != "cpu":
+        return cast(x.to(device), dtype)
+    # A copy, since pinned memory is read later, when its owner may have changed it.
+    return x.to(dtype, copy=True).to(device, non_blocking=device.type not in ("cpu", "mps"))
+
+
 def as_scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A new 0-d tensor. A number is filled in on the device, so nothing waits for a copy."""
     if isinstance(value, Tensor):
-        return value.to(device=device, dtype=dtype, copy=True)
+        return value.to(dtype, copy=True) if value.device == device else moved(value, device, dtype)
     return torch.full((), value, dtype=dtype, device=device)
 
 
@@ -87,7 +102,15 @@ def beside(scalar: Any, x: Tensor) -> Any:
         return scalar
     if scalar.dtype.is_floating_point:
         scalar = cast(scalar, real_dtype(x.dtype))
-    return scalar if scalar.device == x.device else scalar.to(x.device)
+    return scalar if scalar.device == x.device else moved(scalar, x.device)
+
+
+def wide_beside(scalar: Any, x: Tensor) -> Any:
+    """`scalar` in float64 if the device of `x` has it, and on that device unless it is the CPU."""
+    if not isinstance(scalar, Tensor):
+        return scalar
+    device = x.device
+    return widen(scalar) if device.type == "cpu" else moved(scalar, device, widest_dtype(device))
 
 
 def zero_count(device: torch.device | str) -> Tensor:
@@ -183,7 +206,7 @@ def bias_correction(decay: Scalar, count: Tensor) -> Tensor:
     """1 - decay^count in float64: the total weight in a moving average that began at zero."""
     steps = widen(count)
     if isinstance(decay, Tensor):
-        return 1 - widen(decay) ** steps
+        return 1 - wide_beside(decay, steps) ** steps
     if decay == 0:
         return steps.clamp_max(1)
     return -torch.expm1(steps * math.log(decay))  # keeps its digits where float64 is missing

@@ -15,6 +15,24 @@ def where(new: Tensor, old: Tensor, flag: Tensor) -> Tensor:
     return torch.where(_numerics.beside(flag, new), new, old)
 
 
+def _chosen(new: Tensor, old: Tensor, flag: Tensor) -> Tensor:
+    return torch.where(flag, new, old)
+
+
+def _with_leaves(flags: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+    """Each flag on its leaf's device. One that neighbours share is moved once."""
+    found: list[Any] = []
+    source: Any = None
+    copy: Any = None
+    for flag, x in zip(flags, leaves):
+        if x is not None and flag.device != x.device:
+            if flag is not source or copy.device != x.device:
+                source, copy = flag, _numerics.moved(flag, x.device)
+            flag = copy
+        found.append(flag)
+    return found
+
+
 def select_leaves(flags: Sequence[Any], new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
     """Each leaf of `new` where its flag holds or is None, and of `old` where it does not."""
     differing = []
@@ -26,7 +44,8 @@ def select_leaves(flags: Sequence[Any], new: Sequence[Any], old: Sequence[Any]) 
                 "be restored on the device. Keep only tensors in a state."
             )
         differing.append(n if choose else None)
-    return _leafwise.overlay(_leafwise.map_elements(where, differing, old, flags), new)
+    chosen = _leafwise.map_elements(_chosen, differing, old, _with_leaves(flags, differing))
+    return _leafwise.overlay(chosen, new)
 
 
 def select(flag: Tensor, new: Tree, old: Tree) -> Tree:
@@ -43,7 +62,9 @@ def mask_updates(flags: Any, updates: Tree) -> Tree:
         None if flag is None or _leafwise.is_no_update(u) else u for u, flag in zip(leaves, flags)
     ]
     masked = _leafwise.map_elements(
-        lambda u, flag: where(u, torch.full_like(u, -0.0), flag), flagged, flags
+        lambda u, flag: _chosen(u, torch.full_like(u, -0.0), flag),
+        flagged,
+        _with_leaves(flags, flagged),
     )
     return _trees.unflatten(spec, _leafwise.overlay(masked, leaves))
 

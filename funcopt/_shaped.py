@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _leafwise, _trees
+from funcopt import _compat, _leafwise, _numerics, _trees
 from funcopt._leafwise import Column
 from funcopt._sharding import layout as _layout
 from funcopt._sharding import pieces as _pieces
@@ -80,7 +80,7 @@ def as_vector(scalars: Column, like: Tensor) -> Tensor:
 
     def stack(xs: Column) -> Tensor:
         zero = torch.zeros((), dtype=dtype, device=device)
-        parts = [zero if x is None else x.reshape(()).to(device) for x in xs]
+        parts = _leafwise.brought([zero if x is None else x.reshape(()) for x in xs], zero)
         return torch.stack([*parts, zero])[:-1].to(dtype)
 
     return _leafwise.as_written("", stack, [x if isinstance(x, Tensor) else None for x in scalars])
@@ -88,10 +88,10 @@ def as_vector(scalars: Column, like: Tensor) -> Tensor:
 
 def from_vector(vector: Tensor, grads: Column, old: Column) -> list[Any]:
     """The reverse of `as_vector`, for the leaves that have gradients. The others keep `old`."""
-    forms = [None if g is None else (o.shape, o.device, o.dtype) for g, o in zip(grads, old)]
+    forms = [None if g is None else (o.shape, o.dtype, o.device) for g, o in zip(grads, old)]
 
     def copy(vector: Tensor) -> list[Any]:
-        return [f and x.reshape(f[0]).to(f[1], f[2], copy=True) for x, f in zip(vector, forms)]
+        return [f and _numerics.as_scalar(x.reshape(f[0]), *f[1:]) for x, f in zip(vector, forms)]
 
     return _leafwise.overlay(_leafwise.as_written("", copy, vector), old)
 

@@ -104,7 +104,9 @@ class Line:
         return self.point(step, value, gradient())
 
     def scalar(self, value: float, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.tensor(value, dtype=dtype or self.like.dtype, device=self.like.device)
+        return _numerics.moved(
+            torch.tensor(value, dtype=dtype or self.like.dtype, device="cpu"), self.like.device
+        )
 
     def stored(self, grad: Tree, old: Tree) -> Tree:
         """A gradient for the state. Leaves that took no step keep the old one."""

@@ -139,7 +139,7 @@ class Muon(Stage):
         self._axes(params)
         leaves = _trees.leaves(params)
         dtype, device = _numerics.record_dtype(leaves), _numerics.device_of(leaves)
-        coefficients = torch.tensor(self.coefficients, dtype=dtype, device=device)
+        coefficients = _leafwise.constants(self.coefficients, dtype, device)
         mu = zero_slots(params, self.mu_dtype)
         return self.State(_numerics.zero_count(device), mu, coefficients)
 
@@ -281,7 +281,7 @@ class ScaleByShape(Stage):
         sizes = [max(1, o / max(i, 1)) if self.rms is None else max(i, o) for i, o in fans]
         device = _numerics.device_of(grads)
         dtype = _numerics.widest_dtype(device)
-        factors = torch.tensor([math.sqrt(size) for size in sizes], dtype=dtype, device=device)
+        factors = _leafwise.constants([math.sqrt(size) for size in sizes], dtype, device)
         factors = factors if self.rms is None else factors * self.rms
         return _trees.unflatten(spec, scaled_by_leaf(grads, factors)), state
 

@@ -47,7 +47,7 @@ class Rate:
     def write(self, value: Any, leaves: list[Any]) -> None:
         target = leaves[self.position] if self.live is None else self.live
         if isinstance(value, Tensor):
-            target.copy_(value.reshape(()))
+            target.copy_(_numerics.moved(value.reshape(()), target.device, target.dtype))
             self.written = None
         elif self.written is None or value != self.written:
             target.fill_(_checks.non_negative("lr", value))

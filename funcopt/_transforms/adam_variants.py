@@ -17,6 +17,7 @@ from funcopt._numerics import (
     moving_average,
     padded_root,
     plus,
+    wide_beside,
     widen,
 )
 from funcopt._transforms.adam import AdamFamily, ScaleByAdamState, ScaleByAmsgradState, adam_fields
@@ -189,7 +190,7 @@ class Radam(AdamFamily):
 
     def shared(self, count: Any) -> Any:
         weights = super().shared(count)
-        longest = 2 / complement(self.b2) - 1
+        longest = 2 / (1 - wide_beside(self.b2, count)) - 1
         length = longest - 2 * widen(count) * (weights[-1] - 1)  # b/(1 - b) = 1/(1 - b) - 1
         tractable = length >= self.threshold
         # Until then the ratio has no real root, and its derivative must not be NaN.

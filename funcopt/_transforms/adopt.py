@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import GradientTransformation, factory, frozen
-from funcopt._numerics import abs2, complement, safe_sqrt, towards
+from funcopt._numerics import abs2, safe_sqrt, towards
 from funcopt._transforms.adam import ScaleByAdamState
 from funcopt._transforms.moments import Moments, fraction
 from funcopt.schedules._base import Schedule, is_user_code, value_at
@@ -45,7 +45,8 @@ class Adopt(Moments):
         """The weights in each moment, and the bounds. The first step only sets v."""
         begun = _numerics.widen(count > 1)
         b2 = begun * self.b2
-        return begun * complement(self.b1), b2, 1 - b2, self.eps, value_at(self.bound, count - 1)
+        into_mu = begun * (1 - _numerics.wide_beside(self.b1, begun))
+        return into_mu, b2, 1 - b2, self.eps, value_at(self.bound, count - 1)
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         into_mu, b2, into_nu, eps, bound = shared

@@ -25,13 +25,13 @@ def zero_slots(params: Tree, dtype: torch.dtype | None = None, *, real: bool = F
 
 
 def at_least(x: Tensor, floor: Scalar) -> Tensor:
-    return x.clamp_min(floor.to(x.device) if isinstance(floor, Tensor) else floor)
+    return x.clamp_min(_numerics.moved(floor, x.device) if isinstance(floor, Tensor) else floor)
 
 
 def _leaf_rms(column: Column) -> Tensor:
     totals = _norms.leaf_totals(_numerics.squares, "sum", column)
     sizes = [1 if x is None else max(x.numel(), 1) for x in column]
-    return _norms.root(totals / torch.tensor(sizes, dtype=totals.dtype, device=totals.device))
+    return _norms.root(totals / _leafwise.constants(sizes, totals.dtype, totals.device))
 
 
 def times(update: Tensor, factor: Tensor) -> Tensor:

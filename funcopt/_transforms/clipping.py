@@ -65,7 +65,7 @@ class ClipByGlobalNorm(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         norm = _norms.tree_norm(updates, self.norm_type, self.sharded_over, self.exclude, params)
         padded = norm + self.eps if isinstance(self.eps, Tensor) or self.eps else norm
-        record = norm.detach().to(state.grad_norm.device, state.grad_norm.dtype)
+        record = _numerics.moved(norm.detach(), state.grad_norm.device, state.grad_norm.dtype)
         return scaled(updates, shrink_factor(padded, self.max_norm)), self.State(record)
 
 

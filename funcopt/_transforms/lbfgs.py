@@ -37,7 +37,7 @@ class ScaleByLBFGSState(NamedTuple):
 
 def _written(ring: Any, place: Tensor, new: Tensor) -> Tensor:
     """A ring of leaves, with `new` where the vector `place` is true."""
-    flags = place.to(new.device).reshape(-1, *[1] * new.ndim)
+    flags = _numerics.moved(place, new.device).reshape(-1, *[1] * new.ndim)
     shard = torch.where(flags, _layout.local(new), _layout.local(ring))
     return _layout.assemble(shard, _layout.layout_of(ring))
 
@@ -48,7 +48,8 @@ def _read(rings: Column, place: Tensor, like: Column) -> list[Any]:
         None
         if x is None
         else _layout.assemble(
-            _layout.local(ring).index_select(0, place.to(x.device)).squeeze(0), _layout.layout_of(x)
+            _layout.local(ring).index_select(0, _numerics.moved(place, x.device)).squeeze(0),
+            _layout.layout_of(x),
         )
         for ring, x in zip(rings, like)
     ]

@@ -59,7 +59,7 @@ def as_count(count: Any, like: Tensor) -> Tensor:
                 f"`count` is a {count.dtype} tensor of shape {tuple(count.shape)}. Pass the "
                 "micro-batch's total as a number or a 0-d tensor, such as mask.sum()."
             )
-        return count.to(device, dtype)
+        return _numerics.moved(count, device, dtype)
     return _leafwise.as_written(
         "",
         lambda n: _numerics.as_scalar(_checks.integer("count", n, at_least=0), dtype, device),
@@ -69,7 +69,9 @@ def as_count(count: Any, like: Tensor) -> Tensor:
 
 def _mark_seen(seen: Tensor, grads: list[Any], sums: list[Any]) -> Tensor:
     given = [grad is not None for grad in _window.with_sums(grads, sums)]
-    return torch.ones_like(seen) if all(given) else seen | torch.tensor(given, device=seen.device)
+    if all(given):
+        return torch.ones_like(seen)
+    return seen | _leafwise.constants(given, torch.bool, seen.device)
 
 
 @frozen
@@ -117,7 +119,7 @@ class Accumulate(Stage):
             counted, kept = ctx.keep * counted, ctx.keep * kept
         kept = (state.window_kept + kept).to(torch.int32)
         if self._guards_inside() and (found_inf := found_inf_of(ctx)) is not None:
-            found = found_inf.reshape(()).to(kept.device) != 0
+            found = _numerics.moved(found_inf.reshape(()) != 0, kept.device)
             kept = torch.where(found if adds is None else found & adds, _SPOILED, kept)
         filled = AccumulateState(
             state.mini_step + 1,
@@ -208,7 +210,7 @@ class Accumulate(Stage):
 
     def _tally(self, count: Tensor, *flags: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the ranks' counts, and the flags that any rank has set, in one collective."""
-        parts = [x.to(count.device, count.dtype).reshape(-1) for x in (count, *flags)]
+        parts = [_numerics.moved(x, count.device, count.dtype).reshape(-1) for x in (count, *flags)]
         tally = _norms.across(torch.cat(parts), "sum", self.group)
         return tally[0], tally[1:] > 0
 

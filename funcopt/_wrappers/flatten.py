@@ -23,12 +23,13 @@ def _joined(column: Column, like: Column) -> Tensor:
         for x, p in zip(column, like)
         if _numerics.is_inexact(p)
     ]
-    return torch.cat(parts) if parts else torch.zeros(0)
+    device = _numerics.device_of(parts)
+    return torch.cat([_numerics.moved(x, device) for x in parts]) if parts else torch.zeros(0)
 
 
 def _split(vector: Tensor, sizes: list[int], grads: Column) -> list[Any]:
     def leaf(part: Tensor, grad: Tensor) -> Tensor:
-        part = _numerics.cast(part if grad.is_complex() else part.real, grad.dtype)
+        part = _numerics.moved(part if grad.is_complex() else part.real, grad.device, grad.dtype)
         return _layout.scatter(part.reshape(grad.shape), _layout.layout_of(grad))
 
     return [None if g is None else leaf(x, g) for x, g in zip(vector.split(sizes), grads)]

@@ -26,10 +26,15 @@ def found_inf_of(ctx: Context) -> Tensor | None:
     return found_inf
 
 
-def all_finite(updates: Tree, params: Tree, sharded_over: Any, ctx: Context) -> Tensor:
+def all_finite(
+    updates: Tree, params: Tree, sharded_over: Any, ctx: Context, device: torch.device
+) -> Tensor:
     """Whether every gradient is finite and no `found_inf=` says otherwise, on every rank."""
     spread = _norms.Spread(updates, sharded_over, params)
-    return spread.all_finite(_trees.leaves(updates), found_inf_of(ctx))
+    veto = found_inf_of(ctx)
+    if veto is not None and veto.device != device:
+        veto = _numerics.moved(veto != 0, device)
+    return _numerics.moved(spread.all_finite(_trees.leaves(updates), veto), device)
 
 
 @frozen
@@ -48,7 +53,7 @@ class ApplyIfFinite(Stage):
         return self.State(in_a_row, finite, total, self.inner._init(params))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        finite = all_finite(updates, params, self.sharded_over, ctx).to(state.last_finite.device)
+        finite = all_finite(updates, params, self.sharded_over, ctx, state.last_finite.device)
         in_a_row = _numerics.safe_increment(state.notfinite_count).masked_fill(finite, 0)
         total = state.total_notfinite
         total = torch.where(finite, total, _numerics.safe_increment(total))

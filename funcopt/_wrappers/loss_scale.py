@@ -85,7 +85,7 @@ class DynamicLossScale(Stage):
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         updates = scaled(updates, 1 / _numerics.widen(state.loss_scale))
-        finite = all_finite(updates, params, self.sharded_over, ctx).to(state.loss_scale.device)
+        finite = all_finite(updates, params, self.sharded_over, ctx, state.loss_scale.device)
         keep, windows = both(ctx.keep, finite), _windows(self.inner)
         if not windows:
             guarded = Context(ctx.extra, keep, ctx.keep_window)

@@ -48,7 +48,10 @@ def _recorded(name: str, measurement: Tree, old: Tree) -> Tree:
     """A measurement in the form of the last. Where it is None, the last one stays."""
     leaves, spec = _trees.flatten(measurement)
     olds = _trees.line_up(spec, old, "the first measurement", f"the measurement {name!r}")
-    news = [None if x is None else _copy(x).to(o.device, o.dtype) for x, o in zip(leaves, olds)]
+    news = [
+        None if x is None else _numerics.moved(_copy(x), o.device, o.dtype)
+        for x, o in zip(leaves, olds)
+    ]
     for new, last in zip(news, olds):
         if new is not None and new.shape != last.shape:
             raise ValueError(

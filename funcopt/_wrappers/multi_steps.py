@@ -142,7 +142,7 @@ class MultiSteps(Stage):
             return self._advance(updates, state, params, ctx)
         skip, report = self._ask(updates, state.gradient_step, params)
         updates, new = self._advance(updates, state, params, ctx)
-        keep = ~skip.to(state.mini_step.device)
+        keep = ~_numerics.moved(skip, state.mini_step.device)
         position, closed, inner, sums, _ = _select.rewind(keep, new, state)
         new = self.State(position, closed, inner, sums, report)
         return _select.mask_updates(keep, updates), new

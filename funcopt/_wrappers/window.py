@@ -69,11 +69,11 @@ def step_on_window(
     updates, new_state = ctx.run(inner, window, state, params)
     if not any(doubtful) or inner._has("_fills_none"):
         return updates, new_state
-    each = _leafwise.per_leaf(seen.to(_numerics.device_of(totals)))
+    each = _leafwise.per_leaf(_numerics.moved(seen, _numerics.device_of(totals)))
     by_index = dict(zip(with_sums(list(range(len(totals))), totals), each))
     flags = [by_index[i] if doubt else None for i, doubt in enumerate(doubtful)]
     new_state = _select.select_per_leaf(window, flags, new_state, state)
-    asked = torch.tensor(with_sums(doubtful, totals), device=seen.device)
+    asked = _leafwise.constants(with_sums(doubtful, totals), torch.bool, seen.device)
     if _leafwise.read((seen & asked).any()) is False:
         given = zip(_trees.line_up(spec, updates, "updates"), doubtful)
         return _trees.unflatten(spec, [None if doubt else u for u, doubt in given]), new_state

@@ -52,7 +52,7 @@ def random_like(
     if callable(sampler):
 
         def sample(x: Tensor, key: Tensor) -> Tensor:
-            whole = sampler(key, x.shape, x.dtype).to(x.device)
+            whole = _numerics.moved(sampler(key, x.shape, x.dtype), x.device)
             return _layout.scatter(whole, _layout.layout_of(x))
 
         return tree_map(sample, like, split_key_like(rng_key, like))

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _trees
+from funcopt import _checks, _numerics, _trees
 from funcopt._checks import Scalar
 from funcopt._trees import Tree
 from funcopt.tree._arithmetic import each
@@ -50,7 +50,7 @@ def full_like(tree: Tree, fill_value: Scalar, dtype: torch.dtype | None = None) 
         if not isinstance(fill_value, Tensor):
             return torch.full_like(x, fill_value, dtype=dtype)
         zeros = torch.zeros_like(x, dtype=dtype)
-        return zeros + fill_value.to(zeros.device, zeros.dtype)
+        return zeros + _numerics.moved(fill_value, zeros.device, zeros.dtype)
 
     return each(full, tree)
 

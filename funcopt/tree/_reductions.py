@@ -109,9 +109,9 @@ def _extreme(tree: Tree, sign: int) -> Tensor:
             where = _trees.leaf_name("tree", spec, index)
             raise TypeError(f"{where} is complex, and has no order. Map abs or real over the tree.")
         if (shard := _layout.local(x)).numel():
-            candidates.append(sign * (shard.amax() if sign > 0 else shard.amin()).to(best))
+            candidates.append(sign * _numerics.widen(shard.amax() if sign > 0 else shard.amin()))
         groups += [group for group in _groups.mesh_groups(x) if group not in groups]
-    best = torch.stack(candidates).amax()
+    best = torch.stack(_leafwise.brought(candidates, best)).amax()
     for group in groups:
         best = _norms.across(best, "max", group)
     filled = [x for x in leaves if x is not None and x.numel()]
