@@ -2,7 +2,6 @@
 
 import functools
 
-import funcopt as fo
 from funcopt._numerics import state_copy
 from tests.registry import Entry, loss
 
@@ -128,7 +127,9 @@ def looking_ahead(lib, *args):
     """Lookahead on plain parameters, with the slow weights moved into the state."""
     tx = lib.lookahead(lib.sgd(0.1, 0.9), *args)
     return lib.GradientTransformation(
-        functools.partial(_start_slow, state_copy if lib is fo else lambda p: p, tx),
+        functools.partial(
+            _start_slow, state_copy if lib.__name__ == "funcopt" else lambda p: p, tx
+        ),
         functools.partial(_step_both, lib.LookaheadParams, lib.apply_updates, tx),
     )
 
