@@ -209,7 +209,7 @@ def per_leaf(vector: Tensor) -> list[Tensor]:
 
 def constants(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor of Python numbers, for which no step waits. A trace keeps it on the device."""
-    if device.type == "cpu" or torch.compiler.is_compiling() or tracer() is not None:
+    if device.type == "cpu" or _compat.is_compiling() or tracer() is not None:
         return torch.tensor(values, dtype=dtype, device=device)
     return _numerics.moved(torch.tensor(values, dtype=dtype, device="cpu"), device)
 

@@ -47,7 +47,7 @@ def as_key(key: int | Tensor, device: torch.device | str) -> Tensor:
     """What `check_key` accepted, as a new int32 tensor of shape (4,)."""
     if not isinstance(key, Tensor):
         words = [((key >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32, 64, 96)]
-        return torch.tensor(words, dtype=torch.int32, device=device)
+        return _leafwise.constants(words, torch.int32, torch.device(device))
     if key.ndim:
         return key.to(device, copy=True)
     low, high = _halves(key.to(device, torch.int64))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcopt import _numerics
 from funcopt._compat.engine import Hollow
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.lowering import Unsupported
@@ -39,6 +40,11 @@ class Symbol(Hollow):
     is_operand: bool
 
 
+def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """`dtype`, unless it is float64 and the device has none."""
+    return _numerics.widest_dtype(device) if dtype == torch.float64 else dtype
+
+
 def result_shape(op: Any, args: Sequence[Any]) -> Sequence[int]:
     """The shape that an operation with a lowering gives."""
     shapes: list[Any] = [x for x in args if isinstance(x, list)] if lowering.is_fill(op) else []
@@ -64,9 +70,9 @@ class BodyTrace:
     def _input(self, number: int, value: Value) -> Expr:
         if value.dtype not in DTYPES:
             raise Unsupported(str(value.dtype))
-        if value.device != self.device and (value.shape or value.device.type != "cpu"):
+        if value.device != self.device and value.shape:  # a scalar is brought over
             raise Unsupported("operands on two devices")
-        return self.builder.input(number, value.dtype)
+        return self.builder.input(number, dtype_on(self.device, value.dtype))
 
     def _symbol(self, shape: Sequence[int], expr: Expr) -> Symbol:
         x = Symbol.make(shape, expr.dtype, self.device)
@@ -77,7 +83,7 @@ class BodyTrace:
         if isinstance(x, Symbol):
             return x.expr
         value = self.value_of(x)
-        if value.literal is not None:
+        if value.literal is not None and dtype_on(self.device, value.dtype) == value.dtype:
             return self.builder.add(value.literal)
         if value not in self.captured:
             self.captured.append(value)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _trees
+from funcopt import _numerics, _trees
 from funcopt._compat import engine as _hooks
-from funcopt._engine.bodies import Body, BodyTrace
+from funcopt._engine.bodies import Body, BodyTrace, dtype_on
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.program import MAX, SUM, repeats
 from funcopt._engine.plan import Plan
@@ -83,12 +83,23 @@ class Operations:
         return self.scheduler.result_of(job, value)
 
     def on_device(self, value: Value, device: torch.device) -> Value:
-        if value.device != device and (value, device) not in self._known:
-            # A copy from the CPU need not wait, whereas one to the CPU is read at once.
-            move = functools.partial(Tensor.to, device=device, non_blocking=value.device == _CPU)
-            moved = Value(value.shape, value.dtype, device)
+        """`value` or a copy on `device`. The entries of a vector go there together."""
+        if value.device == device:
+            return value
+        if value.vector is not None:
+            return self.entry(self.on_device(value.vector, device), value.index)
+        if (value, device) not in self._known:
+            moved = Value(value.shape, dtype_on(device, value.dtype), device)
+            move = functools.partial(_numerics.moved, device=device, dtype=moved.dtype)
             self._known[value, device] = self._derived("a copy to a device", move, value, moved)
-        return self._known.get((value, device), value)
+        return self._known[value, device]
+
+    def entry(self, vector: Value, index: int) -> Value:
+        """`vector[index]`, which a kernel reads where it lies."""
+        value = Value((), vector.dtype, vector.device)
+        value.vector, value.index, value.needs = vector, index, self.scheduler.stored(vector)
+        value.recipe = operator.itemgetter(index), [vector]
+        return value
 
     def reshaped(self, whole: Value, shape: Sequence[int]) -> Value:
         """`whole.reshape(shape)`, at no cost if only kernels read it."""

@@ -1,7 +1,6 @@
 """Following one step on stand-in tensors. Its methods mirror `_leafwise` and `_statistics`."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -138,7 +137,9 @@ class Tracer:
             others = dict.fromkeys(x.device for x in terms if x and x.device != device)
             totals = self._totals_on(device, op, terms)
             for other in others:  # each leaf's entry is zero on all devices but its own
-                totals = totals + self._totals_on(other, op, terms).to(device).to(totals.dtype)
+                totals = totals + _numerics.moved(
+                    self._totals_on(other, op, terms), device, totals.dtype
+                )
             self._totals[key] = self.value_of(totals)
         return stand_in(self._totals[key])
 
@@ -177,14 +178,7 @@ class Tracer:
     def per_leaf(self, vector: Tensor) -> list[Tensor]:
         whole = self.value_of(vector)
         whole = self.operations.in_memory(whole) if whole.reshaped else whole
-        needs = self.scheduler.stored(whole)
-        entries: list[Tensor] = []
-        for index in range(whole.shape[0]):
-            value = Value((), whole.dtype, whole.device)
-            value.vector, value.index, value.needs = whole, index, needs
-            value.recipe = operator.itemgetter(index), [whole]
-            entries.append(stand_in(value))
-        return entries
+        return [stand_in(self.operations.entry(whole, k)) for k in range(whole.shape[0])]
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
         places = [(x.sharding, x.device) if _layout.is_sharded(x) else None for x in column]

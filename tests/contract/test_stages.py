@@ -1,4 +1,4 @@
-"""Every entry of the registry keeps the contract."""
+"""Every entry of the registry keeps the contract. tests/engine fuses each on every back end."""
 
 import pytest
 
@@ -29,8 +29,3 @@ def test_eager_contract(entry):
 @pytest.mark.parametrize("entry", sampled(entries("compile"), 8, seed=1))
 def test_compiled(entry):
     check(entry, "compile")
-
-
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 6, seed=2))
-def test_fused(entry):
-    check(entry, "fuse")

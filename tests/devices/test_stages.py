@@ -46,9 +46,10 @@ def test_cpu_tensors_as_hyperparameters(entry, way):
     check(Accelerator(), entry, way, lib=WithTensors(torch.float64))
 
 
+@pytest.mark.parametrize("way", ["eager", "donated"])
 @pytest.mark.parametrize("entry", sampled(ALL, 8, seed=1))
-def test_with_no_float64(entry):
-    check(Accelerator(float64=False), entry, missing=(1,))
+def test_with_no_float64(entry, way):
+    check(Accelerator(float64=False), entry, way, missing=(1,), lib=WithTensors(torch.float32))
 
 
 @pytest.mark.parametrize("entry", sampled([e for e in entries("complex") if e in ALL], 8, seed=2))
@@ -56,9 +57,10 @@ def test_complex_leaves(entry):
     check(Accelerator(), entry, dtype=torch.complex64)
 
 
+@pytest.mark.parametrize("way", ["eager", "donated"])
 @pytest.mark.parametrize("entry", sampled(SPREADABLE, 8, seed=3))
-def test_leaves_on_two_devices(entry):
-    check(Accelerator(2), entry, missing=(1,))
+def test_leaves_on_two_devices(entry, way):
+    check(Accelerator(2), entry, way, missing=(1,))
 
 
 def test_flatten_joins_leaves_of_two_devices():
