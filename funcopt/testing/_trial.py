@@ -133,7 +133,7 @@ def expect_equal(tree: Tree, wanted: Tree, name: str, when: str) -> None:
 
 def largest(x: Tensor) -> float:
     """The largest finite magnitude."""
-    sizes = x.abs().double()
+    sizes = x.abs().cpu().double()  # not every device has float64
     return float(sizes.nan_to_num(0, 0, 0).max()) if x.numel() else 0.0
 
 

@@ -1,0 +1,48 @@
+"""Running a case fused, beside eager steps."""
+
+import re
+
+import torch
+
+from funcopt import _trees
+from funcopt._engine.fused import FusedStep, fuse
+from funcopt._step import step
+from funcopt.testing._catalogue import Case
+from funcopt.testing._trial import copied, each, expect, expect_close, expect_equal, normal_like
+
+WRONG_KERNEL = "gave wrong values"  # what the engine says of a kernel that fails its own trial
+
+
+def ways(fused: FusedStep, device: torch.device) -> list[str]:
+    """The back end of the last call on `device`, and each fallback with its reason."""
+    pattern = rf"^(?:  |Scalars: )(.+) on {device}[:.]|^(fallback: .+)\."
+    return [way or remark for way, remark in re.findall(pattern, fused.explain(), re.MULTILINE)]
+
+
+def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> str:
+    """Raise at the first step that is wrong. How each one ran is added to `ran`.
+
+    Each eager step starts from the fused run's values, so rounding does not build up.
+    """
+    for donate in (True,) if case.through else (True, False):
+        params = case.empty(device)
+        each(torch.Tensor.copy_, params, normal_like(params, seed=0))
+        state, fused = case.tx.init(params), fuse(case.tx, donate=donate, backend=backend)
+        call = case.through(fused) if case.through else fused
+        double = all(p.dtype == torch.float64 for p in _trees.leaves(params))
+        precision = torch.float64 if double else torch.float32
+        for index in range(case.steps):
+            when = f"At step {index + 1} with donate={donate}"
+            given = {"params": params, "grads": case.grads(params, index), "state": state}
+            kept = {"grads": given["grads"]} if donate else given
+            before = copied(kept)
+            wanted = step(case.tx, *copied(list(given.values())), **case.extra)
+            params, state = call(*given.values(), **case.extra)
+            ran += ways(fused, device)
+            expect(WRONG_KERNEL not in fused.explain(), "A kernel failed the engine's own trial.")
+            expect_close(params, wanted[0], "params", when, 1.0, precision)
+            expect_close(state, wanted[1], "state", when, 1.0, precision)
+            expect_equal(kept, before, "the input", when)
+            if donate:
+                expect_equal(given["params"], params, "the donated params", when)
+    return "ok"
