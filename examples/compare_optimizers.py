@@ -15,6 +15,7 @@ def main(argv=None) -> dict[str, train_gpt.History]:
     for name in train_gpt.RATES:
         args.optimizer = name
         runs[name] = train_gpt.train(train_gpt.make_model(corpus, args), corpus, args)
+        print(f"Back end: {runs[name].backend}")
         losses = runs[name].held_out
         axes.plot(losses.keys(), losses.values(), "o-", label=f"{name}: {losses[args.steps]:.3f}")
     axes.set(title="Four optimizers on one GPT", xlabel="step", ylabel="held-out loss")

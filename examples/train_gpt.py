@@ -6,6 +6,7 @@ By default it learns Python's own documentation, in about two minutes on two cor
 import argparse
 import copy
 import math
+import re
 import statistics
 import timeit
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from tqdm import trange
 import funcopt as fo
 
 RATES = {"adamw": 4e-3, "lion": 6e-4, "muon": 6e-3, "schedule-free": 6e-3}
+BACKENDS = ["auto", "cpp", "triton", "torch"]
 AUTOCAST = {"bfloat16-mixed": torch.bfloat16, "float16-mixed": torch.float16}
 DECAYED = ~fo.match("*.bias", "*norm*")
 MATRICES = fo.match("*.qkv.weight", "*.out.weight", "*.up.weight", "*.down.weight")  # for Muon
@@ -61,6 +63,23 @@ def make_model(corpus: gpt.Corpus, args) -> gpt.GPT:
 class History:
     losses: list[float] = field(default_factory=list)
     held_out: dict[int, float] = field(default_factory=dict)
+    backend: str = ""
+
+
+def check_backend(args) -> None:
+    """Stop before any work if a named back end cannot serve."""
+    if args.backend != "auto":
+        tx, params = fo.sgd(0.1), [torch.ones(8, device=args.device)]
+        try:
+            fo.fuse(tx, backend=args.backend)(params, [params[0].clone()], tx.init(params))
+        except RuntimeError as error:
+            raise SystemExit(str(error)) from None
+
+
+def backend_of(step: fo.FusedStep) -> str:
+    """What ran the passes of the last step, in the words of `explain`."""
+    ways = re.findall(r"^  (.+ on \S+): ", step.explain(), re.MULTILINE)
+    return ", ".join(dict.fromkeys(ways))
 
 
 def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
@@ -68,7 +87,7 @@ def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
     params = dict(model.named_parameters())
     tx = make_chain(args)
     state = tx.init(params)
-    step = fo.fuse(tx, donate=True)
+    step = fo.fuse(tx, donate=True, backend=args.backend)
 
     history, low = History(), AUTOCAST.get(args.precision)
     batches = gpt.batches(corpus.train, args.batch_size, args.context, args.seed)
@@ -92,6 +111,7 @@ def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
                 f"norm {fo.tree.get(state, 'grad_norm'):.2f}, rate {rate:.1e}",
                 refresh=False,
             )
+    history.backend = backend_of(step)
     return history
 
 
@@ -112,7 +132,7 @@ def time_beside_torch(model: gpt.GPT, args) -> list[float]:
     ours, theirs = (dict(copy.deepcopy(model).named_parameters()) for _ in range(2))
     grads = {name: torch.randn_like(p) for name, p in ours.items()}
     tx = make_chain(args)
-    step, state = fo.fuse(tx, donate=True), tx.init(ours)
+    step, state = fo.fuse(tx, donate=True, backend=args.backend), tx.init(ours)
     for name, p in theirs.items():
         p.grad = grads[name].clone()
     adamw = torch.optim.AdamW(theirs.values(), betas=BETAS, weight_decay=DECAY, fused=True)
@@ -147,6 +167,7 @@ def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
     add("--context", type=positive, default=64)
     add("--seed", type=int, default=0)
     add("--device", type=device, default="cpu")
+    add("--backend", choices=BACKENDS, default="auto", help="auto: C++ on a CPU, Triton on a GPU")
     add("--out", type=folder, default="out", help="the folder for the plot")
     parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
@@ -156,6 +177,7 @@ def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
         parser.error("--width must be a multiple of 4, the number of heads")
     if args.learning_rate is not None and not 0 <= args.learning_rate < math.inf:
         parser.error("--learning-rate must be finite and at least 0")
+    check_backend(args)
     return args
 
 
@@ -178,8 +200,12 @@ def main(argv=None) -> History:
     plots.save(figure, args.out / "train_gpt.png")
     if not math.isfinite(history.held_out[args.steps]):
         raise SystemExit("The run diverged: pass a lower --learning-rate.")
-    print(f"\nHeld-out loss: {history.held_out[args.steps]:.3f} nats a character")
+    print(f"\nBack end: {history.backend}")
+    print(f"Held-out loss: {history.held_out[args.steps]:.3f} nats a character")
     print(f"\nSample:\n{gpt.sample(model, corpus)}\n")
+    if args.backend == "triton" and args.device.type == "cpu":
+        print("The optimizer is not timed, since Triton's interpreter ran it.")
+        return history
     ours, theirs = time_beside_torch(model, args)
     print(f"Optimizer time a step: {ours:.2f} ms. torch's clip and fused AdamW: {theirs:.2f} ms.")
     return history

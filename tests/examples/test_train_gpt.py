@@ -1,4 +1,8 @@
 import math
+import os
+import subprocess
+import sys
+from unittest import mock
 
 import compare_optimizers
 import gpt
@@ -64,6 +68,34 @@ def test_accumulation_and_precision_keep_the_run(torch_losses, options, toleranc
     assert losses_of(*options) == pytest.approx(torch_losses, rel=tolerance)
 
 
+def test_every_back_end_gives_the_same_losses(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("triton")
+    fuse = mock.Mock(wraps=train_gpt.fo.fuse)
+    monkeypatch.setattr(train_gpt.fo, "fuse", fuse)
+    gpu = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    losses = {}
+    for backend, device, title in [
+        ("cpp", "cpu", "C++ kernel"),
+        ("torch", "cpu", "torch operations"),
+        ("triton", gpu, "Triton kernel"),
+    ]:
+        fuse.reset_mock()
+        options = [f"--backend={backend}", f"--device={device}", "--steps=4", f"--out={tmp_path}"]
+        losses[backend] = train_gpt.main([*SMALL, *options]).losses
+        assert f"Back end: {title} on {device}" in capsys.readouterr().out
+        assert {call.kwargs["backend"] for call in fuse.call_args_list} == {backend}
+    assert losses["torch"] == pytest.approx(losses["cpp"], rel=1e-5)
+    assert losses["triton"] == pytest.approx(losses["cpp"], rel=1e-5)
+
+
+def test_a_back_end_that_cannot_serve_stops_the_run_early(tmp_path):
+    command = [sys.executable, train_gpt.__file__, "--backend=triton", f"--out={tmp_path}"]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and not done.stdout and "Traceback" not in done.stderr
+    assert "backend='triton' cannot step leaves on cpu" in done.stderr
+
+
 def test_a_text_of_ones_own(tmp_path):
     path = tmp_path / "text.txt"
     path.write_text("déjà vu " * 40, encoding="utf-16")
@@ -83,12 +115,18 @@ def test_a_text_of_ones_own(tmp_path):
         "--learning-rate=nan",
         "--optimizer=x",
         "--device=cuda:99",
+        "--backend=x",
     ],
 )
 def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
         train_gpt.parse([option])
     assert option.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_comparison_takes_a_back_end(tmp_path, capsys):
+    compare_optimizers.main([*SMALL, "--steps=2", "--backend=torch", f"--out={tmp_path}"])
+    assert capsys.readouterr().out.count("Back end: torch operations on cpu\n") == 4
 
 
 def test_every_optimizer_learns(tmp_path):
