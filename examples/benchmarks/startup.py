@@ -5,6 +5,7 @@ Each figure comes from a process of its own.
 python examples/benchmarks/startup.py [first] [memory] [scaling]
 """
 
+import itertools
 import json
 import os
 import resource
@@ -19,6 +20,7 @@ import torch
 
 import funcopt as fo
 
+OVER_NEEDED = "Over parameters + gradients + two moments"
 common.TREES |= {
     "1,000 leaves of 1,024": common.TREES["many"],
     "10,000 leaves of 1,024": {f"leaf{i}": (8, 128) for i in range(10_000)},
@@ -57,13 +59,23 @@ def steady(tree: str) -> tuple[float, float, float]:
     return milliseconds, peak_bytes() - idle, 4 * sum(x.nbytes for x in params.values())
 
 
-def apart(*call: str, cache: str | None = None):
+def uncompiled_peak(tree: str, contender: str) -> tuple[float, float]:
+    """Peak bytes above an idle process, and the bytes that must be held, for one of `step`'s."""
+    make = step.CONTENDERS[contender][1]
+    make({"w": torch.ones(64)}, {"w": torch.ones(64)}, False)[0]()
+    idle = peak_bytes()
+    # The contender makes its own copies, so these must take no memory.
+    values = {name: torch.ones(()).expand(shape) for name, shape in common.TREES[tree].items()}
+    once, _ = make(values, values, False)
+    for _ in range(5):
+        once()
+    return peak_bytes() - idle, 4 * sum(x.nbytes for x in values.values())
+
+
+def apart(*call: str, **environment: str):
     """Run one of the functions above in a new process."""
-    environment = dict(os.environ)
-    if cache is not None:  # precompiled headers go under TMPDIR, whatever the cache's place
-        environment |= {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
     command = [sys.executable, __file__, "--one", *call]
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -71,30 +83,41 @@ def first() -> None:
     rows = []
     for tree, contender in (("small", "fuse"), ("many", "fuse"), ("small", "torch.compile")):
         with tempfile.TemporaryDirectory() as cache:
-            times = [apart("first_step", tree, contender, cache=cache) for _ in ("cold", "warm")]
+            folders = {"TORCHINDUCTOR_CACHE_DIR": cache}
+            if contender == "torch.compile":  # Inductor keeps its precompiled headers under TMPDIR
+                folders["TMPDIR"] = cache
+            times = [apart("first_step", tree, contender, **folders) for _ in ("cold", "warm")]
         rows.append([contender, tree, *times])
     common.write_table("first-step", ["", "Tree", "Cold cache, s", "Warm cache, s"], rows)
 
 
 def footprint(name: str, trees: list[str]) -> None:
-    apart("first_step", "small", "fuse")  # so that no compiler adds to the peak
     rows = []
     for tree in trees:
         milliseconds, peak, needed = apart("steady", tree)
         rows.append([tree, milliseconds, peak / 1e6, f"{peak / needed:.3f}x"])
-    header = ["Tree", "ms a step", "Peak MB", "Over parameters + gradients + two moments"]
-    common.write_table(name, header, rows)
+    common.write_table(name, ["Tree", "ms a step", "Peak MB", OVER_NEEDED], rows)
+
+
+def memory() -> None:
+    footprint("memory", ["gpt2"])
+    rows = []
+    for tree, contender in itertools.product(("small", "gpt2"), ("backend-torch", "foreach")):
+        peak, needed = apart("uncompiled_peak", tree, contender)
+        rows.append([tree, step.CONTENDERS[contender][0], peak / 1e6, f"{peak / needed:.3f}x"])
+    common.write_table("memory-torch", ["Tree", "", "Peak MB", OVER_NEEDED], rows)
 
 
 PARTS = {
     "first": first,
-    "memory": lambda: footprint("memory", ["gpt2"]),
+    "memory": memory,
     "scaling": lambda: footprint("scaling", [tree for tree in common.TREES if "leaves" in tree]),
 }
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
-        print(json.dumps({"first_step": first_step, "steady": steady}[sys.argv[2]](*sys.argv[3:])))
+        measures = {"first_step": first_step, "steady": steady, "uncompiled_peak": uncompiled_peak}
+        print(json.dumps(measures[sys.argv[2]](*sys.argv[3:])))
     elif set(sys.argv[1:]) - set(PARTS):
         sys.exit(__doc__)
     else:

@@ -1,6 +1,8 @@
 """Clip to 1 + AdamW: the time of a step, beside torch.optim, optax, TorchOpt and the memory floor.
 
 python examples/benchmarks/step.py [--trees small many] [--peers fused floor] [--device cuda]
+
+On a GPU it also gives the share of a device copy's bandwidth that the fused step reaches.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import torch
 import funcopt as fo
 
 RATE, DECAY = 1e-3, 0.1
+STEP_WORDS, COPY_WORDS = 8, 2  # read or written, for each parameter
 Tensors = dict[str, torch.Tensor]
 Contender = tuple[Callable[[], object], Callable[[], Tensors] | None]  # a step, and its parameters
 
@@ -29,9 +32,11 @@ def with_grads(values: Tensors, grads: Tensors) -> dict[str, Any]:
     return params
 
 
-def funcopt_fused(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+def funcopt_fused(
+    values: Tensors, grads: Tensors, masked: bool, backend: str = "auto"
+) -> Contender:
     params, tx = with_grads(values, grads), chain(masked)
-    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    fused, state = fo.fuse(tx, donate=True, backend=backend), tx.init(params)
 
     def step() -> None:
         nonlocal state
@@ -117,33 +122,57 @@ def floor(values: Tensors, grads: Tensors, masked: bool) -> Contender:
     return step, None
 
 
+def device_copy(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+    """A flat copy that moves as many words as a step, so both pay for one launch and one wait."""
+    source = torch.cat([x.flatten() for x in values.values()]).repeat(STEP_WORDS // COPY_WORDS)
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source), None
+
+
 CONTENDERS: dict[str, tuple[str, Callable[..., Contender]]] = {
     "fuse": ("funcopt fuse", funcopt_fused),
     "floor": ("memory floor", floor),
+    "copy": ("device copy", device_copy),
     "fused": ("torch fused", lambda *args: torch_optim(*args, fused=True)),
     "foreach": ("torch foreach", lambda *args: torch_optim(*args, foreach=True)),
+    "backend-torch": ('funcopt backend="torch"', lambda *args: funcopt_fused(*args, "torch")),
     "optax": ("optax jit", optax_jit),
     "eager": ("funcopt step", funcopt_eager),
     "torchopt": ("TorchOpt", torchopt_eager),
+}
+# Heats, so that the gpt2 tree fits in 16 GB. Each ratio is between peers of one heat.
+HEATS = [
+    ["fuse", "floor", "copy", "fused", "foreach", "optax"],
+    ["backend-torch", "foreach"],
+    ["eager", "torchopt"],
+]
+RATIOS = {  # the peers whose times a column divides, and its format
+    "Speed-up over torch fused": ("fused", "fuse", "{:.2f}x"),
+    'Speed-up of backend="torch" over torch foreach': ("foreach", "backend-torch", "{:.2f}x"),
+    "Share of a copy's bandwidth": ("copy", "fuse", "{:.0%}"),
 }
 MAIN_TREES = ["gpt2", "small", "many"]
 OTHER_TREES = ["mid-sized", "conv", "channels-last", "gpt2-masked", "small-masked"]
 
 
-def measure(tree: str, peers: list[str], device: str) -> dict[str, float]:
+def measure(tree: str, peers: set[str], device: str) -> dict[str, float]:
+    """Each contender's milliseconds in its first heat, and each of `RATIOS` that they give."""
     shapes = tree.removesuffix("-masked")
     values, grads = (
         {k: v.to(device) for k, v in common.make_tree(shapes, seed).items()} for seed in (0, 1)
     )
     large = sum(x.numel() for x in values.values()) > 5e6
     times: dict[str, float] = {}
-    # Two heats, so that the gpt2 tree fits in 16 GB. Each ratio is between peers of one heat.
-    for heat in (["fuse", "floor", "fused", "foreach", "optax"], ["eager", "torchopt"]):
+    for heat in HEATS:
         names = [name for name in heat if name in peers or name == "fuse"]
+        if set(names) <= set(times):
+            continue
         made = {name: CONTENDERS[name][1](values, grads, shapes != tree) for name in names}
         steps = {name: step for name, (step, _) in made.items()}
         rounds = (5 if "eager" in names else 21) if large else 30
-        times |= common.time_in_turn(steps, rounds, repeats=1 if large else 10)
+        new = common.time_in_turn(steps, rounds, repeats=1 if large else 10)
+        ratios = {title: new[a] / new[b] for title, (a, b, _) in RATIOS.items() if {a, b} <= {*new}}
+        times = new | ratios | times
         results = [params for _, params in made.values() if params is not None]
         for other in results[1:]:
             for x, y in ((results[0]()[k], v) for k, v in other().items()):
@@ -180,17 +209,25 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    peers = [p for p in {*args.peers, "fused"} if p != "optax" or args.device == "cpu"]
+    on_cpu = torch.device(args.device).type == "cpu"
+    peers = {*args.peers, "fused", "copy"} - {"copy" if on_cpu else "optax"}
+    if "backend-torch" in peers:
+        peers.add("foreach")
     results = {}
     for tree in args.trees:
-        chosen = peers if tree in MAIN_TREES else [p for p in peers if p in ("floor", "fused")]
+        chosen = peers if tree in MAIN_TREES else peers & {"floor", "copy", "fused"}
         results[tree] = measure(tree, chosen, args.device)
     columns = [name for name in CONTENDERS if name in peers or name == "fuse"]
+    ratios = [title for title in RATIOS if any(title in times for times in results.values())]
     rows = [
-        [tree, f"{times['fused'] / times['fuse']:.2f}x", *[times.get(c, "") for c in columns]]
+        [
+            tree,
+            *[RATIOS[title][2].format(times[title]) if title in times else "" for title in ratios],
+            *[times.get(name, "") for name in columns],
+        ]
         for tree, times in results.items()
     ]
-    header = ["Tree", "Speed-up over torch fused", *[CONTENDERS[name][0] for name in columns]]
+    header = ["Tree", *ratios, *[CONTENDERS[name][0] for name in columns]]
     common.write_table("step", header, rows)
     if set(results) & set(MAIN_TREES):
         plot(results)
