@@ -122,11 +122,15 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def gathered(tensors: list[Tensor]) -> Tensor:
     """The elements of several tensors, in one new vector."""
+    if all([x.ndim == 1 for x in tensors]):
+        return torch.cat(tensors)
     return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
 
 
 def scattered(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
     """Views that undo `gathered`."""
+    if all([x.ndim == 1 for x in like]):
+        return flat.split_with_sizes([x.numel() for x in like])
     return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
 
 
@@ -137,6 +141,11 @@ def parallel_for() -> int | None:
     bundled = Path(torch.__file__).with_name("lib") / (name or "libtorch_cpu.so")
     library = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
+
+
+def data_ptr_function() -> int | None:
+    """The address of the C function that gives `data_ptr()` of a tensor's Python object."""
+    return getattr(torch._C._dynamo.guards, "_torchinductor_pyobject_tensor_data_ptr", None)
 
 
 _first_process = os.getpid()

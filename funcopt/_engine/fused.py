@@ -83,7 +83,10 @@ class FusedStep:
                     return self._replay(call, plan)
                 except Stale:
                     call.signature.forget(plan)
-            return self._finish(call, *self._record(call))
+            plan, results = self._record(call)
+        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, None))
+        self._last = plan
+        return results
 
     def _as_step(self, trees: tuple[Tree, ...]) -> Any:
         leaves = _trees.leaves(trees)
@@ -119,13 +122,10 @@ class FusedStep:
                     plan.streams[device] = current
             call.signature.memory.check(plan, call, blanks)
             gaps = call.addresses if blanks else None
-            results = plan.results(plan.run(call.inputs, call.addresses), call, gaps)
-        return self._finish(call, plan, results, gaps)
-
-    def _finish(self, call: Call, plan: Plan, results: Any, gaps: Any = None) -> Any:
-        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, gaps))
+            changed = plan.changed(call.leaves, call.inputs, gaps)
+            slots = plan.run(call.inputs, call.addresses, changed)
         self._last = plan
-        return results
+        return plan.results(slots, call, gaps)
 
     def _should_fill_gaps(self, grads: Tree) -> bool:
         if self._gaps is not None:
@@ -180,7 +180,8 @@ class FusedStep:
             [x for tree, n in zip(trees, ARGUMENTS) for x in _trees.flatten(tree, n)[0]]
         ):
             return None
-        self._signatures = [Signature(trees), *self._signatures[: _SIGNATURES_KEPT - 1]]
+        signature = Signature(trees, may_compile=self._backend != "torch")
+        self._signatures = [signature, *self._signatures[: _SIGNATURES_KEPT - 1]]
         return self._known(trees)
 
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:

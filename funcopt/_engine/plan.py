@@ -206,10 +206,15 @@ class Plan:
         slots = inputs + self.rest if self.conditions else inputs
         return all(holds(slots) for holds in self.conditions)
 
-    def run(self, inputs: list[Any], addresses: "array[int]") -> list[Any]:
+    def run(
+        self, inputs: list[Any], addresses: "array[int]", changed: Sequence[Tensor]
+    ) -> list[Any]:
+        """Replay the step, and return its slots. `changed` has the tensors that it will write."""
         slots = inputs + self.rest
         addresses = addresses + self.addresses[len(addresses) :]
         for run, last in self._steps:
+            if run is self._steps[-1][0]:  # while the checks have left these in the cache
+                torch.autograd.graph.increment_version(changed)
             run(slots, addresses)
             for slot in last:
                 slots[slot] = None

@@ -1,7 +1,6 @@
 """Telling quickly whether a call is like one that was traced."""
 
 import operator
-import struct
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,7 +68,9 @@ class Signature:
         devices: Those of the parameters.
     """
 
-    def __init__(self, trees: tuple[Tree, ...]) -> None:
+    def __init__(self, trees: tuple[Tree, ...], may_compile: bool) -> None:
+        from funcopt._engine.backends.cpp import addresses
+
         self.skeleton = Skeleton(trees)
         leaves = self.skeleton.leaves(trees)
         self.types = list(map(type, leaves))
@@ -93,7 +94,7 @@ class Signature:
         self._pick_tracked = picker(sorted(set(tracked)))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
         self._traits, self._quick = traits(tensors), _hooks.quick_check(tensors)
-        self._pack = struct.Struct(f"{len(tensors)}q").pack
+        self._addresses = (addresses.fastest if may_compile else addresses.in_python)(len(tensors))
         params = [x for i, x in zip(self.tensors, tensors) if i < self.skeleton.below[0].size]
         self.devices = list(dict.fromkeys(x.device for x in params))
         self.accelerators = [device for device in self.devices if streams.has_streams(device)]
@@ -105,8 +106,8 @@ class Signature:
         return _trees.describe(ARGUMENTS[argument], keys)
 
     def _local_tensors(self, leaves: list[Any], shard: Callable[[Any], Tensor]) -> list[Tensor]:
-        if not (self._unseen_types or self.sharded):
-            return leaves[:]
+        if not self._unseen_types:
+            return leaves
         return [*self._pick_plain(leaves), *map(shard, self._pick_sharded(leaves))]
 
     def match(self, trees: tuple[Tree, ...]) -> Call | None:
@@ -129,9 +130,8 @@ class Signature:
                 return None
             self._quick = _hooks.quick_check(tensors)  # inference mode was turned on, say
             self.memory.forget_writable()
-        addresses = array("q", self._pack(*map(Tensor.data_ptr, tensors)))
-        tensors += [leaves[i] for i in self.boxed]
-        return Call(self, trees, leaves, tensors, addresses)
+        inputs = tensors + [leaves[i] for i in self.boxed] if self.boxed else tensors
+        return Call(self, trees, leaves, inputs, self._addresses(tensors))
 
     def has_history(self, leaves: list[Any]) -> bool:
         return any(map(_grad_fn, self._pick_tracked(leaves)))

@@ -123,7 +123,7 @@ def every_kind_of_kernel(backend):
         fo.adafactor(0.1, min_dim_size_to_factor=2),
         fo.sm3(0.1),
     ]:
-        fused, x = fo.fuse(tx, donate=True, backend=backend), [torch.ones(3, 4), torch.ones(())]
+        fused, x = fo.fuse(tx, donate=True, backend=backend), [torch.ones(3, 20), torch.ones(())]
         fused(x, [p.clone() for p in x], tx.init(x))
         sources.append(fused.source())
     return sources

@@ -98,7 +98,10 @@ def test_every_loop_is_vectorised(tmp_path, name, dtype):
         total = g.exp() + p.tanh().log1p() + g.log().cos() + g.erf().floor() + OF_TWO["pow"](g, p)
         return total + g.atan2(p), (a + g.to(dtype)).sqrt()
 
-    tx, x = fo.chain(Formula(formula), fo.clip_by_global_norm(1.0)), [torch.ones(9, dtype=dtype)]
+    tx, x = (
+        fo.chain(Formula(formula), fo.add_noise(1.0, 1.0), fo.clip_by_global_norm(1.0)),
+        [torch.ones(9, dtype=dtype)],
+    )
     fused = fo.fuse(tx, backend="cpp")
     fused(x, x, tx.init(x))
     for kernel in fused.source().split("EXPORT void work")[1:]:

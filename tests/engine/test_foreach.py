@@ -51,3 +51,10 @@ def test_no_temporary_is_larger_than_a_chunk():
         fused(params, grads, state)
     assert limit // 2 < max(sizes) <= limit
     assert {"_foreach_lerp_", "_foreach_addcmul_"} <= names and "_local_scalar_dense" not in names
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e-19, 0.1, 1e19, 1e30, torch.inf, torch.nan])
+def test_a_norm_keeps_its_range_and_its_digits(size):
+    tx, grads = fo.clip_by_global_norm(1.0), [torch.full((2**17 - 7,), size)]
+    (norm,) = fo.fuse(tx, backend="torch")(grads, grads, tx.init(grads))[1]
+    torch.testing.assert_close(norm, fo.global_norm(grads), rtol=4e-7, atol=0, equal_nan=True)

@@ -1,7 +1,7 @@
 """Trying kernels on scratch data, beside torch's own operations on the CPU."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,9 +27,15 @@ _CPU = torch.device("cpu")
 
 
 class Trial:
-    """Small passes that need the very kernels of some real ones, and tensors for them."""
+    """Small passes that need the very kernels of some real ones, and tensors for them.
 
-    def __init__(self, passes: Sequence[Pass]) -> None:
+    `shrunk(run, count)` gives a layout of totals along axes that divides each trial row's size.
+    """
+
+    def __init__(
+        self, passes: Sequence[Pass], shrunk: Callable[[int, int], tuple[int, int]]
+    ) -> None:
+        self._shrunk = shrunk
         self._generator = torch.Generator().manual_seed(0)
         self._tensors: list[tuple[Tensor, int]] = []
         self._totals: dict[int, int] = {}  # the trial's slot for each real one that holds totals
@@ -37,11 +43,13 @@ class Trial:
 
     def _kernel(self, kernel: Kernel) -> Kernel:
         program = kernel.program
-        models: dict[tuple[bool, ...], Row] = {}  # one for each way to lay out totals along axes
+        models: dict[
+            tuple[tuple[int, int], ...], Row
+        ] = {}  # one for each way to lay out totals along axes
         for row in kernel.rows:
             places = zip(program.outputs, row.outputs)
             models.setdefault(
-                tuple([run == 1 for output, (_, run, _) in places if output.along]), row
+                tuple([self._shrunk(a, b) for output, (_, a, b) in places if output.along]), row
             )
         rows = [self._row(program, row, *form) for row in models.values() for form in _ROWS]
         return Kernel(program, rows)
@@ -79,14 +87,15 @@ class Trial:
                 place = self._new(_COUNT, dtype), _RUN, _COUNT
             inputs.append(place)
         outputs: list[Place] = []
-        for (action, node, along), (slot, run, _) in zip(program.outputs, model.outputs):
+        for (action, node, along), (slot, a, b) in zip(program.outputs, model.outputs):
             if action == STORE:
                 dtype = program.nodes[node].dtype
                 outputs.append(
                     (read[slot] if slot in read else self._new(size, dtype, offset), 0, 0)
                 )
             elif along:
-                outputs.append((self._zeros(_COUNT), 1 if run == 1 else _RUN, _COUNT))
+                run, count = self._shrunk(a, b)
+                outputs.append((self._zeros(count), run, count))
             else:
                 self._totals[slot] = self._totals.get(slot) or self._zeros(1)
                 outputs.append((self._totals[slot], 0, 0))

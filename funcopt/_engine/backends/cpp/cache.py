@@ -115,7 +115,9 @@ def functions(wanted: Sequence[tuple[str, str]]) -> list[Any]:
     if missing:
         compiler, pool = _compiler.find(), ThreadPoolExecutor(min(torch.get_num_threads(), 8))
         try:
-            for pair, function in zip(missing, pool.map(lambda x: _load(*x, compiler), missing)):
+            for pair, function in zip(
+                missing, pool.map(lambda x: _load(x[0], x[1], compiler), missing)
+            ):
                 _loaded[pair[1], *settings] = function
         except (OSError, AttributeError) as error:
             reason = "a C++ kernel could not be built or loaded"

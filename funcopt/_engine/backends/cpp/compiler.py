@@ -21,10 +21,10 @@ REMEDY = (
 )
 # No flag here changes a value: errno and floating-point traps are all that is given up.
 _GNU_FLAGS = (
-    *("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions", "-fwrapv"),
+    *("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fwrapv"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
-_MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/LD", "/w", "/fp:precise", "/utf-8")
+_MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/LD", "/w", "/fp:precise", "/utf-8", "/EHs")
 
 
 def _is_x86() -> bool:

@@ -2,11 +2,13 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define INLINE inline __attribute__((always_inline))
 #define MATH(name) __builtin_##name
+#define PREFETCH(address) __builtin_prefetch(address)
 #else
 #include <math.h>
 #include <string.h>
 #define INLINE __forceinline
 #define MATH(name) name
+#define PREFETCH(address)
 #endif
 
 // Before a loop whose rounds do not depend on each other, though an output may be an input.
@@ -16,6 +18,13 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #else
 #define INDEPENDENT __pragma(loop(ivdep))
+#endif
+
+// Before a short loop, which GCC would unroll before it tries to vectorise it.
+#if defined(__GNUC__) && !defined(__clang__)
+#define ROLLED _Pragma("GCC unroll 4")
+#else
+#define ROLLED
 #endif
 
 namespace {
@@ -48,8 +57,15 @@ INLINE double muladd(double a, double b, double c) { return MATH(fma)(a, b, c); 
 template <class T> INLINE T muladd(T a, T b, T c) { return a * b + c; }
 INLINE float root(float x) { return MATH(sqrtf)(x); }
 INLINE double root(double x) { return MATH(sqrt)(x); }
+// Hides a constant. GCC would find a rotation in two shifts of a signed integer, and give up on it.
+template <class T> INLINE T opaque(T x) { volatile T kept = x; return kept; }
 INLINE int32_t shl(int32_t x, int32_t by) { return int32_t(uint32_t(x) << by); }
 INLINE int64_t shl(int64_t x, int64_t by) { return int64_t(uint64_t(x) << by); }
+INLINE int32_t shr(int32_t x, int32_t by) { return x >> by; }
+INLINE int64_t shr(int64_t x, int64_t by) {  // AVX2 shifts 64 bits only without their sign
+  const uint64_t sign = uint64_t(1) << 63;
+  return int64_t(((uint64_t(x) ^ sign) >> by) - (sign >> by));
+}
 template <class T> INLINE T sine(T x, int quarters) {
   return T(quarters ? MATH(cos)(x) : MATH(sin)(x));
 }
@@ -89,6 +105,12 @@ INLINE int64_t block_start(int64_t done, int64_t size) {
   return done / BLOCK % STREAMS * stretch + done / (STREAMS * BLOCK) * BLOCK;
 }
 
+// Asks for a later block, where one stream alone would leave memory idle. It slows several down.
+template <class T>
+INLINE void fetch_ahead(const T* block) {
+  for (unsigned k = 0; k < BLOCK * sizeof(T); k += 64) PREFETCH((const char*)(block + 2 * BLOCK) + k);
+}
+
 INLINE int at_most(int64_t a, int64_t b) { return int(a < b ? a : b); }
 
 // Follows `i / run % count` as i goes up.
@@ -116,8 +138,9 @@ struct Broadcast {
       const T *from = data + at.entry, value = *from;
       at.advance(length);
       if (at.run == 1 && length == n) return from;
-      if (at.run == 1) for (int k = 0; k < length; ++k) block[done + k] = from[k];
-      else for (int k = 0; k < length; ++k) block[done + k] = value;
+      T* to = block + done;
+      if (at.run == 1) for (int k = 0; k < length; ++k) to[k] = from[k];
+      else for (int k = 0; k < length; ++k) to[k] = value;
       done += length;
     }
     return block;
@@ -130,20 +153,28 @@ struct Sum {
 
 struct Max {  // of terms that are not negative, whose bits are in their order, with NaN last
   static INLINE double of(double a, double b) {
-    const int64_t x = bitcast<int64_t>(a), y = bitcast<int64_t>(b) & INT64_MAX;
+    const int64_t x = bitcast<int64_t>(a), y = bitcast<int64_t>(b);
     return bitcast<double>(x > y ? x : y);
   }
 };
 
-// Halves the terms until one is left, so the order does not depend on the width of a vector.
+// The order is fixed, whatever the width of a vector.
 template <class Op>
-INLINE double fold(double* terms, int n) {
-  while (n > 1) {
-    const int half = n / 2;
-    n -= half;
-    INDEPENDENT for (int k = 0; k < half; ++k) terms[k] = Op::of(terms[k], terms[n + k]);
+INLINE double fold(const double* terms, int64_t n) {
+  constexpr int64_t LANES = 16;
+  double total = 0;
+  int64_t done = 0;
+  if (n >= 2 * LANES) {
+    double lanes[LANES];
+    ROLLED for (int k = 0; k < LANES; ++k) lanes[k] = Op::of(terms[k], terms[LANES + k]);
+    for (done = 2 * LANES; done + LANES <= n; done += LANES)
+      ROLLED for (int k = 0; k < LANES; ++k) lanes[k] = Op::of(lanes[k], terms[done + k]);
+    ROLLED for (int k = 0; k < 4; ++k)
+      lanes[k] = Op::of(Op::of(lanes[k], lanes[k + 4]), Op::of(lanes[k + 8], lanes[k + 12]));
+    total = Op::of(Op::of(lanes[0], lanes[1]), Op::of(lanes[2], lanes[3]));
   }
-  return terms[0];
+  for (; done < n; ++done) total = Op::of(total, terms[done]);
+  return total;
 }
 
 template <class Op>
@@ -172,7 +203,7 @@ struct Along {
     parts += met < at.count ? met : at.count;
     for (double* total = totals; total < parts; ++total) *total = 0;
   }
-  INLINE void put(int k, double term) { terms[k] = Op::of(0.0, term); }
+  INLINE void put(int k, double term) { terms[k] = term; }
   INLINE void end_block(int n) {
     for (int done = 0; done < n;) {
       const int length = at.stretch(n - done);

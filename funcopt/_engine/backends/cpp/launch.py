@@ -39,10 +39,11 @@ def _piece_length(program: Program, row: Row) -> int:
 
 def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[int]:
     """The runner's `Pass`. The arrays at which it points are added to `alive`."""
-    pieces, joins, parts, cost = [], [], 0, 0
+    pieces, joins, progress, parts = [], [], [], 0
     for (program, rows), function in zip(kernels, functions):
         places = [[row.gate, *itertools.chain(*row.inputs, *row.outputs)] for row in rows]
         alive.append(table := np.array(places, np.int64))
+        done, size = 0, sum(row.size for row in rows)
         for row, address in zip(rows, itertools.count(table.ctypes.data, table.strides[0])):
             totals = [pair for pair in zip(program.outputs, row.outputs) if pair[0].action != STORE]
             length = _piece_length(program, row)
@@ -54,16 +55,20 @@ def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[i
                         span = begin // a % b, min(b, (end - 1) // a - begin // a + 1), b
                     joins.append((8 * parts, slot, *span, output.action == MAX))
                     parts += span[1]
-                pieces.append((function, address, begin, end, 8 * first, parts - first, cost))
-                cost += end - begin + PIECE_OVERHEAD
+                pieces.append((function, address, begin, end, 8 * first, parts - first, 0))
+                progress.append((done + begin) / size)
+            done += row.size
     scratch = np.zeros(parts)
-    piece_table = np.array([*pieces, (0, 0, 0, 0, 0, 0, cost)], np.int64)
+    # Kernels differ in their cost an element, so they are dealt out side by side.
+    order = [*np.argsort(progress, kind="stable"), len(pieces)]
+    piece_table = np.array([*pieces, (0,) * 7], np.int64)[order]
+    piece_table[1:, 6] = np.cumsum(piece_table[:-1, 3] - piece_table[:-1, 2] + PIECE_OVERHEAD)
     join_table = np.array(joins, np.int64).reshape(-1, 6)
     piece_table[:, 4] += scratch.ctypes.data
     join_table[:, 0] += scratch.ctypes.data
     alive += [scratch, piece_table, join_table]
     # A pass that writes starts where the reduction before it ended, in what is still cached.
-    pacing = max(1, cost // WORK_PER_THREAD), not joins
+    pacing = max(1, piece_table[-1, 6] // WORK_PER_THREAD), not joins
     return [piece_table.ctypes.data, len(pieces), join_table.ctypes.data, len(joins), *pacing]
 
 

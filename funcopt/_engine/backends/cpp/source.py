@@ -48,7 +48,7 @@ _TEXT = {
     "or": "{} | {}",
     "xor": "{} ^ {}",
     "shl": "shl({}, {})",
-    "shr": "{} >> {}",
+    "shr": "shr({}, {})",
     "cast": "{type}({})",
     "bitcast": "bitcast<{type}>({})",
 }
@@ -62,6 +62,10 @@ def _file(name: str) -> str:
 
 def runner() -> str:
     return _file("common.h") + _file("runner.cpp")
+
+
+def address_reader() -> str:
+    return _file("common.h") + _file("addresses.cpp")
 
 
 def prelude() -> str:
@@ -79,11 +83,20 @@ def _literal(node: Node) -> str:
     return repr(number) if math.isfinite(number) else _from_bits(node.value, node.dtype)
 
 
+def _rotation(program: Program, node: Node) -> int | None:
+    """For a left shift by a constant of what is also shifted right, that constant's node."""
+    is_left = node.op == "shl" and program.nodes[node.args[1]].op == "const"
+    both = is_left and any(x.op == "shr" and x.args[0] == node.args[0] for x in program.nodes)
+    return node.args[1] if both else None
+
+
 def _expression(program: Program, node: Node, args: list[str]) -> str:
     if node.op == "const":
         return _literal(node)
     if node.op == "cast" and program.nodes[node.args[0]].dtype == torch.bool:
         args = [f"{args[0]} & 1"]
+    if (hidden := _rotation(program, node)) is not None:
+        args[1] = f"by{hidden}"
     if node.op != "input":
         return _TEXT[node.op].format(*args, type=_TYPES[node.dtype])
     place, kind = f"places[{node.value}]", program.inputs[node.value].kind
@@ -134,11 +147,15 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
+def _in_order(program: Program) -> bool:
+    kinds = [kind for kind, _ in program.inputs]
+    return BROADCAST in kinds or any(output.along for output in program.outputs)
+
+
 def _streams(program: Program) -> int:
     """Into how many stretches to cut a piece. A core needs about four reads under way at once."""
     kinds = [kind for kind, _ in program.inputs]
-    in_order = BROADCAST in kinds or any(output.along for output in program.outputs)
-    return 1 if in_order else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
+    return 1 if _in_order(program) else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -146,6 +163,7 @@ def kernel(program: Program) -> str:
     """The function `work`, which follows the prelude."""
     program = expanded(program)
     varying = program.varying()
+    fetches = _in_order(program) and sum(kind == ELEMENTS for kind, _ in program.inputs) == 1
     setup, reads, results, totals = [], [], [], []
     for k, (kind, dtype) in enumerate(program.inputs):
         ctype = _IN_MEMORY[stored_as(dtype)]
@@ -153,10 +171,13 @@ def kernel(program: Program) -> str:
         if kind == SCALAR:
             setup.append(f"{pointer};")
         elif kind == ELEMENTS:
-            reads.append(f"{pointer} + i;")
+            reads += [f"{pointer} + i;", *[f"fetch_ahead(in{k});"] * fetches]
         elif kind == BROADCAST:
             setup.append(f"Broadcast<{ctype}> broadcast{k}(places[{k}], addresses, begin);")
             reads.append(f"const {ctype}* in{k} = broadcast{k}.read(n);")
+    for k in sorted({n for node in program.nodes if (n := _rotation(program, node)) is not None}):
+        ctype = _TYPES[program.nodes[k].dtype]
+        setup.append(f"const {ctype} by{k} = opaque<{ctype}>({_literal(program.nodes[k])});")
     setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
     for k, (action, node, along) in enumerate(program.outputs, len(program.inputs)):
         dtype = program.nodes[node].dtype

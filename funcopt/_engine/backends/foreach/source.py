@@ -4,6 +4,7 @@ A value that varies is a list with a tensor for each part of a chunk. Any other 
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,16 +26,49 @@ def _each(op: str, dtype: torch.dtype, *args: Any) -> list[Tensor]:
     return [apply(op, dtype, row) for row in zip(*columns)]
 
 
+def _onto_second(fn: Any, first: list[Tensor], second: list[Tensor], **options: Any) -> Any:
+    return [fn(a, b, out=b, **options) for a, b in zip(first, second)]
+
+
 def squared_node(program: Program, k: int) -> int | None:
-    """If output k is a whole sum of squares, the node that is squared. That is a dot product."""
+    """If output k is a whole sum of squares, what is squared, before it is widened."""
     action, index, along = program.outputs[k]
     op, _, args, _ = program.nodes[index]
-    return args[0] if action == SUM and not along and op == "mul" and args[0] == args[1] else None
+    if action != SUM or along or op != "mul" or args[0] != args[1]:
+        return None
+    op, dtype, below, _ = program.nodes[args[0]]
+    widens = (
+        op == "cast" and dtype == torch.float64 and program.nodes[below[0]].dtype == torch.float32
+    )
+    return below[0] if widens else args[0]
+
+
+def _contracted(program: Program, is_number: Callable[[int], bool]) -> Program:
+    """Fold a product by a number into the sum that takes it, as `alpha=` or `value=` do.
+
+    An "addcmul" node of (a, b, c, value) is c + (value·a)·b.
+    """
+    nodes, varying = list(program.nodes), program.varying()
+    uses = Counter([k for node in nodes for k in node.args] + [x.node for x in program.outputs])
+
+    def scaled(index: int) -> tuple[int, ...] | None:
+        op, _, args, _ = nodes[index]
+        pairs = [args, args[::-1]] if op == "mul" and uses[index] == 1 else []
+        return next((pair for pair in pairs if varying[pair[0]] and is_number(pair[1])), None)
+
+    for index, (op, dtype, args, _) in enumerate(program.nodes):
+        if op == "add" and (product := scaled(args[1])):
+            nodes[index] = Node("muladd", dtype, (*product, args[0]))
+        elif op == "muladd" and all(varying[k] for k in args) and (product := scaled(args[0])):
+            nodes[index] = Node("addcmul", dtype, (product[0], *args[1:], product[1]))
+    return program._replace(nodes=tuple(nodes))
 
 
 class _Writer:
-    def __init__(self, program: Program, replaced: Sequence[int | None]) -> None:
-        self.program, self.varying = program, program.varying()
+    def __init__(self, program: Program, replaced: Sequence[int | None], on_host: bool) -> None:
+        self.program, self.varying, self.on_host = program, program.varying(), on_host
+        self.inputs = {i: node.value for i, node in enumerate(program.nodes) if node.op == "input"}
+        self.program = program = _contracted(program, lambda k: self._number(k) is not None)
         self.results = [
             output.node if (squared := squared_node(program, k)) is None else squared
             for k, output in enumerate(program.outputs)
@@ -46,7 +80,6 @@ class _Writer:
         # A view shares its argument's memory, so neither may be overwritten.
         views = [(i, *node.args) for i, node in enumerate(program.nodes) if node.op == "bitcast"]
         self.borrowed = {k for pair in views for k in pair}
-        self.inputs = {i: node.value for i, node in enumerate(program.nodes) if node.op == "input"}
         self.overwrites: dict[int, int] = {}  # for each node made in place, the one whose it takes
         self.stored: set[int] = set()  # the outputs that are made where they belong
         for k, number in enumerate(replaced):
@@ -57,8 +90,8 @@ class _Writer:
     def _may_overwrite(self, index: int) -> list[int]:
         """The arguments into which a node could be written, since nothing else will read them."""
         op, _, args, _ = self.program.nodes[index]
-        if op == "muladd":  # with a scalar to add, it is a product and then a sum
-            places = [2] if self.varying[args[2]] else [0, 1]
+        if op in ("muladd", "addcmul"):  # with a scalar to add, a product and then a sum
+            places = [2] if self.varying[args[2]] else [] if self.on_host else [0, 1]
         else:
             places = [0, 1] if op in _EITHER_ORDER else [0] * (op in (*_UNARY, *_BINARY, "lerp"))
         found = [args[place] for place in places]
@@ -76,22 +109,26 @@ class _Writer:
         return {}
 
     def _number(self, index: int) -> str | None:
-        """A constant as a Python number, which takes torch's quickest path on a GPU."""
-        number = self.inputs.get(index)
-        is_constant = number is not None and self.program.inputs[number].kind == CONSTANT
-        return f"numbers[{number}]" if is_constant else None
+        """A scalar as a Python number, if that takes no wait for a device."""
+        number, node = self.inputs.get(index), self.program.nodes[index]
+        if number is not None and self.program.inputs[number].kind == CONSTANT:
+            return f"numbers[{number}]"
+        readable = self.on_host and not self.varying[index] and node.dtype.is_floating_point
+        return f"v{index}.tolist()" if readable else None
 
     def _listed(self, index: int, like: int) -> str:
         return f"v{index}" if self.varying[index] else f"[v{index}] * len(v{like})"
 
     def _second(self, op: str, index: int, first: int) -> str:
-        """The last argument of a call. Only `mul` and `div` take a 0-d tensor for a whole list."""
+        """A call's last argument. A GPU is quickest with a number, and the CPU with a tensor."""
         given = f"v{index}" if op in ("mul", "div") else self._listed(index, first)
-        return self._number(index) or given
+        return given if self.on_host and op != "lerp" else self._number(index) or given
 
     def _calls(self, index: int, node: Node, into: int | None) -> list[tuple[str, list[str]]]:
         """`_foreach_` calls for a node, each on the result of the one before. None may fit."""
         op, (first, *rest) = node.op, node.args
+        if op == "addcmul":
+            return [(op, [f"v{rest[1]}", f"v{first}", f"v{rest[0]}", str(self._number(rest[2]))])]
         swaps = op in (*_EITHER_ORDER, "muladd") and into != first
         if swaps and (into == rest[0] or not self.varying[first]):
             first, rest[0] = rest[0], first
@@ -102,11 +139,20 @@ class _Writer:
             return [("addcmul", [self._listed(k, total) for k in (total, first, factor)])]
         if not self.varying[first] or op not in (*_UNARY, *_BINARY, "lerp", "muladd"):
             return []
+        if op == "muladd" and self.on_host and (alpha := self._number(rest[0])):
+            return [("add", [self._listed(rest[1], first), f"v{first}", f"alpha={alpha}"])]
         if op == "muladd":
             product = "mul", [f"v{first}", self._second("mul", rest[0], first)]
             return [product, ("add", [f"v{index}", self._second("add", rest[1], index)])]
         lists = [self._listed(k, first) for k in (first, *rest[:-1])]
         return [(op, lists + [self._second(op, k, first) for k in rest[-1:]])]
+
+    def _has_spare(self, index: int, op: str, given: list[str]) -> bool:
+        """Whether nothing else needs a call's second argument. The CPU is quicker to reuse it."""
+        args = self.program.nodes[index].args
+        dead = {k for k in args if self.last_use[k] == index and self.varying[k]}
+        spare = dead.difference(self.inputs, self.borrowed, self.overwrites)
+        return op in ("add", "sub", "div") and any(f"v{k}" == given[1] for k in spare)
 
     def _lines(self, index: int, node: Node) -> list[str]:
         name, args = f"v{index}", ", ".join(f"v{k}" for k in node.args)
@@ -120,7 +166,9 @@ class _Writer:
         into = self.overwrites.get(index, temporaries[0] if temporaries else None)
         lines: list[str] = []
         for op, given in self._calls(index, node, into):
-            if lines or into is not None:
+            if self.on_host and into is None and self._has_spare(index, op, given):
+                lines.append(f"{name} = onto_second(torch.{op}, {', '.join(given)})")
+            elif lines or into is not None:
                 lines += [f"{name} = {given[0]}"] * (not lines)
                 lines.append(f"torch._foreach_{op}_({', '.join(given)})")
             else:
@@ -145,14 +193,21 @@ class _Writer:
 
 
 @functools.lru_cache(maxsize=1024)
-def function(program: Program, replaced: tuple[int | None, ...]) -> tuple[Callable[..., Any], str]:
+def function(
+    program: Program, replaced: tuple[int | None, ...], on_host: bool
+) -> tuple[Callable[..., Any], str]:
     """`kernel(inputs, numbers, literals)`, and its text.
 
     `replaced` has the input that each output goes into, if any. The kernel returns each output's
     value, or None if that is already in place. For a sum of squares it returns what is squared.
     """
-    text = _Writer(program, replaced).text()
-    names: dict[str, Any] = {"torch": torch, "apply": apply, "each": _each}
+    text = _Writer(program, replaced, on_host).text()
+    names: dict[str, Any] = {
+        "torch": torch,
+        "apply": apply,
+        "each": _each,
+        "onto_second": _onto_second,
+    }
     exec(text, names)
     return names["kernel"], text
 

@@ -17,7 +17,7 @@ from funcopt._engine.backends import verify
 from funcopt._engine.backends.base import Launch, Unavailable
 from funcopt._engine.backends.triton import source
 from funcopt._engine.backends.triton.addresses import Addresses
-from funcopt._engine.backends.triton.tables import Tables, grids
+from funcopt._engine.backends.triton.tables import Tables, grids, shrunk
 from funcopt._engine.ir.program import Pass
 
 TITLE = "Triton kernel"
@@ -99,7 +99,7 @@ def build(passes: Sequence[Pass], device: torch.device) -> Launch:
         launch = _launch(tables, small, device)
         keys = {(text, device) for text in launch.sources}
         if not keys <= _verified:  # this also compiles and loads them, before any is needed
-            trial = verify.Trial(passes)
+            trial = verify.Trial(passes, shrunk)
             twin = _launch(Tables(trial.passes), small, device)
             assert twin.sources == launch.sources
             if (problem := trial.mismatch(twin, device)) is not None:

@@ -28,7 +28,7 @@ from funcopt._engine.ir.program import (
 BLOCK, WARPS = 1024, 4
 WORDS = 6  # of a piece
 ALIGNMENT = 16  # bytes, for 128-bit loads and stores
-# A tile for totals along axes: entries, and terms of each. It is long where memory is adjacent.
+# A tile for totals along axes, by whether it is wide: its entries, and the terms of each.
 TILES = {True: (64, 16), False: (4, 256)}
 
 
@@ -43,7 +43,7 @@ class WalkAlong(NamedTuple):
 
     program: Program
     output: int
-    adjacent: bool  # whether adjacent elements go to different entries
+    wide: bool
 
 
 class Join(NamedTuple):
@@ -260,10 +260,10 @@ def _walk(program: Program) -> list[str]:
     ]
 
 
-def _walk_along(program: Program, output: int, adjacent: bool) -> list[str]:
-    body, (width, depth) = _Body(program, [output]), TILES[adjacent]
+def _walk_along(program: Program, output: int, wide: bool) -> list[str]:
+    body, (width, depth) = _Body(program, [output]), TILES[wide]
     ((k, (action, node, _)),) = body.outputs
-    across, down = ("[None, :]", "[:, None]")[:: 1 if adjacent else -1]
+    across, down = ("[None, :]", "[:, None]")[:: 1 if wide else -1]
     loop = [
         f"terms = i + tl.arange(0, {depth})",
         f"inside = (entries < count){across} & (terms < end){down}",
@@ -279,11 +279,11 @@ def _walk_along(program: Program, output: int, adjacent: bool) -> list[str]:
         f"run = {body.word(k, 1)}",
         f"count = {body.word(k, 2)}",
         f"entries = tl.load(piece + 5) + tl.arange(0, {width})",
-        f"total = {_start(action, (depth, width) if adjacent else (width, depth))}",
+        f"total = {_start(action, (depth, width) if wide else (width, depth))}",
         "while i < end:",
         *_indented(loop),
         f"first = parts + {body.word(k, 0)} + tl.load(piece + 4) * count",
-        f"totals = {_finished(action, 'total', int(not adjacent))}",
+        f"totals = {_finished(action, 'total', int(not wide))}",
         "tl.store(first + entries, totals, entries < count)",
     ]
 

@@ -22,6 +22,16 @@ SPLITS = 64  # the most pieces that share the terms of one entry along axes
 SERIAL_PIECES = 32  # the most that one program takes in turn, to save launches
 
 
+def _is_wide(run: int, count: int) -> bool:
+    """Whether neighbouring elements soon go to other entries, of which there are many."""
+    return run < 64 and count >= 16
+
+
+def shrunk(run: int, count: int) -> tuple[int, int]:
+    """A small layout of totals along axes that takes the same kernel."""
+    return (2, 25) if _is_wide(run, count) else (5, 3)
+
+
 class Stage(NamedTuple):
     """Pieces that may run at once. A `small` stage is cheaper to run in turn than to launch."""
 
@@ -103,10 +113,10 @@ class Tables:
         joins: dict[Case, list[tuple[int, ...]]],
     ) -> None:
         slot, run, count = row.outputs[k]
-        (width, depth), terms = TILES[run == 1], row.size // count
+        (width, depth), terms = TILES[_is_wide(run, count)], row.size // count
         share = -(-max(length // width, -(-terms // SPLITS)) // depth) * depth
         begins = range(0, terms, share)
-        work.setdefault(WalkAlong(program, k, run == 1), []).extend(
+        work.setdefault(WalkAlong(program, k, _is_wide(run, count)), []).extend(
             (start, i, min(i + share, terms), n, entry)
             for n, i in enumerate(begins)
             for entry in range(0, count, width)

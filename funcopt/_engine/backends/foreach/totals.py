@@ -1,0 +1,84 @@
+"""Adding up the terms of a pass."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._compat.engine import copy_each
+from funcopt._engine.backends.foreach.parts import Part, boxes, flat
+from funcopt._engine.backends.foreach.source import squared_node
+from funcopt._engine.ir.program import SUM, Place, Program
+
+SHORT_RUN = 256  # so few squares that a float32 sum of them keeps its digits
+
+
+def _joined(tensors: list[Tensor], action: str) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else _reduced(torch.stack(tensors), action)
+
+
+def _reduced(x: Tensor, action: str) -> Tensor:
+    return x.sum() if action == SUM else x.amax()
+
+
+def _shortened(x: Tensor) -> list[Tensor]:
+    """Fewer numbers with the same sum of squares."""
+    x, size = flat(x), x.numel()
+    if size < 16 * SHORT_RUN:
+        return [x]
+    head, *tail = x.split(size - size % SHORT_RUN) if size % SHORT_RUN else [x]
+    return [torch.linalg.vector_norm(head.view(-1, SHORT_RUN), dim=1), *tail]
+
+
+def _sum_of_squares(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """The CPU widens slowly, so there short runs are first summed in float32, if that has room."""
+    if tensors[0].is_cpu and tensors[0].dtype == torch.float32:
+        wide = torch.cat([short for x in tensors for short in _shortened(x)]).to(dtype)
+        if 1e-24 < (total := torch.dot(wide, wide)).tolist() < math.inf:
+            return total
+    widened = (flat(x).to(dtype) for x in tensors)
+    return _joined([torch.dot(x, x) for x in widened], SUM)
+
+
+class Totals:
+    """Takes terms chunk by chunk. The totals' tensors start at zero."""
+
+    def __init__(self, slots: list[Any]) -> None:
+        self._slots = slots
+        self._partial: dict[tuple[int, int, str], list[Tensor]] = {}
+
+    def add(self, program: Program, k: int, chunk: list[Part], values: Any) -> None:
+        action, _, along = program.outputs[k]
+        if isinstance(values, Tensor):
+            values = [values.repeat(part.end - part.begin) for part in chunk]
+        terms: dict[Place, list[Tensor]] = {}
+        for part, x in zip(chunk, values):
+            places = [row.outputs[k] for row in part.rows]
+            if along:
+                self._add_along(action, places[0], part, x)
+                continue
+            each = [x] if len(set(places)) == 1 else x.split([row.size for row in part.rows])
+            for place, own in zip(places, each):
+                terms.setdefault(place, []).append(own)
+        for (slot, entry, _), tensors in terms.items():
+            partial = self._partial.setdefault((slot, entry, action), [])
+            if squared_node(program, k) is None:
+                partial += [_reduced(x, action) for x in tensors]
+            else:
+                partial.append(_sum_of_squares(tensors, self._slots[slot].dtype))
+
+    def _add_along(self, action: str, place: Place, part: Part, x: Tensor) -> None:
+        slot, run, count = place
+        cut = list(boxes(part.begin, part.end, run, count))
+        for (first, box), terms in zip(cut, x.split([math.prod(box) for _, box in cut])):
+            total = flat(self._slots[slot])[first : first + box[1]]
+            if action == SUM:
+                total.add_(terms.reshape(box).sum((0, 2)))
+            else:
+                total.clamp_min_(terms.reshape(box).amax((0, 2)))
+
+    def close(self) -> None:
+        targets = [flat(self._slots[slot])[entry] for slot, entry, _ in self._partial]
+        if targets:
+            copy_each(targets, [_joined(x, action) for (*_, action), x in self._partial.items()])
