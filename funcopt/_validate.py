@@ -6,14 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt import _compat, _leafwise, _numerics, _trees
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Spec, Tree
-
-# The counts and records that a donated step updates in place.
-overwritten = WeakIdKeyDictionary()
 
 
 def tensors(tree: Tree, name: str) -> tuple[list[Any], Spec]:

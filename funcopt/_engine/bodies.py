@@ -15,7 +15,7 @@ from funcopt._engine.ir.nodes import DTYPES, Builder, Expr, Node
 from funcopt._engine.values import Value
 
 # These work element by element, though torch does not tag them so in every release.
-_ALSO_POINTWISE = ("complex", "polar")
+_ALSO_POINTWISE = ("complex", "polar", "log_sigmoid_forward")
 
 
 class Body(NamedTuple):

@@ -23,6 +23,7 @@ Params = TypeVar("Params")
 
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
+_STEP_FIRST = "Take an ordinary step first, and capture one on the state that it returns"
 _NO_AUTOGRAD = (
     "`fuse` records no autograd history. Call it under torch.no_grad(), or use funcopt.step to "
     "differentiate or vmap through the step."
@@ -104,7 +105,7 @@ class FusedStep:
 
     def _record(self, call: Call, rehearse: bool = False) -> tuple[Plan, Any]:
         if any(map(streams.is_capturing, call.signature.accelerators)):
-            raise _no_capture("it has not been traced", "Take a step like it before the capture")
+            raise _no_capture("it has not been traced", _STEP_FIRST)
         plan, results = record(self._tx, self._donate, self._backend, call, rehearse)
         plan.streams = {device: streams.current(device) for device in call.signature.accelerators}
         self._traces += 1
@@ -112,15 +113,17 @@ class FusedStep:
 
     def _replay(self, call: Call, plan: Plan, blanks: Collection[int] = ()) -> Any:
         with plan.in_use:
+            renewed = call.signature.memory.check(plan, call, blanks)
             for device, last in plan.streams.items():
                 if streams.is_capturing(device):
                     if plan.uncapturable is not None:
                         raise _no_capture(plan.uncapturable)
+                    if renewed:
+                        raise _no_capture("a count in its state must be replaced", _STEP_FIRST)
                     self._captured.add(plan)
                 elif (current := streams.current(device)) != last:
                     current.wait_stream(last)  # which may still be using the plan's temporaries
                     plan.streams[device] = current
-            call.signature.memory.check(plan, call, blanks)
             gaps = call.addresses if blanks else None
             changed = plan.changed(call.leaves, call.inputs, gaps)
             slots = plan.run(call.inputs, call.addresses, changed)

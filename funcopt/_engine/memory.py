@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt import _validate
-from funcopt._engine.plan import Plan
+from funcopt import _loans, _validate
+from funcopt._compat.engine import storage_of
+from funcopt._engine.plan import Plan, Stale
 
 if TYPE_CHECKING:
     from funcopt._engine.signature import Call
@@ -33,19 +34,37 @@ class Memory:
         self._bytes = np.array(
             [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
         )
-        self._checked: dict[Plan, array[int]] = {}
+        self._checked: dict[Plan, tuple[array[int], list[int]]] = {}
         self._writable: dict[Plan, bool] = {}  # whether inference mode was on at the check
 
     def check(self, plan: Plan | None, call: "Call", blanks: Container[int] = ()) -> list[int]:
         """Refuse freed memory, and writes by `plan` that would fail or reach another input.
 
-        A count or a record that cannot be written is replaced by a copy. Returns their slots.
+        A count or a record that must not be overwritten is replaced by a copy. Returns their slots.
         """
+        if plan is None:
+            self._check_freed(call, blanks)
+            return []
         renewed = []
-        if plan is not None and self._writable.get(plan) is not torch.is_inference_mode_enabled():
+        if self._writable.get(plan) is not torch.is_inference_mode_enabled():
             renewed += self._check_writable(plan, call)
-        if plan is not None and self._checked.get(plan) == call.addresses:
-            return renewed
+        if len(_loans.lent):
+            renewed += [call.renew(k) for k in plan.renewable if call.inputs[k] in _loans.lent]
+        held = list(map(storage_of, plan.uncopied))
+        moved = self._checked.get(plan) != (call.addresses, held)
+        if moved:
+            if held and not set(held).isdisjoint(storage_of(call.inputs[k]) for k in plan.written):
+                raise Stale
+            self._check_freed(call, blanks)
+            renewed += self._check_overlap(plan, call) if plan.written else []
+            if not blanks:
+                self._checked[plan] = call.addresses, held
+        scalars = [call.inputs[k] for k in plan.renewable]
+        if scalars and (moved or scalars[0] not in _loans.overwritten):
+            _loans.overwritten.update([(x, True) for x in scalars])
+        return renewed
+
+    def _check_freed(self, call: "Call", blanks: Container[int]) -> None:
         starts = np.array(call.addresses, np.int64)
         for k in np.flatnonzero((starts == 0) & (self._bytes > 0)).tolist():
             if id(call.inputs[k]) not in blanks:
@@ -53,21 +72,13 @@ class Memory:
                     f"{call.signature.name(k)} has no memory: its storage was freed. Under FSDP2, "
                     "take the parameters while the model is sharded."
                 )
-        if plan is not None:
-            renewed += self._check_overlap(plan, call, starts) if plan.written else []
-            for k in plan.renewable:
-                _validate.overwritten[call.inputs[k]] = True
-            if not blanks:
-                self._checked[plan] = call.addresses
-        return renewed
 
     def _check_writable(self, plan: Plan, call: "Call") -> list[int]:
         renewed = []
         for k in plan.written:
             problem = _unwritable(call.inputs[k])
             if k in plan.renewable and (problem or call.inputs[k].requires_grad):
-                call.renew(k)
-                renewed.append(k)
+                renewed.append(call.renew(k))
             elif problem:
                 raise ValueError(
                     f"{call.signature.name(k)} {problem}, and cannot be updated in place. "
@@ -85,8 +96,8 @@ class Memory:
         for k in np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends)[:-1]) + 1:
             yield from ((a, int(order[k])) for a in order[:k][ends[:k] > starts[order[k]]].tolist())
 
-    def _check_overlap(self, plan: Plan, call: "Call", starts: Any) -> list[int]:
-        renewed, pairs = [], list(self._neighbours(starts))
+    def _check_overlap(self, plan: Plan, call: "Call") -> list[int]:
+        renewed, pairs = [], list(self._neighbours(np.array(call.addresses, np.int64)))
         writes = set(plan.written) if pairs else set()
         for pair in pairs:
             a, b = (call.inputs[k] for k in pair)
@@ -99,8 +110,7 @@ class Memory:
                     f"{first} and {second} share memory, so a donated step cannot update one "
                     "without changing the other. Clone one of them, or pass donate=False."
                 )
-            call.renew(k)
-            renewed.append(k)
+            renewed.append(call.renew(k))
         return renewed
 
     def forget_writable(self) -> None:

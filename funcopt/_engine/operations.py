@@ -63,6 +63,7 @@ class Operations:
         value = Value(x.shape, x.dtype, x.device)
         value.slot, value.base = self.plan.hold(x), value
         if _hooks.storage_of(x) not in self._donated_memory:
+            self.plan.uncopied.append(x)
             return value
         copy = self._derived("clone", torch.clone, value)  # the last pass overwrites the original
         copy.base = copy

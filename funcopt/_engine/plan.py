@@ -38,7 +38,7 @@ def traits(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 class Stale(Exception):
-    """Code run as written gave results of another kind than when it was traced."""
+    """Something that the trace took for granted no longer holds, and nothing is written yet."""
 
 
 class NoRehearsal(Exception):
@@ -109,6 +109,7 @@ class Plan:
         self.rehearsing = False  # whether the step is recorded only to be thrown away
         self.uncapturable: str | None = None  # why a graph of it would not replay rightly
         self.held: list[Tensor] = []
+        self.uncopied: list[Tensor] = []  # those held tensors that no written input may alias
         self.report = Report()
         self.remarks: Counter[str] = self.report.remarks
         self.operations: Counter[str] = self.report.operations

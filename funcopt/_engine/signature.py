@@ -53,10 +53,11 @@ class Call:
     inputs: list[Any]
     addresses: "array[int]"
 
-    def renew(self, slot: int) -> None:
-        """Go on with a copy of an input."""
+    def renew(self, slot: int) -> int:
+        """Go on with a copy of an input. Returns its slot."""
         self.inputs[slot] = self.leaves[self.signature.tensors[slot]] = self.inputs[slot].clone()
         self.addresses[slot], self.trees = self.inputs[slot].data_ptr(), None
+        return slot
 
 
 class Signature:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _compat, _numerics, _trees, _validate
+from funcopt import _checks, _compat, _loans, _numerics, _trees
 from funcopt._trees import Tree
 
 Path = tuple[Any, ...]
@@ -53,12 +53,11 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
 
 
 def _lasting(hit: _Hit) -> Any:
-    """The value, but a copy of a scalar that a donated step would overwrite."""
+    """The value, in a form that no later step changes if it is a scalar."""
     x = hit.value
     if not isinstance(x, Tensor) or x.ndim or hit.kind == "key" or not _compat.has_memory(x):
         return x
-    is_setting = hit.kind == "hyperparameter" and x not in _validate.overwritten
-    return x if is_setting or x.requires_grad else x.clone()
+    return x.clone() if hit.kind == "record" else _loans.hand_out(x)
 
 
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
@@ -76,7 +75,7 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
     `"grad_norm"` is the last norm before clipping, and `"learning_rate"` the rate last used. An
     injected hyperparameter shadows such a record. A name found twice is an error; pick one with
     `filtering(path, value)`. The name of a state's class, such as `"ScaleByAdamState"`, finds
-    that whole state. Counts and records are copied, so a later donated step leaves them alone.
+    that whole state. A count or a record keeps its value, whatever steps follow.
 
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(0.1))
     >>> grads = [torch.tensor([3.0, 4.0])]

@@ -115,7 +115,8 @@ def test_every_loop_is_vectorised(tmp_path, name, dtype):
         )
         done = {int(n) for n in re.findall(r"k\.cpp:(\d+):\d+: (?:optimized|remark)", report)}
         lines = enumerate(text.splitlines(), 1)
-        assert {n for n, line in lines if "INDEPENDENT for (int k = 0; k < n;" in line} <= done
+        sine, *own = [n for n, line in lines if "INDEPENDENT for (int k = 0; k < n;" in line]
+        assert own and {*own, *[sine] * ("sines(" in kernel)} <= done
 
 
 THREADS = """
@@ -127,12 +128,12 @@ state, step = tx.init(params), fo.fuse(tx, donate=True, backend="cpp")
 counts = []
 for threads in (1, 1, 3):
     torch.set_num_threads(threads)
-    before = len(os.listdir("/proc/self/task"))
+    before = set(os.listdir("/proc/self/task"))
     step(params, grads, state)
-    counts.append(len(os.listdir("/proc/self/task")) - before)
-before = len(os.listdir("/proc/self/task"))
+    counts.append(len(set(os.listdir("/proc/self/task")) - before))
+before = set(os.listdir("/proc/self/task"))
 params[0].sum()
-assert counts[1:] == [0, 2] and len(os.listdir("/proc/self/task")) == before, counts
+assert counts[1:] == [0, 2] and set(os.listdir("/proc/self/task")) <= before, counts
 
 if (child := os.fork()) == 0:
     signal.alarm(60)

@@ -49,6 +49,19 @@ def test_scalars_that_tree_get_gave_keep_their_values():
 
 
 @pytest.mark.parametrize("warm", [False, True])
+def test_a_count_from_a_new_state_can_be_filled_and_then_keeps_its_value(warm):
+    tx, params = fo.scale_by_adam(), make()
+    fused = fo.fuse(tx, donate=True)
+    if warm:
+        fused(params, make(), tx.init(params))
+    state = tx.init(params)
+    count = fo.tree.get(state, "count").fill_(5)
+    for _ in range(2):
+        params, state = fused(params, make(), state)
+    assert (count, fo.tree.get(state, "count")) == (5, 7)
+
+
+@pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("kind", ["shared", "inference", "extra"])
 def test_a_count_that_cannot_be_overwritten_is_replaced(warm, kind):
     inner = fo.chain(fo.scale_by_adam(), fo.scale_by_adam())

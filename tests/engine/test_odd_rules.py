@@ -75,8 +75,11 @@ def test_a_held_parameter_is_read_before_it_is_written():
         lambda g: g.add(1.0, alpha=0.5),
         lambda g: g.bfloat16() * torch.full((1,), 1.001),
         lambda g: g.maximum(g.new_zeros(())) + g.new_full(g.shape, 2.0),
+        lambda g: g * 10**19 / 2**63,
+        lambda g: ((g.sign().long() * 0x9E3779B97F4A7C15) >> 60).float(),
+        torch.nn.functional.logsigmoid,
     ],
-    ids=["rsub", "add", "one element", "new"],
+    ids=["rsub", "add", "one element", "new", "unsigned", "hash", "logsigmoid"],
 )
 def test_rarer_spellings(fn):
     follow(Formula(lambda g, p, count, a: (fn(g), a)), leaves(), leaves, steps=2)
@@ -99,3 +102,13 @@ def test_functions_keep_their_digits(fn):
     grads = [torch.tensor([1e-9, -1e-9, 1.0, 1e20] * 8)]
     tx = Formula(lambda g, p, count, a: (fn(g), a))
     follow(tx, [torch.zeros(32)], lambda _: grads, steps=1, rtol=1e-6, atol=0)
+
+
+def test_a_held_tensor_may_alias_the_parameters_of_a_later_call_only():
+    params = [torch.full((9000,), 0.5), torch.ones(9000)]
+    rate, grads = params[0][0], [torch.ones(9000), torch.ones(9000)]
+    tx = Formula(lambda g, p, count, a: (g * rate, a))
+    fused = fo.fuse(tx, donate=True)
+    for given in (copied(params), params):
+        fused(given, grads, tx.init(params))
+        assert [x.unique().tolist() for x in given] == [[1.0], [1.5]]

@@ -11,6 +11,9 @@ from tests.engine.common import follow, tree
 # Runs and counts below, at and across a block and a piece, and axes that no kernel takes.
 SHAPES = [(3, 5), (16, 32), (17, 33), (300, 250), (2, 70001), (70001, 2), (129, 1031), (1, 40)]
 SHAPES += [(40, 1), (6, 5, 3, 3), (3, 50, 700), (4, 1, 1), (2, 0, 3), (7,), ()]
+# The same for Triton's smaller pieces and its two tiles, since its interpreter is slow.
+TRITON_SHAPES = [shape for shape in SHAPES if math.prod(shape) < 1000]
+TRITON_SHAPES[3:3] = [(70, 130), (2, 5001), (1100, 2), (3, 20, 70)]
 STAGES = {
     "sums": lambda: fo.scale_by_factored_rms(min_dim_size_to_factor=1),
     "maxima": fo.scale_by_sm3,
@@ -27,8 +30,9 @@ def make(_=None, dtype=torch.float32, shapes=SHAPES):
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=FULL)])
 @pytest.mark.parametrize("name", ["maxima", "sums", "means", pytest.param("norms", marks=FULL)])
-def test_any_shape_gives_steps_values(name, dtype):
-    shapes = SHAPES[:-1] if name == "norms" else SHAPES
+def test_any_shape_gives_steps_values(backend, name, dtype):
+    shapes = TRITON_SHAPES if backend == "triton" else SHAPES
+    shapes = shapes[:-1] if name == "norms" else shapes
     params = make(dtype=dtype, shapes=shapes)
     fused = follow(STAGES[name](), params, lambda _: make(dtype=dtype, shapes=shapes), steps=2)
     assert " along axes" in fused.explain()
@@ -43,6 +47,7 @@ def test_transposed_leaves_and_nan_and_gaps():
     follow(fo.scale_by_sm3(), grads(0), grads, steps=3)
 
 
+@pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
 def test_the_number_of_threads_changes_no_bit():
     tx, grads, before, found = STAGES["sums"](), make(), torch.get_num_threads(), []
     try:

@@ -27,6 +27,7 @@ from tests.engine.common import (
     tree,
 )
 from tests.engine.formulas import every_kind_of_kernel
+from tests.engine.test_values import Formula
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 RATE = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
@@ -184,6 +185,16 @@ def test_a_step_that_would_replay_wrongly_refuses_capture(device, stream, tx, wa
         fused(params, make(), state)
     assert_unchanged((params, state), before)
     assert not device.graph
+
+
+def test_a_capture_is_refused_if_it_would_copy_a_count_at_each_replay(device, stream):
+    tx, params = clipped_adamw(), make()
+    fused, state = fo.fuse(tx, donate=True, backend="triton"), tx.init(params)
+    fused(params, make(), tx.init(params))
+    assert fo.tree.get(state, "count") == 0
+    device.capturing = True
+    with pytest.raises(RuntimeError, match="cannot be captured.*ordinary step first"):
+        fused(params, make(), state)
 
 
 def test_a_step_on_another_stream_waits_for_the_last(stream):
@@ -357,3 +368,19 @@ def test_the_whole_registry_compiles_for_real_gpus(target, tmp_path):
         next(entry.run(fused, params, tx.init(params)))
         sources.append(fused.source())
     assert len(listings(sources, target, tmp_path)) > 100
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g, count: (1 - (g * 1e-3).exp()) * 1e3,
+        lambda g, count: g * (count * 0.1).exp().log().mul(10).floor(),
+        lambda g, count: ((g.abs() ** 0.7).view(torch.int32) & 65535).float(),
+    ],
+    ids=["cancellation", "step", "last bits"],
+)
+def test_a_formula_that_magnifies_rounding_passes_the_check(fn):
+    tx, x = Formula(lambda g, p, count, a: (fn(g, count), a)), [torch.ones(3)]
+    fused = fo.fuse(tx, backend="triton")
+    fused(x, x, tx.init(x))
+    assert "Triton kernel" in fused.explain()

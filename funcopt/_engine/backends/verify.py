@@ -10,6 +10,7 @@ from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.foreach import launch as foreach
 from funcopt._engine.ir.program import (
     BROADCAST,
+    CONSTANT,
     ELEMENTS,
     SCALAR,
     STORE,
@@ -23,6 +24,7 @@ from funcopt._engine.ir.program import (
 # Each trial row's size, and its offset in memory: several blocks and a tail, and then no alignment.
 _ROWS = ((5250, 0), (150, 1))
 _RUN, _COUNT = 5, 15
+_NUDGE = 8
 _CPU = torch.device("cpu")
 
 
@@ -101,23 +103,46 @@ class Trial:
                 outputs.append((self._totals[slot], 0, 0))
         return Row(size, inputs, outputs)
 
-    def _results(self, launch: Launch, device: torch.device) -> list[Tensor]:
-        slots = [x.to(device, copy=True)[offset:] for x, offset in self._tensors]
+    def _results(self, launch: Launch, device: torch.device, nudge: int = 0) -> list[Tensor]:
+        given = [
+            (_nudged(x, nudge * (-1) ** k), offset) for k, (x, offset) in enumerate(self._tensors)
+        ]
+        slots = [x.to(device, copy=True)[offset:] for x, offset in given]
         launch.run(slots, array("q", [x.data_ptr() for x in slots]))
         return [x.cpu() for x in slots]
 
+    def _expected(self, nudge: int) -> list[Tensor]:
+        """torch's results, with every float that goes in moved by `nudge` of its last places."""
+
+        def row(program: Program, given: Row) -> Row:
+            inputs = [
+                (slot, a + nudge * (-1) ** k * (kind == CONSTANT), b)
+                for k, ((kind, _), (slot, a, b)) in enumerate(zip(program.inputs, given.inputs))
+            ]
+            return given._replace(inputs=inputs)
+
+        passes = [[Kernel(p, [row(p, x) for x in rows]) for p, rows in own] for own in self.passes]
+        return self._results(foreach.build(passes, _CPU), _CPU, nudge)
+
     def mismatch(self, launch: Launch, device: torch.device) -> str | None:
-        """What differs when `launch` runs the trial's passes, if anything."""
-        expected = self._results(foreach.build(self.passes, _CPU), _CPU)
-        for found, wanted in zip(self._results(launch, device), expected):
-            same = found == wanted
+        """What differs when `launch` runs the trial's passes, by more than rounding explains."""
+        references = zip(*[self._expected(nudge) for nudge in (0, _NUDGE, -_NUDGE)])
+        for found, (wanted, *others) in zip(self._results(launch, device), references):
             if wanted.is_floating_point():
                 slack = max(1e-4, 2 * torch.finfo(wanted.dtype).eps)
                 same = found.isclose(wanted, rtol=slack, atol=slack / 10, equal_nan=True)
-            # Rounding may carry the odd element over a step of its formula.
+                for other in others:  # a formula with a step or a cancellation magnifies rounding
+                    same |= (found - wanted).abs() <= 2 * (other - wanted).abs()
+            else:
+                same = (found == wanted) | (others[0] != wanted) | (others[1] != wanted)
             if (wrong := (~same).nonzero().flatten().tolist())[len(same) // 1000 :]:
                 got, due = found[wrong[0]].item(), wanted[wrong[0]].item()
                 return (
                     f"{len(wrong)} of {len(same)} {wanted.dtype} values differ: {got}, not {due}."
                 )
         return None
+
+
+def _nudged(x: Tensor, places: int) -> Tensor:
+    wide = x.dtype in (torch.float32, torch.float64)
+    return x * (1 + places * torch.finfo(x.dtype).eps) if wide else x

@@ -160,6 +160,8 @@ class Builder:
         return self.add(Node("input", dtype, (), number))
 
     def const(self, number: Any, dtype: torch.dtype) -> Expr:
+        if isinstance(number, int) and number >= 2**63:  # torch takes these as unsigned
+            number = float(number) if dtype.is_floating_point else number - 2**64
         exact = torch.float64 if isinstance(number, float) else torch.int64
         rounded = torch.full((), number, dtype=exact, device="cpu").to(dtype)
         return self.add(Node("const", dtype, (), _bits_of(rounded)))

@@ -35,7 +35,8 @@ def _sum_of_squares(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
     """The CPU widens slowly, so there short runs are first summed in float32, if that has room."""
     if tensors[0].is_cpu and tensors[0].dtype == torch.float32:
         wide = torch.cat([short for x in tensors for short in _shortened(x)]).to(dtype)
-        if 1e-24 < (total := torch.dot(wide, wide)).tolist() < math.inf:
+        total: Any = torch.dot(wide, wide)
+        if 1e-24 < total.tolist() < math.inf:
             return total
     widened = (flat(x).to(dtype) for x in tensors)
     return _joined([torch.dot(x, x) for x in widened], SUM)
