@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
-from funcopt._engine.backends.foreach import launch
+from funcopt._engine.backends.foreach import launch, source
+from tests.engine import test_ir
 from tests.engine.common import clipped_adamw, follow, tree
 
 SHAPES = dict(enumerate([(37, 11), (3,), (2, 2), (5, 4, 9), (), (200,), (7,), (2, 151)]))
@@ -58,3 +59,10 @@ def test_a_norm_keeps_its_range_and_its_digits(size):
     tx, grads = fo.clip_by_global_norm(1.0), [torch.full((2**17 - 7,), size)]
     (norm,) = fo.fuse(tx, backend="torch")(grads, grads, tx.init(grads))[1]
     torch.testing.assert_close(norm, fo.global_norm(grads), rtol=4e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_formulas_in_the_code_for_accelerators(monkeypatch, seed):
+    function = source.function
+    monkeypatch.setattr(source, "function", lambda *args: function(*args[:2], on_host=False))
+    test_ir.test_random_formulas_in_place("torch", seed)
