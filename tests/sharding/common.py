@@ -13,7 +13,9 @@ PATHS = ("step", "compile", "fuse")
 
 
 def stepper(path, tx, backend="aot_eager"):
-    """`step(params, grads, state, **extra)` by one of `PATHS`."""
+    """`step(params, grads, state, **extra)` by one of `PATHS`, or by a back end of `fuse`."""
+    if path in ("triton", "torch"):
+        return fo.fuse(tx, donate=True, backend=path)
     if path == "fuse":
         return fo.fuse(tx, donate=True)
     step = functools.partial(fo.step, tx)

@@ -1,6 +1,8 @@
 """Every stage takes the same steps on DTensors as on whole tensors."""
 
 import functools
+import importlib.util
+import os
 
 import pytest
 import torch
@@ -112,3 +114,12 @@ def test_a_compiled_step_meets_a_second_shape():
         wanted = fo.step(tx, *whole_leaves, tx.init(whole_leaves[0]))[0]
         (found,), _ = compiled(params, grads, tx.init(params))
         torch.testing.assert_close([found.full_tensor()], wanted)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("name", ["chain", "apply_if_finite", "lamb", "sm3", "noisy_sgd"])
+def test_the_other_back_ends(name, backend):
+    interprets = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
+    if backend == "triton" and not interprets:
+        pytest.skip("needs Triton's interpreter")
+    ranks.run(4, follows, name, backend, on_a_grid, torch.float32)
