@@ -30,6 +30,7 @@ from funcopt._combine import (
     set_to_zero,
 )
 from funcopt._core import EmptyState, GradientTransformation, GradientTransformationExtraArgs
+from funcopt._descriptions import Field, describe
 from funcopt._engine.fused import FusedStep, fuse
 from funcopt._linesearch.backtracking import (
     BacktrackingLinesearchInfo,
@@ -63,6 +64,7 @@ from funcopt._optimizers.noisy import noisy_sgd
 from funcopt._optimizers.rms import adadelta, adagrad, rmsprop
 from funcopt._optimizers.searching import lbfgs, polyak_sgd
 from funcopt._optimizers.signs import lion, rprop, sign_sgd, signum
+from funcopt._properties import Properties
 from funcopt._rule import Rule
 from funcopt._step import apply_updates, step
 from funcopt._targets import incremental_update, periodic_update
@@ -209,6 +211,7 @@ __all__ = [
     "EmaState",
     "EmptyState",
     "FactoredState",
+    "Field",
     "FusedStep",
     "GradientTransformation",
     "GradientTransformationExtraArgs",
@@ -225,6 +228,7 @@ __all__ = [
     "NonNegativeParamsState",
     "Optimizer",
     "PartitionState",
+    "Properties",
     "Rule",
     "ScaleByAdaDeltaState",
     "ScaleByAdamState",
@@ -282,6 +286,7 @@ __all__ = [
     "contrib",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
+    "describe",
     "dynamic_loss_scale",
     "ema",
     "exponential_decay",

@@ -1,21 +1,25 @@
 """Putting stages together: one after another, or side by side on different leaves."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from funcopt import _checks, _leafwise, _masks, _select, _trees, _validate
 from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._descriptions import describe
+from funcopt._properties import PASSES
 from funcopt._trees import MaskedNode, Tree
+from funcopt._wrapper import Visit, Wrapper, masked_visits
 
 
 @frozen
-class Chain(Stage):
+class Chain(Wrapper):
     stages: tuple[GradientTransformation, ...]
     State: ClassVar[Any] = tuple
     _minds_none = False
 
     def _init(self, params: Tree) -> Tree:
+        self._check_order(params)
         return self._pack([stage._init(params) for stage in self.stages])
 
     def _pack(self, states: list[Any]) -> Tree:
@@ -29,11 +33,13 @@ class Chain(Stage):
         return list(state)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        if _trees.is_named_tuple(state) and not state:
+            state = self._in_place_of(state, updates if params is None else params)
         states = []
         for stage, old in zip(self.stages, self._unpack(state)):
             updates, new = ctx.run(stage, updates, old, params)
             states.append(new)
-            if ctx.keep is not None and stage._has("_is_window"):
+            if ctx.keep is not None and stage._windows():
                 ctx = ctx.unguarded()  # what leaves a window is already free of dropped gradients
         return updates, self._pack(states)
 
@@ -63,26 +69,6 @@ def _by_name(stage: Stage, names: tuple[Any, ...], states: dict[Any, Any]) -> li
     return [states[name] for name in names]
 
 
-def _unnested(stages: Sequence[GradientTransformation]) -> list[GradientTransformation]:
-    return [x for s in stages for x in (_unnested(s.stages) if isinstance(s, Chain) else [s])]
-
-
-def _in_order(stages: list[GradientTransformation]) -> tuple[GradientTransformation, ...]:
-    """The stages, unless their order defeats one. Masked ones may never meet, so they pass."""
-    paced, last = False, None
-    for stage in _unnested(stages):
-        if paced and stage._needs_sum:
-            raise ValueError(
-                "privacy.add_noise needs the plain sum of the clipped gradients, but comes after a "
-                "stage that keeps moments or applies a rate. Put it first in the chain."
-            )
-        if last is not None and stage._remembers_or_paces:
-            raise ValueError(f"{last!r} needs the final update. Put it last in the chain.")
-        paced = paced or stage._remembers_or_paces
-        last = stage if stage._comes_last else last
-    return tuple(stages)
-
-
 @factory
 def chain(*args: GradientTransformation) -> GradientTransformation:
     """Run stages in order, each on the updates of the one before. The state is a tuple of theirs.
@@ -90,7 +76,7 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
     >>> fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(3e-4, weight_decay=0.1))
     chain(clip_by_global_norm(1.0), adamw(0.0003, weight_decay=0.1))
     """
-    return Chain(_in_order([check_stage(f"stage {i}", stage) for i, stage in enumerate(args)]))
+    return Chain(tuple([check_stage(f"stage {i}", stage) for i, stage in enumerate(args)]))
 
 
 @factory
@@ -107,15 +93,17 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
     names = tuple([name for name, _ in args])
     if len(set(names)) != len(names):
         raise ValueError(f"named_chain got the names {names}. Give each stage its own.")
-    return NamedChain(_in_order([check_stage(name, stage) for name, stage in args]), names)
+    return NamedChain(tuple([check_stage(name, stage) for name, stage in args]), names)
 
 
+@describe(inner_state="inner")
 class MaskedState(NamedTuple):
     """The state of `masked`: the inner stage's, with `MaskedNode` for the leaves left out."""
 
     inner_state: Any
 
 
+@describe(inner_states="inner")
 class PartitionState(NamedTuple):
     """The state of `partition`: a `MaskedState` for each label."""
 
@@ -164,12 +152,16 @@ def _passed_through(picked: list[bool], updates: Tree, ctx: Context) -> Tree:
 
 
 @frozen
-class Masked(Stage):
+class Masked(Wrapper):
     inner: GradientTransformation
     mask: Any
     mask_extras: bool = False
     State = MaskedState
     _minds_none = False
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        part = None if params is None else _only(params, _masks.picks(self.mask, params))
+        return [masked_visits(self.inner, part)]
 
     def _init(self, params: Tree) -> Tree:
         return MaskedState(self.inner._init(_only(params, _masks.picks(self.mask, params))))
@@ -205,7 +197,7 @@ def masked(
 
 
 @frozen
-class Partition(Stage):
+class Partition(Wrapper):
     stages: tuple[GradientTransformation, ...]
     names: tuple[Hashable, ...]
     labels: Any
@@ -226,6 +218,12 @@ class Partition(Stage):
                     f"`transforms` has only {_trees.some(self.names)}. Add a stage for it."
                 )
         return [[label == name for label in labels] for name in self.names]
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        if params is None:
+            return [masked_visits(stage, None) for stage in self.stages]
+        parts = [_only(params, picked) for picked in self._picks(params)]
+        return [masked_visits(stage, part) for stage, part in zip(self.stages, parts)]
 
     def _init(self, params: Tree) -> Tree:
         states = [
@@ -277,6 +275,7 @@ multi_transform = partition
 
 @frozen
 class SetToZero(Stage):
+    properties = PASSES
     _minds_none = False
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
@@ -306,6 +305,7 @@ def identity() -> GradientTransformation:
 
 @frozen
 class Identity(Stage):
+    properties = PASSES
     _minds_none = False
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, dataclass_tran
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _select, _trees, _validate
+from funcopt._descriptions import only_records
+from funcopt._properties import RESHAPES, UNSTATED, Properties, check_properties
 from funcopt._trees import Tree
 
 P = ParamSpec("P")
@@ -37,7 +39,7 @@ class Context(NamedTuple):
     ) -> tuple[Tree, Tree]:
         """Run a stage, and undo it if the flags say so. A window reads the flags itself."""
         keep = both(self.keep, self.keep_window)
-        if keep is None or stage._has("_is_window"):
+        if keep is None or stage._windows():
             return stage._run(updates, state, params, self)
         updates, new_state = stage._run(updates, state, params, self.unguarded())
         return _select.mask_updates(keep, updates), _select.rewind(keep, new_state, state)
@@ -62,6 +64,7 @@ class GradientTransformation:
         update: `update(updates, state, params) -> (updates, state)`. A leaf with no gradient is
             None. Its keyword-only parameters are the extras that it takes; with `**kwargs` it
             takes all of them.
+        properties: What the stage is, such as that it may come before a privacy noise.
 
     >>> def update(updates, state, params, *, gain):
     ...     return fo.tree.map(lambda u: gain * u, updates), state
@@ -70,19 +73,20 @@ class GradientTransformation:
     [tensor([3., 3.])]
     """
 
-    # Traits, asked of a whole chain through `_has`.
-    _is_window: ClassVar[bool] = False  # holds gradients back and steps once in several calls
-    _fills_none: ClassVar[bool] = False  # gives an update even to a leaf with no gradient
+    properties: Properties = UNSTATED
     _minds_none: ClassVar[bool] = True  # may do more with a None gradient than leave the leaf out
-    _needs_sum: ClassVar[bool] = False  # is only right on a plain sum of gradients
-    _differs_by_rank: ClassVar[bool] = False  # gives each rank other updates for equal gradients
-    # Traits that `chain` asks of its own stages, to check their order.
-    _remembers_or_paces: ClassVar[bool] = False  # keeps moments, or applies a rate
-    _comes_last: ClassVar[bool] = False  # is only right on the final update
 
-    def __init__(self, init: Callable[..., Tree], update: Callable[..., tuple[Tree, Tree]]) -> None:
+    def __init__(
+        self,
+        init: Callable[..., Tree],
+        update: Callable[..., tuple[Tree, Tree]],
+        *,
+        properties: Properties | None = None,
+    ) -> None:
         self._functions = _checks.function("init", init), _checks.function("update", update)
         self._keywords = _keywords_of(update)
+        if properties is not None:
+            self.properties = check_properties("properties", properties)
 
     def init(self, params: Tree) -> Tree:
         """The whole state for these parameters, before the first step."""
@@ -149,8 +153,13 @@ class GradientTransformation:
     def _calls_user_code(self) -> bool:
         return True
 
-    def _has(self, trait: str) -> bool:
-        return getattr(self, trait) or any(child._has(trait) for child in self._children())
+    def _walk(self) -> list["GradientTransformation"]:
+        """This stage, and all that it wraps."""
+        return [self, *[stage for child in self._children() for stage in child._walk()]]
+
+    def _windows(self) -> list[Any]:
+        """The outermost stages that read a guard's flags themselves."""
+        return [window for child in self._children() for window in child._windows()]
 
     def _extras(self) -> tuple[str, ...]:
         below = [name for child in self._children() for name in child._extras()]
@@ -219,10 +228,10 @@ def _show(value: Any) -> str:
 class Stage(Recipe, GradientTransformation):
     """The base of built-in stages, which reach their leaves only through `_leafwise`.
 
-    Subclasses are `@frozen`, set `State`, and write `_init` and `_update`. One that wraps others
-    keeps them in a field named `inner` or `stages`, and calls them with `ctx.run`.
+    Subclasses are `@frozen`, set `State`, and write `_init` and `_update`.
     """
 
+    properties = RESHAPES
     State: ClassVar[Any] = EmptyState
     needs_params: ClassVar[bool] = False
     _takes: ClassVar[tuple[str, ...]] = ()  # the names of its extras
@@ -237,14 +246,19 @@ class Stage(Recipe, GradientTransformation):
         raise NotImplementedError
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        _validate.state_type(state, self.State, self)
+        if not isinstance(state, self.State):
+            state = self._in_place_of(state, updates if params is None else params)
         if self.needs_params and params is None:
             raise ValueError(f"{self!r} needs `params`. Call update(grads, state, params).")
         return self._update(updates, state, params, ctx)
 
-    def _children(self) -> tuple[GradientTransformation, ...]:
-        inner = getattr(self, "inner", None)
-        return getattr(self, "stages", ()) if inner is None else (inner,)
+    def _in_place_of(self, state: Any, params: Tree) -> Tree:
+        """Code written for optax passes no state to a stage that has none there."""
+        if state is None or (isinstance(state, tuple) and not state):
+            fresh = self._init(params)
+            if only_records(fresh):
+                return fresh
+        raise _validate.other_state(state, self.State, self)
 
     def _own_extras(self) -> tuple[str, ...]:
         return self._takes
@@ -262,20 +276,6 @@ def frozen(cls: type[T]) -> type[T]:
         return cls
     cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from its signature
     return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
-
-
-def marks(**attributes: tuple[str, ...]) -> Callable[[T], T]:
-    """Class attributes for a state, each a tuple of field names.
-
-    `records` only report, and cannot be set. `never_rewinds` advance even on a skipped step.
-    """
-
-    def mark(cls: T) -> T:
-        for name, fields in attributes.items():
-            setattr(cls, name, fields)
-        return cls
-
-    return mark
 
 
 _OTHER_SPELLINGS = {
@@ -310,11 +310,16 @@ def factory(fn: Callable[P, T]) -> Callable[P, T]:
 def check_stage(name: str, value: Any) -> GradientTransformation:
     """`value` as a stage. Any object with `init` and `update` on tensors will do."""
     if isinstance(value, GradientTransformation):
+        if not value._children():
+            check_properties(f"{type(value).__name__}.properties", value.properties)
         return value
     if type(value).__module__.startswith("optax"):
         remedy = "Wrap an optax transformation in funcopt.interop.from_optax."
     elif hasattr(value, "init") and hasattr(value, "update") and not isinstance(value, type):
-        return GradientTransformation(value.init, value.update)
+        stated = getattr(value, "properties", None)
+        return GradientTransformation(
+            value.init, value.update, properties=stated if isinstance(stated, Properties) else None
+        )
     elif callable(value):
         remedy = f"Call it first, as in {getattr(value, '__name__', 'adam')}(...)."
     else:

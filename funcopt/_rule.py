@@ -8,6 +8,8 @@ from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._core import Context, Stage
+from funcopt._descriptions import field_of, fields_of
+from funcopt._properties import RESHAPES, UNSTATED
 from funcopt._trees import Tree
 
 
@@ -19,8 +21,10 @@ class Rule(Stage):
     and counts the steps.
 
     Attributes:
-        State: A `NamedTuple` class. A field named `count` holds the number of steps taken. Each
-            other field holds a tensor for every parameter, and is called a slot.
+        State: A `NamedTuple` class. A field named `count`, or one that `describe` calls a counter,
+            holds the number of steps taken. Each other field holds a tensor for every parameter,
+            and is called a slot.
+        properties: What the rule is, as `Properties`. By default it promises nothing.
         needs_params: Whether `update_leaf` reads `param`. If not, it gets None.
         elementwise: Whether each element of a result depends only on the same element of the
             inputs. Set it to False if the formula reduces, reshapes or multiplies matrices: it
@@ -45,6 +49,20 @@ class Rule(Stage):
     """
 
     elementwise: ClassVar[bool] = True
+    properties = UNSTATED
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        fields = getattr(cls.State, "_fields", ())
+        kinds = [field_of(cls.State, name).kind for name in fields]
+        described = [x.kind for x in getattr(cls.State, "_described", {}).values()]
+        if kinds.count("counter") > 1 or not set(described) <= {"slot", "counter", "record"}:
+            raise TypeError(
+                f"{cls.__name__}.State has fields of the kinds {kinds}. A Rule keeps one counter, "
+                "and slots or records for each leaf. For more, write a GradientTransformation."
+            )
+        if cls.properties is UNSTATED and set(kinds) - {"counter", "record"}:
+            cls.properties = RESHAPES  # it remembers gradients
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         """The formula. Returns `(update, *new_slots)`, or just the update if there are no slots.
@@ -57,8 +75,8 @@ class Rule(Stage):
     def shared(self, count: Any) -> Any:
         """Scalars worked out once a step for all leaves, as any tree. By default, `count`.
 
-        `count` is an int32 tensor that is 1 on the first step, or None if `State` has no such
-        field. Floating tensors in the result reach `update_leaf` in the leaf's precision.
+        `count` is an int32 tensor that is 1 on the first step, or None if `State` has no
+        counter. Floating tensors in the result reach `update_leaf` in the leaf's precision.
         """
         return count
 
@@ -75,18 +93,18 @@ class Rule(Stage):
     def _minds_none(self) -> bool:  # type: ignore[override]
         return not self.elementwise or type(self)._update is not Rule._update
 
-    @property
-    def _remembers_or_paces(self) -> bool:  # type: ignore[override]
-        return bool(self._slot_names())
+    def _counter(self) -> str | None:
+        counters = fields_of(self.State, "counter")
+        return counters[0] if counters else None
 
     def _slot_names(self) -> list[str]:
-        return [name for name in self.State._fields if name != "count"]
+        return [name for name in self.State._fields if name != self._counter()]
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)
         fields = {}
         for name in self.State._fields:
-            if name == "count":
+            if name == self._counter():
                 fields[name] = _numerics.zero_count(_numerics.device_of(leaves))
             else:
                 column = [self._first_slot(name, param) for param in leaves]
@@ -104,10 +122,10 @@ class Rule(Stage):
         names = self._slot_names()
         slots = [self._checked_slots(state, name, grads, spec) for name in names]
         weights = _trees.leaves(params) if self.needs_params else [None] * len(grads)
-        fields = {}
-        if "count" in self.State._fields:
-            fields["count"] = _numerics.safe_increment(state.count)
-        shared = self.shared(fields.get("count"))
+        fields: dict[Any, Any] = {}
+        if (counter := self._counter()) is not None:
+            fields[counter] = _numerics.safe_increment(getattr(state, counter))
+        shared = self.shared(fields.get(counter))
         if self.elementwise:
             beside = once_per_kind(shared)
 

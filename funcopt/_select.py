@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _trees
+from funcopt._descriptions import field_of
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 
@@ -75,7 +76,7 @@ def rewind(keep: Tensor, new: Tree, old: Tree) -> Tree:
 
 
 def _advanced(new: Any, old: Any) -> Any:
-    """`old`, with the fields that a state class lists in `never_rewinds` taken from `new`."""
+    """`old`, with the fields that are described as never rewinding taken from `new`."""
     below = _trees.children(old)
     if below is None:
         return old
@@ -84,7 +85,8 @@ def _advanced(new: Any, old: Any) -> Any:
     if newer is None or len(newer[0]) != len(keys):
         return old  # `select` names the mismatch
     by_key = dict(zip(newer[0], newer[1]))
-    forward = getattr(type(old), "never_rewinds", ())
+    fields = keys if _trees.is_named_tuple(old) else []
+    forward = [name for name in fields if not field_of(type(old), name).rewinds]
     return rebuild(
         [by_key[k] if k in forward else _advanced(by_key.get(k), v) for k, v in zip(keys, values)]
     )

@@ -178,17 +178,16 @@ class _Addresses:
 STATE_REMEDY = "Use the state that this chain's `init` made from these parameters."
 
 
-def state_type(state: Any, expected: type, stage: Any) -> None:
-    if not isinstance(state, expected):
-        if type(state).__module__.startswith("optax."):
-            raise TypeError(
-                f"`state` holds optax's {type(state).__name__}, where {stage!r} needs funcopt's "
-                "state. Convert it with funcopt.interop.state_from_optax."
-            )
-        raise TypeError(
-            f"`state` is another chain's: {stage!r} expects {expected.__name__}, but got "
-            f"{type(state).__name__}. {STATE_REMEDY}"
+def other_state(state: Any, expected: type, stage: Any) -> TypeError:
+    if type(state).__module__.startswith("optax."):
+        return TypeError(
+            f"`state` holds optax's {type(state).__name__}, where {stage!r} needs funcopt's "
+            "state. Convert it with funcopt.interop.state_from_optax."
         )
+    return TypeError(
+        f"`state` is another chain's: {stage!r} expects {expected.__name__}, but got "
+        f"{type(state).__name__}. {STATE_REMEDY}"
+    )
 
 
 def slots(

@@ -1,7 +1,10 @@
 """Reading a state from a `torch.distributed.checkpoint`, whatever ranks wrote it."""
 
+import contextlib
 import os
+import re
 import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,46 +33,100 @@ def load_distributed_checkpoint(
             levels. None if it was that dict.
         group: The ranks that load together. By default all, or this process if there are none.
     """
-    import torch.distributed.checkpoint as dcp
+    opened = Checkpoint(checkpoint, key, group)
+    opened.require(_flat.VERSION_KEY in opened.tensors, _flat.VERSION_KEY, "funcopt.state_dict")
+    return opened.load(like, {name: name for name in opened.tensors})
 
-    _groups.check_group("group", group)
-    reader, prefix = _reader(checkpoint), "" if key is None else f"{key}."
-    stored = reader.read_metadata().state_dict_metadata
-    saved = {
-        name.removeprefix(prefix): torch.empty(
-            item.size, dtype=item.properties.dtype, device="meta"
+
+class Checkpoint:
+    """The part of a distributed checkpoint under one key. All ranks call its methods together.
+
+    Attributes:
+        names: All that it holds, in the order in which that was saved.
+        tensors: Each of its tensors, on the meta device.
+    """
+
+    def __init__(self, checkpoint: Any, key: str | None, group: Any) -> None:
+        self._group, self._key = _groups.check_group("group", group), key
+        self._reader, self._prefix = _reader(checkpoint), "" if key is None else f"{key}."
+        metadata = self._reader.read_metadata()
+        stored = self._stored = metadata.state_dict_metadata
+        in_order = dict.fromkeys([*(metadata.planner_data or ()), *stored])
+        own = [name for name in in_order if name in stored and name.startswith(self._prefix)]
+        items = {name.removeprefix(self._prefix): stored[name] for name in own}
+        self.names = list(items)
+        self.tensors = {
+            name: torch.empty(item.size, dtype=item.properties.dtype, device="meta")
+            for name, item in items.items()
+            if hasattr(item, "size")
+        }
+
+    def require(self, found: bool, pattern: str, saver: str) -> None:
+        """Raise unless it was `found`, and list the keys under which a name fits `pattern`."""
+        with self.together():
+            if not found:
+                matches = [re.fullmatch(rf"(?:(.*?)\.)??{pattern}", name) for name in self._stored]
+                options = list(dict.fromkeys(match[1] for match in matches if match))
+                remedy = f"Pass as `key` one of {_trees.some(options)}"
+                raise ValueError(
+                    f"The checkpoint has no funcopt state at key={self._key!r}. "
+                    f"{remedy if options else f'Save the result of {saver} in it'}."
+                )
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank if any has an error, so that none is left waiting for the others."""
+        try:
+            yield
+        except ValueError as error:
+            _groups.gather_objects(error, self._group)
+            raise
+        for rank, theirs in enumerate(_groups.gather_objects(None, self._group)):
+            if theirs is not None:
+                raise ValueError(f"On rank {rank}: {theirs}")
+
+    def values(self, names: Iterable[str]) -> dict[str, Any]:
+        """Whole tensors on the CPU, and whatever else is under these names."""
+        known = self.tensors
+        return self._read(
+            {k: torch.empty_like(known[k], device="cpu") if k in known else None for k in names}
         )
-        for name, item in stored.items()
-        if name.startswith(prefix) and hasattr(item, "size")
-    }
 
-    def read(into: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _read(self, into: dict[str, Any]) -> dict[str, Any]:
+        import torch.distributed.checkpoint as dcp
+
         alone = not torch.distributed.is_initialized()
-        request = {prefix + name: x for name, x in into.items()}
+        request = {self._prefix + name: x for name, x in into.items()}
         with warnings.catch_warnings():  # it warns of one process even when told so
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(request, storage_reader=reader, process_group=group, no_dist=alone)
-        return into
+            dcp.load(request, storage_reader=self._reader, process_group=self._group, no_dist=alone)
+        return {name: request[self._prefix + name] for name in into}
 
-    found = _flat.VERSION_KEY in saved
-    _raise_together(None if found else _not_found(key, stored), group)
-    wanted = _flat.entries(like, "like")
-    headers = [_flat.VERSION_KEY, *{k: 0 for e in wanted if e.sum for k in e.sum.header_keys()}]
-    header = read({k: torch.empty_like(saved[k], device="cpu") for k in headers if k in saved})
-    _flat.check_version(header)
-
-    # One element stands for each saved tensor, so that nothing is read unless all of it fits.
-    outline = {k: torch.empty((), dtype=x.dtype).expand(x.shape) for k, x in saved.items()} | header
-    sources = [entry.sources(outline) for entry in wanted]
-    extra = _unused_by_all(prefix, _flat.unused(wanted, saved), group)
-    problems = _flat.differences(wanted, sources, outline, extra)
-    _raise_together(_flat.mismatch(problems) if problems else None, group)
-    buffers = {
-        name: torch.empty_like(entry.tensor, dtype=saved[name].dtype)
-        for entry, names in zip(wanted, sources)
-        for name in names
-    }
-    return _flat.rebuilt(like, wanted, sources, read(buffers))
+    def load(self, like: Tree, flat: Mapping[str, Tensor | str]) -> Tree:
+        """`load_state_dict`, where a value may be the name of one of this checkpoint's tensors."""
+        names = {key: x for key, x in flat.items() if isinstance(x, str)}
+        wanted = _flat.entries(like, "like")
+        headers = {_flat.VERSION_KEY, *(k for e in wanted if e.sum for k in e.sum.header_keys())}
+        header = self.values(names[key] for key in sorted(headers & set(names)))
+        # One element stands for each saved tensor, so that nothing is read unless all of it fits.
+        known: dict[str, Any] = dict(flat)
+        for key, name in names.items():
+            x = self.tensors[name]
+            known[key] = header.get(name, torch.empty((), dtype=x.dtype).expand(x.shape))
+        sources = [entry.sources(known) for entry in wanted]
+        extra = _unused_by_all(self._prefix, _flat.unused(wanted, flat), self._group)
+        with self.together():
+            _flat.check_version(known)
+            if problems := _flat.differences(wanted, sources, known, extra):
+                raise _flat.mismatch(problems)
+        buffers = {
+            key: torch.empty_like(entry.tensor, dtype=known[key].dtype)
+            for entry, keys in zip(wanted, sources)
+            for key in keys
+            if key in names
+        }
+        self._read({names[key]: x for key, x in buffers.items()})
+        return _flat.rebuilt(like, wanted, sources, known | buffers)
 
 
 def _reader(checkpoint: Any) -> Any:
@@ -90,27 +147,7 @@ def _reader(checkpoint: Any) -> Any:
     return dcp.FileSystemReader(checkpoint)
 
 
-def _not_found(key: str | None, stored: Any) -> ValueError:
-    ends = [name for name in stored if name.endswith(_flat.VERSION_KEY)]
-    options = [name.removesuffix(_flat.VERSION_KEY).removesuffix(".") or None for name in ends]
-    remedy = f"Pass as `key` one of {_trees.some(options)}"
-    return ValueError(
-        f"The checkpoint has no funcopt state at key={key!r}. "
-        f"{remedy if options else 'Save the result of funcopt.state_dict in it'}."
-    )
-
-
 def _unused_by_all(prefix: str, unused: list[str], group: Any) -> list[str]:
     """Of this rank's unused keys, those that no other pipeline stage reads either."""
     everyone = _groups.gather_objects((prefix, unused), group)
     return sorted(set(unused).intersection(*[keys for at, keys in everyone if at == prefix]))
-
-
-def _raise_together(error: Exception | None, group: Any) -> None:
-    """Raise on every rank if any has an error, so that none is left waiting for the others."""
-    errors = _groups.gather_objects(error, group)
-    if error is not None:
-        raise error
-    for rank, theirs in enumerate(errors):
-        if theirs is not None:
-            raise ValueError(f"On rank {rank}: {theirs}")

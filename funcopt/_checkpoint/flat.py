@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _trees
-from funcopt._checkpoint import agreement, keys, windows
+from funcopt._checkpoint import agreement, keys, vectors, windows
 from funcopt._core import GradientTransformation
 from funcopt._sharding import groups as _groups
 from funcopt._sharding import layout as _layout
@@ -17,6 +17,7 @@ from funcopt._trees import Tree
 
 VERSION_KEY = "funcopt_format_version"
 VERSION = 1
+SORTED_VECTORS = NEWEST = 2  # written only for a state that version 1 would leave in doubt
 
 
 class Entry(NamedTuple):
@@ -26,16 +27,27 @@ class Entry(NamedTuple):
     key: str
     tensor: Tensor
     sum: windows.Sum | None
+    place: keys.Place
+
+    @property
+    def own_key(self) -> str:
+        return self.key if self.sum is None else self.sum.own_key()
+
+    @property
+    def is_record(self) -> bool:
+        return self.place.is_in("record")
 
     def sources(self, flat: Mapping[str, Tensor]) -> list[str]:
         """The keys of the checkpoint whose sum is this rank's value."""
+        if self.is_record and (self.key not in flat or _unlike(flat[self.key], self)):
+            return []
         return [self.key] if self.sum is None else self.sum.sources(flat)
 
 
 def entries(state: Tree, name: str) -> list[Entry]:
     places = keys.places(windows.portable(state))
     return [
-        Entry(position, place.key, _as_tensor(place, name), windows.sum_at(place, places))
+        Entry(position, place.key, _as_tensor(place, name), windows.sum_at(place, places), place)
         for position, place in enumerate(places)
         if place.value is not None and windows.is_saved(place)
     ]
@@ -71,10 +83,12 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     ['scale_by_adam.0/count', 'scale_by_adam.0/mu/w', 'scale_by_adam.0/nu/w']
     """
     _groups.check_group("check_across", check_across)
-    flat = {VERSION_KEY: torch.tensor(VERSION, dtype=torch.int32, device="cpu")}
-    for entry in entries(state, "state"):
-        key = entry.key if entry.sum is None else entry.sum.own_key()
-        flat[key] = entry.tensor.detach().clone(memory_format=torch.contiguous_format)
+    found = entries(vectors.to_sorted(state), "state")
+    has_vectors = vectors.known_order(state) or any(entry.place.is_nameless for entry in found)
+    version = SORTED_VECTORS if has_vectors else VERSION
+    flat = {VERSION_KEY: torch.tensor(version, dtype=torch.int32, device="cpu")}
+    for entry in found:
+        flat[entry.own_key] = entry.tensor.detach().clone(memory_format=torch.contiguous_format)
     if check_across is not None:
         agreement.check(flat, check_across)
     return flat
@@ -84,7 +98,7 @@ def load_state_dict(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
     """A new state with the values of `flat`, and the structure, devices and layouts of `like`.
 
     Neither argument is changed. One error lists whatever keys, shapes and dtypes differ.
-    Hyperparameters that are not in the state are not compared.
+    Records need not fit, and hyperparameters that are not in the state are not compared.
 
     Args:
         like: A fresh `init` of the same chain.
@@ -104,17 +118,20 @@ def load_state_dict(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
     return rebuilt(like, wanted, sources, flat)
 
 
+@torch.inference_mode(False)  # or no step outside that mode could update the state in place
 def rebuilt(
     like: Tree, wanted: list[Entry], sources: list[list[str]], flat: Mapping[str, Tensor]
 ) -> Tree:
     """The loaded state, once the checkpoint is known to fit."""
     leaves, spec = _trees.flatten(windows.portable(like))
     for entry, parts in zip(wanted, sources):
-        value = _loaded(entry.tensor, [flat[key] for key in parts])
+        fresh = [entry.tensor] if entry.is_record else []
+        value = _loaded(entry.tensor, [flat[key] for key in parts] or fresh)
         leaves[entry.position] = (
             value if isinstance(leaves[entry.position], Tensor) else value.item()
         )
-    return windows.native(_trees.unflatten(spec, leaves), like)
+    state = windows.native(_trees.unflatten(spec, leaves), like)
+    return vectors.from_sorted(state) if flat[VERSION_KEY].item() >= SORTED_VECTORS else state
 
 
 def _loaded(like: Tensor, parts: list[Tensor]) -> Tensor:
@@ -144,18 +161,23 @@ def check_version(flat: Any) -> None:
                 "with funcopt.interop.from_torch_optim."
             )
         raise ValueError(f"The checkpoint has no tensor {VERSION_KEY!r}. {remedy}")
-    if version.item() != VERSION:
+    check_known(version.item())
+
+
+def check_known(version: Any) -> None:
+    if version not in range(VERSION, NEWEST + 1):
         raise ValueError(
-            f"The checkpoint has format version {version.item()}, and this funcopt reads version "
-            f"{VERSION}. Upgrade funcopt to load a newer format."
+            f"The checkpoint has format version {version}, and this funcopt reads versions up to "
+            f"{NEWEST}. Upgrade funcopt to load a newer format."
         )
 
 
 def unused(wanted: list[Entry], saved: Iterable[Any]) -> list[Any]:
-    """The saved keys that belong to no entry. Other ranks' parts of a sum do belong."""
+    """The saved keys that belong to no entry. Records and other ranks' parts of a sum pass."""
     known = {VERSION_KEY, *(entry.key for entry in wanted)}
     sums = {entry.key for entry in wanted if entry.sum is not None}
-    return [k for k in saved if k not in known and windows.split_key(str(k))[0] not in sums]
+    others = [k for k in saved if k not in known and windows.split_key(str(k))[0] not in sums]
+    return [key for key in others if not keys.names_a_record(str(key))]
 
 
 def differences(
@@ -165,10 +187,10 @@ def differences(
     missing, unlike, foreign = [], [], []
     present = {windows.split_key(str(key))[0] for key in flat}
     for entry, parts in zip(wanted, sources):
-        for key in parts if entry.key in present else [entry.key]:
+        for key in parts if entry.key in present or entry.is_record else [entry.key]:
             if key not in flat:
                 missing.append(key)
-            elif (problem := _unlike(key, flat[key], entry.tensor)) is not None:
+            elif (problem := _unlike(flat[key], entry)) is not None:
                 unlike.append(f"{key!r} {problem}")
             elif _layout.is_foreign(flat[key]):
                 foreign.append(key)
@@ -193,13 +215,14 @@ def differences(
     return lines
 
 
-def _unlike(key: str, saved: Any, like: Tensor) -> str | None:
+def _unlike(saved: Any, entry: Entry) -> str | None:
+    like = entry.tensor
     if not isinstance(saved, Tensor):
         return f"is a {type(saved).__name__}, not a tensor."
     if saved.shape != like.shape:
         return f"has shape {tuple(saved.shape)}, but {tuple(like.shape)} in `like`."
     # A Python number put into `hyperparams` is saved in float64, and any step would round it.
-    if saved.dtype != like.dtype and not ("/hyperparams/" in key and like.ndim == 0):
+    if saved.dtype != like.dtype and not (entry.place.is_in("setting") and like.ndim == 0):
         return f"is {saved.dtype}, but {like.dtype} in `like`. Cast it if that is meant."
     if saved.is_meta or like.is_meta:
         return "is on the meta device, which holds no values."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from funcopt import _trees
+from funcopt._descriptions import Field, Kind, field_of, is_known_record, stage_name
 from funcopt._trees import Tree
 
 WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -21,6 +22,10 @@ class Holder(NamedTuple):
     key: str
     field: str
 
+    @property
+    def description(self) -> Field:
+        return field_of(type(self.node), self.field)
+
 
 class Place(NamedTuple):
     """A leaf, its key, and the named tuples of its own stage that hold it, outermost first."""
@@ -28,6 +33,21 @@ class Place(NamedTuple):
     key: str
     value: Any
     holders: tuple[Holder, ...] = ()
+
+    def is_in(self, kind: Kind) -> bool:
+        return any(holder.description.kind == kind for holder in self.holders)
+
+    @property
+    def is_nameless(self) -> bool:
+        """Whether it is a slot that no parameter's name leads to, as under `flatten`."""
+        direct = len(self.holders) == 1 and self.key == "/".join(self.holders[0][1:])
+        return direct and self.is_in("slot") and getattr(self.value, "ndim", 0) > 0
+
+
+def names_a_record(key: str) -> bool:
+    """Whether a checkpoint's key is that of a record, though perhaps of a stage that we lack."""
+    fields = re.findall(r"(?:^|/)(\w+)\.\d+(?=/(\w+))", key)
+    return any(is_known_record(stage, field) for stage, field in fields)
 
 
 def places(state: Tree) -> list[Place]:
@@ -54,7 +74,7 @@ def _stages(node: Any, scope: str, counts: Counter[str]) -> Iterator[Place]:
             yield from _leaves(Place(key, node))
             return
         for field, child in zip(node._fields, node):
-            if field.endswith(("state", "states")) and _holds_stages(child):
+            if field_of(type(node), field).kind == "inner" and _holds_stages(child):
                 yield from _stages(child, scope, counts)
             else:
                 yield from _leaves(Place(f"{key}/{field}", child, (Holder(node, key, field),)))
@@ -75,8 +95,7 @@ def _kind(state: Any) -> str:
     if not _trees.is_named_tuple(state):
         # Nothing is saved of a state that is only None, so it must not take another's ordinal.
         return "custom" if any(x is not None for x in _trees.leaves(state)) else ""
-    name = type(state).__name__.removesuffix("State").strip("_") or "custom"
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    return stage_name(type(state))
 
 
 def _leaves(place: Place) -> Iterator[Place]:

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from funcopt import _trees
 from funcopt._checkpoint.keys import Holder, Place
+from funcopt._descriptions import Summed, Tally, field_of
 from funcopt._trees import Tree
-
-_TALLIES = ("window_count", "window_kept", "seen")
 
 
 def _is_window(node: Any) -> bool:
-    ours = _trees.is_named_tuple(node) and type(node).__module__.startswith("funcopt.")
-    return ours and {"acc_grads", "seen", "ranks"} <= set(node._fields)
+    fields = node._fields if _trees.is_named_tuple(node) else ()
+    return any(isinstance(field_of(type(node), name), Summed) for name in fields)
 
 
 def _map_windows(fn: Callable[[Any, Any], Any], node: Any, like: Any) -> Any:
@@ -98,8 +97,8 @@ class Sum(NamedTuple):
 
 def sum_at(place: Place, everywhere: list[Place]) -> Sum | None:
     holder = _holder(place)
-    if holder is not None and holder.field in (*_TALLIES, "acc_grads"):
-        is_tally = holder.field in _TALLIES
+    if holder is not None and isinstance(holder.description, Tally | Summed):
+        is_tally = isinstance(holder.description, Tally)
     elif (holder := _window_flagged_by(place, everywhere)) is not None:
         is_tally = True
     else:
@@ -116,7 +115,7 @@ def _about(window: Holder, name: str) -> int:
 
 def _window_flagged_by(place: Place, everywhere: list[Place]) -> Any:
     """A loss scale around a window notes this rank's overflows, so that flag is per rank too."""
-    if not place.holders or place.holders[-1].field != "window_overflowed":
+    if not place.holders or not isinstance(place.holders[-1].description, Tally):
         return None
     inside = {id(leaf) for leaf in _trees.leaves(place.holders[-1].node)}
     found = [_holder(other) for other in everywhere if id(other.value) in inside]

@@ -38,8 +38,8 @@ class FusedStep:
         self._signatures: list[Signature] = []  # the most recently used first
         self._last: Plan | str = "It has not run yet."
         self._traces = 0
-        self._may_fill_gaps = not tx._has("_minds_none")
-        self._may_keep_params = tx._has("_calls_user_code")
+        self._may_fill_gaps = not any(stage._minds_none for stage in tx._walk())
+        self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
         self._gaps: Gaps | None = None
         self._captured: set[Plan] = set()  # a graph goes on using their memory
 

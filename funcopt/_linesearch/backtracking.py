@@ -9,6 +9,7 @@ from torch import Tensor
 from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._linesearch.line import Line, LineSearch, shortfall
 from funcopt._transforms.blocks import zero_slots
 from funcopt._trees import MaskedNode, Tree
@@ -21,6 +22,7 @@ class BacktrackingLinesearchInfo(NamedTuple):
     decrease_error: Tensor
 
 
+@describe(learning_rate="shared", value="shared", info="record")
 class ScaleByBacktrackingLinesearchState(NamedTuple):
     """The last step's length, and the loss and, with `store_grad`, the gradient where it ended."""
 

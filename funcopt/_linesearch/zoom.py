@@ -11,6 +11,7 @@ from torch import Tensor
 from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._linesearch.line import Line, LineSearch, Point, shortfall
 from funcopt._transforms.blocks import zero_slots
 from funcopt._trees import Tree
@@ -24,6 +25,7 @@ class ZoomLinesearchInfo(NamedTuple):
     curvature_error: Tensor
 
 
+@describe(learning_rate="shared", value="shared", info="record")
 class ScaleByZoomLinesearchState(NamedTuple):
     """The last step's length, and the loss and the gradient where it ended."""
 

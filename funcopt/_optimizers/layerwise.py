@@ -9,6 +9,7 @@ from funcopt import _checks, _numerics
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import chain, masked
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._properties import FOLLOWS_RATE
 from funcopt._rule import Rule
 from funcopt._transforms.adam import scale_by_adam
 from funcopt._transforms.blocks import scale_by_novograd, scale_by_trust_ratio
@@ -80,6 +81,7 @@ class Shrink(Rule):
     rate: ScalarOrSchedule
     State = WeightDecaySchedule
     needs_params = True
+    properties = FOLLOWS_RATE
 
     @property
     def _calls_user_code(self) -> bool:

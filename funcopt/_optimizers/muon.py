@@ -13,6 +13,7 @@ from funcopt import _checks, _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import Chain, Partition, chain
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._optimizers.everyday import adamw
 from funcopt._sharding import groups as _groups
 from funcopt._transforms.blocks import scaled_by_leaf, zero_slots
@@ -21,6 +22,7 @@ from funcopt._transforms.orthogonal import PRECONDITIONINGS, orthogonalized
 from funcopt._transforms.scaling import descend
 from funcopt._transforms.units import check_axes
 from funcopt._trees import Tree
+from funcopt._wrapper import Visit
 
 STANDARD = (3.4445, -4.775, 2.0315)
 PRESETS = {
@@ -101,6 +103,7 @@ def _fans(shape: Sequence[int], axes: _Axes) -> list[int]:
     return [math.prod([shape[axis] for axis in side]) for side in (axes.inputs, axes.outputs)]
 
 
+@describe(count="counter", ns_coeffs="shared")
 class MuonState(NamedTuple):
     """The steps taken, each leaf's momentum, and the coefficients of the iteration."""
 
@@ -299,6 +302,9 @@ class MuonAndAdam(Partition):
         shaped = [replace(stage, numbers=lambda _: numbers) for stage in matrices.stages[:2]]
         stages = Chain((*shaped, *matrices.stages[2:])), self.stages[1]
         return Partition(stages, self.names, lambda _: labels)
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        return super()._turns(None) if params is None else self._for(params)._turns(params)
 
     def _init(self, params: Tree) -> Tree:
         return self._for(params)._init(params)

@@ -8,7 +8,9 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._descriptions import describe
 from funcopt._numerics import beside, bias_correction, moving_average
+from funcopt._properties import APPLIES_RATE
 from funcopt._transforms.blocks import zero_slots
 from funcopt._transforms.decay import add_decayed_weights
 from funcopt._transforms.lbfgs import products
@@ -17,6 +19,7 @@ from funcopt._trees import Tree
 from funcopt.schedules._base import is_user_code, value_at
 
 
+@describe(estim_lr="shared", numerator_weighted="shared", count="counter")
 class ProdigyState(NamedTuple):
     """Adam's moments of d·g, the sum s, the first parameters, d, the sum r, and the steps taken."""
 
@@ -47,6 +50,7 @@ class Prodigy(Stage):
     sharded_over: Any
     State = ProdigyState
     needs_params = True
+    properties = APPLIES_RATE
 
     @property
     def _calls_user_code(self) -> bool:

@@ -1,6 +1,6 @@
 """A chain and its state, bound to parameters as they are at one time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from funcopt._torch_optim.rates import enliven, init_and_locate
 from funcopt._trees import Tree
 
 OWN_NAME = "*"  # stands for the parameter's name in the keys of its state
+_SMALL = 16  # elements: a count, a key or a few coefficients
 
 
 def wants_training(p: Tensor) -> bool:
@@ -30,8 +31,7 @@ def _stand_in(p: Tensor) -> Tensor:
 
 def by_key(state: Tree) -> dict[str, Tensor]:
     """What `funcopt.state_dict` would hold, without the copies and the version."""
-    entries = _flat.entries(state, "state")
-    return {e.key if e.sum is None else e.sum.own_key(): e.tensor for e in entries}
+    return {entry.own_key: entry.tensor for entry in _flat.entries(state, "state")}
 
 
 class Binding:
@@ -44,6 +44,7 @@ class Binding:
         homes: For each of them, its parameter and its key in `Optimizer.state`.
     """
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(
         self,
@@ -52,7 +53,7 @@ class Binding:
         trained: set[str],
         backend: str | None,
     ) -> None:
-        self.params = params
+        self._given, self._backend, self.params = tx, backend, params
         self.trained = trained | {name for name, p in params.items() if wants_training(p)}
         self.frozen = [p for name, p in params.items() if name not in self.trained]
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
@@ -65,7 +66,13 @@ class Binding:
         self._names = {place.key.partition("/")[2]: place.value for place in named}
         self._segments = {name: segment for segment, name in self._names.items()}
         self.keys = [place.key for place in _keys.places(state)]
-        self.homes = [(params[name or self.owner], key) for name, key in map(self.split, self.keys)]
+        filed = [self.split(key) for key in self.keys]
+        self.homes = [(params[self.owner if name is None else name], key) for name, key in filed]
+        self._shared = {key for name, key in filed if name is None}
+
+    def anew(self, params: dict[str, Tensor], trained: set[str]) -> "Binding":
+        """A binding of the same chain with a fresh state, in which `trained` have state too."""
+        return Binding(self._given, params, self.trained | trained, self._backend)
 
     def keep(self, state: Tree) -> None:
         self.state, self.leaves = state, _trees.leaves(state)
@@ -94,11 +101,34 @@ class Binding:
                 return name, part_key("/".join([*parts[:i], OWN_NAME, *parts[i + 1 :]]), rank)
         return None, key
 
-    def join(self, name: str, key: str) -> str:
-        """Undo `split`."""
-        base, rank = split_key(key)
-        parts = [self._segments[name] if part == OWN_NAME else part for part in base.split("/")]
-        return part_key("/".join(parts), rank)
+    def is_shared(self, key: str) -> bool:
+        """Whether a key in a parameter's state is one that belongs to no parameter."""
+        base = split_key(key)[0]
+        return base in self._shared or OWN_NAME not in base.split("/")[2:]
+
+    def joiner(self) -> Callable[[str, str], str]:
+        """A function of a name and a key that undoes `split`. A stage may be named "*" too."""
+        keys = [entry.key for entry in _flat.entries(self.state, "state")]
+        known = {self.split(key): key for key in keys}
+
+        def join(name: str, key: str) -> str:
+            base, rank = split_key(key)
+            before, _, after = base.rpartition(f"/{OWN_NAME}")
+            return part_key(
+                known.get((name, base), f"{before}/{self._segments[name]}{after}"), rank
+            )
+
+        return join
+
+    def small_shared(self) -> dict[str, Any]:
+        """As Python values, the small fields that belong to no parameter and to no one rank."""
+        return {
+            entry.key: entry.tensor.tolist()
+            for entry in _flat.entries(self.state, "state")
+            if self.split(entry.key)[0] is None and entry.sum is None and not entry.is_record
+            if type(entry.tensor) is Tensor and entry.tensor.numel() <= _SMALL
+            if not (entry.tensor.is_meta or entry.tensor.is_complex() or entry.place.is_nameless)
+        }
 
     def lend(self) -> dict[str, Tensor]:
         """The state's own tensors, which the caller may fill from a checkpoint."""
@@ -106,11 +136,16 @@ class Binding:
         # A window's ranks describe this run, whatever ranks the checkpoint had.
         return {k: x.clone() if "/ranks/" in k else x for k, x in by_key(self.state).items()}
 
-    def load(self, saved: Mapping[str, Any], fresh: set[str]) -> None:
+    def load(
+        self,
+        saved: Mapping[str, Any],
+        fresh: set[str],
+        loader: Callable[[Tree, Any], Tree] = _flat.load_state_dict,
+    ) -> None:
         """Copy the values of a checkpoint, which lacks the parameters in `fresh`."""
         first = {k: x for k, x in by_key(self.state).items() if self.split(k)[0] in fresh}
         first[_flat.VERSION_KEY] = torch.tensor(_flat.VERSION, device="cpu")
-        self.keep(_flat.load_state_dict(self.state, {**first, **saved}))
+        self.keep(loader(self.state, {**first, **saved}))
         self._forget_rates()
 
     def _forget_rates(self) -> None:

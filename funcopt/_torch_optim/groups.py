@@ -1,14 +1,18 @@
 """Tying each entry of `param_groups` to a rate stage."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from funcopt import _compat, _numerics
+from funcopt import _compat, _numerics, _trees
 from funcopt._compat.optim import writes_to
+from funcopt._core import Context, GradientTransformation, frozen
 from funcopt._torch_optim.rates import Rate
+from funcopt._trees import Tree
+from funcopt._wrapper import Wrapper
 from funcopt.schedules._base import value_at
 
 Group = dict[str, Any]
@@ -28,8 +32,14 @@ class Tie:
     shown: Any = None
     writes: int = 0
 
+    def is_driven(self, rates: list[Rate]) -> bool:
+        """Whether the group's "lr" is a setting. Otherwise it only reports."""
+        return not self.names or (self.rate is not None and rates[self.rate].is_constant)
+
     def first_settings(self, rates: list[Rate]) -> Group:
         rate = None if self.rate is None else rates[self.rate]
+        if not self.names:
+            return {"lr": self.shown, "param_names": []}
         if rate is not None and rate.is_constant:
             return {"lr": rate.given}
         start = _numerics.zero_count("cpu")
@@ -45,14 +55,43 @@ class Tie:
                 "0-d tensors that you fill, or through inject_hyperparams."
             )
         rate, lr = None if self.rate is None else rates[self.rate], group["lr"]
-        if rate is not None and rate.is_constant:
-            rate.write(lr, leaves)
+        if self.is_driven(rates):
+            if rate is not None:
+                rate.write(lr, leaves)
         elif lr is not self.shown or (isinstance(lr, Tensor) and writes_to(lr) != self.writes):
             own = 1.0 if rate is None else float(rate.last_used(leaves))
             # A constant scheduler writes the first rate again and again, which asks for nothing.
             harmless = own, group.get("initial_lr", own)
             if not any(math.isclose(float(lr), x, rel_tol=1e-6) for x in harmless):
                 raise _fight(rate, float(lr))
+
+    def take_saved(self, group: Group, saved: Group, is_record: bool | None, binding: Any) -> None:
+        """Take a checkpoint's settings, once its state is loaded. A report is no setting."""
+        driven = self.is_driven(binding.rates)
+        if is_record is None:
+            is_record = self._was_record(group, saved, binding) if driven else True
+        if is_record == driven:  # a constant rate on one side, and a schedule on the other
+            saved.pop("initial_lr", None)
+        if is_record or not driven:
+            saved.pop("lr", None)
+        group.update(saved)
+
+    def _was_record(self, group: Group, saved: Group, binding: Any) -> bool:
+        """Version 1 does not say. A schedule's "lr" is, to the bit, the state's last rate."""
+        rate, lr = None if self.rate is None else binding.rates[self.rate], saved.get("lr")
+        if lr is None or rate is None or rate.position is None or "initial_lr" in group:
+            return False
+        last = binding.leaves[rate.position]
+        if last.is_meta or float(lr) != float(last) or float(lr) == float(group["lr"]):
+            return False
+        if "initial_lr" in saved and float(saved["initial_lr"]) != float(group["lr"]):
+            return True
+        warnings.warn(
+            f"The checkpoint sets the rate of {_trees.some(self.names, 3)} to {float(lr):g}. If "
+            "that is only where a schedule in its chain had got to, set param_groups[i]['lr'].",
+            stacklevel=4,
+        )
+        return False
 
     def show_rate(self, group: Group, rates: list[Rate], leaves: list[Any]) -> None:
         """Report a schedule's last rate: as a number on the CPU, else as a tensor, with no sync."""
@@ -79,7 +118,32 @@ def _fight(rate: Rate | None, lr: float) -> RuntimeError:
     )
 
 
-def tie_groups(names: list[str], rates: list[Rate], held: set[str]) -> list[Tie]:
+@frozen
+class WithEmptyGroups(Wrapper):
+    """`inner`, for which `Optimizer` also shows groups with no parameters, as a scheduler expects.
+
+    Attributes:
+        rates: The rate of each, by its index among all the groups.
+    """
+
+    inner: GradientTransformation
+    rates: dict[int, float]
+    State = object
+    _minds_none = False
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+    def _init(self, params: Tree) -> Tree:
+        return self.inner._init(params)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        return ctx.run(self.inner, updates, state, params)
+
+
+def tie_groups(
+    tx: GradientTransformation, names: list[str], rates: list[Rate], held: set[str]
+) -> list[Tie]:
     """Give each parameter to one rate stage, so that a scheduler scales its update only once.
 
     Where stages overlap, constant rates win, then the stage with more parameters, then the later.
@@ -95,4 +159,8 @@ def tie_groups(names: list[str], rates: list[Rate], held: set[str]) -> list[Tie]
         members[min(chosen)] |= free & held
         free -= held
     members[None] = free
-    return [Tie([n for n in names if n in own], index) for index, own in members.items() if own]
+    ties = [Tie([n for n in names if n in own], index) for index, own in members.items() if own]
+    for stage in tx._walk():
+        for index, rate in stage.rates.items() if isinstance(stage, WithEmptyGroups) else ():
+            ties.insert(index, Tie([], None, rate))
+    return ties

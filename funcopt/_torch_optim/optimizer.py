@@ -1,6 +1,5 @@
 """The optimizer class."""
 
-import copy
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +10,11 @@ from torch import Tensor
 
 from funcopt import _checks, _trees
 from funcopt._checkpoint import flat as _flat
+from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._compat.optim import hooks, never_compiled
 from funcopt._core import GradientTransformation, check_stage
 from funcopt._engine.backends.choice import NAMES
+from funcopt._torch_optim import distributed, matching, saving
 from funcopt._torch_optim.binding import Binding, by_key, wants_training
 from funcopt._torch_optim.groups import Tie, tie_groups
 from funcopt._torch_optim.naming import named
@@ -73,7 +74,7 @@ class Optimizer(torch.optim.Optimizer):
         if _checks.choice("backend", backend, NAMES) != "auto" and not fused:
             raise ValueError(f"backend={backend!r} picks how a fused step runs. Drop fused=False.")
         binding = Binding(tx, params, set(), backend if fused else None)
-        ties = tie_groups(list(params), binding.rates, binding.held)
+        ties = tie_groups(tx, list(params), binding.rates, binding.held)
         groups = [
             {"params": [(name, params[name]) for name in tie.names]}
             | tie.first_settings(binding.rates)
@@ -166,24 +167,13 @@ class Optimizer(torch.optim.Optimizer):
         binding = self._current()
         if not binding.params[binding.owner].requires_grad:  # distributed checkpoints drop those
             binding = self._current(anew=True)
-        numbers = {name: number for number, name in enumerate(binding.params)}
-        state: dict[int, Any] = {
-            number: {} for name, number in numbers.items() if name in binding.trained
-        }
-        for key, value in binding.lend().items():
-            name, key = binding.split(key)
-            state.setdefault(numbers[name or binding.owner], {})[key] = value
-        groups = [
-            copy.deepcopy(_settings(group)) | {"params": [numbers[name] for name in tie.names]}
-            for tie, group in zip(self._run.ties, self.param_groups)
-        ]
-        saved = {"state": state, "param_groups": groups}
+        saved = saving.written(binding, self._run.ties, self.param_groups)
         for hook in hooks(self, "state_dict_post"):
             saved = _unless_none(hook(self, saved), saved)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from what `state_dict` returned. If it does not fit, nothing changes."""
+        """Go on from what `state_dict` returned, by name. If it does not fit, nothing changes."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(
                 f"`state_dict` is a {type(state_dict).__name__}. Pass the dict that "
@@ -192,21 +182,36 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in hooks(self, "load_state_dict_pre"):
             state_dict = _unless_none(hook(self, state_dict), state_dict)
-        run, binding = self._run, self._current()
-        groups = _saved_groups(state_dict, run.ties)
-        states = _states_by_name(state_dict, run.ties)
-        saved = {
-            binding.join(name, key): value
-            for name, state in states.items()
-            for key, value in state.items()
-        }
-        trained = {name for key in saved if (name := binding.split(key)[0]) is not None}
-        if not trained <= binding.trained or not binding.trained <= set(states):
-            binding = Binding(run.tx, binding.params, binding.trained | trained, run.backend)
-        saved[_flat.VERSION_KEY] = torch.tensor(groups[0][_flat.VERSION_KEY], device="cpu")
-        binding.load(saved, binding.trained - set(states))
-        for group, loaded in zip(self.param_groups, groups):
-            group.update(copy.deepcopy(_settings(loaded)), param_names=group["param_names"])
+        self._load(matching.read(state_dict, self._run.ties, list(self._current().params)))
+
+    def load_distributed_checkpoint(
+        self, checkpoint: Any, key: str | None = None, *, group: Any = None
+    ) -> None:
+        """Go on from a `torch.distributed.checkpoint` of `get_state_dict` or of `state_dict`.
+
+        `dcp.load` needs every key that this optimizer would save. This asks the checkpoint what it
+        holds, so other parameters may be frozen, records may be missing, and an open window may
+        move to another number of ranks. All ranks must call it. If it fails, nothing changes.
+
+        Args:
+            checkpoint: The checkpoint's directory, or a `StorageReader`.
+            key: Where the optimizer's part was in the dict that was saved, with dots between
+                levels. None if it was that dict.
+            group: The ranks that load together. By default all, or this process if there are none.
+        """
+        opened, order = Checkpoint(checkpoint, key, group), list(self._current().params)
+        outline = distributed.outline(opened, order)
+        with opened.together():
+            saved = matching.read(outline, self._run.ties, None)
+        self._load(saved, opened.load)
+
+    @torch.inference_mode(False)  # a group's rate may be a tensor, which schedulers fill
+    def _load(self, saved: saving.Saved, loader: Any = _flat.load_state_dict) -> None:
+        run, binding = self._run, saved.loaded(self._current(), loader)
+        for tie, group, given in zip(run.ties, self.param_groups, saved.groups):
+            if given is not None:
+                is_record = saving.notes_of(given).get("lr_is_record")
+                tie.take_saved(group, saving.settings(given), is_record, binding)
         self._adopt(binding)
         for hook in hooks(self, "load_state_dict_post"):
             hook(self)
@@ -243,7 +248,7 @@ class Optimizer(torch.optim.Optimizer):
             params.update(zip(tie.names, group["params"]))
         leaves = [held if x is _ABSENT else x for x, held in zip(found, old.leaves)]
         dropped = [key for key, x in zip(old.keys, found) if x is _ABSENT]
-        binding = Binding(run.tx, params, old.trained, run.backend)
+        binding = old.anew(params, set())
         binding.inherit(_trees.unflatten(_trees.flatten(old.state)[1], leaves), dropped)
         self._adopt(binding)
         return binding
@@ -266,41 +271,3 @@ class Optimizer(torch.optim.Optimizer):
 
 def _unless_none(result: Any, given: Any) -> Any:
     return given if result is None else result
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
-
-
-def _saved_groups(state_dict: dict[str, Any], ties: list[Tie]) -> list[dict[str, Any]]:
-    groups = state_dict.get("param_groups")
-    if not groups or "state" not in state_dict:
-        raise ValueError(
-            "This is no optimizer's state_dict. For a dict from funcopt.state_dict, assign "
-            "optimizer.chain_state = funcopt.load_state_dict(optimizer.chain_state, flat)."
-        )
-    if _flat.VERSION_KEY not in groups[0]:
-        raise ValueError(
-            "This state_dict is not from a funcopt.Optimizer. Load it into the optimizer that "
-            "saved it, and go on from that with funcopt.interop.from_torch_optim."
-        )
-    saved, own = [len(group["params"]) for group in groups], [len(tie.names) for tie in ties]
-    if saved != own:
-        raise ValueError(
-            f"The state_dict has groups of {saved} parameters, and this optimizer of {own}. Build "
-            "it with the model and the chain that were saved."
-        )
-    return groups
-
-
-def _states_by_name(state_dict: dict[str, Any], ties: list[Tie]) -> dict[str, Any]:
-    """Match saved parameters to ours by name where the names agree, and else by position."""
-    states = {}
-    for tie, group in zip(ties, state_dict["param_groups"]):
-        names = group.get("param_names", ())
-        # A distributed checkpoint has put its parameters in our order, and left the names as saved.
-        by_name = set(names) == set(tie.names) and isinstance(group["params"][0], int)
-        for name, saved in zip(names if by_name else tie.names, group["params"]):
-            if saved in state_dict["state"]:
-                states[name] = state_dict["state"][saved]
-    return states

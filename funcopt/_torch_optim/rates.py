@@ -1,7 +1,4 @@
-"""Finding a chain's learning rates, and making the constant ones changeable.
-
-A built-in stage that uses the learning rate keeps it in a field named `rate`.
-"""
+"""Finding a chain's learning rates, and making the constant ones changeable."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +9,10 @@ from torch import Tensor
 from funcopt import _checks, _numerics, _trees
 from funcopt._combine import SetToZero
 from funcopt._core import GradientTransformation, Stage, frozen
-from funcopt._rule import Rule
+from funcopt._descriptions import fields_of
+from funcopt._transforms.scaling import ScaleByRate
 from funcopt._trees import Tree
+from funcopt._wrapper import Wrapper
 from funcopt._wrappers.inject import Injected
 from funcopt.schedules._base import value_at
 
@@ -26,13 +25,14 @@ class Rate:
         given: The user's number, tensor or schedule.
         live: The tensor from which the stage reads a constant rate, unless that is in the state.
         position: The leaf of the state that holds or records the rate, or else counts the steps.
+            A rule with a constant rate may have none.
         names: The parameters that the stage sees.
         written: The number that the stage last got.
     """
 
     given: Any
     live: Tensor | None = None
-    position: int = -1
+    position: Any = None
     names: set[str] = field(default_factory=set)
     written: Any = None
 
@@ -70,9 +70,19 @@ def _rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
     return change(stage)
 
 
-def _injected_rate(stage: Any) -> str | None:
-    injected = stage.injected if isinstance(stage, Injected) else ()
-    return next((name for name in ("learning_rate", "lr") if name in injected), None)
+def _rate_name(stage: Any) -> str | None:
+    if isinstance(stage, Injected):
+        return next((name for name in ("learning_rate", "lr") if name in stage.injected), None)
+    return None if isinstance(stage, Wrapper) else stage.properties.rate
+
+
+def _attribute(stage: Any, name: str) -> Any:
+    if name not in vars(stage):
+        raise ValueError(
+            f"The properties of {stage!r} name the rate {name!r}, but it has no such attribute. "
+            "Name one of its dataclass's fields."
+        )
+    return _checks.rate(name, getattr(stage, name))
 
 
 def enliven(tx: GradientTransformation, device: Any) -> tuple[GradientTransformation, list[Rate]]:
@@ -80,37 +90,59 @@ def enliven(tx: GradientTransformation, device: Any) -> tuple[GradientTransforma
     rates: list[Rate] = []
 
     def change(stage: Any) -> Any:
-        if (name := _injected_rate(stage)) is not None:
+        name, repeat = _rate_name(stage), stage.properties.follows_rate
+        if name is None:
+            if repeat and rates and _repeats(_attribute(stage, repeat), rates[-1]):
+                return _changed(stage, **{repeat: rates[-1].live})
+        elif isinstance(stage, Injected):
             rates.append(Rate(stage.injected[name]))
-        elif _applies_a_rate(stage):
-            rates.append(rate := Rate(stage.rate))
+        elif not isinstance(stage, Stage):
+            rates.append(Rate(None))  # it is in the state, which `init_and_locate` makes
+        else:
+            rates.append(rate := Rate(_attribute(stage, name)))
             if rate.is_constant:
                 rate.live = _numerics.as_scalar(rate.given, _numerics.widest_dtype(device), device)
-                return _changed(stage, rate=rate.live)
-        elif rates and rates[-1].live is not None and _repeats(stage, rates[-1].given):
-            return _changed(stage, rate=rates[-1].live)
+                return _changed(stage, **{name: rate.live})
         return stage
 
     return _rebuilt(tx, change), rates
 
 
-def _applies_a_rate(stage: Any) -> bool:
-    own = isinstance(stage, Stage) and not isinstance(stage, Rule) and not hasattr(stage, "inner")
-    return own and hasattr(stage, "rate")
+def _repeats(told: Any, rate: Rate) -> bool:
+    both_numbers = isinstance(told, float) and isinstance(rate.given, float)
+    return rate.live is not None and (told == rate.given if both_numbers else told is rate.given)
 
 
-def _repeats(stage: Any, rate: Any) -> bool:
-    """Whether a built-in stage was told another's rate, as in `schedule_free` and `fromage`."""
-    told = getattr(stage, "rate", None) if type(stage).__module__.startswith("funcopt.") else None
-    return told is rate or (isinstance(told, float) and isinstance(rate, float) and told == rate)
+def _witness(stage: Any, name: str, state: Any, rate: Rate) -> Tensor | None:
+    """The leaf of a stage's state for `Rate.position`."""
+    if isinstance(stage, Injected):
+        return state.hyperparams[name]
+    if not isinstance(stage, Stage):
+        held = state.get(name) if isinstance(state, dict) else getattr(state, name, None)
+        if not (isinstance(held, Tensor) and held.ndim == 0 and held.is_floating_point()):
+            raise ValueError(
+                f"The properties of {stage!r} name the rate {name!r}, but its state has no such "
+                "floating 0-d tensor. Keep the rate in the state, and read it from there."
+            )
+        rate.given = 1.0 if held.is_meta else held.item()
+        return held
+    if isinstance(stage, ScaleByRate):
+        return state.learning_rate
+    counters = fields_of(type(state), "counter")
+    if not counters and not rate.is_constant:
+        raise ValueError(f"{stage!r} has a schedule, but no count. Give its `State` a counter.")
+    return getattr(state, counters[0]) if counters else None
 
 
 @frozen
-class _Watched(Stage):
+class _Watched(Wrapper):
     """Shows `look` what a stage's `init` gets and gives, through whatever masks surround it."""
 
     inner: GradientTransformation
     look: Callable[[Tree, Any], None]
+
+    def __post_init__(self) -> None:
+        pass  # the order was checked when the user built the chain
 
     def _init(self, params: Tree) -> Tree:
         state = self.inner._init(params)
@@ -135,15 +167,14 @@ def init_and_locate(
     def watch(stage: Any) -> Any:
         if isinstance(stage, SetToZero):
             return _Watched(stage, lambda part, _: held.update(among(part)))
-        name = _injected_rate(stage)
-        if name is None and not _applies_a_rate(stage):
+        if (name := _rate_name(stage)) is None:
             return stage
         rate = next(waiting)
 
         def look(part: Tree, state: Any) -> None:
             rate.names = among(part)
-            own = getattr(state, "learning_rate", state.count)
-            records.append((rate, own if name is None else state.hyperparams[name]))
+            if (leaf := _witness(stage, name, state, rate)) is not None:
+                records.append((rate, leaf))
 
         return _Watched(stage, look)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._numerics import (
     add_scaled,
     bias_correction,
@@ -21,6 +22,7 @@ from funcopt._numerics import (
 from funcopt._rule import Rule
 
 
+@describe(count="counter")
 class ScaleByAdamState(NamedTuple):
     """The steps taken, and moving averages of each leaf's gradient and of its square."""
 
@@ -29,6 +31,7 @@ class ScaleByAdamState(NamedTuple):
     nu: Any
 
 
+@describe(count="counter")
 class ScaleByAmsgradState(NamedTuple):
     """Adam's state, and the largest second moment so far."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._numerics import (
     abs2,
     add_scaled,
@@ -104,6 +105,7 @@ def scale_by_adamax(
     return Adamax(_checks.decay("b1", b1), fraction("b2", b2), _checks.non_negative("eps", eps))
 
 
+@describe(count="counter")
 class ScaleByBeliefState(NamedTuple):
     """The steps taken, and moving averages of the gradient and of its squared surprise."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._numerics import (
     bias_correction,
     mean_square,
@@ -21,6 +22,7 @@ from funcopt._trees import Tree
 from funcopt.schedules._base import is_user_code, value_at
 
 
+@describe(count="counter", count_m2="counter")
 class ScaleByAdemamixState(NamedTuple):
     """The steps taken, the step that the schedules read, both means, and the second moment."""
 

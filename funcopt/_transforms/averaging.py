@@ -8,10 +8,12 @@ from torch import Tensor
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._rule import Rule
 from funcopt._transforms.moments import fraction
 
 
+@describe(count="counter")
 class EmaState(NamedTuple):
     """The steps taken, and the moving average before its bias correction."""
 

@@ -8,7 +8,9 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._descriptions import describe
 from funcopt._leafwise import Column
+from funcopt._properties import CONTRACTS
 from funcopt._transforms.clipping import shrink_factor
 from funcopt._trees import Tree
 
@@ -92,6 +94,7 @@ def scale_by_trust_ratio(
 @frozen
 class ClipByBlockRms(BlockScale):
     threshold: Scalar
+    properties = CONTRACTS
 
     def factors(self, grads: Column, weights: Column) -> Tensor:
         return shrink_factor(_leaf_rms(grads), self.threshold)
@@ -146,6 +149,7 @@ def _zero_scalar(param: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
     return torch.zeros(shape, dtype=_numerics.real_dtype(param.dtype), device=param.device)
 
 
+@describe(count="counter")
 class ScaleByNovogradState(NamedTuple):
     """The steps taken, each leaf's momentum, and a moving average of its squared norm."""
 

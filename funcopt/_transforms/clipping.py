@@ -1,5 +1,6 @@
 """Clipping updates by value, and by the norm of the whole tree."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,9 @@ from torch import Tensor
 
 from funcopt import _checks, _norms, _numerics, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
+from funcopt._properties import CONTRACTS, PASSES, RESHAPES, Properties
 from funcopt._rule import Rule
 from funcopt._transforms.scaling import scaled
 from funcopt._trees import Tree
@@ -16,6 +19,7 @@ from funcopt._trees import Tree
 @frozen
 class Clip(Rule):
     bound: Scalar
+    properties = CONTRACTS
 
     def shared(self, count: Any) -> Any:
         return -self.bound, self.bound
@@ -40,7 +44,7 @@ def shrink_factor(norm: Tensor, bound: Scalar) -> Tensor:
     return (bound / norm.masked_fill(within, 1)).masked_fill(within, 1)
 
 
-@marks(records=("grad_norm",))
+@describe(grad_norm="record")
 class ClipByGlobalNormState(NamedTuple):
     """The norm of the last gradients, before clipping."""
 
@@ -56,6 +60,13 @@ class ClipByGlobalNorm(Stage):
     exclude: Any
     State = ClipByGlobalNormState
     _minds_none = False
+
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        # Only then is it the projection onto a ball, which brings any two points closer.
+        projects = self.norm_type == 2 and self.exclude is None
+        only_records = not isinstance(self.max_norm, Tensor) and self.max_norm == math.inf
+        return PASSES if only_records else CONTRACTS if projects else RESHAPES
 
     def _init(self, params: Tree) -> Tree:
         leaves = _trees.leaves(params)

@@ -12,9 +12,10 @@ from funcopt._core import (
     Stage,
     factory,
     frozen,
-    marks,
     slot_tree,
 )
+from funcopt._descriptions import describe
+from funcopt._properties import PASSES
 from funcopt._transforms.moments import RealRule
 from funcopt._trees import Tree
 
@@ -22,6 +23,7 @@ from funcopt._trees import Tree
 @frozen
 class NonNegative(RealRule):
     needs_params = True
+    properties = PASSES
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         return torch.where(param + grad < 0, -param, grad)
@@ -40,7 +42,7 @@ def keep_params_nonnegative() -> GradientTransformation:
     return NonNegative()
 
 
-@marks(records=("found_nan",))
+@describe(found_nan="record")
 class ZeroNansState(NamedTuple):
     """For each leaf, whether its last gradient held a NaN."""
 
@@ -50,6 +52,7 @@ class ZeroNansState(NamedTuple):
 @frozen
 class ZeroNans(Stage):
     State = ZeroNansState
+    properties = PASSES
 
     def _init(self, params: Tree) -> Tree:
         device = _numerics.device_of(_trees.leaves(params))

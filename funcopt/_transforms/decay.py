@@ -8,10 +8,13 @@ from funcopt import _checks, _numerics
 from funcopt._checks import ScalarOrSchedule
 from funcopt._combine import Masked
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
+from funcopt._properties import CONTRACTS
 from funcopt._rule import Rule
 from funcopt.schedules._base import is_user_code, value_at
 
 
+@describe(count="counter")
 class WeightDecaySchedule(NamedTuple):
     """The state of a weight decay that follows a schedule."""
 
@@ -22,6 +25,7 @@ class WeightDecaySchedule(NamedTuple):
 class Decay(Rule):
     weight_decay: Any
     needs_params = True
+    properties = CONTRACTS
 
     def shared(self, count: Any) -> Any:
         return self.weight_decay

@@ -8,6 +8,7 @@ from torch import Tensor
 from funcopt import _checks, _numerics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._numerics import (
     add_scaled,
     bias_correction,
@@ -24,6 +25,7 @@ def _change(grad: Tensor, previous: Tensor, is_first: Tensor) -> Tensor:
     return torch.where(is_first, 0.0, grad - previous)
 
 
+@describe(t="counter")
 class ScaleByAdanState(NamedTuple):
     """Adan's three moving averages, the last gradient, and the steps taken."""
 
@@ -110,6 +112,7 @@ def scale_by_adan(
     return Adan(AdanRule(*decays, *pads, ahead))
 
 
+@describe(is_initial_step="shared")
 class ScaleByOptimisticGradientState(NamedTuple):
     """Whether no step has been taken, and the last gradient."""
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _shaped, _statistics, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._descriptions import describe
 from funcopt._leafwise import Column
 from funcopt._numerics import abs2, cast, moving_average, real_dtype, safe_sqrt
 from funcopt._transforms.blocks import zero_slots
@@ -33,6 +34,7 @@ def _check_statistics(
         raise _validate.slot_error(field, spec, index, (f"holds {have}", f"needs {need}"))
 
 
+@describe(count="counter")
 class FactoredState(NamedTuple):
     """The steps taken, and each leaf's second moment: as two factors, or else whole in `v`.
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._descriptions import Stacked, describe
 from funcopt._leafwise import Column
 from funcopt._sharding import layout as _layout
 from funcopt._sharding import pieces as _pieces
@@ -21,6 +22,12 @@ def products(x: Tensor, y: Tensor) -> Tensor:
     return _numerics.widen(x) * _numerics.widen(y)
 
 
+@describe(
+    count="counter",
+    weights_memory="shared",
+    diff_params_memory=Stacked("slot"),
+    diff_updates_memory=Stacked("slot"),
+)
 class ScaleByLBFGSState(NamedTuple):
     """The steps taken, the last parameters and gradients, and a ring of their last changes.
 

@@ -7,9 +7,12 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _random, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
+from funcopt._properties import CONTRACTS
 from funcopt._trees import Tree
 
 
+@describe(count="counter", rng_key="key")
 class AddNoiseState(NamedTuple):
     """The steps taken, and the key. Together they fix the next draw."""
 
@@ -23,6 +26,7 @@ class AnnealedNoise(Stage):
     gamma: Scalar
     key: int | Tensor
     State = AddNoiseState
+    properties = CONTRACTS
 
     def _init(self, params: Tree) -> Tree:
         device = _numerics.device_of(_trees.leaves(params))

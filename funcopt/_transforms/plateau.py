@@ -9,11 +9,20 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._sharding import layout as _layout
 from funcopt._transforms.scaling import scaled
 from funcopt._trees import Tree
 
 
+@describe(
+    scale="shared",
+    best_value="shared",
+    plateau_count="counter",
+    cooldown_count="counter",
+    count="counter",
+    avg_value="shared",
+)
 class ReduceLROnPlateauState(NamedTuple):
     """The factor in force, the best mean, the waits, and the mean that is being gathered."""
 

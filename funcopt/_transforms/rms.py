@@ -7,6 +7,7 @@ from torch import Tensor
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._numerics import abs2, mean_square, moving_average, padded_root, plus
 from funcopt._transforms.moments import Moments, fraction
 
@@ -57,6 +58,7 @@ class ScaleByRmsState(NamedTuple):
     nu: Any
 
 
+@describe(count="counter")
 class ScaleByRmsWithCountState(NamedTuple):
     """`ScaleByRmsState`, and the steps taken, for the bias correction."""
 
@@ -71,6 +73,7 @@ class ScaleByRStdDevState(NamedTuple):
     nu: Any
 
 
+@describe(count="counter")
 class ScaleByRStdDevWithCountState(NamedTuple):
     """`ScaleByRStdDevState`, and the steps taken, for the bias correction."""
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _trees, _validate
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._properties import Properties
 from funcopt._trees import Tree
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -53,7 +54,7 @@ class CompensateRounding(Stage):
     dtype: torch.dtype
     State = CompensateRoundingState
     needs_params = True
-    _comes_last = True
+    properties = Properties(keeps_bound=False, keeps_updates=False, comes_last=True)
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)

@@ -7,7 +7,9 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _trees
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import Identity
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import describe
+from funcopt._properties import APPLIES_RATE, CONTRACTS, PASSES, RESHAPES, UNSTATED, Properties
 from funcopt._rule import once_per_kind
 from funcopt._trees import Tree
 from funcopt.schedules._base import is_user_code, value_at
@@ -25,6 +27,12 @@ class Scale(Stage):
     factor: Scalar
     _minds_none = False
 
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        if isinstance(self.factor, Tensor):  # which may change, and is never read
+            return UNSTATED
+        return PASSES if self.factor in (0, 1) else CONTRACTS if abs(self.factor) <= 1 else RESHAPES
+
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return scaled(updates, self.factor), state
 
@@ -39,7 +47,7 @@ def scale(step_size: Scalar) -> GradientTransformation:
     return Scale(_checks.number("step_size", step_size))
 
 
-@marks(records=("learning_rate",))
+@describe(schedule_count="counter", learning_rate="record")
 class ScaleByScheduleState(NamedTuple):
     """The steps taken, and the rate last used (before any step, the first rate)."""
 
@@ -52,7 +60,7 @@ class ScaleByRate(Stage):
     rate: ScalarOrSchedule
     downhill: bool
     State = ScaleByScheduleState
-    _remembers_or_paces = True
+    properties = APPLIES_RATE
     _minds_none = False
 
     @property

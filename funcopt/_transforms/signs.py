@@ -8,13 +8,17 @@ from torch import Tensor
 from funcopt import _checks
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._numerics import moving_average, sign
+from funcopt._properties import RESHAPES
 from funcopt._rule import Rule
 from funcopt._transforms.moments import RealRule, fraction, magnitudes
 
 
 @frozen
 class Sign(Rule):
+    properties = RESHAPES
+
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         return sign(grad)
 
@@ -31,6 +35,7 @@ def scale_by_sign() -> GradientTransformation:
     return Sign()
 
 
+@describe(count="counter")
 class ScaleByLionState(NamedTuple):
     """The steps taken, and a moving average of the gradient."""
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _statistics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._properties import CONTRACTS
 from funcopt._transforms.blocks import at_least, times, weights_for
 from funcopt._trees import Tree
 
@@ -21,6 +22,8 @@ def check_axes(name: str, value: Any) -> tuple[int, ...]:
 
 @frozen
 class Centralize(Stage):
+    properties = CONTRACTS
+
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
         wide = [g if g is not None and g.ndim > 1 and g.numel() else None for g in grads]
@@ -55,6 +58,7 @@ class AdaptiveClip(Stage):
     eps: Scalar
     axes: tuple[int, ...] | None
     needs_params = True
+    properties = CONTRACTS
 
     def _unit(self, grad: Tensor, spec: Any, index: int) -> _shaped.Axes:
         """The axes that one unit spans."""

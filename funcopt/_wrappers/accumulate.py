@@ -9,20 +9,31 @@ from funcopt import _checks, _compat, _leafwise, _norms, _numerics, _select, _tr
 from funcopt._core import (
     Context,
     GradientTransformation,
-    Stage,
     both,
     check_stage,
     factory,
     frozen,
 )
+from funcopt._descriptions import Summed, Tally, describe
 from funcopt._sharding import groups as _groups
 from funcopt._trees import Spec, Tree
+from funcopt._wrapper import Wrapper
 from funcopt._wrappers import window as _window
 from funcopt._wrappers.guard import found_inf_of
 
 _SPOILED = -(2**20)  # stays negative when later micro-steps, or other ranks' counts, are added
 
 
+@describe(
+    mini_step="counter",
+    gradient_step="counter",
+    inner_opt_state="inner",
+    acc_grads=Summed("slot"),
+    window_count=Tally("shared"),
+    window_kept=Tally("counter"),
+    seen=Tally("shared"),
+    ranks="shared",
+)
 class AccumulateState(NamedTuple):
     """The open window, and the inner stage's state.
 
@@ -75,7 +86,7 @@ def _mark_seen(seen: Tensor, grads: list[Any], sums: list[Any]) -> Tensor:
 
 
 @frozen
-class Accumulate(Stage):
+class Accumulate(Wrapper):
     inner: GradientTransformation
     every: int
     loss: str
@@ -83,8 +94,11 @@ class Accumulate(Stage):
     group: Any
     synced: str | None
     State = AccumulateState
-    _is_window = True
     _takes = ("count", "flush")
+    _before, _after = _window.ADDS_UP, _window.RELEASES
+
+    def _windows(self) -> list[Any]:
+        return [self]
 
     def _init(self, params: Tree) -> Tree:
         leaves = _trees.leaves(params)
@@ -181,7 +195,7 @@ class Accumulate(Stage):
             keep = None if keep is None else ~flags[2]
             if self.synced is None:
                 totals = self._sum_over_ranks(totals, closes)
-        may_be_empty = all(grad is None for grad in grads) and not self.inner._has("_fills_none")
+        may_be_empty = all(grad is None for grad in grads) and not self.inner.properties.fills_none
         if ctx.keep is not None or may_be_empty:
             keep = both(keep, kept)
         if self.target == "mean":
@@ -189,7 +203,7 @@ class Accumulate(Stage):
             share = 1 / _numerics.widen(count).masked_fill(count == 0, 1)
             totals = _leafwise.map_elements(lambda x: x * _numerics.beside(share, x), totals)
         extra = {name: value for name, value in ctx.extra.items() if name not in self._takes}
-        if self.inner._has("_is_window"):  # to which this whole window is one micro-step
+        if self.inner._windows():  # to which this whole window is one micro-step
             extra = {**ctx.extra, "count": count}
         if self._guards_inside():
             extra["found_inf"] = spoiled
@@ -300,7 +314,7 @@ def accumulate(
     if (loss, target) != ("sum", "sum"):
         _window.refuse_averaging(inner, "loss='sum' and no `target`")
     group = _groups.check_group("group", group)
-    if group is not None and inner._has("_differs_by_rank"):
+    if group is not None and inner.properties.differs_by_rank:
         raise ValueError(
             "privacy.add_noise would draw other noise on each rank of accumulate's `group`, and "
             "the replicas would drift apart. Pass add_noise the same `group`."

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _trees
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._core import Context, GradientTransformation, check_stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._trees import Tree
+from funcopt._wrapper import Visit, Wrapper, repacked_visits
 
 
 class SplitRealAndImaginaryArrays(NamedTuple):
@@ -17,6 +19,7 @@ class SplitRealAndImaginaryArrays(NamedTuple):
     imaginary: Any
 
 
+@describe(inner_state="inner")
 class SplitRealAndImaginaryState(NamedTuple):
     """The inner stage's state, with a pair of entries for each complex leaf."""
 
@@ -40,9 +43,12 @@ def _split(tree: Tree, picked: list[bool]) -> Tree:
 
 
 @frozen
-class SplitParts(Stage):
+class SplitParts(Wrapper):
     inner: GradientTransformation
     State = SplitRealAndImaginaryState
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        return [repacked_visits(self.inner)]
 
     def _init(self, params: Tree) -> Tree:
         return self.State(self.inner._init(_split(params, _complex_leaves(params))))

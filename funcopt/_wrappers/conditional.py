@@ -10,16 +10,19 @@ from funcopt import _checks, _leafwise, _numerics, _select, _trees
 from funcopt._core import (
     Context,
     GradientTransformation,
-    Stage,
     check_stage,
     factory,
     frozen,
 )
+from funcopt._descriptions import describe
+from funcopt._properties import PASSES, Properties
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
+from funcopt._wrapper import Wrapper
 from funcopt._wrappers.functions import keywords_after, only
 
 
+@describe(inner_state="inner", step="counter")
 class ConditionallyTransformState(NamedTuple):
     """The inner stage's state, and the steps so far, on the CPU."""
 
@@ -27,6 +30,7 @@ class ConditionallyTransformState(NamedTuple):
     step: Tensor
 
 
+@describe(inner_state="inner", step="counter")
 class ConditionallyMaskState(NamedTuple):
     """The steps so far, on the CPU, and the inner stage's state."""
 
@@ -35,7 +39,7 @@ class ConditionallyMaskState(NamedTuple):
 
 
 @frozen
-class ConditionallyTransform(Stage):
+class ConditionallyTransform(Wrapper):
     inner: GradientTransformation
     condition: Callable[..., Any]
     keywords: tuple[str, ...]
@@ -44,6 +48,11 @@ class ConditionallyTransform(Stage):
     @property
     def _calls_user_code(self) -> bool:
         return True
+
+    @property
+    def _before(self) -> Properties:  # type: ignore[override]
+        """A condition that reads extras, such as the loss, may depend on the data."""
+        return Properties(keeps_updates=True) if self.keywords else PASSES
 
     def _own_extras(self) -> tuple[str, ...]:
         return self.keywords
@@ -109,7 +118,13 @@ def conditionally_transform(
     >>> first, tx.update([torch.ones(1)], state)[0]
     ([tensor([1.])], [tensor([2.])])
     """
-    return ConditionallyTransform(*_fields(inner, should_transform_fn, forward_extra_args))
+    stage = ConditionallyTransform(*_fields(inner, should_transform_fn, forward_extra_args))
+    if stage.properties.needs_sum:
+        raise ValueError(
+            f"`inner` is {inner!r}, so at the other steps the gradients would pass with no noise. "
+            "Put the noise before conditionally_transform, or use conditionally_mask."
+        )
+    return stage
 
 
 @factory

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _trees
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._checkpoint import vectors
+from funcopt._core import Context, GradientTransformation, check_stage, factory, frozen
+from funcopt._descriptions import field_of
 from funcopt._leafwise import Column
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
+from funcopt._wrapper import Visit, Wrapper, repacked_visits
 
 _REASON = "flatten copies the leaves into one vector and back"
 
@@ -35,28 +38,39 @@ def _split(vector: Tensor, sizes: list[int], grads: Column) -> list[Any]:
     return [None if g is None else leaf(x, g) for x, g in zip(vector.split(sizes), grads)]
 
 
-def _restored(new: Tree, old: Tree, sizes: list[int], stepped: list[bool]) -> Tree:
+def _restored(new: Any, old: Any, sizes: list[int], stepped: list[bool]) -> Any:
     """A state with the old values in the parts of its vectors whose leaves had no gradient."""
-    leaves, spec = _trees.flatten(new)
-
-    def restore(n: Any, o: Any) -> Any:
-        if not isinstance(n, Tensor) or n.shape[-1:] != (sum(sizes),):
-            return n
-        parts = zip(stepped, n.split(sizes, -1), o.split(sizes, -1))
+    below = _trees.children(new)
+    if below is None:
+        if not isinstance(new, Tensor) or new.shape[-1:] != (sum(sizes),):
+            return new
+        parts = zip(stepped, new.split(sizes, -1), old.split(sizes, -1))
         return torch.cat([a if step else b for step, a, b in parts], -1)
+    fields = below[0] if _trees.is_named_tuple(new) else []
+    whole = [k for k in fields if field_of(type(new), k).kind not in ("slot", "inner")]
+    older = _trees.children(old)
+    assert older is not None
+    olds = dict(zip(older[0], older[1]))
+    rows = zip(below[0], below[1])
+    return below[2]([x if k in whole else _restored(x, olds[k], sizes, stepped) for k, x in rows])
 
-    olds = _trees.line_up(spec, old, "state")
-    return _trees.unflatten(spec, [restore(n, o) for n, o in zip(leaves, olds)])
+
+def _sizes(leaves: Column) -> list[int]:
+    return [p.numel() if _numerics.is_inexact(p) else 0 for p in leaves]
 
 
 @frozen
-class Flatten(Stage):
+class Flatten(Wrapper):
     inner: GradientTransformation
     State = object
 
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        return [repacked_visits(self.inner)]
+
     def _init(self, params: Tree) -> Tree:
         leaves = _trees.leaves(params)
-        return self.inner._init(_joined(leaves, leaves))
+        state = self.inner._init(_joined(leaves, leaves))
+        return vectors.with_order(state, vectors.order_of(params, _sizes(leaves)))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
@@ -66,19 +80,25 @@ class Flatten(Stage):
                 "Call update(grads, state, params)."
             )
         like = grads if params is None else _trees.leaves(params)
-        sizes = [p.numel() if _numerics.is_inexact(p) else 0 for p in like]
+        sizes = _sizes(like)
+        order = vectors.order_of(updates, sizes)
+        if vectors.known_order(state) not in (None, order):
+            raise ValueError(
+                f"The state of {self!r} was made for leaves in another order. Keep that order, or "
+                "move the state with load_state_dict(tx.init(params), state_dict(state))."
+            )
         grad = _leafwise.as_written(_REASON, _joined, grads, like)
         param = None if params is None else _leafwise.as_written(_REASON, _joined, like, like)
         update, new = ctx.run(self.inner, grad, state, param)
         stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
-        if self.inner._has("_fills_none"):
+        if self.inner.properties.fills_none:
             grads = [
                 g if step else p for g, p, step in zip(grads, _leafwise.promoted(like), stepped)
             ]
         elif not all(stepped):
             new = _leafwise.as_written("", lambda n, o: _restored(n, o, sizes, stepped), new, state)
         leaves = _leafwise.as_written(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
-        return _trees.unflatten(spec, leaves), new
+        return _trees.unflatten(spec, leaves), vectors.with_order(new, order)
 
 
 @factory

@@ -14,12 +14,12 @@ from funcopt._core import (
     EmptyState,
     GradientTransformation,
     Recipe,
-    Stage,
     check_stage,
     factory,
     frozen,
 )
 from funcopt._trees import Tree
+from funcopt._wrapper import Wrapper
 
 
 def keywords_after(positional: int, fn: Callable[..., Any]) -> tuple[str, ...]:
@@ -80,7 +80,7 @@ def stateless_with_tree_map(f: Callable[[Tensor, Any], Tensor]) -> GradientTrans
 
 
 @frozen
-class WithExtras(Stage):
+class WithExtras(Wrapper):
     inner: GradientTransformation
     State = object
     _takes = (ANY_EXTRA,)

@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _norms, _numerics, _trees
-from funcopt._core import Context, GradientTransformation, Stage, both, check_stage, factory, frozen
+from funcopt._core import Context, GradientTransformation, both, check_stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._trees import Tree
+from funcopt._wrapper import Wrapper
 
 
+@describe(
+    notfinite_count="counter", last_finite="shared", total_notfinite="counter", inner_state="inner"
+)
 class ApplyIfFiniteState(NamedTuple):
     """Bad steps in a row, whether the last was finite, bad steps in all, and the inner state."""
 
@@ -38,7 +43,7 @@ def all_finite(
 
 
 @frozen
-class ApplyIfFinite(Stage):
+class ApplyIfFinite(Wrapper):
     inner: GradientTransformation
     patience: int | None
     sharded_over: Any

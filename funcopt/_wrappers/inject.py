@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _trees
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, frozen, show_call
+from funcopt._core import Context, GradientTransformation, check_stage, frozen, show_call
+from funcopt._descriptions import describe
 from funcopt._trees import Tree
+from funcopt._wrapper import Visit, Wrapper, visits
 from funcopt.schedules._base import Schedule, is_user_code, value_at
 
 
+@describe(count="counter", hyperparams="setting", hyperparams_states="inner", inner_state="inner")
 class InjectStatefulHyperparamsState(NamedTuple):
     """The steps taken, the hyperparameters last used, and the inner stage's state.
 
@@ -28,12 +31,12 @@ class InjectStatefulHyperparamsState(NamedTuple):
 
 
 @frozen
-class Injected(Stage):
+class Injected(Wrapper):
     injector: "Injector"
     arguments: tuple[tuple[Any, ...], dict[str, Any]]  # as they were given
     fixed: dict[str, Any]
     injected: dict[str, Any]
-    inner: GradientTransformation  # built from the arguments as given; it shows traits and extras
+    inner: GradientTransformation  # built from the arguments as given; it shows the extras
     State = InjectStatefulHyperparamsState
     _minds_none = False
 
@@ -43,6 +46,12 @@ class Injected(Stage):
     @property
     def _calls_user_code(self) -> bool:
         return any(is_user_code(value) for value in self.injected.values())
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        """With tensors, as in a step, since a promise must not rest on a value that may change."""
+        start = _numerics.zero_count("cpu")
+        values = {name: torch.as_tensor(value_at(x, start)) for name, x in self.injected.items()}
+        return [visits(self._build(values), params)]
 
     def _build(self, values: dict[str, Any]) -> GradientTransformation:
         return check_stage("inner_factory's result", self.injector.factory(**self.fixed, **values))
@@ -69,7 +78,7 @@ class Injected(Stage):
             return ctx.run(self._build(values), *args)
 
         args = (values, ctx, updates, state.inner_state, params)
-        if self.inner._has("_calls_user_code"):
+        if any([stage._calls_user_code for stage in self.inner._walk()]):
             reason = "an injected hyperparameter may be in the closure of a user's function"
             updates, inner = _leafwise.as_written(reason, run, *args)
         else:

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _select, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._core import Context, GradientTransformation, check_stage, factory, frozen
+from funcopt._descriptions import describe
+from funcopt._properties import CONTRACTS, Properties
 from funcopt._trees import Tree
+from funcopt._wrapper import Visit, Wrapper, repacked_visits
 
 
 class LookaheadParams(NamedTuple):
@@ -32,6 +35,7 @@ class LookaheadParams(NamedTuple):
         return LookaheadParams(grads, _trees.unflatten(spec, [None] * spec.num_leaves))
 
 
+@describe(fast_state="inner", steps_since_sync="counter")
 class LookaheadState(NamedTuple):
     """The fast optimizer's state, and its steps since the weights last met, on the CPU."""
 
@@ -40,14 +44,19 @@ class LookaheadState(NamedTuple):
 
 
 @frozen
-class Lookahead(Stage):
+class Lookahead(Wrapper):
     inner: GradientTransformation
     period: int
     slow_step: Scalar
     resets: bool
     State = LookaheadState
     needs_params = True
-    _fills_none = True  # the slow weights
+    # It moves the slow weights, which have no gradients. Between meetings it changes no update.
+    _after = Properties(keeps_bound=False, keeps_updates=True, fills_none=True)
+    _before = CONTRACTS
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        return [repacked_visits(self.inner)]
 
     def _init(self, params: Tree) -> Tree:
         fast = params.fast if isinstance(params, LookaheadParams) else params

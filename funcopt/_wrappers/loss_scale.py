@@ -11,21 +11,28 @@ from funcopt._checks import Scalar
 from funcopt._core import (
     Context,
     GradientTransformation,
-    Stage,
     both,
     check_stage,
     factory,
     frozen,
-    marks,
 )
+from funcopt._descriptions import Field, Tally, describe
+from funcopt._properties import RESHAPES
 from funcopt._transforms.scaling import scaled
 from funcopt._trees import Tree
+from funcopt._wrapper import Wrapper
 from funcopt._wrappers.accumulate import Accumulate, AccumulateState, as_count
 from funcopt._wrappers.guard import all_finite
 
 
 # If a guard outside could undo a back-off, the scale would overflow for ever.
-@marks(never_rewinds=("loss_scale", "growth_tracker", "total_overflows"))
+@describe(
+    loss_scale=Field("shared", rewinds=False),
+    growth_tracker=Field("counter", rewinds=False),
+    total_overflows=Field("counter", rewinds=False),
+    window_overflowed=Tally("shared"),
+    inner_state="inner",
+)
 class DynamicLossScaleState(NamedTuple):
     """The state of `dynamic_loss_scale`.
 
@@ -44,13 +51,6 @@ class DynamicLossScaleState(NamedTuple):
     inner_state: Any
 
 
-def _windows(stage: GradientTransformation) -> list[Accumulate]:
-    """The outermost `accumulate` stages in a chain."""
-    if isinstance(stage, Accumulate):
-        return [stage]
-    return [window for child in stage._children() for window in _windows(child)]
-
-
 def _all_closed(state: Any) -> Tensor | None:
     """Whether the outermost windows in a state are all empty. None if it has no windows."""
     if isinstance(state, AccumulateState):
@@ -62,7 +62,7 @@ def _all_closed(state: Any) -> Tensor | None:
 
 
 @frozen
-class DynamicLossScale(Stage):
+class DynamicLossScale(Wrapper):
     inner: GradientTransformation
     sharded_over: Any
     init_scale: Scalar
@@ -71,6 +71,7 @@ class DynamicLossScale(Stage):
     growth_interval: int
     State = DynamicLossScaleState
     _takes = ("found_inf",)
+    _before = RESHAPES
 
     def _init(self, params: Tree) -> Tree:
         leaves = _trees.leaves(params)
@@ -86,7 +87,7 @@ class DynamicLossScale(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         updates = scaled(updates, 1 / _numerics.widen(state.loss_scale))
         finite = all_finite(updates, params, self.sharded_over, ctx, state.loss_scale.device)
-        keep, windows = both(ctx.keep, finite), _windows(self.inner)
+        keep, windows = both(ctx.keep, finite), self.inner._windows()
         if not windows:
             guarded = Context(ctx.extra, keep, ctx.keep_window)
             updates, inner = guarded.run(self.inner, updates, state.inner_state, params)

@@ -18,6 +18,8 @@ from funcopt._core import (
     factory,
     frozen,
 )
+from funcopt._descriptions import describe
+from funcopt._properties import PASSES
 from funcopt._sharding import layout as _layout
 from funcopt._transforms.averaging import ema
 from funcopt._trees import Tree
@@ -67,6 +69,7 @@ class _Measuring(Stage):
         return True
 
 
+@describe(measurement="record")
 class SnapshotState(NamedTuple):
     """The last measurement, under its name."""
 
@@ -78,6 +81,7 @@ class Snapshot(_Measuring):
     name: str
     measure: Callable[[Tree], Tree]
     State = SnapshotState
+    properties = PASSES
 
     def _init(self, params: Tree) -> Tree:
         return self.State({self.name: _map(_copy, self.measure(_like_gradients(params)))})
@@ -157,6 +161,7 @@ def measure_with_ema(
     return Measure(_checks.function("measure", measure), ema(decay, debias, accumulator_dtype))
 
 
+@describe(measurements="record", measure_states="inner")
 class MonitorState(NamedTuple):
     """The last measurements by name, which are zeros before the first step, and their states."""
 
@@ -178,6 +183,10 @@ class Monitor(_Measuring):
     stages: tuple[GradientTransformation, ...]
     measure_names: tuple[str, ...]
     State = MonitorState
+    properties = PASSES  # the results of its stages go only into the state
+
+    def _children(self) -> tuple[GradientTransformation, ...]:
+        return self.stages
 
     def _init(self, params: Tree) -> Tree:
         states = tuple([stage._init(params) for stage in self.stages])

@@ -10,11 +10,16 @@ from funcopt import _checks, _leafwise, _norms, _numerics, _select, _trees, _val
 from funcopt._checks import Scalar
 from funcopt._combine import Identity
 from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._descriptions import describe
 from funcopt._trees import Spec, Tree
+from funcopt._wrapper import Wrapper
 from funcopt._wrappers import window as _window
 from funcopt.schedules._base import is_user_code, value_at
 
 
+@describe(
+    mini_step="counter", gradient_step="counter", inner_opt_state="inner", skip_state="record"
+)
 class MultiStepsState(NamedTuple):
     """The position in the window, the windows closed, the inner state and the open window.
 
@@ -44,7 +49,7 @@ def _in_precision(totals: list[Any], grads: list[Any], params: Tree) -> list[Any
     )
 
 
-class MultiSteps(Stage):
+class MultiSteps(Wrapper):
     """Step `opt` once in k micro-steps, on the mean or the sum of their gradients.
 
     This is optax's wrapper. Prefer `accumulate`, which weighs micro-batches by their counts and
@@ -69,6 +74,7 @@ class MultiSteps(Stage):
     """
 
     State = MultiStepsState
+    _after = _window.RELEASES
 
     def __init__(
         self,
@@ -95,6 +101,11 @@ class MultiSteps(Stage):
         ]
         given = {name: value for name, value, default in options if value is not default}
         self._call = (type(self), (opt, every), given)
+        # Skipping a whole micro-batch for one example's sake moves the sum by any amount.
+        self._before = (
+            _window.ADDS_UP if skip is None or skip is skip_not_finite else _window.HOLDS_BACK
+        )
+        self._check_order(None)
 
     @property
     def inner_opt(self) -> GradientTransformation:
@@ -222,6 +233,7 @@ def skip_large_updates(
     return skip, {"should_skip": skip, "norm_squared": total.to(_numerics.record_dtype(leaves))}
 
 
+@describe(count="counter")
 class ApplyEvery(NamedTuple):
     """The position in the window, and the sum of its updates so far."""
 
@@ -233,6 +245,7 @@ class ApplyEvery(NamedTuple):
 class EveryKth(Stage):
     k: int
     State = ApplyEvery
+    properties = _window.HOLDS_BACK
 
     def _init(self, params: Tree) -> Tree:
         count = _numerics.zero_count(_numerics.device_of(_trees.leaves(params)))

@@ -11,23 +11,33 @@ from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import (
     Context,
     GradientTransformation,
-    Stage,
     check_stage,
     factory,
     frozen,
-    marks,
     slot_tree,
 )
+from funcopt._descriptions import describe
 from funcopt._numerics import beside, cast, promote
+from funcopt._properties import CONTRACTS, RESHAPES, Properties, combined
 from funcopt._transforms.rounding import nearest
 from funcopt._trees import Tree
-from funcopt._wrappers.multi_steps import EveryKth, MultiSteps
+from funcopt._wrapper import Wrapper
+from funcopt._wrappers.accumulate import AccumulateState
+from funcopt._wrappers.multi_steps import ApplyEvery, MultiStepsState
 from funcopt.schedules._base import is_user_code, value_at
 
 Params = TypeVar("Params")
 
+_WINDOW_STATES = [cls.__name__ for cls in (AccumulateState, ApplyEvery, MultiStepsState)]
 
-@marks(records=("b1",))
+
+@describe(
+    b1="record",
+    weight_sum="shared",
+    step_count="counter",
+    max_lr="shared",
+    base_optimizer_state="inner",
+)
 class ScheduleFreeState(NamedTuple):
     """The base optimizer's state and iterate `z`, and what weighs each iterate in the average."""
 
@@ -46,7 +56,7 @@ def _held(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @frozen
-class ScheduleFree(Stage):
+class ScheduleFree(Wrapper):
     inner: GradientTransformation
     rate: ScalarOrSchedule
     b1: Scalar
@@ -54,6 +64,11 @@ class ScheduleFree(Stage):
     dtype: torch.dtype | None
     State = ScheduleFreeState
     needs_params = True
+    _before, _after = CONTRACTS, RESHAPES
+
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        return combined([super().properties], follows_rate="rate")
 
     @property
     def _calls_user_code(self) -> bool:
@@ -65,7 +80,10 @@ class ScheduleFree(Stage):
         b1, total, rate = [_numerics.as_scalar(x, dtype, device) for x in (self.b1, 0.0, 0.0)]
         z = slot_tree(lambda p: _numerics.state_copy(p, self.dtype), params)
         first = _numerics.zero_count(device) + 1
-        return self.State(b1, total, first, rate, self.inner._init(params), z)
+        inner = self.inner._init(params)
+        if _has_window(inner):
+            raise _holds_back(self.inner)
+        return self.State(b1, total, first, rate, inner, z)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         dtype, device = state.max_lr.dtype, state.max_lr.device
@@ -100,9 +118,19 @@ class ScheduleFree(Stage):
         )
 
 
-def _holds_back(stage: GradientTransformation) -> bool:
-    waits = stage._is_window or isinstance(stage, (MultiSteps, EveryKth))
-    return waits or any(_holds_back(child) for child in stage._children())
+def _holds_back(inner: GradientTransformation) -> ValueError:
+    return ValueError(
+        f"`base_optimizer` is {inner!r}, which holds gradients back, so the average would move "
+        "between its steps. Put the accumulation outside schedule_free."
+    )
+
+
+def _has_window(state: Any) -> bool:
+    """The state shows what a stage from optax, or a user's wrapper around ours, does not say."""
+    if type(state).__name__ in _WINDOW_STATES:
+        return True
+    below = _trees.children(state)
+    return below is not None and any([_has_window(child) for child in below[1]])
 
 
 @factory
@@ -135,11 +163,8 @@ def schedule_free(
     [tensor([0.8450])]
     """
     inner = check_stage("base_optimizer", base_optimizer)
-    if _holds_back(inner):
-        raise ValueError(
-            f"`base_optimizer` is {inner!r}, which holds gradients back, so the average would move "
-            "between its steps. Put the accumulation outside schedule_free."
-        )
+    if inner.properties.accumulates:
+        raise _holds_back(inner)
     return ScheduleFree(
         inner,
         _checks.rate("learning_rate", learning_rate),

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _select, _trees
 from funcopt._core import Context, GradientTransformation, slot_tree
+from funcopt._properties import Properties
 from funcopt._trees import Spec, Tree
+
+# A window passes on several steps' gradients at once, so an example may be in it several times.
+HOLDS_BACK = Properties(keeps_bound=False, keeps_updates=False, accumulates=True)
+ADDS_UP = Properties(keeps_bound=True, keeps_updates=False, accumulates=True)
+RELEASES = Properties(keeps_bound=False, keeps_updates=True)
 
 
 def zero_sums(params: Tree, dtype: torch.dtype | None = None) -> Tree:
@@ -67,7 +73,7 @@ def step_on_window(
     """
     window = _trees.unflatten(spec, totals)
     updates, new_state = ctx.run(inner, window, state, params)
-    if not any(doubtful) or inner._has("_fills_none"):
+    if not any(doubtful) or inner.properties.fills_none:
         return updates, new_state
     each = _leafwise.per_leaf(_numerics.moved(seen, _numerics.device_of(totals)))
     by_index = dict(zip(with_sums(list(range(len(totals))), totals), each))
@@ -81,7 +87,7 @@ def step_on_window(
 
 
 def refuse_averaging(inner: GradientTransformation, remedy: str) -> None:
-    if inner._has("_needs_sum"):
+    if inner.properties.needs_sum:
         raise ValueError(
             "privacy.add_noise needs the plain sum of the clipped gradients: averaging or "
             f"weighting them first would break its guarantee. Pass {remedy}."

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from funcopt import _compat, _leafwise, _numerics, _trees
 from funcopt._core import ANY_EXTRA, Context, GradientTransformation, Stage, factory, frozen
+from funcopt._properties import Properties
 from funcopt._sharding import layout as _layout
 from funcopt._trees import MaskedNode, Spec, Tree
 from funcopt._wrappers.lookahead import LookaheadParams
@@ -29,6 +30,11 @@ class FromOptax(Stage):
     init_arrays: Callable[..., Any]
     update_arrays: Callable[..., Any]
     State = object
+
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        owner = getattr(self.theirs.update, "__self__", None)
+        return Properties(accumulates=isinstance(owner, optax.MultiSteps))
 
     def __repr__(self) -> str:
         made_by = getattr(self.theirs.update, "__qualname__", "").partition(".")[0]

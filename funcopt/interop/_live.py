@@ -9,6 +9,7 @@ from funcopt import _trees
 from funcopt._combine import PartitionState, chain, partition, set_to_zero
 from funcopt._core import GradientTransformation
 from funcopt._optimizers.everyday import adam, adamw, sgd
+from funcopt._torch_optim.groups import WithEmptyGroups
 from funcopt._torch_optim.naming import named
 from funcopt._transforms.decay import add_decayed_weights
 from funcopt._transforms.scaling import scale
@@ -30,9 +31,9 @@ def from_torch_optim(
     """The `(tx, state)` that go on where an SGD, Adam or AdamW stands. It is not changed.
 
     Several groups become a `partition` with the labels `"group0"`, `"group1"` and so on, and
-    parameters in no group are held still. Each rate is the group's present one, as a constant.
-    Parameters of one group that have taken different numbers of Adam steps are refused, since a
-    stage keeps one count.
+    parameters in no group are held still. `Optimizer` shows an empty group too. Each rate is the
+    group's present one, as a constant. Parameters of one group that have taken different numbers
+    of Adam steps are refused, since a stage keeps one count.
 
     Args:
         optimizer: The live optimizer.
@@ -64,11 +65,13 @@ def from_torch_optim(
     with torch.no_grad():
         if len(stages) == 1:
             ((label, tx),) = stages.items()
-            return tx, _filled(tx.init(params), members.get(label, {}))
-        tx = partition(stages, labels)
-        states = tx.init(params).inner_states
-        filled = {label: _filled(state, members.get(label, {})) for label, state in states.items()}
-        return tx, PartitionState(filled)
+            state = _filled(tx.init(params), members.get(label, {}))
+        else:
+            tx = partition(stages, labels)
+            states = tx.init(params).inner_states
+            state = PartitionState({k: _filled(x, members.get(k, {})) for k, x in states.items()})
+    empty = {i: float(g["lr"]) for i, g in enumerate(optimizer.param_groups) if not g["params"]}
+    return WithEmptyGroups(tx, empty) if empty else tx, state
 
 
 def _members(optimizer: Any, group: dict[str, Any], params: dict[str, Tensor]) -> _Members:

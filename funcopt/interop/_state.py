@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcopt import _trees
 from funcopt._core import EmptyState
+from funcopt._descriptions import fields_of
 from funcopt._sharding import layout as _layout
 from funcopt._transforms.decay import WeightDecaySchedule
 from funcopt._transforms.scaling import ScaleByScheduleState
@@ -157,8 +158,8 @@ def _adapt(source: Any, like: Any) -> Any:
     if "hyperparams_states" in given:  # optax counts once more for each schedule
         counters = like.hyperparams_states.items()
         given["hyperparams_states"] = {k: plain(v, lambda *_: source.count) for k, v in counters}
-    if "rng_key" in given:  # the two generators differ, so a key means nothing to the other
-        given["rng_key"] = _fresh(like.rng_key)
+    for name in fields_of(type(like), "key"):  # one generator's means nothing to the other
+        given[name] = _fresh(getattr(like, name))
     if "measurements" in given and not (source.measurements and like.measurements):
         given["measurements"] = _fresh(like.measurements)  # optax's `init` has none yet
     for name, other in (("count", "schedule_count"), ("schedule_count", "count")):
@@ -169,8 +170,8 @@ def _adapt(source: Any, like: Any) -> Any:
     return {name: _fresh(getattr(like, name)) for name in _records(like)} | kept
 
 
-def _records(state: Any) -> tuple[str, ...]:
-    return getattr(state, "records", ())
+def _records(state: Any) -> list[str]:
+    return fields_of(type(state), "record")
 
 
 def _keeps_nothing_for(theirs: Any, ours: Any) -> bool:

@@ -11,13 +11,15 @@ from torch import Tensor
 from funcopt import _checks, _compat, _leafwise, _numerics, _random, _trees
 from funcopt._checks import Scalar
 from funcopt._compat.privacy import is_batched
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, marks
+from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._descriptions import Field, describe
+from funcopt._properties import Properties
 from funcopt._sharding import groups, layout
 from funcopt._trees import Tree
 from funcopt.privacy._inputs import is_frozen
 
 
-@marks(never_rewinds=("draws",))
+@describe(draws=Field("counter", rewinds=False), noise_key="key")
 class PrivateNoiseState(NamedTuple):
     """The noise's secret key, and how many times it has been drawn from."""
 
@@ -36,12 +38,16 @@ class PrivateNoise(Stage):
     key: int | Tensor | None
     group: Any
     State = PrivateNoiseState
-    _fills_none = True
-    _needs_sum = True
 
     @property
-    def _differs_by_rank(self) -> bool:  # type: ignore[override]
-        return self.key is None and self.group is None
+    def properties(self) -> Properties:  # type: ignore[override]
+        return Properties(
+            keeps_bound=True,  # what it passes on is private already
+            keeps_updates=False,
+            needs_sum=True,
+            fills_none=True,
+            differs_by_rank=self.key is None and self.group is None,
+        )
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)

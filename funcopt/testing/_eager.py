@@ -94,7 +94,7 @@ def none(trial: Trial) -> None:
     """A None gradient leaves the parameter and its own part of the state as they were."""
     last = trial.run()[-1]
     # A window may still hold gradients of earlier steps, so it starts afresh.
-    start = (trial.params, trial.run()[0].state) if trial.tx._has("_is_window") else last.result
+    start = (trial.params, trial.run()[0].state) if trial.tx._windows() else last.result
     count = len(_trees.leaves(trial.params))
     for dropped in (range(0, count, 2), range(1, count, 2), range(count)):
         params, state = start
@@ -103,7 +103,7 @@ def none(trial: Trial) -> None:
             updates, state = trial.tx.update(without(grads, dropped), state, params, **extra)
             params = apply_updates(params, updates)
             expect_alike(state, start[1], "state", "After a None gradient")
-            if not trial.tx._has("_fills_none"):
+            if not trial.tx.properties.fills_none:
                 _expect_untouched(dropped, updates, state, start)
 
 

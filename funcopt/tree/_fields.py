@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _compat, _loans, _numerics, _trees
+from funcopt._descriptions import field_of
 from funcopt._trees import Tree
 
 Path = tuple[Any, ...]
@@ -19,20 +20,19 @@ class _Hit(NamedTuple):
     kind: str  # "field", "record", "hyperparameter", or "key" for any other dict
 
 
-def _walk(node: Any, key: Any, path: Path = ()) -> Iterator[_Hit]:
+def _walk(node: Any, key: Any, path: Path = (), in_settings: bool = False) -> Iterator[_Hit]:
     below = _trees.children(node)
     if below is None:
         return
     if _trees.is_named_tuple(node) and type(node).__name__ == key:
         yield _Hit(path, node, "field")
     for name, child in zip(below[0], below[1]):
-        if name == key and _trees.is_named_tuple(node):
-            record = name in getattr(type(node), "records", ())
-            yield _Hit((*path, name), child, "record" if record else "field")
+        kind = field_of(type(node), name).kind if _trees.is_named_tuple(node) else None
+        if name == key and kind is not None:
+            yield _Hit((*path, name), child, "record" if kind == "record" else "field")
         elif name == key and isinstance(node, dict):
-            injected = path[-1:] == ("hyperparams",)
-            yield _Hit((*path, name), child, "hyperparameter" if injected else "key")
-        yield from _walk(child, key, (*path, name))
+            yield _Hit((*path, name), child, "hyperparameter" if in_settings else "key")
+        yield from _walk(child, key, (*path, name), kind == "setting")
 
 
 def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
@@ -109,7 +109,7 @@ def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:
                 f"The state has nothing named {key!r}. To set a hyperparameter, build the "
                 "optimizer with inject_hyperparams."
             )
-        if any(hit.kind == "record" for hit in hits):
+        if any(hit.kind == "record" and isinstance(hit.value, Tensor) for hit in hits):
             raise ValueError(
                 f"{key!r} is a record of the last step, and setting it would change nothing. To "
                 "set a hyperparameter, build the optimizer with inject_hyperparams."

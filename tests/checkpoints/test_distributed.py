@@ -253,13 +253,13 @@ def test_pipeline_stages(tmp_path):
 def test_bad_distributed_checkpoints(tmp_path):
     tx, params = fo.chain(fo.trace(0.5), fo.trace(0.5)), {"w": torch.ones(2)}
     like, flat = tx.init(params), fo.state_dict(stepped(tx, params))
-    newer = flat | {"funcopt_format_version": torch.tensor(2)}
+    newer = flat | {"funcopt_format_version": torch.tensor(3)}
     dcp.save({"run": {"optimizer": flat}, "newer": newer, "note": "text"}, checkpoint_id=tmp_path)
     loaded = fo.load_distributed_checkpoint(like, dcp.FileSystemReader(tmp_path), "run.optimizer")
     assert_same(loaded, stepped(tx, params))
     for state, key, message in [
         (like, None, "one of 'run.optimizer', 'newer'"),
-        (like, "newer", "format version 2"),
+        (like, "newer", "format version 3"),
         (like[0], "run.optimizer", "also has 'trace.1/trace/w'"),
         (tx.init({"w": torch.ones(2).double()}), "run.optimizer", "is torch.float32, but"),
     ]:

@@ -252,7 +252,7 @@ def test_one_error_lists_all_that_differs():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda flat: flat | {VERSION: torch.tensor(2)}, ValueError, "version 2.*Upgrade"),
+        (lambda flat: flat | {VERSION: torch.tensor(3)}, ValueError, "version 3.*Upgrade"),
         (lambda flat: {}, ValueError, "has no tensor 'funcopt_format_version'"),
         (lambda flat: {"optimizer": flat}, ValueError, r"Pass flat\['optimizer'\]"),
         (lambda flat: {"state": {}, "param_groups": []}, ValueError, "from_torch_optim"),

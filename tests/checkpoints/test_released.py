@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
 import funcopt as fo
 from tests.checkpoints.common import assert_same
@@ -128,35 +131,57 @@ def test_an_optimizers_state_dict(case):
     check_training(case, run)
 
 
-MISFILED = pytest.mark.xfail(
-    strict=True,
-    raises=ValueError,
-    reason="0.1.0 cannot load these either. It numbers parameters in the model's order, and "
-    "get_state_dict names them in the groups' order, so their state is filed under wrong names.",
-)
-
-
 def resumptions():
     for case in cases("distributed"):
         name, written_by = Path(case).stem, int(case[-1])
         for world in (1, 2):
-            # `dcp.load` cannot move an open window to another number of ranks.
-            if world == written_by or not name.endswith(("window", "own_sums")):
-                marks = [MISFILED] if "interleaved" in name else []
-                if not marks or world == written_by == 1:  # a failure restarts the ranks
-                    yield pytest.param(case, world, "dcp.load", marks=marks)
-            if name.startswith("functional"):
-                yield case, world, "load_distributed_checkpoint"
+            # `dcp.load` cannot move an open window to another number of ranks. Nor can it read
+            # the state that 0.1.0 filed under wrong names, which 0.1.0 could not load either.
+            moves = world != written_by and name.endswith(("window", "own_sums"))
+            if not moves and "interleaved" not in name:
+                yield case, world, "dcp.load"
+            yield case, world, "load_distributed_checkpoint"
+
+
+def unpacked(case, folder):
+    for name, data in FILES.items():
+        if name.startswith(f"{case}/"):
+            (folder / Path(name).name).write_bytes(data)
+    return folder
+
+
+def resume(name, path, reader):
+    if reader == "dcp.load" or name.startswith("functional"):
+        return program.resume_job(name, path, reader == "dcp.load")
+    job = program.Job(name, seed=1)
+    dcp.load({"model": job.model.state_dict()}, checkpoint_id=path)
+    job.optimizer.load_distributed_checkpoint(path, "optimizer")
+    return job.train(AFTER)
 
 
 @pytest.mark.parametrize(("case", "world", "reader"), list(resumptions()))
 def test_a_distributed_checkpoint(case, world, reader, tmp_path):
-    for name, data in FILES.items():
-        if name.startswith(f"{case}/"):
-            (tmp_path / Path(name).name).write_bytes(data)
-    ends = program.on(world, program.resume_job, Path(case).stem, tmp_path, reader == "dcp.load")
+    ends = program.on(world, resume, Path(case).stem, unpacked(case, tmp_path), reader)
     expected = read(case, "expected.pt")
     if len(expected) != world:  # a window's counts and sums are each rank's own
         expected = [{k: x for k, x in expected[0].items() if k.startswith("/params")}] * world
     for ours, theirs in zip(ends, expected):
         assert_has(ours, theirs)
+
+
+def whole(case, folder):
+    dcp_to_torch_save(unpacked(case, folder), folder / "whole.pt")
+    return torch.load(folder / "whole.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("through_torch", [False, True])
+def test_state_under_wrong_names_is_recovered_from_a_whole_dict(through_torch, tmp_path):
+    case = "distributed/optimizer_interleaved.1"
+    job, saved = program.Job(Path(case).stem, seed=1), whole(case, tmp_path)
+    job.model.load_state_dict(saved["model"])
+    if through_torch:
+        with pytest.warns(UserWarning, match="recovered.*dropped the settings.*'0.bias'"):
+            set_optimizer_state_dict(job.model, job.optimizer, saved["optimizer"])
+    else:
+        job.optimizer.load_state_dict(saved["optimizer"])
+    assert_has(job.train(AFTER), read(case, "expected.pt")[0])

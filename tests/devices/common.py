@@ -118,7 +118,7 @@ def check(
     dealt out among them. `allowed` names faults that steps may make, and `starting` `init`.
     """
     tx = entry.build(lib)
-    steps = steps or (8 if tx._has("_is_window") else 4)  # so that a closing step is replayed
+    steps = steps or (8 if tx._windows() else 4)  # so that a closing step is replayed
     calls, expected = on_cpu(entry, tx, steps, missing, dtype)
     allowed = (*allowed, *[SYNC] * ("device" in entry.exempt))
 

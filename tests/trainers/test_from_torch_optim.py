@@ -66,7 +66,7 @@ def test_a_clip_is_put_in_front_as_the_manual_says():
     train(model := mlp(), old := AdamW(model.parameters()), range(3))
     tx, state = fo.interop.from_torch_optim(old, model)
     optimizer = eager(twin := copy.deepcopy(model), fo.chain(fo.clip_by_global_norm(1e3), tx))
-    for wrong in (state, optimizer.state_dict()):
+    for wrong in (state[0], optimizer.state_dict()):
         with pytest.raises((TypeError, ValueError), match="tuple of its stages' states"):
             optimizer.chain_state = wrong
     optimizer.chain_state = optimizer.chain_state[0], state

@@ -1,0 +1,109 @@
+"""The vectors of `flatten`, which hold all the leaves one after another and have no names in them.
+
+A plain dict is always joined in sorted order, and that is the order in which vectors are saved. An
+`OrderedDict` is joined in its own. Its state keeps that order in the classes of its named tuples,
+where it outlasts every step and copy, and shows in no field.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from funcopt import _compat, _trees
+from funcopt._descriptions import Stacked, field_of
+from funcopt._trees import Tree
+
+# For each leaf in the vector's order: its place in the sorted order, and its size.
+Order: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def order_of(tree: Tree, sizes: list[int]) -> Order | None:
+    """The order in which a tree's leaves are joined, unless it is the sorted one."""
+    numbers = list(range(len(sizes)))
+    by_place = _trees.leaves(_sorted(_trees.unflatten(_trees.flatten(tree)[1], numbers)))
+    places = {number: place for place, number in enumerate(by_place)}
+    return None if by_place == numbers else tuple([(places[n], sizes[n]) for n in numbers])
+
+
+def _sorted(node: Any) -> Any:
+    below = _trees.children(node)
+    if below is None:
+        return node
+    values = [_sorted(child) for child in below[1]]
+    return dict(zip(below[0], values)) if type(node) is OrderedDict else below[2](values)
+
+
+def with_order(state: Tree, order: Order | None) -> Tree:
+    """The same state, in classes that remember the order of its vectors."""
+    below = _trees.children(state)
+    if order is None or below is None or not below[0]:
+        return state
+    values = [with_order(child, order) for child in below[1]]
+    if not _trees.is_named_tuple(state):
+        return below[2](values)
+    return _class_with(getattr(type(state), "_plain", type(state)), order)(*values)
+
+
+@_compat.constant_result
+def _class_with(cls: type, order: Order) -> type:
+    return _subclass(cls, order)
+
+
+@functools.cache
+def _subclass(cls: type, order: Order) -> type:
+    def reduce(state: Any) -> Any:
+        return with_order, (cls(*state), order)
+
+    members = {"_plain": cls, "_order": order, "__reduce__": reduce, "__slots__": ()}
+    return type(cls.__name__, (cls,), members | {"__module__": cls.__module__})
+
+
+def known_order(state: Tree) -> Order | None:
+    if hasattr(type(state), "_order"):
+        return type(state)._order
+    below = _trees.children(state)
+    known = [] if below is None else [known_order(child) for child in below[1]]
+    return next(iter([order for order in known if order is not None]), None)
+
+
+def to_sorted(state: Tree) -> Tree:
+    def arrange(x: Tensor, axis: int, order: Order) -> list[Tensor]:
+        parts = dict(zip([place for place, _ in order], x.split([n for _, n in order], axis)))
+        return [parts[place] for place in range(len(order))]
+
+    return _rearranged(arrange, state)
+
+
+def from_sorted(state: Tree) -> Tree:
+    def arrange(x: Tensor, axis: int, order: Order) -> list[Tensor]:
+        parts = x.split([n for _, n in sorted(order)], axis)
+        return [parts[place] for place, _ in order]
+
+    return _rearranged(arrange, state)
+
+
+def _rearranged(
+    arrange: Callable[[Tensor, int, Order], list[Tensor]],
+    node: Any,
+    order: Order | None = None,
+    first_axis: int = 0,
+) -> Any:
+    """Arrange each axis of a slot that runs over all the leaves. A matrix may have two."""
+    below = _trees.children(node)
+    if below is None:
+        if order is not None and isinstance(node, Tensor):
+            for axis in range(first_axis, node.ndim):
+                if node.shape[axis] == sum(size for _, size in order):
+                    node = torch.cat(arrange(node, axis, order), axis)
+        return node
+    if not _trees.is_named_tuple(node):
+        return below[2]([_rearranged(arrange, child, order, first_axis) for child in below[1]])
+    fields, values = [field_of(type(node), name) for name in below[0]], []
+    for field, child in zip(fields, below[1]):
+        own = getattr(node, "_order", None) if field.kind == "slot" else None
+        values.append(_rearranged(arrange, child, own, int(isinstance(field, Stacked))))
+    return below[2](values)

@@ -1,0 +1,123 @@
+"""What each field of a state is. Checkpoints, guards, `Optimizer` and `tree.set` all read this."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+from funcopt import _checks, _trees
+
+T = TypeVar("T", bound=type)
+Kind: TypeAlias = Literal["slot", "counter", "record", "key", "setting", "shared", "inner"]
+
+# By `stage_name` and field, since a checkpoint may hold a record that the loading chain has not.
+_RECORDS: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class Field:
+    """What one field of a state is, for `describe`.
+
+    | `kind` | Holds | So that |
+    |---|---|---|
+    | `"slot"` | A tensor for each parameter | It is saved under the parameters' names. |
+    | `"counter"` | A count, as an int32 scalar | A `Rule` advances it, and passes it to `shared`. |
+    | `"record"` | A report that no step reads | A checkpoint may lack it, and it cannot be set. |
+    | `"key"` | A random key | It is saved whole, and never crosses to optax's generator. |
+    | `"setting"` | Hyperparameters | A scalar saved in another dtype loads. |
+    | `"shared"` | Anything else that all leaves share | It is saved whole. |
+    | `"inner"` | The states of wrapped stages | They are saved under their own names. |
+
+    Attributes:
+        kind: One of the above.
+        rewinds: Whether a step that a guard skips leaves the field as it was. False lets it
+            advance, as the source of a noise that must never repeat has to.
+
+    >>> fo.Field("key", rewinds=False)
+    Field(kind='key', rewinds=False)
+    """
+
+    kind: Kind
+    rewinds: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        _checks.choice("kind", self.kind, get_args(Kind))
+        _checks.flag("rewinds", self.rewinds)
+
+
+class Stacked(Field):
+    """Each leaf has several tensors like itself here, along a new first axis."""
+
+
+class Tally(Field):
+    """Each rank of an accumulation window holds its own part of this field's sum."""
+
+
+class Summed(Field):
+    """The same, but only while the window's gradients are not synced."""
+
+
+SLOT, COUNTER, RECORD, KEY, SETTING, SHARED, INNER = [Field(kind) for kind in get_args(Kind)]
+
+
+def describe(**fields: Field | Kind) -> Callable[[T], T]:
+    """Decorate the `NamedTuple` class of a state, to say what its fields are.
+
+    Each argument is a `Field`, or just its kind. A field that is left out is a slot, unless it has
+    one of optax's names: `count` is a counter, `hyperparams` are settings, `rng_key` is a key, and
+    a name that ends in `state` or `states` is an inner state if it holds named tuples.
+
+    >>> from typing import NamedTuple
+    >>> @fo.describe(step="counter", last_norm="record", seed=fo.Field("key", rewinds=False))
+    ... class JitterState(NamedTuple):
+    ...     step: torch.Tensor
+    ...     last_norm: torch.Tensor
+    ...     seed: torch.Tensor
+    """
+    given = {name: x if isinstance(x, Field) else Field(x) for name, x in fields.items()}
+
+    def decorate(cls: Any) -> Any:
+        if not (isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")):
+            raise TypeError(f"`describe` got {cls!r}. Put it on a NamedTuple class.")
+        if unknown := [name for name in given if name not in cls._fields]:
+            raise ValueError(
+                f"{cls.__name__} has no field {_trees.some(unknown)}. Pick from {cls._fields}."
+            )
+        cls._described = {**getattr(cls, "_described", {}), **given}  # type: ignore[attr-defined]
+        _RECORDS.update((stage_name(cls), n) for n, x in given.items() if x.kind == "record")
+        return cls
+
+    return decorate
+
+
+_OPTAX_NAMES = {"count": COUNTER, "hyperparams": SETTING, "rng_key": KEY}
+
+
+def field_of(cls: type, name: str) -> Field:
+    described = getattr(cls, "_described", {})
+    if name in described:
+        return described[name]
+    return INNER if name.endswith(("state", "states")) else _OPTAX_NAMES.get(name, SLOT)
+
+
+def fields_of(cls: Any, kind: Kind) -> list[str]:
+    return [name for name in cls._fields if field_of(cls, name).kind == kind]
+
+
+def stage_name(cls: type) -> str:
+    """What checkpoints call the stage that has this class of state."""
+    name = cls.__name__.removesuffix("State").strip("_") or "custom"
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def is_known_record(stage: str, name: str) -> bool:
+    return (stage, name) in _RECORDS
+
+
+def only_records(state: Any) -> bool:
+    """Whether no step reads anything in this state."""
+    below = _trees.children(state)
+    if below is None:
+        return state is None
+    records = fields_of(type(state), "record") if _trees.is_named_tuple(state) else []
+    return all([key in records or only_records(child) for key, child in zip(below[0], below[1])])

@@ -1,0 +1,123 @@
+"""Matching the parameters and groups of a checkpoint to an optimizer's, by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from funcopt import _trees
+from funcopt._checkpoint import flat as _flat
+from funcopt._torch_optim import misfiled
+from funcopt._torch_optim.groups import Group, Tie
+from funcopt._torch_optim.naming import are_numbers, matched
+from funcopt._torch_optim.saving import Saved, notes_of
+
+
+def read(state_dict: Mapping[str, Any], ties: list[Tie], order: list[str] | None) -> Saved:
+    """`order` has our names in the model's order. It is None if the dict is just as saved."""
+    groups = _checked_groups(state_dict)
+    own = [tie.names for tie in ties if tie.names]
+    full = [group for group in groups if group["params"]]
+    if order is not None and _sizes(full) == [len(names) for names in own]:
+        full = _as_saved(full, state_dict["state"], own, order)
+    if any(len(group.get("param_names", ())) != len(group["params"]) for group in full):
+        # Without names, ours stand in by position.
+        _check_sizes(full, own)
+        full = [group | {"param_names": names} for group, names in zip(full, own)]
+    names = _our_names(full, own)
+    by_members = {frozenset(names[n] for n in group["param_names"]): group for group in full}
+    if strays := [names for names in own if frozenset(names) not in by_members]:
+        raise ValueError(
+            f"No group of the state_dict has the parameters of our group {_trees.some(strays[0])}. "
+            "Build the optimizer with the model and the chain that were saved."
+        )
+    states = {
+        names[name]: _delivered(state_dict["state"][key])
+        for group in full
+        for name, key in zip(group["param_names"], group["params"])
+        if key in state_dict["state"]
+    }
+    empty = iter([group for group in groups if not group["params"]])
+    found = [by_members[frozenset(t.names)] if t.names else next(empty, None) for t in ties]
+    return Saved(found, states, names)
+
+
+def _delivered(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A flattened dict comes back with {} for each entry that we have and it has not."""
+    return {key: x for key, x in state.items() if not (isinstance(x, dict) and not x)}
+
+
+def _checked_groups(state_dict: Mapping[str, Any]) -> list[Group]:
+    groups = state_dict.get("param_groups")
+    if not groups or "state" not in state_dict:
+        raise ValueError(
+            "This is no optimizer's state_dict. For a dict from funcopt.state_dict, assign "
+            "optimizer.chain_state = funcopt.load_state_dict(optimizer.chain_state, flat)."
+        )
+    stamps = [group[_flat.VERSION_KEY] for group in groups if _flat.VERSION_KEY in group]
+    if not stamps:
+        raise ValueError(
+            "This state_dict is not from a funcopt.Optimizer. Load it into the optimizer that "
+            "saved it, and go on from that with funcopt.interop.from_torch_optim."
+        )
+    for stamp in stamps:
+        _flat.check_known(stamp[0] if isinstance(stamp, tuple | list) else stamp)
+    return groups
+
+
+def _as_saved(
+    groups: list[Group], state: Any, own: list[list[str]], order: list[str]
+) -> list[Group]:
+    """Groups in which `params` and `param_names` run side by side, as `written` made them.
+
+    `set_state_dict` lists the model's names in our order, and leaves `param_names` as saved.
+    """
+    keys = [key for group in groups for key in group["params"]]
+    ours = [name for names in own for name in names]
+    if not all(isinstance(key, str) for key in keys):
+        return groups
+    if (known := matched(keys, ours)) is not None and [known[key] for key in keys] != ours:
+        return groups  # straight from get_state_dict
+    key_of = dict(zip(ours, keys))
+    seen = [group.get("param_names") for group in groups]
+    renamed = matched([name for names in seen for name in names or ()], ours, partly=True)
+    if ours != order and not any(map(notes_of, groups)):
+        return misfiled.recovered(groups, state, renamed, own, order)
+    lined_up = []
+    for group, names, listed in zip(groups, own, seen):
+        if listed and renamed is not None and {renamed.get(n) for n in listed} == set(names):
+            group = group | {"params": [key_of[renamed[name]] for name in listed]}
+        elif not any(seen) or (
+            all(seen) and renamed is None
+        ):  # torch has gone by the model's names
+            group = group | {"param_names": names}
+        else:
+            raise misfiled.regrouped(names)
+        lined_up.append(group)
+    return lined_up
+
+
+def _our_names(groups: list[Group], own: list[list[str]]) -> dict[str, str]:
+    saved = [name for group in groups for name in group["param_names"]]
+    ours = [name for names in own for name in names]
+    if (names := matched(saved, ours)) is not None:
+        return names
+    if len(saved) != len(ours) or are_numbers(saved) or are_numbers(ours):
+        _check_sizes(groups, own)
+        return dict(zip(saved, ours))
+    raise ValueError(
+        f"The state_dict is for {_trees.some(sorted(set(saved) - set(ours)))}, where this "
+        f"optimizer has {_trees.some(sorted(set(ours) - set(saved)))}. Rename them in each group's "
+        "'param_names', or delete that entry to load by position."
+    )
+
+
+def _sizes(groups: list[Group]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def _check_sizes(groups: list[Group], own: list[list[str]]) -> None:
+    saved, ours = _sizes(groups), [len(names) for names in own]
+    if saved != ours:
+        raise ValueError(
+            f"The state_dict has groups of {saved} parameters, and this optimizer of {ours}. Build "
+            "it with the model and the chain that were saved."
+        )
