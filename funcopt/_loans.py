@@ -1,18 +1,50 @@
-"""Handing out a state's scalars, which a donated step updates in place.
+"""Handing out parts of a state, which a donated step updates in place.
 
-Whoever reads one expects it to keep its value, and whoever fills a new state's expects the step to
-see that. So a scalar is lent until a step has overwritten it, and copied from then on. A step does
-not overwrite one that is lent: it goes on with a copy.
+Whoever reads a count expects it to keep its value, and whoever fills a new state's expects the step
+to see that. So its memory is lent until a step has overwritten it, and copied from then on. A step
+does not overwrite lent memory: it moves the state's tensor to new memory, as it does with whatever
+a stage returns as written. Such a move must not reach a tensor that was handed out.
 """
+
+from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-lent, overwritten = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+from funcopt import _compat
+from funcopt._compat.optim import writes_to
+
+lent = WeakIdKeyDictionary()  # someone else has its memory
+shown = WeakIdKeyDictionary()  # someone else has the tensor itself
+overwritten = WeakIdKeyDictionary()  # scalars; False for the slot of a parameter with no axes
+moved = WeakIdKeyDictionary()
 
 
-def hand_out(x: Tensor) -> Tensor:
+def hand_out(x: Tensor, *, itself: bool = False) -> Tensor:
+    """A scalar that no step changes. A setting is lent `itself`, so that it can be made learned."""
     if x in overwritten:
         return x.clone()
     lent[x] = True
+    return show(x) if itself or x.requires_grad else x.view(())
+
+
+def show(x: Any) -> Any:
+    """A leaf of a larger part. A slot that is updated in place follows the steps."""
+    if not isinstance(x, Tensor) or x.requires_grad or _compat.under_torch_func():
+        return x
+    if x in overwritten:
+        return x.clone() if overwritten[x] else x
+    # A step inside torch.compile leaves no mark but the version.
+    if x in moved or (not x.ndim and not x.is_inference() and writes_to(x)):
+        return x.detach()
+    shown[x] = True
     return x
+
+
+def note_move(x: Tensor, source: Tensor) -> None:
+    """A step has given `x` the memory of `source`, which nobody else has."""
+    moved[x] = True
+    if not x.ndim:
+        lent.pop(x, None)
+        if source in overwritten:
+            overwritten[x] = overwritten[source]

@@ -1,12 +1,11 @@
 """The dispatcher hooks and fast checks on which the tuned path's tracer is built."""
 
-import contextlib
 import ctypes
 import functools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +55,17 @@ class Interceptor(_python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handle(op, args, kwargs or {})
 
-    def _turn(self, on: bool) -> None:
-        if (_python_dispatch._get_current_dispatch_mode() is self) != on:
+    def is_on(self) -> bool:
+        return _python_dispatch._get_current_dispatch_mode() is self
+
+    def turn(self, on: bool) -> None:
+        """On or off for this thread alone. A mode's own `with` sets flags that all threads read."""
+        if self.is_on() != on:
             _python_dispatch._push_mode(self) if on else _python_dispatch._pop_mode()
 
-    @contextlib.contextmanager
-    def turned(self, on: bool) -> Iterator[None]:
-        """On or off for this thread alone. A mode's own `with` sets flags that all threads read."""
-        before = _python_dispatch._get_current_dispatch_mode() is self
-        try:
-            self._turn(on)
-            yield
-        finally:
-            self._turn(before)
+
+# `torch.inference_mode` in C++, so that no interrupt can skip its exit. It restores grad mode too.
+inference_mode: Any = torch._C._InferenceMode
 
 
 def fast_call(op: Any) -> Callable[..., Any]:
@@ -103,6 +100,12 @@ def settled_shard(x: Any) -> Tensor:
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
 
 
+def wrapped(x: Any) -> tuple[list[Tensor], Any]:
+    """The tensors inside a subclass, and all else that makes it up, if it tells."""
+    names, rest = x.__tensor_flatten__() if hasattr(x, "__tensor_flatten__") else ([], None)
+    return [getattr(x, name) for name in names], (names, rest)
+
+
 def quick_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test in C++ that tensors have these types, shapes, strides, dtypes and devices.
 
@@ -114,6 +117,11 @@ def quick_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         dynamic_dims_sizes=[list(x.shape) for x in tensors],
         dynamic_dims_strides=[list(x.stride()) for x in tensors],
     ).check
+
+
+def point_at(target: Tensor, source: Tensor) -> None:
+    """`target.data = source`, as Dynamo takes it for both inputs and tensors made in the graph."""
+    torch.ops.aten.set_.source_Tensor(target, source)
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """`fuse`: find or make the plan for a call, and run it."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 from funcopt import _checks, _compat, _trees, _validate
 from funcopt._compat.engine import under_forward_ad
 from funcopt._core import GradientTransformation, check_stage
-from funcopt._engine import streams
+from funcopt._engine import spent, streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.gaps import Gaps
+from funcopt._engine.handover import hand_over, hand_over_traced
+from funcopt._engine.interrupts import uninterrupted
 from funcopt._engine.plan import NoRehearsal, Plan, Stale
 from funcopt._engine.recording import record
 from funcopt._engine.signature import ARGUMENTS, Call, Signature, unsupported
@@ -20,6 +22,7 @@ from funcopt._step import step
 from funcopt._trees import Tree
 
 Params = TypeVar("Params")
+Keep = Callable[[Tree], None]
 
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
@@ -64,32 +67,50 @@ class FusedStep:
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
     ) -> tuple[Params, Tree]:
-        trees = params, grads, state, extra
         if _compat.is_compiling():
-            return self._unfused(*trees)
+            return self._traced(params, grads, state, extra)
+        noted: list[spent.Spent] = []
+        results = self._step(
+            (params, grads, spent.current(params, state) if spent.known else state, extra),
+            lambda new: noted.extend(spent.note(params, state, new)),
+        )
+        for left in noted:
+            left.successor = None
+        return results
+
+    def _step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
+        """A donated step calls `keep(state)` as one of its writes, if that is a new object."""
+        grad_mode = torch.is_grad_enabled()
+        try:
+            return self._planned(trees, keep)
+        except BaseException:
+            torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
+            raise
+
+    def _planned(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
         if _compat.under_torch_func() or under_forward_ad():
             raise RuntimeError(f"This call is under a torch.func transform, but {_NO_AUTOGRAD}")
         known = self._known(trees) if self._gaps is None else None
-        if known is None and self._should_fill_gaps(grads):
+        if known is None and self._should_fill_gaps(trees[1]):
             self._gaps = self._gaps or Gaps()
-            if (results := self._with_gaps(self._gaps, trees)) is not None:
+            if (results := self._with_gaps(self._gaps, trees, keep)) is not None:
                 return results
             self._gaps, self._may_fill_gaps = None, False
         call = self._open(trees, known)
         if call is None:
-            return self._as_step(trees)
+            return self._as_step(trees, keep)
         with torch.no_grad():
             if (plan := _plan_for(call)) is not None:
                 try:
-                    return self._replay(call, plan)
+                    return self._replay(call, plan, trees, keep)
                 except Stale:
                     call.signature.forget(plan)
-            plan, results = self._record(call)
-        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, None))
-        self._last = plan
-        return results
+            plan, slots = self._record(call)
+            with plan.in_use:
+                call.signature.plans.append(plan)
+                return self._finish(call, plan, trees, keep, (slots, plan.addresses[:]), None)
 
-    def _as_step(self, trees: tuple[Tree, ...]) -> Any:
+    def _as_step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
         leaves = _trees.leaves(trees)
         reason = unsupported(leaves)
         if self._backend != "auto":
@@ -101,17 +122,32 @@ class FusedStep:
         if any(map(streams.is_capturing, {x.device for x in dense})):
             raise _no_capture(reason)
         self._last = f"fallback: it fell back to `step`, since {reason}."
-        return self._unfused(*trees)
+        params, grads, state, extra = trees
 
-    def _record(self, call: Call, rehearse: bool = False) -> tuple[Plan, Any]:
+        def write(moved: Tree, new: Tree) -> Any:
+            _copy_into(params, moved)
+            return params, _kept(state, new, _trees.leaves((params, grads, extra)), keep)
+
+        with torch.no_grad():
+            results = self._unfused(*trees)
+            return uninterrupted(write, *results) if self._donate else results
+
+    def _record(self, call: Call, rehearse: bool = False) -> tuple[Plan, list[Any]]:
         if any(map(streams.is_capturing, call.signature.accelerators)):
             raise _no_capture("it has not been traced", _STEP_FIRST)
-        plan, results = record(self._tx, self._donate, self._backend, call, rehearse)
+        plan, slots = record(self._tx, self._donate, self._backend, call, rehearse)
         plan.streams = {device: streams.current(device) for device in call.signature.accelerators}
         self._traces += 1
-        return plan, results
+        return plan, slots
 
-    def _replay(self, call: Call, plan: Plan, blanks: Collection[int] = ()) -> Any:
+    def _replay(
+        self,
+        call: Call,
+        plan: Plan,
+        trees: tuple[Tree, ...],
+        keep: Keep,
+        blanks: Collection[int] = (),
+    ) -> Any:
         with plan.in_use:
             renewed = call.signature.memory.check(plan, call, blanks)
             for device, last in plan.streams.items():
@@ -124,11 +160,30 @@ class FusedStep:
                 elif (current := streams.current(device)) != last:
                     current.wait_stream(last)  # which may still be using the plan's temporaries
                     plan.streams[device] = current
-            gaps = call.addresses if blanks else None
-            changed = plan.changed(call.leaves, call.inputs, gaps)
-            slots = plan.run(call.inputs, call.addresses, changed)
+            prepared = plan.prepare(call.inputs, call.addresses)
+            return self._finish(
+                call, plan, trees, keep, prepared, call.addresses if blanks else None
+            )
+
+    def _finish(
+        self, call: Call, plan: Plan, trees: tuple[Tree, ...], keep: Keep, prepared: Any, gaps: Any
+    ) -> Any:
+        """Make all of a step's writes, or none."""
         self._last = plan
-        return plan.results(slots, call, gaps)
+        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, gaps))
+        if not self._donate or (plan.atomic and call.trees is not None):
+            plan.write(*prepared)
+            return plan.results(prepared[0], call, gaps)
+
+        def write() -> Any:
+            plan.write(*prepared)
+            params, new = plan.results(prepared[0], call, gaps)
+            if new is not trees[2]:
+                others = [*call.leaves[: call.signature.state_start], *_trees.leaves(trees[3])]
+                new = _kept(trees[2], new, others + plan.held, keep)
+            return params, new
+
+        return uninterrupted(write)
 
     def _should_fill_gaps(self, grads: Tree) -> bool:
         if self._gaps is not None:
@@ -136,7 +191,7 @@ class FusedStep:
         varied = self._may_fill_gaps and len(self._signatures) >= _PATTERNS_BEFORE_GAPS
         return varied and any(grad is None for grad in _trees.flatten(grads, "grads")[0])
 
-    def _with_gaps(self, gaps: Gaps, trees: tuple[Tree, ...]) -> Any:
+    def _with_gaps(self, gaps: Gaps, trees: tuple[Tree, ...], keep: Keep) -> Any:
         """Run the plan for a full set of gradients; None if that cannot leave leaves out."""
         params, grads, *rest = trees
         call = self._open((params, gaps.fill(params, grads), *rest))
@@ -150,11 +205,12 @@ class FusedStep:
                     plan = self._record(full, rehearse=True)[0]
             except NoRehearsal:
                 return None
+            full.signature.plans.append(plan)
         if not plan.allows_gaps:
             return None
         with torch.no_grad():
             try:
-                return self._replay(call, plan, gaps.ids)
+                return self._replay(call, plan, trees, keep, gaps.ids)
             except Stale:
                 return None
 
@@ -188,18 +244,33 @@ class FusedStep:
         return self._known(trees)
 
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
+        moved, state = step(self._tx, params, grads, state, **extra)
+        if self._donate and self._may_keep_params:  # in its state, which writes must not reach
+            kept, spec = _trees.flatten(state)
+            kept = [x.clone() if isinstance(x, Tensor) else x for x in kept]
+            state = _trees.unflatten(spec, kept)
+        return moved, state
+
+    def _traced(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
         with torch.no_grad():
-            new, state = step(self._tx, params, grads, state, **extra)
+            moved, new = self._unfused(params, grads, state, extra)
             if not self._donate:
-                return new, state
-            if self._may_keep_params:  # in its state, which the copies below must not reach
-                kept, spec = _trees.flatten(state)
-                kept = [x.clone() if isinstance(x, Tensor) else x for x in kept]
-                state = _trees.unflatten(spec, kept)
-            for param, value in zip(_trees.leaves(params), _trees.leaves(new)):
-                if value is not param:
-                    param.copy_(value)
-        return params, state
+                return moved, new
+            _copy_into(params, moved)
+            return params, hand_over_traced(state, new, (params, grads, extra))
+
+
+def _copy_into(params: Tree, moved: Tree) -> None:
+    for param, value in zip(_trees.leaves(params), _trees.leaves(moved)):
+        if value is not param:
+            param.copy_(value)
+
+
+def _kept(state: Tree, new: Tree, others: list[Any], keep: Keep) -> Tree:
+    new = hand_over(state, new, others)
+    if new is not state:
+        keep(new)
+    return new
 
 
 def _plan_for(call: Call) -> Plan | None:
@@ -233,7 +304,7 @@ def fuse(tx: GradientTransformation, *, donate: bool = False, backend: str = "au
         tx: Any chain.
         donate: Update `params` in place, so that a module sees the step, and reuse the memory of
             `state`, counts and records included. Go on with what is returned. `grads` is never
-            changed, and nor is anything else if the call raises.
+            changed. An error changes nothing, and an interrupt leaves all of a step or none.
         backend: "cpp" for generated C++ on the CPU, "triton" for generated GPU kernels, or "torch"
             for torch's own operations on any device. One that cannot serve is an error. "auto"
             picks the fastest for each device, and warns once if it must do with "torch".

@@ -61,7 +61,7 @@ class Memory:
                 self._checked[plan] = call.addresses, held
         scalars = [call.inputs[k] for k in plan.renewable]
         if scalars and (moved or scalars[0] not in _loans.overwritten):
-            _loans.overwritten.update([(x, True) for x in scalars])
+            _loans.overwritten.update(list(zip(scalars, plan.renewable.values())))
         return renewed
 
     def _check_freed(self, call: "Call", blanks: Container[int]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._compat.engine import is_lazy_zero
+from funcopt._compat.engine import inference_mode, is_lazy_zero
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.ir.program import Pass, slots_of
@@ -69,6 +69,7 @@ class _Kernels:
         self, launches: list[Launch], buffers: dict[int, Buffer], moving: list[int]
     ) -> None:
         self.runs = [launch.run for launch in launches]
+        self.atomic = len(launches) == 1 and launches[0].atomic
         self.buffers, self.moving = buffers, moving
 
     def launch(self, slots: list[Any], addresses: "array[int]") -> None:
@@ -91,7 +92,8 @@ class Plan:
     """Instructions over a list of slots, which begins with the step's inputs.
 
     A plan is recorded by running it, so the first step runs each stage and collective just once.
-    It keeps its small temporaries, so only one call at a time may run it.
+    It keeps its small temporaries, so only one call at a time may run it. A step is `prepare`,
+    which changes no input, and then `write`.
     """
 
     def __init__(self, inputs: list[Any], addresses: "array[int]", backends: Choice) -> None:
@@ -101,7 +103,9 @@ class Plan:
         self.rest: list[Any] = []  # the other slots at the start of a step: what is kept, or None
         self.conditions: list[Callable[[list[Any]], bool]] = []
         self.written: list[int] = []  # the inputs that are updated in place
-        self.renewable: set[int] = set()  # those of them for which a copy would do
+        # Those of them for which a copy would do, and whether each is a count or the like.
+        self.renewable: dict[int, bool] = {}
+        self.atomic = False  # whether one native call turns the trees given into the results
         self.results: Callable[..., Any] = lambda slots, call, addresses: None
         self.changed: Callable[..., Any] = lambda leaves, inputs, addresses: ()
         self.gradients: set[int] = set()  # the inputs that are gradients with axes and memory
@@ -122,6 +126,8 @@ class Plan:
         self._passes: dict[torch.device, list[Pass]] = {}
         self._buffers: dict[int, Buffer] = {}
         self._steps: list[tuple[Callable[..., None], list[int]]] = []
+        self._writes: list[tuple[Callable[..., None], list[int]]] = []
+        self._prepared = 0  # how many instructions come before the writes
 
     def new_slot(self, constant: Any = None) -> int:
         self.slots.append(constant)
@@ -136,7 +142,7 @@ class Plan:
 
     def allocate(self, slot: int, buffer: Buffer) -> None:
         """A tensor for a pass to fill. It may be kept, so it is never an inference tensor."""
-        with torch.inference_mode(False):
+        with inference_mode(False):
             self.slots[slot], self._buffers[slot] = buffer.make(), buffer
 
     def add_pass(self, device: torch.device, kernels: Pass, joins_last: bool) -> None:
@@ -153,7 +159,7 @@ class Plan:
             return
         launches = []
         for device, passes in self._passes.items():
-            with torch.inference_mode(False), torch.no_grad():
+            with inference_mode(False), torch.no_grad():
                 launch, how = self._backends.build(passes, device)
             self.report.add(passes, device, how, launch.sources)
             launches.append(launch)
@@ -175,6 +181,15 @@ class Plan:
         self.note(instruction)
         instruction.run(self.slots, self.addresses)
 
+    def end(self, copies: Instruction | None) -> None:
+        """Add the passes that are waiting, and then `copies`, as the writes. None of it is run."""
+        self._prepared = len(self._instructions)
+        self.flush(run=False)
+        if copies is not None:
+            self.note(copies)
+        writes = [run for run, _ in self._instructions[self._prepared :]]
+        self.atomic = all(isinstance(run, _Kernels) and run.atomic for run in writes)
+
     def seal(self, results: set[int]) -> None:
         """Let go of the recorded step's tensors, and note when each temporary can be freed."""
         launches = [run for run, _ in self._instructions if isinstance(run, _Kernels)]
@@ -195,6 +210,7 @@ class Plan:
             needed.update(last)
             self._steps.append((run, last))
         self._steps.reverse()
+        self._steps, self._writes = self._steps[: self._prepared], self._steps[self._prepared :]
         self.slots, self._instructions = [], []
 
     def _is_large(self, slot: int) -> bool:
@@ -207,16 +223,18 @@ class Plan:
         slots = inputs + self.rest if self.conditions else inputs
         return all(holds(slots) for holds in self.conditions)
 
-    def run(
-        self, inputs: list[Any], addresses: "array[int]", changed: Sequence[Tensor]
-    ) -> list[Any]:
-        """Replay the step, and return its slots. `changed` has the tensors that it will write."""
-        slots = inputs + self.rest
-        addresses = addresses + self.addresses[len(addresses) :]
-        for run, last in self._steps:
-            if run is self._steps[-1][0]:  # while the checks have left these in the cache
-                torch.autograd.graph.increment_version(changed)
-            run(slots, addresses)
-            for slot in last:
-                slots[slot] = None
-        return slots
+    def prepare(self, inputs: list[Any], addresses: "array[int]") -> tuple[list[Any], "array[int]"]:
+        """Replay all but the writes. Returns the slots and their addresses."""
+        slots, addresses = inputs + self.rest, addresses + self.addresses[len(addresses) :]
+        _run(self._steps, slots, addresses)
+        return slots, addresses
+
+    def write(self, slots: list[Any], addresses: "array[int]") -> None:
+        _run(self._writes, slots, addresses)
+
+
+def _run(steps: list[Any], slots: list[Any], addresses: "array[int]") -> None:
+    for run, last in steps:
+        run(slots, addresses)
+        for slot in last:
+            slots[slot] = None

@@ -29,8 +29,8 @@ from funcopt._step import step
 
 def record(
     tx: GradientTransformation, donate: bool, backend: str, call: Call, rehearse: bool = False
-) -> tuple[Plan, Any]:
-    """Take one step, and keep the plan of it in the signature. A rehearsal changes no input."""
+) -> tuple[Plan, list[Any]]:
+    """Take one step up to its writes. Returns its plan and its slots."""
     signature = call.signature
     signature.memory.check(None, call)
     plan = Plan(call.inputs, call.addresses, Choice(backend, signature.devices))
@@ -39,8 +39,7 @@ def record(
     slots = [x.value.slot for x in _trees.leaves(grads) if x is not None and x.value.has_extent]
     plan.gradients, plan.rehearsing = {slot for slot in slots if call.addresses[slot]}, rehearse
     tracer = Tracer(plan, {x.value for x in given if isinstance(x, StandIn)})
-    with tracer.tracing():
-        results = step(tx, params, grads, state, **extra)
+    results = tracer.follow(lambda: step(tx, params, grads, state, **extra))
 
     skeleton, before = Skeleton(results), Skeleton((params, state))
     by_path = dict(zip(before.paths(), before.leaves((params, state))))
@@ -56,14 +55,15 @@ def record(
     same = all(i in reused or x is old[i] for i, x in enumerate(new)) and not delivery.slots
     if same and _trees.flatten(results)[1] == _trees.flatten((params, state))[1]:
         plan.results = _as_given(plan.results)
+    else:
+        plan.atomic = False
     plan.changed = _changed(
         signature, plan.written, {slot: gate for gate, slot in delivery.gates.values()}
     )
     plan.uncapturable = _why_uncapturable(plan, call, donate and bool(delivery.slots))
-    results = plan.results(plan.slots, call, None)
+    prepared = plan.slots
     plan.seal(set(delivery.slots.values()))
-    signature.plans.append(plan)
-    return plan, results
+    return plan, prepared
 
 
 def _stand_ins(call: Call) -> Any:
@@ -91,7 +91,7 @@ def _why_uncapturable(plan: Plan, call: Call, replaces_state: bool) -> str | Non
 
 
 class _Delivery:
-    """Plans all that the results need but the last pass, which `record` adds and runs.
+    """Plans all that the results need but the last pass, which `record` adds.
 
     `new` holds the results, parameters first, and `old` the input that each succeeds, or None.
 
@@ -131,7 +131,7 @@ class _Delivery:
                 self.plan.written.append(self.reused[i])
                 is_slot = value.has_extent and value.call is not None and value.call.on_leaf
                 if i >= params and not is_slot and not _layout.is_sharded(new[i]):
-                    self.plan.renewable.add(self.reused[i])
+                    self.plan.renewable[self.reused[i]] = not value.of_leaf
                 if not in_place:
                     self._late[self.reused[i]] = source
                     self.plan.allows_gaps &= gate < 0
@@ -160,10 +160,7 @@ class _Delivery:
             copy_each([slots[slot] for slot in targets], [slots[slot] for slot in sources])
 
         self._last.record()
-        self.plan.flush(run=not self.plan.rehearsing)
-        if targets:
-            add = self.plan.note if self.plan.rehearsing else self.plan.record
-            add(Instruction(copy, sources))
+        self.plan.end(Instruction(copy, sources) if targets else None)
 
 
 def _stored(value: Value) -> Value:

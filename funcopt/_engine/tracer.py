@@ -1,7 +1,6 @@
 """Following one step on stand-in tensors. Its methods mirror `_leafwise` and `_statistics`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,27 +38,27 @@ class Tracer:
         self._body: BodyTrace | None = None
         self._totals: dict[Any, Value] = {}
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        # Inference mode would hide from us how composite operations decompose.
-        with torch.inference_mode(False), torch.no_grad(), self._active(self):  # noqa: SIM117
-            with self._interceptor.turned(True):
-                yield
-
-    @contextlib.contextmanager
-    def _for_real(self) -> Iterator[None]:
-        with self._active(None), self._interceptor.turned(False):
-            yield
-
-    @staticmethod
-    @contextlib.contextmanager
-    def _active(tracer: Any) -> Iterator[None]:
+    def follow(self, step: Callable[[], Any]) -> Any:
+        """Call `step` on stand-ins. However it ends, this thread is left as it was."""
         before = _leafwise.active.tracer
-        try:
-            _leafwise.active.tracer = tracer
-            yield
-        finally:
-            _leafwise.active.tracer = before
+        # Inference mode would hide from us how composite operations decompose.
+        with _hooks.inference_mode(False):
+            torch.set_grad_enabled(False)
+            try:
+                self._turn(self, True)
+                results = step()
+                self._turn(before, False)
+            except BaseException:  # unlike `finally`, it covers an interrupt in the line above
+                self._turn(before, False)
+                raise
+        return results
+
+    def _turn(self, tracer: Any, on: bool) -> None:
+        _leafwise.active.tracer = tracer
+        self._interceptor.turn(on)
+
+    def _for_real(self) -> "_Paused":
+        return _Paused(self)
 
     # The operations of `_leafwise`.
 
@@ -292,6 +291,19 @@ class Tracer:
             result = self._on_operation(aten._to_copy.default, [result], {"dtype": target.dtype})
         vars(target).update(vars(result))
         return target
+
+
+class _Paused:
+    """A context that traces nothing. An interrupted generator would resume tracing when freed."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._before = tracer, (_leafwise.active.tracer, tracer._interceptor.is_on())
+
+    def __enter__(self) -> None:
+        self._tracer._turn(None, False)
+
+    def __exit__(self, *_: Any) -> None:
+        self._tracer._turn(*self._before)
 
 
 def _runs(leaf: Value, ways: Sequence[Any]) -> list[int] | None:

@@ -1,6 +1,6 @@
 """A chain and its state, bound to parameters as they are at one time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from funcopt._checkpoint import keys as _keys
 from funcopt._checkpoint.windows import part_key, split_key
 from funcopt._core import GradientTransformation
 from funcopt._engine.fused import fuse
+from funcopt._engine.interrupts import uninterrupted
 from funcopt._step import step
 from funcopt._torch_optim.rates import enliven, init_and_locate
 from funcopt._trees import Tree
@@ -70,20 +71,24 @@ class Binding:
     def keep(self, state: Tree) -> None:
         self.state, self.leaves = state, _trees.leaves(state)
 
-    def step(self, extra: dict[str, Any]) -> bool:
-        """Returns whether the state has new leaves."""
-        grads = {name: p.grad for name, p in self.params.items()}
-        if self.fused is not None:
-            state = self.fused(self._tree, grads, self.state, **extra)[1]
-        else:
-            moved, state = step(self._tx, self._tree, grads, self.state, **extra)
+    def step(self, extra: dict[str, Any], show: Callable[["Binding"], None]) -> None:
+        """All of a step or none. If the state gets new leaves, `show(self)` is part of it."""
+
+        def keep(state: Tree) -> None:
+            self.keep(state)
+            show(self)
+
+        def write(moved: dict[str, Tensor], state: Tree) -> None:
             for name, p in self._tree.items():
                 if moved[name] is not p:
                     p.copy_(moved[name])
-        if state is self.state:
-            return False
-        self.keep(state)
-        return True
+            keep(state)
+
+        grads = {name: p.grad for name, p in self.params.items()}
+        if self.fused is not None:
+            self.fused._step((self._tree, grads, self.state, extra), keep)
+        else:
+            uninterrupted(write, *step(self._tx, self._tree, grads, self.state, **extra))
 
     def split(self, key: str) -> tuple[str | None, str]:
         """The parameter that a checkpoint's key names, if any, and the key without that name."""

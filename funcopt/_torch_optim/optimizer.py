@@ -134,16 +134,23 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
             if loss is not None and "value" in self._run.tx._extras():
                 extra.setdefault("value", loss)
-        with torch.no_grad():
-            binding, ties = self._current(), self._run.ties
-            for tie, group in zip(ties, self.param_groups):
-                tie.take_rate(group, binding.rates, binding.leaves)
-            for index, rate in enumerate(binding.rates):
-                if isinstance(rate.given, Tensor) and all(tie.rate != index for tie in ties):
-                    rate.write(rate.given, binding.leaves)
-            if binding.step(extra):
-                self._show_state(binding)
-            self._show_rates(binding)
+        grad_mode, stepping = torch.is_grad_enabled(), None
+        try:
+            with torch.no_grad():
+                binding, ties = self._current(), self._run.ties
+                for tie, group in zip(ties, self.param_groups):
+                    tie.take_rate(group, binding.rates, binding.leaves)
+                for index, rate in enumerate(binding.rates):
+                    if isinstance(rate.given, Tensor) and all(tie.rate != index for tie in ties):
+                        rate.write(rate.given, binding.leaves)
+                stepping = binding
+                binding.step(extra, self._show_state)
+                self._show_rates(binding)
+        except BaseException:  # an interrupt may come after the step, and skip what follows it
+            torch.set_grad_enabled(grad_mode)
+            if stepping is not None:
+                self._show_rates(stepping)
+            raise
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

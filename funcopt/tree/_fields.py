@@ -55,9 +55,14 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
 def _lasting(hit: _Hit) -> Any:
     """The value, in a form that no later step changes if it is a scalar."""
     x = hit.value
-    if not isinstance(x, Tensor) or x.ndim or hit.kind == "key" or not _compat.has_memory(x):
+    if isinstance(x, Tensor) and not x.ndim and _compat.has_memory(x):
+        setting = hit.kind == "hyperparameter"
+        return x.clone() if hit.kind == "record" else _loans.hand_out(x, itself=setting)
+    if _compat.is_compiling() or hit.path[-1:] == ("hyperparams",):  # which may be assigned to
         return x
-    return x.clone() if hit.kind == "record" else _loans.hand_out(x)
+    leaves, spec = _trees.flatten(x)
+    shown = [_loans.show(leaf) for leaf in leaves]
+    return x if all(a is b for a, b in zip(leaves, shown)) else _trees.unflatten(spec, shown)
 
 
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:

@@ -23,10 +23,12 @@ class Launch(NamedTuple):
     Attributes:
         run: `run(slots, addresses)` takes the step's tensors and their addresses, both by slot.
         sources: The generated code.
+        atomic: Whether `run` writes in one native call, which no signal handler can split.
     """
 
     run: Callable[[list[Any], "array[int]"], None]
     sources: Sequence[str]
+    atomic: bool = False
 
 
 class Backend(Protocol):

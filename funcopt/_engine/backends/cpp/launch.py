@@ -86,4 +86,4 @@ def build(passes: Sequence[Pass], device: torch.device) -> Launch:
     def launch(slots: list[Any], addresses: Any, _alive: Any = (alive, table)) -> None:
         run(first, count, addresses.buffer_info()[0], usable_threads(), share_out)
 
-    return Launch(launch, [source.prelude(), *texts])
+    return Launch(launch, [source.prelude(), *texts], atomic=True)

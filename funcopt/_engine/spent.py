@@ -1,0 +1,117 @@
+"""Knowing a donated state again, if it could not be made the new one.
+
+A Python number cannot be updated in place, and nor can a tensor that stands in two places. Such a
+state is fine in a loop that goes on with what is returned, so it is refused only if it comes back.
+"""
+
+import sys
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from funcopt import _trees
+from funcopt._engine.handover import is_unchanged
+from funcopt._trees import Tree
+
+Path = tuple[Any, ...]
+
+_ABSENT = object()
+_KEPT = 32  # a program that keeps every state must not slow down
+known = WeakIdKeyDictionary()  # the spent states of each model, under its first parameter
+
+
+class Spent:
+    """Tells a state by the first place at which it was left behind.
+
+    Attributes:
+        successor: The new state, until the step has returned it.
+    """
+
+    def __init__(self, state: Tree, new: Tree, path: Path) -> None:
+        self.path, self.successor = path, new
+        part = _at(state, path)
+        self._tensor = weakref.ref(part) if isinstance(part, Tensor) else None
+        # Equal numbers may be one object, so they are told apart by what holds them.
+        self._part, self._holder = (None, None) if self._tensor else (part, _at(state, path[:-1]))
+        going_on = set(map(id, _trees.leaves(new)))
+        shared = (x for x in _trees.leaves(state) if isinstance(x, Tensor) and id(x) in going_on)
+        self._witness = next(map(weakref.ref, shared), None)  # a fresh state does not have it
+
+    def is_(self, state: Tree) -> bool:
+        part = _at(state, self.path)
+        if self._tensor is not None:
+            same = isinstance(part, Tensor) and part is self._tensor()
+        else:
+            same = part is self._part and _at(state, self.path[:-1]) is self._holder
+        if not same or self._witness is None:
+            return same
+        return any(isinstance(x, Tensor) and x is self._witness() for x in _trees.leaves(state))
+
+    def may_come_back(self) -> bool:
+        """Whether someone still has it. One that shares nothing with later states is whole."""
+        if self._witness is None or self._witness() is None:
+            return False
+        if self._tensor is not None:
+            return self._tensor() is not None
+        unheld = [object()]  # tuples have no weak references, so references are counted
+        ours = sys.getrefcount(unheld[0]) + (self._part is self._holder)
+        return sys.getrefcount(self._holder) > ours
+
+
+def _at(node: Any, path: Path) -> Any:
+    for key in path:
+        keys, values, _ = _trees.children(node) or ([], [], None)
+        node = values[keys.index(key)] if key in keys else _ABSENT
+    return node
+
+
+def _left_behind(old: Any, new: Any) -> Path | None:
+    if is_unchanged(old, new):
+        return None
+    before, after = _trees.children(old), _trees.children(new)
+    if before is None or after is None or before[0] != after[0]:
+        return ()
+    for key, a, b in zip(before[0], before[1], after[1]):
+        if a is not b and (path := _left_behind(a, b)) is not None:
+            return key, *path
+    return None
+
+
+def _first_tensor(params: Tree) -> Tensor | None:
+    if type(params) in (dict, list) and params:  # one model's records must not slow another
+        first = next(iter(params.values() if type(params) is dict else params))
+        if isinstance(first, Tensor):
+            return first
+    return next((x for x in _trees.flatten(params, "params")[0] if isinstance(x, Tensor)), None)
+
+
+def note(params: Tree, state: Tree, new: Tree) -> list[Spent]:
+    """Remember `state` if it is not `new` after a step, and return that record."""
+    if (owner := _first_tensor(params)) is None:
+        return []
+    path = _left_behind(state, new)
+    latest = [] if path is None else [Spent(state, new, path)]
+    earlier = [x for x in known.get(owner, ()) if x.may_come_back() and not x.is_(new)]
+    known[owner] = latest + earlier[:_KEPT]
+    return latest
+
+
+def current(params: Tree, state: Tree) -> Tree:
+    """The state to step from. If an interrupt kept a step from returning its own, it is that."""
+    owner = _first_tensor(params)
+    if owner is None or owner not in known:
+        return state
+    spent = next((x for x in known[owner] if x.is_(state)), None)
+    if spent is None:
+        if not any(x.may_come_back() for x in known[owner]):
+            del known[owner]
+        return state
+    if spent.successor is None:
+        raise ValueError(
+            "This state was donated to an earlier step, which could not update "
+            f"{_trees.describe('state', spent.path)} in place. Go on with the state that a step "
+            "returns, as in `params, state = step(params, grads, state)`."
+        )
+    return spent.successor
