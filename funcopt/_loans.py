@@ -7,6 +7,7 @@ a stage returns as written. Such a move must not reach a tensor that was handed 
 """
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,9 +16,10 @@ from funcopt import _compat
 from funcopt._compat.optim import writes_to
 
 lent = WeakIdKeyDictionary()  # someone else has its memory
-shown = WeakIdKeyDictionary()  # someone else has the tensor itself
 overwritten = WeakIdKeyDictionary()  # scalars; False for the slot of a parameter with no axes
-moved = WeakIdKeyDictionary()
+# These go by id, which is quicker, since a step asks them of each leaf that it moves.
+shown: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # someone else has the tensor
+moved: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def hand_out(x: Tensor, *, itself: bool = False) -> Tensor:
@@ -35,15 +37,16 @@ def show(x: Any) -> Any:
     if x in overwritten:
         return x.clone() if overwritten[x] else x
     # A step inside torch.compile leaves no mark but the version.
-    if x in moved or (not x.ndim and not x.is_inference() and writes_to(x)):
+    if id(x) in moved or (not x.ndim and not x.is_inference() and writes_to(x)):
         return x.detach()
-    shown[x] = True
+    shown[id(x)] = x
     return x
 
 
 def note_move(x: Tensor, source: Tensor) -> None:
     """A step has given `x` the memory of `source`, which nobody else has."""
-    moved[x] = True
+    if id(x) not in moved:
+        moved[id(x)] = x
     if not x.ndim:
         lent.pop(x, None)
         if source in overwritten:

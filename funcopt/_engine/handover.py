@@ -5,7 +5,7 @@ the old memory.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -35,13 +35,15 @@ def hand_over(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
         by_path = dict(zip(_trees.key_paths(state), given))
         olds = [by_path.get(path) for path in _trees.key_paths(new)]
     uses = Counter(map(id, (*given, *others)))
-    moves = []
+    moves, shown = [], set(_loans.shown)
     for i, (old, x) in enumerate(zip(olds, leaves)):
-        if old is not x and uses[id(old)] == 1 and (own := _moves(old, x)):
+        if old is not x and uses[id(old)] == 1 and (own := _moves(old, x, shown)):
             moves += own
             _loans.note_move(old, x)
             leaves[i] = old
-    for target, source in moves:  # only now, since one leaf's new value may be another's old one
+    # One leaf's new value may be another's old one.
+    moves = [(target, x.detach() if id(x) in uses else x) for target, x in moves]
+    for target, source in moves:
         target.data = source
     torch.autograd.graph.increment_version([target for target, _ in moves])
     if spec == given_spec and all(map(is_unchanged, olds, leaves)):
@@ -49,14 +51,15 @@ def hand_over(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
     return _trees.unflatten(spec, leaves)
 
 
-def _moves(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
+def _moves(old: Any, new: Any, shown: Container[int] = ()) -> list[tuple[Tensor, Tensor]]:
     """The tensors to point elsewhere, and where to. There are none if `old` cannot become `new`."""
     if type(old) is not type(new) or not isinstance(old, Tensor):
         return []
-    if old.requires_grad or old.device != new.device or (_loans.shown and old in _loans.shown):
+    if old.requires_grad or old.device != new.device or id(old) in shown:
         return []
     if type(old) is not Tensor and not _compat.has_memory(old):
-        return _moves_within(old, new) if _same_form(old, new) else []
+        inner = _moves_within(old, new) if _same_form(old, new) else []
+        return [(target, source.detach()) for target, source in inner]
     if old.layout != torch.strided or new.layout != torch.strided:
         return []
     if old.is_inference() and not torch.is_inference_mode_enabled():
@@ -64,7 +67,7 @@ def _moves(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
     if old.is_inference() != new.is_inference():
         with inference_mode(old.is_inference()):
             new = new.clone()
-    return [(old, new.detach())]
+    return [(old, new)]
 
 
 def _moves_within(old: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:

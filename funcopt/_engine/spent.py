@@ -34,7 +34,8 @@ class Spent:
         part = _at(state, path)
         self._tensor = weakref.ref(part) if isinstance(part, Tensor) else None
         # Equal numbers may be one object, so they are told apart by what holds them.
-        self._part, self._holder = (None, None) if self._tensor else (part, _at(state, path[:-1]))
+        self._part = None if self._tensor else part
+        self._holder = None if self._tensor else _at(state, path[:-1])
         going_on = set(map(id, _trees.leaves(new)))
         shared = (x for x in _trees.leaves(state) if isinstance(x, Tensor) and id(x) in going_on)
         self._witness = next(map(weakref.ref, shared), None)  # a fresh state does not have it
