@@ -199,5 +199,5 @@ def _shared_out(
 
 def _placed(shard: Tensor, like: Tensor, copy: bool) -> Tensor:
     """A shard as a leaf. One that a state may keep leaves the buffer that it arrived in."""
-    layout = _pieces.contiguous(_layout.layout_of(like))
+    layout = _layout.contiguous(_layout.layout_of(like))
     return _layout.assemble(shard.clone() if copy else shard, layout)

@@ -108,7 +108,10 @@ def _joined(found: list[Any], op: str, ways: Sequence[Any], leaves: Column) -> l
             row and [_pieces.padded(x, layout, axes) for x, axes in zip(row, way)]
             for row, layout, way in zip(found, layouts, ways)
         ]
-        kinds = [[(group, row[0].dtype) for group in split] for row, split in zip(wholes, splits)]
+        kinds = [
+            [(group, row[0].dtype, row[0].device) for group in split]
+            for row, split in zip(wholes, splits)
+        ]
         for kind in _norms.distinct(kinds):
             _all_reduce([row for row, own in zip(wholes, kinds) if kind in own], op, kind[0])
         return wholes

@@ -57,3 +57,17 @@ def constant_result(fn: F) -> F:
 def stored_shard(x: Any) -> Tensor:
     """The very tensor that holds a DTensor's shard, with no autograd node in between."""
     return x._local_tensor
+
+
+def with_shard(model: Any, shard: Tensor) -> Tensor:
+    """A DTensor like `model` that holds `shard`, on whatever device. It records no history."""
+    return type(model)(shard, model._spec, requires_grad=False)
+
+
+def sibling_meshes(mesh: Any) -> list[list[int]]:
+    """The ranks, row by row, of a mesh and of those that are sliced from its root as it is.
+
+    torch works them out on tensors, which must be hidden from whatever is tracing.
+    """
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+        return mesh._layout.remap_to_tensor(mesh._rank_map).flatten(1).tolist()

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _trees
+from funcopt import _compat, _numerics, _trees
 from funcopt._sharding import layout as _layout
+from funcopt._sharding import overlaps as _overlaps
+from funcopt._sharding.backends import sendable
 from funcopt._trees import Tree
 
 BUCKET_ELEMENTS = 2**23
@@ -74,11 +76,10 @@ def declared_groups(sharded_over: Any, tree: Tree) -> tuple[list[list[Any]], lis
         case = mesh_groups(leaf, replicas=True), named
         if case in checked:
             continue
-        if clash := _overlap(*case):
+        if named and (problem := _overlaps.counted_twice(_overlaps.mesh_of(leaf), *named)):
             raise ValueError(
-                f"`sharded_over` for {_trees.leaf_name('tree', spec, index)} names a group "
-                f"whose ranks {clash} its placements or another group already connect, so it "
-                "would be counted twice. Name only splits that placements do not record."
+                f"`sharded_over` for {_trees.leaf_name('tree', spec, index)} names {problem}, so "
+                "it would be counted twice. Name only splits that placements do not record."
             )
         checked.append(case)
     return groups, always
@@ -98,25 +99,11 @@ def _numbered(node: Any, table: list[Any]) -> Any:
     return below[2]([_numbered(child, table) for child in below[1]])
 
 
-def _overlap(of_mesh: Sequence[Any], named: Sequence[Any]) -> list[int]:
-    """The ranks that one of the named groups shares with the mesh or with an earlier one."""
-    if not named:
-        return []
-    ranks_of = torch.distributed.get_process_group_ranks
-    connected = {rank for group in of_mesh for rank in ranks_of(group)}
-    for group in named:
-        ranks = set(ranks_of(group))
-        if len(ranks & connected) > 1:
-            return sorted(ranks & connected)
-        connected |= ranks
-    return []
-
-
 def _reduced(x: Tensor, op: str, group: Any) -> Tensor:
-    """Reduce `x` in place. `torch.compile` turns this into a functional collective."""
-    ops = torch.distributed.ReduceOp
-    torch.distributed.all_reduce(x, op=ops.SUM if op == "sum" else ops.MAX, group=group)
-    return x
+    """Reduce `x`, in place if it can be. `torch.compile` makes this a functional collective."""
+    ops, sent = torch.distributed.ReduceOp, sendable(x, [group])
+    torch.distributed.all_reduce(sent, op=ops.SUM if op == "sum" else ops.MAX, group=group)
+    return _numerics.moved(sent, x.device)
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -166,6 +153,14 @@ def all_reduce_in_order(x: Tensor, op: str, group: Any, later: int) -> Tensor:
             "be wrong. In each tuple of groups, put the pipeline's last."
         )
     return joined[:-2].reshape(x.shape).masked_fill(~agreed, torch.nan)
+
+
+def all_gather(x: Tensor, group: Any) -> list[Tensor]:
+    """Every rank's `x`, a small plain tensor."""
+    sent = sendable(x, [group])
+    everyone = [torch.empty_like(sent) for _ in range(group.size())]
+    torch.distributed.all_gather(everyone, sent, group)
+    return [_numerics.moved(theirs, x.device) for theirs in everyone]
 
 
 def gather_objects(value: Any, group: Any) -> list[Any]:

@@ -1,12 +1,14 @@
 """How a leaf is spread over ranks, and moving between a leaf and its local shard."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt import _compat
+from funcopt import _compat, _numerics
+from funcopt._sharding.backends import meeting_device
 from funcopt._sharding.cuts import own_part
 
 
@@ -34,15 +36,38 @@ def layout_of(x: Any) -> Layout | None:
     return Layout(x.device_mesh, tuple(x.placements), x.shape, x.stride())
 
 
+def contiguous(layout: Layout | None) -> Layout | None:
+    """The layout, for a shard whose elements are in row-major order."""
+    if layout is None:
+        return None
+    sizes = [max(size, 1) for size in layout.shape]
+    return layout._replace(stride=tuple([math.prod(sizes[a + 1 :]) for a in range(len(sizes))]))
+
+
+def _is_offloaded(x: Tensor, mesh: Any) -> bool:
+    return x.device.type not in (mesh.device_type, "meta")
+
+
 def local(x: Any) -> Any:
     """This rank's part of a leaf."""
-    return x.to_local() if is_sharded(x) else x
+    if not is_sharded(x):
+        return x
+    if x.requires_grad and torch.is_grad_enabled() and _is_offloaded(x, x.device_mesh):
+        from funcopt._sharding import offloaded
+
+        return offloaded.local(x)
+    return x.to_local()
 
 
 def assemble(shard: Tensor, layout: Layout | None) -> Tensor:
-    """The leaf of which `shard` is this rank's part. No communication."""
+    """The leaf of which `shard` is this rank's part, on the shard's device. No communication."""
     if layout is None:
         return shard
+    if _is_offloaded(shard, layout.mesh):
+        from funcopt._sharding import offloaded
+
+        # `from_local` leaves a meta tensor where it is, and that describes the leaf at no cost.
+        return offloaded.assemble(shard, assemble(torch.empty_like(shard, device="meta"), layout))
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(
@@ -66,28 +91,48 @@ def summed_placements(x: Any) -> tuple[Any, ...]:
     return tuple([Replicate() if p.is_partial() else p for p in x.placements])
 
 
+def _moved(x: Any, device: torch.device) -> Any:
+    return x if x.device == device else assemble(_numerics.moved(local(x), device), layout_of(x))
+
+
+def _replicated(mesh: Any) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate
+
+    return tuple([Replicate() for _ in range(mesh.ndim)])
+
+
 def redistribute(x: Any, placements: tuple[Any, ...]) -> Tensor:
-    return x.redistribute(x.device_mesh, placements)
+    """`x` placed anew. An offloaded shard visits the device if its mesh's groups need that."""
+    mesh = x.device_mesh
+    if not _is_offloaded(x, mesh):
+        return x.redistribute(mesh, placements)
+    if tuple(x.placements) == tuple(placements):
+        return x
+    # Replicas are only cut up, but their gradients are gathered.
+    sends = x.requires_grad or not all([p.is_replicate() for p in x.placements])
+    device = meeting_device(x.device, [mesh.get_group(dim) for dim in range(mesh.ndim) if sends])
+    return _moved(_moved(x, device).redistribute(mesh, placements), x.device)
 
 
 def gather(x: Any) -> Any:
     """The whole logical tensor, on every rank."""
-    return x.full_tensor() if is_sharded(x) else x
+    if not is_sharded(x):
+        return x
+    if _is_offloaded(x, x.device_mesh):
+        return local(redistribute(x, _replicated(x.device_mesh)))
+    return x.full_tensor()
 
 
 def scatter(whole: Tensor, layout: Layout | None) -> Tensor:
     """Keep this rank's part of a tensor that every rank holds whole. No communication."""
     if layout is None:
         return whole
-    from torch.distributed.tensor import DTensor, Replicate
-
-    replicas = DTensor.from_local(
-        whole, layout.mesh, [Replicate()] * len(layout.placements), run_check=False
-    )
-    return redistribute(replicas, layout.placements)
+    # With no shape and strides, `from_local` takes those of `whole`.
+    replicas = Layout(layout.mesh, _replicated(layout.mesh), torch.Size(), ())
+    return redistribute(assemble(whole, replicas), layout.placements)
 
 
-def _splitting(x: Any) -> list[int]:
+def splitting(x: Any) -> list[int]:
     """The mesh dimensions along which ranks hold different parts of `x`."""
     placed = enumerate(x.placements if is_sharded(x) else ())
     return [dim for dim, p in placed if not p.is_replicate() and x.device_mesh.size(dim) > 1]
@@ -95,7 +140,7 @@ def _splitting(x: Any) -> list[int]:
 
 def part_of(x: Any, layout: Layout | None) -> Tensor:
     """This rank's part under `layout` of a plain tensor, or of a DTensor on any mesh."""
-    if not _splitting(x):
+    if not splitting(x):
         return own_part(local(x), layout)
     if layout is not None and x.device_mesh == layout.mesh:
         # An unpickled mesh is equal, but keeps the coordinate of the rank that pickled it.
@@ -109,7 +154,7 @@ def is_foreign(x: Any) -> bool:
     if not is_sharded(x):
         return False
     mesh, dist = x.device_mesh, torch.distributed
-    split, theirs = _splitting(x), mesh.get_coordinate()
+    split, theirs = splitting(x), mesh.get_coordinate()
     if theirs is None or not split:
         return theirs is None
     if not dist.is_initialized() or mesh.mesh.max() >= dist.get_world_size():

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcopt import _numerics
 from funcopt._sharding import layout as _layout
+from funcopt._sharding.backends import sendable
 from funcopt._sharding.cuts import Cut, Shape, cuts
 from funcopt._sharding.layout import Layout
 
@@ -27,14 +29,6 @@ def padded(total: Tensor, layout: Layout, reduced: Sequence[int]) -> Tensor:
     return total
 
 
-def contiguous(layout: Layout | None) -> Layout | None:
-    """The layout, for a shard whose elements are in row-major order."""
-    if layout is None:
-        return None
-    sizes = [max(size, 1) for size in layout.shape]
-    return layout._replace(stride=tuple([math.prod(sizes[a + 1 :]) for a in range(len(sizes))]))
-
-
 def repeated(x: Tensor, times: int) -> Tensor:
     """Copies of a leaf along a new first axis, each of them sharded as the leaf is."""
     shard, layout = _layout.local(x), _layout.layout_of(x)
@@ -47,7 +41,7 @@ def repeated(x: Tensor, times: int) -> Tensor:
         for extra in [{"split_factor": p.split_factor} if hasattr(p, "split_factor") else {}]
     ]
     stacked = Layout(layout.mesh, tuple(placements), torch.Size([times, *x.shape]), ())
-    return _layout.assemble(copies, contiguous(stacked))
+    return _layout.assemble(copies, _layout.contiguous(stacked))
 
 
 class Parcel(NamedTuple):
@@ -139,18 +133,22 @@ def _swap(
 ) -> list[list[Tensor]]:
     """Send some tensors to each rank, and get those of `shapes` from each, in one collective."""
     sent_shapes = [[tuple(x.shape) for x in xs] for xs in outgoing]
-    sent, sent_sizes, slots = _buffer(sent_shapes, kind)
-    for slot, x in zip(itertools.chain(*slots), itertools.chain(*outgoing)):
+    sent_sizes, received_sizes = _sections(sent_shapes), _sections(shapes)
+    sent = torch.empty(sum(sent_sizes), dtype=kind.dtype, device=kind.device)
+    for slot, x in zip(itertools.chain(*_views(sent, sent_shapes)), itertools.chain(*outgoing)):
         slot.copy_(x)
-    received, received_sizes, incoming = _buffer(shapes, kind)
+    sent = sendable(sent, [group])
+    received = sent.new_empty(sum(received_sizes))
     torch.distributed.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group)
-    return incoming
+    return _views(_numerics.moved(received, kind.device), shapes)
 
 
-def _buffer(shapes: list[list[Shape]], kind: Parcel) -> tuple[Tensor, list[int], list[list[Any]]]:
-    """A flat buffer, the length of each rank's section, and a view for each shape."""
-    counts = [[math.prod(shape) for shape in theirs] for theirs in shapes]
-    sizes = [sum(theirs) for theirs in counts]
-    flat = torch.empty(sum(sizes), dtype=kind.dtype, device=kind.device)
-    parts = iter(flat.split(list(itertools.chain(*counts))) if any(counts) else ())
-    return flat, sizes, [[next(parts).view(shape) for shape in theirs] for theirs in shapes]
+def _sections(shapes: list[list[Shape]]) -> list[int]:
+    """The length of each rank's section of a flat buffer."""
+    return [sum(map(math.prod, theirs)) for theirs in shapes]
+
+
+def _views(flat: Tensor, shapes: list[list[Shape]]) -> list[list[Tensor]]:
+    counts = [math.prod(shape) for theirs in shapes for shape in theirs]
+    parts = iter(flat.split(counts) if counts else ())
+    return [[next(parts).view(shape) for shape in theirs] for theirs in shapes]

@@ -16,6 +16,7 @@ from funcopt._core import (
     frozen,
 )
 from funcopt._sharding import groups as _groups
+from funcopt._sharding import overlaps as _overlaps
 from funcopt._trees import Spec, Tree
 from funcopt._wrappers import window as _window
 from funcopt._wrappers.guard import found_inf_of
@@ -91,6 +92,8 @@ class Accumulate(Stage):
         device = _numerics.device_of(leaves)
         if self.group is not None and self.synced is None:
             _refuse_spread_over(self.group, params)
+        if self.group is not None:
+            _overlaps.check_data_parallel(self.group, params, sums_shards=self.synced is None)
         sums = _window.zero_sums(params)
         place = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         return self.State(

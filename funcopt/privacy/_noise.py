@@ -16,6 +16,8 @@ from funcopt._sharding import groups, layout
 from funcopt._trees import Tree
 from funcopt.privacy._inputs import is_frozen
 
+_REFUSED = -1  # in place of a digest
+
 
 @marks(never_rewinds=("draws",))
 class PrivateNoiseState(NamedTuple):
@@ -47,6 +49,8 @@ class PrivateNoise(Stage):
         leaves, spec = _trees.flatten(params)
         for index, leaf in enumerate(leaves):
             if problem := self._problem(leaf):
+                if self.group is not None:  # whose other ranks may have found none, and are waiting
+                    _exchanged(_secret_key(_numerics.device_of(leaves)), _REFUSED, self.group)
                 raise ValueError(f"{_trees.leaf_name('params', spec, index)} {problem}")
         device = _numerics.device_of(leaves)
         key = _secret_key(device) if self.key is None else _random.as_key(self.key, device)
@@ -127,11 +131,18 @@ def _checksum(*description: Any) -> int:
     return zlib.crc32(repr(description).encode())
 
 
+def _exchanged(key: Tensor, digest: int, group: Any) -> list[Tensor]:
+    own = torch.cat([key.long(), key.new_tensor([digest], dtype=torch.int64)])
+    return groups.all_gather(own, group)
+
+
 def _shared(key: Tensor, digest: int, group: Any) -> Tensor:
     """The first rank's key. Ranks with different leaves would put one draw on two parameters."""
-    own = torch.cat([key.long(), key.new_tensor([digest], dtype=torch.int64)])
-    everyone = [torch.empty_like(own) for _ in range(group.size())]
-    torch.distributed.all_gather(everyone, own, group)
+    everyone = _exchanged(key, digest, group)
+    if refusing := [rank for rank, other in enumerate(everyone) if other[-1] == _REFUSED]:
+        raise ValueError(
+            f"Ranks {refusing} of add_noise's `group` refused their parameters, and say why."
+        )
     if any(other[-1] != digest for other in everyone):
         raise ValueError(
             "The ranks of add_noise's `group` hold different parameters. Pipeline stages and "

@@ -109,6 +109,10 @@ class Accelerator:
         self._stack = contextlib.ExitStack()
         if not self.float64:
             self._stack.enter_context(mock.patch.object(_numerics, "widest_dtype", _like_mps))
+        # Every process group is like NCCL's, and says so.
+        self._stack.enter_context(
+            mock.patch.object(torch.distributed, "get_backend_config", lambda _: "meta:nccl")
+        )
         self._stack.enter_context(_Operations(self))
         self._stack.enter_context(_Functions(self))
         return self
