@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, dataclass_tran
 
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _numerics, _select, _trees, _validate
+from funcopt import _checks, _leafwise, _numerics, _select, _stalls, _trees, _validate
 from funcopt._trees import Tree
 
 P = ParamSpec("P")
@@ -87,7 +87,7 @@ class GradientTransformation:
     def init(self, params: Tree) -> Tree:
         """The whole state for these parameters, before the first step."""
         _validate.parameters(params)
-        return self._init(params)
+        return _stalls.checked_init(self._init, params)
 
     def update(
         self, updates: Tree, state: Tree, params: Tree = None, **extra: Any

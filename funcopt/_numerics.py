@@ -16,6 +16,17 @@ def is_inexact(x: Any) -> bool:
     return isinstance(x, Tensor) and (x.dtype.is_floating_point or x.dtype.is_complex)
 
 
+def is_narrow(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16)
+
+
+def loses_kind(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast would drop a fraction or an imaginary part."""
+    if source.is_complex:
+        return not target.is_complex
+    return source.is_floating_point and not (target.is_floating_point or target.is_complex)
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which arithmetic on a leaf is done: its own, but at least float32."""
     if dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128):
@@ -40,6 +51,16 @@ def promote(x: Tensor) -> Tensor:
     return cast(x, working_dtype(x.dtype))
 
 
+def stored_dtype(param: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype of a slot for values like `param`'s: `dtype`, or its own but at least float32."""
+    if dtype is not None and loses_kind(param.dtype, dtype):
+        raise TypeError(
+            f"A state in {dtype} cannot hold the values of a {param.dtype} parameter. Pass None "
+            "or a complex dtype for it, or wrap the optimizer in contrib.split_real_and_imaginary."
+        )
+    return dtype or working_dtype(param.dtype)
+
+
 def state_copy(param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A parameter's first value, for a state: by default in its dtype, but at least float32.
 
@@ -48,7 +69,7 @@ def state_copy(param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """
     if param.is_leaf and not _compat.under_torch_func():
         param = param.detach()
-    return param.to(dtype or working_dtype(param.dtype), copy=True)
+    return param.to(stored_dtype(param, dtype), copy=True)
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
@@ -159,6 +180,20 @@ def padded_root(second: Tensor, eps: Scalar, eps_root: Scalar) -> Tensor:
     return plus(safe_sqrt(plus(second, eps_root)), eps)
 
 
+def root_terms(correction: Tensor, eps: Scalar, eps_root: Scalar) -> tuple[Any, ...]:
+    """The scalars that `corrected_root` needs for a bias correction."""
+    padded = isinstance(eps_root, Tensor) or eps_root != 0
+    eps = eps if isinstance(eps, Tensor) or eps == 0 else torch.full_like(correction, eps)
+    return correction.rsqrt(), eps, correction * eps_root if padded else 0
+
+
+def corrected_root(second: Tensor, terms: tuple[Any, ...]) -> Tensor:
+    """`padded_root` of second / correction. That can overflow, so the root is taken first."""
+    gain, eps, eps_root = terms
+    root = safe_sqrt(plus(second, eps_root))
+    return torch.addcmul(eps, root, gain) if isinstance(eps, Tensor) else root * gain
+
+
 def sign(x: Tensor) -> Tensor:
     """x / |x|, and 0 at 0. Unlike `torch.sign` it keeps NaN, so a failure is not hidden."""
     return x.sgn() if x.is_complex() else torch.where(x != x, x, x.sign())
@@ -176,6 +211,15 @@ def add_scaled(x: Tensor, scale: Scalar, y: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         return torch.addcmul(x, y, beside(scale, y))
     return torch.add(x, y, alpha=scale)
+
+
+def add_product(x: Tensor, scale: Scalar, a: Tensor, b: Tensor) -> Tensor:
+    """x + scale·Re(conj(a)·b). The scale comes first, since a·b alone may overflow."""
+    if a.is_complex():
+        return add_product(add_product(x, scale, a.real, b.real), scale, a.imag, b.imag)
+    if isinstance(scale, Tensor):
+        return torch.addcmul(x, a * beside(scale, a), b)
+    return torch.addcmul(x, a, b, value=scale)
 
 
 def towards(old: Tensor, new: Tensor, weight: Scalar) -> Tensor:
@@ -196,10 +240,10 @@ def moving_average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
 
 
 def mean_square(old: Tensor, x: Tensor, decay: Scalar) -> Tensor:
-    """The moving average of |x|². One that has overflowed stays infinite, and never turns NaN."""
-    if isinstance(decay, Tensor) or x.is_complex():
-        return add_scaled(old * beside(decay, old), complement(decay), abs2(x))
-    return torch.addcmul(old * decay, x, x, value=1 - decay)
+    """The moving average of |x|². One that has overflowed stays infinite, and does not turn NaN."""
+    forgets = not isinstance(decay, Tensor) and decay == 0
+    kept = torch.zeros_like(old) if forgets else old * beside(decay, old)
+    return add_product(kept, complement(decay), x, x)
 
 
 def bias_correction(decay: Scalar, count: Tensor) -> Tensor:

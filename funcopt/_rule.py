@@ -160,14 +160,33 @@ class Rule(Stage):
                 f"{type(self).__name__}.update_leaf returned {count}. It must return the update "
                 f"and then the slots {self._slot_names()}."
             )
-        kept = [_numerics.cast(results[0], grad.dtype)]
-        for new, old in zip(results[1:], slots):
-            new = _numerics.cast(new, old.dtype)
+        kept = [self._stored(results[0], grad.dtype, 0)]
+        for place, (new, old) in enumerate(zip(results[1:], slots), 1):
+            new = self._stored(new, old.dtype, place)
             for other in (grad, param, *kept):
                 if new is other:  # a state never shares memory with what goes in or comes out
                     new = new.clone()
             kept.append(new)
         return kept
+
+    def _stored(self, result: Tensor, dtype: torch.dtype, place: int) -> Tensor:
+        """One of `update_leaf`'s results in its dtype, which may only round it."""
+        if result.dtype == dtype:
+            return result
+        if not _numerics.loses_kind(result.dtype, dtype):
+            return result.to(dtype)
+        lost = "imaginary part" if result.is_complex() else "fraction"
+        where, remedy = "the update", "Return its real part."
+        if place:
+            where = f"the slot `{self._slot_names()[place - 1]}`"
+            remedy = (
+                "Give the slot a dtype that holds it (`slot_dtype`, `init_slot`, or an argument "
+                f"such as `mu_dtype`), or convert the result with .to({dtype})."
+            )
+        raise TypeError(
+            f"{type(self).__name__}.update_leaf returned {result.dtype} for {where}, which is "
+            f"{dtype} and would drop the {lost}. {remedy}"
+        )
 
 
 def _for(slot: Tensor, grad: Tensor) -> Tensor:

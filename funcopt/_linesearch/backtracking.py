@@ -51,7 +51,8 @@ class Backtracking(LineSearch):
         longest, start = float(self.longest), line.start
         # A search that found no finite loss took no step, and 0 would never grow.
         step = min(float(self.increase) * (float(state.learning_rate) or 1.0), longest)
-        ceiling, slope = (1 + float(self.rtol)) * start.value, float(self.slope_rtol) * start.slope
+        ceiling = (1 + math.copysign(float(self.rtol), start.value)) * start.value
+        slope = float(self.slope_rtol) * start.slope
         for tries in range(1, self.retries + 2):
             if self.store_grad:
                 found, gradient = line.value_and_gradient(step)
@@ -87,8 +88,8 @@ def scale_by_backtracking_linesearch(
 ) -> GradientTransformation:
     """Scale the updates u by a step η that meets Armijo's condition.
 
-    The condition is f(p + η·u) ≤ (1 + rtol)·f(p) + slope_rtol·η·⟨u, ∇f(p)⟩ + atol. It takes the
-    same extras as `scale_by_zoom_linesearch`. Vaswani et al., "Painless Stochastic Gradient:
+    The condition is f(p + η·u) ≤ f(p) + rtol·|f(p)| + slope_rtol·η·⟨u, ∇f(p)⟩ + atol. It takes
+    the same extras as `scale_by_zoom_linesearch`. Vaswani et al., "Painless Stochastic Gradient:
     Interpolation, Line-Search, and Convergence Rates", 2019.
 
     Args:
@@ -98,7 +99,7 @@ def scale_by_backtracking_linesearch(
         increase_factor: Multiplies the last step's η, to give the first try.
         max_learning_rate: The greatest η.
         atol: Slack in the condition.
-        rtol: Slack in the condition, relative to the loss.
+        rtol: Slack in the condition, relative to the loss's magnitude.
         store_grad: Keep the gradient at the new parameters, for `value_and_grad_from_state`.
         verbose: Log a warning when the search fails.
         sharded_over: As for `global_norm`.

@@ -1,11 +1,12 @@
 """Prodigy: Adam that estimates its own learning rate."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
+from funcopt import _checks, _leafwise, _norms, _numerics, _stalls, _trees, _validate
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
 from funcopt._numerics import beside, bias_correction, moving_average
@@ -56,6 +57,7 @@ class Prodigy(Stage):
         leaves = _trees.leaves(params)
         dtype, device = _numerics.record_dtype(leaves), _numerics.device_of(leaves)
         self.decay._init(params)  # checks the mask
+        _stalls.starts_small(self, params, "estim_lr0", self.first)
         return self.State(
             zero_slots(params),
             zero_slots(params, real=True),
@@ -90,9 +92,8 @@ class Prodigy(Stage):
         numerator = self.b3 * _numerics.widen(state.numerator_weighted) + growth * rate * progress
         # The numerator remembers leaves that have no gradient at this step, so this must too.
         size = spread.sum(torch.abs, [x if isinstance(x, Tensor) else None for x in fields[2]])
-        estimate = (self.gain * numerator / size.masked_fill(size == 0, 1)).masked_fill(
-            size == 0, 0
-        )
+        unknown = (size == 0) | (numerator.abs() == math.inf)  # its stored value has overflowed
+        estimate = (self.gain * numerator / size.masked_fill(unknown, 1)).masked_fill(unknown, 0)
         new_d = torch.maximum(d, estimate)
         padding = new_d * self.eps
         directions = _leafwise.map_elements(
@@ -132,6 +133,9 @@ def prodigy(
     With γ the bias-corrected learning rate, r ← beta3·r + γ·d²·⟨g, p₀ - p⟩ and
     s ← beta3·s + γ·d²·g, and d ← max(d, estim_lr_coef·r / ‖s‖₁). Mishchenko and Defazio, "Prodigy:
     An Expeditiously Adaptive Parameter-Free Learner", 2024.
+
+    bfloat16 and float16 parameters round the first steps away, so that d never grows. Chain
+    `compensate_rounding()` after it; `init` warns if that is missing.
 
     Args:
         learning_rate: Usually 1, or a schedule that peaks at 1.

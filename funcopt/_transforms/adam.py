@@ -16,6 +16,7 @@ from funcopt._numerics import (
     moving_average,
     plus,
     real_dtype,
+    root_terms,
     safe_sqrt,
 )
 from funcopt._rule import Rule
@@ -59,11 +60,14 @@ class AdamFamily(Rule):
         return torch.zeros_like(param, dtype=real_dtype(param.dtype))
 
     def shared(self, count: Any) -> Any:
-        """The weights of mu and of the gradient in the first moment, and of nu in the second."""
-        first, second = 1 / bias_correction(self.b1, count), 1 / bias_correction(self.b2, count)
+        """The weights of mu and of the gradient in the first moment, and nu's `root_terms`."""
+        first, second = 1 / bias_correction(self.b1, count), self.second_terms(count)
         if not self.nesterov:
             return first, None, second
         return self.b1 / bias_correction(self.b1, count + 1.0), (1 - self.b1) * first, second
+
+    def second_terms(self, count: Tensor) -> Any:
+        return root_terms(bias_correction(self.b2, count), self.eps, self.eps_root)
 
 
 @frozen

@@ -10,13 +10,15 @@ from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
 from funcopt._numerics import (
     abs2,
-    add_scaled,
+    add_product,
     bias_correction,
     complement,
+    corrected_root,
     mean_square,
     moving_average,
     padded_root,
     plus,
+    root_terms,
     wide_beside,
     widen,
 )
@@ -31,11 +33,11 @@ class Amsgrad(AdamFamily):
     State = ScaleByAmsgradState  # type: ignore[assignment]
 
     def shared(self, count: Any) -> Any:
-        of_mu, of_grad, of_nu = super().shared(count)
-        return of_mu if self.correct_mu else 1.0, of_grad, of_nu if self.correct_nu else 1.0
+        of_mu = 1 / bias_correction(self.b1, count) if self.correct_mu else 1.0
+        return of_mu, 1 / bias_correction(self.b2, count) if self.correct_nu else 1.0
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        of_mu, _, of_nu = shared
+        of_mu, of_nu = shared
         mu = moving_average(slots[0], grad, self.b1)
         nu = mean_square(slots[1], grad, self.b2)
         nu_max = torch.maximum(slots[2], nu * of_nu)
@@ -120,11 +122,14 @@ def _first_moment(mu: Tensor, grad: Tensor, of_mu: Tensor, of_grad: Tensor | Non
 class Belief(AdamFamily):
     State = ScaleByBeliefState  # type: ignore[assignment]
 
+    def second_terms(self, count: Tensor) -> Any:
+        return root_terms(bias_correction(self.b2, count), self.eps, 0)
+
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        *weights, of_nu = shared
+        *weights, terms = shared
         mu = moving_average(slots[0], grad, self.b1)
         nu = plus(mean_square(slots[1], grad - mu, self.b2), self.eps_root)
-        return _first_moment(mu, grad, *weights) / padded_root(nu * of_nu, self.eps, 0), mu, nu
+        return _first_moment(mu, grad, *weights) / corrected_root(nu, terms), mu, nu
 
 
 @factory
@@ -156,10 +161,10 @@ class Yogi(AdamFamily):
         return magnitudes(param, self.first_nu) if name == "nu" else super().init_slot(name, param)
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        of_mu, _, of_nu = shared
-        mu, square = moving_average(slots[0], grad, self.b1), abs2(grad)
-        nu = add_scaled(slots[1], complement(self.b2), (square - slots[1]).sign() * square)
-        return mu * of_mu / padded_root(nu * of_nu, self.eps, self.eps_root), mu, nu
+        of_mu, _, terms = shared
+        mu, direction = moving_average(slots[0], grad, self.b1), (abs2(grad) - slots[1]).sign()
+        nu = add_product(slots[1], complement(self.b2), direction * grad, grad)
+        return mu * of_mu / corrected_root(nu, terms), mu, nu
 
 
 @factory
@@ -189,9 +194,9 @@ class Radam(AdamFamily):
     threshold: Scalar
 
     def shared(self, count: Any) -> Any:
-        weights = super().shared(count)
+        weights, of_nu = super().shared(count), 1 / bias_correction(self.b2, count)
         longest = 2 / (1 - wide_beside(self.b2, count)) - 1
-        length = longest - 2 * widen(count) * (weights[-1] - 1)  # b/(1 - b) = 1/(1 - b) - 1
+        length = longest - 2 * widen(count) * (of_nu - 1)  # b/(1 - b) = 1/(1 - b) - 1
         tractable = length >= self.threshold
         # Until then the ratio has no real root, and its derivative must not be NaN.
         above = torch.where(tractable, (length - 4) * (length - 2) * longest, 1)
@@ -199,11 +204,11 @@ class Radam(AdamFamily):
         return tractable, (above / below).sqrt(), *weights
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        tractable, rectifier, *weights, of_nu = shared
+        tractable, rectifier, *weights, terms = shared
         mu = moving_average(slots[0], grad, self.b1)
         nu = mean_square(slots[1], grad, self.b2)
         plain = _first_moment(mu, grad, *weights)
-        adaptive = plain / padded_root(nu * of_nu, self.eps, self.eps_root)
+        adaptive = plain / corrected_root(nu, terms)
         return torch.where(tractable, adaptive * rectifier, plain), mu, nu
 
 

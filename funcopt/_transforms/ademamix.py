@@ -10,9 +10,10 @@ from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
 from funcopt._numerics import (
     bias_correction,
+    corrected_root,
     mean_square,
     moving_average,
-    padded_root,
+    root_terms,
     towards,
 )
 from funcopt._transforms.adam import adam_fields
@@ -54,15 +55,14 @@ class AdemamixRule(Moments):
         return self.mu_dtype if name == "m1" else None
 
     def shared(self, count: Any) -> Any:
-        of_m1, of_nu = 1 / bias_correction(self.b1, count), 1 / bias_correction(self.b2, count)
-        return _numerics.complement(self.b3), of_m1, self.alpha, of_nu
+        terms = root_terms(bias_correction(self.b2, count), self.eps, self.eps_root)
+        return _numerics.complement(self.b3), 1 / bias_correction(self.b1, count), self.alpha, terms
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        slow, of_m1, of_m2, of_nu = shared
+        slow, of_m1, of_m2, terms = shared
         m1, m2 = moving_average(slots[0], grad, self.b1), towards(slots[1], grad, slow)
         nu = mean_square(slots[2], grad, self.b2)
-        divisor = padded_root(nu * of_nu, self.eps, self.eps_root)
-        return (m1 * of_m1 + m2 * of_m2) / divisor, m1, m2, nu
+        return (m1 * of_m1 + m2 * of_m2) / corrected_root(nu, terms), m1, m2, nu
 
 
 @frozen

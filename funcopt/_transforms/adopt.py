@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._core import GradientTransformation, factory, frozen
-from funcopt._numerics import abs2, safe_sqrt, towards
+from funcopt._numerics import add_product, safe_sqrt, towards
 from funcopt._transforms.adam import ScaleByAdamState
 from funcopt._transforms.moments import Moments, fraction
 from funcopt.schedules._base import Schedule, is_user_code, value_at
@@ -55,7 +55,7 @@ class Adopt(Moments):
             normalised = _numerics.clamp(normalised, -bound, bound)
         mu = towards(slots[0], normalised, into_mu)
         update = towards(mu, normalised, into_mu) if self.nesterov else mu
-        return update, mu, slots[1] * b2 + abs2(grad) * into_nu
+        return update, mu, add_product(slots[1] * b2, into_nu, grad, grad)
 
 
 @factory

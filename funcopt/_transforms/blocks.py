@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _trees, _validate
+from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _stalls, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
 from funcopt._leafwise import Column
 from funcopt._transforms.clipping import shrink_factor
+from funcopt._transforms.scaling import in_range
 from funcopt._trees import Tree
 
 
@@ -20,8 +21,12 @@ def weights_for(grads: Column, params: Tree) -> list[Any]:
 
 def zero_slots(params: Tree, dtype: torch.dtype | None = None, *, real: bool = False) -> Tree:
     """A field of zeros like the parameters; by default in their dtypes, but at least float32."""
-    default = _numerics.real_dtype if real else _numerics.working_dtype
-    return slot_tree(lambda p: torch.zeros_like(p, dtype=dtype or default(p.dtype)), params)
+
+    def zeros(p: Tensor) -> Tensor:
+        kept = _numerics.real_dtype(p.dtype) if real else _numerics.stored_dtype(p, dtype)
+        return torch.zeros_like(p, dtype=kept)
+
+    return slot_tree(zeros, params)
 
 
 def at_least(x: Tensor, floor: Scalar) -> Tensor:
@@ -42,8 +47,17 @@ def scaled_by_leaf(grads: Column, factors: Tensor) -> list[Any]:
     return _leafwise.map_elements(times, grads, _leafwise.per_leaf(factors))
 
 
+def scaled_by_ratios(grads: Column, ratios: Tensor) -> list[Any]:
+    """`scaled_by_leaf`, for factors that may be out of float32's range."""
+    for part in in_range(ratios):
+        grads = scaled_by_leaf(grads, part)
+    return list(grads)
+
+
 class BlockScale(Stage):
     """A stage with no state that multiplies each leaf by its own factor."""
+
+    _scaled = staticmethod(scaled_by_leaf)
 
     def factors(self, grads: Column, weights: Column) -> Tensor:
         raise NotImplementedError
@@ -51,7 +65,7 @@ class BlockScale(Stage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
         factors = self.factors(grads, weights_for(grads, params) if self.needs_params else [])
-        return _trees.unflatten(spec, scaled_by_leaf(grads, factors)), state
+        return _trees.unflatten(spec, self._scaled(grads, factors)), state
 
 
 @frozen
@@ -60,6 +74,7 @@ class TrustRatio(BlockScale):
     coefficient: Scalar
     eps: Scalar
     needs_params = True
+    _scaled = staticmethod(scaled_by_ratios)  # type: ignore[assignment]
 
     def factors(self, grads: Column, weights: Column) -> Tensor:
         of_weight = at_least(_norms.leaf_norms(weights), self.min_norm)
@@ -146,6 +161,12 @@ def _zero_scalar(param: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
     return torch.zeros(shape, dtype=_numerics.real_dtype(param.dtype), device=param.device)
 
 
+def _over_root(x: Scalar, squared: Tensor, eps: Scalar = 0.0) -> Tensor:
+    """x / (√squared + eps), or x where that divides by 0, since the gradient is then 0 too."""
+    divisor = _norms.root(squared) + eps
+    return x / divisor.masked_fill(divisor == 0, 1)
+
+
 class ScaleByNovogradState(NamedTuple):
     """The steps taken, each leaf's momentum, and a moving average of its squared norm."""
 
@@ -176,15 +197,14 @@ class Novograd(Stage):
         squared = _norms.leaf_totals(_numerics.squares, "sum", grads)
         average = self.b2 * _shaped.as_vector(nu, squared) + _numerics.complement(self.b2) * squared
         average = torch.where(state.count == 0, squared, average)
-        scales = 1 / (_numerics.safe_sqrt(average + self.eps_root) + self.eps)
+        scales = _over_root(1.0, average + self.eps_root, self.eps)
 
-        def on_leaf(grad: Tensor, scale: Tensor, param: Tensor, old: Tensor) -> list[Tensor]:
-            step = times(grad, scale)
+        def on_leaf(step: Tensor, param: Tensor, old: Tensor) -> list[Tensor]:
             step = _numerics.add_scaled(step, self.weight_decay, _numerics.promote(param))
-            new = _numerics.add_scaled(step, self.b1, _numerics.cast(old, grad.dtype))
+            new = _numerics.add_scaled(step, self.b1, _numerics.cast(old, step.dtype))
             return [new, new.to(old.dtype, copy=True)]
 
-        columns = grads, _leafwise.per_leaf(scales), _trees.leaves(params), mu
+        columns = scaled_by_ratios(grads, scales), _trees.leaves(params), mu
         steps, new_mu = _leafwise.map_rows(on_leaf, 2, *columns)
         return _trees.unflatten(spec, steps), self.State(
             _numerics.safe_increment(state.count),
@@ -250,6 +270,7 @@ class DistanceOverGradients(Stage):
     needs_params = True
 
     def _init(self, params: Tree) -> Tree:
+        _stalls.starts_small(self, params, "reps_rel", self.reps_rel)
         leaves, spec = _trees.flatten(params)
         trained = [_start(p, None) if _numerics.is_inexact(p) else None for p in leaves]
         first = self.reps_rel * (1 + _norms.leaf_norms(trained))
@@ -269,8 +290,8 @@ class DistanceOverGradients(Stage):
         squared = _norms.leaf_totals(_numerics.squares, "sum", grads)
         reach = torch.maximum(_shaped.as_vector(reaches, distance), _norms.root(distance))
         total = _shaped.as_vector(sums, squared) + squared
-        rates = self.global_scale * reach / _numerics.safe_sqrt(total + self.eps)
-        return _trees.unflatten(spec, scaled_by_leaf(grads, rates)), self.State(
+        rates = _over_root(self.global_scale * reach, total + self.eps)
+        return _trees.unflatten(spec, scaled_by_ratios(grads, rates)), self.State(
             _trees.unflatten(spec, _shaped.from_vector(reach, grads, reaches)),
             _trees.unflatten(spec, _shaped.from_vector(total, grads, sums)),
             state.init_params,
@@ -289,6 +310,9 @@ def scale_by_distance_over_gradients(
     r is the leaf's greatest distance so far from its start p₀, which is kept in `param_dtype`, and
     is at least reps_rel·(1 + ‖p₀‖). Follow it with `scale(-1)`. Ivgi, Hinder and Carmon, "DoG is
     SGD's Best Friend: A Parameter-Free Dynamic Step Size Schedule", 2023.
+
+    bfloat16 and float16 parameters round the first steps away. Raise `reps_rel`, or end the chain
+    with `compensate_rounding()`; `init` warns if neither is done.
 
     >>> tx, params = fo.scale_by_distance_over_gradients(0.1), [torch.zeros(2)]
     >>> tx.update([torch.tensor([3.0, 4.0])], tx.init(params), params)[0]

@@ -11,9 +11,10 @@ from funcopt._core import Context, GradientTransformation, Stage, factory, froze
 from funcopt._numerics import (
     add_scaled,
     bias_correction,
+    corrected_root,
     mean_square,
     moving_average,
-    padded_root,
+    root_terms,
 )
 from funcopt._rule import Rule
 from funcopt._transforms.moments import Moments
@@ -55,15 +56,16 @@ class AdanRule(Moments):
 
     def shared(self, count: Any) -> Any:
         first, second, third = [bias_correction(b, count) for b in (self.b1, self.b2, self.b3)]
-        return count == 1, self.ahead, 1 / first, self.ahead / second, 1 / third
+        terms = root_terms(third, self.eps, self.eps_root)
+        return count == 1, self.ahead, 1 / first, self.ahead / second, terms
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
-        is_first, ahead, of_m, of_v, of_n = shared
+        is_first, ahead, of_m, of_v, terms = shared
         change = _change(grad, slots[3], is_first)
         m = moving_average(slots[0], grad, self.b1)
         v = moving_average(slots[1], change, self.b2)
         n = mean_square(slots[2], add_scaled(grad, ahead, change), self.b3)
-        return (m * of_m + v * of_v) / padded_root(n * of_n, self.eps, self.eps_root), m, v, n, grad
+        return (m * of_m + v * of_v) / corrected_root(n, terms), m, v, n, grad
 
 
 @frozen

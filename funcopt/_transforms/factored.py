@@ -1,6 +1,7 @@
 """Second moments in less memory than the leaf: Adafactor's factors and SM3's covers."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from funcopt import _checks, _leafwise, _numerics, _shaped, _statistics, _trees,
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
 from funcopt._leafwise import Column
-from funcopt._numerics import abs2, cast, moving_average, real_dtype, safe_sqrt
+from funcopt._numerics import add_product, cast, moving_average, real_dtype, safe_sqrt
 from funcopt._transforms.blocks import zero_slots
 from funcopt._trees import Spec, Tree
 
@@ -45,15 +46,22 @@ class FactoredState(NamedTuple):
     v: Any
 
 
-def _averaged(weights: Any, new: Tensor, old: Tensor) -> Tensor:
-    """The moving average of new + eps. One that has overflowed stays infinite."""
-    of_old, of_new, floor = [_numerics.beside(weight, old) for weight in weights]
-    return torch.addcmul(torch.addcmul(floor, old, of_old), cast(new, old.dtype), of_new)
+def _decayed(weights: Any, old: Tensor) -> Tensor:
+    """A moving average of |g|² + eps, less this step's |g|². An infinite one stays so."""
+    of_old, floor = _numerics.beside(weights[0], old), _numerics.beside(weights[2], old)
+    return torch.addcmul(floor, old, of_old)
+
+
+def _averaged(weights: Any, mean: Tensor, old: Tensor) -> Tensor:
+    """The moving average of a float64 mean, which may fit in `old` only once it is weighted."""
+    of_new = _numerics.beside(weights[1], old)
+    return cast(torch.addcmul(_decayed(weights, old), mean, of_new), old.dtype)
 
 
 def _row_scale(row: Tensor, total: Tensor) -> Tensor:
+    """√(mean / row), or 0 once any row has overflowed."""
     mean = cast(total * (total.numel() / max(row.numel(), 1)), row.dtype)
-    return _inverse_root(row / mean.clamp_min(torch.finfo(row.dtype).tiny))
+    return safe_sqrt(mean).masked_fill(mean == math.inf, 0) / safe_sqrt(row)
 
 
 def _inverse_root(x: Tensor) -> Tensor:
@@ -116,7 +124,8 @@ class FactoredRms(Stage):
         )
 
     def _decay(self, count: Tensor) -> Tensor:
-        step = (count - self.step_offset).clamp_min(0) if self.step_offset else count
+        last = torch.iinfo(count.dtype).max + min(self.step_offset, 0)  # or the step would wrap
+        step = count.clamp(self.step_offset, last) - self.step_offset if self.step_offset else count
         if self.decay_fn is None:
             return 1 - (_numerics.widen(step) + 1) ** -self.decay_rate
         decay_fn, dtype, device = self.decay_fn, _numerics.widest_dtype(count.device), count.device
@@ -141,7 +150,7 @@ class FactoredRms(Stage):
         weights = [weight.to(dtype) for weight in (decay, 1 - decay, (1 - decay) * self.eps)]
         large = _shaped.settled(large, large if params is None else _trees.leaves(params))
         ways = [pair and ((pair[0],), (pair[1],)) for pair in axes]
-        means = _statistics.totals(lambda _, grad: abs2(grad), "mean", 2, ways, large)
+        means = _statistics.totals(lambda _, g: _numerics.squares(g), "mean", 2, ways, large)
         new_rows, new_columns = [
             _leafwise.map_elements(functools.partial(_averaged, weights), mean, old)
             for mean, old in zip(means, (rows, columns))
@@ -149,7 +158,7 @@ class FactoredRms(Stage):
         scaled = _scaled(large, axes, new_rows, new_columns)
 
         def unfactored(grad: Tensor, old: Tensor) -> list[Tensor]:
-            new = _averaged(weights, abs2(grad), old)
+            new = add_product(_decayed(weights, old), weights[1], grad, grad)
             return [grad / safe_sqrt(new), new]
 
         others, new_v = _leafwise.map_rows(unfactored, 2, small, v)
@@ -212,8 +221,8 @@ class ScaleBySM3State(NamedTuple):
 def _accumulated(weights: Any, grad: Tensor, *covers: Any) -> Tensor:
     """Each element's new sum of squares, from the least of the accumulators that cover it."""
     least = functools.reduce(torch.minimum, [x for x in covers if x is not None])
-    of_new, of_old = [_numerics.beside(weight, grad) for weight in weights]
-    return of_new * abs2(grad) + of_old * least
+    of_new, of_old = weights
+    return add_product(least * _numerics.beside(of_old, grad), of_new, grad, grad)
 
 
 @frozen
@@ -258,7 +267,7 @@ class SM3(Stage):
         def on_leaf(grad: Tensor, old: Tensor, *covers: Any) -> list[Tensor]:
             total = _accumulated(weights, grad, *covers)
             step = grad / safe_sqrt(total + _numerics.beside(self.eps, total))
-            new = moving_average(old, step.masked_fill(total == 0, 0), self.b1)
+            new = moving_average(old, step, self.b1)
             return [new, new.clone(), total]
 
         maxima = _statistics.totals(_accumulated, "max", width, ways, wide, *covers, shared=weights)

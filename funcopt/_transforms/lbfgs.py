@@ -11,6 +11,7 @@ from funcopt._leafwise import Column
 from funcopt._sharding import layout as _layout
 from funcopt._sharding import pieces as _pieces
 from funcopt._transforms.blocks import zero_slots
+from funcopt._transforms.scaling import scaled, scaled_by_ratio
 from funcopt._trees import Tree
 
 
@@ -57,6 +58,21 @@ def _read(rings: Column, place: Tensor, like: Column) -> list[Any]:
 
 def _plus(column: Column, scale: Tensor, other: Column) -> list[Any]:
     return _leafwise.map_elements(lambda x, y: _numerics.add_scaled(x, scale, y), column, other)
+
+
+def _balanced(
+    s: Column, y: Column, curvature: Tensor, dtype: torch.dtype
+) -> tuple[Column, Column, Tensor]:
+    """s, y and ⟨s, y⟩, rescaled if `dtype` cannot hold 1 / ⟨s, y⟩.
+
+    A factor common to s and y leaves the estimate as it is.
+    """
+    size, tiny = curvature.detach().abs(), torch.finfo(dtype).tiny
+    held = (size == 0) | ((size >= tiny) & (size <= 1 / tiny))
+    if _leafwise.read(held):
+        return s, y, curvature
+    factor = size.masked_fill(held, 1).rsqrt().clamp(2.0**-120, 2.0**120)
+    return scaled(s, factor), scaled(y, factor), curvature * factor * factor
 
 
 @frozen
@@ -107,7 +123,7 @@ class LBFGS(Stage):
             return [*new, *[torch.where(flag, n - o, 0) for n, o in zip(new, old)]]
 
         *news, s, y = _leafwise.map_rows(changes, 4, grads, _trees.leaves(params), *olds)
-        curvature = spread.sum(products, s, y)
+        s, y, curvature = _balanced(s, y, spread.sum(products, s, y), state.weights_memory.dtype)
         flat = curvature == 0
         weight = (1 / curvature.masked_fill(flat, 1)).masked_fill(flat, 0)
         oldest_first = (
@@ -119,7 +135,7 @@ class LBFGS(Stage):
             [r if x is None else _written(r, newest, x) for r, x in zip(ring, change)]
             for ring, change in zip(rings, (s, y))
         ]
-        scale = self._first_guess(spread, grads, y, curvature, begun) if self.scale_first else 1.0
+        scale = self._first_guess(spread, grads, y, curvature, begun) if self.scale_first else None
         direction = _two_loops(spread, grads, rings, weights, oldest_first.split(1), scale)
         fields = [*[_leafwise.overlay(new, old) for new, old in zip(news, olds)], *rings]
         trees = [_trees.unflatten(spec, field) for field in fields]
@@ -143,7 +159,7 @@ def _two_loops(
         s, y = [_read(ring, place, q) for ring in rings]
         alphas.append(weights.index_select(0, place)[0] * spread.sum(products, s, q))
         q = _plus(q, -alphas[-1], y)
-    q = _leafwise.map_elements(lambda x: x * _numerics.beside(scale, x), q)
+    q = q if scale is None else scaled_by_ratio(q, scale)
     for place, alpha in zip(places, reversed(alphas)):
         s, y = [_read(ring, place, q) for ring in rings]
         q = _plus(q, alpha - weights.index_select(0, place)[0] * spread.sum(products, y, q), s)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcopt import _norms, _numerics
+from funcopt import _compat, _leafwise, _norms, _numerics
 
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 
@@ -21,6 +21,23 @@ def _gram(x: Tensor) -> Tensor:
         return x @ x.mH
     top, corner = x[:, :half] @ x.mH, x[:, half:] @ x[:, half:].mH
     return torch.cat([top, torch.cat([top[:, :, half:].mH, corner], 2)], 1)
+
+
+def _in_range(
+    x: Tensor, method: str, eps: float | Tensor, on_rows: bool
+) -> tuple[Tensor, float | Tensor, Tensor]:
+    """The matrices, `eps` and A, rescaled where A would overflow or underflow."""
+    least = 0.0 if method in ("aol", "schatten") else 2.0**-40  # these have a floor of their own
+    if _compat.is_readable(x):  # looking at A's diagonal saves three passes over X
+        gram = _gram(x if on_rows else x.mH)
+        top = gram.detach().diagonal(dim1=-2, dim2=-1).real.amax(-1)
+        if _leafwise.read((top == top.clamp(least**2, 2.0**80)).all()):
+            return x, eps, gram
+    largest = x.detach().abs().amax((-2, -1))
+    largest = largest.masked_fill(largest == 0, 1)
+    shift = largest.clamp(least, 2.0**40) / largest
+    x = x * shift.reshape(-1, 1, 1)
+    return x, eps * shift, _gram(x if on_rows else x.mH)
 
 
 def _first_scale(gram: Tensor, method: str, eps: float | Tensor) -> Tensor:
@@ -47,14 +64,13 @@ def orthogonalized(
     several steps can be taken on A and applied to X in one product. That is less work when X is
     more than 1.5 times as long as A.
     """
+    x, eps, gram = _in_range(x, method, eps, on_rows)
+    scale = _first_scale(gram, method, eps)
     side, length = x.shape[1:] if on_rows else x.shape[:0:-1]
     stride = STEPS_ON_GRAM if 2 * length > 3 * side else 1
     identity = torch.eye(side, dtype=x.dtype, device=x.device)
     for start in range(0, len(steps), stride):
-        gram = _gram(x if on_rows else x.mH)
-        if start == 0:
-            scale = _first_scale(gram, method, eps)
-            gram = gram * (scale * scale.mT)
+        gram = _gram(x if on_rows else x.mH) if start else gram * (scale * scale.mT)
         product = factor = None
         for a, b, c in steps[start : start + stride]:
             if factor is not None:

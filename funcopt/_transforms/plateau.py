@@ -59,7 +59,9 @@ class Plateau(Stage):
         count = state.count + 1
         mean = (state.count * state.avg_value + value) / count
         full = count >= self.size
-        improved = full & (mean < (1 - self.rtol) * state.best_value - self.atol)
+        best = state.best_value  # it starts at infinity, where best - rtol·|best| is NaN
+        target = torch.where(best < 0, (1 + self.rtol) * best, (1 - self.rtol) * best)
+        improved = full & (mean < target - self.atol)
         cooling = full & (state.cooldown_count > 0)
         waited = (state.plateau_count + full).masked_fill(improved | cooling, 0)
         reduce = waited >= self.patience
@@ -68,7 +70,7 @@ class Plateau(Stage):
         cooldown = torch.where(cooling, state.cooldown_count - 1, state.cooldown_count)
         return scaled(updates, scale), self.State(
             scale,
-            torch.where(improved, mean, state.best_value),
+            torch.where(improved, mean, best),
             waited.masked_fill(reduce, 0),
             cooldown.masked_fill(reduce, self.cooldown),
             count.masked_fill(full, 0),
@@ -89,7 +91,7 @@ def reduce_on_plateau(
     """Scale the updates by a number that begins at 1 and shrinks whenever the loss stalls.
 
     Chain it after an optimizer, and pass `value=loss` at every step. On several ranks, pass the
-    same value on each. A mean counts as better if it is below (1 - rtol)·best - atol.
+    same value on each. A mean counts as better if it is below best - rtol·|best| - atol.
 
     Args:
         factor: What the scale is multiplied by, between 0 and 1.

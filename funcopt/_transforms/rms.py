@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
-from funcopt._numerics import abs2, mean_square, moving_average, padded_root, plus
+from funcopt._numerics import abs2, corrected_root, mean_square, moving_average, padded_root, plus
 from funcopt._transforms.moments import Moments, fraction
 
 
@@ -92,17 +93,25 @@ class Rms(Moments):
     def first_magnitude(self) -> Scalar:
         return self.first
 
+    def _pads(self) -> tuple[Scalar, Scalar]:
+        """What is added outside the root, and inside it."""
+        return (0, self.eps) if self.eps_in_sqrt else (self.eps, 0)
+
     def shared(self, count: Any) -> Any:
-        return None if count is None else 1 / _numerics.bias_correction(self.decay, count)
+        if count is None:
+            return None
+        return _numerics.root_terms(_numerics.bias_correction(self.decay, count), *self._pads())
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         means = [moving_average(mu, grad, self.decay) for mu in slots[:-1]]
-        nu = mean_square(slots[-1], grad, self.decay)
-        spread, *centre = [x if shared is None else x * shared for x in (nu, *means)]
-        if centre:
-            spread = (spread - abs2(centre[0])).clamp_min(0)  # rounding can take it below zero
-        outside, inside = (0, self.eps) if self.eps_in_sqrt else (self.eps, 0)
-        return grad / padded_root(spread, outside, inside), *means, nu
+        spread = nu = mean_square(slots[-1], grad, self.decay)
+        if means:
+            centre = abs2(means[0] if shared is None else means[0] * shared[0])
+            # Both may have overflowed, and rounding can take the difference below zero.
+            spread = (nu - centre.clamp_max(torch.finfo(nu.dtype).max)).clamp_min(0)
+        if shared is None:
+            return grad / padded_root(spread, *self._pads()), *means, nu
+        return grad / corrected_root(spread, shared), *means, nu
 
 
 class PlainRms(Rms):

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _numerics, _trees, _validate
+from funcopt import _checks, _leafwise, _numerics, _stalls, _trees, _validate
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._numerics import is_narrow
 from funcopt._trees import Tree
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -16,10 +17,6 @@ class CompensateRoundingState(NamedTuple):
     """What each half-precision parameter is still owed. Wider leaves have a `MaskedNode`."""
 
     carry: Any
-
-
-def _is_narrow(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16)
 
 
 def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,9 +53,10 @@ class CompensateRounding(Stage):
     _comes_last = True
 
     def _init(self, params: Tree) -> Tree:
+        _stalls.carries(params)
         leaves, spec = _trees.flatten(params)
         carries = [
-            torch.zeros_like(p, dtype=self.dtype) if _is_narrow(p) else _trees.MaskedNode()
+            torch.zeros_like(p, dtype=self.dtype) if is_narrow(p) else _trees.MaskedNode()
             for p in leaves
         ]
         return self.State(_trees.unflatten(spec, carries))
@@ -67,7 +65,7 @@ class CompensateRounding(Stage):
         given, spec = _trees.flatten(updates)
         weights = _trees.leaves(params)
         narrow = [
-            u if _is_narrow(p) and not _leafwise.is_no_update(u) else None
+            u if is_narrow(p) and not _leafwise.is_no_update(u) else None
             for u, p in zip(given, weights)
         ]
         carries = _validate.slots(state, "carry", narrow, spec)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _trees
@@ -18,6 +19,29 @@ def scaled(updates: Tree, factor: Scalar) -> Tree:
     beside = once_per_kind(factor)
     products = _leafwise.map_rows(lambda u: (u * beside(u),), 1, leaves)[0]
     return _trees.unflatten(spec, products)
+
+
+_REACH = 2.0**100
+
+
+def in_range(factor: Tensor) -> list[Tensor]:
+    """Factors whose product is `factor`, and which float32 can hold.
+
+    A ratio of norms may be out of its range where the scaled update is not. The first is a power
+    of two, so it changes no digit. It is left out if it is 1 and that can be seen at no cost.
+    """
+    size = factor.detach().abs()
+    if _leafwise.tracer() is None and _leafwise.read((size.log2().abs() < 100).all()):
+        return [factor]
+    shift = torch.ones_like(size).masked_fill(size > _REACH, _REACH)
+    shift = shift.masked_fill((size < 1 / _REACH) & (size > 0), 1 / _REACH)
+    return [shift, factor / shift]
+
+
+def scaled_by_ratio(updates: Tree, factor: Tensor) -> Tree:
+    for part in in_range(factor):
+        updates = scaled(updates, part)
+    return updates
 
 
 @frozen

@@ -9,7 +9,7 @@ from funcopt import _checks, _leafwise, _norms, _numerics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
 from funcopt._sharding import layout as _layout
-from funcopt._transforms.scaling import scaled
+from funcopt._transforms.scaling import scaled_by_ratio
 from funcopt._trees import Tree
 
 
@@ -42,7 +42,7 @@ class Normalize(Stage):
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         norm = _norms.tree_norm(updates, 2.0, self.sharded_over, None, params) + self.eps
-        return scaled(updates, self.scale_factor / norm.masked_fill(norm == 0, 1)), state
+        return scaled_by_ratio(updates, self.scale_factor / norm.masked_fill(norm == 0, 1)), state
 
 
 @factory
@@ -78,7 +78,7 @@ class Polyak(Stage):
         squared = squared + self.eps
         flat = squared <= torch.finfo(_numerics.record_dtype(grads)).eps
         rate = (gap / squared.masked_fill(flat, 1)).clamp_max(_numerics.beside(self.max_rate, gap))
-        return scaled(updates, rate.masked_fill(flat, 0)), state
+        return scaled_by_ratio(updates, rate.masked_fill(flat, 0)), state
 
 
 @factory

@@ -78,7 +78,7 @@ class Injected(Stage):
 
     def _value(self, name: str, state: Any, updates: Tree) -> Tensor:
         kept, device = state.hyperparams[name], state.count.device
-        if not isinstance(kept, Tensor):  # a number assigned straight into `state.hyperparams`
+        if not _numerics.is_inexact(kept):  # a number assigned straight into `state.hyperparams`
             dtype = self.injector.dtype or _numerics.record_dtype(_trees.leaves(updates))
             kept = _leafwise.as_written(
                 "", lambda x: _numerics.as_scalar(_checks.number(name, x), dtype, device), kept

@@ -69,7 +69,8 @@ class ScheduleFree(Stage):
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         dtype, device = state.max_lr.dtype, state.max_lr.device
-        rate = _numerics.as_scalar(value_at(self.rate, state.step_count), dtype, device)
+        # `step_count` starts at 1, and the base optimizer reads its rate from 0.
+        rate = _numerics.as_scalar(value_at(self.rate, state.step_count - 1), dtype, device)
         max_lr = torch.maximum(state.max_lr, rate)
         weight = max_lr**self.power
         total = cast(state.weight_sum + weight, dtype)
@@ -126,7 +127,7 @@ def schedule_free(
         base_optimizer: A whole optimizer, with its rate and with no momentum.
         learning_rate: That same rate. Here it only weighs the iterates.
         b1: Plays the part of momentum. It must be above 0.
-        weight_lr_power: Each z weighs the largest rate so far, to this power.
+        weight_lr_power: Each z weighs the largest rate up to its own step, to this power.
         state_dtype: The dtype in which z is stored; by default the leaf's, but at least float32.
 
     >>> tx, params = fo.contrib.schedule_free(fo.sgd(0.1), 0.1), [torch.ones(1)]

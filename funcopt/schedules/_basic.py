@@ -95,7 +95,7 @@ class Cosine(Schedule):
     exponent: Scalar
 
     def at(self, steps: Tensor) -> Tensor:
-        left = (1 + torch.cos(steps.clamp_max(self.steps) * (math.pi / max(self.steps, 1)))) / 2
+        left = (1 + torch.cos(steps.clamp_max(self.steps) * (math.pi / self.steps))) / 2
         return _power(left, self.exponent) * (self.start - self.end) + self.end
 
 
@@ -181,7 +181,8 @@ def warmup_cosine_decay_schedule(
 ) -> Schedule:
     """A straight line up to `peak_value`, then a cosine down to `end_value`.
 
-    `decay_steps` is the length of the whole schedule, warm-up included.
+    `decay_steps` is the length of the whole schedule, warm-up included. If the warm-up fills it,
+    the value drops to `end_value` at its end.
 
     >>> [fo.warmup_cosine_decay_schedule(0.0, 1.0, 2, 6)(t) for t in (0, 1, 2, 4, 6)]
     [0.0, 0.5, 1.0, 0.5, 0.0]
@@ -195,7 +196,8 @@ def warmup_cosine_decay_schedule(
         )
     peak = _checks.number("peak_value", peak_value)
     end = _checks.number("end_value", end_value)
-    decay = Cosine(peak, end, total - warmup, _checks.non_negative("exponent", exponent))
+    exponent = _checks.non_negative("exponent", exponent)
+    decay = Cosine(peak, end, total - warmup, exponent) if total > warmup else Constant(end)
     return warmed_up(init_value, peak, warmup, decay)
 
 

@@ -72,6 +72,8 @@ def warmup_exponential_decay_schedule(
 ) -> Schedule:
     """A straight line up to `peak_value`, then `exponential_decay`, which counts from there.
 
+    With `transition_steps=0` there is no decay, and it stays at the peak.
+
     >>> [fo.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)(t) for t in range(5)]
     [0.0, 0.5, 1.0, 0.5, 0.25]
     """

@@ -125,9 +125,22 @@ def _like(key: str, value: Any, old: Any) -> Any:
     if not isinstance(value, (bool, Tensor)):
         whole = not _numerics.is_inexact(old)
         value = _checks.integer(key, value) if whole else _checks.number(key, value, allow_inf=True)
+    if isinstance(value, Tensor) and not _fits(value, old.dtype):
+        raise TypeError(
+            f"`{key}` is {old.dtype} in the state, which cannot hold this {value.dtype} value. "
+            f"Pass one that it can, or convert it with .to({old.dtype})."
+        )
     if old.ndim:  # as in the state of an ensemble
         return torch.full_like(old, value)
     return _numerics.as_scalar(value, old.dtype, old.device)
+
+
+def _fits(value: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast at most rounds it. A value that cannot be read is judged by its dtype."""
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    if whole and not value.is_complex() and _compat.is_readable(value):
+        return bool((value.to(dtype).double() == value.double()).all())
+    return not _numerics.loses_kind(value.dtype, dtype)
 
 
 def _replace(node: Any, path: Path, value: Any) -> Any:

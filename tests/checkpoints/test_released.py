@@ -55,6 +55,37 @@ def assert_has(got, expected, exactly=False):
             assert ours == theirs, path
 
 
+# The release weighed each schedule-free iterate by the next step's rate, and these were saved in
+# their warm-up. They load as they are, but go on by the paper: with this peak rate, b1 and power.
+CORRECTED = {
+    "stages/contrib.schedule_free_sgd-warmup": (0.5, 0.8, 1.0),
+    "stages/contrib.schedule_free_adamw-warmup": (0.25, 0.8, 2.0),
+}
+
+
+def by_the_paper(case, expected):
+    """The end of a corrected run. Its base optimizer's state is the release's."""
+    (peak, b1, power), saved = CORRECTED[case], expected["saved"]
+    total, top = saved["/weight_sum"].double(), saved["/max_lr"].double()
+    y = {name: p.double() for name, p in expected["params"].items()}
+    z = {name: saved[f"/z/{name}"].double() for name in y}
+    x = {name: (y[name] - (1 - b1) * z[name]) / b1 for name in y}
+    nu = {name: saved.get(f"/base_optimizer_state/0/nu/{name}") for name in y}
+    for step, (grads, _) in enumerate(expected["calls"], int(saved["/step_count"])):
+        rate = peak * min((step - 1) / 4, 1)
+        top = top.clamp_min(rate)
+        total = total + top**power
+        for name, g in grads.items():
+            if "adamw" in case:
+                nu[name] = 0.9 * nu[name] + 0.1 * g**2
+                g = g / ((nu[name] / (1 - 0.9**step)).sqrt() + 1e-3)
+            z[name] = z[name] - rate * (g + 0.1 * y[name])
+            x[name] = x[name] + top**power / total * (z[name] - x[name])
+            y[name] = b1 * x[name] + (1 - b1) * z[name]
+    end = plain({"params": y, "state": {"z": z, "weight_sum": total, "max_lr": top}})
+    return expected["end"] | {path: value.float() for path, value in end.items()}
+
+
 def check_run(case, tx, step=None):
     """Go on from the pickled state, and from the flat one."""
     for source in ("state.pkl", "state_dict.pt"):
@@ -65,7 +96,7 @@ def check_run(case, tx, step=None):
             assert_same(state, read(case, "state.pkl"))
         assert_has(plain(state), expected["saved"], exactly=True)
         end = go_on(step or functools.partial(fo.step, tx), params, state, calls)
-        assert_has(end, expected["end"])
+        assert_has(end, by_the_paper(case, expected) if case in CORRECTED else expected["end"])
 
 
 @pytest.mark.parametrize("case", cases("stages"))

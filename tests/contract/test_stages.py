@@ -5,6 +5,8 @@ import pytest
 import funcopt as fo
 from tests.registry import entries, sampled
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*estimates its rate")  # in half precision
+
 SLOW = ("compile", "fuse")
 
 

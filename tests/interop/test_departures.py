@@ -108,6 +108,39 @@ def synced_is_shared(lib):
     return params.fast is params.slow
 
 
+def evaluation_point(lib):
+    tx, x = lib.contrib.schedule_free_sgd(lib.linear_schedule(1, 3, 2)), array(lib, 0.0)
+    state = tx.init(x)
+    for _ in range(2):
+        update, state = tx.update(array(lib, 1.0), state, x)
+        x = lib.apply_updates(x, update)
+    return lib.contrib.schedule_free_eval_params(state, x)
+
+
+def stalled_scale(lib):
+    tx, x = lib.contrib.reduce_on_plateau(0.5, 1), array(lib, 1.0)
+    state = tx.init(x)
+    for _ in range(2):
+        update, state = tx.update(x, state, value=-x)
+    return update
+
+
+def step_below_zero(lib):
+    """The whole step lowers the loss from -99 to -100."""
+
+    def loss(x):
+        return x**2 - 100
+
+    tx, x = lib.scale_by_backtracking_linesearch(1, decrease_factor=0.5, rtol=0.1), array(lib, 1.0)
+    return tx.update(-x, tx.init(x), x, value=loss(x), grad=2 * x, value_fn=loss)[0]
+
+
+def newtons_step(lib):
+    tx, first, second = lib.scale_by_lbfgs(), array(lib, [2.0**-65]), array(lib, [2.0**-66])
+    state = tx.update(4 * first, tx.init(first), first)[1]
+    return tx.update(4 * second, state, second)[0][0] * 2.0**66
+
+
 DEPARTURES = {
     "half precision": (
         lambda lib: dtype_name(last_update(lib, lib.trace(0.5), [1.0], dtype="bfloat16")),
@@ -158,6 +191,18 @@ DEPARTURES = {
     ),
     "ademamix": (slow_mean_dtype, "bfloat16", "float32"),
     "warm-up": (lambda lib: lib.warmup_constant_schedule(0.0, 1.0, 0)(5), 0, 1),
+    "no decay": (lambda lib: lib.warmup_cosine_decay_schedule(0.0, 1.0, 2, 2)(2), RAISES, 0),
+    "schedule_free": (evaluation_point, -31 / 13, -2.6),
+    "plateau": (stalled_scale, 1, 0.5),
+    "backtracking's rtol": (step_below_zero, -0.5, -1),
+    "lbfgs": (newtons_step, 4, 1),
+    "huge square": (lambda lib: last_update(lib, lib.scale_by_belief(0.5), 1e20), 0, 2),
+    "overflowed yogi": (lambda lib: last_update(lib, lib.scale_by_yogi(), 1e30, 1e30), NAN, 0),
+    "huge muon": (
+        lambda lib: last_update(lib, lib.contrib.muon(1.0), [[1e30, 2e30]])[0, 0] < 0,
+        False,
+        True,
+    ),
     "update_moment": (moment_of_none, None, 2),
     "add": (lambda lib: lib.tree.add([array(lib, 2.0)], [None])[0], RAISES, 2),
     "incremental_update": (integer_average, 1.5, 3),

@@ -49,19 +49,35 @@ def plateau(name, **kwargs):
     return Entry(name, build, oracle, extras=stalling, steps=20)
 
 
-def schedule_free(name, build, warms_up=False):
-    """optax's update is a difference of parameters, so where it should be 0 it is rounding."""
+def schedule_free(name, build, parts=None):
+    """`parts(optax)` gives the base optimizer, its warming rate, and the other arguments.
+
+    optax weighs an iterate by the next step's rate, so it is given a rate that lags. Its update is
+    a difference of parameters, so where it should be 0 it is rounding.
+    """
 
     def oracle(lib):
-        tx = build(lib)
+        base, rate, *rest = parts(lib)
+        tx = lib.contrib.schedule_free(base, lambda count: rate(count - 1), *rest)
 
         def update(updates, state, params):
             updates, new = tx.update(updates, state, params)
-            return lib.tree.scale(state.step_count > 1, updates), new
+            moved = lib.tree.norm(lib.tree.sub(new.z, state.z)) > 0
+            return lib.tree.scale(moved, updates), new
 
         return lib.GradientTransformation(tx.init, update)
 
-    return Entry(f"contrib.{name}", build, oracle if warms_up else None, chains=False)
+    return Entry(f"contrib.{name}", build, parts and oracle, chains=False)
+
+
+def warming_sgd(lib):
+    rate = lib.linear_schedule(0.0, 0.5, 4)
+    return lib.chain(lib.add_decayed_weights(0.1), lib.sgd(rate)), rate, 0.8, 1.0
+
+
+def warming_adamw(lib):
+    rate = lib.linear_schedule(0.0, 0.25, 4)
+    return lib.adamw(rate, 0.0, 0.9, 1e-3, weight_decay=0.1), rate, 0.8
 
 
 def ademamix(lib):
@@ -154,18 +170,19 @@ ENTRIES = [
     schedule_free(
         "schedule_free",
         lambda lib: lib.contrib.schedule_free(lib.rmsprop(0.1), warm_cosine(lib), 0.8, 1.0),
+        lambda lib: (lib.rmsprop(0.1), warm_cosine(lib), 0.8, 1.0),
     ),
     schedule_free("schedule_free_sgd", lambda lib: lib.contrib.schedule_free_sgd()),
     schedule_free(
         "schedule_free_sgd:warmup",
         lambda lib: lib.contrib.schedule_free_sgd(0.5, 4, 0.8, 0.1, 1.0),
-        warms_up=True,
+        warming_sgd,
     ),
     schedule_free("schedule_free_adamw", lambda lib: lib.contrib.schedule_free_adamw(0.25)),
     schedule_free(
         "schedule_free_adamw:warmup",
         lambda lib: lib.contrib.schedule_free_adamw(0.25, 4, 0.8, 0.9, 1e-3, 0.1),
-        warms_up=True,
+        warming_adamw,
     ),
     plateau("contrib.reduce_on_plateau"),
     plateau(

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from tests.core.paths import Run, on_every_path, tensors
 
 CYCLE = {"init_value": 0.1, "peak_value": 1.0, "warmup_steps": 3, "decay_steps": 10}
 SCALES = {12: 0.25, 4: 3.0, 20: 0.0}
@@ -68,6 +69,60 @@ def test_boundaries_that_meet_keep_the_peak():
 def test_with_no_warm_up_a_schedule_starts_at_its_peak():
     assert fo.warmup_constant_schedule(0.0, 0.5, 0)(0) == 0.5
     assert fo.warmup_exponential_decay_schedule(0.0, 0.5, 0, 10, 0.1)(0) == 0.5
+
+
+def cycle(peak, warmup, total):
+    return {
+        "init_value": 0.0,
+        "peak_value": peak,
+        "warmup_steps": warmup,
+        "decay_steps": total,
+        "end_value": 0.25,
+    }
+
+
+ONE, TWO, THREE = [fo.constant_schedule(value) for value in (1.0, 2.0, 3.0)]
+NO_STEPS = [
+    (fo.warmup_cosine_decay_schedule(0, 1, 2, 2), [0, 0.5, 0, 0]),
+    (fo.warmup_cosine_decay_schedule(0, 1, 2, 2, 0.25, 0.5), [0, 0.5, 0.25, 0.25]),
+    (fo.warmup_cosine_decay_schedule(0, 1, 0, 0, 0.25), [0.25]),
+    (fo.warmup_cosine_decay_schedule(0, 1, 0, 2), [1, 0.5, 0]),
+    (fo.warmup_constant_schedule(0, 1, 0), [1]),
+    (fo.warmup_exponential_decay_schedule(0, 1, 0, 1, 0.5, end_value=0.3), [1, 0.5, 0.3]),
+    (fo.sgdr_schedule([cycle(9, 0, 0), cycle(1, 2, 2)]), [0, 0.5, 0.25]),
+    (fo.sgdr_schedule([cycle(1, 2, 2), cycle(9, 0, 0), cycle(2, 0, 1)]), [0, 0.5, 2, 0.25]),
+    (fo.sgdr_schedule([cycle(1, 0, 1), cycle(9, 0, 0)]), [1, 0.25]),
+    (fo.join_schedules([ONE, TWO, THREE], [0, 1]), [2, 3]),
+    (fo.join_schedules([ONE, TWO, THREE], [1, 1]), [1, 3]),
+    (fo.join_schedules([lambda t: t / 0, ONE], [0]), [1]),
+    (fo.piecewise_constant_schedule(1, {0: 0.5}), [0.5]),
+    (fo.piecewise_interpolate_schedule("linear", 1, {0: 2, 2: 2}), [2, 3, 4]),
+    (fo.piecewise_interpolate_schedule("cosine", 1, {}), [1]),
+    (fo.cosine_onecycle_schedule(2, 1, 0, 2, 2), [1, 0.625, 0.25]),
+    (fo.cosine_onecycle_schedule(2, 1, 1, 2, 2), [0.5, 0.75, 0.25]),
+    (fo.linear_onecycle_schedule(2, 1, 0, 0, 2, 2), [0.5, 0.375, 0.25]),
+    (fo.linear_onecycle_schedule(2, 1, 0, 1, 2, 2), [1, 0.75, 0.25]),
+    (fo.linear_onecycle_schedule(2, 1, 1, 1, 2, 2), [0.5, 0.75, 0.25]),
+    # `transition_steps=0` turns a transition off, as optax documents.
+    (fo.linear_schedule(1, 0, 0), [1]),
+    (fo.polynomial_schedule(1, 0, 0.5, 0, 2), [1]),
+    (fo.exponential_decay(1, 0, 0.5, staircase=True), [1]),
+    (fo.warmup_exponential_decay_schedule(0, 1, 2, 0, 0.5), [0, 0.5, 1]),
+]
+
+
+@pytest.mark.parametrize(("schedule", "values"), NO_STEPS, ids=lambda x: repr(x)[:24])
+def test_a_phase_of_no_steps_is_passed_over(schedule, values):
+    """The last value then holds, up to the last count."""
+    steps, wanted = [*range(len(values) + 1), 2**31 - 1], [*values, *values[-1:] * 2]
+    assert [schedule(step) for step in steps] == pytest.approx(wanted)
+    assert schedule(torch.tensor(steps, dtype=torch.int32)).tolist() == pytest.approx(wanted)
+
+
+@on_every_path
+def test_a_decay_of_no_steps_ends_a_run(path):
+    run = Run(path, fo.sgd(fo.warmup_cosine_decay_schedule(0, 1, 2, 2, 0.25)), tensors(w=0.0))
+    assert [run(tensors(w=-1.0))["w"].item() for _ in range(4)] == [0, 0.5, 0.75, 1]
 
 
 def test_a_stair_falls_on_its_step():
