@@ -61,8 +61,8 @@ def _plus(column: Column, scale: Tensor, other: Column) -> list[Any]:
 
 
 def _balanced(
-    s: Column, y: Column, curvature: Tensor, dtype: torch.dtype
-) -> tuple[Column, Column, Tensor]:
+    s: list[Any], y: list[Any], curvature: Tensor, dtype: torch.dtype
+) -> tuple[list[Any], list[Any], Tensor]:
     """s, y and ⟨s, y⟩, rescaled if `dtype` cannot hold 1 / ⟨s, y⟩.
 
     A factor common to s and y leaves the estimate as it is.
@@ -152,7 +152,7 @@ class LBFGS(Stage):
 
 
 def _two_loops(
-    spread: _norms.Spread, q: Column, rings: Any, weights: Tensor, places: Any, scale: Any
+    spread: _norms.Spread, q: list[Any], rings: Any, weights: Tensor, places: Any, scale: Any
 ) -> list[Any]:
     alphas = []
     for place in reversed(places):
