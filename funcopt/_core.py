@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, dataclass_transform
 
+import torch
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _select, _stalls, _trees, _validate
@@ -114,7 +115,11 @@ class GradientTransformation:
         return f"{type(self).__name__}({init}, {update})"
 
     def _init(self, params: Tree) -> Tree:
-        return self._functions[0](params)
+        # Views, since donation points a state's tensors elsewhere, and `init` may have kept them.
+        state = self._functions[0](params)
+        leaves, spec = _trees.flatten(state, "state")
+        views = [x.view_as(x) if _is_plain(x) else x for x in leaves]
+        return _trees.unflatten(spec, views) if any(map(_is_plain, leaves)) else state
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """`update` on checked trees: in the parameters' order and at least float32."""
@@ -174,6 +179,10 @@ class GradientTransformation:
                 f"No stage of {self!r} takes the extra {_trees.some(unknown)}. {known}. "
                 "Remove the argument, or add the stage that uses it."
             )
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) is Tensor and x.layout == torch.strided and not x.requires_grad
 
 
 class GradientTransformationExtraArgs(GradientTransformation):

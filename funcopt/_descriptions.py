@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
-from funcopt import _checks, _trees
+from funcopt import _checks, _compat, _trees
 
 T = TypeVar("T", bound=type)
 Kind: TypeAlias = Literal["slot", "counter", "record", "key", "setting", "shared", "inner"]
@@ -100,8 +100,15 @@ def field_of(cls: type, name: str) -> Field:
     return INNER if name.endswith(("state", "states")) else _OPTAX_NAMES.get(name, SLOT)
 
 
-def fields_of(cls: Any, kind: Kind) -> list[str]:
-    return [name for name in cls._fields if field_of(cls, name).kind == kind]
+@_compat.constant_result
+def fields_of(cls: Any, *kinds: Kind) -> tuple[str, ...]:
+    """The names of the fields of these kinds. Unlike `field_of`, it can be compiled."""
+    return tuple(name for name in getattr(cls, "_fields", ()) if field_of(cls, name).kind in kinds)
+
+
+@_compat.constant_result
+def never_rewound(cls: type) -> tuple[str, ...]:
+    return tuple(name for name in getattr(cls, "_fields", ()) if not field_of(cls, name).rewinds)
 
 
 def stage_name(cls: type) -> str:
@@ -119,5 +126,5 @@ def only_records(state: Any) -> bool:
     below = _trees.children(state)
     if below is None:
         return state is None
-    records = fields_of(type(state), "record") if _trees.is_named_tuple(state) else []
+    records = fields_of(type(state), "record") if _trees.is_named_tuple(state) else ()
     return all([key in records or only_records(child) for key, child in zip(below[0], below[1])])

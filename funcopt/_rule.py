@@ -11,6 +11,7 @@ from funcopt._core import Context, Stage
 from funcopt._descriptions import field_of, fields_of
 from funcopt._properties import RESHAPES, UNSTATED
 from funcopt._trees import Tree
+from funcopt._whole_numbers import WholeNumbers
 
 
 class Rule(Stage):
@@ -98,7 +99,8 @@ class Rule(Stage):
         return counters[0] if counters else None
 
     def _slot_names(self) -> list[str]:
-        return [name for name in self.State._fields if name != self._counter()]
+        counter = self._counter()
+        return [name for name in self.State._fields if name != counter]
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = _trees.flatten(params)
@@ -162,8 +164,14 @@ class Rule(Stage):
 
     def _apply(self, shared: Any, grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
         weight = None if param is None else _numerics.promote(param)
+        arguments = grad, weight, shared, *[_for(slot, grad) for slot in slots]
+        whole = None if all([_numerics.is_inexact(slot) for slot in slots]) else WholeNumbers()
         try:
-            results = self.update_leaf(grad, weight, shared, *[_for(slot, grad) for slot in slots])
+            if whole is None:
+                results = self.update_leaf(*arguments)
+            else:
+                with whole:
+                    results = self.update_leaf(*arguments)
         except (TypeError, AttributeError) as error:
             given = "a tensor" if self.needs_params else "None unless `needs_params = True`"
             error.add_note(
@@ -180,7 +188,8 @@ class Rule(Stage):
             )
         kept = [self._stored(results[0], grad.dtype, 0)]
         for place, (new, old) in enumerate(zip(results[1:], slots), 1):
-            new = self._stored(new, old.dtype, place)
+            exact = whole is not None and whole.has(new) and not new.is_complex()
+            new = new.to(old.dtype) if exact else self._stored(new, old.dtype, place)
             for other in (grad, param, *kept):
                 if new is other:  # a state never shares memory with what goes in or comes out
                     new = new.clone()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _trees
-from funcopt._descriptions import field_of
+from funcopt._descriptions import never_rewound
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 
@@ -85,8 +85,7 @@ def _advanced(new: Any, old: Any) -> Any:
     if newer is None or len(newer[0]) != len(keys):
         return old  # `select` names the mismatch
     by_key = dict(zip(newer[0], newer[1]))
-    fields = keys if _trees.is_named_tuple(old) else []
-    forward = [name for name in fields if not field_of(type(old), name).rewinds]
+    forward = never_rewound(type(old)) if _trees.is_named_tuple(old) else ()
     return rebuild(
         [by_key[k] if k in forward else _advanced(by_key.get(k), v) for k, v in zip(keys, values)]
     )

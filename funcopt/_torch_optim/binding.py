@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _numerics, _trees
+from funcopt import _compat, _numerics, _trees
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
 from funcopt._checkpoint.windows import part_key, split_key
 from funcopt._core import GradientTransformation
 from funcopt._engine.fused import fuse
 from funcopt._engine.interrupts import uninterrupted
+from funcopt._sharding import layout as _layout
 from funcopt._step import step
 from funcopt._torch_optim.rates import enliven, init_and_locate
 from funcopt._trees import Tree
@@ -28,6 +29,12 @@ def wants_training(p: Tensor) -> bool:
 def _stand_in(p: Tensor) -> Tensor:
     """What the chain sees of a frozen parameter. Masks can read its shape; it gets no state."""
     return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
+
+
+def _memory(x: Any) -> int | None:
+    shard = _layout.local(x)
+    stored = isinstance(shard, Tensor) and _compat.has_memory(shard)
+    return shard.untyped_storage().data_ptr() if stored else None
 
 
 def by_key(state: Tree) -> dict[str, Tensor]:
@@ -60,6 +67,7 @@ class Binding:
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
         self._tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
         self._tx, self.rates = enliven(tx, _numerics.device_of(params.values()))
+        self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
         self.fused = None if backend is None else fuse(self._tx, donate=True, backend=backend)
         state, self.held = init_and_locate(self._tx, self._tree, self.rates)
         self.keep(state)
@@ -95,7 +103,14 @@ class Binding:
         if self.fused is not None:
             self.fused._step((self._tree, grads, self.state, extra), keep)
         else:
-            uninterrupted(write, *step(self._tx, self._tree, grads, self.state, **extra))
+            moved, state = step(self._tx, self._tree, grads, self.state, **extra)
+            uninterrupted(write, moved, self._apart(state) if self._may_keep_params else state)
+
+    def _apart(self, state: Tree) -> Tree:
+        """The state with copies of the parameters that a user's stage has kept in it."""
+        own = {_memory(p) for p in self._tree.values()} - {None}
+        leaves, spec = _trees.flatten(state)
+        return _trees.unflatten(spec, [x.clone() if _memory(x) in own else x for x in leaves])
 
     def split(self, key: str) -> tuple[str | None, str]:
         """The parameter that a checkpoint's key names, if any, and the key without that name."""

@@ -14,6 +14,7 @@ from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._compat.optim import hooks, never_compiled
 from funcopt._core import GradientTransformation, check_stage
 from funcopt._engine.backends.choice import NAMES
+from funcopt._engine.interrupts import uninterrupted
 from funcopt._torch_optim import distributed, matching, saving
 from funcopt._torch_optim.binding import Binding, by_key, wants_training
 from funcopt._torch_optim.groups import Tie, tie_groups
@@ -261,6 +262,9 @@ class Optimizer(torch.optim.Optimizer):
         return binding
 
     def _adopt(self, binding: Binding) -> None:
+        uninterrupted(self._show, binding)
+
+    def _show(self, binding: Binding) -> None:
         self._run.binding, self._run.signature = binding, self._signature()
         self.state.clear()
         self.state.update({p: {} for n, p in binding.params.items() if n in binding.trained})

@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt import _leafwise, _numerics, _trees
 from funcopt._checkpoint import vectors
 from funcopt._core import Context, GradientTransformation, check_stage, factory, frozen
-from funcopt._descriptions import field_of
+from funcopt._descriptions import fields_of
 from funcopt._leafwise import Column
 from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
@@ -46,8 +46,8 @@ def _restored(new: Any, old: Any, sizes: list[int], stepped: list[bool]) -> Any:
             return new
         parts = zip(stepped, new.split(sizes, -1), old.split(sizes, -1))
         return torch.cat([a if step else b for step, a, b in parts], -1)
-    fields = below[0] if _trees.is_named_tuple(new) else []
-    whole = [k for k in fields if field_of(type(new), k).kind not in ("slot", "inner")]
+    named = _trees.is_named_tuple(new)
+    whole = fields_of(type(new), "counter", "key", "setting", "shared") if named else ()
     older = _trees.children(old)
     assert older is not None
     olds = dict(zip(older[0], older[1]))

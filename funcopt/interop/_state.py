@@ -170,7 +170,7 @@ def _adapt(source: Any, like: Any) -> Any:
     return {name: _fresh(getattr(like, name)) for name in _records(like)} | kept
 
 
-def _records(state: Any) -> list[str]:
+def _records(state: Any) -> tuple[str, ...]:
     return fields_of(type(state), "record")
 
 

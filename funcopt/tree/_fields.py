@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _compat, _loans, _numerics, _trees
-from funcopt._descriptions import field_of
+from funcopt._descriptions import fields_of
 from funcopt._trees import Tree
 
 Path = tuple[Any, ...]
@@ -24,15 +24,17 @@ def _walk(node: Any, key: Any, path: Path = (), in_settings: bool = False) -> It
     below = _trees.children(node)
     if below is None:
         return
-    if _trees.is_named_tuple(node) and type(node).__name__ == key:
+    named = _trees.is_named_tuple(node)
+    settings = fields_of(type(node), "setting") if named else ()
+    if named and type(node).__name__ == key:
         yield _Hit(path, node, "field")
     for name, child in zip(below[0], below[1]):
-        kind = field_of(type(node), name).kind if _trees.is_named_tuple(node) else None
-        if name == key and kind is not None:
-            yield _Hit((*path, name), child, "record" if kind == "record" else "field")
+        if name == key and named:
+            record = name in fields_of(type(node), "record")
+            yield _Hit((*path, name), child, "record" if record else "field")
         elif name == key and isinstance(node, dict):
             yield _Hit((*path, name), child, "hyperparameter" if in_settings else "key")
-        yield from _walk(child, key, (*path, name), kind == "setting")
+        yield from _walk(child, key, (*path, name), name in settings)
 
 
 def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:

@@ -291,6 +291,36 @@ def test_a_result_is_not_cut_down_to_its_slot(rule, path):
 
 
 @on_every_path
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        (lambda g, kept: g.sign(), [1, -1]),
+        (lambda g, kept: (kept + torch.round(10 * g)).clamp(-5.0, 127), [6, -5]),
+        (lambda g, kept: torch.where(g > 0, 1.0 - kept.float(), -2 * g.floor()), [0, 2]),
+    ],
+)
+def test_a_rounded_float_is_stored_in_an_integer_slot(formula, expected, path):
+    run = Run(path, Keep(torch.int8, formula), tensors(w=[0.0, 0.0]))
+    for _ in range(2):
+        run(tensors(w=[0.3, -0.3]))
+    assert run.state.kept["w"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda g, kept: g.sign() / 2,
+        lambda g, kept: g.round(decimals=1),
+        lambda g, kept: g.round().clamp(max=0.5),
+        lambda g, kept: 0.9 * kept + g.sign(),
+    ],
+)
+def test_one_that_is_no_longer_whole_is_not(formula):
+    with pytest.raises(TypeError, match="would drop the fraction"):
+        last_update(Keep(torch.int8, formula), torch.ones(2))
+
+
+@on_every_path
 def test_an_integer_result_is_stored(path):
     run = Run(path, Keep(torch.int8, lambda g, kept: kept + 2 * (g > 0)), tensors(w=[0.0, 0.0]))
     for _ in range(2):

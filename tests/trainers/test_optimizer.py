@@ -395,3 +395,19 @@ def test_bad_groups_change_nothing(key, value, words):
     assert_same_weights(model, mlp(), 0)
     with pytest.raises(TypeError, match="takes its groups from the chain"):
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_users_stage_may_keep_the_parameters_and_a_constant(fused):
+    start = torch.zeros(1)
+
+    def update(updates, state, params):
+        return {"w": state["last"] - params["w"] - 1}, {"last": params["w"].detach()}
+
+    tx = fo.GradientTransformation(lambda params: {"last": start}, update)
+    optimizer = fo.Optimizer({"w": (w := nn.Parameter(torch.zeros(1)))}, tx, fused=fused)
+    w.grad, seen = torch.ones(1), []
+    for _ in range(4):
+        optimizer.step()
+        seen.append(w.item())
+    assert (seen, start) == ([-1, -1, -2, -2], 0)

@@ -1,0 +1,54 @@
+"""Telling which floating results of a formula can only be whole numbers, without reading them.
+
+An integer slot may take `grad.sign()` or `(127 * x).round().clamp(-127, 127)`, but not `grad / 10`.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcopt import _compat, _numerics, _trees
+
+_ROUNDS = ("sign", "sgn", "round", "floor", "ceil", "trunc", "fix", "floordiv", "floor_divide")
+_ROUNDS += ("zeros_like", "ones_like")
+# These give whole numbers if their first argument has them, and the next if all their arguments do.
+_MOVES = ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "detach", "contiguous")
+_MOVES += ("view", "reshape", "expand", "expand_as", "flatten", "getitem", "sum", "amax", "amin")
+_KEEPS = ("add", "radd", "sub", "rsub", "mul", "rmul", "neg", "abs", "square", "mod", "remainder")
+_KEEPS += ("clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum", "relu", "fmod")
+_KEEPS += ("where", "masked_fill", "full_like", "nan_to_num")
+
+
+@_compat.constant_result
+def _name(func: Any) -> str:
+    return getattr(func, "__name__", "").strip("_")
+
+
+class WholeNumbers(TorchFunctionMode):
+    """Follows the operations that run under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: list[Tensor] = []
+
+    def has(self, x: Any) -> bool:
+        if isinstance(x, Tensor):
+            return not _numerics.is_inexact(x) or any([x is other for other in self._found])
+        return not isinstance(x, float) or x == float("inf") or x % 1 == 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        name = _name(func)
+        if name in _ROUNDS or kwargs.get("rounding_mode"):
+            whole = not kwargs.get("decimals")
+        elif name in _MOVES:
+            whole = self.has(args[0])
+        else:
+            whole = name in _KEEPS and all([self.has(x) for x in _trees.leaves((args, kwargs))])
+        if whole:
+            self._found.append(result)
+        return result
