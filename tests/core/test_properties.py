@@ -160,7 +160,7 @@ def named_tuples(node):
 
 def test_built_in_states_describe_all_but_their_slots():
     for entry in registry.entries():
-        if "flatten" in entry.name:
+        if "flatten" in entry.name or "measure" in entry.name:  # their slots are for other trees
             continue
         for state in named_tuples(entry.make().init(entry.params())):
             if type(state).__module__.startswith("funcopt") and not repr(type(state)).endswith(
