@@ -1,13 +1,20 @@
-"""The private torch APIs behind `funcopt.privacy`: looking underneath one level of `vmap`."""
+"""The private torch APIs behind `funcopt.privacy`: looking underneath `vmap`, and at operators."""
 
+import functools
+import sys
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def transform_level() -> int | None:
@@ -52,3 +59,129 @@ def without_override(function: Any) -> Callable[..., Any]:
     copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator that this thread runs, beneath `vmap` and autograd."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import Dynamo. Use `not_traced`.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Dynamo would otherwise give up, for good, on the functions that it meets.
+
+    def unseen(self, func: Callable, *args: Any) -> Any:
+        """Call `func` with this mode off, unless the caller has put another on top of it."""
+        depth = torch._C._len_torch_dispatch_stack()
+        if not depth or torch._C._get_dispatch_stack_at(depth - 1) is not self:
+            return func(*args)
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            return func(*args)
+        finally:
+            torch._C._push_on_torch_dispatch_stack(self)
+
+
+def not_traced(function: F) -> F:
+    """Dynamo starts no graph in `function` or what it calls. This does not import Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def without_kernels(run: Callable[[], T]) -> T:
+    """Call `run`, in which compiled functions run their operators one by one, where they show.
+
+    Turning Dynamo off would not do: `torch.cond` needs it to find what its branches capture.
+    """
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes a second.
+        return run()
+
+    @torch.compiler.disable
+    def forced() -> T:
+        with torch.compiler.set_stance("default", force_backend="eager"):
+            return run()
+
+    return forced()
+
+
+def run_operator(operator: Any, args: tuple, kwargs: dict) -> Any:
+    """A mode is given a traced graph's scalar tensors as numbers, which few operators take back."""
+    try:
+        return operator(*args, **kwargs)
+    except RuntimeError as error:
+        if "Expected a value of type 'Tensor'" not in str(error):
+            raise
+    wanted = [isinstance(x.type, torch.TensorType) for x in operator._schema.arguments]
+    return operator(*(_as_tensor(x) if wants else x for x, wants in zip(args, wanted)), **kwargs)
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def version(tensor: Tensor) -> int:
+    """A count that most writes advance, whichever thread or kernel makes them."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def no_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def dispatches_itself(kind: type) -> bool:
+    """Whether a class of tensor turns each operator into others, on tensors that it holds."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def memory_id(tensor: Tensor) -> int:
+    """One number for a tensor and all its views, in or out of `vmap`, while any of them lives."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else tensor._cdata
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to a `torch.func` transform."""
+    return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@functools.cache
+def signature(operator: Any) -> tuple[tuple[str, bool], ...] | None:
+    """Each argument's name and whether it is declared written, or None if not torch's own."""
+    if getattr(operator, "namespace", None) not in ("aten", "prim", "prims", "profiler"):
+        return None
+    return tuple((x.name, x.is_write) for x in operator._schema.arguments)
+
+
+def runs_python(node: Any) -> bool:
+    """Whether a node of the backward graph is anything but one of torch's own formulas."""
+    kind = type(node)
+    return getattr(torch._C._functions, kind.__name__, None) is not kind
+
+
+def module_tables(module: nn.Module) -> tuple[Any, Any, Any, Any]:
+    """A module's own parameters, buffers and children, and the buffers that it does not save."""
+    return module._parameters, module._buffers, module._modules, module._non_persistent_buffers_set
+
+
+def module_hooks(module: nn.Module) -> list[Callable]:
+    tables = module._forward_pre_hooks, module._forward_hooks
+    tables += module._backward_pre_hooks, module._backward_hooks  # type: ignore[assignment]
+    return [hook for table in tables for hook in table.values()]
+
+
+SPECTRAL_VECTORS = ("_u", "weight_u")  # in the two forms of spectral_norm
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def scripted_attributes(module: nn.Module) -> list[str]:
+    """The names of a scripted module's parameters, buffers and other attributes."""
+    if not isinstance(module, torch.jit.RecursiveScriptModule):
+        return []
+    return list(torch._C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes())

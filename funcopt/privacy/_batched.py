@@ -16,6 +16,7 @@ from torch import Tensor
 from funcopt._compat import privacy as compat
 from funcopt.privacy._factors import ExampleGradients
 from funcopt.privacy._guards import Guard
+from funcopt.privacy._memory import Memory
 from funcopt.privacy._recurrent import RECURRENT
 from funcopt.privacy._taps import TAPS
 
@@ -50,8 +51,8 @@ class Diverged(Exception):
 class Batched(Guard):
     """One forward pass over `size` examples. Create it inside the `vmap`."""
 
-    def __init__(self, size: int, anchor: Tensor, leaves: list[Leaf]) -> None:
-        super().__init__()
+    def __init__(self, memory: Memory, size: int, anchor: Tensor, leaves: list[Leaf]) -> None:
+        super().__init__(memory)
         self.size = size
         self.anchor = anchor
         self.level = compat.transform_level() or 0

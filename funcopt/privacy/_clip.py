@@ -3,24 +3,30 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
-from funcopt._compat.privacy import transform_level
+from funcopt._compat.privacy import runs_python, transform_level, without_kernels
 from funcopt._trees import Spec
-from funcopt.privacy import _inputs
+from funcopt.privacy import _inputs, _looped
 from funcopt.privacy._batched import Batched, Diverged, Leaf
 from funcopt.privacy._factors import ExampleGradients
 from funcopt.privacy._guards import Guard
 from funcopt.privacy._looped import Looped
+from funcopt.privacy._taps import is_tap
+from funcopt.privacy._watch import Watch
 
 Mode = Literal["auto", "ghost", "vmap", "loop"]
 
 # Examples that disagree at an `if` are split in two, at most this many times over.
 _MAX_SPLITS = 4
+
+# How much memory that NumPy also holds a loop will copy, to see if it changes.
+_ALIASED_BYTES = 2**26
 
 
 class Aux(NamedTuple):
@@ -41,7 +47,8 @@ def clipped_grad(
     `grad_fn(params, batch, mask=None)` returns `(grads, aux)`, where `grads` is
     Σ g · min(1, max_norm / ‖g‖) over the examples, and ‖g‖ is taken over all of `params`.
     `aux.losses` and `aux.norms` hold each example's loss and ‖g‖. An example whose loss or norm
-    is not finite adds nothing.
+    is not finite adds nothing. A loss that changes a parameter, a buffer or a tensor that it
+    captures is refused, and what it wrote is put back.
 
     Args:
         loss_fn: `loss_fn(params, example)` returns a scalar. `example` is the batch, cut to one
@@ -95,8 +102,12 @@ class ClippedGrad:
                 "clipped_grad runs its own backward pass: call it outside torch.inference_mode() "
                 "and outside torch.func transforms."
             )
-        call = _Call(self, _inputs.Params(params), _inputs.Batch(batch, mask))
-        result = call.run()
+        return without_kernels(partial(self._run, _inputs.Params(params), _inputs.Batch(batch, mask)))
+
+    def _run(self, params: _inputs.Params, batch: _inputs.Batch) -> tuple[Any, Aux]:
+        call = _Call(self, params, batch)
+        with call.watch:
+            result = call.run()
         self._report = call.report()
         return result
 
@@ -141,7 +152,9 @@ class _Call:
         self.passes = 0
         self.regrouped = False
         self.loop_reason = 'mode is "loop"' if options.mode == "loop" else None
-        self.looped = Looped(params.leaves)
+        self.watch = Watch(options.loss_fn, params, batch)
+        self.memory = self.watch.memory
+        self.looped = Looped(self.memory, params.leaves)
         # A loss may be constant for the examples that take some branch, but for no other reason.
         self.expects_gradient = False
 
@@ -152,6 +165,8 @@ class _Call:
             for part in self._parts(slice(start, min(start + step, size)), _MAX_SPLITS):
                 with self._full_precision():
                     self._clip(part)
+                self.watch.check()
+        self.watch.finish(lambda: self._forward(0, self._leaves()))
         if self.expects_gradient and all(total is None for total in self.sums):
             raise ValueError(
                 "The loss does not depend on params. Run the model on them, with "
@@ -181,6 +196,7 @@ class _Call:
             try:
                 part = self._batched(rows, len(indices))
             except Exception as error:  # The loop raises it again, unless vmap was the cause.
+                self.watch.abandon()
                 if isinstance(error, Diverged) and splits:
                     taken = error.taken.cpu()
                 else:
@@ -193,7 +209,9 @@ class _Call:
             yield from self._parts(indices[taken], splits - 1)
             yield from self._parts(indices[~taken], splits - 1)
         else:
-            leaves = [value.detach().requires_grad_() for value in self.params.values]
+            # Only in a loop can an example reach NumPy, and there a copy costs little time.
+            self.memory.export_aliased(_ALIASED_BYTES)
+            leaves = self._leaves()
             yield from (self._single(i, leaves) for i in indices.tolist())
 
     def _fall_back(self, error: Exception, first: int) -> None:
@@ -203,29 +221,40 @@ class _Call:
         reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         if self.options.mode != "auto":
             # A fault in the loss itself is the better error, and shows on one example.
-            self._single(first, [value.detach().requires_grad_() for value in self.params.values])
+            leaves = self._leaves()
+            self._single(first, leaves)
+            self.watch.check()
             raise RuntimeError(
                 f'mode="{self.options.mode}" cannot batch this loss: {reason}. '
                 'Use mode="auto" or mode="loop".'
             ) from error
         self.loop_reason = f"batching failed: {reason}"
 
+    def _leaves(self) -> list[Tensor]:
+        return [value.detach().requires_grad_() for value in self.params.values]
+
     def _loss(self, leaves: list[Tensor], example: list[Tensor], watcher: Guard) -> Tensor:
         params, tree = self.params.tree(leaves), self.batch.tree(example)
-        with watcher:
-            loss = self.options.loss_fn(params, tree)
+        self.memory.note_examples(example)
+        try:
+            with self.memory, watcher:
+                loss = self.options.loss_fn(params, tree)
+        finally:  # What another pass left behind may be what made this one fail.
+            self.watch.check_kept()
         return _inputs.scalar_loss(loss)
 
     @torch.enable_grad()
+    def _forward(self, i: int, leaves: list[Tensor]) -> Tensor:
+        return self._loss(leaves, [x[i : i + 1].clone() for x in self.batch.tensors], self.looped)
+
+    @torch.enable_grad()
     def _single(self, i: int, leaves: list[Tensor]) -> _Part:
-        rows = slice(i, i + 1)
-        self.looped.next_example()
-        loss = self._loss(leaves, [x[rows].clone() for x in self.batch.tensors], self.looped)
+        loss = self._forward(i, leaves)
         gradients = [ExampleGradients(value) for value in self.params.values]
         for gradient, found in zip(gradients, self._backward(self.looped.grad, loss, leaves)):
             if found is not None:
                 gradient.add_dense(found.to_dense()[None])
-        return _Part(rows, loss.detach()[None], gradients)
+        return _Part(slice(i, i + 1), loss.detach()[None], gradients)
 
     @torch.enable_grad()
     def _batched(self, rows: slice | Tensor, size: int) -> _Part:
@@ -236,7 +265,7 @@ class _Call:
 
         def loss(leaves: list[Tensor], example: list[Tensor]) -> Tensor:
             tapped = [] if mode == "vmap" else list(map(Leaf, leaves, values, gradients))
-            run = Batched(size, anchor, tapped)
+            run = Batched(self.memory, size, anchor, tapped)
             result = self._loss(leaves, example, run)
             self.expects_gradient |= not run.branched
             return result
@@ -244,11 +273,18 @@ class _Call:
         # Copies, so that a loss that changes its example in place can be run again.
         examples = [x[rows].unsqueeze(1).clone() for x in self.batch.tensors]
         losses = torch.vmap(loss, randomness="different")(expanded, examples)
-        dense = self._backward(torch.autograd.grad, losses.sum(), [*expanded, anchor])
+        dense = self._backward(self._batched_grad, losses.sum(), [*expanded, anchor])
         for gradient, found in zip(gradients, dense):
             if found is not None:
                 gradient.add_dense(found)
         return _Part(rows, losses.detach(), gradients)
+
+    def _batched_grad(self, loss: Tensor, inputs: list[Tensor], **options: Any) -> tuple[Any, ...]:
+        """Torch's own formulas write to nothing shared, and run faster unwatched."""
+        if all(not runs_python(node) or is_tap(node) for node in _looped.graph(loss)):
+            return torch.autograd.grad(loss, inputs, **options)
+        with self.memory, Guard(self.memory):
+            return _looped.grad(loss, inputs, **options)
 
     def _backward(self, grad: Callable, loss: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
         if not loss.requires_grad:

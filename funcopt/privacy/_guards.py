@@ -1,4 +1,4 @@
-"""Refuse layers that let the data into the model by another way than the clipped gradient."""
+"""See each torch function that a loss calls, and say what is wrong with the usual unsafe layers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from funcopt._compat.privacy import not_traced
+from funcopt.privacy._memory import Memory
+
+BATCH_NORM = (
+    "BatchNorm in training mode mixes the examples of a batch, so no example has a gradient "
+    "of its own to clip. Use GroupNorm or LayerNorm, or call .eval() on a BatchNorm whose "
+    "running statistics came from public data."
+)
+
 
 def _argument(args: tuple, kwargs: dict, position: int, name: str) -> Any:
     return args[position] if len(args) > position else kwargs.get(name)
 
 
 def _batch_norm(args: tuple, kwargs: dict) -> str | None:
-    if not _argument(args, kwargs, 5, "training"):
-        return None
-    return (
-        "BatchNorm in training mode mixes the examples of a batch, so no example has a gradient "
-        "of its own to clip. Use GroupNorm or LayerNorm, or call .eval() on a BatchNorm whose "
-        "running statistics came from public data."
-    )
+    return BATCH_NORM if _argument(args, kwargs, 5, "training") else None
 
 
 def _instance_norm(args: tuple, kwargs: dict) -> str | None:
@@ -52,23 +55,67 @@ _CHECKS: dict[Callable, Callable[[tuple, dict], str | None]] = {
 }
 
 
+def _functions(names: str) -> set[Callable]:
+    return {getattr(x, n) for n in names.split() for x in (torch, Tensor, F) if hasattr(x, n)}
+
+
+# These take only a type, a device or a shape from any argument but the first.
+_CASTS = _functions("to type_as expand_as view_as")
+
+# These write to no argument unless given `out` or `inplace`, so their operators need no watching.
+# The list is only for speed: a function that it lacks is watched.
+_READERS = _CASTS | _functions(
+    """
+    linear matmul __matmul__ mm bmm addmm einsum conv1d conv2d conv3d embedding
+    scaled_dot_product_attention layer_norm group_norm rms_norm dropout pad
+    relu gelu silu tanh sigmoid softmax log_softmax exp log sin cos sqrt rsqrt square abs
+    max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool2d
+    cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits sum mean
+    add sub mul div pow neg __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __pow__
+    view reshape flatten unflatten squeeze unsqueeze transpose permute expand contiguous float
+    __getitem__ chunk split unbind cat stack where masked_fill repeat clone arange __bool__
+    """
+)
+
+# What these return lets code other than torch's reach a tensor's memory.
+_EXPORTS = _functions("numpy __array__ __dlpack__ data_ptr")
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_PLAIN = {Tensor, torch.nn.Parameter}
+
+
 class Guard(TorchFunctionMode):
-    """Runs a loss as written, and stops it before an unsafe layer changes anything."""
+    """Runs a loss as written, and tells `memory` what no operator would."""
 
-    _counter: Tensor | None = None
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self.memory = memory
 
+    @not_traced
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is Tensor.add_:
-            counts = args[0].shape == () and args[0].dtype == torch.long
-            self._counter = args[0] if counts else None
-        elif func in _CHECKS and (problem := _CHECKS[func](args, kwargs)):
-            if func is F.batch_norm and args[1] is not None and self._counter is not None:
-                self._counter.sub_(1)  # The module has already counted the batch.
+        kwargs, memory = kwargs or {}, self.memory
+        if func in _CHECKS and (problem := _CHECKS[func](args, kwargs)):
             raise ValueError(problem)
+        if torch.compiler.is_dynamo_compiling():  # The graph's operators are watched as it runs.
+            return self.call(func, args, kwargs)
+        if func in _READERS and _only_reads(types, kwargs):
+            private = memory.note_reads(args[:1] if func in _CASTS else (*args, *kwargs.values()))
+            memory.branched |= private and func is Tensor.__bool__
+            result = memory.unseen(self.call, func, args, kwargs)
+            memory.note_results(result, args or kwargs.values(), private)
+            return result
+        if func in _EXPORTS or func is Tensor.tolist:
+            memory.escaped |= memory.note_reads(args[:1])
+            if func in _EXPORTS:
+                memory.unseen(memory.export, args[0])
+        elif func == _SET_DATA:
+            memory.unseen(memory.before_rebinding, args[0])
         return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: tuple, kwargs: dict) -> Any:
         return func(*args, **kwargs)
+
+
+def _only_reads(types: Any, kwargs: dict) -> bool:
+    return _PLAIN.issuperset(types) and kwargs.get("out") is None and not kwargs.get("inplace")

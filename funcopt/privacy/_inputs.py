@@ -1,7 +1,7 @@
 """Check what the user passes to `funcopt.privacy`, and flatten it."""
 
 import functools
-from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from funcopt import _checks, _numerics, _trees
 from funcopt._sharding import layout
 from funcopt._trees import Spec, Tree
+from funcopt.privacy import _records
 
 
 def probability(name: str, value: Any, meaning: str, **upper: Any) -> float:
@@ -53,6 +54,11 @@ def _flatten(argument: str, tree: Tree, remedy: str) -> tuple[list[Any], Spec]:
         if leaf is not None and not isinstance(leaf, Tensor):
             where = _trees.leaf_name(argument, spec, index)
             raise TypeError(f"{where} is a {type(leaf).__name__}, not a tensor. {remedy}.")
+        if nn.parameter.is_lazy(leaf):
+            raise ValueError(
+                f"{_trees.leaf_name(argument, spec, index)} belongs to a lazy module, and has no "
+                "shape yet. Run the model once on made-up data first."
+            )
         if layout.is_sharded(leaf):
             raise TypeError(
                 f"{_trees.leaf_name(argument, spec, index)} is a DTensor, but clipped_grad needs "
@@ -90,12 +96,41 @@ class Params:
         return _filled(self.spec, [None] * len(self.leaves), self.places, grads)
 
 
+def _as_tree(batch: Any, depth: int = 0) -> tuple[Tree, Callable[[Tree], Any]]:
+    """`batch` with a dict for each record in it, and how to turn those back. Mappings stay dicts."""
+    if depth > _trees.DEEPEST:
+        raise _trees.too_deep("batch")
+    leaves, spec = _trees.flatten(batch, "batch")
+    records: dict[int, tuple[Callable, Callable]] = {}
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Mapping):
+            leaves[i], close = _as_tree(dict(leaf), depth + 1)
+            records[i] = (dict, close)
+        elif not isinstance(leaf, Tensor) and (fields := _records.attributes(leaf)):
+            leaves[i], close = _as_tree(fields, depth + 1)
+            records[i] = (functools.partial(_records.with_attributes, leaf), close)
+
+    def close_all(tree: Tree) -> Any:
+        values = spec.flatten_up_to(tree)
+        for i, (build, close) in records.items():
+            values[i] = build(close(values[i]))
+        return spec.unflatten(values)
+
+    return spec.unflatten(leaves), close_all
+
+
+def _holds_no_examples(batch: Tree) -> bool:
+    columns = [x for x in _trees.leaves(batch) if isinstance(x, Tensor) and x.dim()]
+    return not all(map(len, columns)) and not any(x.numel() for x in columns)
+
+
 class Batch:
     """The tensors of a batch, which all have `size` examples."""
 
     def __init__(self, batch: Tree, mask: Any) -> None:
-        if isinstance(batch, UserDict):  # What Hugging Face tokenizers return.
-            batch = dict(batch)
+        batch, self._close = _as_tree(batch)
+        if _holds_no_examples(batch):  # No loss will run, so its other fields do not matter.
+            batch = torch.empty(0)
         remedy = "Stack the examples along a first axis, and let loss_fn capture what they share"
         self._leaves, self._spec = _flatten("batch", batch, remedy)
         self._places = [i for i, leaf in enumerate(self._leaves) if leaf is not None]
@@ -120,4 +155,4 @@ class Batch:
             )
 
     def tree(self, tensors: list[Tensor]) -> Tree:
-        return _filled(self._spec, self._leaves, self._places, tensors)
+        return self._close(_filled(self._spec, self._leaves, self._places, tensors))

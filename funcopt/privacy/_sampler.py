@@ -1,18 +1,16 @@
 """Poisson sampling, which the privacy accounting assumes."""
 
-from collections import UserDict
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any
 
 import numpy as np
-import optree
-import torch
 from torch.utils.data import Sampler, default_collate
 
 from funcopt import _checks, _random
 from funcopt._sharding import groups
 from funcopt.privacy import _inputs
+from funcopt.privacy._empty import empty_batch
 
 
 class PoissonSampler(Sampler[list[int]]):
@@ -79,21 +77,9 @@ class PoissonSampler(Sampler[list[int]]):
 
     @staticmethod
     def collate_fn(dataset: Any, collate: Callable = default_collate) -> Callable[[list], Any]:
-        """Wrap `collate` for a `DataLoader`, so that no examples give tensors of length 0."""
+        """Wrap `collate` for a `DataLoader`, so that no examples give its usual type, empty."""
         return partial(_collate, dataset, collate)
 
 
 def _collate(dataset: Any, collate: Callable, examples: list) -> Any:
-    if len(examples):
-        return collate(examples)
-    batch: Any = collate([dataset[0]])
-    batch = dict(batch) if isinstance(batch, UserDict) else batch
-    return optree.tree_map(_emptied, batch, is_leaf=_is_column_of_text)
-
-
-def _is_column_of_text(node: Any) -> bool:
-    return isinstance(node, list | tuple) and all(isinstance(x, str | bytes) for x in node)
-
-
-def _emptied(column: Any) -> Any:
-    return column[:0].clone() if isinstance(column, torch.Tensor) else column[:0]
+    return collate(examples) if len(examples) else empty_batch(dataset, collate)

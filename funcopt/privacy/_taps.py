@@ -40,6 +40,11 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None, None
 
 
+def is_tap(node: Any) -> bool:
+    """Whether a node of the backward graph is a tap's."""
+    return node.name() == "_TapBackward" and hasattr(node, "record")
+
+
 def _bias(run: "Batched", bias: Any, size: int) -> tuple[Tensor | None, ExampleGradients | None]:
     """The bias to fold into a layer, with its gradients if it is a leaf."""
     if bias is None or bias.shape != (size,):

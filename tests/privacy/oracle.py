@@ -60,3 +60,25 @@ def output_loss(model):
 
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
+
+
+class Untouched:
+    """Checks that a block leaves the same tensors in a model, with the same values."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def tensors(self):
+        found = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        for path, module in self.model.named_modules():
+            found |= {f"{path}:{k}": x for k, x in vars(module).items() if torch.is_tensor(x)}
+        return found
+
+    def __enter__(self):
+        self.before = self.tensors()
+        self.values = {name: x.detach().clone() for name, x in self.before.items()}
+
+    def __exit__(self, *_):
+        after = self.tensors()
+        assert_close(after, self.values, rtol=0, atol=0, equal_nan=True)
+        assert all(after[name] is x for name, x in self.before.items())
