@@ -94,20 +94,21 @@ def not_traced(function: F) -> F:
     return function
 
 
-def without_kernels(run: Callable[[], T]) -> T:
-    """Call `run`, in which compiled functions run their operators one by one, where they show.
+def outside_dynamo(function: F) -> F:
+    """`torch.compiler.disable`, without the second that importing Dynamo takes."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
-    Turning Dynamo off would not do: `torch.cond` needs it to find what its branches capture.
-    """
-    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes a second.
-        return run()
 
-    @torch.compiler.disable
-    def forced() -> T:
-        with torch.compiler.set_stance("default", force_backend="eager"):
-            return run()
+def is_compiled(node: Any) -> bool:
+    """Whether a function or a module has been through `torch.compile`."""
+    own = vars(node)
+    return "_torchdynamo_orig_callable" in own or own.get("_compiled_call_impl") is not None
 
-    return forced()
+
+def needs_dynamo(func: Any, args: tuple) -> bool:
+    """Whether this is `cond` or its like, on functions whose captures Dynamo has not found."""
+    is_control = isinstance(func, torch._ops.HigherOrderOperator)
+    return is_control and any(isinstance(x, types.FunctionType) for x in args)
 
 
 def run_operator(operator: Any, args: tuple, kwargs: dict) -> Any:
@@ -143,7 +144,9 @@ def memory_id(tensor: Tensor) -> int:
     """One number for a tensor and all its views, in or out of `vmap`, while any of them lives."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else tensor._cdata
+    if not torch._C._has_storage(tensor):
+        return tensor._cdata
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def is_wrapped(tensor: Tensor) -> bool:
@@ -184,4 +187,5 @@ def scripted_attributes(module: nn.Module) -> list[str]:
     """The names of a scripted module's parameters, buffers and other attributes."""
     if not isinstance(module, torch.jit.RecursiveScriptModule):
         return []
-    return list(torch._C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes())
+    kind: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
+    return list(kind.get_attributes())

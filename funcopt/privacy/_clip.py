@@ -1,16 +1,15 @@
 """`clipped_grad`: the sum of the examples' gradients, each clipped to a bound."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
-from funcopt._compat.privacy import runs_python, transform_level, without_kernels
+from funcopt._compat.privacy import outside_dynamo, runs_python, transform_level
 from funcopt._trees import Spec
 from funcopt.privacy import _inputs, _looped
 from funcopt.privacy._batched import Batched, Diverged, Leaf
@@ -102,11 +101,13 @@ class ClippedGrad:
                 "clipped_grad runs its own backward pass: call it outside torch.inference_mode() "
                 "and outside torch.func transforms."
             )
-        return without_kernels(partial(self._run, _inputs.Params(params), _inputs.Batch(batch, mask)))
+        return outside_dynamo(self._run)(params, batch, mask)
 
-    def _run(self, params: _inputs.Params, batch: _inputs.Batch) -> tuple[Any, Aux]:
-        call = _Call(self, params, batch)
-        with call.watch:
+    def _run(self, params: Any, batch: Any, mask: Tensor | None) -> tuple[Any, Aux]:
+        call = _Call(self, _inputs.Params(params), _inputs.Batch(batch, mask))
+        # A compiled kernel shows none of its operators.
+        as_written: Any = torch.compiler.set_stance if call.memory.uncompiled else nullcontext
+        with as_written("force_eager"), call.watch:
             result = call.run()
         self._report = call.report()
         return result

@@ -72,7 +72,8 @@ def _record(one: Any, twice: Any, others: list) -> Any:
 
 
 def _mapping(one: Any, twice: Any, others: list) -> Any:
-    doubled, *rest = (x if isinstance(x, type(one)) else {} for x in (twice, *others))
+    alike: list = [x if isinstance(x, type(one)) else {} for x in (twice, *others)]
+    doubled, *rest = alike
     # A key that the others lack may be the example's own, such as its id.
     items = _fields({k: v for k, v in one.items() if all(k in x for x in rest)}, doubled, rest)
     if isinstance(one, MappingProxyType):

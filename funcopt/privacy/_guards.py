@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcopt._compat.privacy import not_traced
+from funcopt._compat.privacy import needs_dynamo, not_traced
 from funcopt.privacy._memory import Memory
 
 BATCH_NORM = (
@@ -111,6 +111,11 @@ class Guard(TorchFunctionMode):
                 memory.unseen(memory.export, args[0])
         elif func == _SET_DATA:
             memory.unseen(memory.before_rebinding, args[0])
+        elif memory.uncompiled and needs_dynamo(func, args):
+            raise ValueError(
+                f"clipped_grad runs compiled code as written, to see what it writes, and then "
+                f"{func.__name__} would lose gradients. Take torch.compile out of loss_fn."
+            )
         return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: tuple, kwargs: dict) -> Any:

@@ -54,7 +54,7 @@ def _flatten(argument: str, tree: Tree, remedy: str) -> tuple[list[Any], Spec]:
         if leaf is not None and not isinstance(leaf, Tensor):
             where = _trees.leaf_name(argument, spec, index)
             raise TypeError(f"{where} is a {type(leaf).__name__}, not a tensor. {remedy}.")
-        if nn.parameter.is_lazy(leaf):
+        if leaf is not None and nn.parameter.is_lazy(leaf):
             raise ValueError(
                 f"{_trees.leaf_name(argument, spec, index)} belongs to a lazy module, and has no "
                 "shape yet. Run the model once on made-up data first."
@@ -97,7 +97,7 @@ class Params:
 
 
 def _as_tree(batch: Any, depth: int = 0) -> tuple[Tree, Callable[[Tree], Any]]:
-    """`batch` with a dict for each record in it, and how to turn those back. Mappings stay dicts."""
+    """`batch` with a dict for each record in it, and how to turn back all but the mappings."""
     if depth > _trees.DEEPEST:
         raise _trees.too_deep("batch")
     leaves, spec = _trees.flatten(batch, "batch")

@@ -1,17 +1,19 @@
 """Run a loss on one example at a time, and refuse the checkpoints that would go wrong there."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from funcopt._compat.privacy import memory_id, without_override
+from funcopt._compat.privacy import memory_id, runs_python, without_override
 from funcopt.privacy._guards import Guard
 from funcopt.privacy._memory import Memory, tensors_in
 
 # A mode that is on when this is called stays on during the backward pass.
 grad = without_override(torch.autograd.grad)
+_HOOKS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 
 
 class Looped(Guard):
@@ -24,27 +26,34 @@ class Looped(Guard):
         super().__init__(memory)
         self._params = {memory_id(leaf) for leaf in params if leaf is not None}
         self._read: set[int] = set()
-        self._in_backward = False
+        self._in_backward = self._unwatched = self._hooked = False
 
     def grad(self, loss: Tensor, inputs: list[Tensor], **options: Any) -> tuple[Any, ...]:
         """`torch.autograd.grad`, with an eye on what a checkpoint computes again."""
-        if any(node.name() == "CheckpointFunctionBackward" for node in graph(loss)):
+        nodes = [node for node in graph(loss) if runs_python(node)]
+        if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
             raise ValueError(
                 "A checkpoint with use_reentrant=True hides its weights' gradients from "
                 "clipped_grad. Turn checkpointing off and set microbatch_size, or pass "
                 "use_reentrant=False."
             )
         self._in_backward = True
+        # Torch's own formulas write to nothing shared, and run faster unwatched.
+        self._unwatched = not (nodes or self._hooked)
         try:
-            with self.memory, self:
+            with nullcontext() if self._unwatched else self.memory, self:
                 return grad(loss, inputs, **options)
         finally:
-            self._in_backward = False
+            self._in_backward = self._unwatched = False
 
     def call(self, func: Any, args: tuple, kwargs: dict) -> Any:
         for tensor in tensors_in((*args, *kwargs.values())):
             if isinstance(tensor, nn.Parameter):
                 self._note_read(tensor)
+        self._hooked = self._hooked or func in _HOOKS
+        if self._unwatched:  # A checkpoint is running its layers again.
+            with self.memory:
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _note_read(self, weight: Tensor) -> None:

@@ -107,9 +107,10 @@ class Layout:
 class Memory(compat.OperatorMode):
     """What one pass has done. `known` lists the tensors that the loss is known to reach."""
 
-    def __init__(self, known: list[Tensor]) -> None:
+    def __init__(self, known: list[Tensor], uncompiled: bool) -> None:
         super().__init__()
         self._known = known
+        self.uncompiled = uncompiled  # Compiled code is run as written.
         self._foreign_code_ran = False
         self.exported: dict[int, Contents] = {}  # may be written with no operator, in any pass
         self._written: set[int] = set()  # in any pass
@@ -172,6 +173,9 @@ class Memory(compat.OperatorMode):
         if is_new and self._is_shared(tensor):
             self.layouts[id(tensor)] = Layout(tensor)
             self._written.add(memory_id(tensor))
+
+    def saved(self) -> list[Layout | Contents]:
+        return [*self.layouts.values(), *self.contents.values()]
 
     def accounts_for(self, tensor: Tensor) -> bool:
         """Whether a write to `tensor` would have been judged."""

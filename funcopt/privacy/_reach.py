@@ -146,6 +146,7 @@ class Reach:
     def __init__(self, root: Any) -> None:
         self.tables: list[Table] = []
         self.tensors: list[tuple[Tensor, Table | None, Any]] = []
+        self.has_compiled_code = False
         self._seen: dict[int, Any] = {}
         self._pending: deque[tuple[Any, str, Table | None]] = deque([(root, "loss_fn", None)])
         budget = _MOST_OBJECTS
@@ -178,6 +179,7 @@ class Reach:
                 self._pending.append((value, path, owner))
 
     def _module(self, module: nn.Module, path: str) -> None:
+        self.has_compiled_code |= compat.is_compiled(module)
         own = Table(vars(module), path, None)
         own.owner = own
         self._add(own, skip=compat.MODULE_INTERNALS)
@@ -224,6 +226,7 @@ class Reach:
             self._follow([type(node)], path, None)
 
     def _function(self, function: types.FunctionType, path: str) -> None:
+        self.has_compiled_code |= compat.is_compiled(function)
         if function.__closure__:
             self._add(
                 _Cells(dict(zip(function.__code__.co_freevars, function.__closure__)), "", None)
@@ -232,6 +235,7 @@ class Reach:
             return
         self._follow([*(function.__defaults__ or ()), function.__kwdefaults__], path, None)
         names = dict.fromkeys(_names(function.__code__))
+        self.has_compiled_code |= {"torch", "compile"} <= names.keys()
         for value in self._add(_Globals(function.__globals__, names)).first.values():
             if isinstance(value, types.ModuleType) and _is_users(value.__name__):
                 self._add(_Globals(vars(value), names))

@@ -25,7 +25,7 @@ def with_attributes(like: Any, values: dict[str, Any]) -> Any:
 
     Its `__init__` does not run: it may take other arguments, or change them a second time.
     """
-    made_by = next(k for k in type(like).__mro__ if _is_built_in(vars(k).get("__new__")))
+    made_by: Any = next(k for k in type(like).__mro__ if _is_built_in(vars(k).get("__new__")))
     node = made_by.__new__(type(like))
     for name, value in values.items():
         object.__setattr__(node, name, value)

@@ -37,7 +37,7 @@ class Watch:
         self._grads = [(x, x.grad) for x in reached if x.requires_grad and x.is_leaf]
         known = [*reached, *(x for x in params.leaves if x is not None)]
         self._versions = [(x, version(x)) for x in known]
-        self.memory = Memory(known)
+        self.memory = Memory(known, uncompiled=reach.has_compiled_code)
         self.memory.export_aliased(SPARE_BYTES)
         # What the loss has stored of its examples, and where. That is safe while nothing reads it.
         self._kept: dict[int, tuple[Tensor, Table, Any]] = {}
@@ -76,7 +76,7 @@ class Watch:
         if memory.batch_norm:
             raise ValueError(BATCH_NORM)
         self.check_kept()
-        for saved in (*memory.layouts.values(), *memory.contents.values()):
+        for saved in memory.saved():
             if saved.changed() or (saved.id in self._iterated and isinstance(saved, Contents)):
                 self._check_write(saved)
         self._check_exported(_EVERY_PASS_BYTES)
@@ -104,8 +104,8 @@ class Watch:
             if version(tensor) != before and not self.memory.accounts_for(tensor):
                 name = next(name for x, name in self._named() if x is tensor)
                 raise ValueError(
-                    f"`{name}` was written while loss_fn ran, by another thread or a kernel "
-                    "compiled ahead of time, and could not be put back. It may hold private data: "
+                    f"`{name}` was written while loss_fn ran, by another thread or a compiled "
+                    "kernel, and could not be put back. It may hold private data: "
                     "reload it, and keep loss_fn from writing to it."
                 )
 
@@ -184,7 +184,7 @@ class Watch:
 
     def _undo_writes(self) -> None:
         memory = self.memory
-        for saved in (*memory.layouts.values(), *memory.contents.values()):
+        for saved in memory.saved():
             saved.put_back()
         for saved in memory.exported.values():
             saved.put_back()

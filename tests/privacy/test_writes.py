@@ -15,7 +15,15 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from funcopt.privacy import clipped_grad
-from tests.privacy.oracle import MODES, Untouched, check, example_gradients, flat, output_loss, trainable
+from tests.privacy.oracle import (
+    MODES,
+    Untouched,
+    check,
+    example_gradients,
+    flat,
+    output_loss,
+    trainable,
+)
 from tests.privacy.test_models import SMALL, next_token_loss, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -117,11 +125,14 @@ WRITES = {
     "sparse-values": ("", lambda m, x: m.sparse.values().add_(x)),
     "weight": ("weight", lambda m, x: m.weight.detach().add_(x)),
     "weight-data": ("weight", lambda m, x: setattr(m.weight, "data", m.weight + x)),
-    "statistics": ("mean", lambda m, x: torch.batch_norm_update_stats(x.expand(2, 4), m.mean, m.plain, 0.5)),
+    "statistics": (
+        "mean",
+        lambda m, x: torch.batch_norm_update_stats(x.expand(2, 4), m.mean, m.plain, 0.5),
+    ),
     "observer": ("mean", observer),
     "custom-op": ("mean", lambda m, x: declared(m.mean, x)),
     "custom-op-undeclared": ("mean", lambda m, x: undeclared(m.mean, x)),
-    "scripted": ("mean", lambda m, x, f=torch.jit.script(add_to): f(m.mean, x)),
+    "scripted": ("mean", lambda m, x: torch.jit.script(add_to)(m.mean, x)),
     "rebound": ("mean", lambda m, x: setattr(m, "mean", 0.9 * m.mean + x)),
     "rebound-unsaved": ("unsaved", lambda m, x: setattr(m, "unsaved", x + 1)),
     "rebound-plain": ("plain", lambda m, x: setattr(m, "plain", 0.9 * m.plain + x)),
@@ -135,7 +146,7 @@ WRITES = {
     "once": ("mean", once(lambda m, x: m.mean.copy_(x))),
     "once-weight": ("bias", once(lambda m, x: m.bias.data.copy_(-x))),
     "once-plain": ("slot", first_batch_statistics),
-}  # fmt: skip
+}
 
 
 @every_mode
@@ -328,6 +339,16 @@ def test_a_cond_reaches_the_weights_that_its_branches_capture():
         return torch.cond(x.sum() > 6, lambda x: (x @ w).sin(), lambda x: x @ w, (x,)).sum()
 
     check(loss, {"w": torch.eye(4)}, rows(), ["auto", "loop"], tolerance=1e-5)
+    with pytest.raises(ValueError, match="Take torch.compile out"):
+        clipped_grad(torch.compile(loss))({"w": torch.eye(4)}, rows())
+
+
+def test_inside_a_compiled_step():
+    def step(w, x):
+        return clipped_grad(lambda w, x: (w * x).sum())(2 * w, x)[0] + 1
+
+    w, x = torch.ones(4), rows()
+    assert_close(torch.compile(step, backend="eager")(w, x), step(w, x))
 
 
 def test_compiled_code_still_compiles_afterwards():
