@@ -18,18 +18,10 @@ _RECORDS: set[tuple[str, str]] = set()
 class Field:
     """What one field of a state is, for `describe`.
 
-    | `kind` | Holds | So that |
-    |---|---|---|
-    | `"slot"` | A tensor for each parameter | It is saved under the parameters' names. |
-    | `"counter"` | A count, as an int32 scalar | A `Rule` advances it, and passes it to `shared`. |
-    | `"record"` | A report that no step reads | A checkpoint may lack it, and it cannot be set. |
-    | `"key"` | A random key | It is saved whole, and never crosses to optax's generator. |
-    | `"setting"` | Hyperparameters | A scalar saved in another dtype loads. |
-    | `"shared"` | Anything else that all leaves share | It is saved whole. |
-    | `"inner"` | The states of wrapped stages | They are saved under their own names. |
-
     Attributes:
-        kind: One of the above.
+        kind: "slot" for a tensor for each parameter, "counter" for a count, "record" for a report
+            that no step reads, "key" for a random key, "setting" for hyperparameters, "shared" for
+            anything else that all leaves share, or "inner" for the states of wrapped stages.
         rewinds: Whether a step that a guard skips leaves the field as it was. False lets it
             advance, as the source of a noise that must never repeat has to.
 

@@ -85,10 +85,8 @@ def _as_saved(
     for group, names, listed in zip(groups, own, seen):
         if listed and renamed is not None and {renamed.get(n) for n in listed} == set(names):
             group = group | {"params": [key_of[renamed[name]] for name in listed]}
-        elif not any(seen) or (
-            all(seen) and renamed is None
-        ):  # torch has gone by the model's names
-            group = group | {"param_names": names}
+        elif not any(seen) or (all(seen) and renamed is None):
+            group = group | {"param_names": names}  # torch has gone by the model's names
         else:
             raise misfiled.regrouped(names)
         lined_up.append(group)

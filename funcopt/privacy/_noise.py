@@ -169,7 +169,8 @@ def add_noise(
 
     The update is (sum + N(0, (`noise_multiplier` · `max_norm`)²)) / `expected_batch_size`. A leaf
     whose gradient is None gets noise too. Put it first in the chain, and inside
-    `accumulate(..., loss="sum")` if a batch is spread over micro-batches or ranks.
+    `accumulate(..., loss="sum")` if a batch is spread over micro-batches or ranks. Only stages
+    whose `Properties` say that they keep the bound may come before it.
 
     Args:
         max_norm: The bound that `clipped_grad` was given.

@@ -1,0 +1,66 @@
+"""Checkpoints of format version 2 must load, and go on as they did, in every release.
+
+`python -m tests.checkpoints.test_version_2` writes the fixture if there is none.
+"""
+
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+import funcopt as fo
+from tests.checkpoints.released_1.program import Training, adamw, cosine, mlp
+
+FIXTURE = Path(__file__).with_name("version_2.pt")
+FLAT = fo.flatten(fo.adam(0.1))
+
+
+def go(order, state=None):
+    params = OrderedDict((k, torch.arange(1.0, ord(k) - 95)) for k in order)
+    state = FLAT.init(params) if state is None else state(FLAT.init(params))
+    for _ in range(2):
+        params, state = fo.step(FLAT, params, fo.tree.map(torch.sin, params), state)
+    return dict(params), state
+
+
+def training(frozen, rate):
+    model = mlp(frozen)
+    tx = fo.partition({True: fo.sgd(0.02, 0.9), False: adamw(rate)}, fo.match("*.bias"))
+    return Training(model, fo.Optimizer(model, tx, fused=False), None)
+
+
+def resumed(saved):
+    run = training(False, 0.03)
+    run.optimizer.load_state_dict(saved)
+    run.train(range(3, 5))
+    return dict(run.model.state_dict()), [group["lr"] for group in run.optimizer.param_groups]
+
+
+def test_vectors_are_in_sorted_order():
+    saved = torch.load(FIXTURE, weights_only=True)
+    assert saved["flat"]["funcopt_format_version"] == 2
+    for order in ("abc", "bca", "cab"):
+        assert_close(go(order, lambda x: fo.load_state_dict(x, saved["flat"]))[0], saved["later"])
+    state = pickle.loads(saved["pickled"].numpy().tobytes())
+    assert_close(fo.state_dict(state), saved["flat"])
+    assert_close(go("cab", lambda _: state)[0], saved["later"])
+
+
+def test_an_optimizers_notes():
+    saved = torch.load(FIXTURE, weights_only=True)
+    assert_close(resumed(saved["optimizer"]), (saved["weights"], [0.02, 0.03]))
+
+
+if __name__ == "__main__" and not FIXTURE.exists():
+    (run := training(True, cosine())).train(range(3))
+    state, moments = go("cab")[1], run.optimizer.state_dict()
+    contents = {
+        "flat": fo.state_dict(state),
+        "pickled": torch.tensor(list(pickle.dumps(state)), dtype=torch.uint8),
+        "later": go("cab", lambda _: state)[0],
+        "optimizer": moments,
+        "weights": resumed(moments)[0],
+    }
+    torch.save(contents, FIXTURE)
