@@ -296,7 +296,7 @@ RECORDERS = [
 ]
 
 
-@pytest.mark.parametrize("recorder", RECORDERS, ids=repr)
+@pytest.mark.parametrize("recorder", RECORDERS, ids=lambda stage: repr(stage).partition("(")[0])
 @pytest.mark.parametrize("gained", [False, True])
 def test_a_record_may_come_or_go(recorder, gained, tmp_path):
     chains = [fo.adam(0.1), fo.chain(recorder, fo.adam(0.1))][:: 1 if gained else -1]
