@@ -29,6 +29,7 @@ from funcopt._combine import (
     selective_transform,
     set_to_zero,
 )
+from funcopt._cond import cond
 from funcopt._core import EmptyState, GradientTransformation, GradientTransformationExtraArgs
 from funcopt._descriptions import Field, describe
 from funcopt._engine.fused import FusedStep, fuse
@@ -65,6 +66,7 @@ from funcopt._optimizers.rms import adadelta, adagrad, rmsprop
 from funcopt._optimizers.searching import lbfgs, polyak_sgd
 from funcopt._optimizers.signs import lion, rprop, sign_sgd, signum
 from funcopt._properties import Properties
+from funcopt._pure import Stage, pure
 from funcopt._rule import Rule
 from funcopt._step import apply_updates, step
 from funcopt._targets import incremental_update, periodic_update
@@ -253,6 +255,7 @@ __all__ = [
     "ScaleByZoomLinesearchState",
     "ScaleState",
     "SnapshotState",
+    "Stage",
     "TraceState",
     "WeightDecaySchedule",
     "ZeroNansState",
@@ -280,6 +283,7 @@ __all__ = [
     "clip_by_block_rms",
     "clip_by_global_norm",
     "compensate_rounding",
+    "cond",
     "conditionally_mask",
     "conditionally_transform",
     "constant_schedule",
@@ -330,6 +334,7 @@ __all__ = [
     "polyak_sgd",
     "polynomial_schedule",
     "privacy",
+    "pure",
     "radam",
     "rmsprop",
     "rprop",

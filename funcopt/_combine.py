@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from funcopt import _checks, _leafwise, _masks, _select, _trees, _validate
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, check_stage, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._properties import PASSES
 from funcopt._trees import MaskedNode, Tree
@@ -56,14 +56,14 @@ class NamedChain(Chain):
         return _by_name(self, self.names, state)
 
 
-def _other_chain(stage: Stage, expected: str, found: list[Any]) -> ValueError:
+def _other_chain(stage: BaseStage, expected: str, found: list[Any]) -> ValueError:
     return ValueError(
         f"`state` is another chain's: {stage!r} has {expected}, but the state holds "
         f"[{_trees.some(found)}]. {_validate.STATE_REMEDY}"
     )
 
 
-def _by_name(stage: Stage, names: tuple[Any, ...], states: dict[Any, Any]) -> list[Any]:
+def _by_name(stage: BaseStage, names: tuple[Any, ...], states: dict[Any, Any]) -> list[Any]:
     if len(states) != len(names) or any(name not in states for name in names):
         raise _other_chain(stage, f"the stages {_trees.some(names)}", list(states))
     return [states[name] for name in names]
@@ -274,7 +274,7 @@ multi_transform = partition
 
 
 @frozen
-class SetToZero(Stage):
+class SetToZero(BaseStage):
     properties = PASSES
     _minds_none = False
 
@@ -304,7 +304,7 @@ def identity() -> GradientTransformation:
 
 
 @frozen
-class Identity(Stage):
+class Identity(BaseStage):
     properties = PASSES
     _minds_none = False
 

@@ -58,7 +58,7 @@ class GradientTransformation:
     """A stage of an optimizer: a pure `init` and a pure `update`.
 
     Every built-in stage is one. Call it to make your own from two functions. `fuse` runs such a
-    stage as written and still fuses its neighbours; subclass `Rule` to be fused as well.
+    stage as written and still fuses its neighbours; wrap it in `pure` to be fused as well.
 
     Args:
         init: `init(params) -> state`, a tree of tensors.
@@ -85,7 +85,7 @@ class GradientTransformation:
         properties: Properties | None = None,
     ) -> None:
         self._functions = _checks.function("init", init), _checks.function("update", update)
-        self._keywords = _keywords_of(update)
+        self._keywords = keywords_of(update)
         if properties is not None:
             self.properties = check_properties("properties", properties)
 
@@ -123,18 +123,20 @@ class GradientTransformation:
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """`update` on checked trees: in the parameters' order and at least float32."""
-        extra = {
-            name: value
-            for name, value in ctx.extra.items()
-            if name in self._keywords or ANY_EXTRA in self._keywords
-        }
-        reason = "" if _leafwise.tracer() is None else f"{self!r} is not a Rule"
+        extra = self._taken(ctx.extra)
+        reason = "" if _leafwise.tracer() is None else f"{self!r} is not declared `pure`"
         return _leafwise.as_written(reason, self._call_update, updates, state, params, extra)
 
     def _call_update(
         self, updates: Tree, state: Tree, params: Tree, extra: dict[str, Any]
     ) -> tuple[Tree, Tree]:
-        result = self._functions[1](updates, state, params, **extra)
+        return self._checked_result(updates, self._functions[1](updates, state, params, **extra))
+
+    def _taken(self, extra: dict[str, Any]) -> dict[str, Any]:
+        own = self._own_extras()
+        return {name: value for name, value in extra.items() if name in own or ANY_EXTRA in own}
+
+    def _checked_result(self, updates: Tree, result: Any) -> tuple[Tree, Tree]:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"{self!r} must return the pair (updates, state) from its update.")
         given, spec = _trees.flatten(updates)
@@ -189,7 +191,7 @@ class GradientTransformationExtraArgs(GradientTransformation):
     """optax's name for a `GradientTransformation` that takes extras, as any here may."""
 
 
-def _keywords_of(update: Callable[..., Any]) -> tuple[str, ...]:
+def keywords_of(update: Callable[..., Any]) -> tuple[str, ...]:
     parameters = inspect.signature(update).parameters.values()
     kinds = [p.kind for p in parameters]
     positional = [k for k in kinds if k <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
@@ -234,7 +236,7 @@ def _show(value: Any) -> str:
     return value.__name__ if inspect.isfunction(value) else repr(value)
 
 
-class Stage(Recipe, GradientTransformation):
+class BaseStage(Recipe, GradientTransformation):
     """The base of built-in stages, which reach their leaves only through `_leafwise`.
 
     Subclasses are `@frozen`, set `State`, and write `_init` and `_update`.

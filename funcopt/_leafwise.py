@@ -75,7 +75,7 @@ def place(column: Column, placements: Sequence[Any]) -> list[Any]:
     return placed
 
 
-def _rows(columns: Sequence[Column]) -> list[tuple[Any, ...] | None]:
+def placed_rows(columns: Sequence[Column]) -> list[tuple[Any, ...] | None]:
     """The rows, with None for those that begin with None, and each row's DTensors placed alike."""
     if any(_layout.is_sharded(x) for x in columns[0]):
         wanted = [_common_placements(row) for row in zip(*columns)]
@@ -114,7 +114,7 @@ def map_rows(fn: Callable[..., Sequence[Tensor]], width: int, *columns: Column) 
     gives None. `fn` may use scalars from its closure, and must treat all rows alike. It sees
     local shards.
     """
-    rows = _rows(columns)
+    rows = placed_rows(columns)
     if (trace := tracer()) is not None:
         return columns_of(trace.map_rows(fn, rows), width)
     return columns_of([None if row is None else apply_locally(fn, row) for row in rows], width)
@@ -138,7 +138,7 @@ def local_totals(fn: Callable[..., Tensor], op: str, *columns: Column) -> Tensor
     `op` is "sum", or "max" for terms that are never negative. Returns a float64 vector with an
     entry for each row, 0 where it begins with None. `_norms` joins the ranks' parts.
     """
-    rows = _rows(columns)
+    rows = placed_rows(columns)
     device = _numerics.device_of([x for column in columns for x in column])
     if (trace := tracer()) is not None:
         return trace.local_totals(fn, op, rows, device)
@@ -242,6 +242,13 @@ def read(flag: Tensor) -> bool | None:
     if (trace := tracer()) is not None:
         return trace.read(flag)
     return bool(flag) if _compat.is_readable(flag) else None
+
+
+def decide(flag: Tensor) -> bool | None:
+    """As `read`, but the tuned path also waits for a CPU flag that takes work on the leaves."""
+    if (trace := tracer()) is not None:
+        return trace.decide(flag)
+    return read(flag)
 
 
 def promoted(column: Column) -> list[Any]:

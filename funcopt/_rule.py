@@ -1,25 +1,29 @@
 """The extension point: a formula on one leaf, from which every path is derived."""
 
+import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _shaped, _trees, _validate
-from funcopt._core import Context, Stage
+from funcopt._core import BaseStage, Context
 from funcopt._descriptions import field_of, fields_of
+from funcopt._per_element import is_per_element
 from funcopt._properties import RESHAPES, UNSTATED
+from funcopt._sharding import layout as _layout
 from funcopt._trees import Tree
 from funcopt._whole_numbers import WholeNumbers
 
 
-class Rule(Stage):
+class Rule(BaseStage):
     """A stage written as a formula on one leaf. It is fused, sharded and translated as it stands.
 
-    Subclass it as a frozen dataclass of hyperparameters and write `update_leaf`. The base class
-    passes over None gradients, does the arithmetic in at least float32, keeps the state's dtypes
-    and counts the steps.
+    Subclass it as a frozen dataclass of hyperparameters and write `update_leaf`, which may reduce,
+    reshape and multiply matrices. The base class passes over None gradients, does the arithmetic in
+    at least float32, keeps the state's dtypes and counts the steps.
 
     Attributes:
         State: A `NamedTuple` class. A field named `count`, or one that `describe` calls a counter,
@@ -27,9 +31,9 @@ class Rule(Stage):
             and is called a slot.
         properties: What the rule is, as `Properties`. By default it promises nothing.
         needs_params: Whether `update_leaf` reads `param`. If not, it gets None.
-        elementwise: Whether each element of a result depends only on the same element of the
-            inputs. Set it to False if the formula reduces, reshapes or multiplies matrices: it
-            then sees whole tensors, even when they are sharded, and is not fused.
+        elementwise: Inferred if it is None. True promises that each element of a result depends
+            only on the same element of the inputs, which spares an eager step on DTensors a trial.
+            False runs the formula as written at every step, on whole tensors, with no trace.
 
     >>> from dataclasses import dataclass
     >>> from typing import NamedTuple
@@ -49,7 +53,7 @@ class Rule(Stage):
     {'w': tensor([-0.5000,  0.5000])}
     """
 
-    elementwise: ClassVar[bool] = True
+    elementwise: ClassVar[bool | None] = None
     properties = UNSTATED
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -92,7 +96,7 @@ class Rule(Stage):
 
     @property
     def _minds_none(self) -> bool:  # type: ignore[override]
-        return not self.elementwise or type(self)._update is not Rule._update
+        return self.elementwise is False or type(self)._update is not Rule._update
 
     def _counter(self) -> str | None:
         counters = fields_of(self.State, "counter")
@@ -117,7 +121,8 @@ class Rule(Stage):
         if not _numerics.is_inexact(param):
             return _trees.MaskedNode()
         slot = self.init_slot(name, param)
-        return slot.clone() if slot is param else slot
+        slot = slot.clone() if slot is param else slot
+        return _layout.beside_leaf(slot, param) if self.elementwise is None else slot
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = _trees.flatten(updates)
@@ -128,28 +133,62 @@ class Rule(Stage):
         if (counter := self._counter()) is not None:
             fields[counter] = _numerics.safe_increment(getattr(state, counter))
         shared = self.shared(fields.get(counter))
-        if self.elementwise:
-            beside = once_per_kind(shared)
-
-            def on_leaf(grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
-                return self._apply(beside(grad), grad, param, *slots)
-
-            results = _leafwise.map_rows(on_leaf, 1 + len(names), grads, weights, *slots)
-        else:
-            results = _shaped.map_whole(
-                lambda shared, grad, *rest: self._apply(_beside(shared, grad), grad, *rest),
-                [0, *range(2, 2 + len(names))],
-                grads,
-                weights,
-                *slots,
-                shared=shared,
-            )
+        results = self._results(shared, grads, weights, *slots)
         for name, new, old in zip(names, results[1:], slots):
             fields[name] = _trees.unflatten(spec, _leafwise.overlay(new, old))
         return _trees.unflatten(spec, results[0]), self.State(**fields)
 
+    def _results(self, shared: Any, *columns: list[Any]) -> list[list[Any]]:
+        """The columns of the updates and of each slot, from those of `update_leaf`'s tensors."""
+        beside, like = once_per_kind(shared), [0, *range(2, len(columns))]
+
+        def on_leaf(grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
+            return self._apply(beside(grad), grad, param, *slots)
+
+        if self.elementwise:
+            return _leafwise.map_rows(on_leaf, len(like), *columns)
+        rows = _leafwise.rows_of(columns)
+        found: list[Any] = [None] * len(rows)
+        why = "has `elementwise = False`"
+        if self.elementwise is None:
+            why = "needs whole leaves, which go to one rank each"
+            if (trace := _leafwise.tracer()) is not None:
+                found = trace.map_leaves(on_leaf, like, _leafwise.placed_rows(columns))
+            else:
+                found = [
+                    _leafwise.apply_locally(on_leaf, row) if row and self._is_local(row) else None
+                    for row in _leafwise.placed_rows(columns)
+                ]
+        results = _leafwise.columns_of(found, len(like))
+        rest = [grad if done is None else None for grad, done in zip(columns[0], found)]
+        if all([grad is None for grad in rest]):
+            return results
+        wholes = _shaped.map_whole(
+            lambda shared, grad, *rest: self._apply(_beside(shared, grad), grad, *rest),
+            like,
+            rest,
+            *columns[1:],
+            shared=shared,
+            reason=f"{type(self).__name__} {why}",
+        )
+        return [_leafwise.overlay(*pair) for pair in zip(results, wholes)]
+
+    def _is_local(self, row: Any) -> bool:
+        """Whether the formula is right on this rank's part of a row."""
+        grad = row[0]
+        if not any([_layout.is_sharded(x) for x in row]):
+            return True
+        if not all([x is None or (_layout.is_sharded(x) and x.shape == grad.shape) for x in row]):
+            return False
+        dtypes = [
+            x if x is None else grad.dtype if _numerics.is_inexact(x) else x.dtype for x in row
+        ]
+        return is_per_element(self, grad.ndim, grad.device, *dtypes)
+
     def _checked_slots(self, state: Any, name: str, grads: list[Any], spec: Any) -> list[Any]:
-        column = _validate.slots(state, name, grads, spec, same_shape=self.elementwise)
+        shaped = type(self).init_slot is not Rule.init_slot
+        same_shape = not shaped if self.elementwise is None else self.elementwise
+        column = _validate.slots(state, name, grads, spec, same_shape=same_shape)
         if self.slot_dtype(name) is None:
             for index, (slot, grad) in enumerate(zip(column, grads)):
                 if (
@@ -188,6 +227,13 @@ class Rule(Stage):
             )
         kept = [self._stored(results[0], grad.dtype, 0)]
         for place, (new, old) in enumerate(zip(results[1:], slots), 1):
+            if self.elementwise is None and new.shape != old.shape:
+                raise ValueError(
+                    f"{type(self).__name__}.update_leaf changed the slot "
+                    f"`{self._slot_names()[place - 1]}` from the shape {tuple(old.shape)} to "
+                    f"{tuple(new.shape)}, in {_place_of(type(self).update_leaf)}. Keep its shape, "
+                    "as with keepdim=True, or give it this one in `init_slot`."
+                )
             exact = whole is not None and whole.has(new) and not new.is_complex()
             new = new.to(old.dtype) if exact else self._stored(new, old.dtype, place)
             for other in (grad, param, *kept):
@@ -216,6 +262,11 @@ class Rule(Stage):
         )
 
 
+def _place_of(function: Any) -> str:
+    code = inspect.unwrap(function).__code__
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
+
+
 def _for(slot: Tensor, grad: Tensor) -> Tensor:
     """A stored slot in the precision of the arithmetic."""
     if slot.dtype == grad.dtype or not _numerics.is_inexact(slot):
@@ -239,3 +290,9 @@ def once_per_kind(shared: Any) -> Callable[[Tensor], Any]:
         return prepared[kind]
 
     return beside
+
+
+class PerElement(Rule):
+    """The base of the built-in rules."""
+
+    elementwise = True

@@ -97,7 +97,7 @@ def branch(
     if_false: Callable[[], tuple[Tree, Tree]],
 ) -> tuple[Tree, Tree]:
     """The `(updates, state)` of one of two branches. Both run if the flag cannot be read."""
-    known = _leafwise.read(flag)
+    known = _leafwise.decide(flag)
     if known is not None:
         return if_true() if known else if_false()
     (updates, state), (other_updates, other_state) = if_true(), if_false()

@@ -74,6 +74,24 @@ def settled(grads: Column, like: Column) -> list[Any]:
     return _leafwise.place(grads, wanted)
 
 
+def placed_like(column: Column, like: Column) -> list[Any]:
+    """Results of a user's code, which may be whole or placed in any way, placed as `like` is."""
+    trace, found = _leafwise.tracer(), list(column)
+    for i, (x, y) in enumerate(zip(column, like)):
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+            continue
+        own, wanted = _layout.layout_of(x), _layout.layout_of(y)
+        if (own and own[:3]) == (wanted and wanted[:3]):
+            continue
+        if trace is not None:
+            found[i] = trace.placed(x, wanted)
+        elif own is not None and wanted is not None and own.mesh == wanted.mesh:
+            found[i] = _layout.redistribute(x, wanted.placements)
+        else:
+            found[i] = _layout.scatter(_layout.gather(x), wanted)
+    return found
+
+
 def as_vector(scalars: Column, like: Tensor) -> Tensor:
     """A state's scalar for each leaf, as a vector like `like`. A leaf with none gets 0."""
     dtype, device = like.dtype, like.device
@@ -103,6 +121,7 @@ def map_whole(
     shared: Any = None,
     settings: Sequence[Any] | None = None,
     group: Any = None,
+    reason: str = "a rule that needs whole leaves runs as written",
 ) -> list[list[Any]]:
     """Apply `fn(shared, *row)`, which needs whole logical tensors, to each row.
 
@@ -143,7 +162,6 @@ def map_whole(
                 results = _leafwise.overlay(found, results)
         return results
 
-    reason = "a rule that needs whole leaves runs as written"
     return _leafwise.columns_of(
         _leafwise.as_written(reason, run, shared, _leafwise.rows_of(columns)), len(like)
     )

@@ -8,7 +8,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from funcopt import _compat, _trees
-from funcopt._core import GradientTransformation, Stage, frozen
+from funcopt._core import BaseStage, GradientTransformation, frozen
 from funcopt._properties import PASSES, Properties, combined
 from funcopt._trees import Tree
 
@@ -26,7 +26,7 @@ class Visit(NamedTuple):
 
 
 @frozen
-class Wrapper(Stage):
+class Wrapper(BaseStage):
     """Subclasses keep their stages in a field named `inner` or `stages`, and call `ctx.run`.
 
     `_before` and `_after` say what the wrapper itself does to the updates on their way in and out.

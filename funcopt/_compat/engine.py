@@ -162,3 +162,13 @@ _first_process = os.getpid()
 def usable_threads() -> int:
     """torch's threads, but one in a forked process, where OpenMP would hang waiting for its own."""
     return torch.get_num_threads() if os.getpid() == _first_process else 1
+
+
+def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An ATen operation's arguments by name."""
+    return {x.name: value for x, value in zip(op._schema.arguments, args)} | kwargs
+
+
+def alone() -> Any:
+    """A context in which whatever watches this thread's operations sees none."""
+    return _python_dispatch._disable_current_modes()

@@ -13,9 +13,16 @@ from funcopt._engine.ir import lowering
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.ir.nodes import DTYPES, Builder, Expr, Node
 from funcopt._engine.values import Value
+from funcopt._per_element import UNTAGGED
 
-# These work element by element, though torch does not tag them so in every release.
-_ALSO_POINTWISE = ("complex", "polar", "log_sigmoid_forward")
+
+class NotPerElement(ValueError):
+    """A formula reduces, reshapes or changes a shape."""
+
+
+def is_pointwise(op: Any, args: Sequence[Any]) -> bool:
+    tagged = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in UNTAGGED
+    return tagged or lowering.is_known(op, args)
 
 
 class Body(NamedTuple):
@@ -56,13 +63,19 @@ def result_shape(op: Any, args: Sequence[Any]) -> Sequence[int]:
 
 
 class BodyTrace:
-    """Collects the operations on the symbols of one row."""
+    """Collects the operations on the symbols of one row. `shape` stands in for their own."""
 
     def __init__(
-        self, row: Sequence[Value], device: torch.device, value_of: Callable[[Tensor], Value]
+        self,
+        row: Sequence[Value],
+        device: torch.device,
+        value_of: Callable[[Tensor], Value],
+        shape: torch.Size | None = None,
     ) -> None:
         self.device, self.value_of, self.builder = device, value_of, Builder()
-        self.symbols = [self._symbol(v.shape, self._input(k, v)) for k, v in enumerate(row)]
+        self.symbols = [
+            self._symbol(shape or v.shape, self._input(k, v)) for k, v in enumerate(row)
+        ]
         for symbol in self.symbols:
             symbol.is_operand = True
         self.captured: list[Value] = []
@@ -92,11 +105,10 @@ class BodyTrace:
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Unsupported(f"{op}, which draws from torch's generator")
-        pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _ALSO_POINTWISE
-        if not (pointwise or lowering.is_known(op, args) or op.namespace != "aten"):
-            raise ValueError(
-                f"A per-element rule calls {op}, which does not work element by element, so it "
-                "would be wrong on a shard. Set `elementwise = False` on the Rule."
+        if not (is_pointwise(op, args) or op.namespace != "aten"):
+            raise NotPerElement(
+                f"A rule with `elementwise = True` calls {op}, which does not work element by "
+                "element, so it would be wrong on a shard. Remove that attribute."
             )
         if kwargs.get("device") not in (None, self.device):
             raise Unsupported("moves between devices")
@@ -106,9 +118,9 @@ class BodyTrace:
     def finish(self, results: Sequence[Tensor], shape: torch.Size) -> Body:
         for x in results:
             if x.shape != shape:
-                raise ValueError(
-                    f"A per-element rule returned shape {tuple(x.shape)} for a leaf of shape "
-                    f"{tuple(shape)}. Keep the shape, or set `elementwise = False` on it."
+                raise NotPerElement(
+                    f"A rule with `elementwise = True` returned shape {tuple(x.shape)} for a leaf "
+                    f"of shape {tuple(shape)}. Keep the shape, or remove that attribute."
                 )
         exprs = [self._read(x) for x in results]
         aliases = [

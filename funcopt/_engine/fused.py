@@ -12,6 +12,7 @@ from funcopt._compat.engine import under_forward_ad
 from funcopt._core import GradientTransformation, check_stage
 from funcopt._engine import spent, streams
 from funcopt._engine.backends.choice import NAMES
+from funcopt._engine.branches import Found, OtherBranch
 from funcopt._engine.gaps import Gaps
 from funcopt._engine.handover import hand_over, hand_over_traced
 from funcopt._engine.interrupts import uninterrupted
@@ -24,6 +25,7 @@ from funcopt._trees import Tree
 Params = TypeVar("Params")
 Keep = Callable[[Tree], None]
 
+_NOTHING = Found()
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
 _STEP_FIRST = "Take an ordinary step first, and capture one on the state that it returns"
@@ -100,12 +102,17 @@ class FusedStep:
         if call is None:
             return self._as_step(trees, keep)
         with torch.no_grad():
-            if (plan := _plan_for(call)) is not None:
+            found = _NOTHING
+            while (plan := _plan_for(call, found)) is not None:
                 try:
-                    return self._replay(call, plan, trees, keep)
+                    return self._replay(call, plan, trees, keep, found=found)
                 except Stale:
                     call.signature.forget(plan)
-            plan, slots = self._record(call)
+                    break
+                except OtherBranch as branch:  # nothing is written yet
+                    found = branch.found
+                    call.signature.plans.sort(key=lambda other: other is plan)
+            plan, slots = self._record(call, found=found)
             with plan.in_use:
                 call.signature.plans.append(plan)
                 return self._finish(call, plan, trees, keep, (slots, plan.addresses[:]), None)
@@ -132,10 +139,12 @@ class FusedStep:
             results = self._unfused(*trees)
             return uninterrupted(write, *results) if self._donate else results
 
-    def _record(self, call: Call, rehearse: bool = False) -> tuple[Plan, list[Any]]:
+    def _record(
+        self, call: Call, rehearse: bool = False, found: Found = _NOTHING
+    ) -> tuple[Plan, list[Any]]:
         if any(map(streams.is_capturing, call.signature.accelerators)):
             raise _no_capture("it has not been traced", _STEP_FIRST)
-        plan, slots = record(self._tx, self._donate, self._backend, call, rehearse)
+        plan, slots = record(self._tx, self._donate, self._backend, call, rehearse, found)
         plan.streams = {device: streams.current(device) for device in call.signature.accelerators}
         self._traces += 1
         return plan, slots
@@ -147,6 +156,7 @@ class FusedStep:
         trees: tuple[Tree, ...],
         keep: Keep,
         blanks: Collection[int] = (),
+        found: Found = _NOTHING,
     ) -> Any:
         with plan.in_use:
             renewed = call.signature.memory.check(plan, call, blanks)
@@ -160,7 +170,7 @@ class FusedStep:
                 elif (current := streams.current(device)) != last:
                     current.wait_stream(last)  # which may still be using the plan's temporaries
                     plan.streams[device] = current
-            prepared = plan.prepare(call.inputs, call.addresses)
+            prepared = plan.prepare(call.inputs, call.addresses, found)
             return self._finish(
                 call, plan, trees, keep, prepared, call.addresses if blanks else None
             )
@@ -273,9 +283,9 @@ def _kept(state: Tree, new: Tree, others: list[Any], keep: Keep) -> Tree:
     return new
 
 
-def _plan_for(call: Call) -> Plan | None:
+def _plan_for(call: Call, found: Found = _NOTHING) -> Plan | None:
     for plan in call.signature.plans:
-        if plan.applies(call.inputs):
+        if (found is _NOTHING or plan.branches.fits(found)) and plan.applies(call.inputs):
             return plan
     return None
 

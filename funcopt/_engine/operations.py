@@ -123,7 +123,9 @@ class Operations:
     def readable(self, operand: Value, shape: torch.Size, of_leaf: bool) -> Value:
         """`operand`, stored if a kernel over `shape` can neither work it out nor load it."""
         if operand.reshaped is not None:
-            fits = operand.shape != shape and repeats(operand.shape, shape) is not None
+            fits = (operand.of_leaf or operand.shape != shape) and repeats(
+                operand.shape, shape
+            ) is not None
             stored = not (fits or operand.shape.numel() == 1)
         else:  # leaves share the step's scalars, even leaves of no axes
             shared = operand.shape != shape or (of_leaf and operand.is_step_scalar)
@@ -138,8 +140,19 @@ class Operations:
         on_leaf = bool(row) and row[0].has_extent
         return Call(body, operands, len(row) or len(operands), shape, on_leaf)
 
-    def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], pure: bool) -> Any:
-        """The value that `op` gives, or a list of them."""
+    def apply(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        pure: bool,
+        patient: bool = False,
+    ) -> Any:
+        """The value that `op` gives, or a list of them.
+
+        A large operation that is left to torch runs at once, to show its shapes. If `patient`, they
+        come from meta tensors, whose first use is slow, and it waits for the other leaves'.
+        """
         leaves, spec = _trees.flatten((args, kwargs))
         values = [self.value_of(x) for x in leaves if isinstance(x, Tensor)]
         key = op, spec, *values, repr([x for x in leaves if not isinstance(x, Tensor)])
@@ -151,7 +164,12 @@ class Operations:
             made = self._in_kernel(op, args, kwargs, values, device) if _is_whole(device) else None
             if made is not None:
                 made.recipe = fn, values
-            self._known[key] = made or self._through_torch(op, args, kwargs, values, device, pure)
+            else:
+                sample = _sample(op, args, kwargs, values) if pure else None
+                if sample is None and pure and patient:
+                    sample = _sample(op, args, kwargs, values, "meta")
+                made = self._through_torch(op, fn, sample, values, device, pure)
+            self._known[key] = made
         return self._known[key]
 
     def _in_kernel(
@@ -192,10 +210,8 @@ class Operations:
         return self._known[job]
 
     def _through_torch(
-        self, op: Any, args: Any, kwargs: Any, values: list[Value], device: torch.device, pure: bool
+        self, op: Any, fn: Any, sample: Any, values: list[Value], device: torch.device, pure: bool
     ) -> Any:
-        fn = _bound(op, args, kwargs)
-        sample = _sample(op, args, kwargs, values) if pure else None
         small = isinstance(sample, Tensor) and sample.numel() <= _SAMPLE_AT_MOST
         if small and all(value.fixed for value in values):
             with self._for_real():
@@ -213,6 +229,7 @@ class Operations:
         whole.slot, whole.job, whole.needs = slot, job, frozenset([job])
         whole.recipe = (fn, values) if pure else None
         for index, value in enumerate(made):
+            value.of_leaf = any(x.of_leaf for x in values)
             if op.is_view:
                 value.base = values[0].base or values[0]
             if not single:
@@ -245,13 +262,13 @@ def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[...
     return general
 
 
-def _sample(op: Any, args: Any, kwargs: Any, values: Sequence[Value]) -> Any:
-    """A result of the right shape and dtype, from small CPU tensors; None if there is no such."""
-    if any(value.shape.numel() > _SAMPLE_AT_MOST for value in values):
+def _sample(op: Any, args: Any, kwargs: Any, values: Sequence[Value], on: str = "cpu") -> Any:
+    """A result of the right shape and dtype, from small CPU or any meta tensors; or None."""
+    if on == "cpu" and any(value.shape.numel() > _SAMPLE_AT_MOST for value in values):
         return None
-    on_cpu = {**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs
-    zeros = [torch.zeros(value.shape, dtype=value.dtype, device="cpu") for value in values]
+    there = {**kwargs, "device": torch.device(on)} if "device" in kwargs else kwargs
+    zeros = [torch.zeros(value.shape, dtype=value.dtype, device=on) for value in values]
     try:
-        return _bound(op, args, on_cpu)(*zeros)
+        return _bound(op, args, there)(*zeros)
     except (RuntimeError, IndexError):  # zeros are no valid input, or the real call will say why
         return None

@@ -13,6 +13,7 @@ from torch import Tensor
 from funcopt._compat.engine import inference_mode, is_lazy_zero
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.choice import Choice
+from funcopt._engine.branches import Branches, Found
 from funcopt._engine.ir.program import Pass, slots_of
 from funcopt._engine.report import Report
 from funcopt._engine.values import Instruction
@@ -96,12 +97,15 @@ class Plan:
     which changes no input, and then `write`.
     """
 
-    def __init__(self, inputs: list[Any], addresses: "array[int]", backends: Choice) -> None:
+    def __init__(
+        self, inputs: list[Any], addresses: "array[int]", backends: Choice, found: Found
+    ) -> None:
         self.inputs = len(inputs)
         self.slots = list(inputs)  # of the step being recorded
         self.addresses = array("q", addresses)
         self.rest: list[Any] = []  # the other slots at the start of a step: what is kept, or None
         self.conditions: list[Callable[[list[Any]], bool]] = []
+        self.branches = Branches(found)
         self.written: list[int] = []  # the inputs that are updated in place
         # Those of them for which a copy would do, and whether each is a count or the like.
         self.renewable: dict[int, bool] = {}
@@ -181,6 +185,12 @@ class Plan:
         self.note(instruction)
         instruction.run(self.slots, self.addresses)
 
+    def decide(self, slot: int) -> bool:
+        """The flag in `slot`, on which the rest of the plan depends."""
+        self.flush()
+        self.note(Instruction(self.branches.add(self.slots[slot], slot), [slot]))
+        return self.branches.flags[-1]
+
     def end(self, copies: Instruction | None) -> None:
         """Add the passes that are waiting, and then `copies`, as the writes. None of it is run."""
         self._prepared = len(self._instructions)
@@ -212,6 +222,7 @@ class Plan:
         self._steps.reverse()
         self._steps, self._writes = self._steps[: self._prepared], self._steps[self._prepared :]
         self.slots, self._instructions = [], []
+        self.branches.start(Found())
 
     def _is_large(self, slot: int) -> bool:
         return getattr(self.slots[slot], "ndim", 0) > 0
@@ -223,10 +234,19 @@ class Plan:
         slots = inputs + self.rest if self.conditions else inputs
         return all(holds(slots) for holds in self.conditions)
 
-    def prepare(self, inputs: list[Any], addresses: "array[int]") -> tuple[list[Any], "array[int]"]:
+    def prepare(
+        self, inputs: list[Any], addresses: "array[int]", found: Found
+    ) -> tuple[list[Any], "array[int]"]:
         """Replay all but the writes. Returns the slots and their addresses."""
         slots, addresses = inputs + self.rest, addresses + self.addresses[len(addresses) :]
-        _run(self._steps, slots, addresses)
+        if not self.branches.flags:
+            _run(self._steps, slots, addresses)
+            return slots, addresses
+        self.branches.start(found)
+        try:
+            _run(self._steps, slots, addresses)
+        finally:
+            self.branches.start(Found())
         return slots, addresses
 
     def write(self, slots: list[Any], addresses: "array[int]") -> None:

@@ -14,6 +14,7 @@ from funcopt._compat.engine import copy_each, disguise
 from funcopt._core import GradientTransformation
 from funcopt._engine import streams
 from funcopt._engine.backends.choice import Choice
+from funcopt._engine.branches import Found
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import STORE
 from funcopt._engine.outline import Root
@@ -28,12 +29,17 @@ from funcopt._step import step
 
 
 def record(
-    tx: GradientTransformation, donate: bool, backend: str, call: Call, rehearse: bool = False
+    tx: GradientTransformation,
+    donate: bool,
+    backend: str,
+    call: Call,
+    rehearse: bool,
+    found: Found,
 ) -> tuple[Plan, list[Any]]:
     """Take one step up to its writes. Returns its plan and its slots."""
     signature = call.signature
     signature.memory.check(None, call)
-    plan = Plan(call.inputs, call.addresses, Choice(backend, signature.devices))
+    plan = Plan(call.inputs, call.addresses, Choice(backend, signature.devices), found)
     params, grads, state, extra = _stand_ins(call)
     given = _trees.leaves((params, state)) if donate else []
     slots = [x.value.slot for x in _trees.leaves(grads) if x is not None and x.value.has_extent]
@@ -81,7 +87,7 @@ def _stand_ins(call: Call) -> Any:
 
 def _why_uncapturable(plan: Plan, call: Call, replaces_state: bool) -> str | None:
     read = [*call.inputs[: len(call.signature.tensors)], *plan.held]
-    if plan.conditions:
+    if plan.conditions or plan.branches.flags:
         return "it branches on the host, as an accumulation window does"
     if not all(streams.has_streams(x.device) for x in read):
         return "it reads a tensor on the CPU, such as a hyperparameter or an extra"

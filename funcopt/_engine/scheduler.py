@@ -9,6 +9,7 @@ from funcopt._engine.passes import PassPlanner, contiguous_strides
 from funcopt._engine.plan import Buffer, Plan, picker
 from funcopt._engine.values import (
     NOTHING,
+    Batched,
     Instruction,
     Job,
     Operation,
@@ -44,7 +45,11 @@ def _next_pass(ready: list[Job], waiting: list[Job]) -> list[Job]:
     early = set(scalars)
     for job in waiting if scalars else ():
         missing = {need for need in job.needs if not need.done}
-        if missing and missing <= early and not (_is_scalar(job) or isinstance(job, Operation)):
+        if (
+            missing
+            and missing <= early
+            and not (_is_scalar(job) or isinstance(job, Operation | Batched))
+        ):
             return scalars
     return [job for job in ready if job not in early] or scalars
 
@@ -79,6 +84,24 @@ class Scheduler:
         reads = [value.slot for value in values]
         return Operation(needs, Instruction(_applying(fn, reads, slot), reads), name)
 
+    def batched(
+        self,
+        name: str,
+        kind: Any,
+        run: Callable[..., Sequence[Any]],
+        values: Sequence[Value],
+        result: Value,
+        *,
+        setting: Any = None,
+        collective: bool = False,
+    ) -> Value:
+        """Make `result` that of a `Batched` job on `values`."""
+        needs = NOTHING.union(*[self.stored(value) for value in values])
+        reads = [value.slot for value in values]
+        return self.result_of(
+            lambda slot: Batched(needs, name, kind, run, reads, slot, setting, collective), result
+        )
+
     def result_of(self, job: Callable[[int], Job], value: Value) -> Value:
         """Make `value` the result of `job(slot)`."""
         value.slot = self.plan.new_slot()
@@ -91,6 +114,7 @@ class Scheduler:
         waiting = _unfinished(jobs)
         while waiting:
             ready: list[Job] = []
+            batched: list[Batched] = []
             for job in waiting:
                 if not all(need.done for need in job.needs):
                     continue
@@ -98,10 +122,26 @@ class Scheduler:
                     self.plan.record(job.instruction)
                     self.plan.operations[job.name] += 1
                     job.done = True
+                elif isinstance(job, Batched):
+                    batched.append(job)
                 else:
                     ready.append(job)
-            self._add_pass(_next_pass(ready, waiting))
+            if ready:
+                self._add_pass(_next_pass(ready, waiting))
+            else:
+                # Collectives wait for all else, so ranks with unlike shards batch them alike.
+                self._run_together([job for job in batched if not job.collective] or batched)
             waiting = [job for job in waiting if not job.done]
+
+    def _run_together(self, jobs: Sequence[Batched]) -> None:
+        kinds: dict[Any, list[Batched]] = {}
+        for job in jobs:
+            kinds.setdefault(job.kind, []).append(job)
+            job.done = True
+        for alike in kinds.values():
+            reads = [slot for job in alike for slot in job.reads]
+            self.plan.record(Instruction(_together(alike), reads))
+            self.plan.operations[alike[0].name] += 1
 
     def _add_pass(self, jobs: Sequence[Job]) -> None:
         roots = []
@@ -118,7 +158,9 @@ class Scheduler:
             if isinstance(job, TotalAlong):
                 roots.append(Root(job.op, job.terms, slot, (job.run, shape.numel())))
             else:
-                terms = [(i * len(shape), x) for i, x in enumerate(job.terms) if x is not None]
+                terms = [
+                    (i * (shape.numel() > 1), x) for i, x in enumerate(job.terms) if x is not None
+                ]
                 roots += [Root(job.op, term, slot, (entry, 0)) for entry, term in terms]
         planner = PassPlanner(self.plan, roots)
         planner.record()
@@ -128,6 +170,17 @@ class Scheduler:
                 value = job.value
                 self.plan.allows_gaps &= planner.gates[value.slot] < 0
                 value.call, value.vector, value.positions, value.needs = None, None, False, NOTHING
+
+
+def _together(jobs: Sequence[Batched]) -> Callable[..., None]:
+    picks, settings = [picker(job.reads) for job in jobs], [job.setting for job in jobs]
+    fn, targets = jobs[0].run, [job.slot for job in jobs]
+
+    def run(slots: list[Any], _: Any) -> None:
+        for slot, x in zip(targets, fn([pick(slots) for pick in picks], settings)):
+            slots[slot] = x
+
+    return run
 
 
 def _applying(fn: Callable[..., Any], reads: Sequence[int], slot: int) -> Callable[..., None]:

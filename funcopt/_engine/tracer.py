@@ -9,13 +9,15 @@ from torch import Tensor
 from funcopt import _leafwise, _numerics, _trees
 from funcopt._compat import engine as _hooks
 from funcopt._engine import conditions
-from funcopt._engine.bodies import Body, BodyTrace, Symbol
+from funcopt._engine.bodies import Body, BodyTrace, NotPerElement, Symbol
+from funcopt._engine.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import repeats
 from funcopt._engine.operations import Operations
 from funcopt._engine.plan import NoRehearsal, Plan
-from funcopt._engine.values import NOTHING, Job, StandIn, TotalAlong, Totals, Value, stand_in
+from funcopt._engine.untraceable import untraceable
+from funcopt._engine.values import NOTHING, Boxed, Job, StandIn, TotalAlong, Totals, Value, stand_in
 from funcopt._engine.written import WrittenCall
 from funcopt._sharding import layout as _layout
 
@@ -37,6 +39,9 @@ class Tracer:
         self._interceptor = _hooks.Interceptor(self._on_operation)
         self._body: BodyTrace | None = None
         self._totals: dict[Any, Value] = {}
+        self._formulas, self._in_formula = Formulas(self), False
+        self._decided: dict[Value, bool] = {}
+        self._viewed: set[Value] = set()
 
     def follow(self, step: Callable[[], Any]) -> Any:
         """Call `step` on stand-ins. However it ends, this thread is left as it was."""
@@ -57,8 +62,94 @@ class Tracer:
         _leafwise.active.tracer = tracer
         self._interceptor.turn(on)
 
-    def _for_real(self) -> "_Paused":
-        return _Paused(self)
+    def _for_real(self) -> "_Turned":
+        return _Turned(self, on=False)
+
+    def resumed(self) -> "_Turned":
+        """A context in which the answer to one operation may itself call traced ones."""
+        return _Turned(self, on=True)
+
+    # Users' formulas.
+
+    def formula(self, fn: Callable[[], Any], *, gathers: bool = True) -> Any:
+        """Follow pure code that may reduce, reshape and multiply its leaves."""
+        before = self._in_formula, self._formulas.gathers
+        self._in_formula, self._formulas.gathers = True, gathers
+        self.plan.allows_gaps = False
+        try:
+            return fn()
+        finally:
+            self._in_formula, self._formulas.gathers = before
+
+    def map_leaves(self, fn: Formula, like: Sequence[int], rows: Sequence[Any]) -> list[Any]:
+        """`map_rows` for any formula. Result k is like entry `like[k]`. None needs whole leaves."""
+        bodies: dict[Any, Body | None] = {}
+        return [row and self._map_leaf(fn, like, row, bodies) for row in rows]
+
+    def _map_leaf(self, fn: Formula, like: Sequence[int], row: Any, bodies: dict[Any, Any]) -> Any:
+        values, layout = (
+            [None if x is None else self.value_of(x) for x in row],
+            _layout.layout_of(row[0]),
+        )
+        key = row[0].shape, _kinds(values)
+        if key not in bodies:
+            bodies[key] = self._whole_body(fn, row, values)
+        if bodies[key] is not None:
+            same = {x.value: x for x in row if isinstance(x, StandIn)}
+            made = self._results(bodies[key], values)
+            return [same[v] if v in same else stand_in(v, layout) for v in made]
+        try:
+            results = self.formula(lambda: fn(*row), gathers=False)
+        except NeedsWholeLeaves:
+            return None
+        if results[0].shape != row[0].shape:
+            raise untraceable(
+                f"returns an update of shape {tuple(results[0].shape)} for a leaf of shape "
+                f"{tuple(row[0].shape)}",
+                "Keep the leaf's shape.",
+            )
+        return [self.placed(x, _layout.layout_of(row[k])) for x, k in zip(results, like)]
+
+    def _whole_body(self, fn: Formula, row: Any, values: list[Any]) -> Body | None:
+        """The formula as one per-element program, if it is one, traced at the logical shape."""
+        shape, given = row[0].shape, [value for value in values if value is not None]
+        if any(x is not None and x.shape != shape for x in row):
+            return None
+        if any(value.shape != given[0].shape for value in given):
+            return None
+        try:
+            self._body = trace = BodyTrace(given, given[0].device, self.value_of, shape)
+            symbols = iter(trace.symbols)
+            body = trace.finish(fn(*[value and next(symbols) for value in values]), shape)
+        except Unsupported as lack:
+            self.plan.remarks[
+                f"fallback: a rule fell back to torch's own code, as kernels lack {lack}."
+            ] = 1
+            return None
+        except NotPerElement:
+            return None
+        finally:
+            self._body = None
+        needs_cut = _layout.is_sharded(row[0]) and any(value.shape for value in body.captured)
+        return None if needs_cut else body
+
+    def placed(self, x: Tensor, layout: _layout.Layout | None) -> Tensor:
+        """`x`, whole or sharded in any way, with this layout."""
+        with self._for_real():
+            return stand_in(self.value_of(self._formulas.placed(x, layout)), layout)
+
+    def as_tensors(self, tree: Any, device: torch.device) -> Any:
+        """The tree with a 0-d tensor for each Python number that may differ at the next step."""
+
+        def tensor(x: Any) -> Any:
+            if not isinstance(x, int | float):
+                return x
+            dtype = _numerics.widest_dtype(device) if isinstance(x, float) else torch.int64
+            return _numerics.as_scalar(x, dtype, device)
+
+        leaves, spec = _trees.flatten(tree)
+        found = [self.as_written("", tensor, (x,)) if isinstance(x, Boxed) else x for x in leaves]
+        return _trees.unflatten(spec, found)
 
     # The operations of `_leafwise`.
 
@@ -87,12 +178,14 @@ class Tracer:
             self.operations.through_torch = False
 
     def _map_row(self, fn: Formula, row: list[Any], bodies: dict[Any, Body | None]) -> list[Value]:
-        shape, device = row[0].shape, row[0].device
-        key = tuple([value and (value.shape, value.dtype, value.device) for value in row])
-        if key not in bodies:
+        if (key := _kinds(row)) not in bodies:
             bodies[key] = self._trace_body(fn, row)
         if (body := bodies[key]) is None:
             return self._call(fn, row, through_torch=True)
+        return self._results(body, row)
+
+    def _results(self, body: Body, row: list[Any]) -> list[Value]:
+        shape, device = row[0].shape, row[0].device
         given = [value for value in row if value is not None]
         call = self.operations.call(body, given, shape, device, of_leaf=True)
         made = []
@@ -209,6 +302,23 @@ class Tracer:
         self.plan.conditions.append(lambda slots: read(slots) == outcome)
         return outcome
 
+    def decide(self, flag: Tensor) -> bool | None:
+        """Branch on any CPU flag. A replay that finds it otherwise goes on with another plan."""
+        if isinstance(flag, Symbol) or flag.device.type != "cpu":
+            return None
+        if (known := self.read(flag)) is not None:
+            return known
+        if self.plan.rehearsing:
+            raise NoRehearsal
+        if (value := self.value_of(flag)) not in self._decided:
+            if value.of_leaf:  # a plan for each combination of the leaves' branches would never end
+                return None
+            self.plan.allows_gaps = False
+            with self._for_real():
+                self.scheduler.force(self.scheduler.stored(value))
+                self._decided[value] = self.plan.decide(value.slot)
+        return self._decided[value]
+
     def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if self.plan.rehearsing:
             raise NoRehearsal
@@ -253,10 +363,10 @@ class Tracer:
             if outcome is not None:
                 return outcome
         if torch.Tag.data_dependent_output in op.tags or _picks_by_value(op, leaves):
-            raise ValueError(
-                f"A rule reads a tensor's values in Python ({op}), which `fuse` cannot trace. "
-                "Write it with torch.where and other tensor operations, or as a "
-                "GradientTransformation, which runs as written."
+            raise untraceable(
+                f"reads a tensor's values in Python ({op}), which `fuse` cannot trace,",
+                "Branch with funcopt.cond or torch.where, or write a plain GradientTransformation, "
+                "which runs as written.",
             )
         random = torch.Tag.nondeterministic_seeded in op.tags
         if random and self.plan.rehearsing:
@@ -271,6 +381,11 @@ class Tracer:
             if random:
                 raise Unsupported(f"{op}, which draws from torch's generator")
         op = aten.reshape.default if op in _VIEWS else op  # real strides may differ from ours
+        if self._in_formula:
+            made = self._formulas.apply(op, args, kwargs, pure=not random)
+            if op.is_view:
+                self._viewed.update([self.value_of(x) for x in _trees.leaves((args[0], made))])
+            return made
         if any(_layout.is_sharded(x) for x in leaves):
             return self.as_written("", lambda a, k: op(*a, **k), (args, kwargs))
         made = self.operations.apply(op, args, kwargs, pure=not random)
@@ -281,10 +396,11 @@ class Tracer:
         target, functional = args[0], _hooks.out_of_place(op)
         temporary = isinstance(target, Symbol) and not target.is_operand
         temporary |= isinstance(target, StandIn) and target.value.base is None
-        if functional is None or not temporary:
-            raise ValueError(
-                f"A rule changes one of its inputs in place ({op}). Rules must be pure: use the "
-                "operation without the trailing underscore."
+        if functional is None or not temporary or getattr(target, "value", None) in self._viewed:
+            raise untraceable(
+                f"changes an input or a view in place ({op})",
+                "A stage must be pure: use the operation without the trailing underscore, or "
+                "torch.where in place of an assignment.",
             )
         result = self._on_operation(functional, args, kwargs)
         if result.dtype != target.dtype:
@@ -293,14 +409,19 @@ class Tracer:
         return target
 
 
-class _Paused:
-    """A context that traces nothing. An interrupted generator would resume tracing when freed."""
+def _kinds(row: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([value and (value.shape, value.dtype, value.device) for value in row])
 
-    def __init__(self, tracer: Tracer) -> None:
+
+class _Turned:
+    """A context that traces all or nothing. An interrupted generator would resume when freed."""
+
+    def __init__(self, tracer: Tracer, on: bool) -> None:
+        self._on = on
         self._tracer, self._before = tracer, (_leafwise.active.tracer, tracer._interceptor.is_on())
 
     def __enter__(self) -> None:
-        self._tracer._turn(None, False)
+        self._tracer._turn(self._tracer if self._on else None, self._on)
 
     def __exit__(self, *_: Any) -> None:
         self._tracer._turn(*self._before)

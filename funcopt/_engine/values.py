@@ -101,6 +101,28 @@ class Operation(Job):
         self.instruction, self.name = instruction, name
 
 
+class Batched(Job):
+    """A torch call that waits for others of its `kind`, and runs with them.
+
+    `run(rows, settings)` gets each job's operands and setting, and returns a result for each.
+    """
+
+    def __init__(
+        self,
+        needs: Iterable[Job],
+        name: str,
+        kind: Any,
+        run: Callable[..., Sequence[Any]],
+        reads: Sequence[int],
+        slot: int,
+        setting: Any,
+        collective: bool,
+    ) -> None:
+        super().__init__(needs)
+        self.name, self.kind, self.run, self.reads, self.slot = name, kind, run, reads, slot
+        self.setting, self.collective = setting, collective
+
+
 class Store(Job):
     """Writing a virtual value to memory."""
 

@@ -33,7 +33,7 @@ class WrittenCall:
     """
 
     def __init__(self, plan: Plan, fn: Callable[..., Any], args: Any, donated: set[Value]) -> None:
-        self.fn = fn
+        self.fn, self.branches = fn, plan.branches
         leaves, self.spec = _trees.flatten(args)
         self.fixed = [None if isinstance(x, (StandIn, Boxed)) else x for x in leaves]
         values = [x.value for x in leaves if isinstance(x, StandIn)]
@@ -59,7 +59,8 @@ class WrittenCall:
         leaves = list(self.fixed)
         for i, slot, sharding in self.holes:
             leaves[i] = _layout.assemble(slots[slot], sharding) if sharding else slots[slot]
-        return _trees.flatten(self.fn(*_trees.unflatten(self.spec, leaves)))
+        arguments = _trees.unflatten(self.spec, leaves)
+        return _trees.flatten(self.branches.call(lambda: self.fn(*arguments)))
 
     def _keep(self, results: list[Any], slots: list[Any]) -> None:
         changing = {storage_of(slots[slot]) for slot in self.donated}

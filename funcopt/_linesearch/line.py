@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _compat, _leafwise, _norms, _numerics, _trees, _validate, tree
-from funcopt._core import ANY_EXTRA, Context, Stage, frozen
+from funcopt._core import ANY_EXTRA, BaseStage, Context, frozen
 from funcopt._sharding import layout as _layout
 from funcopt._step import apply_updates
 from funcopt._transforms.lbfgs import products
@@ -140,7 +140,7 @@ def shortfall(excess: float) -> float:
 
 
 @frozen
-class LineSearch(Stage):
+class LineSearch(BaseStage):
     verbose: bool
     sharded_over: Any
     needs_params = True

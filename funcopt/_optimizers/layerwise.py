@@ -10,7 +10,7 @@ from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import chain, masked
 from funcopt._core import GradientTransformation, factory, frozen
 from funcopt._properties import FOLLOWS_RATE
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt._transforms.adam import scale_by_adam
 from funcopt._transforms.blocks import scale_by_novograd, scale_by_trust_ratio
 from funcopt._transforms.decay import WeightDecaySchedule, add_decayed_weights
@@ -75,7 +75,7 @@ def lars(
 
 
 @frozen
-class Shrink(Rule):
+class Shrink(PerElement):
     """Divides the moved parameter by √(1 + rate²), the growth that a step at right angles gives."""
 
     rate: ScalarOrSchedule

@@ -12,7 +12,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import Chain, Partition, chain
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._optimizers.everyday import adamw
 from funcopt._sharding import groups as _groups
@@ -113,7 +113,7 @@ class MuonState(NamedTuple):
 
 
 @frozen
-class Muon(Stage):
+class Muon(BaseStage):
     coefficients: Any
     steps: int
     beta: Scalar
@@ -271,7 +271,7 @@ def scale_by_muon(
 
 
 @frozen
-class ScaleByShape(Stage):
+class ScaleByShape(BaseStage):
     rms: Scalar | None
     numbers: Any
 

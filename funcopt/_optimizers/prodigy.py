@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _norms, _numerics, _stalls, _trees, _validate
 from funcopt._checks import Scalar, ScalarOrSchedule
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen, slot_tree
 from funcopt._descriptions import describe
 from funcopt._numerics import beside, bias_correction, moving_average
 from funcopt._properties import APPLIES_RATE
@@ -38,7 +38,7 @@ def _progress(grad: Tensor, start: Tensor, param: Tensor) -> Tensor:
 
 
 @frozen
-class Prodigy(Stage):
+class Prodigy(BaseStage):
     rate: ScalarOrSchedule
     b1: Scalar
     b2: Scalar

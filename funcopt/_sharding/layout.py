@@ -91,6 +91,13 @@ def summed_placements(x: Any) -> tuple[Any, ...]:
     return tuple([Replicate() if p.is_partial() else p for p in x.placements])
 
 
+def memory_of(x: Any) -> int | None:
+    """One number for a leaf and all its views, or None if it has no memory."""
+    shard = _compat.stored_shard(x) if is_sharded(x) else x
+    stored = isinstance(shard, Tensor) and _compat.has_memory(shard)
+    return (shard.untyped_storage().data_ptr() or None) if stored else None
+
+
 def _moved(x: Any, device: torch.device) -> Any:
     return x if x.device == device else assemble(_numerics.moved(local(x), device), layout_of(x))
 
@@ -178,3 +185,26 @@ def positions(layout: Layout, device: torch.device) -> Tensor:
         shape = [length if d == dim else 1 for d in range(len(layout.shape))]
         index = index * length + own_part(torch.arange(length, device=device).view(shape), layout)
     return assemble(index, layout)
+
+
+def beside_leaf(slot: Tensor, leaf: Any) -> Tensor:
+    """A slot that is whole on each rank, sharded along those of its leaf's axes that it keeps."""
+    if not splitting(leaf) or splitting(slot):
+        return slot
+    from torch.distributed.tensor import Replicate, Shard
+
+    # The slot's axis for each of the leaf's. Where sizes repeat any choice is right, as storage.
+    axes: dict[int, int] = {}
+    for axis, size in enumerate(leaf.shape):
+        own = axis if slot.ndim == leaf.ndim else len(axes)
+        if own < slot.ndim and slot.shape[own] == size:
+            axes[axis] = own
+    placements = [
+        p if slot.shape == leaf.shape else Shard(axes[p.dim]) if keeps else Replicate()
+        for p in leaf.placements
+        for keeps in [type(p) is Shard and p.dim in axes]
+    ]
+    if all(p.is_replicate() for p in placements):
+        return gather(slot)
+    whole = _numerics.moved(gather(slot), leaf.device)
+    return scatter(whole, Layout(leaf.device_mesh, tuple(placements), slot.shape, ()))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _numerics, _trees
+from funcopt import _numerics, _trees
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
 from funcopt._checkpoint.windows import part_key, split_key
@@ -29,12 +29,6 @@ def wants_training(p: Tensor) -> bool:
 def _stand_in(p: Tensor) -> Tensor:
     """What the chain sees of a frozen parameter. Masks can read its shape; it gets no state."""
     return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
-
-
-def _memory(x: Any) -> int | None:
-    shard = _layout.local(x)
-    stored = isinstance(shard, Tensor) and _compat.has_memory(shard)
-    return shard.untyped_storage().data_ptr() if stored else None
 
 
 def by_key(state: Tree) -> dict[str, Tensor]:
@@ -108,9 +102,11 @@ class Binding:
 
     def _apart(self, state: Tree) -> Tree:
         """The state with copies of the parameters that a user's stage has kept in it."""
-        own = {_memory(p) for p in self._tree.values()} - {None}
+        own = {_layout.memory_of(p) for p in self._tree.values()} - {None}
         leaves, spec = _trees.flatten(state)
-        return _trees.unflatten(spec, [x.clone() if _memory(x) in own else x for x in leaves])
+        return _trees.unflatten(
+            spec, [x.clone() if _layout.memory_of(x) in own else x for x in leaves]
+        )
 
     def split(self, key: str) -> tuple[str | None, str]:
         """The parameter that a checkpoint's key names, if any, and the key without that name."""

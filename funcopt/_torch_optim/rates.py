@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
 from funcopt._combine import SetToZero
-from funcopt._core import GradientTransformation, Stage, frozen
+from funcopt._core import BaseStage, GradientTransformation, frozen
 from funcopt._descriptions import fields_of
 from funcopt._transforms.scaling import ScaleByRate
 from funcopt._trees import Tree
@@ -96,7 +96,7 @@ def enliven(tx: GradientTransformation, device: Any) -> tuple[GradientTransforma
                 return _changed(stage, **{repeat: rates[-1].live})
         elif isinstance(stage, Injected):
             rates.append(Rate(stage.injected[name]))
-        elif not isinstance(stage, Stage):
+        elif not isinstance(stage, BaseStage):
             rates.append(Rate(None))  # it is in the state, which `init_and_locate` makes
         else:
             rates.append(rate := Rate(_attribute(stage, name)))
@@ -117,7 +117,7 @@ def _witness(stage: Any, name: str, state: Any, rate: Rate) -> Tensor | None:
     """The leaf of a stage's state for `Rate.position`."""
     if isinstance(stage, Injected):
         return state.hyperparams[name]
-    if not isinstance(stage, Stage):
+    if not isinstance(stage, BaseStage):
         held = state.get(name) if isinstance(state, dict) else getattr(state, name, None)
         if not (isinstance(held, Tensor) and held.ndim == 0 and held.is_floating_point()):
             raise ValueError(

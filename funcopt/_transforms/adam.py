@@ -20,7 +20,7 @@ from funcopt._numerics import (
     root_terms,
     safe_sqrt,
 )
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 
 
 @describe(count="counter")
@@ -43,7 +43,7 @@ class ScaleByAmsgradState(NamedTuple):
 
 
 @frozen
-class AdamFamily(Rule):
+class AdamFamily(PerElement):
     """Adam's hyperparameters, slots and bias corrections, which its variants share."""
 
     b1: Scalar

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar, ScalarOrSchedule
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._numerics import (
     bias_correction,
@@ -68,7 +68,7 @@ class AdemamixRule(Moments):
 
 
 @frozen
-class Ademamix(Stage):
+class Ademamix(BaseStage):
     """The rule, with `b3` and `alpha` read from their schedules at `count_m2`."""
 
     b3: ScalarOrSchedule

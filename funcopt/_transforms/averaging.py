@@ -9,7 +9,7 @@ from funcopt import _checks, _numerics
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt._transforms.moments import fraction
 
 
@@ -22,7 +22,7 @@ class EmaState(NamedTuple):
 
 
 @frozen
-class Ema(Rule):
+class Ema(PerElement):
     decay: Scalar
     debias: bool
     dtype: torch.dtype | None

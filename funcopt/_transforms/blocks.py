@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _stalls, _trees, _validate
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen, slot_tree
 from funcopt._descriptions import describe
 from funcopt._leafwise import Column
 from funcopt._properties import CONTRACTS
@@ -56,7 +56,7 @@ def scaled_by_ratios(grads: Column, ratios: Tensor) -> list[Any]:
     return list(grads)
 
 
-class BlockScale(Stage):
+class BlockScale(BaseStage):
     """A stage with no state that multiplies each leaf by its own factor."""
 
     _scaled = staticmethod(scaled_by_leaf)
@@ -180,7 +180,7 @@ class ScaleByNovogradState(NamedTuple):
 
 
 @frozen
-class Novograd(Stage):
+class Novograd(BaseStage):
     b1: Scalar
     b2: Scalar
     eps: Scalar
@@ -265,7 +265,7 @@ def _squared_distance(param: Tensor, start: Tensor) -> Tensor:
 
 
 @frozen
-class DistanceOverGradients(Stage):
+class DistanceOverGradients(BaseStage):
     reps_rel: Scalar
     eps: Scalar
     param_dtype: torch.dtype | None

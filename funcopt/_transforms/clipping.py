@@ -8,16 +8,16 @@ from torch import Tensor
 
 from funcopt import _checks, _norms, _numerics, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._properties import CONTRACTS, PASSES, RESHAPES, Properties
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt._transforms.scaling import scaled
 from funcopt._trees import Tree
 
 
 @frozen
-class Clip(Rule):
+class Clip(PerElement):
     bound: Scalar
     properties = CONTRACTS
 
@@ -52,7 +52,7 @@ class ClipByGlobalNormState(NamedTuple):
 
 
 @frozen
-class ClipByGlobalNorm(Stage):
+class ClipByGlobalNorm(BaseStage):
     max_norm: Scalar
     norm_type: float
     eps: Scalar

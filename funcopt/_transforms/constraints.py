@@ -7,9 +7,9 @@ from torch import Tensor
 
 from funcopt import _leafwise, _norms, _numerics, _trees, _validate
 from funcopt._core import (
+    BaseStage,
     Context,
     GradientTransformation,
-    Stage,
     factory,
     frozen,
     slot_tree,
@@ -50,7 +50,7 @@ class ZeroNansState(NamedTuple):
 
 
 @frozen
-class ZeroNans(Stage):
+class ZeroNans(BaseStage):
     State = ZeroNansState
     properties = PASSES
 

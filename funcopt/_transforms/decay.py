@@ -10,7 +10,7 @@ from funcopt._combine import Masked
 from funcopt._core import GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._properties import CONTRACTS
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt.schedules._base import is_user_code, value_at
 
 
@@ -22,7 +22,7 @@ class WeightDecaySchedule(NamedTuple):
 
 
 @frozen
-class Decay(Rule):
+class Decay(PerElement):
     weight_decay: Any
     needs_params = True
     properties = CONTRACTS

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._numerics import (
     add_scaled,
@@ -17,7 +17,7 @@ from funcopt._numerics import (
     moving_average,
     root_terms,
 )
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt._transforms.moments import Moments
 from funcopt._trees import Tree
 
@@ -71,7 +71,7 @@ class AdanRule(Moments):
 
 
 @frozen
-class Adan(Stage):
+class Adan(BaseStage):
     """The rule, with its count under the name `t`."""
 
     rule: AdanRule
@@ -127,7 +127,7 @@ class _Previous(NamedTuple):
 
 
 @frozen
-class OptimisticRule(Rule):
+class OptimisticRule(PerElement):
     alpha: Scalar
     beta: Scalar
     is_first: Any = None
@@ -142,7 +142,7 @@ class OptimisticRule(Rule):
 
 
 @frozen
-class Optimistic(Stage):
+class Optimistic(BaseStage):
     alpha: Scalar
     beta: Scalar
     State = ScaleByOptimisticGradientState

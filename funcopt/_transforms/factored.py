@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _shaped, _statistics, _trees, _validate
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen, slot_tree
 from funcopt._descriptions import describe
 from funcopt._leafwise import Column
 from funcopt._numerics import add_product, cast, moving_average, real_dtype, safe_sqrt
@@ -86,7 +86,7 @@ def _scaled(grads: Column, axes: Sequence[Any], rows: Column, columns: Column) -
 
 
 @frozen
-class FactoredRms(Stage):
+class FactoredRms(BaseStage):
     factored: bool
     decay_rate: Scalar
     step_offset: int
@@ -228,7 +228,7 @@ def _accumulated(weights: Any, grad: Tensor, *covers: Any) -> Tensor:
 
 
 @frozen
-class SM3(Stage):
+class SM3(BaseStage):
     b1: Scalar
     b2: Scalar
     eps: Scalar

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen, slot_tree
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen, slot_tree
 from funcopt._descriptions import Stacked, describe
 from funcopt._leafwise import Column
 from funcopt._sharding import layout as _layout
@@ -83,7 +83,7 @@ def _balanced(
 
 
 @frozen
-class LBFGS(Stage):
+class LBFGS(BaseStage):
     size: int
     scale_first: bool
     sharded_over: Any

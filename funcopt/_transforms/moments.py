@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
 from funcopt._checks import Scalar
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt._trees import Tree
 
 
@@ -16,7 +16,7 @@ def magnitudes(param: Tensor, value: Scalar = 0.0) -> Tensor:
     return _numerics.plus(torch.zeros_like(param, dtype=_numerics.real_dtype(param.dtype)), value)
 
 
-class Moments(Rule):
+class Moments(PerElement):
     """A rule with some slots that hold magnitudes, such as second moments."""
 
     real_slots: ClassVar[tuple[str, ...]] = ()
@@ -30,7 +30,7 @@ class Moments(Rule):
         return super().init_slot(name, param)
 
 
-class RealRule(Rule):
+class RealRule(PerElement):
     """A rule that compares values with zero, and so has no meaning for a complex leaf."""
 
     def _init(self, params: Tree) -> Tree:

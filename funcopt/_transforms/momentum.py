@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt import _checks, _numerics
 from funcopt._checks import Scalar
 from funcopt._core import GradientTransformation, factory, frozen
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 
 
 class TraceState(NamedTuple):
@@ -18,7 +18,7 @@ class TraceState(NamedTuple):
 
 
 @frozen
-class Trace(Rule):
+class Trace(PerElement):
     decay: Scalar
     nesterov: bool
     dtype: torch.dtype | None

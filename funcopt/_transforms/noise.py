@@ -6,7 +6,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _random, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._properties import CONTRACTS
 from funcopt._trees import Tree
@@ -21,7 +21,7 @@ class AddNoiseState(NamedTuple):
 
 
 @frozen
-class AnnealedNoise(Stage):
+class AnnealedNoise(BaseStage):
     eta: Scalar
     gamma: Scalar
     key: int | Tensor

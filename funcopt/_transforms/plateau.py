@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._sharding import layout as _layout
 from funcopt._transforms.scaling import scaled
@@ -43,7 +43,7 @@ def _loss(value: Any, like: Tensor) -> Tensor:
 
 
 @frozen
-class Plateau(Stage):
+class Plateau(BaseStage):
     factor: Scalar
     patience: int
     rtol: Scalar

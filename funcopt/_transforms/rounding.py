@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _stalls, _trees, _validate
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._numerics import is_narrow
 from funcopt._properties import Properties
 from funcopt._trees import Tree
@@ -47,7 +47,7 @@ def _compensate(update: Tensor, param: Tensor, carry: Tensor) -> tuple[Tensor, T
 
 
 @frozen
-class CompensateRounding(Stage):
+class CompensateRounding(BaseStage):
     dtype: torch.dtype
     State = CompensateRoundingState
     needs_params = True

@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _numerics, _trees
 from funcopt._checks import Scalar, ScalarOrSchedule
 from funcopt._combine import Identity
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._properties import APPLIES_RATE, CONTRACTS, PASSES, RESHAPES, UNSTATED, Properties
 from funcopt._rule import once_per_kind
@@ -47,7 +47,7 @@ def scaled_by_ratio(updates: Tree, factor: Tensor) -> Tree:
 
 
 @frozen
-class Scale(Stage):
+class Scale(BaseStage):
     factor: Scalar
     _minds_none = False
 
@@ -80,7 +80,7 @@ class ScaleByScheduleState(NamedTuple):
 
 
 @frozen
-class ScaleByRate(Stage):
+class ScaleByRate(BaseStage):
     rate: ScalarOrSchedule
     downhill: bool
     State = ScaleByScheduleState

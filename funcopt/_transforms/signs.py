@@ -11,12 +11,12 @@ from funcopt._core import GradientTransformation, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._numerics import moving_average, sign
 from funcopt._properties import RESHAPES
-from funcopt._rule import Rule
+from funcopt._rule import PerElement
 from funcopt._transforms.moments import RealRule, fraction, magnitudes
 
 
 @frozen
-class Sign(Rule):
+class Sign(PerElement):
     properties = RESHAPES
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
@@ -44,7 +44,7 @@ class ScaleByLionState(NamedTuple):
 
 
 @frozen
-class Lion(Rule):
+class Lion(PerElement):
     b1: Scalar
     b2: Scalar
     mu_dtype: torch.dtype | None

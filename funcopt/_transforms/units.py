@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _norms, _numerics, _shaped, _statistics, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._properties import CONTRACTS
 from funcopt._transforms.blocks import at_least, times, weights_for
 from funcopt._trees import Tree
@@ -21,7 +21,7 @@ def check_axes(name: str, value: Any) -> tuple[int, ...]:
 
 
 @frozen
-class Centralize(Stage):
+class Centralize(BaseStage):
     properties = CONTRACTS
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
@@ -53,7 +53,7 @@ def centralize() -> GradientTransformation:
 
 
 @frozen
-class AdaptiveClip(Stage):
+class AdaptiveClip(BaseStage):
     clipping: Scalar
     eps: Scalar
     axes: tuple[int, ...] | None

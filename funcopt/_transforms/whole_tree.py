@@ -7,13 +7,13 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _norms, _numerics, _trees
 from funcopt._checks import Scalar
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._sharding import layout as _layout
 from funcopt._transforms.scaling import scaled_by_ratio
 from funcopt._trees import Tree
 
 
-def required(stage: Stage, ctx: Context, *names: str) -> None:
+def required(stage: BaseStage, ctx: Context, *names: str) -> None:
     """Check that a step was given the extras that `stage` cannot do without."""
     if missing := [name for name in names if ctx.extra.get(name) is None]:
         raise TypeError(
@@ -35,7 +35,7 @@ def loss_value(value: Any, like: Tensor) -> Tensor:
 
 
 @frozen
-class Normalize(Stage):
+class Normalize(BaseStage):
     scale_factor: Scalar
     eps: Scalar
     sharded_over: Any
@@ -61,7 +61,7 @@ def normalize_by_update_norm(
 
 
 @frozen
-class Polyak(Stage):
+class Polyak(BaseStage):
     f_min: Scalar
     max_rate: Scalar
     eps: Scalar

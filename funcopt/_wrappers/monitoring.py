@@ -10,10 +10,10 @@ from funcopt import _checks, _leafwise, _numerics, _trees
 from funcopt._checks import Scalar
 from funcopt._core import (
     ANY_EXTRA,
+    BaseStage,
     Context,
     EmptyState,
     GradientTransformation,
-    Stage,
     check_stage,
     factory,
     frozen,
@@ -63,7 +63,7 @@ def _recorded(name: str, measurement: Tree, old: Tree) -> Tree:
     return _trees.unflatten(spec, _leafwise.overlay(news, olds))
 
 
-class _Measuring(Stage):
+class _Measuring(BaseStage):
     @property
     def _calls_user_code(self) -> bool:
         return True
@@ -173,7 +173,7 @@ def _measured(
     stage: GradientTransformation, updates: Tree, state: Tree, params: Tree, extra: dict[str, Any]
 ) -> tuple[Tree, Tree]:
     """A stage's result, which here need not have the structure of the updates."""
-    if isinstance(stage, Stage):
+    if isinstance(stage, BaseStage):
         return stage._run(updates, state, params, Context(extra))
     return stage._functions[1](updates, state, params, **only(stage._extras(), extra))
 

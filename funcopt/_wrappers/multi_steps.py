@@ -9,7 +9,7 @@ from torch import Tensor
 from funcopt import _checks, _leafwise, _norms, _numerics, _select, _trees, _validate
 from funcopt._checks import Scalar
 from funcopt._combine import Identity
-from funcopt._core import Context, GradientTransformation, Stage, check_stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, check_stage, factory, frozen
 from funcopt._descriptions import describe
 from funcopt._trees import Spec, Tree
 from funcopt._wrapper import Wrapper
@@ -242,7 +242,7 @@ class ApplyEvery(NamedTuple):
 
 
 @frozen
-class EveryKth(Stage):
+class EveryKth(BaseStage):
     k: int
     State = ApplyEvery
     properties = _window.HOLDS_BACK

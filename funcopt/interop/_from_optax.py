@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from funcopt import _compat, _leafwise, _numerics, _trees
-from funcopt._core import ANY_EXTRA, Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import ANY_EXTRA, BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._properties import Properties
 from funcopt._sharding import layout as _layout
 from funcopt._trees import MaskedNode, Spec, Tree
@@ -25,7 +25,7 @@ from funcopt.interop._containers import Path, check_shape, level, map_mirrors, p
 
 
 @frozen
-class FromOptax(Stage):
+class FromOptax(BaseStage):
     theirs: Any
     init_arrays: Callable[..., Any]
     update_arrays: Callable[..., Any]

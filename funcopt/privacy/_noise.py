@@ -11,7 +11,7 @@ from torch import Tensor
 from funcopt import _checks, _compat, _leafwise, _numerics, _random, _trees
 from funcopt._checks import Scalar
 from funcopt._compat.privacy import is_batched
-from funcopt._core import Context, GradientTransformation, Stage, factory, frozen
+from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
 from funcopt._descriptions import Field, describe
 from funcopt._properties import Properties
 from funcopt._sharding import groups, layout
@@ -33,7 +33,7 @@ class PrivateNoiseState(NamedTuple):
 
 
 @frozen
-class PrivateNoise(Stage):
+class PrivateNoise(BaseStage):
     max_norm: Scalar
     noise_multiplier: Scalar
     expected_batch_size: Scalar

@@ -57,7 +57,9 @@ def decays_all(updates, state):
 
 @dataclass(frozen=True)
 class Centred(fo.Rule):
-    """It reduces over the leaf, but leaves `elementwise` true."""
+    """It reduces over the leaf, but promises not to."""
+
+    elementwise = True
 
     def update_leaf(self, grad, param, shared):
         return grad - grad.mean()

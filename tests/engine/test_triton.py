@@ -128,7 +128,7 @@ def test_a_thousand_leaves_at_new_addresses_add_one_upload(device):
 
 def per_element(entry):
     tx = entry.make()
-    return isinstance(tx, fo.Rule) and tx.elementwise and not entry.extras
+    return isinstance(tx, fo.Rule) and tx.elementwise is not False and not entry.extras
 
 
 def test_every_per_element_rule_takes_at_most_four(device):

@@ -276,7 +276,6 @@ def test_a_rule_may_branch_on_the_count():
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda g, p, count, a: (g - g.mean(), a), "elementwise = False"),
         (lambda g, p, count, a: (g * count.item(), a), "torch.where"),
         (lambda g, p, count, a: (g, a.add_(g)), "must be pure"),
         (lambda g, p, count, a: (g * count.add_(1).sum() * p.mul_(2), a), "must be pure"),
