@@ -118,8 +118,9 @@ class GradientTransformation:
         # Views, since donation points a state's tensors elsewhere, and `init` may have kept them.
         state = self._functions[0](params)
         leaves, spec = _trees.flatten(state, "state")
-        views = [x.view_as(x) if _is_plain(x) else x for x in leaves]
-        return _trees.unflatten(spec, views) if any(map(_is_plain, leaves)) else state
+        views = {x: x.view_as(x) for x in leaves if _is_plain(x)}
+        leaves = [views[x] if _is_plain(x) else x for x in leaves]
+        return _trees.unflatten(spec, leaves) if views else state
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """`update` on checked trees: in the parameters' order and at least float32."""

@@ -140,10 +140,10 @@ class Binding:
 
         return join
 
-    def small_shared(self) -> dict[str, Any]:
-        """As Python values, the small fields that belong to no parameter and to no one rank."""
+    def small_shared(self) -> dict[str, Tensor]:
+        """The small fields that belong to no parameter and to no one rank."""
         return {
-            entry.key: entry.tensor.tolist()
+            entry.key: entry.tensor
             for entry in _flat.entries(self.state, "state")
             if self.split(entry.key)[0] is None and entry.sum is None and not entry.is_record
             if type(entry.tensor) is Tensor and entry.tensor.numel() <= _SMALL

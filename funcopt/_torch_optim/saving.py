@@ -6,10 +6,12 @@ adds is therefore inside the value of each group's version key.
 
 import copy
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from funcopt import _trees
 from funcopt._checkpoint import flat as _flat
@@ -19,6 +21,14 @@ from funcopt._torch_optim.groups import Group, Tie
 from funcopt._trees import Tree
 
 VERSION = 2
+
+
+class _Values(dict):
+    """Tensors that pickle as Python values, which load on any device. Until then, nothing syncs."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        values = {key: x.tolist() if isinstance(x, Tensor) else x for key, x in self.items()}
+        return OrderedDict, (), None, None, iter(values.items())
 
 
 def settings(group: Group) -> Group:
@@ -33,7 +43,7 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group]) -> dict[str,
     for key, value in binding.lend().items():
         name, key = binding.split(key)
         state[numbers[binding.owner if name is None else name]][key] = value
-    shared = binding.small_shared()
+    shared = _Values(binding.small_shared())
     saved = []
     for tie, group in zip(ties, groups):
         notes = {
@@ -114,7 +124,7 @@ class Saved(NamedTuple):
         for group in filter(None, self.groups):
             for key, value in notes_of(group).get("shared", {}).items():
                 if key not in found:
-                    found[key] = torch.tensor(value, dtype=dtypes.get(key), device="cpu")
+                    found[key] = torch.as_tensor(value, dtype=dtypes.get(key))
         return found
 
     def _check_vectors(self, binding: Binding) -> None:
