@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _select, _stalls, _trees, _validate
 from funcopt._descriptions import only_records
-from funcopt._properties import RESHAPES, UNSTATED, Properties, check_properties
+from funcopt._properties import RESHAPES, UNSTATED, Properties, check_properties, combined
 from funcopt._trees import Tree
 
 P = ParamSpec("P")
@@ -86,6 +86,9 @@ class GradientTransformation:
     ) -> None:
         self._functions = _checks.function("init", init), _checks.function("update", update)
         self._keywords = _keywords_of(update)
+        if getattr(update, "__func__", None) is GradientTransformation.update:  # as in `*tx`
+            wrapped = update.__self__  # type: ignore[attr-defined]
+            self._keywords, self.properties = wrapped._extras(), combined([wrapped.properties])
         if properties is not None:
             self.properties = check_properties("properties", properties)
 

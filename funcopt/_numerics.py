@@ -217,7 +217,7 @@ def add_product(x: Tensor, scale: Scalar, a: Tensor, b: Tensor) -> Tensor:
     """x + scale·Re(conj(a)·b). The scale comes first, since a·b alone may overflow."""
     if a.is_complex():
         return add_product(add_product(x, scale, a.real, b.real), scale, a.imag, b.imag)
-    if isinstance(scale, Tensor):
+    if isinstance(scale, Tensor) or _compat.is_compiling():  # Inductor applies `value` last
         return torch.addcmul(x, a * beside(scale, a), b)
     return torch.addcmul(x, a, b, value=scale)
 

@@ -1,5 +1,6 @@
 """The extension point: a formula on one leaf, from which every path is derived."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from funcopt import _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._core import Context, Stage
 from funcopt._descriptions import field_of, fields_of
-from funcopt._properties import RESHAPES, UNSTATED
+from funcopt._properties import UNSTATED, Properties
 from funcopt._trees import Tree
 from funcopt._whole_numbers import WholeNumbers
 
@@ -62,8 +63,13 @@ class Rule(Stage):
                 f"{cls.__name__}.State has fields of the kinds {kinds}. A Rule keeps one counter, "
                 "and slots or records for each leaf. For more, write a GradientTransformation."
             )
-        if cls.properties is UNSTATED and set(kinds) - {"counter", "record"}:
-            cls.properties = RESHAPES  # it remembers gradients
+        if isinstance(stated := cls.properties, Properties):
+            promises = {"keeps_bound": stated.keeps_bound, "keeps_updates": stated.keeps_updates}
+            if "properties" not in vars(cls) and "update_leaf" in vars(cls):
+                promises = dict.fromkeys(promises)  # they were made of another formula
+            if set(kinds) - {"counter", "record"}:  # it remembers gradients
+                promises = {name: bool(kept) for name, kept in promises.items()}
+            cls.properties = dataclasses.replace(stated, **promises)  # type: ignore[arg-type]
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
         """The formula. Returns `(update, *new_slots)`, or just the update if there are no slots.

@@ -15,9 +15,10 @@ _ROUNDS += ("zeros_like", "ones_like")
 # These give whole numbers if their first argument has them, and the next if all their arguments do.
 _MOVES = ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "detach", "contiguous")
 _MOVES += ("view", "reshape", "expand", "expand_as", "flatten", "getitem", "sum", "amax", "amin")
+_MOVES += ("copysign",)
 _KEEPS = ("add", "radd", "sub", "rsub", "mul", "rmul", "neg", "abs", "square", "mod", "remainder")
 _KEEPS += ("clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum", "relu", "fmod")
-_KEEPS += ("where", "masked_fill", "full_like", "nan_to_num")
+_KEEPS += ("where", "masked_fill", "nan_to_num")
 
 
 @_compat.constant_result
@@ -47,6 +48,10 @@ class WholeNumbers(TorchFunctionMode):
             whole = not kwargs.get("decimals")
         elif name in _MOVES:
             whole = self.has(args[0])
+        elif name in ("full_like", "new_full"):
+            whole = self.has(kwargs.get("fill_value", args[-1]))
+        elif name == "pow":
+            whole = self.has(args[0]) and args[1:] in ((2,), (3,))
         else:
             whole = name in _KEEPS and all([self.has(x) for x in _trees.leaves((args, kwargs))])
         if whole:

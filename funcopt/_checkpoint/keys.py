@@ -41,7 +41,8 @@ class Place(NamedTuple):
     def is_nameless(self) -> bool:
         """Whether it is a slot that no parameter's name leads to, as under `flatten`."""
         direct = len(self.holders) == 1 and self.key == "/".join(self.holders[0][1:])
-        return direct and self.is_in("slot") and getattr(self.value, "ndim", 0) > 0
+        is_slot = self.is_in("slot") or self.is_in("inner")  # which a name can wrongly suggest
+        return direct and is_slot and getattr(self.value, "ndim", 0) > 0
 
 
 def names_a_record(key: str) -> bool:
@@ -103,7 +104,7 @@ def _leaves(place: Place) -> Iterator[Place]:
     if (below := _trees.children(node)) is None:
         yield place
         return
-    for name, child in zip(_unwrapped(below[0]), below[1]):
+    for name, child in zip(unwrapped(below[0]), below[1]):
         holder = (Holder(node, place.key, name),) if _trees.is_named_tuple(node) else ()
         yield from _leaves(Place(f"{place.key}/{_segment(name)}", child, place.holders + holder))
 
@@ -129,7 +130,7 @@ def _spelled(name: Any) -> str:
     )
 
 
-def _unwrapped(names: list[Any]) -> list[Any]:
+def unwrapped(names: list[Any]) -> list[Any]:
     """The keys of one dict, without what DDP, `torch.compile` and the like put into them."""
     alike = defaultdict(list)
     for name in names:

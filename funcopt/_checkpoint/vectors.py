@@ -1,8 +1,8 @@
 """The vectors of `flatten`, which hold all the leaves one after another and have no names in them.
 
-A plain dict is always joined in sorted order, and that is the order in which vectors are saved. An
-`OrderedDict` is joined in its own. Its state keeps that order in the classes of its named tuples,
-where it outlasts every step and copy, and shows in no field.
+Vectors are saved in the sorted order of the names, less wrappers' names. An `OrderedDict` is joined
+in its own order. Where the two differ, the state keeps the order in the classes of its named
+tuples, so that it outlasts every step and copy, and shows in no field.
 """
 
 import functools
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _compat, _trees
+from funcopt._checkpoint.keys import unwrapped
 from funcopt._descriptions import Stacked, field_of
 from funcopt._trees import Tree
 
@@ -34,7 +35,15 @@ def _sorted(node: Any) -> Any:
     if below is None:
         return node
     values = [_sorted(child) for child in below[1]]
-    return dict(zip(below[0], values)) if type(node) is OrderedDict else below[2](values)
+    if type(node) not in (dict, OrderedDict):
+        return below[2](values)
+    named = all([type(key) is str for key in below[0]])
+    return dict(zip(_saved_names(*below[0]) if named else below[0], values))
+
+
+@_compat.constant_result
+def _saved_names(*names: str) -> tuple[str, ...]:
+    return tuple(unwrapped(list(names)))
 
 
 def with_order(state: Tree, order: Order | None) -> Tree:
@@ -104,6 +113,6 @@ def _rearranged(
         return below[2]([_rearranged(arrange, child, order, first_axis) for child in below[1]])
     fields, values = [field_of(type(node), name) for name in below[0]], []
     for field, child in zip(fields, below[1]):
-        own = getattr(node, "_order", None) if field.kind == "slot" else None
+        own = getattr(node, "_order", None) if field.kind in ("slot", "inner") else None
         values.append(_rearranged(arrange, child, own, int(isinstance(field, Stacked))))
     return below[2](values)

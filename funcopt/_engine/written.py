@@ -43,6 +43,8 @@ class WrittenCall:
             if isinstance(x, (StandIn, Boxed))
         ]
         self.donated = [value.slot for value in values if value.base in donated]
+        # A step may point a state's tensors elsewhere, which must not reach those that `fn` keeps.
+        self.lent = {value.slot for value in values if value in donated and not value.of_leaf}
         plan.flush()
         results, self.result_spec = self._call(plan.slots)
         self.kinds = [_kind(x) for x in results]
@@ -58,7 +60,8 @@ class WrittenCall:
     def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
         leaves = list(self.fixed)
         for i, slot, sharding in self.holes:
-            leaves[i] = _layout.assemble(slots[slot], sharding) if sharding else slots[slot]
+            x = slots[slot].detach() if slot in self.lent else slots[slot]
+            leaves[i] = _layout.assemble(x, sharding) if sharding else x
         return _trees.flatten(self.fn(*_trees.unflatten(self.spec, leaves)))
 
     def _keep(self, results: list[Any], slots: list[Any]) -> None:

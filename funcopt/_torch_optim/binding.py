@@ -61,7 +61,7 @@ class Binding:
         trained: set[str],
         backend: str | None,
     ) -> None:
-        self._given, self._backend, self.params = tx, backend, params
+        self.given, self._backend, self.params = tx, backend, params
         self.trained = trained | {name for name, p in params.items() if wants_training(p)}
         self.frozen = [p for name, p in params.items() if name not in self.trained]
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
@@ -81,7 +81,7 @@ class Binding:
 
     def anew(self, params: dict[str, Tensor], trained: set[str]) -> "Binding":
         """A binding of the same chain with a fresh state, in which `trained` have state too."""
-        return Binding(self._given, params, self.trained | trained, self._backend)
+        return Binding(self.given, params, self.trained | trained, self._backend)
 
     def keep(self, state: Tree) -> None:
         self.state, self.leaves = state, _trees.leaves(state)
@@ -145,7 +145,8 @@ class Binding:
         return {
             entry.key: entry.tensor
             for entry in _flat.entries(self.state, "state")
-            if self.split(entry.key)[0] is None and entry.sum is None and not entry.is_record
+            if self.split(entry.key)[0] is None or entry.place.is_in("setting")
+            if entry.sum is None and not entry.is_record
             if type(entry.tensor) is Tensor and entry.tensor.numel() <= _SMALL
             if not (entry.tensor.is_meta or entry.tensor.is_complex() or entry.place.is_nameless)
         }

@@ -6,8 +6,9 @@ from funcopt import _trees
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._torch_optim.groups import Group
+from funcopt._torch_optim.matching import several_optimizers
 from funcopt._torch_optim.naming import bare
-from funcopt._torch_optim.saving import notes_of
+from funcopt._torch_optim.notes import parsed
 
 _GROUPS, _STATE = "param_groups.", "state."
 
@@ -22,15 +23,24 @@ def outline(checkpoint: Checkpoint, ours: list[str]) -> dict[str, Any]:
     found = [g for _, g in groups] if "params" in groups[0][1] else _unflattened(groups)
     # The file may hold the groups of other optimizers, or of other stages of a pipeline.
     wanted = {bare(name) for name in ours}
-    others = [g for g in found if g["params"] and wanted.isdisjoint(map(bare, g["param_names"]))]
+    others = [g for g in found if g["params"] and wanted.isdisjoint(_names(g))]
     if len(others) < sum(bool(group["params"]) for group in found):
         found = [group for group in found if all(group is not other for other in others)]
     keys = {str(key): key for group in found for key in group["params"]}
     tensors = {name: name for name in checkpoint.names if name.startswith(_STATE)}
     state = {keys[key]: entries for key, entries in _by_id(tensors, _STATE, list(keys)).items()}
-    if not any(map(notes_of, found)) and sum(map(bool, state.values())) > 1:
+    if (
+        not any(parsed(group[VERSION_KEY]) for group in found)
+        and sum(map(bool, state.values())) > 1
+    ):
         state = {key: entries for key, entries in state.items() if entries}  # the rest were frozen
     return {"state": state, "param_groups": found}
+
+
+def _names(group: Group) -> list[str]:
+    return [
+        bare(name) for name in (*group["param_names"], *group["params"]) if isinstance(name, str)
+    ]
 
 
 def _by_id(values: dict[str, Any], prefix: str, ids: list[str]) -> dict[str, dict[str, Any]]:
@@ -51,4 +61,6 @@ def _unflattened(by_parameter: list[tuple[str, Group]]) -> list[Group]:
     for key, settings in by_parameter:
         group = groups.setdefault(tuple(settings["param_names"]), settings | {"params": []})
         group["params"].append(key)
+        if len(group["params"]) > len(group["param_names"]):
+            raise several_optimizers()
     return list(groups.values())

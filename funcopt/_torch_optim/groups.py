@@ -79,13 +79,16 @@ class Tie:
     def _was_record(self, group: Group, saved: Group, binding: Any) -> bool:
         """Version 1 does not say. A schedule's "lr" is, to the bit, the state's last rate."""
         rate, lr = None if self.rate is None else binding.rates[self.rate], saved.get("lr")
-        if lr is None or rate is None or rate.position is None or "initial_lr" in group:
+        if lr is None or rate is None or rate.position is None:
             return False
         last = binding.leaves[rate.position]
         if last.is_meta or float(lr) != float(last) or float(lr) == float(group["lr"]):
             return False
-        if "initial_lr" in saved and float(saved["initial_lr"]) != float(group["lr"]):
-            return True
+        if "initial_lr" in saved:
+            if float(saved["initial_lr"]) != float(group.get("initial_lr", group["lr"])):
+                return True
+            if "initial_lr" in group:  # a scheduler that starts where the saved one did
+                return False
         warnings.warn(
             f"The checkpoint sets the rate of {_trees.some(self.names, 3)} to {float(lr):g}. If "
             "that is only where a schedule in its chain had got to, set param_groups[i]['lr'].",

@@ -8,6 +8,7 @@ from funcopt._checkpoint import flat as _flat
 from funcopt._torch_optim import misfiled
 from funcopt._torch_optim.groups import Group, Tie
 from funcopt._torch_optim.naming import are_numbers, matched
+from funcopt._torch_optim.notes import parsed
 from funcopt._torch_optim.saving import Saved, notes_of
 
 
@@ -22,6 +23,7 @@ def read(state_dict: Mapping[str, Any], ties: list[Tie], order: list[str] | None
         # Without names, ours stand in by position.
         _check_sizes(full, own)
         full = [group | {"param_names": names} for group, names in zip(full, own)]
+    full = _with_models_names(full, own)
     names = _our_names(full, own)
     by_members = {frozenset(names[n] for n in group["param_names"]): group for group in full}
     if strays := [names for names in own if frozenset(names) not in by_members]:
@@ -52,15 +54,13 @@ def _checked_groups(state_dict: Mapping[str, Any]) -> list[Group]:
             "This is no optimizer's state_dict. For a dict from funcopt.state_dict, assign "
             "optimizer.chain_state = funcopt.load_state_dict(optimizer.chain_state, flat)."
         )
-    stamps = [group[_flat.VERSION_KEY] for group in groups if _flat.VERSION_KEY in group]
-    if not stamps:
+    key = _flat.VERSION_KEY
+    if not any(key in group for group in groups):
         raise ValueError(
             "This state_dict is not from a funcopt.Optimizer. Load it into the optimizer that "
             "saved it, and go on from that with funcopt.interop.from_torch_optim."
         )
-    for stamp in stamps:
-        _flat.check_known(stamp[0] if isinstance(stamp, tuple | list) else stamp)
-    return groups
+    return [group | {key: parsed(group.get(key, _flat.VERSION))} for group in groups]
 
 
 def _as_saved(
@@ -77,25 +77,51 @@ def _as_saved(
     if (known := matched(keys, ours)) is not None and [known[key] for key in keys] != ours:
         return groups  # straight from get_state_dict
     key_of = dict(zip(ours, keys))
-    seen = [group.get("param_names") for group in groups]
-    renamed = matched([name for names in seen for name in names or ()], ours, partly=True)
+    seen = [group.get("param_names", ()) for group in groups]
+    renamed = matched([name for names in seen for name in names], ours, partly=True)
     if ours != order and not any(map(notes_of, groups)):
         return misfiled.recovered(groups, state, renamed, own, order)
+    if any(seen) and not all(seen):
+        raise misfiled.regrouped(own[[bool(names) for names in seen].index(False)])
+    if renamed is None or are_numbers(ours) or not any(seen):
+        return [_by_the_model(group, names, state) for group, names in zip(groups, own)]
     lined_up = []
     for group, names, listed in zip(groups, own, seen):
-        if listed and renamed is not None and {renamed.get(n) for n in listed} == set(names):
-            group = group | {"params": [key_of[renamed[name]] for name in listed]}
-        elif not any(seen) or (all(seen) and renamed is None):
-            group = group | {"param_names": names}  # torch has gone by the model's names
-        else:
+        if {renamed[name] for name in listed} != set(names):
             raise misfiled.regrouped(names)
-        lined_up.append(group)
+        lined_up.append(group | {"params": [key_of[renamed[name]] for name in listed]})
     return lined_up
+
+
+def _by_the_model(group: Group, names: list[str], state: Any) -> Group:
+    """A group that torch has matched by names that we lack. Its notes' positions mean nothing."""
+    notes = dict(notes_of(group))
+    if notes:
+        blank = [i for i, key in enumerate(group["params"]) if not _delivered(state.get(key, {}))]
+        notes |= {"owner": None, "frozen": blank if len(blank) == len(notes["frozen"]) else []}
+    return group | {"param_names": names, _flat.VERSION_KEY: notes}
+
+
+def _with_models_names(groups: list[Group], own: list[list[str]]) -> list[Group]:
+    """If the saving optimizer had no names, those that `get_state_dict` gave its parameters."""
+    saved = [name for group in groups for name in group["param_names"]]
+    keys = [key for group in groups for key in group["params"]]
+    ours = [name for names in own for name in names]
+    if not (are_numbers(saved) and all(isinstance(key, str) for key in keys)):
+        return groups
+    if are_numbers(ours) or matched(keys, ours) is None:
+        return groups
+    key_of = dict(zip(saved, keys))
+    if not any(map(notes_of, groups)):  # see `misfiled`
+        key_of = {name: key_of[str(position)] for position, name in enumerate(saved)}
+    return [group | {"param_names": [key_of[n] for n in group["param_names"]]} for group in groups]
 
 
 def _our_names(groups: list[Group], own: list[list[str]]) -> dict[str, str]:
     saved = [name for group in groups for name in group["param_names"]]
     ours = [name for names in own for name in names]
+    if len(set(saved)) < len(saved):
+        raise several_optimizers()
     if (names := matched(saved, ours)) is not None:
         return names
     if len(saved) != len(ours) or are_numbers(saved) or are_numbers(ours):
@@ -105,6 +131,13 @@ def _our_names(groups: list[Group], own: list[list[str]]) -> dict[str, str]:
         f"The state_dict is for {_trees.some(sorted(set(saved) - set(ours)))}, where this "
         f"optimizer has {_trees.some(sorted(set(ours) - set(saved)))}. Rename them in each group's "
         "'param_names', or delete that entry to load by position."
+    )
+
+
+def several_optimizers() -> ValueError:
+    return ValueError(
+        "The checkpoint holds several optimizers whose parameters have the same names. Load it "
+        "with set_state_dict, or save each optimizer under a key of its own."
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcopt import _checks, _trees
 from funcopt._checkpoint import flat as _flat
+from funcopt._checkpoint import vectors
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._compat.optim import hooks, never_compiled
 from funcopt._core import GradientTransformation, check_stage
@@ -98,7 +99,8 @@ class Optimizer(torch.optim.Optimizer):
         binding = self._current()
         names = {None, *binding.trained}
         try:
-            saved = by_key(state)
+            saved = by_key(vectors.to_sorted(state))
+            saved[_flat.VERSION_KEY] = torch.tensor(_flat.SORTED_VECTORS, device="cpu")
             binding.load({k: x for k, x in saved.items() if binding.split(k)[0] in names}, set())
         except (TypeError, ValueError) as error:
             error.add_note(

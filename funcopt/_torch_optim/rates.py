@@ -72,7 +72,8 @@ def _rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
 
 def _rate_name(stage: Any) -> str | None:
     if isinstance(stage, Injected):
-        return next((name for name in ("learning_rate", "lr") if name in stage.injected), None)
+        names = "learning_rate", "lr", *[inner.properties.rate for inner in stage.inner._walk()]
+        return next((name for name in names if name in stage.injected), None)
     return None if isinstance(stage, Wrapper) else stage.properties.rate
 
 
@@ -119,10 +120,12 @@ def _witness(stage: Any, name: str, state: Any, rate: Rate) -> Tensor | None:
         return state.hyperparams[name]
     if not isinstance(stage, Stage):
         held = state.get(name) if isinstance(state, dict) else getattr(state, name, None)
-        if not (isinstance(held, Tensor) and held.ndim == 0 and held.is_floating_point()):
+        scalar = isinstance(held, Tensor) and held.ndim == 0 and held.is_floating_point()
+        if held is None or not scalar or name in fields_of(type(state), "record"):
             raise ValueError(
                 f"The properties of {stage!r} name the rate {name!r}, but its state has no such "
-                "floating 0-d tensor. Keep the rate in the state, and read it from there."
+                "floating 0-d tensor, or only a record of it. Keep the rate in the state, and read "
+                "it from there."
             )
         rate.given = 1.0 if held.is_meta else held.item()
         return held

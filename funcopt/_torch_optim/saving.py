@@ -1,34 +1,19 @@
-"""torch's layout of an optimizer's checkpoint: writing it, and taking up its state.
-
-`dcp.load` fails on any key that a file lacks, so this layout can never gain one. What version 2
-adds is therefore inside the value of each group's version key.
-"""
+"""torch's layout of an optimizer's checkpoint: writing it, and taking up its state."""
 
 import copy
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from funcopt import _trees
 from funcopt._checkpoint import flat as _flat
-from funcopt._checkpoint import keys as _keys
 from funcopt._torch_optim.binding import Binding, by_key
 from funcopt._torch_optim.groups import Group, Tie
+from funcopt._torch_optim.notes import Stamp
 from funcopt._trees import Tree
-
-VERSION = 2
-
-
-class _Values(dict):
-    """Tensors that pickle as Python values, which load on any device. Until then, nothing syncs."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        values = {key: x.tolist() if isinstance(x, Tensor) else x for key, x in self.items()}
-        return OrderedDict, (), None, None, iter(values.items())
+from funcopt._wrappers.flatten import Flatten
 
 
 def settings(group: Group) -> Group:
@@ -43,18 +28,17 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group]) -> dict[str,
     for key, value in binding.lend().items():
         name, key = binding.split(key)
         state[numbers[binding.owner if name is None else name]][key] = value
-    shared = _Values(binding.small_shared())
+    # set_state_dict drops the state of a parameter that is frozen at loading, even the owner's.
+    shared = {key: x.clone() for key, x in binding.small_shared().items()}
     saved = []
     for tie, group in zip(ties, groups):
         notes = {
             "lr_is_record": not tie.is_driven(binding.rates),
             "frozen": [i for i, name in enumerate(tie.names) if name not in binding.trained],
             "owner": tie.names.index(binding.owner) if binding.owner in tie.names else None,
-            # set_state_dict drops a parameter that is frozen at loading, even the owner.
-            "shared": shared,
         }
         listed = {"params": [numbers[name] for name in tie.names], "param_names": list(tie.names)}
-        saved.append(settings(group) | listed | {_flat.VERSION_KEY: (VERSION, notes)})
+        saved.append(settings(group) | listed | {_flat.VERSION_KEY: Stamp.of(notes, shared)})
     return {"state": state, "param_groups": saved}
 
 
@@ -123,12 +107,12 @@ class Saved(NamedTuple):
         dtypes = {key: x.dtype for key, x in by_key(binding.state).items()}
         for group in filter(None, self.groups):
             for key, value in notes_of(group).get("shared", {}).items():
-                if key not in found:
+                if key not in found or not owners:
                     found[key] = torch.as_tensor(value, dtype=dtypes.get(key))
         return found
 
     def _check_vectors(self, binding: Binding) -> None:
-        if not any(place.is_nameless for place in _keys.places(binding.state)):
+        if not any(isinstance(stage, Flatten) for stage in binding.given._walk()):
             return
         in_order = [self.names[name] for name in sorted(self.names)] == sorted(binding.params)
         frozen = set(binding.params) - binding.trained
@@ -140,5 +124,5 @@ class Saved(NamedTuple):
 
 
 def notes_of(group: Group) -> dict[str, Any]:
-    stamp = group.get(_flat.VERSION_KEY)
-    return stamp[1] if isinstance(stamp, tuple | list) else {}
+    """Of a group that `matching` has read."""
+    return group.get(_flat.VERSION_KEY, {})

@@ -17,7 +17,7 @@ Filter = Callable[[Path, Any], bool] | None
 class _Hit(NamedTuple):
     path: Path
     value: Any
-    kind: str  # "field", "record", "hyperparameter", or "key" for any other dict
+    kind: str  # "field", "record", "settings", "hyperparameter" for one of those, or "key"
 
 
 def _walk(node: Any, key: Any, path: Path = (), in_settings: bool = False) -> Iterator[_Hit]:
@@ -30,8 +30,8 @@ def _walk(node: Any, key: Any, path: Path = (), in_settings: bool = False) -> It
         yield _Hit(path, node, "field")
     for name, child in zip(below[0], below[1]):
         if name == key and named:
-            record = name in fields_of(type(node), "record")
-            yield _Hit((*path, name), child, "record" if record else "field")
+            kind = "record" if name in fields_of(type(node), "record") else "field"
+            yield _Hit((*path, name), child, "settings" if name in settings else kind)
         elif name == key and isinstance(node, dict):
             yield _Hit((*path, name), child, "hyperparameter" if in_settings else "key")
         yield from _walk(child, key, (*path, name), name in settings)
@@ -54,14 +54,35 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
     ]
 
 
+def _is_changing(x: Any) -> bool:
+    return isinstance(x, Tensor) and x in _loans.overwritten
+
+
+class _Settings(dict):
+    """Copies of hyperparameters that steps update in place. Assigning to one still sets it."""
+
+    def __init__(self, own: dict[str, Any]) -> None:
+        super().__init__({k: x.clone() if _is_changing(x) else x for k, x in own.items()})
+        self._own = own
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self._own[name] = value
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
 def _lasting(hit: _Hit) -> Any:
     """The value, in a form that no later step changes if it is a scalar."""
     x = hit.value
     if isinstance(x, Tensor) and not x.ndim and _compat.has_memory(x):
         setting = hit.kind == "hyperparameter"
         return x.clone() if hit.kind == "record" else _loans.hand_out(x, itself=setting)
-    if _compat.is_compiling() or hit.path[-1:] == ("hyperparams",):  # which may be assigned to
+    if _compat.is_compiling():
         return x
+    if hit.kind == "settings" and type(x) is dict:
+        return _Settings(x) if any(map(_is_changing, x.values())) else x
     leaves, spec = _trees.flatten(x)
     shown = [_loans.show(leaf) for leaf in leaves]
     return x if all(a is b for a, b in zip(leaves, shown)) else _trees.unflatten(spec, shown)
@@ -127,6 +148,8 @@ def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:
 
 
 def _like(key: str, value: Any, old: Any) -> Any:
+    if isinstance(value, _Settings):
+        return dict(value)
     if not isinstance(old, Tensor) or (old.ndim and isinstance(value, Tensor)):
         return value
     if not isinstance(value, (bool, Tensor)):

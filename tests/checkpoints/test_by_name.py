@@ -87,7 +87,8 @@ def through_a_file(saved):
 
 def carry(way, source, target, path):
     """`source` and `target` are pairs of a model and its optimizer."""
-    options = StateDictOptions(flatten_optimizer_state_dict="flat" in way)
+    flat, full = "flat" in way, "full" in way
+    options = StateDictOptions(flatten_optimizer_state_dict=flat, full_state_dict=full)
     if way == "state_dict":
         return target[1].load_state_dict(through_a_file(source[1].state_dict()))
     saved = source[1].state_dict() if "numbered" in way else None
@@ -169,6 +170,50 @@ def test_a_layer_that_was_frozen_in_the_run_keeps_its_moments(way, tmp_path):
     assert contents(target[1]) == expected
 
 
+@pytest.mark.parametrize("old", [False, True])
+def test_a_full_state_dict(old, tmp_path):
+    source = (model := net(frozen="c")), eager(model, fo.adam(0.1))
+    train(*source), old and as_version_1(source[1])
+    target = (model := net(frozen="c" * old)), eager(model, fo.adam(0.1))
+    carry("memory full", source, target, tmp_path)
+    assert contents(target[1]) == contents(source[1])
+
+
+def moments_of(model, optimizer):
+    states = {name: optimizer.state[p] for name, p in model.named_parameters()}
+    return {k: own["scale_by_adam.0/mu/*"][0].item() for k, own in states.items() if own}
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("way", ["memory", "dcp", "ours", "ours flat", "straight"])
+def test_the_models_names_serve_an_optimizer_that_has_none(way, old, tmp_path):
+    source = (model := net("abc", "b")), eager(model.parameters(), fo.adam(0.1))
+    train(*source), old and as_version_1(source[1], list("012"))
+    model = net("acb", "b")
+    target = model, eager(model.parameters() if way in TORCHS else model, fo.adam(0.1))
+    carry(way, source, target, tmp_path)
+    assert moments_of(*target) == moments_of(*source)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_twin_optimizers_in_one_checkpoint_are_not_confused(flat, tmp_path):
+    model = nn.ModuleDict({"x": net("ab"), "y": net("ab")})
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    twins = [eager(part, fo.adam(0.1)) for part in model.values()]
+    dcp.save(get_optimizer_state_dict(model, twins, options=options), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="several optimizers.*set_state_dict"):
+        twins[0].load_distributed_checkpoint(tmp_path)
+
+
+def test_a_frozen_parameter_named_as_a_hyperparameter():
+    def build(b1):
+        params = {"w": nn.Parameter(torch.ones(1)), "b1": nn.Parameter(torch.ones(1), False)}
+        return eager(params, fo.inject_hyperparams(fo.adam)(0.1, b1))
+
+    (other := build(0.9)).load_state_dict(through_a_file(build(0.5).state_dict()))
+    assert fo.tree.get(other.chain_state, "b1") == 0.5
+
+
 def test_other_names_or_groups_are_refused_until_the_names_are_removed():
     saved = train(model := net("ab"), eager(model, fo.adam(0.1))).state_dict()
     other = eager(net("cd"), fo.adam(0.1))
@@ -248,6 +293,9 @@ def test_nor_is_it_in_version_1(tmp_path):
     target = (model := net()), eager(model, fo.adamw(1e-3))
     carry("state_dict", source, target, tmp_path)
     assert target[1].param_groups[0]["lr"] == 1e-3
+    torch.optim.lr_scheduler.StepLR(driven := eager(net(), fo.adamw(1e-3)), 1)
+    driven.load_state_dict(source[1].state_dict())
+    assert driven.param_groups[0]["lr"] == 1e-3
     with pytest.warns(match="sets the rate.*to 0.*schedule"):  # dcp.load leaves out "initial_lr"
         carry("dcp", source, target, tmp_path)
 
@@ -371,12 +419,12 @@ def test_a_state_loaded_under_inference_mode_steps(way, tmp_path):
 
 
 class FullState(NamedTuple):
-    products: Any
+    hidden_state: Any
 
 
 def full_matrix():
     def update(updates, state, params):
-        products = state.products + updates.outer(updates)
+        products = state.hidden_state + updates.outer(updates)
         return -0.1 * torch.linalg.solve(products, updates), FullState(products)
 
     return fo.GradientTransformation(lambda p: FullState(torch.eye(len(p), dtype=p.dtype)), update)
@@ -446,6 +494,14 @@ def test_version_1_kept_flattens_vectors_in_the_trees_own_order():
     new = tx.update(fo.tree.zeros_like(params), old)[1]
     assert_close(new.mu, 0.9 * mu)
     assert_close(fo.state_dict(new)["scale_by_adam.0/mu"], 0.9 * mu[[2, 3, 0, 1]])
+
+
+def test_flattens_vectors_pass_over_wrappers_and_into_an_optimizer():
+    tx, wrapped = fo.flatten(fo.scale_by_adam()), {"module.a": torch.ones(1), "b": torch.zeros(1)}
+    state, like = stepped(tx, wrapped), tx.init({"a": torch.ones(1), "b": torch.ones(1)})
+    (optimizer := eager({k: nn.Parameter(torch.ones(1)) for k in "ba"}, tx)).chain_state = state
+    for loaded in (fo.load_state_dict(like, fo.state_dict(state)), optimizer.chain_state):
+        assert loaded.mu.tolist() == pytest.approx([0.1, 0])
 
 
 def test_an_optimizers_vector_needs_the_same_parameters():

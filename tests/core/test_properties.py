@@ -117,6 +117,30 @@ def test_a_users_stage_declares_or_is_warned_of(nest):
         assert fo.chain(nest(declared), NOISE).properties.keeps_bound
 
 
+def test_a_promise_is_not_inherited_by_another_formula_or_implied_by_silence():
+    class Magnify(Declared):
+        def update_leaf(self, grad, param, shared):
+            return 100 * grad
+
+    with pytest.warns(match="does not say"):
+        fo.chain(Magnify(), NOISE)
+    with pytest.raises(ValueError, match="does not keep the bound"):
+        fo.chain(subclass(State=fo.TraceState, properties=fo.Properties(rate="lr"))(), NOISE)
+
+
+def test_a_stage_that_is_taken_apart_keeps_its_properties_and_extras():
+    with pytest.raises(ValueError, match="does not keep the bound"):
+        fo.chain(fo.adam(0.1), fo.GradientTransformation(*NOISE))
+    tx = fo.chain(fo.GradientTransformation(*fo.clip(1.0)), fo.polyak_sgd())
+    assert fo.step(tx, [torch.ones(1)], [torch.ones(1)], tx.init([torch.ones(1)]), value=0.5)[
+        0
+    ] == [0.5]
+    stated = fo.Properties(rate="learning_rate")
+    recorded = fo.GradientTransformation(*fo.scale_by_learning_rate(0.1), properties=stated)
+    with pytest.raises(ValueError, match="only a record"):
+        fo.Optimizer(PARAMS, recorded)
+
+
 def test_a_promise_never_rests_on_an_injected_value():
     with pytest.warns(match="does not say"):
         fo.chain(fo.inject_hyperparams(fo.scale)(0.5), NOISE)
@@ -184,6 +208,15 @@ class Descend(fo.Rule):
         return -self.lr * grad
 
 
+@dataclass(frozen=True)
+class Eta(fo.Rule):
+    eta: Any
+    properties = fo.Properties(rate="eta")
+
+    def update_leaf(self, grad, param, shared):
+        return -self.eta * grad
+
+
 class Scheduled(Descend):
     State = StepState
 
@@ -235,6 +268,7 @@ def weight_after(build, steps=4):
         (Descend(0.3), 0),
         (Scheduled(0.3), 0),
         (plain_descent(0.3), 0),
+        (fo.inject_hyperparams(Eta, hyperparam_dtype=torch.float64)(0.3), 0),
         (fo.apply_if_finite(fo.chain(Descend(0.3), Decay(0.3))), 0.1),
     ],
 )

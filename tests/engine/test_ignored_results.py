@@ -234,3 +234,22 @@ def test_a_compiled_function_may_make_the_state_that_it_donates():
     fused, expected = fo.fuse(tx, donate=True), fo.step(tx, params, grads, tx.init(params))
     step = torch.compile(lambda p, g: fused(p, g, tx.init(p)), fullgraph=True, backend="aot_eager")
     assert_same(step(params, grads), expected)
+
+
+def test_what_a_loop_or_a_stage_has_logged_keeps_its_value():
+    seen, rates = [], []
+
+    def update(updates, total, params):
+        seen.append(total)
+        return updates, total + 1
+
+    noting = fo.GradientTransformation(lambda params: torch.zeros(()), update)
+    tx = fo.chain(noting, fo.inject_hyperparams(fo.sgd)(fo.linear_schedule(1.0, 0.0, 4), 0.0))
+    step, params = fo.fuse(tx, donate=True), [torch.zeros(1)]
+    state = tx.init(params)
+    for _ in range(3):
+        params, state = step(params, [torch.ones(1)], state)
+        rates.append(fo.tree.get(state, "hyperparams")["learning_rate"])
+    assert (seen, rates) == ([0, 1, 2], [1, 0.75, 0.5])
+    fo.tree.get(state, "hyperparams")["momentum"] = 0.5
+    assert state[1].hyperparams["momentum"] == 0.5

@@ -295,6 +295,7 @@ def test_a_result_is_not_cut_down_to_its_slot(rule, path):
     ("formula", "expected"),
     [
         (lambda g, kept: g.sign(), [1, -1]),
+        (lambda g, kept: torch.full_like(g, 2.0).copysign(g) + g.sign() ** 2, [3, -1]),
         (lambda g, kept: (kept + torch.round(10 * g)).clamp(-5.0, 127), [6, -5]),
         (lambda g, kept: torch.where(g > 0, 1.0 - kept.float(), -2 * g.floor()), [0, 2]),
     ],
@@ -358,3 +359,10 @@ def test_an_integer_tensor_does_not_round_an_injected_schedule():
     state = tx.init(grad)
     state.hyperparams["learning_rate"] = torch.tensor(1)
     assert tx.update(grad, state)[0] == -0.5
+
+
+def test_inductor_weighs_a_huge_gradient_before_it_squares_it():
+    tx, params = fo.adam(0.1), [torch.zeros(1)]
+    step = torch.compile(lambda *args: fo.step(tx, *args), fullgraph=True)
+    (w,), state = step(params, [torch.tensor([1e20])], tx.init(params))
+    assert (w.item(), state[0].nu[0].item()) == pytest.approx((-0.1, 1e37), rel=1e-4)
