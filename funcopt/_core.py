@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt import _checks, _leafwise, _numerics, _select, _stalls, _trees, _validate
 from funcopt._descriptions import only_records
-from funcopt._properties import RESHAPES, UNSTATED, Properties, check_properties
+from funcopt._properties import RESHAPES, UNSTATED, Properties, check_properties, combined
 from funcopt._trees import Tree
 
 P = ParamSpec("P")
@@ -86,6 +86,9 @@ class GradientTransformation:
     ) -> None:
         self._functions = _checks.function("init", init), _checks.function("update", update)
         self._keywords = keywords_of(update)
+        if getattr(update, "__func__", None) is GradientTransformation.update:  # as in `*tx`
+            wrapped = update.__self__  # type: ignore[attr-defined]
+            self._keywords, self.properties = wrapped._extras(), combined([wrapped.properties])
         if properties is not None:
             self.properties = check_properties("properties", properties)
 
@@ -118,8 +121,9 @@ class GradientTransformation:
         # Views, since donation points a state's tensors elsewhere, and `init` may have kept them.
         state = self._functions[0](params)
         leaves, spec = _trees.flatten(state, "state")
-        views = [x.view_as(x) if _is_plain(x) else x for x in leaves]
-        return _trees.unflatten(spec, views) if any(map(_is_plain, leaves)) else state
+        views = {x: x.view_as(x) for x in leaves if _is_plain(x)}
+        leaves = [views[x] if _is_plain(x) else x for x in leaves]
+        return _trees.unflatten(spec, leaves) if views else state
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """`update` on checked trees: in the parameters' order and at least float32."""
