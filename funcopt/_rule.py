@@ -170,7 +170,7 @@ class Rule(Stage):
 
     def _apply(self, shared: Any, grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
         weight = None if param is None else _numerics.promote(param)
-        arguments = grad, weight, shared, *[_for(slot, grad) for slot in slots]
+        arguments: Any = grad, weight, shared, *[_for(slot, grad) for slot in slots]
         whole = None if all([_numerics.is_inexact(slot) for slot in slots]) else WholeNumbers()
         try:
             if whole is None:

@@ -3,6 +3,8 @@
 An integer slot may take `grad.sign()` or `(127 * x).round().clamp(-127, 127)`, but not `grad / 10`.
 """
 
+# ruff: noqa: SIM905
+
 from typing import Any
 
 from torch import Tensor
@@ -10,15 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from funcopt import _compat, _numerics, _trees
 
-_ROUNDS = ("sign", "sgn", "round", "floor", "ceil", "trunc", "fix", "floordiv", "floor_divide")
-_ROUNDS += ("zeros_like", "ones_like")
+_ROUNDS = "sign sgn round floor ceil trunc fix floordiv floor_divide zeros_like ones_like".split()
 # These give whole numbers if their first argument has them, and the next if all their arguments do.
-_MOVES = ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "detach", "contiguous")
-_MOVES += ("view", "reshape", "expand", "expand_as", "flatten", "getitem", "sum", "amax", "amin")
-_MOVES += ("copysign",)
-_KEEPS = ("add", "radd", "sub", "rsub", "mul", "rmul", "neg", "abs", "square", "mod", "remainder")
-_KEEPS += ("clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum", "relu", "fmod")
-_KEEPS += ("where", "masked_fill", "nan_to_num")
+_MOVES = """to type_as float double half bfloat16 clone detach contiguous view reshape expand
+    expand_as flatten getitem sum amax amin copysign""".split()
+_KEEPS = """add radd sub rsub mul rmul neg abs square mod remainder fmod clamp clamp_min clamp_max
+    clip maximum minimum relu where masked_fill nan_to_num""".split()
 
 
 @_compat.constant_result

@@ -85,7 +85,7 @@ class Tie:
         if last.is_meta or float(lr) != float(last) or float(lr) == float(group["lr"]):
             return False
         if "initial_lr" in saved:
-            if float(saved["initial_lr"]) != float(group.get("initial_lr", group["lr"])):
+            if float(saved["initial_lr"]) != float(group.get("initial_lr") or group["lr"]):
                 return True
             if "initial_lr" in group:  # a scheduler that starts where the saved one did
                 return False
