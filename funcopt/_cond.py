@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _numerics, _trees
+from funcopt import _checks, _compat, _leafwise, _numerics, _trees
 from funcopt._sharding import layout as _layout
 
 T = TypeVar("T")
@@ -17,9 +17,9 @@ def cond(
 ) -> T:
     """`if_true(*operands)` if the predicate holds, and else `if_false(*operands)`.
 
-    Under `step` and `fuse`, a predicate on the CPU runs only its branch. So a stage that does
-    costly work now and then keeps its counter on the CPU. With a predicate on an accelerator, under
-    `vmap` and under `torch.compile`, both branches run and the device chooses, so nothing waits.
+    A predicate on the CPU runs only its branch, so a stage that does costly work now and then keeps
+    its counter there. With a predicate on an accelerator, or under `vmap`, both branches run and
+    the device chooses, so nothing waits.
 
     Args:
         predicate: A bool, or a tensor of one element, which holds if it is not zero.
@@ -45,17 +45,42 @@ def cond(
     if (known := _leafwise.decide(flag)) is not None:
         return branches[not known](*operands)
     firsts, spec = _trees.flatten(if_true(*operands))
-    seconds = _trees.line_up(spec, if_false(*operands), "if_false's result", "if_true's")
-    for index, (a, b) in enumerate(zip(firsts, seconds)):
-        if a is b:
-            continue
-        if _form(a) != _form(b) or not isinstance(a, Tensor):
+
+    def lined_up(branch: Callable[..., Any]) -> list[Any]:
+        return _trees.line_up(spec, branch(*operands), "if_false's result", "if_true's")
+
+    seconds = lined_up(if_false)
+    differing = [index for index, (a, b) in enumerate(zip(firsts, seconds)) if a is not b]
+    for index in differing:
+        a, b = firsts[index], seconds[index]
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor) and _agree(a, b)):
             raise TypeError(
                 f"At {_trees.leaf_name('the result', spec, index)}, `if_true` gives {_form(a)} and "
                 f"`if_false` {_form(b)}. Return tensors of one shape and dtype from both."
             )
-        firsts[index] = torch.where(_numerics.moved(flag, a.device), a, b)
+    if _compat.is_compiling() and flag.is_cpu and _can_branch([firsts[i] for i in differing]):
+        # The results above only gave the structure, so the compiler drops them.
+        def side(branch: Callable[..., Any]) -> tuple[Tensor, ...]:
+            found = lined_up(branch)
+            return tuple([found[i].reshape(-1).clone() for i in differing])
+
+        flat = torch.cond(flag, lambda: side(if_true), lambda: side(if_false))
+        chosen = [x.view(firsts[i].shape) for i, x in zip(differing, flat)]
+    else:
+        pairs = [(firsts[i], seconds[i]) for i in differing]
+        chosen = [torch.where(_numerics.moved(flag, a.device), a, b) for a, b in pairs]
+    for index, x in zip(differing, chosen):
+        firsts[index] = x
     return _trees.unflatten(spec, firsts)
+
+
+def _agree(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype
+
+
+def _can_branch(results: list[Tensor]) -> bool:
+    """`torch.cond` takes no DTensors, and has no derivative in every release."""
+    return bool(results) and not any([_layout.is_sharded(x) or x.requires_grad for x in results])
 
 
 def _form(x: Any) -> str:

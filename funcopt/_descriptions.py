@@ -24,17 +24,22 @@ class Field:
             anything else that all leaves share, or "inner" for the states of wrapped stages.
         rewinds: Whether a step that a guard skips leaves the field as it was. False lets it
             advance, as the source of a noise that must never repeat has to.
+        on_cpu: Keep a `Rule`'s counter on the CPU wherever the leaves are, so that `cond` on it
+            runs one branch. Such a step cannot be captured in a CUDA graph.
 
     >>> fo.Field("key", rewinds=False)
-    Field(kind='key', rewinds=False)
+    Field(kind='key', rewinds=False, on_cpu=False)
     """
 
     kind: Kind
     rewinds: bool = field(default=True, kw_only=True)
+    on_cpu: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         _checks.choice("kind", self.kind, get_args(Kind))
         _checks.flag("rewinds", self.rewinds)
+        if _checks.flag("on_cpu", self.on_cpu) and self.kind != "counter":
+            raise ValueError(f"`on_cpu` is for a counter, not a {self.kind}. Leave it out.")
 
 
 class Stacked(Field):
@@ -101,6 +106,11 @@ def fields_of(cls: Any, *kinds: Kind) -> tuple[str, ...]:
 @_compat.constant_result
 def never_rewound(cls: type) -> tuple[str, ...]:
     return tuple(name for name in getattr(cls, "_fields", ()) if not field_of(cls, name).rewinds)
+
+
+@_compat.constant_result
+def is_on_cpu(cls: type, name: str) -> bool:
+    return field_of(cls, name).on_cpu
 
 
 def stage_name(cls: type) -> str:

@@ -148,7 +148,9 @@ def _traced(
         result = update(updates, state, params, **extra)
     else:
         state, extra = trace.as_tensors((state, extra), _numerics.device_of(_trees.leaves(updates)))
-        result = trace.formula(lambda: update(updates, state, params, **extra))
+        result = trace.formula(
+            lambda: update(updates, state, params, **extra), (updates, state, params, extra)
+        )
     moves, new = stage._checked_result(updates, result)
     given, spec = _trees.flatten(updates)
     moves = _trees.unflatten(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt import _leafwise, _numerics, _shaped, _trees, _validate
 from funcopt._core import BaseStage, Context
-from funcopt._descriptions import field_of, fields_of
+from funcopt._descriptions import field_of, fields_of, is_on_cpu
 from funcopt._per_element import is_per_element
 from funcopt._properties import UNSTATED, Properties
 from funcopt._sharding import layout as _layout
@@ -117,7 +117,9 @@ class Rule(BaseStage):
         fields = {}
         for name in self.State._fields:
             if name == self._counter():
-                fields[name] = _numerics.zero_count(_numerics.device_of(leaves))
+                fields[name] = _numerics.zero_count(
+                    "cpu" if is_on_cpu(self.State, name) else _numerics.device_of(leaves)
+                )
             else:
                 column = [self._first_slot(name, param) for param in leaves]
                 fields[name] = _trees.unflatten(spec, column)
@@ -146,7 +148,9 @@ class Rule(BaseStage):
 
     def _results(self, shared: Any, *columns: list[Any]) -> list[list[Any]]:
         """The columns of the updates and of each slot, from those of `update_leaf`'s tensors."""
-        beside, like = once_per_kind(shared), [0, *range(2, len(columns))]
+        counter = self._counter()
+        on_cpu = counter is not None and is_on_cpu(self.State, counter)
+        beside, like = once_per_kind(shared, on_cpu), [0, *range(2, len(columns))]
 
         def on_leaf(grad: Tensor, param: Any, *slots: Tensor) -> list[Tensor]:
             return self._apply(beside(grad), grad, param, *slots)
@@ -170,7 +174,7 @@ class Rule(BaseStage):
         if all([grad is None for grad in rest]):
             return results
         wholes = _shaped.map_whole(
-            lambda shared, grad, *rest: self._apply(_beside(shared, grad), grad, *rest),
+            lambda shared, grad, *rest: self._apply(_beside(shared, grad, on_cpu), grad, *rest),
             like,
             rest,
             *columns[1:],
@@ -280,19 +284,22 @@ def _for(slot: Tensor, grad: Tensor) -> Tensor:
     return slot.to(grad.dtype if slot.is_complex() else _numerics.real_dtype(grad.dtype))
 
 
-def _beside(shared: Any, leaf: Tensor) -> Any:
+def _beside(shared: Any, leaf: Tensor, on_cpu: bool) -> Any:
+    """With `on_cpu`, flags and counts stay there, for `cond`."""
     scalars, spec = _trees.flatten(shared)
-    return _trees.unflatten(spec, [_numerics.beside(scalar, leaf) for scalar in scalars])
+    stays = [on_cpu and not _numerics.is_inexact(x) for x in scalars]
+    moved = [x if stay else _numerics.beside(x, leaf) for x, stay in zip(scalars, stays)]
+    return _trees.unflatten(spec, moved)
 
 
-def once_per_kind(shared: Any) -> Callable[[Tensor], Any]:
+def once_per_kind(shared: Any, on_cpu: bool = False) -> Callable[[Tensor], Any]:
     """A function that gives a tree of scalars in a leaf's precision and on its device."""
     prepared: dict[Any, Any] = {}
 
     def beside(leaf: Tensor) -> Any:
         kind = (leaf.dtype, leaf.device)
         if kind not in prepared:
-            prepared[kind] = _beside(shared, leaf)
+            prepared[kind] = _beside(shared, leaf, on_cpu)
         return prepared[kind]
 
     return beside

@@ -41,7 +41,7 @@ class Tracer:
         self._totals: dict[Any, Value] = {}
         self._formulas, self._in_formula = Formulas(self), False
         self._decided: dict[Value, bool] = {}
-        self._viewed: set[Value] = set()
+        self._shared: set[Value] = set()  # inputs and views, which no formula may change in place
 
     def follow(self, step: Callable[[], Any]) -> Any:
         """Call `step` on stand-ins. However it ends, this thread is left as it was."""
@@ -71,8 +71,9 @@ class Tracer:
 
     # Users' formulas.
 
-    def formula(self, fn: Callable[[], Any], *, gathers: bool = True) -> Any:
-        """Follow pure code that may reduce, reshape and multiply its leaves."""
+    def formula(self, fn: Callable[[], Any], inputs: Any, *, gathers: bool = True) -> Any:
+        """Follow pure code that may reduce, reshape and multiply its `inputs`."""
+        self._shared.update([x.value for x in _trees.leaves(inputs) if isinstance(x, StandIn)])
         before = self._in_formula, self._formulas.gathers
         self._in_formula, self._formulas.gathers = True, gathers
         self.plan.allows_gaps = False
@@ -99,7 +100,7 @@ class Tracer:
             made = self._results(bodies[key], values)
             return [same[v] if v in same else stand_in(v, layout) for v in made]
         try:
-            results = self.formula(lambda: fn(*row), gathers=False)
+            results = self.formula(lambda: fn(*row), row, gathers=False)
         except NeedsWholeLeaves:
             return None
         if results[0].shape != row[0].shape:
@@ -384,7 +385,7 @@ class Tracer:
         if self._in_formula:
             made = self._formulas.apply(op, args, kwargs, pure=not random)
             if op.is_view:
-                self._viewed.update([self.value_of(x) for x in _trees.leaves((args[0], made))])
+                self._shared.update([self.value_of(x) for x in _trees.leaves((args[0], made))])
             return made
         if any(_layout.is_sharded(x) for x in leaves):
             return self.as_written("", lambda a, k: op(*a, **k), (args, kwargs))
@@ -396,7 +397,7 @@ class Tracer:
         target, functional = args[0], _hooks.out_of_place(op)
         temporary = isinstance(target, Symbol) and not target.is_operand
         temporary |= isinstance(target, StandIn) and target.value.base is None
-        if functional is None or not temporary or getattr(target, "value", None) in self._viewed:
+        if functional is None or not temporary or getattr(target, "value", None) in self._shared:
             raise untraceable(
                 f"changes an input or a view in place ({op})",
                 "A stage must be pure: use the operation without the trailing underscore, or "

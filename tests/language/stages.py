@@ -96,6 +96,7 @@ class RowAdam(fo.Rule):
         return mu / (root if self.keepdim or grad.ndim < 2 else root[..., None]), mu, nu
 
 
+@fo.describe(count=fo.Field("counter", on_cpu=True))
 class GaloreState(NamedTuple):
     count: Any
     basis: Any
@@ -108,7 +109,7 @@ class Galore(fo.Rule):
     State = GaloreState
 
     def init_slot(self, name, param):
-        return torch.zeros(param.shape[0], 2, dtype=param.dtype)
+        return torch.zeros(param.shape[0], 2, dtype=param.dtype, device=param.device)
 
     def shared(self, count):
         return count % 3 == 1

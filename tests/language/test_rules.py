@@ -58,13 +58,13 @@ def test_a_signed_maximum_is_exact(values):
     [
         (fo.chain(fo.scale_by_adam(), Of(REDUCING["cautious"]), fo.scale(-0.1)), 2),
         (Of(REDUCING["two levels"]), 3),
-        (RowAdam(), 3),
-        (RowAdam(keepdim=False), 3),
+        (RowAdam(), 2),
+        (RowAdam(keepdim=False), 2),
     ],
 )
 def test_all_leaves_share_each_pass_and_torch_runs_nothing(tx, passes):
     told = run(tx, "cpp", {str(i): (40 + i, 300) for i in range(8)})
-    assert "torch runs" not in told and told.count("Pass ") <= passes, told
+    assert "torch runs" not in told and told.count("104,400 elements") == passes, told
 
 
 @pytest.mark.parametrize("donate", [False, True])
@@ -113,6 +113,31 @@ def test_a_refresh_runs_only_when_it_is_due(path):
         for _ in range(6):
             state = step(params, params, state)[1]
     assert seen.names.count("_linalg_svd") == 2 * len(params)
+
+
+def test_a_counter_on_the_cpu_branches_beside_leaves_that_are_elsewhere():
+    tx, params = Galore(), [torch.empty(6, 4, device="meta")]
+    state = tx.init(params)
+    with Counting() as seen:
+        for _ in range(6):
+            state = fo.step(tx, params, params, state)[1]
+    assert state.count == 6 and seen.names.count("_linalg_svd") == 2
+
+
+def test_a_compiled_refresh_is_a_branch():
+    graphs, tx, params = [], Galore(), [torch.randn(6, 4)]
+
+    def backend(graph, inputs):
+        graphs.append(str(graph.graph))
+        return graph
+
+    step = torch.compile(lambda *args: fo.step(tx, *args), backend=backend, fullgraph=True)
+    state = expected = tx.init(params)
+    for _ in range(4):
+        grads = [torch.randn(6, 4)]
+        state, expected = step(params, grads, state)[1], fo.step(tx, params, grads, expected)[1]
+        torch.testing.assert_close(state, expected)
+    assert len(graphs) == 1 and "higher_order.cond" in graphs[0]
 
 
 def branches(g):

@@ -41,7 +41,7 @@ def test_formulas_on_a_mesh(path):
         compare(Of(formula), path)
 
 
-@pytest.mark.parametrize("path", ["step", "fuse", "compile"])
+@pytest.mark.parametrize("path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)])
 @ranks.on(4)
 def test_slots_and_stages_on_a_mesh(path):
     for tx in (RowAdam(), RowAdam(keepdim=False), Trust(), Spikes(5.0), Of(torch.tanh)):
@@ -67,6 +67,14 @@ def test_the_leaves_share_their_collectives(path):
     assert count(Of(torch.tanh), 6) == 0
     for tx in (Of(REDUCING["cautious"]), RowAdam()):
         assert 0 < count(tx, 6) == count(tx, 2) <= (2 if path == "fuse" else 4)
+
+
+@ranks.on(2)
+def test_a_compiled_rule_sees_the_whole_leaf():
+    tx, whole = fo.chain(Of(torch.tanh), Of(REDUCING["centred"])), torch.arange(6.0).view(3, 2)
+    params = [common.spread(whole, ranks.mesh(), Shard(0))]
+    got = common.stepper("compile", tx)(params, params, tx.init(params))[0]
+    assert_close(common.whole(got), fo.step(tx, [whole], [whole], tx.init([whole]))[0])
 
 
 @ranks.on(2)

@@ -155,8 +155,8 @@ def test_one_branch_runs_on_the_cpu_and_both_where_the_flag_cannot_be_read():
     assert calls == [1, 0, 1, 0]
     assert torch.vmap(choose, (0, None))(torch.tensor([True, False]), x)[0].tolist() == [3, -2]
     assert choose(torch.tensor(True, device="meta"), x.to("meta"))[0].is_meta
-    compiled = torch.compile(choose, backend="eager", fullgraph=True)
-    assert [compiled(torch.tensor(flag), x) for flag in (True, False)] == [[3], [-2]]
+    compiled = torch.compile(lambda f, x: fo.cond(f, torch.square, lambda y: y, x), fullgraph=True)
+    assert [compiled(torch.tensor(flag), x) for flag in (True, False)] == [4, 2]
     assert torch.func.grad(lambda x: choose(x > 0, x * x)[0])(x) == 4
 
 
