@@ -61,6 +61,12 @@ def without_override(function: Any) -> Callable[..., Any]:
     return copy
 
 
+def backward(loss: Tensor, seed: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
+    """`torch.autograd.grad`, with None for an unused input. The modes that are on stay on."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    return run((loss,), (seed,), False, False, tuple(inputs), True, accumulate_grad=False)
+
+
 class OperatorMode(TorchDispatchMode):
     """Sees each operator that this thread runs, beneath `vmap` and autograd."""
 
@@ -147,6 +153,13 @@ def memory_id(tensor: Tensor) -> int:
     if not torch._C._has_storage(tensor):
         return tensor._cdata
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
+def memory_of(tensor: Tensor) -> Any:
+    """An object that lives for as long as `memory_id(tensor)` stands for this memory."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor
 
 
 def is_wrapped(tensor: Tensor) -> bool:

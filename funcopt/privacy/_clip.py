@@ -1,5 +1,6 @@
 """`clipped_grad`: the sum of the examples' gradients, each clipped to a bound."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt import _checks, _numerics, _trees
-from funcopt._compat.privacy import outside_dynamo, runs_python, transform_level
+from funcopt._compat.privacy import backward, outside_dynamo, runs_python, transform_level
 from funcopt._trees import Spec
 from funcopt.privacy import _inputs, _looped
 from funcopt.privacy._batched import Batched, Diverged, Leaf
@@ -23,9 +24,6 @@ Mode = Literal["auto", "ghost", "vmap", "loop"]
 
 # Examples that disagree at an `if` are split in two, at most this many times over.
 _MAX_SPLITS = 4
-
-# How much memory that NumPy also holds a loop will copy, to see if it changes.
-_ALIASED_BYTES = 2**26
 
 
 class Aux(NamedTuple):
@@ -167,7 +165,7 @@ class _Call:
                 with self._full_precision():
                     self._clip(part)
                 self.watch.check()
-        self.watch.finish(lambda: self._forward(0, self._leaves()))
+        self.watch.finish()
         if self.expects_gradient and all(total is None for total in self.sums):
             raise ValueError(
                 "The loss does not depend on params. Run the model on them, with "
@@ -210,8 +208,7 @@ class _Call:
             yield from self._parts(indices[taken], splits - 1)
             yield from self._parts(indices[~taken], splits - 1)
         else:
-            # Only in a loop can an example reach NumPy, and there a copy costs little time.
-            self.memory.export_aliased(_ALIASED_BYTES)
+            self.watch.before_loop()
             leaves = self._leaves()
             yield from (self._single(i, leaves) for i in indices.tolist())
 
@@ -241,21 +238,17 @@ class _Call:
             with self.memory, watcher:
                 loss = self.options.loss_fn(params, tree)
         finally:  # What another pass left behind may be what made this one fail.
-            self.watch.check_kept()
+            self.watch.check_reads()
         return _inputs.scalar_loss(loss)
 
     @torch.enable_grad()
-    def _forward(self, i: int, leaves: list[Tensor]) -> Tensor:
-        return self._loss(leaves, [x[i : i + 1].clone() for x in self.batch.tensors], self.looped)
-
-    @torch.enable_grad()
     def _single(self, i: int, leaves: list[Tensor]) -> _Part:
-        loss = self._forward(i, leaves)
+        loss = self._loss(leaves, [x[i : i + 1].clone() for x in self.batch.tensors], self.looped)
         gradients = [ExampleGradients(value) for value in self.params.values]
         for gradient, found in zip(gradients, self._backward(self.looped.grad, loss, leaves)):
             if found is not None:
                 gradient.add_dense(found.to_dense()[None])
-        return _Part(slice(i, i + 1), loss.detach()[None], gradients)
+        return _Part(slice(i, i + 1), self._record(loss)[None], gradients)
 
     @torch.enable_grad()
     def _batched(self, rows: slice | Tensor, size: int) -> _Part:
@@ -274,25 +267,29 @@ class _Call:
         # Copies, so that a loss that changes its example in place can be run again.
         examples = [x[rows].unsqueeze(1).clone() for x in self.batch.tensors]
         losses = torch.vmap(loss, randomness="different")(expanded, examples)
-        dense = self._backward(self._batched_grad, losses.sum(), [*expanded, anchor])
+        dense = self._backward(self._batched_grad, losses, [*expanded, anchor])
         for gradient, found in zip(gradients, dense):
             if found is not None:
                 gradient.add_dense(found)
-        return _Part(rows, losses.detach(), gradients)
+        return _Part(rows, self._record(losses), gradients)
 
-    def _batched_grad(self, loss: Tensor, inputs: list[Tensor], **options: Any) -> tuple[Any, ...]:
+    def _record(self, losses: Tensor) -> Tensor:
+        """A copy, so that memory that the pass made lives on only if the loss has stored it."""
+        return losses.detach().to(self.losses, copy=True)
+
+    def _batched_grad(self, loss: Tensor, seed: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
         """Torch's own formulas write to nothing shared, and run faster unwatched."""
         if all(not runs_python(node) or is_tap(node) for node in _looped.graph(loss)):
-            return torch.autograd.grad(loss, inputs, **options)
+            return backward(loss, seed, inputs)
         with self.memory, Guard(self.memory):
-            return _looped.grad(loss, inputs, **options)
+            return backward(loss, seed, inputs)
 
     def _backward(self, grad: Callable, loss: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
         if not loss.requires_grad:
             return ()
         self.expects_gradient = True
         with self._full_precision():
-            return grad(loss, inputs, allow_unused=True)
+            return grad(loss, torch.ones_like(loss), inputs)
 
     def _full_precision(self) -> ExitStack:
         stack = ExitStack()
@@ -302,8 +299,8 @@ class _Call:
         return stack
 
     def _clip(self, part: _Part) -> None:
-        losses = part.losses.to(self.losses)
-        squares, margins = torch.zeros_like(losses), torch.zeros_like(losses)
+        losses = part.losses
+        squares, margins = torch.zeros_like(losses), None
         for gradient, handling in zip(part.gradients, self.handling):
             how = gradient.close()
             handling["loop" if self.loop_reason and gradient.reached else how] = None
@@ -311,9 +308,11 @@ class _Call:
                 square, margin = gradient.squared_norms()
                 squares += square.to(squares.device)
                 if margin is not None:
-                    margins += margin.to(squares.device)
-        norms, bounds = squares.sqrt(), (squares + margins).sqrt()
-        finite = bounds.isfinite() & losses.isfinite()
+                    margin = margin.to(squares)
+                    margins = margin if margins is None else margins + margin
+        norms = squares.sqrt()
+        bounds = norms if margins is None else (squares + margins).sqrt()
+        finite = torch.maximum(bounds, losses.abs()) < math.inf  # A NaN passes through `maximum`.
         weights = torch.where(finite, (self.options.max_norm / bounds).clamp(max=1), 0)
         if self.batch.mask is not None:
             mask = self.batch.mask[part.rows].to(weights.device)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcopt._compat.privacy import needs_dynamo, not_traced
-from funcopt.privacy._memory import Memory
+from funcopt._compat.privacy import is_wrapped, needs_dynamo, not_traced
+from funcopt.privacy._memory import Memory, tensors_in
 
 BATCH_NORM = (
     "BatchNorm in training mode mixes the examples of a batch, so no example has a gradient "
@@ -62,19 +62,26 @@ def _functions(names: str) -> set[Callable]:
 # These take only a type, a device or a shape from any argument but the first.
 _CASTS = _functions("to type_as expand_as view_as")
 
+# These may take a size from the values of a second tensor, and only their operators show that.
+_SIZED = _functions("__getitem__ view reshape unflatten expand repeat chunk split pad")
+
 # These write to no argument unless given `out` or `inplace`, so their operators need no watching.
 # The list is only for speed: a function that it lacks is watched.
-_READERS = _CASTS | _functions(
-    """
+_READERS = (
+    _CASTS
+    | _SIZED
+    | _functions(
+        """
     linear matmul __matmul__ mm bmm addmm einsum conv1d conv2d conv3d embedding
-    scaled_dot_product_attention layer_norm group_norm rms_norm dropout pad
+    scaled_dot_product_attention layer_norm group_norm rms_norm dropout
     relu gelu silu tanh sigmoid softmax log_softmax exp log sin cos sqrt rsqrt square abs
     max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool2d
     cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits sum mean
     add sub mul div pow neg __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __pow__
-    view reshape flatten unflatten squeeze unsqueeze transpose permute expand contiguous float
-    __getitem__ chunk split unbind cat stack where masked_fill repeat clone arange __bool__
+    flatten squeeze unsqueeze transpose permute contiguous float
+    unbind cat stack masked_fill clone __bool__
     """
+    )
 )
 
 # What these return lets code other than torch's reach a tensor's memory.
@@ -100,11 +107,13 @@ class Guard(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # The graph's operators are watched as it runs.
             return self.call(func, args, kwargs)
         if func in _READERS and _only_reads(types, kwargs):
-            private = memory.note_reads(args[:1] if func in _CASTS else (*args, *kwargs.values()))
-            memory.branched |= private and func is Tensor.__bool__
-            result = memory.unseen(self.call, func, args, kwargs)
-            memory.note_results(result, args or kwargs.values(), private)
-            return result
+            inputs = tensors_in((*args, *kwargs.values()))
+            if len(inputs) < 2 or func not in _SIZED:
+                private = memory.note_reads(inputs[:1] if func in _CASTS else inputs)
+                memory.branched |= private and func is Tensor.__bool__
+                result = memory.unseen(self.call, func, args, kwargs)
+                memory.note_results(result, inputs, private)
+                return result
         if func in _EXPORTS or func is Tensor.tolist:
             memory.escaped |= memory.note_reads(args[:1])
             if func in _EXPORTS:
@@ -116,7 +125,11 @@ class Guard(TorchFunctionMode):
                 f"clipped_grad runs compiled code as written, to see what it writes, and then "
                 f"{func.__name__} would lose gradients. Take torch.compile out of loss_fn."
             )
-        return self.call(func, args, kwargs)
+        try:
+            return self.call(func, args, kwargs)
+        except RuntimeError:  # To read what a `vmap` left behind fails before any operator runs.
+            memory.note_reads([x for x in tensors_in((*args, *kwargs.values())) if is_wrapped(x)])
+            raise
 
     def call(self, func: Any, args: tuple, kwargs: dict) -> Any:
         return func(*args, **kwargs)

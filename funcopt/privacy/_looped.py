@@ -4,15 +4,12 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from funcopt._compat.privacy import memory_id, runs_python, without_override
+from funcopt._compat.privacy import backward, memory_id, runs_python
 from funcopt.privacy._guards import Guard
 from funcopt.privacy._memory import Memory, tensors_in
 
-# A mode that is on when this is called stays on during the backward pass.
-grad = without_override(torch.autograd.grad)
 _HOOKS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 
 
@@ -28,7 +25,7 @@ class Looped(Guard):
         self._read: set[int] = set()
         self._in_backward = self._unwatched = self._hooked = False
 
-    def grad(self, loss: Tensor, inputs: list[Tensor], **options: Any) -> tuple[Any, ...]:
+    def grad(self, loss: Tensor, seed: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
         """`torch.autograd.grad`, with an eye on what a checkpoint computes again."""
         nodes = [node for node in graph(loss) if runs_python(node)]
         if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
@@ -42,7 +39,7 @@ class Looped(Guard):
         self._unwatched = not (nodes or self._hooked)
         try:
             with nullcontext() if self._unwatched else self.memory, self:
-                return grad(loss, inputs, **options)
+                return backward(loss, seed, inputs)
         finally:
             self._in_backward = self._unwatched = False
 

@@ -1,12 +1,13 @@
 """Follow what the operators of one pass read, make and write, and keep what they overwrite.
 
 Memory that the pass made is its own. Any other is shared, and is copied just before its first
-write, so a loss that writes to nothing shared costs no copy.
+write, so a loss that writes to nothing shared costs no copy. What a pass made from an example,
+and something still holds when the pass ends, is left over. No later pass may read that.
 """
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,13 @@ SPARE_BYTES = 2**22
 
 _ATEN = torch.ops.aten
 
+# By `memory_id`. It is not kept with a `clipped_grad`, since each step may make a new one.
+_LEFT_OVER: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def is_left_over(tensor: Tensor) -> bool:
+    return memory_id(tensor) in _LEFT_OVER
+
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
@@ -29,6 +37,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
+        elif isinstance(value, slice):
+            found += tensors_in((value.start, value.stop, value.step))
     return found
 
 
@@ -105,7 +115,7 @@ class Layout:
 
 
 class Memory(compat.OperatorMode):
-    """What one pass has done. `known` lists the tensors that the loss is known to reach."""
+    """What one pass has done. `known` lists the tensors of the model."""
 
     def __init__(self, known: list[Tensor], uncompiled: bool) -> None:
         super().__init__()
@@ -114,34 +124,61 @@ class Memory(compat.OperatorMode):
         self._foreign_code_ran = False
         self.exported: dict[int, Contents] = {}  # may be written with no operator, in any pass
         self._written: set[int] = set()  # in any pass
-        self.next_pass()
+        self._read_earlier: set[int] = set()
+        self._made_earlier: dict[int, weakref.ref] = {}
+        self._start_pass()
 
-    def next_pass(self) -> None:
-        self.own: set[int] = set()
+    def _start_pass(self) -> None:
+        # An id outlives its memory, and may then be given to a tensor of another thread's.
+        self._own: dict[int, weakref.ref] = {}
         self.private: set[int] = set()  # computed from an example
         self.read: set[int] = set()
+        self.left_over: Tensor | None = None  # one that this pass has read
         self.contents: dict[int, Contents] = {}
         self.layouts: dict[int, Layout] = {}
-        self.escaped = False  # An example's values have become Python's or NumPy's.
+        self.escaped = False  # An example's values have become Python's or NumPy's, or a shape.
         self.branched = False  # An `if` has looked at them.
         self.batch_norm = False  # One has run in training mode, on shared statistics.
+
+    def next_pass(self) -> None:
+        for key, ref in self._own.items():
+            if (memory := ref()) is not None:
+                self._made_earlier[key] = ref
+                if key in self.private:
+                    _LEFT_OVER[key] = memory
+        self._read_earlier |= self.read
+        self._start_pass()
+
+    def stored_any(self) -> bool:
+        """Whether anything that this pass made is still held."""
+        return any(ref() is not None for ref in self._own.values())
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether this pass made it."""
+        return _lives(self._own.get(memory_id(tensor)))
+
+    def ever_made(self, tensor: Tensor) -> bool:
+        return self.made(tensor) or _lives(self._made_earlier.get(memory_id(tensor)))
+
+    def ever_read(self, key: int) -> bool:
+        return key in self.read or key in self._read_earlier
 
     def note_examples(self, tensors: list[Tensor]) -> None:
         self.note_results(tensors, (), private=True)
 
-    def note_reads(self, values: Iterable[Any]) -> bool:
+    def note_reads(self, tensors: Sequence[Tensor]) -> bool:
         """Returns whether any of them came from an example."""
-        ids = [memory_id(x) for x in tensors_in(values)]
+        ids = list(map(memory_id, tensors))
         self.read.update(ids)
+        if _LEFT_OVER:
+            self.left_over = next(filter(is_left_over, tensors), self.left_over)
         return not self.private.isdisjoint(ids)
 
-    def note_results(self, result: Any, arguments: Iterable[Any], private: bool) -> None:
-        given = [memory_id(x) for x in tensors_in(arguments)]
-        for made in map(memory_id, tensors_in((result,))):
-            if made not in given:
-                self.own.add(made)
-                # The id may have been another tensor's, since freed.
-                (self.private.add if private or self.escaped else self.private.discard)(made)
+    def note_results(self, result: Any, inputs: Sequence[Tensor], private: bool) -> None:
+        for tensor in tensors_in((result,)):
+            if (key := memory_id(tensor)) not in map(memory_id, inputs):
+                self._own[key] = weakref.ref(compat.memory_of(tensor))
+                (self.private.add if private else self.private.discard)(key)
 
     def export(self, tensor: Tensor) -> None:
         if self._is_shared(tensor) and _has_bytes(tensor):
@@ -157,9 +194,9 @@ class Memory(compat.OperatorMode):
                 break
             self.export(tensor)
 
-    def export_aliased(self, budget: int) -> None:
+    def export_aliased(self, tensors: Iterable[Tensor], budget: int) -> None:
         """Memory that NumPy has been shown, or that is not torch's own, cannot be resized."""
-        on_host = (x for x in self._known if x.is_cpu and _has_bytes(x))
+        on_host = (x for x in tensors if x.is_cpu and _has_bytes(x))
         self.export_smallest([x for x in on_host if not x.untyped_storage().resizable()], budget)
 
     def before_rebinding(self, tensor: Tensor) -> None:
@@ -182,7 +219,7 @@ class Memory(compat.OperatorMode):
         return memory_id(tensor) in self._written or memory_id(tensor) in self.exported
 
     def _is_shared(self, tensor: Tensor) -> bool:
-        return memory_id(tensor) not in self.own and not compat.is_wrapped(tensor)
+        return not (self.made(tensor) or compat.is_wrapped(tensor))
 
     def _before_write(self, tensor: Tensor, overwrites: bool = False) -> None:
         if not (self._is_shared(tensor) and _has_bytes(tensor)):
@@ -206,13 +243,13 @@ class Memory(compat.OperatorMode):
             private = not _reads_no_values(func) and self.note_reads(inputs)
             result = compat.run_operator(func, args, kwargs)
             if func is _ATEN.lift_fresh.default:  # `torch.tensor` has just made its argument.
-                self.note_results(result, (), private=False)
+                self.note_results(result, (), private=self.escaped)
             elif not func.is_view:
                 self.note_results(result, inputs, private)
-            if private or self.escaped:
+            if private:
                 self.private.update(map(memory_id, written))
-            self.escaped |= private and func is _ATEN._local_scalar_dense.default
-            self.branched |= private and isinstance(result, bool)
+                self.escaped |= _shows_values(func, inputs)
+                self.branched |= isinstance(result, bool)
         return result
 
     def _before_operator(self, func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
@@ -247,6 +284,18 @@ class Memory(compat.OperatorMode):
         self.escaped |= private  # It may have put them anywhere.
         self.note_results(result, inputs, private)
         return result
+
+
+def _lives(ref: weakref.ref | None) -> bool:
+    return ref is not None and ref() is not None
+
+
+def _shows_values(operator: Any, inputs: list[Tensor]) -> bool:
+    """Whether Python can learn of the values of `inputs`, from a number or a shape."""
+    if operator is _ATEN.index.Tensor:
+        return any(x.dtype in (torch.bool, torch.uint8) for x in inputs[1:])
+    is_item = operator is _ATEN._local_scalar_dense.default
+    return is_item or torch.Tag.dynamic_output_shape in operator.tags
 
 
 def _has_bytes(tensor: Tensor) -> bool:

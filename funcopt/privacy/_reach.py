@@ -5,6 +5,7 @@ No operator shows `self.mean = ...`, so bindings are noted before the loss runs 
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -19,8 +20,10 @@ from funcopt.privacy import _records
 
 ABSENT: Any = object()
 
-# A loss may capture a whole data set. Modules are followed whatever their number.
-_MOST_ENTRIES = 1000
+# A loss may capture a whole data set, so a long container is taken for data unless a module holds
+# it, and only so many entries and objects are looked at. Modules are followed, however many.
+_LONGEST = 64
+_MOST_ENTRIES = 500
 _MOST_OBJECTS = 2000
 
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
@@ -43,9 +46,11 @@ class Table:
     `owner` is the table of attributes of the module that this one belongs to, if any.
     """
 
+    of_module = False  # whether it is a module's attributes, parameters, buffers or children
+    registered = False  # whether it is a module's parameters or buffers
+
     def __init__(self, holder: Any, path: str, owner: "Table | None") -> None:
         self.holder, self.path, self.owner = holder, path, owner
-        self.registered = False  # whether it is a module's parameters or buffers
         self.is_saved: Callable[[Any], bool] = _never  # whether a name is in `state_dict`
         self.first = self.last = self.read()
 
@@ -63,36 +68,32 @@ class Table:
 
     def changes(self, since: dict) -> list[Change]:
         now = self.read()
+        if not (now or since):
+            return []
         if now.keys() == since.keys() and all(map(operator.is_, now.values(), since.values())):
             return []
-        found = (Change(k, since.get(k, ABSENT), now.get(k, ABSENT)) for k in since | now)
-        return [change for change in found if change.old is not change.new]
+        found = ((k, since.get(k, ABSENT), now.get(k, ABSENT)) for k in since | now)
+        return [Change(key, old, new) for key, old, new in found if old is not new]
 
     def accept(self) -> None:
         self.last = self.read()
 
-    def put_back(self, since: dict) -> None:
-        for key, old, _ in reversed(self.changes(since)):
+    def undo(self, changes: list[Change]) -> None:
+        for key, old, _ in reversed(changes):
             self.write(key, old)
-        self.last = since
-
-    def put_back_one(self, key: Any) -> None:
-        if key in self.read():
-            self.write(key, self.first.get(key, ABSENT))
+        if changes:
+            self.accept()
 
 
 class _Sequence(Table):
     def read(self) -> dict:
-        return dict(enumerate(self.holder))
+        return dict(enumerate(tuple(self.holder)))  # At once, since a thread may be appending.
 
-    def put_back(self, since: dict) -> None:
-        if self.changes(since):
-            self.holder.clear()
-            self.holder.extend(since.values())
-        self.last = since
-
-    def put_back_one(self, key: Any) -> None:
-        self.put_back(self.first)
+    def write(self, key: Any, value: Any) -> None:
+        # If a queue has moved up, the old entry is still in it, and the new one has only to go.
+        is_unique = type(value) not in _SCALARS and sum(x is value for x in self.last.values()) < 2
+        has_moved = is_unique and any(x is value for x in tuple(self.holder))
+        super().write(key, ABSENT if has_moved else value)
 
 
 class _Attributes(Table):
@@ -148,6 +149,7 @@ class Reach:
         self.tensors: list[tuple[Tensor, Table | None, Any]] = []
         self.has_compiled_code = False
         self._seen: dict[int, Any] = {}
+        self._entries = _MOST_ENTRIES
         self._pending: deque[tuple[Any, str, Table | None]] = deque([(root, "loss_fn", None)])
         budget = _MOST_OBJECTS
         while self._pending:
@@ -178,10 +180,14 @@ class Reach:
             elif type(value) not in _SCALARS:
                 self._pending.append((value, path, owner))
 
+    def _follow_class(self, node: Any, path: str) -> None:
+        if _is_users(type(node).__module__):
+            self._pending.append((type(node), path, None))
+
     def _module(self, module: nn.Module, path: str) -> None:
         self.has_compiled_code |= compat.is_compiled(module)
         own = Table(vars(module), path, None)
-        own.owner = own
+        own.owner, start = own, len(self.tables)
         self._add(own, skip=compat.MODULE_INTERNALS)
         parameters, buffers, children, unsaved = compat.module_tables(module)
         if isinstance(parameters, dict):
@@ -194,11 +200,17 @@ class Reach:
             table = self._add(_Attributes(module, path, own, names))
             table.is_saved = lambda key: key in parameters or key in buffers
             self._pending += [(child, f"{path}.{key}", None) for key, child in children.items()]
-        self._follow([type(module), *compat.module_hooks(module)], path, None)
+        for table in self.tables[start:]:
+            table.of_module = True
+        self._follow(compat.module_hooks(module), path, None)
+        self._follow_class(module, path)
 
     def _object(self, node: Any, path: str, owner: Table | None) -> None:
         if isinstance(node, (dict, list, deque, tuple)):
-            if len(node) > _MOST_ENTRIES:
+            if len(node) > _LONGEST and not (owner or _holds_modules(node)):
+                return
+            is_constant = type(node) is tuple and _SCALARS.issuperset(map(type, node[:_LONGEST]))
+            if is_constant or not self._has_room(len(node)):
                 return
             if isinstance(node, tuple):
                 self._follow(node, path, owner)
@@ -218,12 +230,21 @@ class Reach:
                 self._add(_Attributes(node, node.__name__, None, names))
                 rest = [x for n, x in vars(node).items() if n == "__call__" or n[:2] != "__"]
                 self._follow([*rest, *node.__bases__], node.__name__, None)
-        elif isinstance(node, types.SimpleNamespace) or _is_users(type(node).__module__):
-            if isinstance(getattr(node, "__dict__", None), dict):
-                self._add(Table(vars(node), path, owner))
-            else:
-                self._add(_Attributes(node, path, owner, list(_records.attributes(node))))
-            self._follow([type(node)], path, None)
+        elif not isinstance(node, types.ModuleType):
+            if type(node).__dictoffset__ and isinstance(vars(node), dict):
+                if self._has_room(len(vars(node))):
+                    self._add(Table(vars(node), path, owner))
+            elif _is_users(type(node).__module__):
+                names = list(_records.attributes(node))
+                if self._has_room(len(names)):
+                    self._add(_Attributes(node, path, owner, names))
+            self._follow_class(node, path)
+
+    def _has_room(self, entries: int) -> bool:
+        if entries >= self._entries:
+            return False
+        self._entries -= entries + 1
+        return True
 
     def _function(self, function: types.FunctionType, path: str) -> None:
         self.has_compiled_code |= compat.is_compiled(function)
@@ -239,6 +260,12 @@ class Reach:
         for value in self._add(_Globals(function.__globals__, names)).first.values():
             if isinstance(value, types.ModuleType) and _is_users(value.__name__):
                 self._add(_Globals(vars(value), names))
+
+
+def _holds_modules(node: Any) -> bool:
+    if isinstance(node, dict):
+        return any(isinstance(x, nn.Module) for x in itertools.islice(node.values(), 1))
+    return isinstance(node[0], nn.Module)
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -86,7 +86,8 @@ def _project(run: "Batched", x: Tensor, weight: Any, bias: Any, transposed: bool
         x, g = x.unflatten(0, (size, -1)), g.unflatten(0, (size, -1))
         gradients.add_product(*((x, g) if transposed else (g, x)))
         if bias_gradients is not None:
-            bias_gradients.add_dense(g.sum(1, dtype=bias_gradients.dtype))
+            is_one = g.shape[1] == 1
+            bias_gradients.add_dense(g if is_one else g.sum(1, dtype=bias_gradients.dtype))
 
     x = run.stack(x)
     with outside_vmap():
@@ -245,7 +246,35 @@ def attention(
     return run.split(y)
 
 
+def cross_entropy(
+    run: "Batched",
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    **rest: Any,
+) -> Any:
+    """Only for speed: `vmap` has no rule for it, and runs a long decomposition in Python."""
+    is_plain = all(x is None or (type(x) is float and not x) for x in rest.values())
+    if not (is_plain and run.is_innermost() and is_batched(input) and is_batched(target)):
+        return NotImplemented
+    has_labels = target.dtype == torch.int64 and target.shape == input.shape[:1]
+    if not (has_labels and input.dim() == 2 and reduction in ("mean", "sum", "none")):
+        return NotImplemented
+    input, target = run.stack(input), run.stack(target)
+    with outside_vmap():
+        losses = F.cross_entropy(
+            input.flatten(0, 1), target.flatten(), ignore_index=ignore_index, reduction="none"
+        ).view(target.shape)
+        if reduction != "none":
+            losses = losses.sum(1)
+        if reduction == "mean":
+            losses = losses / (target != ignore_index).sum(1)
+    return run.split(losses)
+
+
 TAPS: dict[Callable, Callable] = {
+    F.cross_entropy: cross_entropy,
     F.linear: linear,
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm], matmul),
     **dict.fromkeys([torch.addmm, Tensor.addmm], addmm),

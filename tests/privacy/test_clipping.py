@@ -397,3 +397,17 @@ def test_results_have_no_history_and_the_model_is_untouched():
     assert not any(x.requires_grad for x in (*grads.values(), *aux))
     assert type(model.weight) is nn.Parameter and model.weight.grad is None
     assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.1}, {"weight": torch.arange(1.0, 4).double()}]
+)
+def test_cross_entropy(options, reduction):
+    def loss(params, batch):
+        logits, labels = batch[0][0] @ params["w"], batch[1][0]
+        each = F.cross_entropy(logits, labels, ignore_index=1, reduction=reduction, **options)
+        return each.square().sum()
+
+    labels = torch.tensor([[0, 1, 2], [2, 2, 0], [1, 1, 0]])
+    check(loss, {"w": randn(4, 3)}, (randn(3, 3, 4), labels))

@@ -86,12 +86,6 @@ def once(write):
     return act
 
 
-def first_batch_statistics(m, x):
-    if m.slot is None:
-        m.slot = x.clone()
-    return m.slot
-
-
 def observer(m, x):
     on, zero = torch.ones(1).long(), torch.zeros(1).int()
     low, high = m.mean[:1], m.mean[1:2]
@@ -134,18 +128,17 @@ WRITES = {
     "custom-op-undeclared": ("mean", lambda m, x: undeclared(m.mean, x)),
     "scripted": ("mean", lambda m, x: torch.jit.script(add_to)(m.mean, x)),
     "rebound": ("mean", lambda m, x: setattr(m, "mean", 0.9 * m.mean + x)),
-    "rebound-unsaved": ("unsaved", lambda m, x: setattr(m, "unsaved", x + 1)),
+    "rebound-unsaved": ("unsaved", lambda m, x: setattr(m, "unsaved", m.unsaved + x)),
     "rebound-plain": ("plain", lambda m, x: setattr(m, "plain", 0.9 * m.plain + x)),
     "plain-counter": ("plain", lambda m, x: setattr(m, "plain", m.plain + 1)),
     "unsaved-counter": ("unsaved", lambda m, x: m.unsaved.copy_(m.unsaved + 1)),
     "unsaved-copy": ("unsaved", lambda m, x: m.unsaved.copy_(x)),
-    "by-number": ("unsaved", lambda m, x: setattr(m, "unsaved", torch.tensor(x.tolist()))),
+    "by-number": ("mean", lambda m, x: setattr(m, "mean", torch.tensor(x.tolist()))),
     "registered": ("new", lambda m, x: m.register_buffer("new", x + 1)),
     "parameter": ("frozen", lambda m, x: setattr(m, "frozen", nn.Parameter(torch.rand(4)))),
     "child": ("child", lambda m, x: setattr(m, "child", nn.Linear(2, 2))),
     "once": ("mean", once(lambda m, x: m.mean.copy_(x))),
     "once-weight": ("bias", once(lambda m, x: m.bias.data.copy_(-x))),
-    "once-plain": ("slot", first_batch_statistics),
 }
 
 
@@ -172,8 +165,8 @@ def test_a_write_for_one_example_or_at_a_later_call(mode):
 
 @every_mode
 def test_a_write_at_the_nth_run_of_the_loss_is_not_lost_with_a_failed_batching(mode):
-    runs = []
-    model = Layer(lambda m, x: runs.append(1) or (len(runs) == 1 and m.mean.add_(x)))
+    model = Layer(lambda m, x: setattr(m, "runs", m.runs + 1) or (m.runs == 1 and m.mean.add_(x)))
+    model.runs = 0
     refused(model, rows(), mode=mode)
 
 
@@ -260,7 +253,7 @@ def test_captured_variables(mode):
     }
     for message, loss in losses.items():
         with pytest.raises(ValueError, match=message):
-            clipped_grad(loss, mode=mode)(torch.ones(4), x)
+            clipped_grad(loss, mode=mode, microbatch_size=2)(torch.ones(4), x)
     for tensor in (RUNNING, total, trainer.state.seen["sum"][0], next(hidden), x - before):
         assert not tensor.any()
     assert not bank
@@ -400,7 +393,29 @@ def written_and_restored(m, x):
     m.mean.add_(1).sub_(1)
 
 
+def reset_first(name, reset):
+    def act(m, x):
+        setattr(m, name, reset(getattr(m, name)))
+        for _ in range(2):
+            setattr(m, name, 0.5 * getattr(m, name) + x)
+        return getattr(m, name)
+
+    return act
+
+
+def cast(name):
+    return lambda m, x: setattr(m, name, getattr(m, name).to(x.dtype)) or getattr(m, name)
+
+
+@functools.cache
+def ramp(length):
+    return torch.arange(length).float()
+
+
 HARMLESS = {
+    "number-then-cache": lambda m, x: x.max().item() * cached(m, x),
+    "number-then-lru-cache": lambda m, x: x.max().item() * ramp(4),
+    "shape-then-table": lambda m, x: len(x[x > 1.5]) * grown_table(m, x),
     "temporaries": lambda m, x: torch.zeros(4).add_(1).mul_(m.frozen) + (x * 2).relu_(),
     "literal": lambda m, x: torch.tensor([1.0, 2, 3, 4]).add_(x),
     "own-numpy": lambda m, x: torch.from_numpy(x.numpy() * 2).add_(1),
@@ -435,6 +450,38 @@ def test_what_is_harmless_is_exact(name, mode):
         assert_close(flat(grads), wanted.sum(0))
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert name == "cache" or model.slot is None
+
+
+@every_mode
+@pytest.mark.parametrize("name", ["plain", "unsaved"])
+@pytest.mark.parametrize("reset", [torch.zeros_like, lambda v: v.new_zeros(v.shape)])
+def test_state_that_is_reset_first(reset, name, mode):
+    model, x = Layer(reset_first(name, reset)), rows(5)
+    twin = copy.deepcopy(model)
+    _, wanted = example_gradients(output_loss(twin), trainable(twin), x)
+    for microbatch_size in (None, 3):
+        with Untouched(model):
+            grad_fn = clipped_grad(output_loss(model), 1e6, mode, microbatch_size)
+            assert_close(flat(grad_fn(trainable(model), x)[0]), wanted.sum(0))
+
+
+@every_mode
+@pytest.mark.parametrize("name", ["plain", "unsaved", "mean"])
+def test_a_table_that_is_cast(name, mode):
+    model, x = Layer(cast(name)), rows()
+    setattr(model, name, torch.arange(4).double())
+    twin = copy.deepcopy(model)
+    _, wanted = example_gradients(output_loss(twin), trainable(twin), x)
+    grads, _ = clipped_grad(output_loss(model), 1e6, mode)(trainable(model), x)
+    assert_close(flat(grads), wanted.sum(0))
+    assert_close(getattr(model, name), torch.arange(4.0))
+
+
+@every_mode
+def test_frozen_spectral_norm_that_has_never_run(mode):
+    model, x = nn.utils.spectral_norm(nn.Linear(4, 4)).eval(), rows()
+    grads, _ = clipped_grad(output_loss(model), 1e6, mode)(trainable(model), x)
+    assert_close(flat(grads), example_gradients(output_loss(model), trainable(model), x)[1].sum(0))
 
 
 @pytest.mark.parametrize("mode", ["auto", "loop"])
