@@ -3,8 +3,65 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from funcopt import contrib, schedules, tree, tree_utils
-from funcopt._aliases import (
+from funcopt import _released, contrib, schedules, tree, tree_utils
+from funcopt._base.numerics import safe_increment
+from funcopt._base.pytrees import MaskedNode
+from funcopt._checkpoint.distributed import load_distributed_checkpoint
+from funcopt._checkpoint.flat import load_state_dict, state_dict
+from funcopt._core import (
+    EmptyState,
+    Field,
+    GradientTransformation,
+    Properties,
+    Rule,
+    Stage,
+    apply_updates,
+    chain,
+    cond,
+    describe,
+    identity,
+    masked,
+    partition,
+    set_to_zero,
+)
+from funcopt._core import recipes as _recipes
+from funcopt._core.combine import (
+    MaskedState,
+    PartitionState,
+    freeze,
+    multi_transform,
+    named_chain,
+    selective_transform,
+)
+from funcopt._core.protocol import GradientTransformationExtraArgs
+from funcopt._core.stage import pure
+from funcopt._core.step import step
+from funcopt._engine.fused import FusedStep, fuse
+from funcopt._stages.adafactor import FactoredState, adafactor, scale_by_factored_rms
+from funcopt._stages.adam import (
+    ScaleByAdamState,
+    ScaleByAmsgradState,
+    adam,
+    adamw,
+    nadam,
+    nadamw,
+    scale_by_adam,
+)
+from funcopt._stages.adam_variants import (
+    ScaleByBeliefState,
+    adabelief,
+    adamax,
+    adamaxw,
+    amsgrad,
+    radam,
+    scale_by_adamax,
+    scale_by_amsgrad,
+    scale_by_belief,
+    scale_by_radam,
+    scale_by_yogi,
+    yogi,
+)
+from funcopt._stages.aliases import (
     AdaptiveGradClipState,
     AddDecayedWeightsState,
     ClipState,
@@ -14,151 +71,105 @@ from funcopt._aliases import (
     ScaleByTrustRatioState,
     ScaleState,
 )
-from funcopt._checkpoint.distributed import load_distributed_checkpoint
-from funcopt._checkpoint.flat import load_state_dict, state_dict
-from funcopt._combine import (
-    MaskedState,
-    PartitionState,
-    chain,
-    freeze,
-    identity,
-    masked,
-    multi_transform,
-    named_chain,
-    partition,
-    selective_transform,
-    set_to_zero,
+from funcopt._stages.averaging import EmaState, ema
+from funcopt._stages.blocks import (
+    clip_by_block_rms,
+    scale_by_param_block_norm,
+    scale_by_param_block_rms,
 )
-from funcopt._cond import cond
-from funcopt._core import EmptyState, GradientTransformation, GradientTransformationExtraArgs
-from funcopt._descriptions import Field, describe
-from funcopt._engine.fused import FusedStep, fuse
-from funcopt._linesearch.backtracking import (
+from funcopt._stages.clipping import ClipByGlobalNormState, clip, clip_by_global_norm
+from funcopt._stages.constraints import ZeroNansState, keep_params_nonnegative, zero_nans
+from funcopt._stages.decay import WeightDecaySchedule, add_decayed_weights
+from funcopt._stages.distance import (
+    ScaleByDistanceOverGradientsState,
+    scale_by_distance_over_gradients,
+)
+from funcopt._stages.extrapolation import (
+    ScaleByAdanState,
+    ScaleByOptimisticGradientState,
+    adan,
+    optimistic_adam_v2,
+    optimistic_gradient_descent,
+    scale_by_adan,
+    scale_by_optimistic_gradient,
+)
+from funcopt._stages.layerwise import fromage, lamb, lars, scale_by_trust_ratio
+from funcopt._stages.lbfgs import ScaleByLBFGSState, lbfgs, scale_by_lbfgs
+from funcopt._stages.linesearch.backtracking import (
     BacktrackingLinesearchInfo,
     ScaleByBacktrackingLinesearchState,
     scale_by_backtracking_linesearch,
 )
-from funcopt._linesearch.line import value_and_grad_from_state
-from funcopt._linesearch.zoom import (
+from funcopt._stages.linesearch.line import value_and_grad_from_state
+from funcopt._stages.linesearch.zoom import (
     ScaleByZoomLinesearchState,
     ZoomLinesearchInfo,
     scale_by_zoom_linesearch,
 )
-from funcopt._masks import match
-from funcopt._norms import global_norm
-from funcopt._numerics import safe_increment
-from funcopt._optimizers.adam_family import (
-    adabelief,
-    adamax,
-    adamaxw,
-    amsgrad,
-    nadam,
-    nadamw,
-    radam,
-    yogi,
-)
-from funcopt._optimizers.everyday import adam, adamw, sgd
-from funcopt._optimizers.extrapolation import adan, optimistic_adam_v2, optimistic_gradient_descent
-from funcopt._optimizers.factored import adafactor, sm3
-from funcopt._optimizers.layerwise import fromage, lamb, lars, novograd
-from funcopt._optimizers.noisy import noisy_sgd
-from funcopt._optimizers.rms import adadelta, adagrad, rmsprop
-from funcopt._optimizers.searching import lbfgs, polyak_sgd
-from funcopt._optimizers.signs import lion, rprop, sign_sgd, signum
-from funcopt._properties import Properties
-from funcopt._pure import Stage, pure
-from funcopt._rule import Rule
-from funcopt._step import apply_updates, step
-from funcopt._targets import incremental_update, periodic_update
-from funcopt._torch_optim.optimizer import Optimizer
-from funcopt._transforms.adam import ScaleByAdamState, ScaleByAmsgradState, scale_by_adam
-from funcopt._transforms.adam_variants import (
-    ScaleByBeliefState,
-    scale_by_adamax,
-    scale_by_amsgrad,
-    scale_by_belief,
-    scale_by_radam,
-    scale_by_yogi,
-)
-from funcopt._transforms.averaging import EmaState, ema
-from funcopt._transforms.blocks import (
-    ScaleByDistanceOverGradientsState,
-    ScaleByNovogradState,
-    clip_by_block_rms,
-    scale_by_distance_over_gradients,
-    scale_by_novograd,
-    scale_by_param_block_norm,
-    scale_by_param_block_rms,
-    scale_by_trust_ratio,
-)
-from funcopt._transforms.clipping import ClipByGlobalNormState, clip, clip_by_global_norm
-from funcopt._transforms.constraints import ZeroNansState, keep_params_nonnegative, zero_nans
-from funcopt._transforms.decay import WeightDecaySchedule, add_decayed_weights
-from funcopt._transforms.extrapolation import (
-    ScaleByAdanState,
-    ScaleByOptimisticGradientState,
-    scale_by_adan,
-    scale_by_optimistic_gradient,
-)
-from funcopt._transforms.factored import (
-    FactoredState,
-    ScaleBySM3State,
-    scale_by_factored_rms,
-    scale_by_sm3,
-)
-from funcopt._transforms.lbfgs import ScaleByLBFGSState, scale_by_lbfgs
-from funcopt._transforms.momentum import TraceState, trace
-from funcopt._transforms.noise import AddNoiseState, add_noise
-from funcopt._transforms.rms import (
+from funcopt._stages.noise import AddNoiseState, add_noise, noisy_sgd
+from funcopt._stages.novograd import ScaleByNovogradState, novograd, scale_by_novograd
+from funcopt._stages.polyak import normalize_by_update_norm, polyak_sgd, scale_by_polyak
+from funcopt._stages.rms import (
     ScaleByAdaDeltaState,
     ScaleByRmsState,
     ScaleByRmsWithCountState,
     ScaleByRssState,
     ScaleByRStdDevState,
     ScaleByRStdDevWithCountState,
+    adadelta,
+    adagrad,
+    rmsprop,
     scale_by_adadelta,
     scale_by_rms,
     scale_by_rss,
     scale_by_stddev,
 )
-from funcopt._transforms.rounding import CompensateRoundingState, compensate_rounding
-from funcopt._transforms.scaling import (
+from funcopt._stages.rounding import CompensateRoundingState, compensate_rounding
+from funcopt._stages.scaling import (
     ScaleByScheduleState,
     scale,
     scale_by_learning_rate,
     scale_by_schedule,
 )
-from funcopt._transforms.signs import (
+from funcopt._stages.sgd import TraceState, sgd, trace
+from funcopt._stages.signs import (
     ScaleByLionState,
     ScaleByRpropState,
+    lion,
+    rprop,
     scale_by_lion,
     scale_by_rprop,
     scale_by_sign,
+    sign_sgd,
+    signum,
 )
-from funcopt._transforms.units import adaptive_grad_clip, centralize
-from funcopt._transforms.whole_tree import normalize_by_update_norm, scale_by_polyak
-from funcopt._trees import MaskedNode
-from funcopt._wrappers.accumulate import AccumulateState, accumulate
-from funcopt._wrappers.conditional import (
+from funcopt._stages.sm3 import ScaleBySM3State, scale_by_sm3, sm3
+from funcopt._stages.units import adaptive_grad_clip, centralize
+from funcopt._stages.wrappers.accumulate import AccumulateState, accumulate
+from funcopt._stages.wrappers.conditional import (
     ConditionallyMaskState,
     ConditionallyTransformState,
     conditionally_mask,
     conditionally_transform,
 )
-from funcopt._wrappers.flatten import flatten
-from funcopt._wrappers.functions import stateless, stateless_with_tree_map, with_extra_args_support
-from funcopt._wrappers.guard import ApplyIfFiniteState, apply_if_finite
-from funcopt._wrappers.inject import InjectStatefulHyperparamsState, inject_hyperparams
-from funcopt._wrappers.lookahead import LookaheadParams, LookaheadState, lookahead
-from funcopt._wrappers.loss_scale import DynamicLossScaleState, dynamic_loss_scale
-from funcopt._wrappers.monitoring import (
+from funcopt._stages.wrappers.flatten import flatten
+from funcopt._stages.wrappers.functions import (
+    stateless,
+    stateless_with_tree_map,
+    with_extra_args_support,
+)
+from funcopt._stages.wrappers.guard import ApplyIfFiniteState, apply_if_finite
+from funcopt._stages.wrappers.inject import InjectStatefulHyperparamsState, inject_hyperparams
+from funcopt._stages.wrappers.lookahead import LookaheadParams, LookaheadState, lookahead
+from funcopt._stages.wrappers.loss_scale import DynamicLossScaleState, dynamic_loss_scale
+from funcopt._stages.wrappers.monitoring import (
     MonitorState,
     SnapshotState,
     measure_with_ema,
     monitor,
     snapshot,
 )
-from funcopt._wrappers.multi_steps import (
+from funcopt._stages.wrappers.multi_steps import (
     ApplyEvery,
     MultiSteps,
     MultiStepsState,
@@ -166,6 +177,7 @@ from funcopt._wrappers.multi_steps import (
     skip_large_updates,
     skip_not_finite,
 )
+from funcopt.optim._optimizer import Optimizer
 from funcopt.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -182,6 +194,9 @@ from funcopt.schedules import (
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
 )
+from funcopt.tree._masks import match
+from funcopt.tree._norms import global_norm
+from funcopt.tree._targets import incremental_update, periodic_update
 
 if TYPE_CHECKING:
     from funcopt import interop, privacy, testing
@@ -395,3 +410,7 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+
+_recipes.publish(globals())
+_released.install()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _trees
-from funcopt._sharding import groups as _groups
-from funcopt._sharding import layout as _layout
+from funcopt._base import pytrees
+from funcopt._distributed import groups as _groups
+from funcopt._distributed import layout as _layout
 
 
 def _fingerprint(x: Any) -> Any:
@@ -26,7 +26,7 @@ def check(flat: dict[str, Tensor], group: Any) -> None:
             seen[key].add(fingerprint)
     if differing := [key for key, found in seen.items() if len(found) > 1]:
         raise ValueError(
-            f"The ranks of `check_across` hold different things under {_trees.some(differing)}, "
+            f"The ranks of `check_across` hold different things under {pytrees.some(differing)}, "
             "and a distributed checkpoint would keep only one. Save each rank's state under a key "
             "of its own, such as f'optimizer{stage}'."
         )

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _trees
+from funcopt._base import checks, pytrees
+from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
-from funcopt._sharding import groups as _groups
-from funcopt._trees import Tree
+from funcopt._distributed import groups as _groups
 
 
 def load_distributed_checkpoint(
@@ -47,7 +47,7 @@ class Checkpoint:
     """
 
     def __init__(self, checkpoint: Any, key: str | None, group: Any) -> None:
-        self._group, self._key = _groups.check_group("group", group), key
+        self._group, self._key = checks.process_group("group", group), key
         self._reader, self._prefix = _reader(checkpoint), "" if key is None else f"{key}."
         metadata = self._reader.read_metadata()
         stored = self._stored = metadata.state_dict_metadata
@@ -67,7 +67,7 @@ class Checkpoint:
             if not found:
                 matches = [re.fullmatch(rf"(?:(.*?)\.)??{pattern}", name) for name in self._stored]
                 options = list(dict.fromkeys(match[1] for match in matches if match))
-                remedy = f"Pass as `key` one of {_trees.some(options)}"
+                remedy = f"Pass as `key` one of {pytrees.some(options)}"
                 raise ValueError(
                     f"The checkpoint has no funcopt state at key={self._key!r}. "
                     f"{remedy if options else f'Save the result of {saver} in it'}."

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _trees
+from funcopt._base import checks, pytrees
+from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import agreement, keys, vectors, windows
-from funcopt._core import GradientTransformation
-from funcopt._sharding import groups as _groups
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
+from funcopt._core.protocol import GradientTransformation
+from funcopt._distributed import layout as _layout
 
 VERSION_KEY = "funcopt_format_version"
 VERSION = 1
@@ -82,7 +81,7 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     >>> list(fo.state_dict(fo.scale_by_adam().init({"w": torch.zeros(2)})))[1:]
     ['scale_by_adam.0/count', 'scale_by_adam.0/mu/w', 'scale_by_adam.0/nu/w']
     """
-    _groups.check_group("check_across", check_across)
+    checks.process_group("check_across", check_across)
     found = entries(vectors.to_sorted(state), "state")
     has_vectors = vectors.known_order(state) or any(entry.place.is_nameless for entry in found)
     version = SORTED_VECTORS if has_vectors else VERSION
@@ -123,14 +122,14 @@ def rebuilt(
     like: Tree, wanted: list[Entry], sources: list[list[str]], flat: Mapping[str, Tensor]
 ) -> Tree:
     """The loaded state, once the checkpoint is known to fit."""
-    leaves, spec = _trees.flatten(windows.portable(like))
+    leaves, spec = pytrees.flatten(windows.portable(like))
     for entry, parts in zip(wanted, sources):
         fresh = [entry.tensor] if entry.is_record else []
         value = _loaded(entry.tensor, [flat[key] for key in parts] or fresh)
         leaves[entry.position] = (
             value if isinstance(leaves[entry.position], Tensor) else value.item()
         )
-    state = windows.native(_trees.unflatten(spec, leaves), like)
+    state = windows.native(pytrees.unflatten(spec, leaves), like)
     return vectors.from_sorted(state) if flat[VERSION_KEY].item() >= SORTED_VECTORS else state
 
 
@@ -196,20 +195,20 @@ def differences(
                 foreign.append(key)
     parts = [key for key in missing if windows.split_key(key)[0] in present]
     missing = [key for key in missing if windows.split_key(key)[0] not in present]
-    lines = [f"It lacks {_trees.some(missing, 12)}."] if missing else []
-    lines += [f"It also has {_trees.some(extra, 12)}."] if extra else []
+    lines = [f"It lacks {pytrees.some(missing, 12)}."] if missing else []
+    lines += [f"It also has {pytrees.some(extra, 12)}."] if extra else []
     lines += unlike[:12]
     lines += [f"{len(unlike) - 12} more leaves differ likewise."] if len(unlike) > 12 else []
     if foreign:
         lines.append(
-            f"It holds only another rank's shard of {_trees.some(foreign)}, since torch.save "
+            f"It holds only another rank's shard of {pytrees.some(foreign)}, since torch.save "
             "writes a DTensor's local part. Load each rank's own file on the same layout, or "
             "save with torch.distributed.checkpoint."
         )
     if parts:
         lines.append(
             "It was saved inside an accumulation window, and lacks other ranks' parts of it: "
-            f"{_trees.some(parts)}. Read a distributed checkpoint with "
+            f"{pytrees.some(parts)}. Read a distributed checkpoint with "
             "funcopt.load_distributed_checkpoint, or merge the dicts that the ranks saved."
         )
     return lines

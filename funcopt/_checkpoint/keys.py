@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from funcopt import _trees
-from funcopt._descriptions import Field, Kind, field_of, is_known_record, stage_name
-from funcopt._trees import Tree
+from funcopt._base import pytrees
+from funcopt._base.descriptions import Field, Kind, field_of, is_known_record, stage_name
+from funcopt._base.pytrees import Tree
 
 WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40", "[": "%5B"})
@@ -55,7 +55,7 @@ def places(state: Tree) -> list[Place]:
     """A `Place` for each leaf, in flattening order."""
     found = list(_stages(state, "", Counter()))
     if twice := [key for key, n in Counter(place.key for place in found).items() if n > 1]:
-        raise ValueError(f"Two leaves would be saved as {_trees.some(twice)}. Rename one of them.")
+        raise ValueError(f"Two leaves would be saved as {pytrees.some(twice)}. Rename one of them.")
     return found
 
 
@@ -71,7 +71,7 @@ def _stages(node: Any, scope: str, counts: Counter[str]) -> Iterator[Place]:
         kind = _kind(node)
         key = f"{scope}{kind}.{counts[kind]}"
         counts[kind] += 1
-        if not _trees.is_named_tuple(node):
+        if not pytrees.is_named_tuple(node):
             yield from _leaves(Place(key, node))
             return
         for field, child in zip(node._fields, node):
@@ -82,30 +82,30 @@ def _stages(node: Any, scope: str, counts: Counter[str]) -> Iterator[Place]:
 
 
 def _items(node: Any) -> list[tuple[Any, Any]]:
-    below = _trees.children(node)
+    below = pytrees.children(node)
     return [] if below is None else list(zip(below[0], below[1]))
 
 
 def _holds_stages(node: Any) -> bool:
-    if _trees.is_named_tuple(node):
-        return not _trees.is_masked(node)
+    if pytrees.is_named_tuple(node):
+        return not pytrees.is_masked(node)
     return any(_holds_stages(child) for _, child in _items(node))
 
 
 def _kind(state: Any) -> str:
-    if not _trees.is_named_tuple(state):
+    if not pytrees.is_named_tuple(state):
         # Nothing is saved of a state that is only None, so it must not take another's ordinal.
-        return "custom" if any(x is not None for x in _trees.leaves(state)) else ""
+        return "custom" if any(x is not None for x in pytrees.leaves(state)) else ""
     return stage_name(type(state))
 
 
 def _leaves(place: Place) -> Iterator[Place]:
     node = place.value
-    if (below := _trees.children(node)) is None:
+    if (below := pytrees.children(node)) is None:
         yield place
         return
     for name, child in zip(unwrapped(below[0]), below[1]):
-        holder = (Holder(node, place.key, name),) if _trees.is_named_tuple(node) else ()
+        holder = (Holder(node, place.key, name),) if pytrees.is_named_tuple(node) else ()
         yield from _leaves(Place(f"{place.key}/{_segment(name)}", child, place.holders + holder))
 
 

@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _trees
+from funcopt._base import compat, pytrees
+from funcopt._base.descriptions import Stacked, field_of
+from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.keys import unwrapped
-from funcopt._descriptions import Stacked, field_of
-from funcopt._trees import Tree
 
 # For each leaf in the vector's order: its place in the sorted order, and its size.
 Order: TypeAlias = tuple[tuple[int, int], ...]
@@ -25,13 +25,13 @@ Order: TypeAlias = tuple[tuple[int, int], ...]
 def order_of(tree: Tree, sizes: list[int]) -> Order | None:
     """The order in which a tree's leaves are joined, unless it is the sorted one."""
     numbers = list(range(len(sizes)))
-    by_place = _trees.leaves(_sorted(_trees.unflatten(_trees.flatten(tree)[1], numbers)))
+    by_place = pytrees.leaves(_sorted(pytrees.unflatten(pytrees.flatten(tree)[1], numbers)))
     places = {number: place for place, number in enumerate(by_place)}
     return None if by_place == numbers else tuple([(places[n], sizes[n]) for n in numbers])
 
 
 def _sorted(node: Any) -> Any:
-    below = _trees.children(node)
+    below = pytrees.children(node)
     if below is None:
         return node
     values = [_sorted(child) for child in below[1]]
@@ -41,23 +41,23 @@ def _sorted(node: Any) -> Any:
     return dict(zip(_saved_names(*below[0]) if named else below[0], values))
 
 
-@_compat.constant_result
+@compat.constant_result
 def _saved_names(*names: str) -> tuple[str, ...]:
     return tuple(unwrapped(list(names)))
 
 
 def with_order(state: Tree, order: Order | None) -> Tree:
     """The same state, in classes that remember the order of its vectors."""
-    below = _trees.children(state)
+    below = pytrees.children(state)
     if order is None or below is None or not below[0]:
         return state
     values = [with_order(child, order) for child in below[1]]
-    if not _trees.is_named_tuple(state):
+    if not pytrees.is_named_tuple(state):
         return below[2](values)
     return _class_with(getattr(type(state), "_plain", type(state)), order)(*values)
 
 
-@_compat.constant_result
+@compat.constant_result
 def _class_with(cls: type, order: Order) -> type:
     return _subclass(cls, order)
 
@@ -74,7 +74,7 @@ def _subclass(cls: type, order: Order) -> type:
 def known_order(state: Tree) -> Order | None:
     if hasattr(type(state), "_order"):
         return type(state)._order
-    below = _trees.children(state)
+    below = pytrees.children(state)
     known = [] if below is None else [known_order(child) for child in below[1]]
     return next(iter([order for order in known if order is not None]), None)
 
@@ -102,14 +102,14 @@ def _rearranged(
     first_axis: int = 0,
 ) -> Any:
     """Arrange each axis of a slot that runs over all the leaves. A matrix may have two."""
-    below = _trees.children(node)
+    below = pytrees.children(node)
     if below is None:
         if order is not None and isinstance(node, Tensor):
             for axis in range(first_axis, node.ndim):
                 if node.shape[axis] == sum(size for _, size in order):
                     node = torch.cat(arrange(node, axis, order), axis)
         return node
-    if not _trees.is_named_tuple(node):
+    if not pytrees.is_named_tuple(node):
         return below[2]([_rearranged(arrange, child, order, first_axis) for child in below[1]])
     fields, values = [field_of(type(node), name) for name in below[0]], []
     for field, child in zip(fields, below[1]):

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _trees
+from funcopt._base import pytrees
+from funcopt._base.descriptions import Summed, Tally, field_of
+from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.keys import Holder, Place
-from funcopt._descriptions import Summed, Tally, field_of
-from funcopt._trees import Tree
 
 
 def _is_window(node: Any) -> bool:
-    fields = node._fields if _trees.is_named_tuple(node) else ()
+    fields = node._fields if pytrees.is_named_tuple(node) else ()
     return any(isinstance(field_of(type(node), name), Summed) for name in fields)
 
 
 def _map_windows(fn: Callable[[Any, Any], Any], node: Any, like: Any) -> Any:
     """`node` with `fn(window, the same window in like)` in place of each window."""
-    below, theirs = _trees.children(node), _trees.children(like)
+    below, theirs = pytrees.children(node), pytrees.children(like)
     if below is None or theirs is None:
         return node
     node = below[2]([_map_windows(fn, a, b) for a, b in zip(below[1], theirs[1])])
@@ -34,11 +34,11 @@ def portable(state: Tree) -> Tree:
     """The state with nothing in it that depends on the order of the leaves."""
 
     def convert(window: Any, _: Any) -> Any:
-        spec = _trees.flatten(window.acc_grads)[1]
+        spec = pytrees.flatten(window.acc_grads)[1]
         # The last axis, since the state of an ensemble has its members along the first.
         seen, ranks = window.seen.unbind(-1), window.ranks.unbind(-1)
         return window._replace(
-            seen=_trees.unflatten(spec, list(seen)),
+            seen=pytrees.unflatten(spec, list(seen)),
             ranks=dict(zip(("index", "size", "own_sums"), ranks)),
         )
 
@@ -49,7 +49,7 @@ def native(state: Tree, like: Tree) -> Tree:
     """Undo `portable`. Which rank this is comes from `like`."""
 
     def convert(window: Any, fresh: Any) -> Any:
-        flags = _trees.leaves(window.seen)
+        flags = pytrees.leaves(window.seen)
         seen = torch.stack(flags, -1) if flags else fresh.seen.clone()
         return window._replace(seen=seen, ranks=fresh.ranks.clone())
 
@@ -117,7 +117,7 @@ def _window_flagged_by(place: Place, everywhere: list[Place]) -> Any:
     """A loss scale around a window notes this rank's overflows, so that flag is per rank too."""
     if not place.holders or not isinstance(place.holders[-1].description, Tally):
         return None
-    inside = {id(leaf) for leaf in _trees.leaves(place.holders[-1].node)}
+    inside = {id(leaf) for leaf in pytrees.leaves(place.holders[-1].node)}
     found = [_holder(other) for other in everywhere if id(other.value) in inside]
     return max(filter(None, found), key=lambda h: _about(h, "size"), default=None)
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt import _numerics
-from funcopt._compat.engine import Hollow
+from funcopt._base import numerics
+from funcopt._base.compat.engine import Hollow
+from funcopt._core import shards
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.ir.nodes import DTYPES, Builder, Expr, Node
 from funcopt._engine.values import Value
-from funcopt._per_element import UNTAGGED
 
 
 class NotPerElement(ValueError):
@@ -21,8 +21,7 @@ class NotPerElement(ValueError):
 
 
 def is_pointwise(op: Any, args: Sequence[Any]) -> bool:
-    tagged = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in UNTAGGED
-    return tagged or lowering.is_known(op, args)
+    return shards.is_pointwise(op) or lowering.is_known(op, args)
 
 
 class Body(NamedTuple):
@@ -49,7 +48,7 @@ class Symbol(Hollow):
 
 def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """`dtype`, unless it is float64 and the device has none."""
-    return _numerics.widest_dtype(device) if dtype == torch.float64 else dtype
+    return numerics.widest_dtype(device) if dtype == torch.float64 else dtype
 
 
 def result_shape(op: Any, args: Sequence[Any]) -> Sequence[int]:

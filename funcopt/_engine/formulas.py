@@ -7,7 +7,6 @@ collective, and their matrix products of one shape share a call. Anything else i
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,26 +14,27 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
-from funcopt import _leafwise, _numerics, _trees
-from funcopt._compat.engine import arguments_of
-from funcopt._engine import reductions
+from funcopt._base import pytrees
+from funcopt._core import reductions
+from funcopt._distributed import groups as _groups
+from funcopt._distributed import layout as _layout
+from funcopt._distributed import totals
+from funcopt._distributed.cuts import own_part
+from funcopt._distributed.totals import Axes
 from funcopt._engine.bodies import is_pointwise
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import SUM, repeats
 from funcopt._engine.plan import NoRehearsal
-from funcopt._engine.reductions import Axes
 from funcopt._engine.values import StandIn, TotalAlong, Totals, Value, stand_in
-from funcopt._sharding import groups as _groups
-from funcopt._sharding import layout as _layout
-from funcopt._sharding import pieces as _pieces
-from funcopt._sharding.cuts import own_part
+from funcopt.tree import _leafwise
 
 if TYPE_CHECKING:
     from funcopt._engine.tracer import Tracer
 
 aten = torch.ops.aten
 
+_STACKED_ON_CPU = 2**13  # the elements of the largest matrix that is worth copying into a batch
 _RESHAPES = ("reshape", "unsqueeze", "squeeze")
 
 
@@ -49,14 +49,18 @@ class Formulas:
         self._tracer, self._operations = tracer, tracer.operations
         self._scheduler, self._plan = tracer.scheduler, tracer.plan
         self._wholes: dict[Value, Tensor] = {}
+        self._slices: dict[tuple[Value, Value, int], Value] = {}
         self.gathers = True
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], pure: bool) -> Any:
-        tensors = [x for x in _trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = [x for x in pytrees.leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if any(self._operations.value_of(x).of_leaf for x in tensors):
+            self._plan.allows_missing = False
         if pure and reductions.is_reduction(op) and not self._sums_totals(args[0]):
             try:
-                return self._reduced(op, args, kwargs)
-            except lowering.Unsupported:
+                with self._tracer.resumed(), enable_reentrant_dispatch():
+                    return reductions.reduce(self._total, op, args, kwargs)
+            except NotImplementedError:
                 pass
         if any(map(_layout.is_sharded, tensors)):
             if pure and is_pointwise(op, args):
@@ -65,9 +69,17 @@ class Formulas:
         name = op.overloadpacket.__name__
         if name in _RESHAPES and isinstance(args[0], StandIn):
             return self._reshaped(args[0], _shape_after(op, args, kwargs))
+        if _changes_nothing(op, args):
+            return stand_in(self._operations.value_of(args[0]))
+        if op is aten.index_select.default and args[0].ndim and _is_one_index(args[2]):
+            return self._slice(
+                self._operations.value_of(args[0]), self._operations.value_of(args[2]), args[1]
+            )
         if op is aten.mm.default and _can_multiply(*args):
             return self._product(*map(self._operations.value_of, args))
         made = self._operations.apply(op, args, kwargs, pure=pure, patient=True)
+        if op is aten.index_copy.default:
+            made.patch = args[1], *[self._operations.value_of(x) for x in tensors]
         return [stand_in(v) for v in made] if isinstance(made, list) else stand_in(made)
 
     def _sums_totals(self, x: Tensor) -> bool:
@@ -78,8 +90,22 @@ class Formulas:
         if tuple(shape) == x.shape:
             return stand_in(x.value)
         value = self._operations.reshaped(x.value, shape)
-        value.of_leaf = x.value.of_leaf
+        value.of_leaf = x.value.of_leaf or x.ndim > 1
         return stand_in(value)
+
+    def _slice(self, whole: Value, index: Value, axis: int) -> Tensor:
+        """One entry along an axis is a view, where reading its index is no wait."""
+        if (whole, index, axis) in self._slices:
+            return stand_in(self._slices[whole, index, axis])
+        shape = totals.kept_shape(whole.shape, (axis % max(len(whole.shape), 1),))
+        self._slices[whole, index, axis] = result = Value(shape, whole.dtype, whole.device)
+        result.base, result.of_leaf = whole.base or whole, len(shape) > 1
+
+        def view(x: Tensor, index: Tensor) -> Tensor:
+            return x.narrow(axis, int(index), 1)
+
+        job = functools.partial(self._scheduler.operation, "aten.narrow", view, [whole, index])
+        return stand_in(self._scheduler.result_of(job, result))
 
     def _product(self, a: Value, b: Value) -> Tensor:
         result = Value((a.shape[0], b.shape[1]), a.dtype, a.device)
@@ -89,25 +115,15 @@ class Formulas:
 
     # Reductions.
 
-    def _reduced(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        if _numerics.widest_dtype(args[0].device) != torch.float64:
-            raise lowering.Unsupported("totals on a device with no float64")
-        with warnings.catch_warnings(action="ignore"):  # such as of a variance of one element
-            small, options = _each(_small, (args, kwargs))
-            dtype = op(*small, **options).dtype
-        with self._tracer.resumed(), enable_reentrant_dispatch():
-            result, dropped = reductions.reduce(self._total, op, arguments_of(op, args, kwargs))
-            result = result.to(dtype)
-        return self._reshaped(result, [n for a, n in enumerate(result.shape) if a not in dropped])
-
     def _total(self, terms: Any, op: str, axes: Axes) -> Tensor:
         value = self._operations.value_of(terms)
-        shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
+        shape = totals.kept_shape(value.shape, axes)
         result = Value(shape, torch.float64, value.device)
-        result.of_leaf = True
+        # A stage's own vectors, such as the leaves' totals, add up to a scalar of the whole step.
+        result.of_leaf = value.of_leaf or len(shape) > 1 or not self.gathers
         pattern = repeats(shape, value.shape)
         if pattern is None or value.dtype not in DTYPES or value.shape.numel() < 2:
-            local = functools.partial(_local_total, op=op, axes=axes, shape=shape)
+            local = functools.partial(totals.local_total, op=op, axes=axes)
             job: Any = functools.partial(self._scheduler.operation, f"aten.{op}", local, [value])
             self._scheduler.result_of(job, result)
         else:
@@ -126,11 +142,10 @@ class Formulas:
     def _joined(self, total: Value, op: str, leaf: Any, axes: Axes) -> Tensor:
         """From this rank's part of a total over `leaf`, all of it."""
         layout = _layout.layout_of(leaf)
-        for number, group in enumerate(_groups.mesh_groups(leaf)):
+        for group in _groups.mesh_groups(leaf):
             if self._plan.rehearsing:
                 raise NoRehearsal
-            shape = [1 if axis in axes else size for axis, size in enumerate(leaf.shape)]
-            result = Value(shape, torch.float64, total.device)
+            result = Value(totals.kept_shape(leaf.shape, axes), torch.float64, total.device)
             result.of_leaf = True
             total = self._scheduler.batched(
                 "all_reduce",
@@ -138,7 +153,7 @@ class Formulas:
                 functools.partial(_all_reduce, op, group),
                 [total],
                 result,
-                setting=(None if number else layout, axes, shape),
+                setting=(layout, axes),
                 collective=True,
             )
         return stand_in(total)
@@ -187,47 +202,42 @@ class Formulas:
         """The logical tensor, on every rank. Vectors travel with the totals."""
         if not _layout.is_sharded(x):
             return x
-        if not _groups.mesh_groups(x):
-            return x.to_local()
+        is_vector = sum(size > 1 for size in x.shape) <= 1
+        if not _groups.mesh_groups(x, replicas=not (self.gathers or is_vector)):
+            return x.to_local()  # but a rule's work on matrices is shared out among replicas too
         if x.value not in self._wholes:
-            if sum(size > 1 for size in x.shape) <= 1 and x.dtype.is_floating_point:
+            if is_vector and x.dtype.is_floating_point:
                 with self._tracer.resumed(), enable_reentrant_dispatch():
                     self._wholes[x.value] = self._joined(x.value, SUM, x, ()).to(x.dtype)
             elif self.gathers:
                 reason = "a stage gathers a sharded leaf, for more than a reduction"
-                self._wholes[x.value] = self._tracer.as_written(reason, _layout.gather, (x,))
+                self._wholes[x.value] = self._tracer.callback(reason, _layout.gather, (x,))
             else:
                 raise NeedsWholeLeaves
         return self._wholes[x.value]
 
 
 def _each(fn: Callable[[Any], Any], tree: Any) -> Any:
-    leaves, spec = _trees.flatten(tree)
-    return _trees.unflatten(spec, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
+    leaves, spec = pytrees.flatten(tree)
+    return pytrees.unflatten(spec, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
 
 
-def _small(x: Tensor) -> Tensor:
-    return torch.ones([min(size, 2) for size in x.shape], dtype=x.dtype, device="cpu")
+def _is_one_index(x: Tensor) -> bool:
+    return x.is_cpu and x.numel() == 1
+
+
+def _changes_nothing(op: Any, args: Sequence[Any]) -> bool:
+    if op is aten.permute.default:
+        return list(args[1]) == list(range(args[0].ndim))
+    return op is aten.expand.default and tuple(args[1]) == args[0].shape
 
 
 def _shape_after(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Size:
     return op(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs).shape
 
 
-def _local_total(terms: Tensor, op: str, axes: Axes, shape: Sequence[int]) -> Tensor:
-    if op == SUM or not terms.numel():
-        return terms.sum(axes, keepdim=True, dtype=torch.float64).reshape(shape)
-    return terms.double().abs().amax(axes, keepdim=True)
-
-
-def _all_reduce(op: str, group: Any, rows: list[Any], settings: list[Any]) -> Sequence[Tensor]:
-    parts = []
-    for (total,), (layout, axes, _) in zip(rows, settings):
-        part = total.squeeze(axes)
-        parts.append((part if layout is None else _pieces.padded(part, layout, axes)).flatten())
-    joined = _groups.all_reduce(torch.cat(parts).double(), op, group)
-    each = joined.split([part.numel() for part in parts])
-    return [x.view(shape) for x, (_, _, shape) in zip(each, settings)]
+def _all_reduce(op: str, group: Any, rows: list[Any], sources: list[Any]) -> list[Tensor]:
+    return totals.joined(op, group, [row[0] for row in rows], sources)
 
 
 def _can_multiply(a: Tensor, b: Tensor) -> bool:
@@ -239,7 +249,10 @@ def _can_multiply(a: Tensor, b: Tensor) -> bool:
 def _products(rows: list[Any], _: list[Any]) -> list[Tensor]:
     """Small matrices in batches of a block. For large ones, stacking costs more than it saves."""
     a, b = rows[0]
-    size = max(1, _leafwise.block_size(a) // max(a.numel(), b.numel(), 1))
+    largest = max(a.numel(), b.numel(), 1)
+    size = (
+        1 if a.is_cpu and largest > _STACKED_ON_CPU else max(1, _leafwise.block_size(a) // largest)
+    )
     found: list[Tensor] = []
     for start in range(0, len(rows), size):
         left, right = zip(*rows[start : start + size])

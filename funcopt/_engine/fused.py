@@ -7,20 +7,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _compat, _trees, _validate
-from funcopt._compat.engine import under_forward_ad
-from funcopt._core import GradientTransformation, check_stage
+from funcopt._base import checks, compat, pytrees
+from funcopt._base.compat.engine import under_forward_ad
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import GradientTransformation, check_stage
+from funcopt._core.step import step
 from funcopt._engine import spent, streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.branches import Found, OtherBranch
-from funcopt._engine.gaps import Gaps
 from funcopt._engine.handover import hand_over, hand_over_traced
 from funcopt._engine.interrupts import uninterrupted
+from funcopt._engine.placeholders import Placeholders
 from funcopt._engine.plan import NoRehearsal, Plan, Stale
 from funcopt._engine.recording import record
 from funcopt._engine.signature import ARGUMENTS, Call, Signature, unsupported
-from funcopt._step import step
-from funcopt._trees import Tree
+from funcopt.tree import _validate
 
 Params = TypeVar("Params")
 Keep = Callable[[Tree], None]
@@ -43,9 +44,9 @@ class FusedStep:
         self._signatures: list[Signature] = []  # the most recently used first
         self._last: Plan | str = "It has not run yet."
         self._traces = 0
-        self._may_fill_gaps = not any(stage._minds_none for stage in tx._walk())
+        self._may_use_placeholders = not any(stage._minds_none for stage in tx._walk())
         self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
-        self._gaps: Gaps | None = None
+        self._placeholders: Placeholders | None = None
         self._captured: set[Plan] = set()  # a graph goes on using their memory
 
     def __repr__(self) -> str:
@@ -69,7 +70,7 @@ class FusedStep:
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
     ) -> tuple[Params, Tree]:
-        if _compat.is_compiling():
+        if compat.is_compiling():
             return self._traced(params, grads, state, extra)
         noted: list[spent.Spent] = []
         results = self._step(
@@ -90,14 +91,14 @@ class FusedStep:
             raise
 
     def _planned(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
-        if _compat.under_torch_func() or under_forward_ad():
+        if compat.under_torch_func() or under_forward_ad():
             raise RuntimeError(f"This call is under a torch.func transform, but {_NO_AUTOGRAD}")
-        known = self._known(trees) if self._gaps is None else None
-        if known is None and self._should_fill_gaps(trees[1]):
-            self._gaps = self._gaps or Gaps()
-            if (results := self._with_gaps(self._gaps, trees, keep)) is not None:
+        known = self._known(trees) if self._placeholders is None else None
+        if known is None and self._should_use_placeholders(trees[1]):
+            self._placeholders = self._placeholders or Placeholders()
+            if (results := self._with_placeholders(self._placeholders, trees, keep)) is not None:
                 return results
-            self._gaps, self._may_fill_gaps = None, False
+            self._placeholders, self._may_use_placeholders = None, False
         call = self._open(trees, known)
         if call is None:
             return self._as_step(trees, keep)
@@ -118,7 +119,7 @@ class FusedStep:
                 return self._finish(call, plan, trees, keep, (slots, plan.addresses[:]), None)
 
     def _as_step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
-        leaves = _trees.leaves(trees)
+        leaves = pytrees.leaves(trees)
         reason = unsupported(leaves)
         if self._backend != "auto":
             raise RuntimeError(
@@ -133,7 +134,7 @@ class FusedStep:
 
         def write(moved: Tree, new: Tree) -> Any:
             _copy_into(params, moved)
-            return params, _kept(state, new, _trees.leaves((params, grads, extra)), keep)
+            return params, _kept(state, new, pytrees.leaves((params, grads, extra)), keep)
 
         with torch.no_grad():
             results = self._unfused(*trees)
@@ -176,39 +177,47 @@ class FusedStep:
             )
 
     def _finish(
-        self, call: Call, plan: Plan, trees: tuple[Tree, ...], keep: Keep, prepared: Any, gaps: Any
+        self,
+        call: Call,
+        plan: Plan,
+        trees: tuple[Tree, ...],
+        keep: Keep,
+        prepared: Any,
+        addresses: Any,
     ) -> Any:
         """Make all of a step's writes, or none."""
         self._last = plan
-        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, gaps))
+        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, addresses))
         if not self._donate or (plan.atomic and call.trees is not None):
             plan.write(*prepared)
-            return plan.results(prepared[0], call, gaps)
+            return plan.results(prepared[0], call, addresses)
 
         def write() -> Any:
             plan.write(*prepared)
-            params, new = plan.results(prepared[0], call, gaps)
+            params, new = plan.results(prepared[0], call, addresses)
             if new is not trees[2]:
-                others = [*call.leaves[: call.signature.state_start], *_trees.leaves(trees[3])]
+                others = [*call.leaves[: call.signature.state_start], *pytrees.leaves(trees[3])]
                 new = _kept(trees[2], new, others + plan.held, keep)
             return params, new
 
         return uninterrupted(write)
 
-    def _should_fill_gaps(self, grads: Tree) -> bool:
-        if self._gaps is not None:
+    def _should_use_placeholders(self, grads: Tree) -> bool:
+        if self._placeholders is not None:
             return True
-        varied = self._may_fill_gaps and len(self._signatures) >= _PATTERNS_BEFORE_GAPS
-        return varied and any(grad is None for grad in _trees.flatten(grads, "grads")[0])
+        varied = self._may_use_placeholders and len(self._signatures) >= _PATTERNS_BEFORE_GAPS
+        return varied and any(grad is None for grad in pytrees.flatten(grads, "grads")[0])
 
-    def _with_gaps(self, gaps: Gaps, trees: tuple[Tree, ...], keep: Keep) -> Any:
+    def _with_placeholders(
+        self, placeholders: Placeholders, trees: tuple[Tree, ...], keep: Keep
+    ) -> Any:
         """Run the plan for a full set of gradients; None if that cannot leave leaves out."""
         params, grads, *rest = trees
-        call = self._open((params, gaps.fill(params, grads), *rest))
+        call = self._open((params, placeholders.fill(params, grads), *rest))
         if call is None or call.signature.sharded:
             return None
         if (plan := _plan_for(call)) is None:
-            full = self._open((params, gaps.fill(params, grads, with_zeros=True), *rest))
+            full = self._open((params, placeholders.fill(params, grads, with_zeros=True), *rest))
             assert full is not None
             try:
                 with torch.no_grad():
@@ -216,11 +225,11 @@ class FusedStep:
             except NoRehearsal:
                 return None
             full.signature.plans.append(plan)
-        if not plan.allows_gaps:
+        if not plan.allows_missing:
             return None
         with torch.no_grad():
             try:
-                return self._replay(call, plan, trees, keep, gaps.ids)
+                return self._replay(call, plan, trees, keep, placeholders.ids)
             except Stale:
                 return None
 
@@ -246,7 +255,7 @@ class FusedStep:
         _validate.tensors(trees[0], "params")
         _validate.tensors(trees[1], "grads")
         if unsupported(
-            [x for tree, n in zip(trees, ARGUMENTS) for x in _trees.flatten(tree, n)[0]]
+            [x for tree, n in zip(trees, ARGUMENTS) for x in pytrees.flatten(tree, n)[0]]
         ):
             return None
         signature = Signature(trees, may_compile=self._backend != "torch")
@@ -256,9 +265,9 @@ class FusedStep:
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
         moved, state = step(self._tx, params, grads, state, **extra)
         if self._donate and self._may_keep_params:  # in its state, which writes must not reach
-            kept, spec = _trees.flatten(state)
+            kept, spec = pytrees.flatten(state)
             kept = [x.clone() if isinstance(x, Tensor) else x for x in kept]
-            state = _trees.unflatten(spec, kept)
+            state = pytrees.unflatten(spec, kept)
         return moved, state
 
     def _traced(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
@@ -271,7 +280,7 @@ class FusedStep:
 
 
 def _copy_into(params: Tree, moved: Tree) -> None:
-    for param, value in zip(_trees.leaves(params), _trees.leaves(moved)):
+    for param, value in zip(pytrees.leaves(params), pytrees.leaves(moved)):
         if value is not param:
             param.copy_(value)
 
@@ -296,10 +305,10 @@ def _no_capture(reason: Any, remedy: str = "Take the step outside the graph") ->
 
 def _refuse_history(trees: tuple[Tree, ...]) -> None:
     for name, tree in zip(ARGUMENTS, trees):
-        leaves, spec = _trees.flatten(tree)
+        leaves, spec = pytrees.flatten(tree)
         for index, leaf in enumerate(leaves):
             if getattr(leaf, "grad_fn", None) is not None:
-                where = _trees.leaf_name(name, spec, index)
+                where = pytrees.leaf_name(name, spec, index)
                 raise RuntimeError(f"{where} has a grad_fn, but {_NO_AUTOGRAD}")
 
 
@@ -326,5 +335,5 @@ def fuse(tx: GradientTransformation, *, donate: bool = False, backend: str = "au
     >>> params["w"].data
     tensor([0.9000, 1.1000])
     """
-    tx, donate = check_stage("tx", tx), _checks.flag("donate", donate)
-    return FusedStep(tx, donate, _checks.choice("backend", backend, NAMES))
+    tx, donate = check_stage("tx", tx), checks.flag("donate", donate)
+    return FusedStep(tx, donate, checks.choice("backend", backend, NAMES))

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _loans, _trees
-from funcopt._compat.engine import inference_mode, point_at, settled_shard, wrapped
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
+from funcopt._base import compat, loans, pytrees
+from funcopt._base.compat.engine import inference_mode, point_at, settled_shard, wrapped
+from funcopt._base.pytrees import Tree
+from funcopt._distributed import layout as _layout
 
 
 def is_unchanged(old: Any, new: Any) -> bool:
@@ -28,18 +28,18 @@ def hand_over(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
 
     `others` has the step's other inputs. One of them that is also in the state must not move.
     """
-    given, given_spec = _trees.flatten(state)
-    leaves, spec = _trees.flatten(new)
+    given, given_spec = pytrees.flatten(state)
+    leaves, spec = pytrees.flatten(new)
     olds = given
     if spec != given_spec:
-        by_path = dict(zip(_trees.key_paths(state), given))
-        olds = [by_path.get(path) for path in _trees.key_paths(new)]
+        by_path = dict(zip(pytrees.key_paths(state), given))
+        olds = [by_path.get(path) for path in pytrees.key_paths(new)]
     uses = Counter(map(id, (*given, *others)))
-    moves, shown = [], set(_loans.shown)
+    moves, shown = [], set(loans.shown)
     for i, (old, x) in enumerate(zip(olds, leaves)):
         if old is not x and uses[id(old)] == 1 and (own := _moves(old, x, shown)):
             moves += own
-            _loans.note_move(old, x)
+            loans.note_move(old, x)
             leaves[i] = old
     # One leaf's new value may be another's old one.
     moves = [(target, x.detach() if id(x) in uses else x) for target, x in moves]
@@ -48,7 +48,7 @@ def hand_over(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
     torch.autograd.graph.increment_version([target for target, _ in moves])
     if spec == given_spec and all(map(is_unchanged, olds, leaves)):
         return state
-    return _trees.unflatten(spec, leaves)
+    return pytrees.unflatten(spec, leaves)
 
 
 def _moves(old: Any, new: Any, shown: Container[int] = ()) -> list[tuple[Tensor, Tensor]]:
@@ -57,7 +57,7 @@ def _moves(old: Any, new: Any, shown: Container[int] = ()) -> list[tuple[Tensor,
         return []
     if old.requires_grad or old.device != new.device or id(old) in shown:
         return []
-    if type(old) is not Tensor and not _compat.has_memory(old):
+    if type(old) is not Tensor and not compat.has_memory(old):
         inner = _moves_within(old, new) if _same_form(old, new) else []
         return [(target, source.detach()) for target, source in inner]
     if old.layout != torch.strided or new.layout != torch.strided:
@@ -84,15 +84,15 @@ def _moves_within(old: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def hand_over_traced(state: Tree, new: Tree, others: Tree) -> Tree:
     """The same in code that `torch.compile` follows, for leaves that keep their form."""
-    olds = dict(zip(_trees.key_paths(state), _trees.leaves(state)))
-    leaves, spec = _trees.flatten(new)
+    olds = dict(zip(pytrees.key_paths(state), pytrees.leaves(state)))
+    leaves, spec = pytrees.flatten(new)
     seen: set[Tensor] = set()
     shared: set[Tensor] = set()
-    for x in _trees.leaves((state, others)):
+    for x in pytrees.leaves((state, others)):
         if isinstance(x, Tensor):
             (shared if x in seen else seen).add(x)
     moves = []
-    for i, path in enumerate(_trees.key_paths(new)):
+    for i, path in enumerate(pytrees.key_paths(new)):
         old: Any = olds.get(path)
         x = leaves[i]
         if _same_form(old, x) and old is not x and old not in shared:
@@ -100,7 +100,7 @@ def hand_over_traced(state: Tree, new: Tree, others: Tree) -> Tree:
             leaves[i] = old
     for old, x in moves:
         point_at(old, x) if type(old) is Tensor else old.copy_(x)
-    return _trees.unflatten(spec, leaves)
+    return pytrees.unflatten(spec, leaves)
 
 
 def _same_form(old: Any, new: Any) -> bool:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt import _loans, _validate
-from funcopt._compat.engine import storage_of
+from funcopt._base import loans
+from funcopt._base.compat.engine import storage_of
 from funcopt._engine.plan import Plan, Stale
+from funcopt.tree import _validate
 
 if TYPE_CHECKING:
     from funcopt._engine.signature import Call
@@ -48,8 +49,8 @@ class Memory:
         renewed = []
         if self._writable.get(plan) is not torch.is_inference_mode_enabled():
             renewed += self._check_writable(plan, call)
-        if len(_loans.lent):
-            renewed += [call.renew(k) for k in plan.renewable if call.inputs[k] in _loans.lent]
+        if len(loans.lent):
+            renewed += [call.renew(k) for k in plan.renewable if call.inputs[k] in loans.lent]
         held = list(map(storage_of, plan.uncopied))
         moved = self._checked.get(plan) != (call.addresses, held)
         if moved:
@@ -60,8 +61,8 @@ class Memory:
             if not blanks:
                 self._checked[plan] = call.addresses, held
         scalars = [call.inputs[k] for k in plan.renewable]
-        if scalars and (moved or scalars[0] not in _loans.overwritten):
-            _loans.overwritten.update(list(zip(scalars, plan.renewable.values())))
+        if scalars and (moved or scalars[0] not in loans.overwritten):
+            loans.overwritten.update(list(zip(scalars, plan.renewable.values())))
         return renewed
 
     def _check_freed(self, call: "Call", blanks: Container[int]) -> None:

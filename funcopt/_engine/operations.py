@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _numerics, _trees
-from funcopt._compat import engine as _hooks
+from funcopt._base import numerics, pytrees
+from funcopt._base.compat import engine as _hooks
+from funcopt._distributed import layout as _layout
 from funcopt._engine.bodies import Body, BodyTrace, dtype_on
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.program import MAX, SUM, repeats
@@ -21,7 +22,6 @@ from funcopt._engine.plan import Plan
 from funcopt._engine.scheduler import Scheduler
 from funcopt._engine.signature import unsupported
 from funcopt._engine.values import Call, StandIn, Totals, Value
-from funcopt._sharding import layout as _layout
 
 aten = torch.ops.aten
 
@@ -91,7 +91,7 @@ class Operations:
             return self.entry(self.on_device(value.vector, device), value.index)
         if (value, device) not in self._known:
             moved = Value(value.shape, dtype_on(device, value.dtype), device)
-            move = functools.partial(_numerics.moved, device=device, dtype=moved.dtype)
+            move = functools.partial(numerics.moved, device=device, dtype=moved.dtype)
             self._known[value, device] = self._derived("a copy to a device", move, value, moved)
         return self._known[value, device]
 
@@ -153,7 +153,7 @@ class Operations:
         A large operation that is left to torch runs at once, to show its shapes. If `patient`, they
         come from meta tensors, whose first use is slow, and it waits for the other leaves'.
         """
-        leaves, spec = _trees.flatten((args, kwargs))
+        leaves, spec = pytrees.flatten((args, kwargs))
         values = [self.value_of(x) for x in leaves if isinstance(x, Tensor)]
         key = op, spec, *values, repr([x for x in leaves if not isinstance(x, Tensor)])
         key += tuple([isinstance(x, Tensor) for x in leaves])
@@ -179,6 +179,8 @@ class Operations:
             return self.reshaped(values[0], (1,) * len(args[1]))
         if op in _WHOLE_REDUCTIONS and len(args) == 1 and not kwargs:
             return self._grand_total(values[0], _WHOLE_REDUCTIONS[op])
+        if op is aten._to_copy.default and values[0].fixed and values[0].shape:
+            return None  # a constant vector is copied once, by the trace
         if not lowering.is_known(op, args) or (self.through_torch and any(v.shape for v in values)):
             return None
         moves = op is aten._to_copy.default and values[0].device != device
@@ -245,7 +247,7 @@ def _is_whole(device: torch.device) -> bool:
 def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
     """`op` as a function of its tensor arguments alone."""
     call = _hooks.fast_call(op)
-    leaves, spec = _trees.flatten((args, kwargs))
+    leaves, spec = pytrees.flatten((args, kwargs))
     holes = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
     if all(isinstance(x, Tensor) for x in args[: len(holes)]) and len(args) >= len(holes):
         rest = args[len(holes) :]
@@ -256,7 +258,7 @@ def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[...
         filled = list(fixed)
         for i, x in zip(holes, tensors):
             filled[i] = x
-        args, kwargs = _trees.unflatten(spec, filled)
+        args, kwargs = pytrees.unflatten(spec, filled)
         return call(*args, **kwargs)
 
     return general

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from funcopt import _numerics
+from funcopt._base import numerics
 from funcopt._engine.ir.nodes import HALVES, Builder, Expr, Node, live, number_of
 from funcopt._engine.ir.program import (
     BROADCAST,
@@ -114,7 +114,7 @@ class Outline:
     def _result(self, action: str, x: Expr) -> Expr:
         if action == STORE:
             return x
-        total = x.to(_numerics.widest_dtype(self.device))
+        total = x.to(numerics.widest_dtype(self.device))
         return abs(total) if action == MAX and x.node.op != "abs" else total
 
     def _parametrised(self, nodes: Sequence[Node], results: Sequence[int]) -> Joined:

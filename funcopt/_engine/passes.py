@@ -27,6 +27,15 @@ from funcopt._engine.values import Instruction, Value
 SCALARS_IN_A_PROGRAM = 256
 
 
+def _is_common(value: Value) -> bool:
+    """Whether it is of no leaf, as an identity matrix is. Any number of leaves may read it."""
+    if value.of_leaf or value.base is not None:
+        return False
+    return value.call is None or all(
+        x.shape != value.shape or _is_common(x) for x in value.call.operands
+    )
+
+
 def _by_leaf(roots: Sequence[Root]) -> list[list[Root]]:
     """Put roots that read or write the same leaf together, so that one kernel does them all."""
     parent = list(range(len(roots)))
@@ -43,7 +52,7 @@ def _by_leaf(roots: Sequence[Root]) -> list[list[Root]]:
             value = stack.pop()
             call = value.call
             key = value if call is None else call
-            if value.is_step_scalar:  # any number of leaves may read it
+            if value.is_step_scalar or (value is not root.value and _is_common(value)):
                 continue
             if key in owner:
                 a, b = sorted((top(owner[key]), top(i)))
@@ -141,7 +150,7 @@ class PassPlanner:
     def _gate(self, outline: Outline, group: list[Root]) -> int:
         gradients = [x.slot for x in outline.operands if x.slot in self.plan.gradients]
         if gradients or any(call.on_leaf for call in outline.calls):
-            self.plan.allows_gaps &= len(gradients) == 1
+            self.plan.allows_missing &= len(gradients) == 1
         gate = gradients[0] if gradients else -1
         self.gates.update((root.slot, gate) for root in group)
         return gate

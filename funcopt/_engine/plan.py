@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._compat.engine import inference_mode, is_lazy_zero
+from funcopt._base.compat.engine import inference_mode, is_lazy_zero
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.branches import Branches, Found
@@ -113,7 +113,9 @@ class Plan:
         self.results: Callable[..., Any] = lambda slots, call, addresses: None
         self.changed: Callable[..., Any] = lambda leaves, inputs, addresses: ()
         self.gradients: set[int] = set()  # the inputs that are gradients with axes and memory
-        self.allows_gaps = True  # whether a null address for one of them just leaves its leaf out
+        self.allows_missing = (
+            True  # whether a null address for one of them just leaves its leaf out
+        )
         self.rehearsing = False  # whether the step is recorded only to be thrown away
         self.uncapturable: str | None = None  # why a graph of it would not replay rightly
         self.held: list[Tensor] = []

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _trees
-from funcopt._compat.engine import copy_each, disguise
-from funcopt._core import GradientTransformation
+from funcopt._base import pytrees
+from funcopt._base.compat.engine import copy_each, disguise
+from funcopt._core.protocol import GradientTransformation
+from funcopt._core.step import step
+from funcopt._distributed import layout as _layout
 from funcopt._engine import streams
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.branches import Found
@@ -24,8 +26,6 @@ from funcopt._engine.signature import Call, Signature
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.tracer import Tracer
 from funcopt._engine.values import Boxed, Instruction, Job, StandIn, Value, stand_in
-from funcopt._sharding import layout as _layout
-from funcopt._step import step
 
 
 def record(
@@ -41,8 +41,8 @@ def record(
     signature.memory.check(None, call)
     plan = Plan(call.inputs, call.addresses, Choice(backend, signature.devices), found)
     params, grads, state, extra = _stand_ins(call)
-    given = _trees.leaves((params, state)) if donate else []
-    slots = [x.value.slot for x in _trees.leaves(grads) if x is not None and x.value.has_extent]
+    given = pytrees.leaves((params, state)) if donate else []
+    slots = [x.value.slot for x in pytrees.leaves(grads) if x is not None and x.value.has_extent]
     plan.gradients, plan.rehearsing = {slot for slot in slots if call.addresses[slot]}, rehearse
     tracer = Tracer(plan, {x.value for x in given if isinstance(x, StandIn)})
     results = tracer.follow(lambda: step(tx, params, grads, state, **extra))
@@ -59,7 +59,7 @@ def record(
     gated = [(i, gate, signature.tensors[slot]) for i, (gate, slot) in delivery.gates.items()]
     plan.results = _collector(skeleton, new, delivery.slots, reused, gated)
     same = all(i in reused or x is old[i] for i, x in enumerate(new)) and not delivery.slots
-    if same and _trees.flatten(results)[1] == _trees.flatten((params, state))[1]:
+    if same and pytrees.flatten(results)[1] == pytrees.flatten((params, state))[1]:
         plan.results = _as_given(plan.results)
     else:
         plan.atomic = False
@@ -119,6 +119,11 @@ class _Delivery:
         self._jobs: set[Job] = set(tracer.effect)
         self._roots: list[Root] = []
         self._taken: set[int] = set()
+        self._patches = [
+            self._patch(i, values.pop(i))
+            for i in sorted(donated)
+            if _patches(values[i], succeeds[i])
+        ]
         for i, value in values.items():
             self.slots[i] = self._slot(value, succeeds.get(i), i in donated)
         self._scheduler.force(self._jobs)
@@ -130,7 +135,7 @@ class _Delivery:
             gate = self._last.gates.get(self.slots[i], -1)
             if gate >= 0 and i in succeeds:
                 self.gates[i] = gate, succeeds[i].slot
-            self.plan.allows_gaps &= gate >= 0 or not value.has_extent
+            self.plan.allows_missing &= gate >= 0 or not value.has_extent
             in_place = self.slots[i] in self._last.in_place
             if in_place or (i < params and i in donated):
                 self.reused[i], source = succeeds[i].slot, self.slots.pop(i)
@@ -140,7 +145,29 @@ class _Delivery:
                     self.plan.renewable[self.reused[i]] = not value.of_leaf
                 if not in_place:
                     self._late[self.reused[i]] = source
-                    self.plan.allows_gaps &= gate < 0
+                    self.plan.allows_missing &= gate < 0
+
+    def _patch(self, position: int, value: Value) -> Instruction:
+        """Write only the entries that change, as in a ring of past values."""
+        assert value.patch is not None
+        axis, target, index, source = value.patch
+        one = index.device.type == "cpu" and index.shape.numel() == 1
+        if one and axis == 0 and source.reshaped and source.reshaped.shape == source.shape[1:]:
+            source = source.reshaped
+        self._jobs |= self._scheduler.stored(index) | self._scheduler.stored(source)
+        self.reused[position] = target.slot
+        self.plan.written.append(target.slot)
+        self.plan.allows_missing = False
+        reads = target.slot, index.slot, source.slot
+
+        def write(slots: list[Any], _: Any) -> None:
+            x, places, new = [slots[slot] for slot in reads]
+            if one:
+                x.narrow(axis, int(places), 1).copy_(new)
+            else:
+                x.index_copy_(axis, places, new)
+
+        return Instruction(write, reads)
 
     def _slot(self, value: Value, before: Value | None, donated: bool) -> int:
         """Where a result is made. It shares memory with nothing, but for the input it replaces."""
@@ -160,13 +187,24 @@ class _Delivery:
         return self._roots[-1].slot
 
     def record(self) -> None:
-        targets, sources = list(self._late), list(self._late.values())
+        targets, sources, patches = list(self._late), list(self._late.values()), self._patches
 
         def copy(slots: list[Any], _: Any) -> None:
-            copy_each([slots[slot] for slot in targets], [slots[slot] for slot in sources])
+            if targets:
+                copy_each([slots[slot] for slot in targets], [slots[slot] for slot in sources])
+            for patch in patches:
+                patch.run(slots, None)
 
+        reads = [*sources, *[slot for patch in patches for slot in patch.reads]]
         self._last.record()
-        self.plan.end(Instruction(copy, sources) if targets else None)
+        self.plan.end(Instruction(copy, reads) if reads else None)
+
+
+def _patches(value: Value, before: Value) -> bool:
+    """Whether `value` is `before` with some entries replaced, from memory that no step writes."""
+    if value.patch is None or value.patch[1] is not before or len(before.shape) < 2:
+        return False
+    return all(x.base is None or x.base.base is None for x in value.patch[2:])
 
 
 def _stored(value: Value) -> Value:
@@ -187,7 +225,7 @@ def _alike(a: Any, b: Any) -> bool:
 def _changed(
     signature: Signature, written: list[int], gates: dict[int, int]
 ) -> Callable[..., Sequence[Tensor]]:
-    """A function for the tensors that a step wrote. It gets the addresses if there are gaps."""
+    """A function for the written tensors. It gets the addresses if gradients are missing."""
     local = picker(written)
     positions = {signature.tensors[slot] for slot in written}
     params = signature.skeleton.below[0].size
@@ -210,7 +248,7 @@ def _collector(
     reused: dict[int, int],
     gated: Sequence[tuple[int, int, int]],
 ) -> Callable[..., Any]:
-    """A function for a step's `(params, state)`. It gets the addresses if there are gaps."""
+    """A function for `(params, state)`. It gets the addresses if gradients are missing."""
     size = len(new)
     pick = picker([reused.get(i, 0) for i in range(size)]) if reused else lambda _: [None] * size
     made = [(i, slot, getattr(new[i], "sharding", None)) for i, slot in slots.items()]

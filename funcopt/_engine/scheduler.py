@@ -168,7 +168,7 @@ class Scheduler:
             job.done = True
             if isinstance(job, Store):
                 value = job.value
-                self.plan.allows_gaps &= planner.gates[value.slot] < 0
+                self.plan.allows_missing &= planner.gates[value.slot] < 0
                 value.call, value.vector, value.positions, value.needs = None, None, False, NOTHING
 
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _compat, _trees
-from funcopt._compat import engine as _hooks
+from funcopt._base import compat, pytrees
+from funcopt._base.compat import engine as _hooks
+from funcopt._base.pytrees import Tree
+from funcopt._distributed import layout as _layout
 from funcopt._engine import streams
 from funcopt._engine.memory import Memory
 from funcopt._engine.plan import Plan, picker, traits
 from funcopt._engine.skeleton import Skeleton
 from funcopt._engine.values import is_static
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
 
 ARGUMENTS = ("params", "grads", "state", "extra")
 
@@ -30,7 +30,7 @@ def unsupported(leaves: Sequence[Any]) -> str | None:
         if isinstance(leaf, Tensor):
             x = _hooks.settled_shard(leaf) if _layout.is_sharded(leaf) else leaf
             on_meta = x.is_meta and type(x) in (Tensor, torch.nn.Parameter)
-            if x.layout != torch.strided or x.is_nested or not (_compat.has_memory(x) or on_meta):
+            if x.layout != torch.strided or x.is_nested or not (compat.has_memory(x) or on_meta):
                 return f"a leaf is a {type(x).__name__} with no dense memory of its own"
             if _hooks.is_lazy_zero(x):
                 return "a leaf is a zero from autograd, with no memory of its own"
@@ -104,7 +104,7 @@ class Signature:
     def name(self, slot: int) -> str:
         """A local tensor, as errors name it."""
         argument, *keys = self.skeleton.paths()[self.tensors[slot]]
-        return _trees.describe(ARGUMENTS[argument], keys)
+        return pytrees.describe(ARGUMENTS[argument], keys)
 
     def _local_tensors(self, leaves: list[Any], shard: Callable[[Any], Tensor]) -> list[Tensor]:
         if not self._unseen_types:

@@ -4,8 +4,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from funcopt import _trees
-from funcopt._trees import Tree
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
 
 
 class Skeleton:
@@ -15,8 +15,8 @@ class Skeleton:
         self.type = type(node)
         self.is_dict = self.type in (dict, OrderedDict, defaultdict)
         self.factory = [node.default_factory] if self.type is defaultdict else []
-        self.is_sequence = self.type in (list, tuple) or _trees.is_named_tuple(node)
-        below = _trees.children(node)
+        self.is_sequence = self.type in (list, tuple) or pytrees.is_named_tuple(node)
+        below = pytrees.children(node)
         self.is_leaf = below is None
         self.keys: list[Any] = list(node) if self.is_dict else below[0] if below else []
         values = list(node.values()) if self.is_dict else below[1] if below else []
@@ -81,4 +81,4 @@ class Skeleton:
 
 
 def _one_level(node: Any) -> Any:
-    return _trees.flatten(node)[1].one_level()
+    return pytrees.flatten(node)[1].one_level()

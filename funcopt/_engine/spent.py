@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from funcopt import _trees
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
 from funcopt._engine.handover import is_unchanged
-from funcopt._trees import Tree
 
 Path = tuple[Any, ...]
 
@@ -36,8 +36,8 @@ class Spent:
         # Equal numbers may be one object, so they are told apart by what holds them.
         self._part = None if self._tensor else part
         self._holder = None if self._tensor else _at(state, path[:-1])
-        going_on = set(map(id, _trees.leaves(new)))
-        shared = (x for x in _trees.leaves(state) if isinstance(x, Tensor) and id(x) in going_on)
+        going_on = set(map(id, pytrees.leaves(new)))
+        shared = (x for x in pytrees.leaves(state) if isinstance(x, Tensor) and id(x) in going_on)
         self._witness = next(map(weakref.ref, shared), None)  # a fresh state does not have it
 
     def is_(self, state: Tree) -> bool:
@@ -48,7 +48,7 @@ class Spent:
             same = part is self._part and _at(state, self.path[:-1]) is self._holder
         if not same or self._witness is None:
             return same
-        return any(isinstance(x, Tensor) and x is self._witness() for x in _trees.leaves(state))
+        return any(isinstance(x, Tensor) and x is self._witness() for x in pytrees.leaves(state))
 
     def may_come_back(self) -> bool:
         """Whether someone still has it. One that shares nothing with later states is whole."""
@@ -63,7 +63,7 @@ class Spent:
 
 def _at(node: Any, path: Path) -> Any:
     for key in path:
-        keys, values, _ = _trees.children(node) or ([], [], None)
+        keys, values, _ = pytrees.children(node) or ([], [], None)
         node = values[keys.index(key)] if key in keys else _ABSENT
     return node
 
@@ -71,7 +71,7 @@ def _at(node: Any, path: Path) -> Any:
 def _left_behind(old: Any, new: Any) -> Path | None:
     if is_unchanged(old, new):
         return None
-    before, after = _trees.children(old), _trees.children(new)
+    before, after = pytrees.children(old), pytrees.children(new)
     if before is None or after is None or before[0] != after[0]:
         return ()
     for key, a, b in zip(before[0], before[1], after[1]):
@@ -85,7 +85,7 @@ def _first_tensor(params: Tree) -> Tensor | None:
         first = next(iter(params.values() if type(params) is dict else params))
         if isinstance(first, Tensor):
             return first
-    return next((x for x in _trees.flatten(params, "params")[0] if isinstance(x, Tensor)), None)
+    return next((x for x in pytrees.flatten(params, "params")[0] if isinstance(x, Tensor)), None)
 
 
 def note(params: Tree, state: Tree, new: Tree) -> list[Spent]:
@@ -112,7 +112,7 @@ def current(params: Tree, state: Tree) -> Tree:
     if spent.successor is None:
         raise ValueError(
             "This state was donated to an earlier step, which could not update "
-            f"{_trees.describe('state', spent.path)} in place. Go on with the state that a step "
+            f"{pytrees.describe('state', spent.path)} in place. Go on with the state that a step "
             "returns, as in `params, state = step(params, grads, state)`."
         )
     return spent.successor

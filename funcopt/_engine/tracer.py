@@ -1,25 +1,27 @@
-"""Following one step on stand-in tensors. Its methods mirror `_leafwise` and `_statistics`."""
+"""Following one step on stand-in tensors. It is the engine's `_leafwise.Tracer`."""
 
+import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcopt import _leafwise, _numerics, _trees
-from funcopt._compat import engine as _hooks
+from funcopt._base import numerics, pytrees
+from funcopt._base.compat import engine as _hooks
+from funcopt._core.shards import models
+from funcopt._distributed import layout as _layout
 from funcopt._engine import conditions
 from funcopt._engine.bodies import Body, BodyTrace, NotPerElement, Symbol
+from funcopt._engine.callbacks import Callback
 from funcopt._engine.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.ir.lowering import Unsupported
-from funcopt._engine.ir.nodes import DTYPES
-from funcopt._engine.ir.program import repeats
 from funcopt._engine.operations import Operations
 from funcopt._engine.plan import NoRehearsal, Plan
 from funcopt._engine.untraceable import untraceable
-from funcopt._engine.values import NOTHING, Boxed, Job, StandIn, TotalAlong, Totals, Value, stand_in
-from funcopt._engine.written import WrittenCall
-from funcopt._sharding import layout as _layout
+from funcopt._engine.values import NOTHING, Boxed, Job, StandIn, Totals, Value, stand_in
+from funcopt.tree import _leafwise
 
 aten = torch.ops.aten
 Formula = Callable[..., Sequence[Tensor]]
@@ -73,21 +75,23 @@ class Tracer:
 
     def formula(self, fn: Callable[[], Any], inputs: Any, *, gathers: bool = True) -> Any:
         """Follow pure code that may reduce, reshape and multiply its `inputs`."""
-        self._shared.update([x.value for x in _trees.leaves(inputs) if isinstance(x, StandIn)])
+        self._shared.update([x.value for x in pytrees.leaves(inputs) if isinstance(x, StandIn)])
         before = self._in_formula, self._formulas.gathers
         self._in_formula, self._formulas.gathers = True, gathers
-        self.plan.allows_gaps = False
         try:
             return fn()
         finally:
             self._in_formula, self._formulas.gathers = before
 
-    def map_leaves(self, fn: Formula, like: Sequence[int], rows: Sequence[Any]) -> list[Any]:
-        """`map_rows` for any formula. Result k is like entry `like[k]`. None needs whole leaves."""
-        bodies: dict[Any, Body | None] = {}
-        return [row and self._map_leaf(fn, like, row, bodies) for row in rows]
+    def map_leaves(self, fn: Formula, forms: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
+        """`fn(form, *row)` for any formula of a rule, or None where it needs whole leaves."""
+        bodies: dict[Any, dict[Any, Body | None]] = {}
+        return [
+            row and self._map_leaf(functools.partial(fn, form), row, bodies.setdefault(form, {}))
+            for form, row in zip(forms, rows)
+        ]
 
-    def _map_leaf(self, fn: Formula, like: Sequence[int], row: Any, bodies: dict[Any, Any]) -> Any:
+    def _map_leaf(self, fn: Formula, row: Any, bodies: dict[Any, Any]) -> Any:
         values, layout = (
             [None if x is None else self.value_of(x) for x in row],
             _layout.layout_of(row[0]),
@@ -99,6 +103,7 @@ class Tracer:
             same = {x.value: x for x in row if isinstance(x, StandIn)}
             made = self._results(bodies[key], values)
             return [same[v] if v in same else stand_in(v, layout) for v in made]
+        self.plan.allows_missing = False
         try:
             results = self.formula(lambda: fn(*row), row, gathers=False)
         except NeedsWholeLeaves:
@@ -109,7 +114,7 @@ class Tracer:
                 f"{tuple(row[0].shape)}",
                 "Keep the leaf's shape.",
             )
-        return [self.placed(x, _layout.layout_of(row[k])) for x, k in zip(results, like)]
+        return [self.placed(x, _layout.layout_of(y)) for x, y in zip(results, models(row))]
 
     def _whole_body(self, fn: Formula, row: Any, values: list[Any]) -> Body | None:
         """The formula as one per-element program, if it is one, traced at the logical shape."""
@@ -143,18 +148,21 @@ class Tracer:
         """The tree with a 0-d tensor for each Python number that may differ at the next step."""
 
         def tensor(x: Any) -> Any:
-            if not isinstance(x, int | float):
+            if not isinstance(x, numbers.Real):
                 return x
-            dtype = _numerics.widest_dtype(device) if isinstance(x, float) else torch.int64
-            return _numerics.as_scalar(x, dtype, device)
+            if isinstance(x, numbers.Integral):
+                return numerics.as_scalar(int(x), torch.int64, device)
+            return numerics.as_scalar(float(x), numerics.widest_dtype(device), device)
 
-        leaves, spec = _trees.flatten(tree)
-        found = [self.as_written("", tensor, (x,)) if isinstance(x, Boxed) else x for x in leaves]
-        return _trees.unflatten(spec, found)
+        leaves, spec = pytrees.flatten(tree)
+        found = [self.callback("", tensor, (x,)) if isinstance(x, Boxed) else x for x in leaves]
+        return pytrees.unflatten(spec, found)
 
     # The operations of `_leafwise`.
 
     def map_rows(self, fn: Formula, rows: Sequence[Any]) -> list[Any]:
+        if self._body is not None:  # called by a formula that is being traced
+            return [row and fn(*row) for row in rows]
         bodies: dict[Any, Body | None] = {}
         values = [row and [None if x is None else self.value_of(x) for x in row] for row in rows]
         scalars = [bool(row) and all(x.is_step_scalar for x in row if x) for row in values]
@@ -172,11 +180,12 @@ class Tracer:
 
     def _call(self, fn: Formula, row: list[Any], through_torch: bool = False) -> list[Value]:
         """Follow `fn` one operation at a time."""
-        self.operations.through_torch = through_torch
+        self.operations.through_torch, before = through_torch, self._in_formula
+        self._in_formula = False
         try:
             return [self.value_of(x) for x in fn(*[value and stand_in(value) for value in row])]
         finally:
-            self.operations.through_torch = False
+            self.operations.through_torch, self._in_formula = False, before
 
     def _map_row(self, fn: Formula, row: list[Any], bodies: dict[Any, Body | None]) -> list[Value]:
         if (key := _kinds(row)) not in bodies:
@@ -195,7 +204,7 @@ class Tracer:
                 made.append(call.result(index, device))
                 made[-1].of_leaf = True
             else:
-                self.plan.allows_gaps &= (
+                self.plan.allows_missing &= (
                     alias < len(given) or not call.on_leaf
                 )  # or leaves share it
                 made.append((*given, *body.captured)[alias])
@@ -210,7 +219,7 @@ class Tracer:
         except Unsupported as lack:
             remark = f"fallback: a rule fell back to torch's own code, as kernels lack {lack}."
             self.plan.remarks[remark] = 1
-            self.plan.allows_gaps &= not row[0].has_extent
+            self.plan.allows_missing &= not row[0].has_extent
             return None
         except ValueError:
             if row[0].has_extent:
@@ -230,7 +239,7 @@ class Tracer:
             others = dict.fromkeys(x.device for x in terms if x and x.device != device)
             totals = self._totals_on(device, op, terms)
             for other in others:  # each leaf's entry is zero on all devices but its own
-                totals = totals + _numerics.moved(
+                totals = totals + numerics.moved(
                     self._totals_on(other, op, terms), device, totals.dtype
                 )
             self._totals[key] = self.value_of(totals)
@@ -241,34 +250,10 @@ class Tracer:
 
     def _totals_on(self, device: torch.device, op: str, terms: Sequence[Any]) -> Tensor:
         own = [term if term and term.device == device else None for term in terms]
-        result = Value((len(terms),), _numerics.widest_dtype(device), device)
+        result = Value((len(terms),), numerics.widest_dtype(device), device)
         return stand_in(self.scheduler.result_of(lambda _: Totals(own, op, result), result))
 
-    def totals_along(
-        self, fn: Callable[..., Tensor], op: str, ways: Sequence[Any], rows: Sequence[Any]
-    ) -> list[Any]:
-        """The local part of `_statistics.totals`, with None for rows that no kernel can take."""
-        runs: list[Any] = [
-            row and _runs(self.value_of(row[0]), way) for row, way in zip(rows, ways)
-        ]
-        taken = [row if found else None for row, found in zip(rows, runs)]
-        terms = self.map_rows(lambda *row: (fn(*row),), taken)
-
-        def total(term: Value, axes: Any, run: int) -> Tensor:
-            shape = [size for axis, size in enumerate(term.shape) if axis not in axes]
-            result = Value(shape, _numerics.widest_dtype(term.device), term.device)
-            self.scheduler.result_of(lambda _: TotalAlong(term, op, run, result), result)
-            return stand_in(result)
-
-        return [
-            made and [total(self._term(made[0].value), *pair) for pair in zip(way, found)]
-            for made, way, found in zip(terms, ways, runs)
-        ]
-
-    def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return stand_in(self.operations.reshaped(self.value_of(x), shape))
-
-    def per_leaf(self, vector: Tensor) -> list[Tensor]:
+    def _entries(self, vector: Tensor) -> list[Tensor]:
         whole = self.value_of(vector)
         whole = self.operations.in_memory(whole) if whole.reshaped else whole
         return [stand_in(self.operations.entry(whole, k)) for k in range(whole.shape[0])]
@@ -277,7 +262,7 @@ class Tracer:
         places = [(x.sharding, x.device) if _layout.is_sharded(x) else None for x in column]
         indices: list[Any] = [None] * len(column)
         if any(places):
-            indices = self.as_written("", lambda: [p and _layout.positions(*p) for p in places], ())
+            indices = self.callback("", lambda: [p and _layout.positions(*p) for p in places], ())
         for i, x in enumerate(column):
             if x is not None and indices[i] is None:
                 value = Value(x.shape, torch.int64, x.device)
@@ -293,7 +278,7 @@ class Tracer:
     def is_no_update(self, x: Any) -> bool:
         return isinstance(x, StandIn) and x.value.no_update
 
-    def read(self, flag: Tensor) -> bool | None:
+    def _read(self, flag: Tensor) -> bool | None:
         """Branch on a flag that a replay can work out before it does anything else."""
         read = conditions.reader(self.value_of(flag)) if flag.device.type == "cpu" else None
         if read is None:
@@ -307,14 +292,14 @@ class Tracer:
         """Branch on any CPU flag. A replay that finds it otherwise goes on with another plan."""
         if isinstance(flag, Symbol) or flag.device.type != "cpu":
             return None
-        if (known := self.read(flag)) is not None:
+        if (known := self._read(flag)) is not None:
             return known
         if self.plan.rehearsing:
             raise NoRehearsal
         if (value := self.value_of(flag)) not in self._decided:
             if value.of_leaf:  # a plan for each combination of the leaves' branches would never end
                 return None
-            self.plan.allows_gaps = False
+            self.plan.allows_missing = False
             with self._for_real():
                 self.scheduler.force(self.scheduler.stored(value))
                 self._decided[value] = self.plan.decide(value.slot)
@@ -334,15 +319,15 @@ class Tracer:
         self.plan.remarks["A small collective joins the ranks' totals."] += 1
         return stand_in(result)
 
-    def as_written(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
-        values = [x.value for x in _trees.leaves(args) if isinstance(x, StandIn)]
+    def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
+        values = [x.value for x in pytrees.leaves(args) if isinstance(x, StandIn)]
         if any(value.shape for value in values):
-            self.plan.allows_gaps = False
+            self.plan.allows_missing = False
         if reason:
             self.plan.remarks[f"fallback: Runs as written, between the kernels: {reason}."] += 1
         with self._for_real():
             self.scheduler.force(self.effect.union(*map(self.scheduler.stored, values)))
-            call = WrittenCall(self.plan, fn, args, self.donated)
+            call = Callback(self.plan, fn, args, self.donated)
         traced, call.traced = call.traced, None
         return traced
 
@@ -358,9 +343,9 @@ class Tracer:
             return stand_in(self.value_of(x)) if x.requires_grad else x
         if _hooks.mutates(op):
             return self._in_place(op, args, kwargs)
-        leaves = _trees.leaves((args, kwargs))
+        leaves = pytrees.leaves((args, kwargs))
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
-            outcome = None if isinstance(args[0], Symbol) else self.read(args[0])
+            outcome = None if isinstance(args[0], Symbol) else self._read(args[0])
             if outcome is not None:
                 return outcome
         if torch.Tag.data_dependent_output in op.tags or _picks_by_value(op, leaves):
@@ -382,13 +367,15 @@ class Tracer:
             if random:
                 raise Unsupported(f"{op}, which draws from torch's generator")
         op = aten.reshape.default if op in _VIEWS else op  # real strides may differ from ours
-        if self._in_formula:
+        if op is aten.unbind.int and args[0].ndim == 1 and not _layout.is_sharded(args[0]):
+            return self._entries(args[0])
+        if self._in_formula and self._body is None:
             made = self._formulas.apply(op, args, kwargs, pure=not random)
             if op.is_view:
-                self._shared.update([self.value_of(x) for x in _trees.leaves((args[0], made))])
+                self._shared.update([self.value_of(x) for x in pytrees.leaves((args[0], made))])
             return made
         if any(_layout.is_sharded(x) for x in leaves):
-            return self.as_written("", lambda a, k: op(*a, **k), (args, kwargs))
+            return self.callback("", lambda a, k: op(*a, **k), (args, kwargs))
         made = self.operations.apply(op, args, kwargs, pure=not random)
         return [stand_in(v) for v in made] if isinstance(made, list) else stand_in(made)
 
@@ -426,15 +413,6 @@ class _Turned:
 
     def __exit__(self, *_: Any) -> None:
         self._tracer._turn(*self._before)
-
-
-def _runs(leaf: Value, ways: Sequence[Any]) -> list[int] | None:
-    """For each way, how many elements in a row share a total; None unless a kernel fits."""
-    shape = leaf.shape
-    if leaf.dtype not in DTYPES or shape.numel() < 2:
-        return None
-    found = [repeats([1 if a in axes else n for a, n in enumerate(shape)], shape) for axes in ways]
-    return None if None in found else [pattern[0] for pattern in found if pattern]
 
 
 def _picks_by_value(op: Any, leaves: Sequence[Any]) -> bool:

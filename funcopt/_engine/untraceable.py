@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from funcopt._core import GradientTransformation
+from funcopt._core.protocol import GradientTransformation
 
 _LIBRARIES = ("funcopt", "torch", "optree")
 

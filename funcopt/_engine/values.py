@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from funcopt._compat.engine import Hollow
+from funcopt._base.compat.engine import Hollow
+from funcopt._distributed.layout import Layout
 from funcopt._engine.ir.nodes import Node
-from funcopt._sharding.layout import Layout
 
 NOTHING: frozenset["Job"] = frozenset()
 
@@ -22,6 +22,7 @@ class Value:
             kernel that needs it works out again in registers.
         vector: Set if the value is entry `index` of this vector.
         reshaped: Set if it is this value in another shape, which a kernel reads in its place.
+        patch: Set if it is `index_copy` along an axis: that, and the tensor, index and source.
         positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
         literal: Set if it is a scalar that the trace knows.
         fixed: Whether it is a tensor that the plan keeps, and that never changes.
@@ -35,7 +36,7 @@ class Value:
     __slots__ = (
         *("base", "call", "device", "dtype", "fixed", "index", "job", "literal", "needs"),
         *("no_update", "of_leaf", "opaque", "positions", "recipe", "reshaped", "shape", "slot"),
-        "vector",
+        *("patch", "vector"),
     )
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
@@ -48,6 +49,7 @@ class Value:
         self.reshaped: Value | None = None
         self.literal: Node | None = None
         self.recipe: tuple[Callable[..., Any], Sequence[Value]] | None = None
+        self.patch: tuple[int, Value, Value, Value] | None = None
         self.job: Job | None = None
         self.base: Value | None = None
         self.positions = self.no_update = self.fixed = self.of_leaf = self.opaque = False
@@ -159,6 +161,14 @@ class StandIn(Hollow):
 
     value: Value
     sharding: Layout | None = None
+
+    def assembled(self, layout: Layout) -> "StandIn":
+        return stand_in(self.value, layout)
+
+    @property
+    def is_magnitude(self) -> bool:
+        call = self.value.call
+        return call is not None and call.body.nodes[call.body.results[self.value.index]].op == "abs"
 
 
 class ShardedStandIn(StandIn):

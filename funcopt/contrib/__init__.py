@@ -1,17 +1,21 @@
 """The optimizers and wrappers that optax keeps in `optax.contrib`."""
 
-from funcopt._optimizers.adam_family import ademamix, adopt
-from funcopt._optimizers.muon import MuonDimensionNumbers, MuonState, muon, scale_by_muon
-from funcopt._optimizers.prodigy import ProdigyState, prodigy
-from funcopt._optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
-from funcopt._transforms.ademamix import ScaleByAdemamixState, scale_by_ademamix
-from funcopt._transforms.adopt import scale_by_adopt
-from funcopt._transforms.plateau import ReduceLROnPlateauState, reduce_on_plateau
-from funcopt._wrappers.complex_parts import SplitRealAndImaginaryState, split_real_and_imaginary
-from funcopt._wrappers.schedule_free import (
+from funcopt._core import recipes as _recipes
+from funcopt._stages.ademamix import ScaleByAdemamixState, ademamix, scale_by_ademamix
+from funcopt._stages.adopt import adopt, scale_by_adopt
+from funcopt._stages.muon import MuonDimensionNumbers, MuonState, muon, scale_by_muon
+from funcopt._stages.plateau import ReduceLROnPlateauState, reduce_on_plateau
+from funcopt._stages.prodigy import ProdigyState, prodigy
+from funcopt._stages.wrappers.complex_parts import (
+    SplitRealAndImaginaryState,
+    split_real_and_imaginary,
+)
+from funcopt._stages.wrappers.schedule_free import (
     ScheduleFreeState,
     schedule_free,
+    schedule_free_adamw,
     schedule_free_eval_params,
+    schedule_free_sgd,
 )
 
 __all__ = [
@@ -36,3 +40,6 @@ __all__ = [
     "schedule_free_sgd",
     "split_real_and_imaginary",
 ]
+
+
+_recipes.publish(globals())

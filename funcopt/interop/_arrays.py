@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _compat, _trees
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
+from funcopt._base import checks, compat, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._distributed import layout as _layout
 from funcopt.interop._containers import Path, plain
 
 
@@ -48,7 +48,7 @@ def _obstacle(x: Tensor) -> str | None:
         return "is a DTensor. Gather it with .full_tensor() first"
     if x.layout != torch.strided or x.is_nested:
         return "is not dense. Call .to_dense() on it, or pad it"
-    if not _compat.has_memory(x):
+    if not compat.has_memory(x):
         return "has no memory: it is on the meta device, or being traced. Pass a real tensor"
     try:
         kept = jax.dtypes.canonicalize_dtype(jax_dtype(x.dtype))
@@ -64,7 +64,7 @@ def _obstacle(x: Tensor) -> str | None:
 
 def check_crosses(x: Tensor, name: str, path: Path) -> None:
     if (obstacle := _obstacle(x)) is not None:
-        raise TypeError(f"{_trees.describe(name, path)} {obstacle}.")
+        raise TypeError(f"{pytrees.describe(name, path)} {obstacle}.")
 
 
 def _is_compact(x: Tensor) -> bool:
@@ -93,12 +93,12 @@ def tensor_of(x: jax.Array, copy: bool = False) -> Tensor:
 def check_concrete(x: jax.Array, name: str, path: Path) -> None:
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
-            f"{_trees.describe(name, path)} is being traced by JAX, and has no memory. Convert it "
+            f"{pytrees.describe(name, path)} is being traced by JAX, and has no memory. Convert it "
             "outside jit, grad and vmap, or run the chain in JAX with to_optax."
         )
     if x.is_deleted():
         raise ValueError(
-            f"{_trees.describe(name, path)} was deleted or donated. Pass the array that the "
+            f"{pytrees.describe(name, path)} was deleted or donated. Pass the array that the "
             "donating call returned."
         )
 
@@ -117,12 +117,12 @@ def to_jax(tree: Tree, *, copy: bool = False) -> Tree:
     >>> fo.interop.to_jax({"w": torch.ones(2), "frozen": None})
     {'w': Array([1., 1.], dtype=float32), 'frozen': None}
     """
-    copy = _checks.flag("copy", copy)
+    copy = checks.flag("copy", copy)
 
     def convert(path: Path, x: Any) -> Any:
         if isinstance(x, torch.nn.Module) or hasattr(x, "__next__"):
             raise TypeError(
-                f"{_trees.describe('tree', path)} is a {type(x).__name__}, not a tree of tensors. "
+                f"{pytrees.describe('tree', path)} is a {type(x).__name__}, not a tree of tensors. "
                 "Pass dict(model.named_parameters()), or a list."
             )
         if not isinstance(x, Tensor):
@@ -148,7 +148,7 @@ def from_jax(tree: Tree, *, copy: bool = False) -> Tree:
     >>> fo.interop.from_jax({"w": jnp.ones(2, jnp.bfloat16)})
     {'w': tensor([1., 1.], dtype=torch.bfloat16)}
     """
-    copy = _checks.flag("copy", copy)
+    copy = checks.flag("copy", copy)
     return plain(tree, lambda path, x: leaf_from_jax(x, "tree", path, copy))
 
 
@@ -164,7 +164,7 @@ def leaf_from_jax(x: Any, name: str, path: Path, copy: bool) -> Any:
         return None
     if not is_key(x) and not _torch_holds(x.dtype):
         raise TypeError(
-            f"{_trees.describe(name, path)} is {x.dtype}, which cannot cross to torch. Cast it "
+            f"{pytrees.describe(name, path)} is {x.dtype}, which cannot cross to torch. Cast it "
             "with .astype()."
         )
     if not isinstance(x, jax.Array):  # as jax.device_get and checkpoint readers give

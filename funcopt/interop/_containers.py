@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from funcopt import _trees
-from funcopt._trees import Tree
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
 
 Path = tuple[Any, ...]
 
@@ -35,7 +35,7 @@ def level(node: Any) -> Level | None:
     """The top node of a tree of either side, or None for a leaf."""
     if node is None or isinstance(node, (jax.Array, np.ndarray)):
         return None
-    shared = type(node) in (dict, OrderedDict, list, tuple) or _trees.is_named_tuple(node)
+    shared = type(node) in (dict, OrderedDict, list, tuple) or pytrees.is_named_tuple(node)
     if not shared:
         pairs, spec = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
         if not (pairs and pairs[0][1] is node):
@@ -46,7 +46,7 @@ def level(node: Any) -> Level | None:
                 functools.partial(jax.tree.unflatten, spec),
                 False,
             )
-    below = _trees.children(node)
+    below = pytrees.children(node)
     return None if below is None else Level(*below, shared)
 
 
@@ -68,7 +68,7 @@ def plain(tree: Tree, fn: Callable[[Path, Any], Any] = lambda _, x: x, path: Pat
 def dressed(tree: Tree, like: Tree) -> Tree:
     """A plain tree in the containers of `like`, as far down as the two have the same keys."""
     top, given = level(like), level(tree)
-    if top is None or _trees.is_masked(tree):
+    if top is None or pytrees.is_masked(tree):
         return tree
     if top.is_box:
         return top.rebuild([dressed(tree, top.values[0])])
@@ -80,7 +80,7 @@ def dressed(tree: Tree, like: Tree) -> Tree:
 
 def map_mirrors(fn: Callable[..., Tree], params: Tree, state: Tree, *others: Tree) -> Tree:
     """Apply `fn` to each part of a plain state that has an entry for every parameter."""
-    if _trees.mirrors(params, state):
+    if pytrees.mirrors(params, state):
         return fn(state, *others)
     top = level(state)
     if top is None:
@@ -94,7 +94,7 @@ def map_mirrors(fn: Callable[..., Tree], params: Tree, state: Tree, *others: Tre
     )
 
 
-def pour(
+def restructure(
     source: Tree,
     like: Tree,
     leaf: Callable[[Path, Any, Any], Any],
@@ -108,9 +108,9 @@ def pour(
     """
     want, have = level(like), level(source)
     if have is not None and have.is_box:
-        return pour(have.values[0], like, leaf, adapt, path)
+        return restructure(have.values[0], like, leaf, adapt, path)
     if want is not None and want.is_box:
-        return want.rebuild([pour(source, want.values[0], leaf, adapt, path)])
+        return want.rebuild([restructure(source, want.values[0], leaf, adapt, path)])
     source = adapt(source, like)
     have = level(source)
     if _is_empty(source, have) and _is_empty(like, want):
@@ -124,7 +124,7 @@ def pour(
     for key, value in zip(want.keys, want.values):
         if key not in given:
             raise mismatch((*path, key), "is missing", "an entry")
-        values.append(pour(given.pop(key), value, leaf, adapt, (*path, key)))
+        values.append(restructure(given.pop(key), value, leaf, adapt, (*path, key)))
     if given:
         raise mismatch((*path, next(iter(given))), "is there", "no such entry")
     return want.rebuild(values)
@@ -135,7 +135,7 @@ def _is_empty(node: Any, top: Level | None) -> bool:
 
 
 def _differ_in_class(a: Any, b: Any) -> bool:
-    named = _trees.is_named_tuple(a) and _trees.is_named_tuple(b)
+    named = pytrees.is_named_tuple(a) and pytrees.is_named_tuple(b)
     return named and type(a).__name__ != type(b).__name__
 
 
@@ -147,7 +147,7 @@ def _kind(node: Any, top: Level | None) -> str:
 
 def mismatch(path: Path, found: str, expected: str) -> ValueError:
     return ValueError(
-        f"{_trees.describe('state', path)} {found}, where `init` gives {expected}. Make both "
+        f"{pytrees.describe('state', path)} {found}, where `init` gives {expected}. Make both "
         "states from the same chain, on parameters with the same names and shapes."
     )
 

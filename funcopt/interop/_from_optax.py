@@ -13,15 +13,17 @@ from jax import lax
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from funcopt import _compat, _leafwise, _numerics, _trees
-from funcopt._core import ANY_EXTRA, BaseStage, Context, GradientTransformation, factory, frozen
-from funcopt._properties import Properties
-from funcopt._sharding import layout as _layout
-from funcopt._trees import MaskedNode, Spec, Tree
-from funcopt._wrappers.lookahead import LookaheadParams
+from funcopt._base import compat, numerics, pytrees
+from funcopt._base.pytrees import MaskedNode, Spec, Tree
+from funcopt._core.properties import Properties
+from funcopt._core.protocol import ANY_EXTRA, BaseStage, Context, GradientTransformation
+from funcopt._core.recipes import factory, frozen
+from funcopt._distributed import layout as _layout
+from funcopt._stages.wrappers.lookahead import LookaheadParams
 from funcopt.interop import _x64
 from funcopt.interop._arrays import array_of, as_numpy, check_crosses, is_key, tensor_of
-from funcopt.interop._containers import Path, check_shape, level, map_mirrors, plain, pour
+from funcopt.interop._containers import Path, check_shape, level, map_mirrors, plain, restructure
+from funcopt.tree import _leafwise
 
 
 @frozen
@@ -51,12 +53,12 @@ class FromOptax(BaseStage):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         extra = ctx.extra if self._own_extras() else {}
         reason = "an optax transformation runs in JAX"
-        return _leafwise.as_written(reason, _uncompiled(self._step), updates, state, params, extra)
+        return _leafwise.callback(reason, _uncompiled(self._step), updates, state, params, extra)
 
     def _step(self, updates: Tree, state: Tree, params: Tree, extra: Tree) -> tuple[Tree, Tree]:
         if isinstance(params, LookaheadParams):  # both sets move, on the fast one's gradients
             updates = LookaheadParams(updates.fast, updates.fast)
-        grads, spec = _trees.flatten(updates)
+        grads, spec = pytrees.flatten(updates)
         if params is None and any(grad is None for grad in grads):
             raise ValueError(
                 f"{self!r} needs `params` for the shape of a leaf with no gradient. Call "
@@ -67,36 +69,36 @@ class FromOptax(BaseStage):
         )
         results = iter(results)
         updates = [None if grad is None else next(results) for grad in grads]
-        return _trees.unflatten(spec, updates), new
+        return pytrees.unflatten(spec, updates), new
 
 
 def _uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(fn) if _compat.is_compiling() else fn
+    return torch.compiler.disable(fn) if compat.is_compiling() else fn
 
 
 def _check(x: Tensor, name: str, path: Path) -> None:
     if _layout.is_sharded(x):
         problem = "is a DTensor, and JAX cannot see the other ranks. Use funcopt's own stages"
-    elif _compat.under_torch_func() or forward_ad.unpack_dual(x).tangent is not None:
+    elif compat.under_torch_func() or forward_ad.unpack_dual(x).tangent is not None:
         problem = "is under a torch.func transform, which cannot enter JAX. Use funcopt's stages"
     elif x.requires_grad and torch.is_grad_enabled():
         problem = "requires a gradient, but autograd cannot enter JAX. Step under torch.no_grad()"
-    elif not _compat.has_memory(x):
+    elif not compat.has_memory(x):
         problem = "is being traced, or has no memory. In JAX, use optax's stage itself"
     else:
         return check_crosses(x, name, path)
-    raise TypeError(f"from_optax: {_trees.describe(name, path)} {problem}.")
+    raise TypeError(f"from_optax: {pytrees.describe(name, path)} {problem}.")
 
 
 def _call(jitted: Callable[..., Any], **trees: Tree) -> Tree:
     """Call a `_jit` function on trees of tensors. Float64 parameters turn on 64-bit types."""
-    weights = _trees.leaves([trees.get("grads"), trees["params"]])
-    double = any(isinstance(x, Tensor) and _numerics.is_double(x.dtype) for x in weights)
+    weights = pytrees.leaves([trees.get("grads"), trees["params"]])
+    double = any(isinstance(x, Tensor) and numerics.is_double(x.dtype) for x in weights)
 
     def convert(name: str, path: Path, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if name == "params" and not _numerics.is_inexact(x):
+        if name == "params" and not numerics.is_inexact(x):
             x = torch.zeros_like(x, dtype=torch.float32)  # it has no gradient, so only a shape
         _check(x, name, path)
         return as_numpy(x) if x.is_cpu else array_of(x.contiguous())  # jit takes NumPy faster
@@ -104,7 +106,7 @@ def _call(jitted: Callable[..., Any], **trees: Tree) -> Tree:
     device = jax.local_devices(backend="cpu")[0]  # unless an array that is elsewhere comes in
     with jax.enable_x64(double or _x64.is_on()), jax.default_device(device):
         trees = {k: plain(v, functools.partial(convert, k)) for k, v in trees.items()}
-        leaves, spec = _trees.flatten(trees)
+        leaves, spec = pytrees.flatten(trees)
         dynamic = [x if _varies(x) else None for x in leaves]
         static = tuple([None if _varies(x) else x for x in leaves])
         try:
@@ -124,7 +126,7 @@ def _varies(x: Any) -> bool:
 
 def _jit(fn: Callable[..., Any], theirs: Any) -> Callable[..., Any]:
     def on_leaves(spec: Spec, static: Any, dynamic: Any) -> Any:
-        return fn(theirs, **_trees.unflatten(spec, _leafwise.overlay(dynamic, static)))
+        return fn(theirs, **pytrees.unflatten(spec, pytrees.overlay(dynamic, static)))
 
     return jax.jit(on_leaves, static_argnums=(0, 1))
 
@@ -162,19 +164,21 @@ def _init(theirs: Any, params: Tree) -> Tree:
 
 def _update(theirs: Any, grads: Tree, state: Tree, params: Tree, extra: Tree) -> Any:
     """The updates of the leaves that have gradients, as a list, and the new state."""
-    given, spec = _trees.flatten(grads)
+    given, spec = pytrees.flatten(grads)
     params = _promoted(params)
     filled = grads
     if params is not None:
-        zeros = _trees.leaves(jax.tree.map(jnp.zeros_like, params))
-        filled = _trees.unflatten(spec, _leafwise.overlay(given, zeros))
-    old = pour(state, jax.eval_shape(theirs.init, grads if params is None else params), _restored)
+        zeros = pytrees.leaves(jax.tree.map(jnp.zeros_like, params))
+        filled = pytrees.unflatten(spec, pytrees.overlay(given, zeros))
+    old = restructure(
+        state, jax.eval_shape(theirs.init, grads if params is None else params), _restored
+    )
     if isinstance(params, LookaheadParams):
         grads, filled = grads.fast, filled.fast
     extra = {k: _in_jax(k, v) if callable(v) else v for k, v in extra.items()}
     updates, new = theirs.update(filled, old, params, **extra)
     try:
-        new = pour(_stored(new), state, lambda _, x, like: _in_dtype(x, like.dtype))
+        new = restructure(_stored(new), state, lambda _, x, like: _in_dtype(x, like.dtype))
     except ValueError as error:
         raise ValueError(
             "from_optax: the state changes its structure in a step, as optax.monitor's does: "
@@ -183,15 +187,15 @@ def _update(theirs: Any, grads: Tree, state: Tree, params: Tree, extra: Tree) ->
         ) from None
     if any(grad is None for grad in given):
         new = map_mirrors(functools.partial(_unless_idle, grads), grads, new, state)
-    pairs = zip(_trees.line_up(spec, updates, "updates"), given)
+    pairs = zip(pytrees.line_up(spec, updates, "updates"), given)
     return [_in_dtype(u, grad.dtype) for u, grad in pairs if grad is not None], new
 
 
 def _unless_idle(grads: Tree, new: Tree, old: Tree) -> Tree:
     """A per-leaf field of the state, left as it was for each leaf with no gradient."""
-    given, spec = _trees.flatten(grads)
-    rows = zip(given, *[_trees.line_up(spec, slot, "state") for slot in (new, old)])
-    return _trees.unflatten(spec, [o if grad is None else n for grad, n, o in rows])
+    given, spec = pytrees.flatten(grads)
+    rows = zip(given, *[pytrees.line_up(spec, slot, "state") for slot in (new, old)])
+    return pytrees.unflatten(spec, [o if grad is None else n for grad, n, o in rows])
 
 
 def _in_dtype(x: Any, dtype: Any) -> Any:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _trees
-from funcopt._combine import PartitionState, chain, partition, set_to_zero
-from funcopt._core import GradientTransformation
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._core.combine import PartitionState, chain, partition, set_to_zero
+from funcopt._core.protocol import GradientTransformation
 from funcopt._optimizers.everyday import adam, adamw, sgd
-from funcopt._torch_optim.groups import WithEmptyGroups
-from funcopt._torch_optim.naming import named
-from funcopt._transforms.decay import add_decayed_weights
-from funcopt._transforms.scaling import scale
-from funcopt._trees import Tree
+from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.scaling import scale
+from funcopt.optim._groups import WithEmptyGroups
+from funcopt.optim._naming import named
 from funcopt.tree import _fields
 
 _BUFFERS = {
@@ -103,7 +103,7 @@ def _like_sgd(group: dict[str, Any], members: _Members) -> GradientTransformatio
         ]
         if unstarted:
             raise ValueError(
-                f"torch leaves a parameter's first step undampened, and {_trees.some(unstarted)} "
+                f"torch leaves a parameter's first step undampened, and {pytrees.some(unstarted)} "
                 "have not taken theirs. Take that step with the torch optimizer."
             )
         stages.insert(0, scale(1 - dampening))
@@ -113,7 +113,7 @@ def _like_sgd(group: dict[str, Any], members: _Members) -> GradientTransformatio
 def _like_adam(group: dict[str, Any], members: _Members) -> GradientTransformation:
     if complex_ := [name for name, (p, _) in members.items() if p.is_complex()]:
         raise ValueError(
-            f"{_trees.some(complex_)} are complex. torch's Adam scales the real and the imaginary "
+            f"{pytrees.some(complex_)} are complex. torch's Adam scales the real and the imaginary "
             "part apart, and funcopt's by the modulus. Train torch.view_as_real of them."
         )
     rate, decay = float(group["lr"]), float(group["weight_decay"])

@@ -8,13 +8,13 @@ import optax
 import torch
 from torch import Tensor
 
-from funcopt import _trees
-from funcopt._core import EmptyState
-from funcopt._descriptions import fields_of
-from funcopt._sharding import layout as _layout
-from funcopt._transforms.decay import WeightDecaySchedule
-from funcopt._transforms.scaling import ScaleByScheduleState
-from funcopt._trees import Tree
+from funcopt._base import pytrees
+from funcopt._base.descriptions import fields_of
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import EmptyState
+from funcopt._distributed import layout as _layout
+from funcopt._stages.decay import WeightDecaySchedule
+from funcopt._stages.scaling import ScaleByScheduleState
 from funcopt.interop._arrays import (
     check_crosses,
     is_key,
@@ -23,7 +23,7 @@ from funcopt.interop._arrays import (
     to_numpy,
     torch_dtype,
 )
-from funcopt.interop._containers import Path, check_shape, plain, pour
+from funcopt.interop._containers import Path, check_shape, plain, restructure
 
 # The states of `fromage` at a constant rate: optax's three, and then ours.
 _FROMAGE = [*[optax.EmptyState] * 3, EmptyState, ScaleByScheduleState, WeightDecaySchedule]
@@ -112,7 +112,7 @@ def _check_side(tree: Tree, name: str, in_torch: bool) -> None:
         if isinstance(x, jax.Array if in_torch else Tensor):
             found = "a JAX array" if in_torch else "a torch tensor"
             raise TypeError(
-                f"{_trees.describe(name, path)} is {found}. Pass the state to convert first, and "
+                f"{pytrees.describe(name, path)} is {found}. Pass the state to convert first, and "
                 "the other side's fresh `init` second."
             )
 
@@ -125,7 +125,7 @@ def _carry(source: Tree, like: Tree, leaf: Any) -> Tree:
             return leaf(path, x, like)
         return like.clone() if isinstance(like, Tensor) else jax.numpy.copy(like)
 
-    return pour(source, like, either, _adapt)
+    return restructure(source, like, either, _adapt)
 
 
 def _fitted(path: Path, x: Any, like: Any, dtype: torch.dtype) -> Tensor:
@@ -140,7 +140,7 @@ def _fitted(path: Path, x: Any, like: Any, dtype: torch.dtype) -> Tensor:
     cast = x.to(dtype) if dtype.is_complex or not x.is_complex() else x.real.to(dtype)
     if not ((cast.to(x.dtype) == x) | (x != x) & (cast != cast)).all():
         raise ValueError(
-            f"{_trees.describe('state', path)} is {jax_dtype(x.dtype)}, and would lose digits in "
+            f"{pytrees.describe('state', path)} is {jax_dtype(x.dtype)}, and would lose digits in "
             f"the {jax_dtype(dtype)} of `like`. Make `like` from wider parameters, or round the "
             "state yourself first."
         )
@@ -152,7 +152,7 @@ def _adapt(source: Any, like: Any) -> Any:
     if _keeps_nothing_for(source, like) or _keeps_nothing_for(like, source):
         return _fresh(like)
     twins = type(source) is not type(like) and type(source).__name__ == type(like).__name__
-    if not (twins and _trees.is_named_tuple(source) and _trees.is_named_tuple(like)):
+    if not (twins and pytrees.is_named_tuple(source) and pytrees.is_named_tuple(like)):
         return source
     given = source._asdict()
     if "hyperparams_states" in given:  # optax counts once more for each schedule
@@ -176,7 +176,7 @@ def _records(state: Any) -> tuple[str, ...]:
 
 def _keeps_nothing_for(theirs: Any, ours: Any) -> bool:
     """Whether optax has no state where we only keep records, or count for a constant rate."""
-    if type(theirs) is optax.EmptyState and _trees.is_named_tuple(ours):
+    if type(theirs) is optax.EmptyState and pytrees.is_named_tuple(ours):
         return set(ours._fields) <= {"schedule_count", *_records(ours)}
     if type(theirs) is tuple and type(ours) is tuple:
         return [type(x) for x in (*theirs, *ours)] == _FROMAGE

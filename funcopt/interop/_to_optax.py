@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from torch import Tensor
 
-from funcopt import _trees
-from funcopt._core import ANY_EXTRA, GradientTransformation, check_stage
-from funcopt._trees import Tree
-from funcopt._wrappers.lookahead import LookaheadParams
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import ANY_EXTRA, GradientTransformation, check_stage
+from funcopt._stages.wrappers.lookahead import LookaheadParams
 from funcopt.interop import _x64
 from funcopt.interop._arrays import is_key, to_numpy
 from funcopt.interop._containers import Path, dressed, map_mirrors, plain
@@ -44,7 +44,7 @@ def to_optax(tx: GradientTransformation) -> optax.GradientTransformationExtraArg
     def init(params: Tree) -> Tree:
         given = _arrays(params, "params")
         state = _run(tx, tx.init, given)
-        if _trees.children(given) is None:
+        if pytrees.children(given) is None:
             return state
         return map_mirrors(lambda slot: dressed(slot, params), given, state)
 
@@ -86,7 +86,7 @@ def _arrays(tree: Tree, name: str) -> Tree:
     def convert(path: Path, x: Any) -> Any:
         if isinstance(x, Tensor):
             raise TypeError(
-                f"{_trees.describe(name, path)} is a torch tensor, but to_optax runs on JAX "
+                f"{pytrees.describe(name, path)} is a torch tensor, but to_optax runs on JAX "
                 "arrays. Convert the tree with funcopt.interop.to_jax."
             )
         if _is_of_integer(x):
@@ -97,7 +97,7 @@ def _arrays(tree: Tree, name: str) -> Tree:
             return x
         if isinstance(x, (int, float, complex, np.ndarray, np.generic, jax.Array)):
             return jnp.asarray(x, jnp.result_type(x))  # drops a weak type
-        return _uncallable(_trees.describe(name, path)) if name == "extra" and callable(x) else x
+        return _uncallable(pytrees.describe(name, path)) if name == "extra" and callable(x) else x
 
     return plain(LookaheadParams(*tree) if type(tree) is optax.LookaheadParams else tree, convert)
 
@@ -114,7 +114,7 @@ def _uncallable(name: str) -> Callable[..., Any]:
 
 def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> Tree:
     """`fn(*trees)`, where `fn` is torch code and the trees hold JAX arrays."""
-    leaves, spec = _trees.flatten(trees)
+    leaves, spec = pytrees.flatten(trees)
     inputs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
     wide = _x64.is_on()
     traced: list[Any] = []
@@ -122,9 +122,9 @@ def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> T
     def on_arrays(*arrays: Any) -> list[Any]:
         tensors = dict(zip(inputs, map(wrap, arrays)))
         with translating():
-            result = fn(*_trees.unflatten(spec, [tensors.get(i, x) for i, x in enumerate(leaves)]))
+            result = fn(*pytrees.unflatten(spec, [tensors.get(i, x) for i, x in enumerate(leaves)]))
         result = plain(result, lambda path, x: _stored(x, path, wide))
-        traced.extend(_trees.flatten(result))
+        traced.extend(pytrees.flatten(result))
         return [x for x in traced[0] if isinstance(x, jax.Array)]
 
     try:
@@ -135,7 +135,7 @@ def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> T
             f"to_optax cannot translate {_stage_at(error, tx)!r}: {operation} {reason}."
         ) from error
     results = [next(outputs) if isinstance(x, jax.Array) else x for x in traced[0]]
-    return _trees.unflatten(traced[1], results)
+    return pytrees.unflatten(traced[1], results)
 
 
 def _stored(x: Any, path: Path, wide: bool) -> Any:
@@ -152,7 +152,7 @@ def _stored(x: Any, path: Path, wide: bool) -> Any:
         and (value != value.astype(dtype)).any()
     ):
         raise ValueError(
-            f"{_trees.describe('state', path)} holds an integer too large for {dtype}. Call "
+            f"{pytrees.describe('state', path)} holds an integer too large for {dtype}. Call "
             "jax.config.update('jax_enable_x64', True) first."
         )
     return jnp.asarray(value, dtype)

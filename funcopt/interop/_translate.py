@@ -18,7 +18,7 @@ import torch
 from jax import lax
 from torch import Tensor
 
-from funcopt._compat.jax_trace import Hollow, Intercept, not_intercepted, traits
+from funcopt._base.compat.jax_trace import Hollow, Intercept, not_intercepted, traits
 from funcopt.interop import _ops
 from funcopt.interop._arrays import jax_dtype, tensor_of, to_numpy, torch_dtype
 

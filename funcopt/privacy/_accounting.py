@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from funcopt import _checks
+from funcopt._base import checks
 from funcopt.privacy import _inputs
 
 # Fractional orders add little here, and their series can fail to converge.
@@ -29,7 +29,7 @@ def epsilon(noise_multiplier: float, sample_rate: float, steps: int, delta: floa
         >>> round(fo.privacy.epsilon(1.0, sample_rate=0.01, steps=1000, delta=1e-5), 2)
         1.83
     """
-    noise = _checks.non_negative("noise_multiplier", _inputs.host_value(noise_multiplier))
+    noise = checks.non_negative("noise_multiplier", _inputs.host_value(noise_multiplier))
     return _epsilon(noise, *_run(sample_rate, steps, delta, least_steps=0))
 
 
@@ -40,7 +40,7 @@ def calibrate_noise(target_epsilon: float, sample_rate: float, steps: int, delta
         >>> round(fo.privacy.calibrate_noise(3.0, sample_rate=0.05, steps=200, delta=1e-5), 1)
         1.3
     """
-    target = _checks.number("target_epsilon", _inputs.host_value(target_epsilon), above=0)
+    target = checks.number("target_epsilon", _inputs.host_value(target_epsilon), above=0)
     run = _run(sample_rate, steps, delta, least_steps=1)
     _dp_accounting()
     from scipy.optimize import brentq  # dp-accounting depends on SciPy.
@@ -70,7 +70,7 @@ def _run(sample_rate: Any, steps: Any, delta: Any, least_steps: int) -> tuple[fl
     meaning = "a value well under one over the number of examples, such as 1e-5"
     return (
         _inputs.sample_rate(sample_rate),
-        _checks.integer("steps", _inputs.host_value(steps), at_least=least_steps),
+        checks.integer("steps", _inputs.host_value(steps), at_least=least_steps),
         _inputs.probability("delta", delta, meaning, below=1),
     )
 

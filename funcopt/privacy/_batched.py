@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcopt._compat import privacy as compat
+from funcopt._base.compat import privacy as compat
 from funcopt.privacy._factors import ExampleGradients
 from funcopt.privacy._guards import Guard
 from funcopt.privacy._memory import Memory

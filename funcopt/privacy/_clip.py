@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _numerics, _trees
-from funcopt._compat.privacy import backward, outside_dynamo, runs_python, transform_level
-from funcopt._trees import Spec
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.compat.privacy import backward, outside_dynamo, runs_python, transform_level
+from funcopt._base.pytrees import Spec
 from funcopt.privacy import _inputs, _looped
 from funcopt.privacy._batched import Batched, Diverged, Leaf
 from funcopt.privacy._factors import ExampleGradients
@@ -66,11 +66,11 @@ def clipped_grad(
         ({'scale': tensor(1.5000)}, tensor([0.5000, 4.0000]))
     """
     if microbatch_size is not None:
-        microbatch_size = _checks.integer("microbatch_size", microbatch_size, at_least=1)
+        microbatch_size = checks.integer("microbatch_size", microbatch_size, at_least=1)
     return ClippedGrad(
-        _checks.function("loss_fn", loss_fn),
-        _checks.number("max_norm", max_norm, above=0),
-        _checks.choice("mode", mode, get_args(Mode)),
+        checks.function("loss_fn", loss_fn),
+        checks.number("max_norm", max_norm, above=0),
+        checks.choice("mode", mode, get_args(Mode)),
         microbatch_size,
     )
 
@@ -104,8 +104,8 @@ class ClippedGrad:
     def _run(self, params: Any, batch: Any, mask: Tensor | None) -> tuple[Any, Aux]:
         call = _Call(self, _inputs.Params(params), _inputs.Batch(batch, mask))
         # A compiled kernel shows none of its operators.
-        as_written: Any = torch.compiler.set_stance if call.memory.uncompiled else nullcontext
-        with as_written("force_eager"), call.watch:
+        callback: Any = torch.compiler.set_stance if call.memory.uncompiled else nullcontext
+        with callback("force_eager"), call.watch:
             result = call.run()
         self._report = call.report()
         return result
@@ -121,11 +121,11 @@ class _Report(NamedTuple):
     handling: dict[int, dict[str, None]]  # by leaf, an ordered set of the ways it was handled
 
     def text(self) -> str:
-        paths = _trees.key_paths(_trees.unflatten(self.spec, [None] * self.spec.num_leaves))
+        paths = pytrees.key_paths(pytrees.unflatten(self.spec, [None] * self.spec.num_leaves))
         lines = list(self.summary)
         for index, path in enumerate(paths):
             ways = ", ".join(self.handling.get(index, ["frozen"])) or "no examples"
-            lines.append(f"  {_trees.dotted(path) or 'params'}: {ways}")
+            lines.append(f"  {pytrees.dotted(path) or 'params'}: {ways}")
         return "\n".join(lines)
 
 
@@ -145,7 +145,7 @@ class _Call:
         self.sums: list[Tensor | None] = [None] * len(params.values)
         self.handling: list[dict[str, None]] = [{} for _ in params.values]
         self.losses = params.values[0].new_zeros(
-            batch.size, dtype=_numerics.record_dtype(params.values)
+            batch.size, dtype=numerics.record_dtype(params.values)
         )
         self.norms = torch.zeros_like(self.losses)
         self.passes = 0
@@ -172,7 +172,7 @@ class _Call:
                 "torch.func.functional_call(model, params, inputs), and do not detach the result."
             )
         grads = [
-            torch.zeros_like(value, dtype=_numerics.working_dtype(value.dtype))
+            torch.zeros_like(value, dtype=numerics.working_dtype(value.dtype))
             if total is None
             else total
             for value, total in zip(self.params.values, self.sums)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt import _trees
+from funcopt._base import pytrees
 from funcopt.privacy import _records
 
 _WITNESSES = 7  # other examples that must agree on a value
@@ -96,7 +96,7 @@ def _sequence(one: Any, twice: Any, others: list) -> Any:
     values = []
     if all(len(entries(other)) == len(one) for other in (twice, *others)):
         values = list(_fields(entries(one), entries(twice), list(map(entries, others))).values())
-    return one._make(values) if _trees.is_named_tuple(one) else type(one)(values)
+    return one._make(values) if pytrees.is_named_tuple(one) else type(one)(values)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from funcopt import _numerics
+from funcopt._base import numerics
 
 Pair = tuple[Tensor, Tensor]
 
@@ -27,7 +27,7 @@ class ExampleGradients:
 
     def __init__(self, leaf: Tensor, always_factor: bool = False) -> None:
         self.shape = leaf.shape
-        self.dtype = _numerics.working_dtype(leaf.dtype)
+        self.dtype = numerics.working_dtype(leaf.dtype)
         self.always_factor = always_factor
         self.uses: list[str] = []
         self.tokens = 0
@@ -153,4 +153,4 @@ def _squared_rows(rows: Tensor) -> Tensor:
     block = math.gcd(rows.shape[1], 1024)
     if block >= 32:
         rows = torch.linalg.vector_norm(rows.unflatten(1, (-1, block)), dim=2)
-    return _numerics.abs2(rows).sum(1)
+    return numerics.abs2(rows).sum(1)

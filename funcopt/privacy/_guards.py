@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcopt._compat.privacy import is_wrapped, needs_dynamo, not_traced
+from funcopt._base.compat.privacy import is_wrapped, needs_dynamo, not_traced
 from funcopt.privacy._memory import Memory, tensors_in
 
 BATCH_NORM = (

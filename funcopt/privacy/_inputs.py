@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcopt import _checks, _numerics, _trees
-from funcopt._sharding import layout
-from funcopt._trees import Spec, Tree
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.pytrees import Spec, Tree
+from funcopt._distributed import layout
 from funcopt.privacy import _records
 
 
 def probability(name: str, value: Any, meaning: str, **upper: Any) -> float:
     try:
-        return float(_checks.number(name, host_value(value), above=0, **upper))
+        return float(checks.number(name, host_value(value), above=0, **upper))
     except ValueError as error:
         raise ValueError(f"{error} Pass {meaning}.") from None
 
@@ -49,19 +49,19 @@ def is_frozen(leaf: object) -> bool:
 
 
 def _flatten(argument: str, tree: Tree, remedy: str) -> tuple[list[Any], Spec]:
-    leaves, spec = _trees.flatten(tree, argument)
+    leaves, spec = pytrees.flatten(tree, argument)
     for index, leaf in enumerate(leaves):
         if leaf is not None and not isinstance(leaf, Tensor):
-            where = _trees.leaf_name(argument, spec, index)
+            where = pytrees.leaf_name(argument, spec, index)
             raise TypeError(f"{where} is a {type(leaf).__name__}, not a tensor. {remedy}.")
         if leaf is not None and nn.parameter.is_lazy(leaf):
             raise ValueError(
-                f"{_trees.leaf_name(argument, spec, index)} belongs to a lazy module, and has no "
+                f"{pytrees.leaf_name(argument, spec, index)} belongs to a lazy module, and has no "
                 "shape yet. Run the model once on made-up data first."
             )
         if layout.is_sharded(leaf):
             raise TypeError(
-                f"{_trees.leaf_name(argument, spec, index)} is a DTensor, but clipped_grad needs "
+                f"{pytrees.leaf_name(argument, spec, index)} is a DTensor, but clipped_grad needs "
                 "the whole model on each rank. Use plain tensors, with data parallelism."
             )
     return leaves, spec
@@ -82,7 +82,7 @@ class Params:
         leaves, self.spec = _flatten("params", params, remedy)
         self.leaves = [None if leaf is None else leaf.detach() for leaf in leaves]
         self.places = [
-            i for i, leaf in enumerate(leaves) if _numerics.is_inexact(leaf) and not is_frozen(leaf)
+            i for i, leaf in enumerate(leaves) if numerics.is_inexact(leaf) and not is_frozen(leaf)
         ]
         if not self.places:
             raise ValueError(f"`params` has no floating-point leaf to train. {remedy}.")
@@ -98,9 +98,9 @@ class Params:
 
 def _as_tree(batch: Any, depth: int = 0) -> tuple[Tree, Callable[[Tree], Any]]:
     """`batch` with a dict for each record in it, and how to turn back all but the mappings."""
-    if depth > _trees.DEEPEST:
-        raise _trees.too_deep("batch")
-    leaves, spec = _trees.flatten(batch, "batch")
+    if depth > pytrees.DEEPEST:
+        raise pytrees.too_deep("batch")
+    leaves, spec = pytrees.flatten(batch, "batch")
     records: dict[int, tuple[Callable, Callable]] = {}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Mapping):
@@ -120,7 +120,7 @@ def _as_tree(batch: Any, depth: int = 0) -> tuple[Tree, Callable[[Tree], Any]]:
 
 
 def _holds_no_examples(batch: Tree) -> bool:
-    columns = [x for x in _trees.leaves(batch) if isinstance(x, Tensor) and x.dim()]
+    columns = [x for x in pytrees.leaves(batch) if isinstance(x, Tensor) and x.dim()]
     return not all(map(len, columns)) and not any(x.numel() for x in columns)
 
 
@@ -137,7 +137,7 @@ class Batch:
         self.tensors: list[Tensor] = [self._leaves[i].detach() for i in self._places]
         if not self.tensors:
             raise ValueError("`batch` has no tensor. For an empty batch, pass tensors of length 0.")
-        name = functools.partial(_trees.leaf_name, "batch", self._spec)
+        name = functools.partial(pytrees.leaf_name, "batch", self._spec)
         for i, tensor in zip(self._places, self.tensors):
             if tensor.dim() == 0:
                 raise ValueError(f"{name(i)} has no axis of examples. {remedy}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcopt._compat.privacy import backward, memory_id, runs_python
+from funcopt._base.compat.privacy import backward, memory_id, runs_python
 from funcopt.privacy._guards import Guard
 from funcopt.privacy._memory import Memory, tensors_in
 

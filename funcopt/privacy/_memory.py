@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcopt import _compat
-from funcopt._compat import privacy as compat
-from funcopt._compat.privacy import memory_id
+from funcopt._base.compat import has_memory
+from funcopt._base.compat import privacy as compat
+from funcopt._base.compat.privacy import memory_id
 
 # The bytes that may be copied on the mere chance of a write that no operator shows.
 SPARE_BYTES = 2**22
@@ -299,7 +299,7 @@ def _shows_values(operator: Any, inputs: list[Tensor]) -> bool:
 
 
 def _has_bytes(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and _compat.has_memory(tensor)
+    return tensor.layout == torch.strided and has_memory(tensor)
 
 
 @functools.cache

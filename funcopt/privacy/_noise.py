@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _compat, _leafwise, _numerics, _random, _trees
-from funcopt._checks import Scalar
-from funcopt._compat.privacy import is_batched
-from funcopt._core import BaseStage, Context, GradientTransformation, factory, frozen
-from funcopt._descriptions import Field, describe
-from funcopt._properties import Properties
-from funcopt._sharding import groups, layout
-from funcopt._trees import Tree
+from funcopt import tree
+from funcopt._base import checks, compat, numerics, pytrees
+from funcopt._base.checks import Scalar
+from funcopt._base.compat.privacy import is_batched
+from funcopt._base.descriptions import Field, describe
+from funcopt._base.pytrees import Params, Tree, Updates
+from funcopt._core import Stage
+from funcopt._core.properties import Properties
+from funcopt._core.protocol import GradientTransformation
+from funcopt._core.recipes import factory, frozen
+from funcopt._distributed import groups, layout
 from funcopt.privacy._inputs import is_frozen
 
 _REFUSED = -1  # in place of a digest
@@ -33,7 +36,7 @@ class PrivateNoiseState(NamedTuple):
 
 
 @frozen
-class PrivateNoise(BaseStage):
+class PrivateNoise(Stage):
     max_norm: Scalar
     noise_multiplier: Scalar
     expected_batch_size: Scalar
@@ -51,24 +54,24 @@ class PrivateNoise(BaseStage):
             differs_by_rank=self.key is None and self.group is None,
         )
 
-    def _init(self, params: Tree) -> Tree:
-        leaves, spec = _trees.flatten(params)
+    def init(self, params: Params) -> Any:
+        leaves, spec = pytrees.flatten(params)
         for index, leaf in enumerate(leaves):
             if problem := self._problem(leaf):
                 if self.group is not None:  # whose other ranks may have found none, and are waiting
-                    _exchanged(_secret_key(_numerics.device_of(leaves)), _REFUSED, self.group)
-                raise ValueError(f"{_trees.leaf_name('params', spec, index)} {problem}")
-        device = _numerics.device_of(leaves)
-        key = _secret_key(device) if self.key is None else _random.as_key(self.key, device)
+                    _exchanged(_secret_key(numerics.device_of(leaves)), _REFUSED, self.group)
+                raise ValueError(f"{pytrees.leaf_name('params', spec, index)} {problem}")
+        device = numerics.device_of(leaves)
+        key = _secret_key(device) if self.key is None else numerics.as_key(self.key, device)
         # Stages that have one key and other leaves, as in a partition, must not share noise.
         digest = _digest(params)
-        key = key ^ _random.as_key(digest, device)
+        key = key ^ numerics.as_key(digest, device)
         if self.group is not None:
             key = _shared(key, digest, self.group)
-        return self.State(_numerics.zero_count(device), key)
+        return self.State(numerics.zero_count(device), key)
 
     def _problem(self, leaf: Any) -> str | None:
-        if is_frozen(leaf) and _numerics.is_inexact(leaf):
+        if is_frozen(leaf) and numerics.is_inexact(leaf):
             return (
                 "has requires_grad=False, but add_noise moves every leaf that it is given. Pass "
                 "{name: p for name, p in model.named_parameters() if p.requires_grad}."
@@ -89,23 +92,23 @@ class PrivateNoise(BaseStage):
                 )
         return None
 
-    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        sums, spec = _trees.flatten(updates)
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        sums, spec = pytrees.flatten(updates)
         if any(x is None for x in sums):
-            sums = self._without_gaps(sums, params)
+            sums = self._with_zeros(sums, params)
         scales = (self.max_norm * self.noise_multiplier, 1 / self.expected_batch_size)
 
         def privatized(total: Tensor, noise: Tensor) -> Tensor:
-            deviation, share = (_numerics.beside(scale, total) for scale in scales)
+            deviation, share = (numerics.scalar_for(scale, total) for scale in scales)
             if total.is_complex():  # Each of its two parts needs the whole deviation.
                 deviation = deviation * math.sqrt(2)
             return (total + deviation * noise) * share
 
-        noise = _random.normal(state.noise_key, state.draws, sums)
-        updates = _trees.unflatten(spec, _leafwise.map_elements(privatized, sums, noise))
+        noise = tree.random_like(state.noise_key, sums, draw=state.draws)
+        updates = pytrees.unflatten(spec, tree.map(privatized, sums, noise, elementwise=True))
         return updates, self.State(state.draws + 1, state.noise_key)
 
-    def _without_gaps(self, sums: list[Any], params: Tree) -> list[Any]:
+    def _with_zeros(self, sums: list[Any], params: Tree) -> list[Any]:
         """Zeros for each missing gradient, since whether one is missing can depend on the data."""
         if params is None:
             raise ValueError(
@@ -113,11 +116,11 @@ class PrivateNoise(BaseStage):
                 "Call update(grads, state, params)."
             )
         missing = [
-            p if x is None and _numerics.is_inexact(p) else None
-            for x, p in zip(sums, _trees.leaves(params))
+            p if x is None and numerics.is_inexact(p) else None
+            for x, p in zip(sums, pytrees.leaves(params))
         ]
-        zeros = _leafwise.map_elements(lambda p: torch.zeros_like(_numerics.promote(p)), missing)
-        return _leafwise.overlay(zeros, sums)
+        zeros = tree.map(lambda p: torch.zeros_like(numerics.promote(p)), missing, elementwise=True)
+        return pytrees.overlay(zeros, sums)
 
 
 def _secret_key(device: torch.device | str) -> Tensor:
@@ -128,11 +131,11 @@ def _secret_key(device: torch.device | str) -> Tensor:
 
 def _digest(params: Tree) -> int:
     """32 bits that tell trees apart by their paths and shapes."""
-    shapes = [tuple(getattr(leaf, "shape", ())) for leaf in _trees.leaves(params)]
-    return _checksum(tuple(map(_trees.dotted, _trees.key_paths(params))), tuple(shapes))
+    shapes = [tuple(getattr(leaf, "shape", ())) for leaf in pytrees.leaves(params)]
+    return _checksum(tuple(map(pytrees.dotted, pytrees.key_paths(params))), tuple(shapes))
 
 
-@_compat.constant_result
+@compat.constant_result
 def _checksum(*description: Any) -> int:
     return zlib.crc32(repr(description).encode())
 
@@ -188,9 +191,9 @@ def add_noise(
     0.5
     """
     return PrivateNoise(
-        _checks.number("max_norm", max_norm, above=0),
-        _checks.non_negative("noise_multiplier", noise_multiplier),
-        _checks.number("expected_batch_size", expected_batch_size, above=0),
-        None if key is None else _random.check_key("key", key),
-        groups.check_group("group", group),
+        checks.number("max_norm", max_norm, above=0),
+        checks.non_negative("noise_multiplier", noise_multiplier),
+        checks.number("expected_batch_size", expected_batch_size, above=0),
+        None if key is None else checks.random_key("key", key),
+        checks.process_group("group", group),
     )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from funcopt._compat import privacy as compat
+from funcopt._base.compat import privacy as compat
 from funcopt.privacy import _records
 
 ABSENT: Any = object()

@@ -1,5 +1,6 @@
 """Poisson sampling, which the privacy accounting assumes."""
 
+import secrets
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler, default_collate
 
-from funcopt import _checks, _random
-from funcopt._sharding import groups
+from funcopt._base import checks
 from funcopt.privacy import _inputs
 from funcopt.privacy._empty import empty_batch
 
@@ -50,15 +50,15 @@ class PoissonSampler(Sampler[list[int]]):
     ) -> None:
         if isinstance(num_examples, Sized) and not isinstance(num_examples, str):
             num_examples = len(num_examples)
-        self.num_examples = _checks.integer("num_examples", num_examples, at_least=1)
+        self.num_examples = checks.integer("num_examples", num_examples, at_least=1)
         self.sample_rate = _inputs.sample_rate(sample_rate)
         steps = round(1 / self.sample_rate) if steps is None else steps
-        self.steps = _checks.integer("steps", steps, at_least=0)
+        self.steps = checks.integer("steps", steps, at_least=0)
         if key is not None and not (isinstance(key, int | np.integer) and key >= 0):
             raise ValueError("`key` must be an int of 0 or more, or None for a secret one.")
-        self._key = _random.secret_seed() if key is None else int(key)
-        self._drawn = _checks.integer("start", start, at_least=0)
-        group = groups.check_group("group", group)
+        self._key = secrets.randbits(128) if key is None else int(key)
+        self._drawn = checks.integer("start", start, at_least=0)
+        group = checks.process_group("group", group)
         self._rank: int = 0 if group is None else group.rank()
         self._ranks: int = 1 if group is None else group.size()
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
-from funcopt._compat.privacy import is_batched, outside_vmap
+from funcopt._base.compat.privacy import is_batched, outside_vmap
 from funcopt.privacy._factors import ExampleGradients
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from funcopt import _trees
-from funcopt._compat.privacy import SPECTRAL_VECTORS, is_wrapped, memory_id, version
+from funcopt._base import pytrees
+from funcopt._base.compat.privacy import SPECTRAL_VECTORS, is_wrapped, memory_id, version
 from funcopt.privacy import _inputs
 from funcopt.privacy._guards import BATCH_NORM
 from funcopt.privacy._memory import SPARE_BYTES, Contents, Layout, Memory, is_left_over, same_values
@@ -232,7 +232,7 @@ class Watch:
             yield tensor, table.name(key) if table else key
         for i, leaf in enumerate(self._params.leaves):
             if leaf is not None:
-                yield leaf, _trees.leaf_name("params", self._params.spec, i)
+                yield leaf, pytrees.leaf_name("params", self._params.spec, i)
         for tensor in self._batch.tensors:
             yield tensor, "batch"
 

@@ -1,5 +1,6 @@
 """Schedules: functions from a step count, which starts at 0, to a hyperparameter's value."""
 
+from funcopt._core import recipes as _recipes
 from funcopt.schedules._basic import (
     constant_schedule,
     cosine_decay_schedule,
@@ -34,3 +35,6 @@ __all__ = [
     "warmup_cosine_decay_schedule",
     "warmup_exponential_decay_schedule",
 ]
+
+
+_recipes.publish(globals())

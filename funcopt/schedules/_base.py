@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _compat, _leafwise, _numerics
-from funcopt._core import Recipe
+from funcopt._base import checks, compat, numerics
+from funcopt._core.recipes import Recipe
+from funcopt.tree import _leafwise
 
 
 class Schedule(Recipe):
@@ -22,7 +23,7 @@ class Schedule(Recipe):
     def __call__(self, count: Any) -> Any:
         """The value at step `count`: a float64 tensor for a tensor, and a float for a number."""
         if isinstance(count, Tensor):
-            return self.at(_numerics.widen(count))
+            return self.at(numerics.widen(count))
         try:
             steps = torch.as_tensor(count, dtype=torch.float64, device="cpu")
         except (TypeError, AttributeError) as error:
@@ -36,13 +37,21 @@ class Schedule(Recipe):
 
 
 def _as_number(value: Tensor) -> Any:
-    return value.item() if _compat.is_readable(value) else value
+    return value.item() if compat.is_readable(value) else value
 
 
 def is_user_code(value: Any) -> bool:
     if isinstance(value, Schedule):
         return any(is_user_code(part) for part in value.parts())
     return callable(value)
+
+
+class ReadsSchedules:
+    """Marks a stage whose fields may be a user's functions, which a trace cannot stand for."""
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return any([is_user_code(value) for value in vars(self).values()])
 
 
 def value_at(value: Any, count: Tensor) -> Any:
@@ -62,7 +71,7 @@ def value_at(value: Any, count: Tensor) -> Any:
             )
             raise
         if not isinstance(result, Tensor) or result.ndim != count.ndim:
-            result = _checks.number("the schedule's value", result)
-        return _numerics.as_scalar(result, _numerics.widest_dtype(count.device), count.device)
+            result = checks.number("the schedule's value", result)
+        return numerics.as_scalar(result, numerics.widest_dtype(count.device), count.device)
 
-    return _leafwise.as_written("", call, count)
+    return _leafwise.callback("", call, count)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _checks
-from funcopt._checks import Scalar
-from funcopt._core import factory, frozen
+from funcopt._base import checks
+from funcopt._base.checks import Scalar
+from funcopt._core.recipes import factory, frozen
 from funcopt.schedules._base import Schedule, value_at
 
 
@@ -29,7 +29,7 @@ def constant_schedule(value: Scalar) -> Schedule:
     >>> fo.constant_schedule(0.1)(7)
     0.1
     """
-    return Constant(_checks.number("value", value))
+    return Constant(checks.number("value", value))
 
 
 def _power(base: Tensor, exponent: Scalar) -> Tensor:
@@ -67,11 +67,11 @@ def polynomial_schedule(
     0.25
     """
     return Polynomial(
-        _checks.number("init_value", init_value),
-        _checks.number("end_value", end_value),
-        _checks.non_negative("power", power),
-        _checks.integer("transition_steps", transition_steps, at_least=0),
-        _checks.integer("transition_begin", transition_begin, at_least=0),
+        checks.number("init_value", init_value),
+        checks.number("end_value", end_value),
+        checks.non_negative("power", power),
+        checks.integer("transition_steps", transition_steps, at_least=0),
+        checks.integer("transition_begin", transition_begin, at_least=0),
     )
 
 
@@ -110,12 +110,12 @@ def cosine_decay_schedule(
     >>> fo.cosine_decay_schedule(1.0, 10)(5)
     0.5
     """
-    start = _checks.number("init_value", init_value)
+    start = checks.number("init_value", init_value)
     return Cosine(
         start,
-        start * _checks.non_negative("alpha", alpha),
-        _checks.integer("decay_steps", decay_steps, at_least=1),
-        _checks.non_negative("exponent", exponent),
+        start * checks.non_negative("alpha", alpha),
+        checks.integer("decay_steps", decay_steps, at_least=1),
+        checks.non_negative("exponent", exponent),
     )
 
 
@@ -143,19 +143,19 @@ def join_schedules(schedules: Sequence[Any], boundaries: Sequence[int]) -> Sched
     >>> [both(t) for t in range(6)]
     [1.0, 1.0, 1.0, 1.0, 0.5, 0.0]
     """
-    steps = tuple([_checks.integer("boundaries", b, at_least=0) for b in boundaries])
+    steps = tuple([checks.integer("boundaries", b, at_least=0) for b in boundaries])
     if len(schedules) != len(steps) + 1 or list(steps) != sorted(steps):
         raise ValueError(
             f"`boundaries` is {list(steps)} for {len(schedules)} schedules. Pass one boundary "
             "fewer than there are schedules, in rising order."
         )
-    return Joined(tuple([_checks.function("schedules", s) for s in schedules]), steps)
+    return Joined(tuple([checks.function("schedules", s) for s in schedules]), steps)
 
 
 def warmed_up(init_value: Scalar, peak_value: Scalar, warmup_steps: int, rest: Any) -> Schedule:
     """A linear warm-up, and then `rest`."""
-    steps = _checks.integer("warmup_steps", warmup_steps, at_least=0)
-    peak = _checks.number("peak_value", peak_value)
+    steps = checks.integer("warmup_steps", warmup_steps, at_least=0)
+    peak = checks.number("peak_value", peak_value)
     return Joined((linear_schedule(init_value, peak, steps), rest), (steps,))
 
 
@@ -166,7 +166,7 @@ def warmup_constant_schedule(init_value: Scalar, peak_value: Scalar, warmup_step
     >>> [fo.warmup_constant_schedule(0.0, 1.0, 2)(t) for t in range(4)]
     [0.0, 0.5, 1.0, 1.0]
     """
-    peak = _checks.number("peak_value", peak_value)
+    peak = checks.number("peak_value", peak_value)
     return warmed_up(init_value, peak, warmup_steps, Constant(peak))
 
 
@@ -187,16 +187,16 @@ def warmup_cosine_decay_schedule(
     >>> [fo.warmup_cosine_decay_schedule(0.0, 1.0, 2, 6)(t) for t in (0, 1, 2, 4, 6)]
     [0.0, 0.5, 1.0, 0.5, 0.0]
     """
-    warmup = _checks.integer("warmup_steps", warmup_steps, at_least=0)
-    total = _checks.integer("decay_steps", decay_steps)
+    warmup = checks.integer("warmup_steps", warmup_steps, at_least=0)
+    total = checks.integer("decay_steps", decay_steps)
     if total < warmup:
         raise ValueError(
             f"`decay_steps` is {total}, less than the {warmup} `warmup_steps`. It counts the "
             "warm-up too: pass the total number of steps."
         )
-    peak = _checks.number("peak_value", peak_value)
-    end = _checks.number("end_value", end_value)
-    exponent = _checks.non_negative("exponent", exponent)
+    peak = checks.number("peak_value", peak_value)
+    end = checks.number("end_value", end_value)
+    exponent = checks.non_negative("exponent", exponent)
     decay = Cosine(peak, end, total - warmup, exponent) if total > warmup else Constant(end)
     return warmed_up(init_value, peak, warmup, decay)
 

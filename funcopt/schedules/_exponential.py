@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from funcopt import _checks
-from funcopt._checks import Scalar
-from funcopt._core import factory, frozen
+from funcopt._base import checks
+from funcopt._base.checks import Scalar
+from funcopt._core.recipes import factory, frozen
 from funcopt.schedules._base import Schedule
 from funcopt.schedules._basic import Constant, warmed_up
 
@@ -49,12 +49,12 @@ def exponential_decay(
     [1.0, 0.5, 0.25, 0.2]
     """
     decay = Exponential(
-        _checks.number("init_value", init_value),
-        _checks.integer("transition_steps", transition_steps, at_least=0),
-        _checks.number("decay_rate", decay_rate, above=0),
-        _checks.integer("transition_begin", transition_begin, at_least=0),
-        _checks.flag("staircase", staircase),
-        None if end_value is None else _checks.number("end_value", end_value),
+        checks.number("init_value", init_value),
+        checks.integer("transition_steps", transition_steps, at_least=0),
+        checks.number("decay_rate", decay_rate, above=0),
+        checks.integer("transition_begin", transition_begin, at_least=0),
+        checks.flag("staircase", staircase),
+        None if end_value is None else checks.number("end_value", end_value),
     )
     return decay if decay.steps else Constant(decay.start)
 
@@ -77,7 +77,7 @@ def warmup_exponential_decay_schedule(
     >>> [fo.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)(t) for t in range(5)]
     [0.0, 0.5, 1.0, 0.5, 0.25]
     """
-    peak = _checks.number("peak_value", peak_value)
+    peak = checks.number("peak_value", peak_value)
     decay = exponential_decay(
         peak, transition_steps, decay_rate, transition_begin, staircase, end_value
     )

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from funcopt import _checks
-from funcopt._checks import Scalar
-from funcopt._core import factory, frozen
+from funcopt._base import checks
+from funcopt._base.checks import Scalar
+from funcopt._core.recipes import factory, frozen
 from funcopt.schedules._base import Schedule
 
 Knot = tuple[float, Scalar]
@@ -37,7 +37,7 @@ class Piecewise(Schedule):
 def _fixed(name: str, value: Any, **limits: Any) -> float:
     if isinstance(value, Tensor):
         raise TypeError(f"`{name}` places a boundary, so it must be a Python number, not a tensor.")
-    return _checks.number(name, value, **limits)
+    return checks.number(name, value, **limits)
 
 
 def _knots(init_value: Scalar, boundaries_and_scales: Any) -> tuple[Knot, ...]:
@@ -46,9 +46,9 @@ def _knots(init_value: Scalar, boundaries_and_scales: Any) -> tuple[Knot, ...]:
     if not isinstance(scales, Mapping):
         raise TypeError(f"`{name}` is {scales!r}. Pass a dict such as {{1000: 0.1, 2000: 0.1}}.")
     steps = {key: _fixed(f"a key of {name}", key, at_least=0) for key in scales}
-    knots: list[Knot] = [(0, _checks.number("init_value", init_value))]
+    knots: list[Knot] = [(0, checks.number("init_value", init_value))]
     for key in sorted(steps):
-        scale = _checks.non_negative(f"{name}[{key}]", scales[key])
+        scale = checks.non_negative(f"{name}[{key}]", scales[key])
         knots.append((steps[key], knots[-1][1] * scale))
     return tuple(knots)
 
@@ -76,17 +76,17 @@ def piecewise_interpolate_schedule(
     >>> [fo.piecewise_interpolate_schedule("linear", 1.0, {2: 3.0})(t) for t in range(4)]
     [1.0, 2.0, 3.0, 3.0]
     """
-    shape = _checks.choice("interpolate_type", interpolate_type, ("linear", "cosine"))
+    shape = checks.choice("interpolate_type", interpolate_type, ("linear", "cosine"))
     return Piecewise(shape, _knots(init_value, boundaries_and_scales))
 
 
 def _cycle(steps: Any, peak: Any, pct_start: Any, div: Any, final_div: Any) -> list[Knot]:
     """The start, the peak and the end of one cycle."""
-    total = _checks.integer("transition_steps", steps, at_least=1)
+    total = checks.integer("transition_steps", steps, at_least=1)
     top = int(_fixed("pct_start", pct_start, at_least=0, at_most=1) * total)
-    peak = _checks.number("peak_value", peak)
-    first = peak / _checks.number("div_factor", div, above=0)
-    last = first / _checks.number("final_div_factor", final_div, above=0)
+    peak = checks.number("peak_value", peak)
+    first = peak / checks.number("div_factor", div, above=0)
+    last = first / checks.number("final_div_factor", final_div, above=0)
     return [(0, first), (top, peak), (total, last)]
 
 

@@ -8,39 +8,33 @@ import torch
 from torch import Tensor
 
 from funcopt import contrib
-from funcopt._combine import chain, freeze
-from funcopt._core import GradientTransformation
+from funcopt._core.combine import chain, freeze
+from funcopt._core.protocol import GradientTransformation
 from funcopt._engine.fused import FusedStep
-from funcopt._masks import match
-from funcopt._optimizers.adam_family import (
-    adabelief,
-    adamax,
-    adamaxw,
-    amsgrad,
-    nadam,
-    nadamw,
-    radam,
-    yogi,
-)
-from funcopt._optimizers.everyday import adam, adamw, sgd
-from funcopt._optimizers.extrapolation import adan, optimistic_adam_v2, optimistic_gradient_descent
-from funcopt._optimizers.factored import adafactor, sm3
-from funcopt._optimizers.layerwise import fromage, lamb, lars, novograd
-from funcopt._optimizers.noisy import noisy_sgd
-from funcopt._optimizers.rms import adadelta, adagrad, rmsprop
-from funcopt._optimizers.searching import lbfgs, polyak_sgd
-from funcopt._optimizers.signs import lion, rprop, sign_sgd, signum
-from funcopt._transforms.blocks import clip_by_block_rms, scale_by_trust_ratio
-from funcopt._transforms.clipping import clip_by_global_norm
-from funcopt._transforms.noise import add_noise
-from funcopt._transforms.rounding import compensate_rounding
-from funcopt._transforms.units import adaptive_grad_clip, centralize
-from funcopt._wrappers.accumulate import accumulate
-from funcopt._wrappers.guard import apply_if_finite
+from funcopt._stages.adafactor import adafactor
+from funcopt._stages.adam import adam, adamw, nadam, nadamw
+from funcopt._stages.adam_variants import adabelief, adamax, adamaxw, amsgrad, radam, yogi
+from funcopt._stages.blocks import clip_by_block_rms
+from funcopt._stages.clipping import clip_by_global_norm
+from funcopt._stages.extrapolation import adan, optimistic_adam_v2, optimistic_gradient_descent
+from funcopt._stages.layerwise import fromage, lamb, lars, scale_by_trust_ratio
+from funcopt._stages.lbfgs import lbfgs
+from funcopt._stages.noise import add_noise, noisy_sgd
+from funcopt._stages.novograd import novograd
+from funcopt._stages.polyak import polyak_sgd
+from funcopt._stages.rms import adadelta, adagrad, rmsprop
+from funcopt._stages.rounding import compensate_rounding
+from funcopt._stages.sgd import sgd
+from funcopt._stages.signs import lion, rprop, sign_sgd, signum
+from funcopt._stages.sm3 import sm3
+from funcopt._stages.units import adaptive_grad_clip, centralize
+from funcopt._stages.wrappers.accumulate import accumulate
+from funcopt._stages.wrappers.guard import apply_if_finite
 from funcopt.schedules._basic import warmup_cosine_decay_schedule
 from funcopt.testing import _cuda
 from funcopt.testing._eager import without
 from funcopt.testing._trial import normal_like
+from funcopt.tree._masks import match
 
 Leaves = dict[str, Tensor]
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from funcopt import _checks, _validate
-from funcopt._core import GradientTransformation, check_stage
-from funcopt._trees import Tree
+from funcopt._base import checks
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt.testing import _eager, _paths
 from funcopt.testing._trial import Trial, copied, normal_like
+from funcopt.tree import _validate
 
 _CHECKS = {
     "purity": _eager.purity,
@@ -87,10 +88,10 @@ def check_transform(
     trial = Trial(
         check_stage("tx", tx),
         copied(params),
-        _random_gradients if grads is None else _checks.function("grads", grads),
+        _random_gradients if grads is None else checks.function("grads", grads),
         extras if callable(extras) else lambda *_: extras or {},
-        _checks.integer("steps", steps, at_least=1),
-        _checks.number("slack", slack, above=0),
+        checks.integer("steps", steps, at_least=1),
+        checks.number("slack", slack, above=0),
         backend,
     )
     failures: dict[str, Exception] = {}
@@ -116,7 +117,7 @@ def _random_gradients(params: Tree, step: int) -> Tree:
 
 def _names(argument: str, given: str | Iterable[str]) -> list[str]:
     names = [given] if isinstance(given, str) else given
-    return [_checks.choice(argument, name, CHECKS) for name in names]
+    return [checks.choice(argument, name, CHECKS) for name in names]
 
 
 def _summary(error: Exception) -> str:

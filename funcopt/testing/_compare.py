@@ -4,9 +4,9 @@ import re
 
 import torch
 
-from funcopt import _trees
+from funcopt._base import pytrees
+from funcopt._core.step import step
 from funcopt._engine.fused import FusedStep, fuse
-from funcopt._step import step
 from funcopt.testing._catalogue import Case
 from funcopt.testing._trial import copied, each, expect, expect_close, expect_equal, normal_like
 
@@ -29,7 +29,7 @@ def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> s
         each(torch.Tensor.copy_, params, normal_like(params, seed=0))
         state, fused = case.tx.init(params), fuse(case.tx, donate=donate, backend=backend)
         call = case.through(fused) if case.through else fused
-        double = all(p.dtype == torch.float64 for p in _trees.leaves(params))
+        double = all(p.dtype == torch.float64 for p in pytrees.leaves(params))
         precision = torch.float64 if double else torch.float32
         for index in range(case.steps):
             when = f"At step {index + 1} with donate={donate}"

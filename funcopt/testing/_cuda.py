@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from funcopt._trees import Tree
+from funcopt._base.pytrees import Tree
 from funcopt.testing._trial import copied, each
 
 Step = Callable[..., Any]

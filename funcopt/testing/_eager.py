@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _numerics, _trees, _validate
-from funcopt._step import apply_updates
-from funcopt._trees import Tree
+from funcopt._base import numerics, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._core.step import apply_updates
 from funcopt.testing._trial import (
     Call,
     Trial,
@@ -23,6 +23,7 @@ from funcopt.testing._trial import (
     normal_like,
     pairs,
 )
+from funcopt.tree import _validate
 
 
 def purity(trial: Trial) -> None:
@@ -49,7 +50,7 @@ def state(trial: Trial) -> None:
     """The state is all tensors, whole from `init`, and keeps its structure, dtypes and shapes."""
     for dtype in (None, torch.float64):
         _expect_steady(trial.run(dtype))
-    tracked = each(lambda p: p.requires_grad_(_numerics.is_inexact(p)), copied(trial.params))
+    tracked = each(lambda p: p.requires_grad_(numerics.is_inexact(p)), copied(trial.params))
     with torch.enable_grad():
         first = trial.tx.init(tracked)
     for path, leaf in named(first, "state").items():
@@ -59,7 +60,7 @@ def state(trial: Trial) -> None:
 def _expect_steady(calls: list[Call]) -> None:
     for path, leaf in named(calls[0].state, "state").items():
         expect(isinstance(leaf, Tensor), f"{path} is {leaf!r}. Keep only tensors in a state.")
-    dtypes = ", ".join({str(p.dtype) for p in _trees.leaves(calls[0].params) if p is not None})
+    dtypes = ", ".join({str(p.dtype) for p in pytrees.leaves(calls[0].params) if p is not None})
     for index, call in enumerate(calls):
         when = f"After step {index + 1} on {dtypes} parameters"
         expect_alike(call.result[0], calls[0].params, "params", when)
@@ -95,7 +96,7 @@ def none(trial: Trial) -> None:
     last = trial.run()[-1]
     # A window may still hold gradients of earlier steps, so it starts afresh.
     start = (trial.params, trial.run()[0].state) if trial.tx._windows() else last.result
-    count = len(_trees.leaves(trial.params))
+    count = len(pytrees.leaves(trial.params))
     for dropped in (range(0, count, 2), range(1, count, 2), range(count)):
         params, state = start
         for index in range(trial.steps):
@@ -108,28 +109,28 @@ def none(trial: Trial) -> None:
 
 
 def without(grads: Tree, dropped: Any) -> Tree:
-    leaves, spec = _trees.flatten(grads)
-    return _trees.unflatten(spec, [None if i in dropped else g for i, g in enumerate(leaves)])
+    leaves, spec = pytrees.flatten(grads)
+    return pytrees.unflatten(spec, [None if i in dropped else g for i, g in enumerate(leaves)])
 
 
 def _expect_untouched(dropped: range, updates: Tree, state: Tree, start: tuple[Tree, Tree]) -> None:
-    spec = _trees.flatten(start[0])[1]
+    spec = pytrees.flatten(start[0])[1]
     fields = list(zip(_slots(state, start[0]), _slots(start[1], start[0])))
     for index, (path, update) in enumerate(named(updates, "updates").items()):
         if index in dropped:
             expect(update is None, f"{path} is a tensor, though its gradient is None.")
             for (field, new), (_, old) in fields:
-                name = _trees.leaf_name(f"the state's {field}", spec, index)
+                name = pytrees.leaf_name(f"the state's {field}", spec, index)
                 expect_equal(new[index], old[index], name, "Though its gradient is None")
 
 
 def _slots(node: Any, params: Tree, field: Any = "") -> Iterator[tuple[Any, list[Any]]]:
     """The fields of a state that have an entry for each parameter, with those entries."""
-    if _trees.is_masked(node):
+    if pytrees.is_masked(node):
         return
-    if _trees.mirrors(params, node):
-        yield field, _trees.line_up(_trees.flatten(params)[1], node, "state")
-    elif (below := _trees.children(node)) is not None:
+    if pytrees.mirrors(params, node):
+        yield field, pytrees.line_up(pytrees.flatten(params)[1], node, "state")
+    elif (below := pytrees.children(node)) is not None:
         for key, child in zip(below[0], below[1]):
             yield from _slots(child, params, key)
 

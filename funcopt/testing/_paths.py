@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _numerics, _step, _trees
+from funcopt._base import numerics, pytrees
+from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import load_state_dict, state_dict
+from funcopt._core.step import step as eager_step
 from funcopt._engine import fused
-from funcopt._trees import Tree
 from funcopt.testing._eager import without
 from funcopt.testing._trial import (
     Call,
@@ -29,16 +30,16 @@ from funcopt.testing._trial import (
 def vmap(trial: Trial) -> None:
     """Two models under one `vmap` step as each does alone."""
     first = trial.run(torch.float64)
-    other = each(lambda p: 0.25 - p / 2 if _numerics.is_inexact(p) else p, first[0].params)
+    other = each(lambda p: 0.25 - p / 2 if numerics.is_inexact(p) else p, first[0].params)
     second = trial.run_from(other)
     params = _stacked(first[0].params, other)
     state = torch.func.vmap(lambda p: (trial.tx.init(p), torch.zeros(())))(params)[0]
     for index, (a, b) in enumerate(zip(first, second)):
         grads, extra = _stacked((a.grads, a.extra), (b.grads, b.extra))
-        leaves, spec = _trees.flatten((params, grads, state, extra))
+        leaves, spec = pytrees.flatten((params, grads, state, extra))
 
         def step(*leaves: Any, spec: Any = spec) -> tuple[Tree, Tree]:
-            params, grads, state, extra = _trees.unflatten(spec, leaves)
+            params, grads, state, extra = pytrees.unflatten(spec, leaves)
             return trial.step(params, grads, state, **extra)
 
         dims = tuple([0 if isinstance(x, Tensor) else None for x in leaves])
@@ -56,14 +57,14 @@ def derivatives(trial: Trial) -> None:
     calls = trial.run(torch.float64)
     inputs = calls[0].params, [call.grads for call in calls]
     directions = normal_like(inputs, seed=1)
-    weights = _trees.leaves(normal_like(calls[0].params, seed=2))
+    weights = pytrees.leaves(normal_like(calls[0].params, seed=2))
 
     def outcome(shift: Tensor) -> Tensor:
         params, grads = each(lambda x, d: x if d is None else x + shift * d, inputs, directions)
         state = trial.tx.init(params)
         for call, grad in zip(calls, grads):
             params, state = trial.step(params, grad, state, **call.extra)
-        rows = zip(_trees.leaves(params), weights)
+        rows = zip(pytrees.leaves(params), weights)
         return torch.stack([(p * w).sum().real for p, w in rows if w is not None]).sum()
 
     zero = torch.zeros((), dtype=torch.float64)
@@ -84,7 +85,7 @@ def compile_(trial: Trial) -> None:
     tx, calls = trial.tx, trial.run()
 
     def step(params: Tree, grads: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree]:
-        return _step.step(tx, params, grads, state, **extra)
+        return eager_step(tx, params, grads, state, **extra)
 
     # Dynamo limits the compilations of one code object, so each trial brings its own.
     code = step.__code__.replace(co_name=f"step_{uuid.uuid4().hex}")
@@ -140,6 +141,6 @@ def checkpoint(trial: Trial) -> None:
 
 def _resume(trial: Trial, tx: Any, restored: Callable[[Tree], Tree], when: str) -> None:
     for params, grads, state, extra, wanted in trial.run():
-        result = _step.step(tx, params, grads, restored(state), **extra)
+        result = eager_step(tx, params, grads, restored(state), **extra)
         for name, a, b in zip(("params", "state"), result, wanted):
             expect_equal(a, b, name, when)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from funcopt._combine import chain
+from funcopt._core.combine import chain
 from funcopt._engine.fused import fuse
 from funcopt._optimizers.everyday import adamw
-from funcopt._transforms.clipping import clip_by_global_norm
+from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.testing._compare import ways
 from funcopt.testing._trial import copied
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _numerics, _trees
-from funcopt._core import GradientTransformation
-from funcopt._step import step
-from funcopt._trees import Tree
+from funcopt._base import numerics, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import GradientTransformation
+from funcopt._core.step import step
 
 
 class Call(NamedTuple):
@@ -59,22 +59,22 @@ class Trial:
         return self._runs[dtype]
 
     def expect_close(self, result: Any, wanted: tuple[Tree, Tree], when: str) -> None:
-        precision = _numerics.record_dtype(_trees.leaves(wanted[0]))
+        precision = numerics.record_dtype(pytrees.leaves(wanted[0]))
         for name, a, b in zip(("params", "state"), result, wanted):
             expect_close(a, b, name, when, self.slack, precision)
 
 
 def named(tree: Tree, name: str) -> dict[str, Any]:
     """The leaves by their paths."""
-    paths = [_trees.describe(name, keys) for keys in _trees.key_paths(tree)]
-    return dict(zip(paths, _trees.leaves(tree)))
+    paths = [pytrees.describe(name, keys) for keys in pytrees.key_paths(tree)]
+    return dict(zip(paths, pytrees.leaves(tree)))
 
 
 def each(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Map over the tensors of a tree, and keep its other leaves."""
-    leaves, spec = _trees.flatten(tree)
-    rows = zip(leaves, *[_trees.line_up(spec, other, "tree") for other in rest])
-    return _trees.unflatten(spec, [fn(*r) if isinstance(r[0], Tensor) else r[0] for r in rows])
+    leaves, spec = pytrees.flatten(tree)
+    rows = zip(leaves, *[pytrees.line_up(spec, other, "tree") for other in rest])
+    return pytrees.unflatten(spec, [fn(*r) if isinstance(r[0], Tensor) else r[0] for r in rows])
 
 
 def copied(tree: Tree) -> Tree:
@@ -90,7 +90,7 @@ def normal_like(tree: Tree, seed: int) -> Tree:
     generator = torch.Generator().manual_seed(seed)
 
     def draw(x: Tensor) -> Tensor | None:
-        if not _numerics.is_inexact(x):
+        if not numerics.is_inexact(x):
             return None
         dtype = torch.complex128 if x.is_complex() else torch.float64
         return torch.randn(x.shape, dtype=dtype, generator=generator).to(x.device, x.dtype)
@@ -106,7 +106,7 @@ def expect(holds: Any, message: str) -> None:
 def pairs(tree: Tree, wanted: Tree, name: str, when: str) -> Iterator[tuple[str, Any, Any]]:
     """Each path with its two leaves, once they agree in structure, dtype, shape and device."""
     found, expected = named(tree, name), named(wanted, name)
-    specs = _trees.flatten(tree)[1], _trees.flatten(wanted)[1]
+    specs = pytrees.flatten(tree)[1], pytrees.flatten(wanted)[1]
     if specs[0] != specs[1]:
         raise AssertionError(f"{when}, the structure of {name} is {specs[0]}, not {specs[1]}.")
     for path, x in found.items():
@@ -143,9 +143,9 @@ def expect_close(
     """Agreement to rounding, relative to the largest element of the leaf or of one like it."""
     rows = list(pairs(tree, wanted, name, when))
     # A leaf of one element may be small by cancellation, so its neighbours set its scale too.
-    scale = max([largest(b) for _, _, b in rows if b.numel() > 1 and _numerics.is_inexact(b)] + [0])
+    scale = max([largest(b) for _, _, b in rows if b.numel() > 1 and numerics.is_inexact(b)] + [0])
     for path, a, b in rows:
-        if not _numerics.is_inexact(a):
+        if not numerics.is_inexact(a):
             expect_equal(a, b, path, when)
             continue
         relative = slack * max(

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _leafwise, _numerics, _trees
-from funcopt._checks import Scalar
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
+from funcopt._base import numerics, pytrees
+from funcopt._base.checks import Scalar
+from funcopt._base.pytrees import Tree
+from funcopt._distributed import layout as _layout
+from funcopt.tree import _leafwise
 from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
 
@@ -19,7 +20,7 @@ def summed(tree: Tree) -> Tree:
     """The tree, with the pending sums of its `Partial` leaves done."""
     leaves, spec = flattened(tree)
     wanted = [_layout.summed_placements(x) if _layout.is_partial(x) else None for x in leaves]
-    return _trees.unflatten(spec, _leafwise.place(leaves, wanted))
+    return pytrees.unflatten(spec, _leafwise.place(leaves, wanted))
 
 
 def each(f: Callable[..., Any], *trees: Tree) -> Tree:
@@ -34,8 +35,8 @@ def _paired(f: Callable[[Any, Any], Any], tree_x: Tree, tree_y: Tree) -> Tree:
     return each(lambda x, y: None if y is None else f(x, y), tree_x, tree_y)
 
 
-def _beside(scalar: Any, x: Any) -> Any:
-    return _numerics.beside(scalar, x) if isinstance(x, Tensor) else scalar
+def _scalar_for(scalar: Any, x: Any) -> Any:
+    return numerics.scalar_for(scalar, x) if isinstance(x, Tensor) else scalar
 
 
 def add(tree_x: Tree, tree_y: Tree, *other_trees: Tree) -> Tree:
@@ -64,7 +65,7 @@ def add_scale(tree_x: Tree, scalar: Scalar, tree_y: Tree) -> Tree:
     >>> fo.tree.add_scale([torch.tensor(3.0)], 2.0, [torch.tensor(1.0)])
     [tensor(5.)]
     """
-    return _added(lambda x, y: x + y * _beside(scalar, y), tree_x, tree_y)
+    return _added(lambda x, y: x + y * _scalar_for(scalar, y), tree_x, tree_y)
 
 
 def mul(tree_x: Tree, tree_y: Tree) -> Tree:
@@ -91,7 +92,13 @@ def scale(scalar: Scalar, tree: Tree) -> Tree:
     >>> fo.tree.scale(2.0, [torch.tensor(3.0), None])
     [tensor(6.), None]
     """
-    return each(lambda x: x * _beside(scalar, x), tree)
+    leaves, spec = flattened(tree)
+    one_number = not _layout.is_sharded(scalar) and getattr(scalar, "ndim", 0) == 0
+    if not one_number or not all([x is None or isinstance(x, Tensor) for x in leaves]):
+        return each(lambda x: x * _scalar_for(scalar, x), tree)
+    factor = numerics.per_kind(lambda x: numerics.scalar_for(scalar, x))
+    products = _leafwise.map_rows(lambda x: (x * factor(x),), leaves)
+    return pytrees.unflatten(spec, pytrees.unzip(products, 1)[0])
 
 
 def clip(tree: Tree, min_value: Scalar | None = None, max_value: Scalar | None = None) -> Tree:
@@ -103,7 +110,7 @@ def clip(tree: Tree, min_value: Scalar | None = None, max_value: Scalar | None =
 
     def clipped(x: Tensor) -> Tensor:
         for bound, limits in ((min_value, torch.clamp_min), (max_value, torch.clamp_max)):
-            x = x if bound is None else limits(x, _beside(bound, x))
+            x = x if bound is None else limits(x, _scalar_for(bound, x))
         return x
 
     return each(clipped, tree)
@@ -117,12 +124,7 @@ def where(condition: bool | Tensor, tree_x: Tree, tree_y: Tree) -> Tree:
     """
     if not isinstance(condition, Tensor):
         return _paired(lambda x, y: x if condition else y, tree_x, tree_y)
-    return _paired(lambda x, y: torch.where(_beside(condition, x), x, y), tree_x, tree_y)
-
-
-def _locally(f: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
-    leaves, spec = flattened(tree)
-    return _trees.unflatten(spec, _leafwise.map_elements(f, leaves))
+    return _paired(lambda x, y: torch.where(_scalar_for(condition, x), x, y), tree_x, tree_y)
 
 
 def conj(tree: Tree) -> Tree:
@@ -131,7 +133,7 @@ def conj(tree: Tree) -> Tree:
     >>> fo.tree.conj([torch.tensor([1 + 2j])])
     [tensor([1.-2.j])]
     """
-    return _locally(lambda x: torch.as_tensor(x).conj().resolve_conj(), tree)
+    return tree_map(lambda x: torch.as_tensor(x).conj().resolve_conj(), tree, elementwise=True)
 
 
 def real(tree: Tree) -> Tree:
@@ -140,18 +142,18 @@ def real(tree: Tree) -> Tree:
     >>> fo.tree.real([torch.tensor([1 + 2j])])
     [tensor([1.])]
     """
-    return _locally(lambda x: x.real, tree)
+    return tree_map(lambda x: x.real, tree, elementwise=True)
 
 
 def _moments(f: Callable[[Tensor, Tensor], Tensor], updates: Tree, moments: Tree) -> Tree:
     def new(old: Tensor, grad: Tensor | None) -> Tensor:
-        return old if grad is None else f(_numerics.promote(grad), _numerics.promote(old))
+        return old if grad is None else f(numerics.promote(grad), numerics.promote(old))
 
     return each(new, moments, updates)
 
 
 def _averaged(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
-    return old * _beside(decay, old) + new * _beside(_numerics.complement(decay), new)
+    return old * _scalar_for(decay, old) + new * _scalar_for(numerics.complement(decay), new)
 
 
 def update_moment(updates: Tree, moments: Tree, decay: Scalar, order: float) -> Tree:
@@ -171,7 +173,7 @@ def update_moment_per_elem_norm(updates: Tree, moments: Tree, decay: Scalar, ord
     >>> fo.tree.update_moment_per_elem_norm([torch.tensor(3 + 4j)], [torch.tensor(0.0)], 0.5, 2)
     [tensor(12.5000)]
     """
-    sizes = _locally(lambda g: _numerics.promote(g).abs(), updates)
+    sizes = tree_map(lambda g: numerics.promote(g).abs(), updates, elementwise=True)
     return update_moment(sizes, moments, decay, order)
 
 
@@ -181,8 +183,10 @@ def update_infinity_moment(updates: Tree, moments: Tree, decay: Scalar, eps: Sca
     >>> fo.tree.update_infinity_moment([torch.tensor(-2.0)], [torch.tensor(3.0)], 0.5, 0.0)
     [tensor(2.)]
     """
-    sizes = _locally(lambda g: _numerics.plus(_numerics.promote(g).abs(), eps), updates)
-    return _moments(lambda g, m: torch.maximum(g, m * _beside(decay, m)), sizes, moments)
+    sizes = tree_map(
+        lambda g: numerics.plus(numerics.promote(g).abs(), eps), updates, elementwise=True
+    )
+    return _moments(lambda g, m: torch.maximum(g, m * _scalar_for(decay, m)), sizes, moments)
 
 
 def bias_correction(moment: Tree, decay: Scalar, count: int | Tensor) -> Tree:
@@ -191,5 +195,5 @@ def bias_correction(moment: Tree, decay: Scalar, count: int | Tensor) -> Tree:
     >>> fo.tree.bias_correction([torch.tensor(1.5)], 0.5, 2)
     [tensor(2.)]
     """
-    weight = _numerics.bias_correction(decay, torch.as_tensor(count))
-    return each(lambda m: m / _beside(weight, m), moment)
+    weight = numerics.bias_correction(decay, torch.as_tensor(count))
+    return each(lambda m: m / _scalar_for(weight, m), moment)

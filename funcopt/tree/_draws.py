@@ -6,16 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _numerics, _random, _trees
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._distributed import layout as _layout
+from funcopt.tree import _random
+from funcopt.tree._arithmetic import summed
 from funcopt.tree._like import cast_like, zeros_like
 from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
 
 
 def _key(rng_key: Any, leaves: list[Any]) -> Tensor:
-    return _random.as_key(_random.check_key("rng_key", rng_key), _numerics.device_of(leaves))
+    return numerics.as_key(checks.random_key("rng_key", rng_key), numerics.device_of(leaves))
 
 
 def split_key_like(rng_key: int | Tensor, target_tree: Tree) -> Tree:
@@ -27,7 +29,7 @@ def split_key_like(rng_key: int | Tensor, target_tree: Tree) -> Tree:
     """
     leaves, spec = flattened(target_tree, "target_tree")
     keys = _random.split(_key(rng_key, leaves), len(leaves))
-    return _trees.unflatten(spec, [None if x is None else k.clone() for x, k in zip(leaves, keys)])
+    return pytrees.unflatten(spec, [None if x is None else k.clone() for x, k in zip(leaves, keys)])
 
 
 def random_like(
@@ -35,6 +37,8 @@ def random_like(
     target_tree: Tree,
     sampler: Literal["normal", "uniform"] | Callable[..., Tensor] = "normal",
     dtype: torch.dtype | None = None,
+    *,
+    draw: int | Tensor = 0,
 ) -> Tree:
     """Random values like each leaf. They depend on the key alone, not on how a leaf is sharded.
 
@@ -44,25 +48,32 @@ def random_like(
         sampler: `"normal"`, `"uniform"` between 0 and 1, or a function `(key, shape, dtype)`
             that returns the whole leaf.
         dtype: By default, each leaf's.
+        draw: A number, such as a step's count. Each gives other values from the same key.
 
     >>> fo.tree.random_like(0, [torch.empty(10_000)], "uniform")[0].mean().round(decimals=1)
     tensor(0.5000)
     """
-    like = zeros_like(target_tree, dtype)
+    like = target_tree
+    if dtype is not None or not all(
+        [x is None or isinstance(x, Tensor) for x in flattened(like)[0]]
+    ):
+        like = zeros_like(like, dtype)
+    leaves, spec = pytrees.flatten(like := summed(like))
+    key = _key(rng_key, leaves)
     if callable(sampler):
 
-        def sample(x: Tensor, key: Tensor) -> Tensor:
-            whole = _numerics.moved(sampler(key, x.shape, x.dtype), x.device)
+        def sample(x: Tensor, own_key: Tensor) -> Tensor:
+            whole = numerics.moved(sampler(own_key.clone(), x.shape, x.dtype), x.device)
             return _layout.scatter(whole, _layout.layout_of(x))
 
-        return tree_map(sample, like, split_key_like(rng_key, like))
-    leaves, spec = _trees.flatten(like)
+        keys = _random.split(key, len(leaves), draw)
+        return tree_map(sample, like, pytrees.unflatten(spec, list(keys)))
     for index, x in enumerate(leaves):
-        if x is not None and not _numerics.is_inexact(x):
+        if x is not None and not numerics.is_inexact(x):
             raise TypeError(
-                f"{_trees.leaf_name('target_tree', spec, index)} would be drawn in {x.dtype}. "
+                f"{pytrees.leaf_name('target_tree', spec, index)} would be drawn in {x.dtype}. "
                 "Pass a floating `dtype`, or a `sampler` function of your own."
             )
-    normal = _checks.choice("sampler", sampler, ("normal", "uniform")) == "normal"
-    draws = (_random.normal if normal else _random.uniform)(_key(rng_key, leaves), 0, leaves)
-    return cast_like(_trees.unflatten(spec, draws), like)
+    normal = checks.choice("sampler", sampler, ("normal", "uniform")) == "normal"
+    draws = (_random.normal if normal else _random.uniform)(key, draw, leaves)
+    return cast_like(pytrees.unflatten(spec, draws), like)

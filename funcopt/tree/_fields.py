@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _compat, _loans, _numerics, _trees
-from funcopt._descriptions import fields_of
-from funcopt._trees import Tree
+from funcopt._base import checks, compat, loans, numerics, pytrees
+from funcopt._base.descriptions import fields_of
+from funcopt._base.pytrees import Tree
 
 Path = tuple[Any, ...]
 Filter = Callable[[Path, Any], bool] | None
@@ -21,10 +21,10 @@ class _Hit(NamedTuple):
 
 
 def _walk(node: Any, key: Any, path: Path = (), in_settings: bool = False) -> Iterator[_Hit]:
-    below = _trees.children(node)
+    below = pytrees.children(node)
     if below is None:
         return
-    named = _trees.is_named_tuple(node)
+    named = pytrees.is_named_tuple(node)
     settings = fields_of(type(node), "setting") if named else ()
     if named and type(node).__name__ == key:
         yield _Hit(path, node, "field")
@@ -55,7 +55,7 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
 
 
 def _is_changing(x: Any) -> bool:
-    return isinstance(x, Tensor) and x in _loans.overwritten
+    return isinstance(x, Tensor) and x in loans.overwritten
 
 
 class _Settings(dict):
@@ -76,16 +76,16 @@ class _Settings(dict):
 def _lasting(hit: _Hit) -> Any:
     """The value, in a form that no later step changes if it is a scalar."""
     x = hit.value
-    if isinstance(x, Tensor) and not x.ndim and _compat.has_memory(x):
+    if isinstance(x, Tensor) and not x.ndim and compat.has_memory(x):
         setting = hit.kind == "hyperparameter"
-        return x.clone() if hit.kind == "record" else _loans.hand_out(x, itself=setting)
-    if _compat.is_compiling():
+        return x.clone() if hit.kind == "record" else loans.hand_out(x, itself=setting)
+    if compat.is_compiling():
         return x
     if hit.kind == "settings" and type(x) is dict:
         return _Settings(x) if any(map(_is_changing, x.values())) else x
-    leaves, spec = _trees.flatten(x)
-    shown = [_loans.show(leaf) for leaf in leaves]
-    return x if all(a is b for a, b in zip(leaves, shown)) else _trees.unflatten(spec, shown)
+    leaves, spec = pytrees.flatten(x)
+    shown = [loans.show(leaf) for leaf in leaves]
+    return x if all(a is b for a, b in zip(leaves, shown)) else pytrees.unflatten(spec, shown)
 
 
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
@@ -112,7 +112,7 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
     """
     hits = _find(tree, key, filtering)
     if len(hits) > 1:
-        paths = _trees.some([_trees.dotted(hit.path) for hit in hits], limit=12)
+        paths = pytrees.some([pytrees.dotted(hit.path) for hit in hits], limit=12)
         raise KeyError(
             f"{key!r} is in the state {len(hits)} times, at {paths}. Pick one with "
             "filtering=lambda path, value: ..., or use tree.get_all_with_path."
@@ -153,8 +153,8 @@ def _like(key: str, value: Any, old: Any) -> Any:
     if not isinstance(old, Tensor) or (old.ndim and isinstance(value, Tensor)):
         return value
     if not isinstance(value, (bool, Tensor)):
-        whole = not _numerics.is_inexact(old)
-        value = _checks.integer(key, value) if whole else _checks.number(key, value, allow_inf=True)
+        whole = not numerics.is_inexact(old)
+        value = checks.integer(key, value) if whole else checks.number(key, value, allow_inf=True)
     if isinstance(value, Tensor) and not _fits(value, old.dtype):
         raise TypeError(
             f"`{key}` is {old.dtype} in the state, which cannot hold this {value.dtype} value. "
@@ -162,19 +162,19 @@ def _like(key: str, value: Any, old: Any) -> Any:
         )
     if old.ndim:  # as in the state of an ensemble
         return torch.full_like(old, value)
-    return _numerics.as_scalar(value, old.dtype, old.device)
+    return numerics.as_scalar(value, old.dtype, old.device)
 
 
 def _fits(value: Tensor, dtype: torch.dtype) -> bool:
     """Whether a cast at most rounds it. A value that cannot be read is judged by its dtype."""
     whole = not (dtype.is_floating_point or dtype.is_complex)
-    if whole and not value.is_complex() and _compat.is_readable(value):
+    if whole and not value.is_complex() and compat.is_readable(value):
         return bool((value.to(dtype).double() == value.double()).all())
-    return not _numerics.loses_kind(value.dtype, dtype)
+    return not numerics.loses_kind(value.dtype, dtype)
 
 
 def _replace(node: Any, path: Path, value: Any) -> Any:
-    below = _trees.children(node)
+    below = pytrees.children(node)
     if not path or below is None:
         return value
     keys, values, rebuild = below

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _numerics, _trees
-from funcopt._checks import Scalar
-from funcopt._trees import Tree
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import Scalar
+from funcopt._base.pytrees import Tree
 from funcopt.tree._arithmetic import each
 from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
@@ -50,7 +50,7 @@ def full_like(tree: Tree, fill_value: Scalar, dtype: torch.dtype | None = None) 
         if not isinstance(fill_value, Tensor):
             return torch.full_like(x, fill_value, dtype=dtype)
         zeros = torch.zeros_like(x, dtype=dtype)
-        return zeros + _numerics.moved(fill_value, zeros.device, zeros.dtype)
+        return zeros + numerics.moved(fill_value, zeros.device, zeros.dtype)
 
     return each(full, tree)
 
@@ -97,7 +97,7 @@ def dtype(
     torch.float16
     """
     handlers = (None, "promote", "highest", "lowest")
-    handler = _checks.choice("mixed_dtype_handler", mixed_dtype_handler, handlers)
+    handler = checks.choice("mixed_dtype_handler", mixed_dtype_handler, handlers)
     leaves = [torch.as_tensor(x).dtype for x in flattened(tree)[0] if x is not None]
     found = [*dict.fromkeys(leaves)] or [torch.get_default_dtype()]
     if len(found) == 1 or handler == "promote":
@@ -107,5 +107,5 @@ def dtype(
             return a
     reason = f", of which none is the {handler}" if handler else ""
     raise ValueError(
-        f"The leaves are of {_trees.some(found)}{reason}. Pass mixed_dtype_handler='promote'."
+        f"The leaves are of {pytrees.some(found)}{reason}. Pass mixed_dtype_handler='promote'."
     )

@@ -5,27 +5,34 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from funcopt import _trees, _validate
-from funcopt._trees import Tree
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
+from funcopt.tree import _leafwise, _validate
 
 
-def flattened(tree: Tree, name: str = "tree") -> tuple[list[Any], _trees.Spec]:
+def flattened(tree: Tree, name: str = "tree") -> tuple[list[Any], pytrees.Spec]:
     """Leaves may be anything, but a module or `model.parameters()` must not pass for one leaf."""
-    leaves, spec = _trees.flatten(tree, name)
+    leaves, spec = pytrees.flatten(tree, name)
     if len(leaves) == 1 and isinstance(tree, (nn.Module, Iterator)):
         _validate.check_dense(leaves, spec, name)
     return leaves, spec
 
 
-def map(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+def map(f: Callable[..., Any], tree: Tree, *rest: Tree, elementwise: bool = False) -> Tree:
     """Apply `f` to each leaf of `tree` and the matching leaves of `rest`. None stays None.
+
+    `elementwise=True` promises that `f` works element by element, treats all leaves alike, and
+    returns a tensor or a tuple of them. It then runs on each rank's own shards, and `fuse` traces
+    it once for all the leaves of one shape. The leaves must be tensors or None.
 
     >>> fo.tree.map(torch.add, {"a": torch.ones(1), "b": None}, {"b": 5, "a": 2})
     {'a': tensor([3.]), 'b': None}
     """
     leaves, spec = flattened(tree)
-    others = [_trees.line_up(spec, t, f"tree {i + 2}", "tree") for i, t in enumerate(rest)]
-    return _trees.unflatten(
+    others = [pytrees.line_up(spec, t, f"tree {i + 2}", "tree") for i, t in enumerate(rest)]
+    if elementwise:
+        return pytrees.unflatten(spec, _leafwise.map_elements(f, leaves, *others))
+    return pytrees.unflatten(
         spec, [None if row[0] is None else f(*row) for row in zip(leaves, *others)]
     )
 
@@ -35,13 +42,13 @@ class _Params(NamedTuple):
 
 
 def _map_until(is_leaf: Any, f: Callable[..., Any], node: Any, *rest: Tree) -> Tree:
-    below = _trees.children(node)
+    below = pytrees.children(node)
     if is_leaf(node) or (below is None and node is not None):
         return f(node, *rest)
     if below is None or not below[0]:
         return node
-    level = _trees.flatten(below[2]([None] * len(below[0])))[1]
-    others = [_trees.line_up(level, t, f"tree {i + 2}", "state") for i, t in enumerate(rest)]
+    level = pytrees.flatten(below[2]([None] * len(below[0])))[1]
+    others = [pytrees.line_up(level, t, f"tree {i + 2}", "state") for i, t in enumerate(rest)]
     return below[2]([_map_until(is_leaf, f, *row) for row in zip(below[1], *others)])
 
 
@@ -73,7 +80,7 @@ def map_params(
     def visit(pattern: Any, node: Any) -> Any:
         if isinstance(pattern, _Params):
             return _map_until(is_leaf or (lambda node: False), f, node, *rest)
-        expected, given = _trees.children(pattern), _trees.children(node)
+        expected, given = pytrees.children(pattern), pytrees.children(node)
         if expected is None:
             return node if transform_non_params is None else transform_non_params(node)
         if given is None or len(given[0]) != len(expected[0]) or set(given[0]) - set(expected[0]):

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt import _checks, _leafwise, _norms, _numerics, _trees, _validate
-from funcopt._sharding import groups as _groups
-from funcopt._sharding import layout as _layout
-from funcopt._trees import Tree
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._distributed import groups as _groups
+from funcopt._distributed import layout as _layout
+from funcopt.tree import _leafwise, _norms, _validate
 from funcopt.tree._arithmetic import summed
 from funcopt.tree._map import flattened
 
 
-def _tensors(tree: Tree, name: str = "tree") -> tuple[list[Any], _trees.Spec]:
-    leaves, spec = _trees.flatten(summed(tree), name)
+def _tensors(tree: Tree, name: str = "tree") -> tuple[list[Any], pytrees.Spec]:
+    leaves, spec = pytrees.flatten(summed(tree), name)
     leaves = [torch.tensor(x) if isinstance(x, (int, float, complex)) else x for x in leaves]
     _validate.check_dense(leaves, spec, name)
     return leaves, spec
@@ -26,27 +27,36 @@ def _tensors(tree: Tree, name: str = "tree") -> tuple[list[Any], _trees.Spec]:
 def _pairs(tree_x: Tree, tree_y: Tree, names: tuple[str, str]) -> tuple[list[Any], list[Any]]:
     """The leaves of both trees, each pair of one shape, and placed alike."""
     xs, spec = _tensors(tree_x, names[0])
-    ys = _tensors(_trees.unflatten(spec, _trees.line_up(spec, tree_y, *names[::-1])), names[1])[0]
+    ys = _tensors(pytrees.unflatten(spec, pytrees.line_up(spec, tree_y, *names[::-1])), names[1])[0]
     for index, (x, y) in enumerate(zip(xs, ys)):
         if x is not None and y is not None and (differs := _validate.difference(x, y)):
-            first, second = [_trees.leaf_name(name, spec, index) for name in names]
+            first, second = [pytrees.leaf_name(name, spec, index) for name in names]
             raise ValueError(f"{first} {differs[0]}, but {second} {differs[1]}. Make them match.")
     return xs, _leafwise.place(ys, [getattr(x, "placements", None) for x in xs])
 
 
-def _total(term: Callable[..., Tensor], *columns: list[Any]) -> Tensor:
+def _total(
+    term: Callable[..., Tensor], spread: _norms.Spread, wide: bool, *columns: list[Any]
+) -> Tensor:
     """The sum of `term(*row)` over the rows with no None, in the leaves' kind of number."""
     present = [x for column in columns for x in column if x is not None]
-    spread = _norms.Spread(columns[0])
     first = [None if any(x is None for x in row) else row[0] for row in zip(*columns)]
     total = spread.sum(lambda *row: term(*row).real, first, *columns[1:])
-    if present and not any(_numerics.is_inexact(x) for x in present):
+    if present and not wide and not any(numerics.is_inexact(x) for x in present):
         return total.to(torch.int64)
-    total = total.to(_numerics.record_dtype(present))
+    total = total if wide else total.to(numerics.record_dtype(present))
     if not any(x.is_complex() for x in present):
         return total
     imaginary = spread.sum(lambda *row: _imaginary(term(*row)), first, *columns[1:])
     return torch.complex(total, imaginary.to(total.dtype))
+
+
+def _spread(tree: Tree, leaves: list[Any], sharded_over: Any, like: Tree) -> _norms.Spread:
+    """`leaves` are those of `tree`, with no pending sums."""
+    spec = pytrees.flatten(tree)[1]
+    if like is not None:
+        like = pytrees.unflatten(spec, pytrees.line_up(spec, like, "like", "tree"))
+    return _norms.Spread(pytrees.unflatten(spec, leaves), sharded_over, like)
 
 
 def _imaginary(x: Tensor) -> Tensor:
@@ -55,68 +65,88 @@ def _imaginary(x: Tensor) -> Tensor:
 
 def _wide(x: Tensor) -> Tensor:
     return (
-        x.to(_numerics.widest_dtype(x.device).to_complex())
-        if x.is_complex()
-        else _numerics.widen(x)
+        x.to(numerics.widest_dtype(x.device).to_complex()) if x.is_complex() else numerics.widen(x)
     )
 
 
-def sum(tree: Tree, associative_reduction: bool = False) -> Tensor:
+def sum(
+    tree: Tree,
+    associative_reduction: bool = False,
+    *,
+    sharded_over: Any = None,
+    like: Tree = None,
+    wide: bool = False,
+) -> Tensor:
     """The sum of all elements, taken in float64. `associative_reduction` changes nothing here.
+
+    The keyword arguments are those of `global_norm`.
 
     >>> fo.tree.sum([torch.ones(2), None, torch.ones(3)])
     tensor(5.)
     """
-    return _total(_wide, _tensors(tree)[0])
+    leaves = _tensors(tree)[0]
+    return _total(_wide, _spread(tree, leaves, sharded_over, like), wide, leaves)
 
 
-def vdot(tree_x: Tree, tree_y: Tree) -> Tensor:
-    """The inner product Σ conj(x)·y, taken in float64.
+def vdot(
+    tree_x: Tree, tree_y: Tree, *, sharded_over: Any = None, like: Tree = None, wide: bool = False
+) -> Tensor:
+    """The inner product Σ conj(x)·y, taken in float64. The keywords are those of `global_norm`.
 
     >>> fo.tree.vdot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
     """
     columns = _pairs(tree_x, tree_y, ("tree_x", "tree_y"))
-    return _total(lambda x, y: _wide(x).conj() * _wide(y), *columns)
+    return _total(
+        lambda x, y: _wide(x).conj() * _wide(y),
+        _spread(tree_x, columns[0], sharded_over, like),
+        wide,
+        *columns,
+    )
 
 
-def norm(tree: Tree, ord: float | str | None = None, squared: bool = False) -> Tensor:
+def norm(
+    tree: Tree,
+    ord: float | str | None = None,
+    squared: bool = False,
+    *,
+    sharded_over: Any = None,
+    like: Tree = None,
+    wide: bool = False,
+) -> Tensor:
     """The `ord`-norm of all elements, by default the 2-norm, or its square. See `global_norm`.
 
     >>> fo.tree.norm([torch.tensor([3.0]), torch.tensor([-4.0])], ord=1)
     tensor(7.)
     """
     p = 2 if ord is None else math.inf if ord in ("inf", "infinity") else ord
-    p = _checks.number("ord", p, above=0, allow_inf=True)
+    p = checks.number("ord", p, above=0, allow_inf=True)
     leaves = _tensors(tree)[0]
-    spread = _norms.Spread(leaves)
+    spread = _spread(tree, leaves, sharded_over, like)
     if squared and p == 2:
-        value = spread.sum(_numerics.squares, leaves)
+        value = spread.sum(numerics.squares, leaves)
     else:
         value = spread.norm(leaves, p) ** (2 if squared else 1)
-    return value.to(_numerics.record_dtype(leaves))
+    return value if wide else value.to(numerics.record_dtype(leaves))
 
 
 def _extreme(tree: Tree, sign: int) -> Tensor:
     leaves, spec = _tensors(tree)
-    device = _numerics.device_of(leaves)
-    best = torch.full((), -math.inf, dtype=_numerics.widest_dtype(device), device=device)
-    candidates, groups = [best], []
+    device = numerics.device_of(leaves)
+    best = torch.full((), -math.inf, dtype=numerics.widest_dtype(device), device=device)
+    candidates = [best]
     for index, x in enumerate(leaves):
-        if x is None:
-            continue
-        if x.is_complex():
-            where = _trees.leaf_name("tree", spec, index)
+        if x is not None and x.is_complex():
+            where = pytrees.leaf_name("tree", spec, index)
             raise TypeError(f"{where} is complex, and has no order. Map abs or real over the tree.")
-        if (shard := _layout.local(x)).numel():
-            candidates.append(sign * _numerics.widen(shard.amax() if sign > 0 else shard.amin()))
-        groups += [group for group in _groups.mesh_groups(x) if group not in groups]
+        if x is not None and (shard := _layout.local(x)).numel():
+            candidates.append(sign * numerics.widen(shard.amax() if sign > 0 else shard.amin()))
     best = torch.stack(_leafwise.brought(candidates, best)).amax()
-    for group in groups:
+    for group in _norms.distinct([_groups.mesh_groups(x) for x in leaves]):
         best = _norms.across(best, "max", group)
     filled = [x for x in leaves if x is not None and x.numel()]
-    whole = filled and not any(_numerics.is_inexact(x) for x in filled)
-    return (sign * best).to(torch.int64 if whole else _numerics.record_dtype(leaves))
+    whole = filled and not any(numerics.is_inexact(x) for x in filled)
+    return (sign * best).to(torch.int64 if whole else numerics.record_dtype(leaves))
 
 
 def max(tree: Tree) -> Tensor:

@@ -14,7 +14,7 @@ import train_fsdp
 
 from tests import ranks
 from tests.checkpoints.common import assert_same
-from tests.sharding.common import whole
+from tests.distributed.common import whole
 
 SMALL = ["--width", "8", "--layers", "1", "--context", "8", "--batch-size", "6", "--steps", "30"]
 

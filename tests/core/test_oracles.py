@@ -7,9 +7,9 @@ import torch
 from torch.optim import SGD, Adam, AdamW
 
 import funcopt as fo
-from tests.contract.test_optax import follow_optax
 from tests.core.paths import PATHS, Run
 from tests.registry import Entry
+from tests.testing.test_optax import follow_optax
 
 STEPS = 50
 SHAPES = {"bias": (5,), "empty": (0, 3), "gain": (), "weight": (6, 5)}

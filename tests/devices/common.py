@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import funcopt as fo
-from funcopt import _trees
+from funcopt._base import pytrees
 from tests.devices.simulator import CPU, SYNC, UPLOAD
 
 WAYS = ("eager", "fused", "donated")
@@ -37,7 +37,7 @@ def fake_ranks(size=1):
 
 def misplaced(state, devices, path="state"):
     """The paths of the tensors that are not where they belong."""
-    below = _trees.children(state)
+    below = pytrees.children(state)
     if below is None:
         return [path] if isinstance(state, torch.Tensor) and state.device not in devices else []
     on_cpu = ON_CPU.get(type(state).__name__, ())
@@ -50,7 +50,7 @@ def misplaced(state, devices, path="state"):
 
 def assert_close(got, expected, tolerance):
     """Trees on the CPU agree, relative to each leaf's largest element."""
-    got, expected = _trees.leaves(got), _trees.leaves(expected)
+    got, expected = pytrees.leaves(got), pytrees.leaves(expected)
     assert len(got) == len(expected)
     for x, y in zip(got, expected):
         if not torch.equal(x, y):
@@ -130,14 +130,14 @@ def check(
         params, step = put(entry.params(dtype)), stepper(gpu, tx, way)
         with gpu.allowing(UPLOAD, *starting):
             state = tx.init(params)
-        homes = [x.device for x in _trees.leaves((params, state))]
+        homes = [x.device for x in pytrees.leaves((params, state))]
         for grads, extra in calls:
             extra = extra if cpu_extras else gpu.put(extra)
             extra = extra | ({"grad": put(grads)} if "grad" in extra else {})
             grads = put(grads)
             with gpu.allowing(*allowed):
                 params, state = step(params, grads, state, **extra)
-        assert [x.device for x in _trees.leaves((params, state))] == homes
+        assert [x.device for x in pytrees.leaves((params, state))] == homes
         assert misplaced(state, gpu.devices) == []
         got = gpu.get((params, state))
     assert_close(got, expected, entry.tolerance(dtype))

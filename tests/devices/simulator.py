@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from funcopt import _numerics, _trees
+from funcopt._base import numerics, pytrees
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -108,7 +108,7 @@ class Accelerator:
     def __enter__(self):
         self._stack = contextlib.ExitStack()
         if not self.float64:
-            self._stack.enter_context(mock.patch.object(_numerics, "widest_dtype", _like_mps))
+            self._stack.enter_context(mock.patch.object(numerics, "widest_dtype", _like_mps))
         # Every process group is like NCCL's, and says so.
         self._stack.enter_context(
             mock.patch.object(torch.distributed, "get_backend_config", lambda _: "meta:nccl")
@@ -146,11 +146,11 @@ class Accelerator:
 
 
 def _each(fn, tree):
-    leaves, spec = _trees.flatten(tree)
-    return _trees.unflatten(spec, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
+    leaves, spec = pytrees.flatten(tree)
+    return pytrees.unflatten(spec, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
 
 
-def _like_mps(device, real=_numerics.widest_dtype):
+def _like_mps(device, real=numerics.widest_dtype):
     return real(torch.device("mps") if device.type == "meta" else device)
 
 
@@ -272,7 +272,7 @@ class _Operations(TorchDispatchMode):
         def result(x):
             if id(x) in originals or device == CPU:
                 return originals.get(id(x), x)
-            if not self.gpu.float64 and _numerics.is_double(x.dtype):
+            if not self.gpu.float64 and numerics.is_double(x.dtype):
                 self.gpu.note(DOUBLE, op)
             self.gpu.made.append(Made(device, x.dtype, x.numel(), None))
             return _for_device(x, device)
@@ -356,7 +356,7 @@ class _Functions(TorchFunctionMode):
         self.gpu.note(UPLOAD, f"torch.{func.__name__}")
         with _disable_current_modes():
             x = _for_device(func(data, *args, device=CPU, **kwargs), torch.device(device))
-        if not self.gpu.float64 and _numerics.is_double(x.dtype):
+        if not self.gpu.float64 and numerics.is_double(x.dtype):
             self.gpu.note(DOUBLE, f"torch.{func.__name__}")
         return aten.lift_fresh(x)
 

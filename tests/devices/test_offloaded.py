@@ -20,13 +20,13 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.testing import assert_close
 
 import funcopt as fo
-from funcopt import _trees
-from funcopt._sharding import layout
+from funcopt._base import pytrees
+from funcopt._distributed import layout
 from tests import ranks, registry
 from tests.devices.simulator import SYNC, UPLOAD, Accelerator
-from tests.rules.test_tree_sharded import OTHERS
-from tests.rules.tree_cases import CASES
-from tests.sharding.common import spread, stepper
+from tests.distributed.common import spread, stepper
+from tests.tree.test_tree_sharded import OTHERS
+from tests.tree.tree_cases import CASES
 
 ENTRIES = {entry.name: entry for entry in registry.entries("sharded")}
 # Their own functions add up DTensors with torch's operations, which hand NCCL the CPU's shards.
@@ -69,7 +69,7 @@ def offload(tree):
 
 def gathered(tree):
     """The whole tensors, each of which must be on the CPU, shard and all."""
-    leaves, spec = _trees.flatten(tree)
+    leaves, spec = pytrees.flatten(tree)
     for x in leaves:
         assert not isinstance(x, torch.Tensor) or x.is_cpu
         if isinstance(x, DTensor):
@@ -78,7 +78,7 @@ def gathered(tree):
         leaves = [
             on_mesh(x, ranks.mesh()).full_tensor() if isinstance(x, DTensor) else x for x in leaves
         ]
-    return _trees.unflatten(spec, leaves)
+    return pytrees.unflatten(spec, leaves)
 
 
 def whole_loss(params):
@@ -146,12 +146,12 @@ def partly_follows(name, path, parity):
 
     with machine("nccl", UPLOAD):
         state = tx.init(params := placed(plain))
-        homes = [x.device for x in _trees.leaves((params, state))]
+        homes = [x.device for x in pytrees.leaves((params, state))]
         for i in range(2):
             grads = entry.grads(plain, i)
             params, state = step(params, placed(grads), state)
             plain, plain_state = fo.step(tx, plain, grads, plain_state)
-        assert [x.device for x in _trees.leaves((params, state))] == homes
+        assert [x.device for x in pytrees.leaves((params, state))] == homes
         for key, x in gathered(fo.tree.map(torch.Tensor.cpu, params)).items():
             assert_close(
                 x, plain[key], rtol=0, atol=entry.tolerance(dtype) * plain[key].abs().max()

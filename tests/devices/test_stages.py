@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import funcopt as fo
-from funcopt import _leafwise, _numerics
+from funcopt._base import numerics
+from funcopt.tree import _leafwise
 from tests.devices.common import WAYS, WithTensors, assert_close, check, misplaced
 from tests.devices.simulator import CPU, SYNC, Accelerator, DeviceError
 from tests.registry import Entry, entries, sampled
-from tests.rules.tree_cases import CASES
+from tests.tree.tree_cases import CASES
 
 BY_NAME = {entry.name: entry for entry in entries()}
 SPECTRAL = BY_NAME["contrib.scale_by_muon:spectral"]
@@ -155,7 +156,7 @@ def test_clipping_over_two_devices_moves_only_totals(norm_type, monkeypatch):
 
 def test_a_move_to_the_cpu_waits():
     with pytest.raises(DeviceError) as caught, Accelerator() as gpu:
-        _numerics.moved(gpu.put(torch.ones(1)), CPU)
+        numerics.moved(gpu.put(torch.ones(1)), CPU)
     assert caught.value.kinds == {SYNC}
 
 

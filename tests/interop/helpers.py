@@ -4,7 +4,7 @@ import jax
 import optax
 import torch
 
-from funcopt import _trees
+from funcopt._base import pytrees
 from funcopt.interop import from_jax, to_jax
 
 
@@ -36,9 +36,9 @@ def narrowed(x):
 def assert_close(actual, expected, tolerance=1e-6):
     """Equal leaves, dtypes and paths, relative to each leaf's largest element."""
     actual, expected = from_jax(actual), from_jax(expected)
-    paths = _trees.key_paths(expected)
-    assert _trees.key_paths(actual) == paths
-    for path, a, e in zip(paths, _trees.leaves(actual), _trees.leaves(expected)):
+    paths = pytrees.key_paths(expected)
+    assert pytrees.key_paths(actual) == paths
+    for path, a, e in zip(paths, pytrees.leaves(actual), pytrees.leaves(expected)):
         if e is None:
             assert a is None, path
             continue

@@ -1,6 +1,6 @@
 """The departures in docs/from-optax.md: what optax gives, and what funcopt gives.
 
-Those that need a longer run, or chance, are with their stages in tests/rules and tests/shaped.
+Those that need a longer run, or chance, are with their stages in tests/stages and tests/stages.
 """
 
 import math

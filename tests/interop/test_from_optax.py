@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from funcopt import _trees
+from funcopt._base import pytrees
 from funcopt.interop import from_optax, state_from_optax, to_jax, to_optax
 from tests import ranks
 from tests.interop.helpers import assert_close, jax_step, recipe, run_in_jax
@@ -78,7 +78,7 @@ def test_follows_native_optax_across_a_checkpoint(entry):
     tx = fo.chain(fo.identity(), from_optax(theirs))
     start, step = tx.init(params), functools.partial(fo.step, tx)
     *_, (params, state) = entry.run(step, params, start, range(3))
-    assert [x.dtype for x in _trees.leaves(state)] == [x.dtype for x in _trees.leaves(start)]
+    assert [x.dtype for x in pytrees.leaves(state)] == [x.dtype for x in pytrees.leaves(start)]
     file = io.BytesIO()
     torch.save(fo.state_dict(state), file)
     state = fo.load_state_dict(start, torch.load(io.BytesIO(file.getvalue())))

@@ -6,9 +6,10 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
-from funcopt import _random
+from funcopt._base import checks, numerics
+from funcopt.tree import _random
 
-KEY = _random.as_key(0, "cpu")
+KEY = numerics.as_key(0, "cpu")
 
 
 def test_the_cipher_is_jaxs_threefry():
@@ -38,7 +39,7 @@ def test_extreme_bits_give_finite_values_and_long_tails():
 
 def test_keys_draws_leaves_and_neighbours_are_independent():
     like = [torch.empty(20_001)] * 2
-    keys = [_random.as_key(seed, "cpu") for seed in (0, 1, 2**32, 2**70, 2**127)]
+    keys = [numerics.as_key(seed, "cpu") for seed in (0, 1, 2**32, 2**70, 2**127)]
     rows = [
         x
         for key in (*keys, *_random.split(KEY, 2))
@@ -64,7 +65,7 @@ def test_complex_values_have_variance_one():
 
 def test_seeds_as_tensors_under_vmap():
     def draw(seed):
-        return _random.normal(_random.as_key(seed, "cpu"), 0, [torch.empty(3)])[0]
+        return _random.normal(numerics.as_key(seed, "cpu"), 0, [torch.empty(3)])[0]
 
     seeds = [5, 2**31, 2**40 + 7]
     assert_close(torch.vmap(draw)(torch.tensor(seeds)), torch.stack([draw(s) for s in seeds]))
@@ -73,5 +74,5 @@ def test_seeds_as_tensors_under_vmap():
 @pytest.mark.parametrize("key", [-12345, 12345 << 128, "12345", 12345.0, True, torch.ones(2), None])
 def test_a_bad_key_is_refused_and_not_shown(key):
     with pytest.raises((TypeError, ValueError), match="`key`.*Pass an int") as caught:
-        _random.check_key("key", key)
+        checks.random_key("key", key)
     assert "12345" not in str(caught.value)

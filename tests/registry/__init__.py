@@ -1,6 +1,6 @@
 """Every stage, once. A line in a module of this package gets a stage every contract check.
 
-Each module lists its `ENTRIES`. `tests/contract/` puts them through `check_transform` and runs
+Each module lists its `ENTRIES`. `tests/testing/` puts them through `check_transform` and runs
 them beside optax; the sharding, checkpoint and JAX tests read them too, and so does the table in
 docs/stages.md. Importing this package does not import JAX.
 """

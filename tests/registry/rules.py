@@ -141,7 +141,7 @@ ENTRIES = [
         lambda lib: this_step(lib, 0.1),
         exempt=REAL,
     ),
-    # optax extrapolates by 1 - b2 and the paper by b2; tests/rules pins the paper's.
+    # optax extrapolates by 1 - b2 and the paper by b2; tests/stages pins the paper's.
     Entry("adan", lambda lib: lib.adan(0.05, extrapolation=0.08), lambda lib: lib.adan(0.05)),
     Entry("adan:masked", lambda lib: lib.adan(0.05, 0.8, 0.5, 0.9, 1e-3, 1e-4, 0.1, MATRICES)),
     Entry("scale_by_adan", lambda lib: lib.scale_by_adan(b2=0.5)),

@@ -2,7 +2,7 @@
 
 import functools
 
-from funcopt._numerics import state_copy
+from funcopt._base.numerics import state_copy
 from tests.registry import Entry, loss
 
 MATRICES = {"square": (4, 4), "tall": (7, 3), "twin": (7, 3), "wide": (5, 6)}
@@ -126,12 +126,13 @@ def _step_both(pair, add, tx, grads, state, params):
 def looking_ahead(lib, *args):
     """Lookahead on plain parameters, with the slow weights moved into the state."""
     tx = lib.lookahead(lib.sgd(0.1, 0.9), *args)
-    return lib.GradientTransformation(
+    stage = lib.GradientTransformation(
         functools.partial(
             _start_slow, state_copy if lib.__name__ == "funcopt" else lambda p: p, tx
         ),
         functools.partial(_step_both, lib.LookaheadParams, lib.apply_updates, tx),
     )
+    return lib.pure(stage) if lib.__name__ == "funcopt" else stage
 
 
 ENTRIES = [

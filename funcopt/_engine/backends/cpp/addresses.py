@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from funcopt._compat.engine import data_ptr_function
+from funcopt._base.compat.engine import data_ptr_function
 from funcopt._engine.backends.base import Unavailable
 from funcopt._engine.backends.cpp import cache, source
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from funcopt._compat.engine import parallel_for, usable_threads
+from funcopt._base.compat.engine import parallel_for, usable_threads
 from funcopt._engine.backends.base import Launch, Unavailable
 from funcopt._engine.backends.cpp import cache, source
 from funcopt._engine.ir.program import MAX, STORE, Pass, Program, Row

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._compat.engine import copy_each, gathered, scattered
+from funcopt._base.compat.engine import copy_each, gathered, scattered
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.foreach import source
 from funcopt._engine.backends.foreach.parts import Part, boxes, flat, parts_of

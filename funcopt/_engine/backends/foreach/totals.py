@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._compat.engine import copy_each
+from funcopt._base.compat.engine import copy_each
 from funcopt._engine.backends.foreach.parts import Part, boxes, flat
 from funcopt._engine.backends.foreach.source import squared_node
 from funcopt._engine.ir.program import SUM, Place, Program

@@ -1,0 +1,141 @@
+"""What each field of a state is. Checkpoints, guards, `Optimizer` and `tree.set` all read this."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+from funcopt._base import checks, compat, pytrees
+
+T = TypeVar("T", bound=type)
+Kind: TypeAlias = Literal["slot", "counter", "record", "key", "setting", "shared", "inner"]
+
+# By `stage_name` and field, since a checkpoint may hold a record that the loading chain has not.
+_RECORDS: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class Field:
+    """What one field of a state is, for `describe`.
+
+    Attributes:
+        kind: "slot" for a tensor for each parameter, "counter" for a count, "record" for a report
+            that no step reads, "key" for a random key, "setting" for hyperparameters, "shared" for
+            anything else that all leaves share, or "inner" for the states of wrapped stages.
+        rewinds: Whether a step that a guard skips leaves the field as it was. False lets it
+            advance, as the source of a noise that must never repeat has to.
+        on_cpu: Keep a `Rule`'s counter on the CPU wherever the leaves are, so that `cond` on it
+            runs one branch. Such a step cannot be captured in a CUDA graph.
+        whole: Keep a `Rule`'s slot as `init_slot` made it, so a plain one is whole on every rank.
+            Otherwise it is sharded along the axes that it shares with its leaf.
+
+    >>> fo.Field("key", rewinds=False)
+    Field(kind='key', rewinds=False, on_cpu=False, whole=False)
+    """
+
+    kind: Kind
+    rewinds: bool = field(default=True, kw_only=True)
+    on_cpu: bool = field(default=False, kw_only=True)
+    whole: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checks.choice("kind", self.kind, get_args(Kind))
+        checks.flag("rewinds", self.rewinds)
+        checks.flag("whole", self.whole)
+        if checks.flag("on_cpu", self.on_cpu) and self.kind != "counter":
+            raise ValueError(f"`on_cpu` is for a counter, not a {self.kind}. Leave it out.")
+
+
+class Stacked(Field):
+    """Each leaf has several tensors like itself here, along a new first axis."""
+
+
+class Tally(Field):
+    """Each rank of an accumulation window holds its own part of this field's sum."""
+
+
+class Summed(Field):
+    """The same, but only while the window's gradients are not synced."""
+
+
+SLOT, COUNTER, RECORD, KEY, SETTING, SHARED, INNER = [Field(kind) for kind in get_args(Kind)]
+
+
+def describe(**fields: Field | Kind) -> Callable[[T], T]:
+    """Decorate the `NamedTuple` class of a state, to say what its fields are.
+
+    Each argument is a `Field`, or just its kind. A field that is left out is a slot, unless it has
+    one of optax's names: `count` is a counter, `hyperparams` are settings, `rng_key` is a key, and
+    a name that ends in `state` or `states` is an inner state if it holds named tuples.
+
+    >>> from typing import NamedTuple
+    >>> @fo.describe(step="counter", last_norm="record", seed=fo.Field("key", rewinds=False))
+    ... class JitterState(NamedTuple):
+    ...     step: torch.Tensor
+    ...     last_norm: torch.Tensor
+    ...     seed: torch.Tensor
+    """
+    given = {name: x if isinstance(x, Field) else Field(x) for name, x in fields.items()}
+
+    def decorate(cls: Any) -> Any:
+        if not (isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")):
+            raise TypeError(f"`describe` got {cls!r}. Put it on a NamedTuple class.")
+        if unknown := [name for name in given if name not in cls._fields]:
+            raise ValueError(
+                f"{cls.__name__} has no field {pytrees.some(unknown)}. Pick from {cls._fields}."
+            )
+        cls._described = {**getattr(cls, "_described", {}), **given}  # type: ignore[attr-defined]
+        _RECORDS.update((stage_name(cls), n) for n, x in given.items() if x.kind == "record")
+        return cls
+
+    return decorate
+
+
+_OPTAX_NAMES = {"count": COUNTER, "hyperparams": SETTING, "rng_key": KEY}
+
+
+def field_of(cls: type, name: str) -> Field:
+    described = getattr(cls, "_described", {})
+    if name in described:
+        return described[name]
+    return INNER if name.endswith(("state", "states")) else _OPTAX_NAMES.get(name, SLOT)
+
+
+@compat.constant_result
+def fields_of(cls: Any, *kinds: Kind) -> tuple[str, ...]:
+    """The names of the fields of these kinds. Unlike `field_of`, it can be compiled."""
+    return tuple(name for name in getattr(cls, "_fields", ()) if field_of(cls, name).kind in kinds)
+
+
+@compat.constant_result
+def never_rewound(cls: type) -> tuple[str, ...]:
+    return tuple(name for name in getattr(cls, "_fields", ()) if not field_of(cls, name).rewinds)
+
+
+@compat.constant_result
+def is_on_cpu(cls: type, name: str) -> bool:
+    return field_of(cls, name).on_cpu
+
+
+@compat.constant_result
+def is_whole(cls: type, name: str) -> bool:
+    return field_of(cls, name).whole
+
+
+def stage_name(cls: type) -> str:
+    """What checkpoints call the stage that has this class of state."""
+    name = cls.__name__.removesuffix("State").strip("_") or "custom"
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def is_known_record(stage: str, name: str) -> bool:
+    return (stage, name) in _RECORDS
+
+
+def only_records(state: Any) -> bool:
+    """Whether no step reads anything in this state."""
+    below = pytrees.children(state)
+    if below is None:
+        return state is None
+    records = fields_of(type(state), "record") if pytrees.is_named_tuple(state) else ()
+    return all([key in records or only_records(child) for key, child in zip(below[0], below[1])])

@@ -1,0 +1,281 @@
+"""The protocol: a transformation is a pure `init` and a pure `update`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._base import checks, pytrees
+from funcopt._base.descriptions import only_records
+from funcopt._base.loans import show
+from funcopt._base.pytrees import Tree
+from funcopt._core import skipping, stalls
+from funcopt._core.properties import RESHAPES, UNSTATED, Properties, check_properties, combined
+from funcopt._core.recipes import Recipe
+from funcopt.tree import _leafwise, _validate
+
+ANY_EXTRA = "**"
+
+
+class EmptyState(NamedTuple):
+    """The state of a stage that keeps nothing."""
+
+
+class Context(NamedTuple):
+    """What flows down a chain beside the updates.
+
+    A guard sets the flags, which are 0-d boolean tensors. If `keep` is false this call's gradients
+    are dropped. If `keep_window` is false, an accumulation window that closes takes no step.
+    """
+
+    extra: dict[str, Any]
+    keep: Tensor | None = None
+    keep_window: Tensor | None = None
+
+    def run(
+        self, stage: "GradientTransformation", updates: Tree, state: Tree, params: Tree
+    ) -> tuple[Tree, Tree]:
+        """Run a stage, and undo it if the flags say so. A window reads the flags itself."""
+        keep = both(self.keep, self.keep_window)
+        if keep is None or stage._windows():
+            return stage._run(updates, state, params, self)
+        updates, new_state = stage._run(updates, state, params, self.unguarded())
+        return skipping.mask_updates(keep, updates), skipping.rewind(keep, new_state, state)
+
+    def unguarded(self) -> "Context":
+        return Context(self.extra)
+
+
+def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The conjunction of two flags, where None stands for true."""
+    return b if a is None else a if b is None else a & b
+
+
+class GradientTransformation:
+    """A stage of an optimizer: a pure `init` and a pure `update`.
+
+    Every built-in stage is one. Call it to make your own from two functions. `fuse` runs such a
+    stage as written and still fuses its neighbours; wrap it in `pure` to be fused as well.
+
+    Args:
+        init: `init(params) -> state`, a tree of tensors.
+        update: `update(updates, state, params) -> (updates, state)`. A leaf with no gradient is
+            None. Its keyword-only parameters are the extras that it takes; with `**kwargs` it
+            takes all of them.
+        properties: What the stage is, such as that it may come before a privacy noise.
+
+    >>> def update(updates, state, params, *, gain):
+    ...     return fo.tree.map(lambda u: gain * u, updates), state
+    >>> tx = fo.GradientTransformation(lambda params: fo.EmptyState(), update)
+    >>> tx.update([torch.ones(2)], tx.init([torch.zeros(2)]), gain=3.0)[0]
+    [tensor([3., 3.])]
+    """
+
+    properties: Properties = UNSTATED
+    _minds_none: ClassVar[bool] = True  # may do more with a None gradient than leave the leaf out
+
+    def __init__(
+        self,
+        init: Callable[..., Tree],
+        update: Callable[..., tuple[Tree, Tree]],
+        *,
+        properties: Properties | None = None,
+    ) -> None:
+        self._functions = checks.function("init", init), checks.function("update", update)
+        self._keywords = keywords_of(update)
+        wrapped: Any = getattr(update, "__self__", None)
+        inherited = getattr(update, "__func__", None) is GradientTransformation.update
+        if inherited or (
+            isinstance(wrapped, BaseStage) and update == wrapped.update
+        ):  # as in `*tx`
+            self._keywords, self.properties = wrapped._extras(), combined([wrapped.properties])
+        if properties is not None:
+            self.properties = check_properties("properties", properties)
+
+    def init(self, params: Tree) -> Tree:
+        """The whole state for these parameters, before the first step."""
+        _validate.parameters(params)
+        return stalls.checked_init(self._init, params)
+
+    if TYPE_CHECKING:  # so that a `Stage` may name its extras
+
+        def update(
+            self, updates: Tree, state: Tree, *args: Any, **extra: Any
+        ) -> tuple[Tree, Tree]: ...
+
+    else:
+
+        def update(
+            self, updates: Tree, state: Tree, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, Tree]:
+            """Turn gradients into updates for `apply_updates`. Returns `(updates, state)`."""
+            if extra:
+                self._check_extras(extra)
+            # A lookahead's pair, of which one half has gradients. Dynamo cannot ask a dict.
+            if not isinstance(params, dict) and hasattr(params, "_as_gradients"):
+                updates = params._as_gradients(updates)
+            leaves, spec = _validate.gradients(updates, params, "grads")
+            updates = pytrees.unflatten(spec, _leafwise.promoted(leaves))
+            return self._run(updates, state, params, Context(extra))
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter((self.init, self.update))
+
+    def __repr__(self) -> str:
+        init, update = (getattr(f, "__qualname__", None) or repr(f) for f in self._functions)
+        return f"{type(self).__name__}({init}, {update})"
+
+    def _init(self, params: Tree) -> Tree:
+        # Views, since donation points a state's tensors elsewhere, and `init` may have kept them.
+        state = self._functions[0](params)
+        leaves, spec = pytrees.flatten(state, "state")
+        views = {x: x.view_as(x) for x in leaves if _is_plain(x)}
+        leaves = [views[x] if _is_plain(x) else x for x in leaves]
+        return pytrees.unflatten(spec, leaves) if views else state
+
+    def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        """`update` on checked trees: in the parameters' order and at least float32."""
+        extra = self._taken(ctx.extra)
+        reason = "" if _leafwise.tracer() is None else f"{self!r} is not declared `pure`"
+        return _leafwise.callback(reason, self._call_update, updates, state, params, extra)
+
+    def _call_update(
+        self, updates: Tree, state: Tree, params: Tree, extra: dict[str, Any]
+    ) -> tuple[Tree, Tree]:
+        return self._checked_result(updates, self._functions[1](updates, state, params, **extra))
+
+    def _taken(self, extra: dict[str, Any]) -> dict[str, Any]:
+        own = self._own_extras()
+        return {name: value for name, value in extra.items() if name in own or ANY_EXTRA in own}
+
+    def _checked_result(self, updates: Tree, result: Any) -> tuple[Tree, Tree]:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(f"{self!r} must return the pair (updates, state) from its update.")
+        given, spec = pytrees.flatten(updates)
+        leaves = pytrees.line_up(spec, result[0], "the updates that a stage returned", "its input")
+        _validate.check_dense(leaves, spec, "updates")
+        for index, (new, old) in enumerate(zip(leaves, given)):
+            if new is not None and old is not None and new.shape != old.shape:
+                raise ValueError(
+                    f"From {self!r}, {pytrees.leaf_name('updates', spec, index)} has shape "
+                    f"{tuple(new.shape)}. Return the shape that came in, {tuple(old.shape)}."
+                )
+        return pytrees.unflatten(spec, _leafwise.promoted(leaves)), result[1]
+
+    def _children(self) -> tuple["GradientTransformation", ...]:
+        return ()
+
+    def _own_extras(self) -> tuple[str, ...]:
+        return self._keywords
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return True
+
+    def _walk(self) -> list["GradientTransformation"]:
+        """This stage, and all that it wraps."""
+        return [self, *[stage for child in self._children() for stage in child._walk()]]
+
+    def _windows(self) -> list[Any]:
+        """The outermost stages that read a guard's flags themselves."""
+        return [window for child in self._children() for window in child._windows()]
+
+    def _extras(self) -> tuple[str, ...]:
+        below = [name for child in self._children() for name in child._extras()]
+        return (*self._own_extras(), *below)
+
+    def _check_extras(self, extra: dict[str, Any]) -> None:
+        taken = self._extras()
+        unknown = [name for name in extra if name not in taken]
+        if unknown and ANY_EXTRA not in taken:
+            known = f"It takes {pytrees.some(sorted(set(taken)))}" if taken else "It takes none"
+            raise TypeError(
+                f"No stage of {self!r} takes the extra {pytrees.some(unknown)}. {known}. "
+                "Remove the argument, or add the stage that uses it."
+            )
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) is Tensor and x.layout == torch.strided and not x.requires_grad
+
+
+class GradientTransformationExtraArgs(GradientTransformation):
+    """optax's name for a `GradientTransformation` that takes extras, as any here may."""
+
+
+def keywords_of(update: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(update).parameters.values()
+    kinds = [p.kind for p in parameters]
+    positional = [k for k in kinds if k <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    if len(positional) < 3 and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        raise TypeError("`update` must take (updates, state, params). Add `params=None` to it.")
+    return tuple(
+        [
+            p.name if p.kind == p.KEYWORD_ONLY else ANY_EXTRA
+            for p in parameters
+            if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)
+        ]
+    )
+
+
+class BaseStage(Recipe, GradientTransformation):
+    """The base of `Rule`, `Stage` and `Wrapper`: plain data that checks the state it gets."""
+
+    properties = RESHAPES
+    State: ClassVar[Any] = EmptyState
+    needs_params: ClassVar[bool] = False
+    _takes: ClassVar[tuple[str, ...]] = ()  # the names of its extras
+
+    def __init__(self) -> None:
+        pass
+
+    def _init(self, params: Tree) -> Tree:
+        return EmptyState()
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        raise NotImplementedError
+
+    def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        if not isinstance(state, self.State):
+            state = self._in_place_of(state, updates if params is None else params)
+        if self.needs_params and params is None:
+            raise ValueError(f"{self!r} needs `params`. Call update(grads, state, params).")
+        return self._update(updates, state, params, ctx)
+
+    def _in_place_of(self, state: Any, params: Tree) -> Tree:
+        """Code written for optax passes no state to a stage that has none there."""
+        if state is None or (isinstance(state, tuple) and not state):
+            fresh = self._init(params)
+            if only_records(fresh):
+                return fresh
+        raise _validate.other_state(state, self.State, self)
+
+    def _own_extras(self) -> tuple[str, ...]:
+        return self._takes
+
+    @property
+    def _calls_user_code(self) -> bool:
+        """Whether a function of the user's, which may hold anything in its closure, runs here."""
+        return False
+
+
+def check_stage(name: str, value: Any) -> GradientTransformation:
+    """`value` as a stage. Any object with `init` and `update` on tensors will do."""
+    if isinstance(value, GradientTransformation):
+        if not value._children():
+            check_properties(f"{type(value).__name__}.properties", value.properties)
+        return value
+    if type(value).__module__.startswith("optax"):
+        remedy = "Wrap an optax transformation in funcopt.interop.from_optax."
+    elif hasattr(value, "init") and hasattr(value, "update") and not isinstance(value, type):
+        stated = getattr(value, "properties", None)
+        return GradientTransformation(
+            value.init, value.update, properties=stated if isinstance(stated, Properties) else None
+        )
+    elif callable(value):
+        remedy = f"Call it first, as in {getattr(value, '__name__', 'adam')}(...)."
+    else:
+        remedy = "Pass a stage, such as funcopt.adam(1e-3); unpack a list of them with *."
+    raise TypeError(f"`{name}` is {show(value)}, not a GradientTransformation. {remedy}")

@@ -1,0 +1,93 @@
+"""Stages and schedules as plain data, which prints and pickles as the call that made it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Recipe:
+    """Plain data that prints and pickles as the call that made it."""
+
+    _call: Any = None
+
+    def __repr__(self) -> str:
+        if self._call is not None:
+            name, args, kwargs = self._call[0].__name__, self._call[1], self._call[2]
+        else:
+            fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+            name, args = type(self).__name__, ()
+            kwargs = {f.name: getattr(self, f.name) for f in fields if f.repr}
+        return show_call(name, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._call is None:
+            return super().__reduce_ex__(protocol)
+        make, args, kwargs = self._call
+        return functools.partial(make, *args, **kwargs), ()
+
+
+def show_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    shown = [show(a) for a in args] + [f"{k}={show(v)}" for k, v in kwargs.items()]
+    return f"{name}({', '.join(shown)})"
+
+
+def show(value: Any) -> str:
+    return value.__name__ if inspect.isfunction(value) else repr(value)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def frozen(cls: type[T]) -> type[T]:
+    # Making dataclasses is half of the time to import funcopt. One with no new field needs none.
+    if dataclasses.is_dataclass(cls) and not inspect.get_annotations(cls):
+        return cls
+    cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from its signature
+    return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+_OTHER_SPELLINGS = {
+    "lr": ("learning_rate",),
+    "betas": ("b1", "b2"),
+    "beta1": ("b1",),
+    "beta2": ("b2",),
+    "epsilon": ("eps",),
+    "wd": ("weight_decay",),
+}
+
+
+def factory(fn: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a public function that returns a new `Recipe`, so that it remembers the call."""
+    code = fn.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+    @functools.wraps(fn)
+    def make(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in kwargs:
+            if name not in names:
+                meant = [f"{n}=" for n in _OTHER_SPELLINGS.get(name, ()) if n in names]
+                remedy = f"Write {' and '.join(meant)}" if meant else f"It has {', '.join(names)}"
+                raise TypeError(f"{fn.__name__}() has no argument `{name}`. {remedy}.")
+        made = fn(*args, **kwargs)
+        object.__setattr__(made, "_call", (make, args, kwargs))
+        return made
+
+    return make
+
+
+def changed(stage: Any, **fields: Any) -> Any:
+    """A copy that still prints as the user's call. `copy.copy` would repeat that call."""
+    new = object.__new__(type(stage))
+    vars(new).update(vars(stage), **fields)
+    return new
+
+
+def publish(namespace: dict[str, Any]) -> None:
+    """Give what a package exports its public path, so that pickles outlive a move of its files."""
+    for name in namespace["__all__"]:
+        value = namespace.get(name)
+        if getattr(value, "__qualname__", None) == name and "._" in value.__module__:
+            value.__module__ = namespace["__name__"]

@@ -1,0 +1,98 @@
+"""Skipping a step, or some of its leaves, by flags that stay on their device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import numerics, pytrees
+from funcopt._base.descriptions import never_rewound
+from funcopt._base.pytrees import Tree
+from funcopt.tree import _leafwise, _norms
+from funcopt.tree._cond import select_leaves, with_leaves
+
+
+def select(flag: Tensor, new: Tree, old: Tree) -> Tree:
+    leaves, spec = pytrees.flatten(new)
+    others = pytrees.line_up(spec, old, "the state before the step", "the state after it")
+    return pytrees.unflatten(spec, select_leaves([flag] * len(leaves), leaves, others))
+
+
+def mask_updates(flags: Any, updates: Tree) -> Tree:
+    """`updates` where the flag holds, else updates that change nothing. Takes a flag a leaf too."""
+    leaves, spec = pytrees.flatten(updates)
+    flags = [flags] * len(leaves) if isinstance(flags, Tensor) else flags
+    flagged = [
+        None if flag is None or _leafwise.is_no_update(u) else u for u, flag in zip(leaves, flags)
+    ]
+    masked = _leafwise.map_elements(
+        lambda u, flag: torch.where(flag, u, -0.0),
+        flagged,
+        with_leaves(flags, flagged),
+    )
+    return pytrees.unflatten(spec, pytrees.overlay(masked, leaves))
+
+
+def rewind(keep: Tensor, new: Tree, old: Tree) -> Tree:
+    """The new state if `keep` holds, else the old, but for fields that never rewind."""
+    return select(keep, new, _advanced(new, old))
+
+
+def _advanced(new: Any, old: Any) -> Any:
+    """`old`, with the fields that are described as never rewinding taken from `new`."""
+    below = pytrees.children(old)
+    if below is None:
+        return old
+    keys, values, rebuild = below
+    newer = pytrees.children(new)
+    if newer is None or len(newer[0]) != len(keys):
+        return old  # `select` names the mismatch
+    by_key = dict(zip(newer[0], newer[1]))
+    forward = never_rewound(type(old)) if pytrees.is_named_tuple(old) else ()
+    return rebuild(
+        [by_key[k] if k in forward else _advanced(by_key.get(k), v) for k, v in zip(keys, values)]
+    )
+
+
+def select_per_leaf(template: Tree, flags: Sequence[Any], new: Tree, old: Tree) -> Tree:
+    """Choose each leaf's part of a state by that leaf's flag. Shared fields come from `new`."""
+    if pytrees.mirrors(template, new) and _states_in(new) <= _states_in(template):
+        by_leaf = pytrees.unflatten(pytrees.flatten(template)[1], flags)
+        return _select_mirrored(by_leaf, new, old)
+    below, older = pytrees.children(new), pytrees.children(old)
+    if below is None or older is None:
+        return new
+    return below[2]([select_per_leaf(template, flags, n, o) for n, o in zip(below[1], older[1])])
+
+
+def _states_in(node: Any) -> int:
+    """The named tuples in a tree. They tell the state of a chain from a list of leaves as long."""
+    below = pytrees.children(node)
+    if below is None or pytrees.is_masked(node):
+        return 0
+    return int(pytrees.is_named_tuple(node)) + sum([_states_in(child) for child in below[1]])
+
+
+def _select_mirrored(flags: Tree, new: Tree, old: Tree) -> Tree:
+    leaves, spec = pytrees.flatten(new)
+    each = pytrees.broadcast_prefix(flags, new, "flags")
+    return pytrees.unflatten(spec, select_leaves(each, leaves, pytrees.line_up(spec, old, "state")))
+
+
+def found_inf_of(extra: dict[str, Any]) -> Tensor | None:
+    found_inf = extra.get("found_inf")
+    if found_inf is not None and not (isinstance(found_inf, Tensor) and found_inf.numel() == 1):
+        raise TypeError("`found_inf` must be a tensor of one element, non-zero to skip the step.")
+    return found_inf
+
+
+def all_finite(
+    updates: Tree, params: Tree, sharded_over: Any, extra: dict[str, Any], device: torch.device
+) -> Tensor:
+    """Whether every gradient is finite and no `found_inf=` says otherwise, on every rank."""
+    spread = _norms.Spread(updates, sharded_over, params)
+    veto = found_inf_of(extra)
+    if veto is not None and veto.device != device:
+        veto = numerics.moved(veto != 0, device)
+    return numerics.moved(spread.all_finite(pytrees.leaves(updates), veto), device)

@@ -1,0 +1,212 @@
+"""How a leaf is spread over ranks, and moving between a leaf and its local shard."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._base import compat, numerics
+from funcopt._distributed.backends import meeting_device
+from funcopt._distributed.cuts import own_part
+
+
+class Layout(NamedTuple):
+    mesh: Any
+    placements: tuple[Any, ...]
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+
+def is_sharded(x: Any) -> bool:
+    """Whether `x` is a DTensor, or the tuned path's stand-in for one."""
+    return hasattr(x, "placements")
+
+
+def layout_of(x: Any) -> Layout | None:
+    if not is_sharded(x):
+        return None
+    if compat.is_compiling():
+        # Dynamo's `from_local` takes only constants, so fix any size that it has made symbolic.
+        # It cannot read the strides of an input whose shard is a view, as FSDP2's gradients are.
+        shape = torch.Size([operator.index(size) for size in x.shape])
+        strides = tuple([operator.index(step) for step in torch.empty_like(x).stride()])
+        return Layout(x.device_mesh, tuple(x.placements), shape, strides)
+    return Layout(x.device_mesh, tuple(x.placements), x.shape, x.stride())
+
+
+def contiguous(layout: Layout | None) -> Layout | None:
+    """The layout, for a shard whose elements are in row-major order."""
+    if layout is None:
+        return None
+    sizes = [max(size, 1) for size in layout.shape]
+    return layout._replace(stride=tuple([math.prod(sizes[a + 1 :]) for a in range(len(sizes))]))
+
+
+def _is_offloaded(x: Tensor, mesh: Any) -> bool:
+    return x.device.type not in (mesh.device_type, "meta")
+
+
+def local(x: Any) -> Any:
+    """This rank's part of a leaf."""
+    if not is_sharded(x):
+        return x
+    if x.requires_grad and torch.is_grad_enabled() and _is_offloaded(x, x.device_mesh):
+        from funcopt._distributed import offloaded
+
+        return offloaded.local(x)
+    return x.to_local()
+
+
+def assemble(shard: Tensor, layout: Layout | None) -> Tensor:
+    """The leaf of which `shard` is this rank's part, on the shard's device. No communication."""
+    if layout is None:
+        return shard
+    if hasattr(shard, "assembled"):  # the tuned path's stand-in
+        return shard.assembled(layout)
+    if _is_offloaded(shard, layout.mesh):
+        from funcopt._distributed import offloaded
+
+        # `from_local` leaves a meta tensor where it is, and that describes the leaf at no cost.
+        return offloaded.assemble(shard, assemble(torch.empty_like(shard, device="meta"), layout))
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        shard,
+        layout.mesh,
+        layout.placements,
+        run_check=False,
+        shape=layout.shape,
+        stride=layout.stride,
+    )
+
+
+def is_partial(x: Any) -> bool:
+    return is_sharded(x) and any(p.is_partial() for p in x.placements)
+
+
+def summed_placements(x: Any) -> tuple[Any, ...]:
+    """The placements of `x` once its pending sums are done."""
+    from torch.distributed.tensor import Replicate
+
+    return tuple([Replicate() if p.is_partial() else p for p in x.placements])
+
+
+def memory_of(x: Any) -> int | None:
+    """One number for a leaf and all its views, or None if it has no memory."""
+    shard = compat.stored_shard(x) if is_sharded(x) else x
+    stored = isinstance(shard, Tensor) and compat.has_memory(shard)
+    return (shard.untyped_storage().data_ptr() or None) if stored else None
+
+
+def _moved(x: Any, device: torch.device) -> Any:
+    return x if x.device == device else assemble(numerics.moved(local(x), device), layout_of(x))
+
+
+def _replicated(mesh: Any) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate
+
+    return tuple([Replicate() for _ in range(mesh.ndim)])
+
+
+def redistribute(x: Any, placements: tuple[Any, ...]) -> Tensor:
+    """`x` placed anew. An offloaded shard visits the device if its mesh's groups need that."""
+    mesh = x.device_mesh
+    if not _is_offloaded(x, mesh):
+        return x.redistribute(mesh, placements)
+    if tuple(x.placements) == tuple(placements):
+        return x
+    # Replicas are only cut up, but their gradients are gathered.
+    sends = x.requires_grad or not all([p.is_replicate() for p in x.placements])
+    device = meeting_device(x.device, [mesh.get_group(dim) for dim in range(mesh.ndim) if sends])
+    return _moved(_moved(x, device).redistribute(mesh, placements), x.device)
+
+
+def gather(x: Any) -> Any:
+    """The whole logical tensor, on every rank."""
+    if not is_sharded(x):
+        return x
+    if _is_offloaded(x, x.device_mesh):
+        return local(redistribute(x, _replicated(x.device_mesh)))
+    return x.full_tensor()
+
+
+def scatter(whole: Tensor, layout: Layout | None) -> Tensor:
+    """Keep this rank's part of a tensor that every rank holds whole. No communication."""
+    if layout is None:
+        return whole
+    # With no shape and strides, `from_local` takes those of `whole`.
+    replicas = Layout(layout.mesh, _replicated(layout.mesh), torch.Size(), ())
+    return redistribute(assemble(whole, replicas), layout.placements)
+
+
+def splitting(x: Any) -> list[int]:
+    """The mesh dimensions along which ranks hold different parts of `x`."""
+    placed = enumerate(x.placements if is_sharded(x) else ())
+    return [dim for dim, p in placed if not p.is_replicate() and x.device_mesh.size(dim) > 1]
+
+
+def part_of(x: Any, layout: Layout | None) -> Tensor:
+    """This rank's part under `layout` of a plain tensor, or of a DTensor on any mesh."""
+    if not splitting(x):
+        return own_part(local(x), layout)
+    if layout is not None and x.device_mesh == layout.mesh:
+        # An unpickled mesh is equal, but keeps the coordinate of the rank that pickled it.
+        x = assemble(local(x), Layout(layout.mesh, tuple(x.placements), x.shape, x.stride()))
+        return local(redistribute(x, layout.placements))
+    return own_part(gather(x), layout)
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether `x` holds a part that is not this rank's, as after another rank's `torch.save`."""
+    if not is_sharded(x):
+        return False
+    mesh, dist = x.device_mesh, torch.distributed
+    split, theirs = splitting(x), mesh.get_coordinate()
+    if theirs is None or not split:
+        return theirs is None
+    if not dist.is_initialized() or mesh.mesh.max() >= dist.get_world_size():
+        return True
+    ours = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    return not ours or any(ours[0][d] != theirs[d] for d in split)
+
+
+def element_index(x: Tensor) -> Tensor:
+    """Each element's row-major position in the logical tensor, laid out like `x`."""
+    layout = layout_of(x)
+    if layout is None:
+        return torch.arange(x.numel(), device=x.device).reshape(x.shape)
+    return positions(layout, x.device)
+
+
+def positions(layout: Layout, device: torch.device) -> Tensor:
+    """`element_index` of a DTensor. Only this rank's part is ever made."""
+    index = torch.zeros((), dtype=torch.int64, device=device)
+    for dim, length in enumerate(layout.shape):
+        shape = [length if d == dim else 1 for d in range(len(layout.shape))]
+        index = index * length + own_part(torch.arange(length, device=device).view(shape), layout)
+    return assemble(index, layout)
+
+
+def sharded_like_leaf(slot: Tensor, leaf: Any) -> Tensor:
+    """A slot that is whole on each rank, sharded along those of its leaf's axes that it keeps."""
+    if not splitting(leaf) or splitting(slot):
+        return slot
+    from torch.distributed.tensor import Replicate, Shard
+
+    # The slot's axis for each of the leaf's. Where sizes repeat any choice is right, as storage.
+    axes: dict[int, int] = {}
+    for axis, size in enumerate(leaf.shape):
+        own = axis if slot.ndim == leaf.ndim else len(axes)
+        if own < slot.ndim and slot.shape[own] == size:
+            axes[axis] = own
+    placements = [
+        p if slot.shape == leaf.shape else Shard(axes[p.dim]) if keeps else Replicate()
+        for p in leaf.placements
+        for keeps in [type(p) is Shard and p.dim in axes]
+    ]
+    if all(p.is_replicate() for p in placements):
+        return gather(slot)
+    whole = numerics.moved(gather(slot), leaf.device)
+    return scatter(whole, Layout(leaf.device_mesh, tuple(placements), slot.shape, ()))

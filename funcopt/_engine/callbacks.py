@@ -1,0 +1,110 @@
+"""Calls that run as written at every step, on real tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import compat, pytrees
+from funcopt._base.compat.engine import is_lazy_zero, settled_shard, storage_of
+from funcopt._distributed import layout as _layout
+from funcopt._engine.plan import Plan, Stale
+from funcopt._engine.values import Boxed, Instruction, StandIn, Value, is_static, stand_in
+
+
+def _shard(x: Any) -> Tensor:
+    return settled_shard(x) if type(x) is not Tensor and _layout.is_sharded(x) else x
+
+
+def _kind(leaf: Any) -> Any:
+    """What later instructions take for granted of a result."""
+    if type(leaf) is Tensor:
+        return leaf.shape, leaf.dtype, leaf.device, None
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype, leaf.device, getattr(leaf, "placements", None)
+    return leaf if leaf is None or is_static(leaf) else Boxed
+
+
+class Callback:
+    """Records `fn(*args)`. The tensors in `args` must already be stored.
+
+    Results that share memory with a `donated` input are copied, since that memory will change.
+    """
+
+    def __init__(self, plan: Plan, fn: Callable[..., Any], args: Any, donated: set[Value]) -> None:
+        self.fn, self.branches = fn, plan.branches
+        leaves, self.spec = pytrees.flatten(args)
+        self.fixed = [None if isinstance(x, (StandIn, Boxed)) else x for x in leaves]
+        values = [x.value for x in leaves if isinstance(x, StandIn)]
+        self.holes = [
+            (i, x.slot, None) if isinstance(x, Boxed) else (i, x.value.slot, x.sharding)
+            for i, x in enumerate(leaves)
+            if isinstance(x, (StandIn, Boxed))
+        ]
+        self.donated = [value.slot for value in values if value.base in donated]
+        # A step may point a state's tensors elsewhere, which must not reach those that `fn` keeps.
+        self.lent = {value.slot for value in values if value in donated and not value.of_leaf}
+        plan.flush()
+        results, self.result_spec = self._call(plan.slots)
+        self.kinds = [_kind(x) for x in results]
+        self.outputs = [
+            (i, plan.new_slot(), _shard(x).stride() if isinstance(x, Tensor) else None)
+            for i, (x, kind) in enumerate(zip(results, self.kinds))
+            if isinstance(x, Tensor) or kind is Boxed
+        ]
+        self._keep(results, plan.slots)
+        plan.note(Instruction(self._replay, [slot for _, slot, _ in self.holes]))
+        self.traced = self._stand_ins(results, plan.slots, values)
+
+    def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
+        leaves = list(self.fixed)
+        for i, slot, sharding in self.holes:
+            x = slots[slot].detach() if slot in self.lent else slots[slot]
+            leaves[i] = _layout.assemble(x, sharding) if sharding else x
+        arguments = pytrees.unflatten(self.spec, leaves)
+        return pytrees.flatten(self.branches.call(lambda: self.fn(*arguments)))
+
+    def _keep(self, results: list[Any], slots: list[Any]) -> None:
+        changing = {storage_of(slots[slot]) for slot in self.donated}
+        for i, slot, strides in self.outputs:
+            x = results[i]
+            if strides is not None:
+                x = _shard(x)
+                at_risk = bool(changing) and storage_of(x) in changing
+                if at_risk or x.stride() != strides or x.is_neg() or x.is_conj() or is_lazy_zero(x):
+                    x = _copy(x, strides)
+            slots[slot] = x
+
+    def _replay(self, slots: list[Any], _: Any) -> None:
+        results, spec = self._call(slots)
+        if spec != self.result_spec or [_kind(x) for x in results] != self.kinds:
+            raise Stale
+        self._keep(results, slots)
+
+    def _stand_ins(self, results: list[Any], slots: list[Any], args: Sequence[Value]) -> Any:
+        bases = {storage_of(slots[value.slot]): value.base for value in args if value.base}
+        leaves = list(results)
+        for k, (i, slot, strides) in enumerate(self.outputs):
+            if strides is None:
+                leaves[i] = Boxed(slot)
+                continue
+            x = slots[slot]
+            if x.layout != torch.strided or not (compat.has_memory(x) or x.is_meta):
+                raise TypeError(
+                    f"A stage returned a {type(x).__name__} of layout {x.layout}, which `fuse` "
+                    "cannot read. Return dense tensors, or use `step`."
+                )
+            self.outputs[k] = i, slot, x.stride()
+            value = Value(x.shape, x.dtype, x.device)
+            value.slot, value.base, value.opaque = slot, bases.get(storage_of(x)), True
+            leaves[i] = stand_in(value, _layout.layout_of(results[i]))
+        return pytrees.unflatten(self.result_spec, leaves)
+
+
+def _copy(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if any(step == 0 and size > 1 for step, size in zip(strides, x.shape)):
+        if x.stride() != strides:
+            raise Stale  # only an expanded tensor can have these strides
+        return x.clone()
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

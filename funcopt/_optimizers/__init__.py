@@ -1,1 +1,0 @@
-"""Optimizers: named chains of stages."""

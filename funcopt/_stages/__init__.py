@@ -1,0 +1,1 @@
+"""The built-in stages. A file holds a family's rule, state and optimizer."""

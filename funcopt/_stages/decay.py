@@ -1,0 +1,62 @@
+"""Weight decay."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcopt._base import checks, numerics
+from funcopt._base.checks import ScalarOrSchedule
+from funcopt._core import GradientTransformation, describe, masked
+from funcopt._core.recipes import factory, frozen
+from funcopt._stages.common import CONTRACTS, PerElement
+from funcopt.schedules._base import ReadsSchedules, value_at
+
+
+@describe(count="counter")
+class WeightDecaySchedule(NamedTuple):
+    """The state of a weight decay that follows a schedule."""
+
+    count: Tensor  # type: ignore[assignment]
+
+
+@frozen
+class Decay(PerElement):
+    weight_decay: Any
+    needs_params = True
+    properties = CONTRACTS
+
+    def shared(self, count: Any) -> Any:
+        return self.weight_decay
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        if not isinstance(shared, Tensor) and shared == 0:
+            return grad
+        return numerics.add_scaled(grad, shared, param)
+
+
+@frozen
+class ScheduledDecay(ReadsSchedules, Decay):
+    State = WeightDecaySchedule
+
+    def shared(self, count: Any) -> Any:
+        return value_at(self.weight_decay, count - 1)
+
+
+@factory
+def add_decayed_weights(
+    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None
+) -> GradientTransformation:
+    """Add `weight_decay` times each parameter to its update.
+
+    Before an adaptive stage this is L2 regularisation; after it, decoupled decay as in AdamW.
+
+    Args:
+        weight_decay: A number, a 0-d tensor or a schedule.
+        mask: The leaves to decay, as for `masked`. None decays all.
+
+    >>> fo.add_decayed_weights(0.1).update([torch.zeros(1)], fo.EmptyState(), [torch.ones(1)])[0]
+    [tensor([0.1000])]
+    """
+    rate = checks.rate("weight_decay", weight_decay)
+    stage = ScheduledDecay(rate) if callable(rate) else Decay(rate)
+    return stage if mask is None else masked(stage, mask)

@@ -1,0 +1,114 @@
+"""Multiplying updates by a constant, a schedule or the learning rate."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcopt import tree
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.pytrees import Params, Updates
+from funcopt._core import EmptyState, GradientTransformation, Properties, Stage, describe, identity
+from funcopt._core.recipes import factory, frozen
+from funcopt._stages.common import APPLIES_RATE
+from funcopt.schedules._base import ReadsSchedules, value_at
+
+
+@frozen
+class Scale(Stage):
+    factor: Scalar
+    State = EmptyState
+
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        if isinstance(self.factor, Tensor):  # which may change, and is never read
+            return Properties(skips_none=True)
+        return Properties(
+            keeps_bound=abs(self.factor) <= 1, keeps_updates=self.factor in (0, 1), skips_none=True
+        )
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        return tree.scale(self.factor, updates), state
+
+
+@factory
+def scale(step_size: Scalar) -> GradientTransformation:
+    """Multiply the updates by a constant.
+
+    >>> fo.scale(-2.0).update([torch.ones(1)], fo.EmptyState())[0]
+    [tensor([-2.])]
+    """
+    return Scale(checks.number("step_size", step_size))
+
+
+@describe(schedule_count="counter", learning_rate="record")
+class ScaleByScheduleState(NamedTuple):
+    """The steps taken, and the rate last used (before any step, the first rate)."""
+
+    schedule_count: Tensor
+    learning_rate: Tensor
+
+
+@frozen
+class ScaleByRate(ReadsSchedules, Stage):
+    rate: ScalarOrSchedule
+    downhill: bool
+    State = ScaleByScheduleState
+    properties = replace(APPLIES_RATE, skips_none=True)
+
+    def init(self, params: Params) -> Any:
+        leaves = pytrees.leaves(params)
+        count = numerics.zero_count(numerics.device_of(leaves))
+        rate = value_at(self.rate, count)
+        return self.State(count, _record(rate, numerics.record_dtype(leaves), count))
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        count = state.schedule_count
+        rate = value_at(self.rate, count)
+        record = _record(rate, state.learning_rate.dtype, count)
+        updates = tree.scale(-rate if self.downhill else rate, updates)
+        return updates, self.State(numerics.safe_increment(count), record)
+
+
+def _record(rate: Scalar, dtype: Any, count: Tensor) -> Tensor:
+    rate = rate.detach() if isinstance(rate, Tensor) else rate
+    return numerics.as_scalar(rate, dtype, count.device)
+
+
+@factory
+def scale_by_learning_rate(
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> GradientTransformation:
+    """Multiply the updates by minus the learning rate, so that adding them goes downhill.
+
+    Args:
+        learning_rate: A number, a 0-d tensor, or a schedule, which gets 0 on the first step. None
+            leaves the updates as they are.
+        flip_sign: False leaves out the minus sign.
+
+    >>> tx = fo.scale_by_learning_rate(lambda count: count + 1)
+    >>> grads = [torch.ones(1)]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([-1.])]
+    """
+    downhill = checks.flag("flip_sign", flip_sign)
+    if learning_rate is None:
+        return identity()
+    return ScaleByRate(checks.rate("learning_rate", learning_rate), downhill)
+
+
+def descend(learning_rate: ScalarOrSchedule) -> GradientTransformation:
+    """The last stage of an optimizer whose rate is required: without one it would go uphill."""
+    return scale_by_learning_rate(checks.rate("learning_rate", learning_rate))
+
+
+@factory
+def scale_by_schedule(step_size_fn: Any) -> GradientTransformation:
+    """Multiply the updates by a schedule's value, with no change of sign.
+
+    >>> tx = fo.scale_by_schedule(fo.constant_schedule(0.5))
+    >>> tx.update([torch.ones(1)], tx.init([torch.ones(1)]))[0]
+    [tensor([0.5000])]
+    """
+    return ScaleByRate(checks.function("step_size_fn", step_size_fn), False)

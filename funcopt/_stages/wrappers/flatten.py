@@ -1,0 +1,117 @@
+"""Running a stage on all the leaves as one vector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import numerics, pytrees
+from funcopt._base.descriptions import fields_of
+from funcopt._base.pytrees import Tree
+from funcopt._checkpoint import vectors
+from funcopt._core import GradientTransformation
+from funcopt._core.protocol import Context, check_stage
+from funcopt._core.recipes import factory, frozen
+from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
+from funcopt._distributed import layout as _layout
+from funcopt._stages.common import as_gradients
+from funcopt.tree import _leafwise
+
+_REASON = "flatten copies the leaves into one vector and back"
+
+
+def _joined(column: Sequence[Any], like: Sequence[Any]) -> Tensor:
+    """One vector of the leaves that can be trained, with zeros for those that are None."""
+    parts = [
+        torch.zeros(p.numel(), dtype=numerics.working_dtype(p.dtype), device=p.device)
+        if x is None
+        else numerics.promote(_layout.gather(x)).reshape(-1)
+        for x, p in zip(column, like)
+        if numerics.is_inexact(p)
+    ]
+    device = numerics.device_of(parts)
+    return torch.cat([numerics.moved(x, device) for x in parts]) if parts else torch.zeros(0)
+
+
+def _split(vector: Tensor, sizes: list[int], grads: Sequence[Any]) -> list[Any]:
+    def leaf(part: Tensor, grad: Tensor) -> Tensor:
+        part = numerics.moved(part if grad.is_complex() else part.real, grad.device, grad.dtype)
+        return _layout.scatter(part.reshape(grad.shape), _layout.layout_of(grad))
+
+    return [None if g is None else leaf(x, g) for x, g in zip(vector.split(sizes), grads)]
+
+
+def _restored(new: Any, old: Any, sizes: list[int], stepped: list[bool]) -> Any:
+    """A state with the old values in the parts of its vectors whose leaves had no gradient."""
+    below = pytrees.children(new)
+    if below is None:
+        if not isinstance(new, Tensor) or new.shape[-1:] != (sum(sizes),):
+            return new
+        parts = zip(stepped, new.split(sizes, -1), old.split(sizes, -1))
+        return torch.cat([a if step else b for step, a, b in parts], -1)
+    named = pytrees.is_named_tuple(new)
+    whole = fields_of(type(new), "counter", "key", "setting", "shared") if named else ()
+    older = pytrees.children(old)
+    assert older is not None
+    olds = dict(zip(older[0], older[1]))
+    rows = zip(below[0], below[1])
+    return below[2]([x if k in whole else _restored(x, olds[k], sizes, stepped) for k, x in rows])
+
+
+def _sizes(leaves: Sequence[Any]) -> list[int]:
+    return [p.numel() if numerics.is_inexact(p) else 0 for p in leaves]
+
+
+@frozen
+class Flatten(Wrapper):
+    inner: GradientTransformation
+    State = object
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        return [repacked_visits(self.inner)]
+
+    def _init(self, params: Tree) -> Tree:
+        leaves = pytrees.leaves(params)
+        state = self.inner._init(_joined(leaves, leaves))
+        return vectors.with_order(state, vectors.order_of(params, _sizes(leaves)))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        grads, spec = pytrees.flatten(updates)
+        if params is None and any(grad is None for grad in grads):
+            raise ValueError(
+                f"{self!r} needs `params` to place a gradient that is None. "
+                "Call update(grads, state, params)."
+            )
+        like = grads if params is None else pytrees.leaves(params)
+        sizes = _sizes(like)
+        order = vectors.order_of(updates, sizes)
+        if vectors.known_order(state) not in (None, order):
+            raise ValueError(
+                f"The state of {self!r} was made for leaves in another order. Keep that order, or "
+                "move the state with load_state_dict(tx.init(params), state_dict(state))."
+            )
+        grad = _leafwise.callback(_REASON, _joined, grads, like)
+        param = None if params is None else _leafwise.callback(_REASON, _joined, like, like)
+        update, new = ctx.run(self.inner, grad, state, param)
+        stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
+        if self.inner.properties.fills_none:
+            grads = [g if step else p for g, p, step in zip(grads, as_gradients(like), stepped)]
+        elif not all(stepped):
+            new = _leafwise.callback("", lambda n, o: _restored(n, o, sizes, stepped), new, state)
+        leaves = _leafwise.callback(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
+        return pytrees.unflatten(spec, leaves), vectors.with_order(new, order)
+
+
+@factory
+def flatten(inner: GradientTransformation) -> GradientTransformation:
+    """Run `inner` on one vector of all the leaves, so that a per-leaf rule sees them as one.
+
+    It is no way to go faster; `fuse` is. DTensors are gathered, so each rank keeps the whole state.
+    `inner` sees zeros for a None gradient, and that leaf's part of each state vector is put back.
+
+    >>> tx, grads = fo.flatten(fo.clip_by_block_rms(1.0)), [torch.ones(1), torch.tensor([7.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([0.2000]), tensor([1.4000])]
+    """
+    return Flatten(check_stage("inner", inner))

@@ -1,0 +1,276 @@
+"""Schedule-free training: averaging the iterates takes the place of a decaying rate."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.numerics import cast, promote, scalar_for
+from funcopt._base.pytrees import Tree
+from funcopt._core import GradientTransformation, Properties, chain, describe
+from funcopt._core.properties import combined
+from funcopt._core.protocol import Context, check_stage
+from funcopt._core.recipes import factory, frozen
+from funcopt._core.wrapper import Wrapper
+from funcopt._stages.common import CONTRACTS, RESHAPES, each, new_scalars, slot_tree
+from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.rms import scale_by_rms
+from funcopt._stages.rounding import nearest
+from funcopt._stages.scaling import descend
+from funcopt._stages.sgd import sgd
+from funcopt._stages.wrappers.accumulate import AccumulateState
+from funcopt._stages.wrappers.multi_steps import ApplyEvery, MultiStepsState
+from funcopt.schedules._base import ReadsSchedules, value_at
+from funcopt.schedules._basic import warmup_constant_schedule
+from funcopt.tree import _validate
+
+Params = TypeVar("Params")
+
+_WINDOW_STATES = [cls.__name__ for cls in (AccumulateState, ApplyEvery, MultiStepsState)]
+
+
+@describe(
+    b1="record",
+    weight_sum="shared",
+    step_count="counter",
+    max_lr="shared",
+    base_optimizer_state="inner",
+)
+class ScheduleFreeState(NamedTuple):
+    """The base optimizer's state and iterate `z`, and what weighs each iterate in the average."""
+
+    b1: Tensor
+    weight_sum: Tensor
+    step_count: Tensor
+    max_lr: Tensor
+    base_optimizer_state: Any
+    z: Any
+
+
+def _held(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as a slot of `dtype` will hold it."""
+    narrow = dtype in (torch.bfloat16, torch.float16)
+    return nearest(cast(x, torch.float32), dtype) if narrow else cast(x, dtype)
+
+
+@frozen
+class ScheduleFree(ReadsSchedules, Wrapper):
+    inner: GradientTransformation
+    rate: ScalarOrSchedule
+    b1: Scalar
+    power: Scalar
+    dtype: torch.dtype | None
+    State = ScheduleFreeState
+    needs_params = True
+    _before, _after = CONTRACTS, RESHAPES
+
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        return combined([super().properties], follows_rate="rate")
+
+    def _init(self, params: Tree) -> Tree:
+        count, b1, total, rate = new_scalars(params, self.b1, 0.0, 0.0)
+        z = slot_tree(lambda p: numerics.state_copy(p, self.dtype), params)
+        inner = self.inner._init(params)
+        if _has_window(inner):
+            raise _holds_back(self.inner)
+        return self.State(b1, total, count + 1, rate, inner, z)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        dtype, device = state.max_lr.dtype, state.max_lr.device
+        # `step_count` starts at 1, and the base optimizer reads its rate from 0.
+        rate = numerics.as_scalar(value_at(self.rate, state.step_count - 1), dtype, device)
+        max_lr = torch.maximum(state.max_lr, rate)
+        weight = max_lr**self.power
+        total = cast(state.weight_sum + weight, dtype)
+        share = weight / total.masked_fill(total == 0, 1)
+        gain = 1 - self.b1 * (1 - share)
+
+        # x ← x + share·(z - x) and y = b1·x + (1 - b1)·z, solved for the change in y.
+        def move(step: Tensor, y: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+            z = promote(old)
+            new = z + step
+            if old.dtype != step.dtype:  # move by what z can hold, so that x stays its average
+                new = _held(new, old.dtype)
+                step = new - z
+            update = (z - promote(y)) * scalar_for(share, z) + step * scalar_for(gain, z)
+            return cast(update, numerics.working_dtype(y.dtype)), cast(new, old.dtype)
+
+        updates, inner = ctx.run(self.inner, updates, state.base_optimizer_state, params)
+        steps, spec = pytrees.flatten(updates)
+        old = _validate.slots(state, "z", steps, spec)
+        moves, z = pytrees.unzip(each(move, steps, pytrees.leaves(params), old), 2)
+        return pytrees.unflatten(spec, moves), self.State(
+            numerics.as_scalar(self.b1, dtype, device),
+            total,
+            numerics.safe_increment(state.step_count),
+            max_lr,
+            inner,
+            pytrees.unflatten(spec, pytrees.overlay(z, old)),
+        )
+
+
+def _holds_back(inner: GradientTransformation) -> ValueError:
+    return ValueError(
+        f"`base_optimizer` is {inner!r}, which holds gradients back, so the average would move "
+        "between its steps. Put the accumulation outside schedule_free."
+    )
+
+
+def _has_window(state: Any) -> bool:
+    """The state shows what a stage from optax, or a user's wrapper around ours, does not say."""
+    if type(state).__name__ in _WINDOW_STATES:
+        return True
+    below = pytrees.children(state)
+    return below is not None and any([_has_window(child) for child in below[1]])
+
+
+@factory
+def schedule_free(
+    base_optimizer: GradientTransformation,
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    weight_lr_power: Scalar = 2.0,
+    state_dtype: torch.dtype | None = None,
+) -> GradientTransformation:
+    """Train with no decay of the rate, by averaging the iterates of `base_optimizer`.
+
+    The base optimizer moves z, x is a weighted average of all z so far, and the parameters hold
+    y = b1·x + (1 - b1)·z, where gradients are taken. Evaluate and ship x, which
+    `schedule_free_eval_params` gives. Defazio and others, "The Road Less Scheduled", 2024.
+
+    z begins as a copy of the parameters, so load any weights before `init`. To differentiate
+    through that copy, use torch.func, or give `init` a `clone()` of each parameter.
+
+    Args:
+        base_optimizer: A whole optimizer, with its rate and with no momentum.
+        learning_rate: That same rate. Here it only weighs the iterates.
+        b1: Plays the part of momentum. It must be above 0.
+        weight_lr_power: Each z weighs the largest rate up to its own step, to this power.
+        state_dtype: The dtype in which z is stored; by default the leaf's, but at least float32.
+
+    >>> tx, params = fo.contrib.schedule_free(fo.sgd(0.1), 0.1), [torch.ones(1)]
+    >>> params, state = fo.step(tx, params, [torch.ones(1)], tx.init(params))
+    >>> fo.step(tx, params, [torch.ones(1)], state)[0]
+    [tensor([0.8450])]
+    """
+    inner = check_stage("base_optimizer", base_optimizer)
+    if inner.properties.accumulates:
+        raise _holds_back(inner)
+    return ScheduleFree(
+        inner,
+        checks.rate("learning_rate", learning_rate),
+        checks.number("b1", b1, above=0, at_most=1),
+        checks.non_negative("weight_lr_power", weight_lr_power),
+        checks.dtype("state_dtype", state_dtype),
+    )
+
+
+def _states(node: Any) -> Iterator[ScheduleFreeState]:
+    if type(node).__name__ == ScheduleFreeState.__name__:  # or optax's, under `from_optax`
+        yield node
+    elif (below := pytrees.children(node)) is not None:
+        for child in below[1]:
+            yield from _states(child)
+
+
+def _average(b1: Tensor, zs: list[Any], ys: list[Any]) -> list[Any]:
+    lead = (1 - b1) / b1
+
+    def x(z: Tensor, y: Tensor) -> Tensor:
+        return cast(numerics.add_scaled(promote(y), lead, promote(y) - z), y.dtype)
+
+    held = [z if isinstance(z, Tensor) else None for z in zs]
+    return pytrees.overlay(each(x, held, ys), ys)
+
+
+def schedule_free_eval_params(state: Tree, params: Params) -> Params:
+    """The averaged parameters x = (y - (1 - b1)·z) / b1, which are the ones to evaluate.
+
+    `state` may be that of a whole chain. Leaves that no `schedule_free` trains are returned as
+    they are.
+
+    >>> tx, params = fo.contrib.schedule_free_sgd(0.1), [torch.ones(1)]
+    >>> params, state = fo.step(tx, params, [torch.ones(1)], tx.init(params))
+    >>> params, state = fo.step(tx, params, [torch.ones(1)], state)
+    >>> fo.contrib.schedule_free_eval_params(state, params)
+    [tensor([0.8500])]
+    """
+    found = list(_states(state))
+    if not found:
+        raise ValueError(
+            f"`state` is a {type(state).__name__} with no ScheduleFreeState in it. Pass the state "
+            "of a schedule-free optimizer first, and then the parameters."
+        )
+    leaves, spec = _validate.tensors(params, "params")
+    for part in found:
+        zs = pytrees.line_up(spec, part.z, "state")
+        _validate.slots(
+            part, "z", [y if isinstance(z, Tensor) else None for y, z in zip(leaves, zs)], spec
+        )
+        leaves = _average(part.b1, zs, leaves)
+    return pytrees.unflatten(spec, leaves)
+
+
+def _rate(learning_rate: ScalarOrSchedule, warmup_steps: int | None) -> ScalarOrSchedule:
+    if warmup_steps is None:
+        return learning_rate
+    peak = checks.non_negative("learning_rate", learning_rate)
+    return warmup_constant_schedule(0.0, peak, warmup_steps)
+
+
+@factory
+def schedule_free_sgd(
+    learning_rate: ScalarOrSchedule = 1.0,
+    warmup_steps: int | None = None,
+    b1: Scalar = 0.9,
+    weight_decay: ScalarOrSchedule | None = None,
+    weight_lr_power: Scalar = 2.0,
+    state_dtype: torch.dtype | None = None,
+) -> GradientTransformation:
+    """`schedule_free` around z ← z - rate·(g + weight_decay·y), after a linear warm-up from 0.
+
+    Evaluate `schedule_free_eval_params(state, params)`, not the parameters. Defazio and others,
+    "The Road Less Scheduled", 2024.
+
+    >>> tx, params = fo.contrib.schedule_free_sgd(0.1), [torch.ones(1)]
+    >>> fo.step(tx, params, [torch.ones(1)], tx.init(params))[0]
+    [tensor([0.9000])]
+    """
+    rate = _rate(learning_rate, warmup_steps)
+    base = sgd(rate)
+    if weight_decay is not None:
+        base = chain(add_decayed_weights(weight_decay), base)
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+
+
+@factory
+def schedule_free_adamw(
+    learning_rate: ScalarOrSchedule = 0.0025,
+    warmup_steps: int | None = None,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_lr_power: Scalar = 2.0,
+    state_dtype: torch.dtype | None = None,
+) -> GradientTransformation:
+    """`schedule_free` around z ← z - rate·(g / (√v̂ + eps) + weight_decay·y), after a warm-up.
+
+    It keeps two buffers, as AdamW does. Evaluate `schedule_free_eval_params(state, params)`, not
+    the parameters. Defazio and others, "The Road Less Scheduled", 2024.
+
+    >>> tx, params = fo.contrib.schedule_free_adamw(0.1), [torch.ones(1)]
+    >>> fo.step(tx, params, [torch.tensor([7.0])], tx.init(params))[0]
+    [tensor([0.9000])]
+    """
+    rate = _rate(learning_rate, warmup_steps)
+    base = chain(
+        scale_by_rms(checks.decay("b2", b2), eps, eps_in_sqrt=False, bias_correction=True),
+        add_decayed_weights(weight_decay),
+        descend(rate),
+    )
+    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)

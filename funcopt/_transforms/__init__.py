@@ -1,1 +1,0 @@
-"""Stages that transform updates, a file for each family."""

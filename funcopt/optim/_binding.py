@@ -1,0 +1,180 @@
+"""A chain and its state, bound to parameters as they are at one time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import numerics, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._checkpoint import flat as _flat
+from funcopt._checkpoint import keys as _keys
+from funcopt._checkpoint.windows import part_key, split_key
+from funcopt._core.protocol import GradientTransformation
+from funcopt._core.step import step
+from funcopt._distributed import layout as _layout
+from funcopt._engine.fused import fuse
+from funcopt._engine.interrupts import uninterrupted
+from funcopt.optim._rates import init_and_locate, with_tensor_rates
+
+OWN_NAME = "*"  # stands for the parameter's name in the keys of its state
+_SMALL = 16  # elements: a count, a key or a few coefficients
+
+
+def wants_training(p: Tensor) -> bool:
+    return p.requires_grad or p.grad is not None
+
+
+def _stand_in(p: Tensor) -> Tensor:
+    """What the chain sees of a frozen parameter. Masks can read its shape; it gets no state."""
+    return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
+
+
+def by_key(state: Tree) -> dict[str, Tensor]:
+    """What `funcopt.state_dict` would hold, without the copies and the version."""
+    return {entry.own_key: entry.tensor for entry in _flat.entries(state, "state")}
+
+
+class Binding:
+    """Whatever must be made anew when a parameter is moved, cast, replaced or unfrozen.
+
+    Attributes:
+        trained: The parameters that have state.
+        owner: The parameter under which fields that belong to none, such as counts, are filed.
+        leaves: The leaves of `state`.
+        homes: For each of them, its parameter and its key in `Optimizer.state`.
+    """
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(
+        self,
+        tx: GradientTransformation,
+        params: dict[str, Tensor],
+        trained: set[str],
+        backend: str | None,
+    ) -> None:
+        self.given, self._backend, self.params = tx, backend, params
+        self.trained = trained | {name for name, p in params.items() if wants_training(p)}
+        self.frozen = [p for name, p in params.items() if name not in self.trained]
+        self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
+        self._tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
+        self._tx, self.rates = with_tensor_rates(tx, numerics.device_of(params.values()))
+        self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
+        self.fused = None if backend is None else fuse(self._tx, donate=True, backend=backend)
+        state, self.held = init_and_locate(self._tx, self._tree, self.rates)
+        self.keep(state)
+        named = _keys.places({name: name for name in params})
+        self._names = {place.key.partition("/")[2]: place.value for place in named}
+        self._segments = {name: segment for segment, name in self._names.items()}
+        self.keys = [place.key for place in _keys.places(state)]
+        filed = [self.split(key) for key in self.keys]
+        self.homes = [(params[self.owner if name is None else name], key) for name, key in filed]
+        self._shared = {key for name, key in filed if name is None}
+
+    def anew(self, params: dict[str, Tensor], trained: set[str]) -> "Binding":
+        """A binding of the same chain with a fresh state, in which `trained` have state too."""
+        return Binding(self.given, params, self.trained | trained, self._backend)
+
+    def keep(self, state: Tree) -> None:
+        self.state, self.leaves = state, pytrees.leaves(state)
+
+    def step(self, extra: dict[str, Any], show: Callable[["Binding"], None]) -> None:
+        """All of a step or none. If the state gets new leaves, `show(self)` is part of it."""
+
+        def keep(state: Tree) -> None:
+            self.keep(state)
+            show(self)
+
+        def write(moved: dict[str, Tensor], state: Tree) -> None:
+            for name, p in self._tree.items():
+                if moved[name] is not p:
+                    p.copy_(moved[name])
+            keep(state)
+
+        grads = {name: p.grad for name, p in self.params.items()}
+        if self.fused is not None:
+            self.fused._step((self._tree, grads, self.state, extra), keep)
+        else:
+            moved, state = step(self._tx, self._tree, grads, self.state, **extra)
+            uninterrupted(write, moved, self._apart(state) if self._may_keep_params else state)
+
+    def _apart(self, state: Tree) -> Tree:
+        """The state with copies of the parameters that a user's stage has kept in it."""
+        own = {_layout.memory_of(p) for p in self._tree.values()} - {None}
+        leaves, spec = pytrees.flatten(state)
+        return pytrees.unflatten(
+            spec, [x.clone() if _layout.memory_of(x) in own else x for x in leaves]
+        )
+
+    def split(self, key: str) -> tuple[str | None, str]:
+        """The parameter that a checkpoint's key names, if any, and the key without that name."""
+        base, rank = split_key(key)
+        parts = base.split("/")
+        for i in range(len(parts) - 1, 1, -1):  # the first two are a stage and a field
+            if (name := self._names.get(parts[i])) is not None:
+                return name, part_key("/".join([*parts[:i], OWN_NAME, *parts[i + 1 :]]), rank)
+        return None, key
+
+    def is_shared(self, key: str) -> bool:
+        """Whether a key in a parameter's state is one that belongs to no parameter."""
+        base = split_key(key)[0]
+        return base in self._shared or OWN_NAME not in base.split("/")[2:]
+
+    def joiner(self) -> Callable[[str, str], str]:
+        """A function of a name and a key that undoes `split`. A stage may be named "*" too."""
+        keys = [entry.key for entry in _flat.entries(self.state, "state")]
+        known = {self.split(key): key for key in keys}
+
+        def join(name: str, key: str) -> str:
+            base, rank = split_key(key)
+            before, _, after = base.rpartition(f"/{OWN_NAME}")
+            return part_key(
+                known.get((name, base), f"{before}/{self._segments[name]}{after}"), rank
+            )
+
+        return join
+
+    def small_shared(self) -> dict[str, Tensor]:
+        """The small fields that belong to no parameter and to no one rank."""
+        return {
+            entry.key: entry.tensor
+            for entry in _flat.entries(self.state, "state")
+            if self.split(entry.key)[0] is None or entry.place.is_in("setting")
+            if entry.sum is None and not entry.is_record
+            if type(entry.tensor) is Tensor and entry.tensor.numel() <= _SMALL
+            if not (entry.tensor.is_meta or entry.tensor.is_complex() or entry.place.is_nameless)
+        }
+
+    def lend(self) -> dict[str, Tensor]:
+        """The state's own tensors, which the caller may fill from a checkpoint."""
+        self._forget_rates()
+        # A window's ranks describe this run, whatever ranks the checkpoint had.
+        return {k: x.clone() if "/ranks/" in k else x for k, x in by_key(self.state).items()}
+
+    def load(
+        self,
+        saved: Mapping[str, Any],
+        fresh: set[str],
+        loader: Callable[[Tree, Any], Tree] = _flat.load_state_dict,
+    ) -> None:
+        """Copy the values of a checkpoint, which lacks the parameters in `fresh`."""
+        first = {k: x for k, x in by_key(self.state).items() if self.split(k)[0] in fresh}
+        first[_flat.VERSION_KEY] = torch.tensor(_flat.VERSION, device="cpu")
+        self.keep(loader(self.state, {**first, **saved}))
+        self._forget_rates()
+
+    def _forget_rates(self) -> None:
+        for rate in self.rates:
+            rate.written = None
+
+    def inherit(self, state: Tree, dropped: list[str]) -> None:
+        """Take over what an earlier binding's state has for this one, in this one's dtypes."""
+        old, new = by_key(state), by_key(self.state)
+        gone = tuple(f"{key}/" for key in dropped)
+        for key, first in new.items():
+            if key in old and not old[key].is_meta and not f"{split_key(key)[0]}/".startswith(gone):
+                new[key] = old[key].to(first.dtype)
+        if not any(x.is_meta for x in new.values()):
+            self.load(new, set())

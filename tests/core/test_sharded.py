@@ -1,0 +1,85 @@
+"""Users' rules and stages give the unsharded result on DTensors."""
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+
+import funcopt as fo
+from tests import ranks
+from tests.core.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
+from tests.distributed import common
+from tests.stages.test_ranks import gathered, spread, wholes
+
+
+def compare(tx, path, steps=2, dtype=torch.float64, tolerance=1e-9):
+    step, expected = common.stepper(path, tx), wholes(0, dtype)
+    params = spread(expected)
+    state, expected_state = tx.init(params), tx.init(expected)
+    before = common.layouts((params, state))
+    for i in range(steps):
+        expected, expected_state = fo.step(tx, expected, wholes(1 + i, dtype), expected_state)
+        params, state = step(params, spread(wholes(1 + i, dtype)), state)
+    assert common.layouts((params, state)) == before
+    assert_close(
+        gathered(params), expected, rtol=tolerance, atol=tolerance, msg=lambda m: f"{tx} {m}"
+    )
+    return step
+
+
+@pytest.mark.parametrize("path", ["step", "torch"])
+@ranks.on(4)
+def test_formulas_on_a_mesh(path):
+    for formula in REDUCING.values():
+        step = compare(Of(formula), path)
+        assert path == "step" or "fallback" not in step.explain()
+    for formula in WHOLE.values():
+        step = compare(Of(formula), path)
+        assert path == "step" or "Of needs whole leaves" in step.explain()
+    for formula in SIGNED.values():
+        compare(Of(formula), path, dtype=torch.float32, tolerance=1e-4)
+        compare(Of(formula), path)
+
+
+@pytest.mark.parametrize("path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)])
+@ranks.on(4)
+def test_slots_and_stages_on_a_mesh(path):
+    for tx in (RowAdam(), RowAdam(keepdim=False), Trust(), Spikes(5.0), Of(torch.tanh)):
+        step = compare(tx, path, tolerance=1e-6)
+        assert path != "fuse" or "fallback" not in step.explain()
+    if path != "compile":
+        compare(fo.masked(Galore(), ~fo.match("thin")), path, steps=4)
+
+
+@pytest.mark.parametrize("path", ["step", "fuse"])
+@ranks.on(2)
+def test_the_leaves_share_their_collectives(path):
+    def count(tx, leaves):
+        params = [
+            common.spread(torch.ones(3 + i, 4), ranks.mesh(), Shard(0)) for i in range(leaves)
+        ]
+        step, grads = common.stepper(path, tx), fo.tree.ones_like(params)
+        params, state = step(params, grads, tx.init(params))
+        with common.collectives() as calls:
+            step(params, grads, state)
+        return len(calls)
+
+    assert count(Of(torch.tanh), 6) == 0
+    for tx in (Of(REDUCING["cautious"]), RowAdam()):
+        assert 0 < count(tx, 6) == count(tx, 2) <= (2 if path == "fuse" else 4)
+
+
+@ranks.on(2)
+def test_a_compiled_rule_sees_the_whole_leaf():
+    tx, whole = fo.chain(Of(torch.tanh), Of(REDUCING["centred"])), torch.arange(6.0).view(3, 2)
+    params = [common.spread(whole, ranks.mesh(), Shard(0))]
+    got = common.stepper("compile", tx)(params, params, tx.init(params))[0]
+    assert_close(common.whole(got), fo.step(tx, [whole], [whole], tx.init([whole]))[0])
+
+
+@ranks.on(2)
+def test_a_slot_that_keeps_a_sharded_axis_is_sharded():
+    params = [common.spread(torch.ones(6, 4), ranks.mesh(), Shard(axis)) for axis in (0, 1)]
+    for keepdim in (False, True):
+        by_rows, by_columns = RowAdam(keepdim).init(params).nu
+        assert by_rows.to_local().numel() == 3 and type(by_columns) is torch.Tensor

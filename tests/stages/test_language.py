@@ -1,0 +1,121 @@
+"""The built-in stages are written in the language that users have. This lists all else they use."""
+
+import ast
+import fnmatch
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+
+import funcopt as fo
+from funcopt import _stages
+
+ROOT = Path(_stages.__file__).parent
+FILES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.py"))
+PUBLIC = {id(getattr(module, name)) for module in (fo, fo.tree) for name in module.__all__}
+
+# The reason, the files that may, and what they may use.
+EXCEPTIONS = [
+    (
+        "Checks of arguments and of a state, for errors that name the leaf.",
+        "*",
+        "_base.checks.* tree._validate.* _core.protocol.check_stage",
+    ),
+    (
+        "Plain torch arithmetic and optree's flattening. They know nothing of traces or shards.",
+        "*",
+        "_base.numerics.* _base.pytrees.*",
+    ),
+    ("Printing and pickling as the call that made the stage.", "*", "_core.recipes.*"),
+    (
+        "A user's schedule is not promised to be pure, so it is called at every step.",
+        "*",
+        "schedules._base.*",
+    ),
+    (
+        "Two stages that cannot meet give one warning, of steps that rounding would lose.",
+        "distance.py prodigy.py rounding.py",
+        "_core.stalls.*",
+    ),
+    (
+        "On a window's idle step, the carry needs no pass over memory.",
+        "rounding.py",
+        "tree._leafwise.is_no_update",
+    ),
+    (
+        "The released history has a new first axis, which shifts a DTensor's placements.",
+        "lbfgs.py",
+        "_distributed.stacks.* _base.descriptions.Stacked",
+    ),
+    (
+        "A stage that runs others passes on a guard's flags and the extras, as `chain` does, and "
+        "shows its stages to the check of their order.",
+        "wrappers/* muon.py",
+        "_core.wrapper.* _core.protocol.* _core.combine.Chain _core.combine.Partition "
+        "_core.skipping.* _core.properties.combined _base.descriptions.fields_of",
+    ),
+    (
+        "These call a user's function or loss on real tensors, as a plain stage would.",
+        "wrappers/* linesearch/line.py",
+        "tree._leafwise.callback _core.protocol.* _distributed.layout.* "
+        "_base.compat.under_torch_func",
+    ),
+    (
+        "A window adds up the ranks' gradients and counts, and a checkpoint their parts.",
+        "wrappers/accumulate.py wrappers/loss_scale.py",
+        "_distributed.groups.* _distributed.overlaps.* tree._norms.across "
+        "_base.compat.is_compiling _base.descriptions.Summed _base.descriptions.Tally",
+    ),
+    ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
+]
+
+
+def private_names(file):
+    """What a file uses of funcopt, apart from public names and the other stages."""
+    nodes = list(ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8"))))
+    plain = [alias.name for x in nodes if isinstance(x, ast.Import) for alias in x.names]
+    assert not [name for name in plain if name.startswith("funcopt")]
+    for node in [x for x in nodes if isinstance(x, ast.ImportFrom)]:
+        assert node.level == 0
+        if node.module.partition(".")[0] != "funcopt" or node.module.startswith("funcopt._stages"):
+            continue
+        for alias in node.names:
+            path = f"{node.module}.{alias.name}".removeprefix("funcopt.")
+            value = getattr(importlib.import_module(node.module), alias.name)
+            if not inspect.ismodule(value):
+                yield from [path] * (id(value) not in PUBLIC)
+                continue
+            for x in nodes:
+                is_use = isinstance(x, ast.Attribute) and isinstance(x.value, ast.Name)
+                if is_use and x.value.id == (alias.asname or alias.name):
+                    yield from [f"{path}.{x.attr}"] * (id(getattr(value, x.attr)) not in PUBLIC)
+
+
+def matches(name, patterns):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_stage_imports_only_what_a_user_can(file):
+    allowed = " ".join(names for _, files, names in EXCEPTIONS if matches(file, files))
+    assert {name for name in private_names(file) if not matches(name, allowed)} == set()
+
+
+def test_every_exception_is_needed():
+    for reason, files, names in EXCEPTIONS:
+        used = {name for file in FILES if matches(file, files) for name in private_names(file)}
+        for pattern in names.split():
+            assert any(matches(name, pattern) for name in used), (reason, pattern)
+
+
+@pytest.mark.parametrize("file", [name for name in FILES if "/" not in name])
+def test_a_stage_is_a_rule_or_a_stage_and_overrides_nothing_private(file):
+    module = importlib.import_module(f"funcopt._stages.{file.removesuffix('.py')}")
+    for node in ast.parse(inspect.getsource(module)).body:
+        cls = getattr(module, node.name) if isinstance(node, ast.ClassDef) else object
+        if issubclass(cls, fo.GradientTransformation) and node.name != "MuonAndAdam":  # a partition
+            base = fo.Rule if issubclass(cls, fo.Rule) else fo.Stage
+            own = [x.name for x in node.body if isinstance(x, ast.FunctionDef)]
+            assert issubclass(cls, base)
+            assert not [name for name in own if name.startswith("_") and hasattr(base, name)]
