@@ -7,7 +7,6 @@ its learning rate. The last few passages are held out, to measure the loss befor
     python examples/finetune_with_trainer.py [notes.txt] [--steps 30] [--output DIR] [--resume]
 """
 
-import argparse
 from pathlib import Path
 
 import torch
@@ -16,14 +15,8 @@ import funcopt as fo
 
 try:
     import accelerate  # noqa: F401
-    from textfile import read_text
-    from transformers import (
-        AutoModelForCausalLM,
-        AutoTokenizer,
-        Trainer,
-        TrainingArguments,
-        default_data_collator,
-    )
+    import tuning
+    from transformers import Trainer, TrainingArguments, default_data_collator
     from transformers.trainer_utils import get_last_checkpoint
 except ModuleNotFoundError as error:
     raise SystemExit(f'{error}: pip install ".[examples]" transformers accelerate') from None
@@ -32,13 +25,8 @@ MOST_HELD_OUT = 16
 
 
 def parse(argv):
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("text", nargs="?", help="a text file (default: Python's documentation)")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=30)
+    parser = tuning.parser(__doc__, steps=30, length=64, learning_rate=1e-4)
     parser.add_argument("--batch-size", type=int, default=4, help="passages a step")
-    parser.add_argument("--length", type=int, default=64, help="tokens in a passage")
-    parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--output", type=Path, default=Path("out/finetune_with_trainer"))
     parser.add_argument("--resume", action="store_true", help="go on from --output's checkpoint")
     args = parser.parse_args(argv)
@@ -51,16 +39,11 @@ def parse(argv):
 
 def load(args):
     """The tokenizer, the model, and the passages to train on and to hold out."""
-    text = read_text(args.text)
+    tokenizer, model, ids = tuning.load(args)
     try:
         args.output.mkdir(parents=True, exist_ok=True)
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     except OSError as error:
-        raise SystemExit(str(error).splitlines()[0]) from None
-    if args.length > (longest := model.config.max_position_embeddings):
-        raise SystemExit(f"{args.model} takes a --length of at most {longest}.")
-    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+        raise SystemExit(str(error)) from None
     rows = [{"input_ids": x, "labels": x} for x in ids.split(args.length) if len(x) == args.length]
     if len(rows) < 2:
         raise SystemExit(

@@ -8,7 +8,6 @@ passages are held out: the loss on them, as printed, is not private.
     python examples/private_finetune.py [notes.txt] [--epsilon 8] [--steps 20] [--save out/model]
 """
 
-import argparse
 from pathlib import Path
 
 import torch
@@ -18,9 +17,9 @@ import funcopt as fo
 
 try:
     import dp_accounting  # noqa: F401
-    from textfile import read_text
+    import transformers  # noqa: F401
+    import tuning
     from tqdm import tqdm
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 except ModuleNotFoundError as error:
     raise SystemExit(f'{error}: pip install ".[examples,privacy]" transformers') from None
 
@@ -29,16 +28,11 @@ MOST_HELD_OUT = 32
 
 
 def parse(argv):
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("text", nargs="?", help="a text file (default: Python's documentation)")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser = tuning.parser(__doc__, steps=20, length=32, learning_rate=3e-4)
     parser.add_argument("--epsilon", type=float, default=8.0)
     parser.add_argument("--delta", type=float, default=1e-5)
-    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=32, help="expected passages a step")
     parser.add_argument("--microbatch-size", type=int, default=16, help="lower it to save memory")
-    parser.add_argument("--length", type=int, default=32, help="tokens in a passage")
-    parser.add_argument("--learning-rate", type=float, default=3e-4)
     parser.add_argument("--save", type=Path, help="a folder for the tuned model")
     args = parser.parse_args(argv)
     if args.length < 2 or args.batch_size < 1:
@@ -47,15 +41,7 @@ def parse(argv):
 
 
 def load(args):
-    text = read_text(args.text)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    except OSError as error:
-        raise SystemExit(f"Cannot load {args.model}: {str(error).splitlines()[0]}") from None
-    if args.length > model.config.max_position_embeddings:
-        raise SystemExit(f"--length is at most {model.config.max_position_embeddings} here.")
-    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    tokenizer, model, ids = tuning.load(args)
     passages = ids[: len(ids) // args.length * args.length].view(-1, args.length)
     held = min(max(len(passages) // 10, 1), MOST_HELD_OUT)
     if len(passages) - held < args.batch_size:

@@ -3,7 +3,6 @@
 python examples/benchmarks/accumulation.py [--trees small] [--parts window guard bfloat16]
 """
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -83,8 +82,7 @@ PARTS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trees", nargs="+", choices=common.TREES, default=["gpt2", "small"])
+    parser = common.parser(__doc__, ["gpt2", "small"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
     for part in args.parts:

@@ -1,10 +1,11 @@
-"""What the benchmarks share: parameter trees, timing in turn, and tables."""
+"""What the benchmarks share: parameter trees, their option, timing in turn, and tables."""
 
+import argparse
 import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -42,6 +43,15 @@ TREES: dict[str, Shapes] = {
     "conv": conv_shapes(),
     "channels-last": conv_shapes(),
 }
+
+
+def parser(
+    description: str, trees: Sequence[str], choices: Collection[str] = TREES
+) -> argparse.ArgumentParser:
+    """A parser with `--trees`, for which `trees` is the default."""
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--trees", nargs="+", choices=choices, default=trees)
+    return made
 
 
 def make_tree(tree: str, seed: int, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:

@@ -6,7 +6,6 @@ Both steps in JAX are jitted with donation. `from_optax` runs in `fo.step` on to
 nothing is donated, so it is set beside optax's step without donation too.
 """
 
-import argparse
 import time
 
 import common
@@ -78,8 +77,7 @@ def measure(tree):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trees", nargs="+", choices=common.TREES, default=["small", "gpt2"])
+    parser = common.parser(__doc__.splitlines()[0], ["small", "gpt2"])
     with torch.no_grad():
         rows = [row for tree in parser.parse_args().trees for row in measure(tree)]
     header = ["Tree", "Step", "ms", "Time over optax's", "init and first step, s"]

@@ -3,8 +3,6 @@
 python examples/benchmarks/optimizer_class.py [--trees small]
 """
 
-import argparse
-
 import common
 import step
 import torch
@@ -27,8 +25,7 @@ def measure(tree: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trees", nargs="+", choices=common.TREES, default=step.MAIN_TREES)
+    parser = common.parser(__doc__, step.MAIN_TREES)
     rows = []
     for tree in parser.parse_args().trees:
         ours, bare, theirs = measure(tree).values()

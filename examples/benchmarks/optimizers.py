@@ -3,7 +3,6 @@
 python examples/benchmarks/optimizers.py [--only lion rmsprop] [--trees small]
 """
 
-import argparse
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -155,11 +154,10 @@ def measure(name: str, values: Tensors, grads: Tensors) -> list[object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.parser(__doc__, ["small", "medium"])
     parser.add_argument(
         "--only", nargs="+", choices=list(CASES), default=list(CASES), metavar="NAME"
     )
-    parser.add_argument("--trees", nargs="+", choices=common.TREES, default=["small", "medium"])
     args = parser.parse_args()
     header = ["funcopt (ms)", "optax (ms)", "Speed-up", "torch (ms)", "torch's mode", "Speed-up"]
     for tree in args.trees:

@@ -3,7 +3,6 @@
 python examples/benchmarks/sharded.py [--trees small medium] [--ranks 2] [--state-ranks 1 2 4]
 """
 
-import argparse
 import math
 import os
 import sys
@@ -87,9 +86,8 @@ def on_ranks(size: int, measure, trees: list[str]) -> list:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     trees = ["small", "medium", "many", "gpt2"]
-    parser.add_argument("--trees", nargs="+", choices=trees, default=trees[:3])
+    parser = common.parser(__doc__, trees[:3], choices=trees)
     parser.add_argument("--ranks", type=int, default=2, help="for the times, with a thread each")
     parser.add_argument("--state-ranks", nargs="*", type=int, default=[1, 2, 4])
     args = parser.parse_args()

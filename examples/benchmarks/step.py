@@ -5,7 +5,6 @@ python examples/benchmarks/step.py [--trees small many] [--peers fused floor] [-
 On a GPU it also gives the share of a device copy's bandwidth that the fused step reaches.
 """
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -203,9 +202,8 @@ def plot(results: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     trees = MAIN_TREES + OTHER_TREES
-    parser.add_argument("--trees", nargs="+", choices=trees, default=trees)
+    parser = common.parser(__doc__, trees, choices=trees)
     parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()

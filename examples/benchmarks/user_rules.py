@@ -3,7 +3,6 @@
 python examples/benchmarks/user_rules.py [--trees small]
 """
 
-import argparse
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -126,8 +125,7 @@ def contests(values, grads):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trees", nargs="+", choices=common.TREES, default=["small", "gpt2"])
+    parser = common.parser(__doc__, ["small", "gpt2"])
     rows = []
     for tree in parser.parse_args().trees:
         values, grads = common.make_tree(tree, 0), common.make_tree(tree, 1)
