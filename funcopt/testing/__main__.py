@@ -16,7 +16,7 @@ import torch
 from funcopt._engine.backends.base import Unavailable
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.fused import fuse
-from funcopt._optimizers.everyday import sgd
+from funcopt._stages.sgd import sgd
 from funcopt.testing import _machine, _timing
 from funcopt.testing._catalogue import catalogue
 from funcopt.testing._compare import WRONG_KERNEL, compare

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcopt._core.combine import chain
 from funcopt._engine.fused import fuse
-from funcopt._optimizers.everyday import adamw
+from funcopt._stages.adam import adamw
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.testing._compare import ways
 from funcopt.testing._trial import copied
