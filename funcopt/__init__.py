@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from funcopt import _released, contrib, schedules, tree, tree_utils
+from funcopt import _released, contrib, optim, schedules, tree, tree_utils
 from funcopt._base.numerics import safe_increment
 from funcopt._base.pytrees import MaskedNode
 from funcopt._checkpoint.distributed import load_distributed_checkpoint
@@ -340,6 +340,7 @@ __all__ = [
     "noisy_sgd",
     "normalize_by_update_norm",
     "novograd",
+    "optim",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
     "partition",

@@ -139,3 +139,16 @@ def only_records(state: Any) -> bool:
         return state is None
     records = fields_of(type(state), "record") if pytrees.is_named_tuple(state) else ()
     return all([key in records or only_records(child) for key, child in zip(below[0], below[1])])
+
+
+def leaves_of_kind(state: Any, kind: Kind) -> list[Any]:
+    """The leaves of all fields of this kind, in a state and the states within it."""
+    below = pytrees.children(state)
+    if below is None:
+        return []
+    own = fields_of(type(state), kind) if pytrees.is_named_tuple(state) else ()
+    return [
+        leaf
+        for key, child in zip(below[0], below[1])
+        for leaf in (pytrees.leaves(child) if key in own else leaves_of_kind(child, kind))
+    ]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._base.compat.engine import copy_each, disguise
+from funcopt._base.descriptions import leaves_of_kind
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 from funcopt._distributed import layout as _layout
@@ -50,7 +51,8 @@ def record(
     skeleton, before = Skeleton(results), Skeleton((params, state))
     by_path = dict(zip(before.paths(), before.leaves((params, state))))
     new, old = skeleton.leaves(results), [by_path.get(path) for path in skeleton.paths()]
-    delivery = _Delivery(tracer, new, old, skeleton.below[0].size)
+    counters = {id(x) for x in leaves_of_kind(results[1], "counter")}
+    delivery = _Delivery(tracer, new, old, skeleton.below[0].size, counters)
     for slot in signature.memory.check(plan, call):
         plan.slots[slot], plan.addresses[slot] = call.inputs[slot], call.addresses[slot]
     delivery.record()
@@ -100,6 +102,7 @@ class _Delivery:
     """Plans all that the results need but the last pass, which `record` adds.
 
     `new` holds the results, parameters first, and `old` the input that each succeeds, or None.
+    `counters` has the ids of the results that are counts, which need no gradient even as a vector.
 
     Attributes:
         slots: The slot of each result that is a new object.
@@ -107,7 +110,7 @@ class _Delivery:
         gates: For each result of a kernel, the slots of its gradient and of the input it succeeds.
     """
 
-    def __init__(self, tracer: Tracer, new: Sequence[Any], old: Sequence[Any], params: int) -> None:
+    def __init__(self, tracer: Tracer, new: Sequence[Any], old: Sequence[Any], params: int, counters: set[int]) -> None:
         self.plan, self._scheduler = tracer.plan, tracer.scheduler
         self.slots = {i: x.slot for i, x in enumerate(new) if isinstance(x, Boxed)}
         values = {i: tracer.value_of(x) for i, x in enumerate(new) if isinstance(x, Tensor)}
@@ -135,7 +138,7 @@ class _Delivery:
             gate = self._last.gates.get(self.slots[i], -1)
             if gate >= 0 and i in succeeds:
                 self.gates[i] = gate, succeeds[i].slot
-            self.plan.allows_missing &= gate >= 0 or not value.has_extent
+            self.plan.allows_missing &= gate >= 0 or not value.has_extent or id(new[i]) in counters
             in_place = self.slots[i] in self._last.in_place
             if in_place or (i < params and i in donated):
                 self.reused[i], source = succeeds[i].slot, self.slots.pop(i)

@@ -33,6 +33,7 @@ class ScaleByRssState(NamedTuple):
 class Rss(Moments):
     first: Scalar
     eps: Scalar
+    eps_outside: Scalar = 0.0
     State = ScaleByRssState
     real_slots = ("sum_of_squares",)
 
@@ -41,7 +42,7 @@ class Rss(Moments):
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, total: Tensor) -> Any:
         total = total + abs2(grad)
-        return grad / padded_root(total, 0, self.eps), total
+        return grad / padded_root(total, self.eps_outside, self.eps), total
 
 
 @factory

@@ -1,5 +1,6 @@
 """What a subclass of `torch.optim.Optimizer` needs, and torch keeps private."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,3 +23,12 @@ def hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any
 def writes_to(x: Tensor) -> int:
     """How often `x` has been changed in place."""
     return x._version
+
+
+def _takes_scaled_gradients(optimizer: Any) -> bool:
+    return sys._getframe(1).f_code.co_name != "_optimizer_handles_unscaling"
+
+
+# As `_step_supports_amp_scaling`, it makes `GradScaler` leave unscaling and skipping to the step.
+# Lightning refuses to clip for such an optimizer. Told no, it unscales first, which is also right.
+takes_scaled_gradients: Any = property(_takes_scaled_gradients, lambda optimizer, value: None)

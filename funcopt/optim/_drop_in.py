@@ -1,0 +1,264 @@
+"""What `funcopt.optim`'s five classes put in place of torch's step."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcopt._base import checks, numerics
+from funcopt._base.compat.optim import never_compiled, takes_scaled_gradients
+from funcopt._core import EmptyState, identity
+from funcopt._engine.backends.choice import NAMES
+from funcopt._engine.fused import FusedStep, fuse
+from funcopt._stages.clipping import clip_by_global_norm
+from funcopt.optim import _group_checks
+from funcopt.optim._counted import Counted, Scaled
+from funcopt.optim._formulas import Form, Formula
+from funcopt.optim._group_checks import Group, parameter_name
+from funcopt.optim._table import Numbers, Table
+from funcopt.optim._torch_state import Members, grad_of, misfit
+
+_CLIP_EPS = 1e-6  # that of `clip_grad_norm_`
+
+
+class _Run:
+    """All that changes at a step. Lightning calls our methods on a proxy, so they set nothing."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula, self.numbers = formula, Numbers()
+        self.has_betas = "b1" in formula.numbers
+        plain = [name for name in formula.numbers if name not in ("b1", "b2")]
+        flags = [name for name in (*formula.switches, "differentiable") if name not in plain]
+        self.getter = operator.itemgetter(*plain, *flags)
+        self.columns = [*plain, *flags, *("b1", "b2") * self.has_betas]
+        self.live = [self.columns.index(name) for name in formula.numbers]
+        self.switches = [self.columns.index(x) for x in (*formula.switches, "differentiable")]
+        self.switched, self.forms = b"", list[Form]()
+        self.members: Members | None = None
+        self.fused: FusedStep | None = None
+        self.fused_for: Any = None
+        self.record: Any = EmptyState()
+        self.is_written = False
+
+    def name_of(self, position: int) -> str:
+        group, column = divmod(position, len(self.columns))
+        return f"param_groups[{group}][{self.columns[column]!r}]"
+
+    def read(self, groups: list[Group]) -> None:
+        given: list[Any] = []
+        for group in groups:
+            given += self.getter(group)
+            if self.has_betas:
+                b1, b2 = group["betas"]
+                given += b1, b2
+        if self.numbers.read(given, self.name_of):
+            self.is_written = False
+        if not self.is_written:
+            on = self.numbers.values.reshape(len(groups), -1)[:, self.switches] != 0
+            if on.tobytes() != self.switched:
+                if on[:, -1].any():
+                    raise not_differentiable()
+                self.forms = [frozenset(itertools.compress(self.formula.switches, x)) for x in on]
+                self.switched, self.members_fit = on.tobytes(), False
+
+    @torch.inference_mode(False)
+    def regroup(self, optimizer: "DropIn") -> Members:
+        members = Members(optimizer, self.formula, self.forms, self.members)
+        size, counts = len(members.params), members.state.counts
+        dtype = numerics.widest_dtype(counts.device)
+        self.table = Table((len(self.live), size), dtype, counts.device)
+        self.present, self.pattern = Table((size,), counts.dtype, counts.device), b""
+        self.places = np.add.outer(self.live, members.groups * len(self.columns))
+        rows = [self.table.tensor[row] for row in range(len(self.live))]
+        self.extra = {"options": dict(zip(self.formula.numbers, rows)), "present": self.present.tensor}
+        self.is_written, self.fused_is_current = False, False
+        held = [i for i in members.unshown if _has_all(optimizer.state.get(members.params[i]), members.members[i].own)]
+        members.show(optimizer, held)
+        self.members, self.members_fit = members, True
+        return members
+
+    def write(self, members: Members, pattern: bytes) -> None:
+        if pattern != self.pattern:
+            self.present.write(np.frombuffer(pattern, np.bool_).copy())
+            self.pattern = pattern
+        if not self.is_written:
+            self.table.write(self.numbers.values[self.places])
+            for position, value in self.numbers.elsewhere.items():
+                group, column = divmod(position, len(self.columns))
+                if column in self.live:
+                    span = slice(*np.searchsorted(members.groups, (group, group + 1)).tolist())
+                    self.table.put((self.live.index(column), span), value)
+            self.is_written = True
+
+    @torch.inference_mode(False)
+    def compile(self, members: Members, max_norm: Any, backend: str) -> None:
+        clip = identity() if max_norm is None else clip_by_global_norm(_bound(max_norm), eps=_CLIP_EPS)
+        wanted = members.forms, id(max_norm) if isinstance(max_norm, Tensor) else max_norm, backend
+        if wanted != self.fused_for:
+            tx = Scaled((clip, Counted(self.formula, members.forms)))
+            self.fused, self.fused_for = fuse(tx, donate=True, backend=backend), wanted
+        self.record = clip._init(members.params)
+        self.max_norm, self.fused_is_current = max_norm, True
+
+    def step(self, optimizer: "DropIn") -> None:
+        self.read(optimizer.param_groups)
+        members = self.members
+        if members is None or not (self.members_fit and members.fit(optimizer)):
+            members = self.regroup(optimizer)
+        if not self.fused_is_current or self.max_norm is not optimizer.max_grad_norm:
+            self.compile(members, optimizer.max_grad_norm, optimizer._backend)
+        if not members.params:
+            return
+        grads = list(map(grad_of, members.params))
+        self.write(members, bytes(map(operator.is_not, grads, itertools.repeat(None))))
+        arrivals = [i for i in members.unshown if grads[i] is not None]
+        if arrivals:
+            members.show(optimizer, arrivals)
+        scaling = {k: x for k in Scaled._takes if (x := getattr(optimizer, k, None)) is not None}
+        try:
+            assert self.fused is not None
+            state = self.record, members.state
+            self.fused._step((*members.trees(grads), state, self.extra | scaling), self.keep)
+        except Exception as error:
+            members.hide(optimizer, arrivals)
+            members.check(optimizer.param_groups)
+            error.add_note("Leaves are numbered through all groups, among the parameters that step.")
+            raise
+        finally:
+            members.follow(members.state)
+
+    def keep(self, state: Any) -> None:
+        assert self.members is not None
+        self.record = state[0]
+        self.members.follow(state[1])
+
+
+def _has_all(held: Any, own: dict[str, Tensor]) -> bool:
+    """Whether a parameter has had a step, so that its state shows at once."""
+    return bool(held) and any(held.get(name) is not None for name in own)
+
+
+def _bound(max_norm: Any) -> Any:
+    return checks.number("max_grad_norm", max_norm, above=0, allow_inf=True)
+
+
+def not_differentiable() -> ValueError:
+    return ValueError(
+        "`differentiable=True` is not supported, since a fused step records no history. To "
+        "differentiate through steps, call funcopt.step with a chain such as funcopt.adam(lr)."
+    )
+
+
+class DropIn(torch.optim.Optimizer):
+    """Comes before one of torch's classes, whose groups, state and checkpoints stay as they are.
+
+    Attributes:
+        max_grad_norm: The bound on the norm of all gradients, or None. It may be changed.
+    """
+
+    _formula: ClassVar[Formula]
+
+    def _set_up(self, max_grad_norm: Any, backend: str) -> None:
+        self.max_grad_norm = None if max_grad_norm is None else _bound(max_grad_norm)
+        self._backend, self._run = checks.choice("backend", backend, NAMES), _Run(self._formula)
+        if any(group["differentiable"] for group in self.param_groups):
+            raise not_differentiable()
+
+    _step_supports_amp_scaling = takes_scaled_gradients
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of the last step's gradients before the clip, or None with no `max_grad_norm`."""
+        norm = getattr(self._run.record, "grad_norm", None)
+        return None if norm is None else norm.clone()
+
+    @never_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step on the parameters' `.grad`, and return what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        grad_mode = torch.is_grad_enabled()
+        try:
+            torch.set_grad_enabled(False)
+            self._run.step(self)
+        finally:
+            torch.set_grad_enabled(grad_mode)
+        return loss
+
+    def explain(self) -> str:
+        """How the last step ran, as `fuse(...).explain()` tells it."""
+        return "It has not run yet." if self._run.fused is None else self._run.fused.explain()
+
+    def train(self) -> None:
+        """Does nothing, since the weights to train are those to evaluate."""
+
+    def eval(self) -> None:
+        """Does nothing, as `train` does."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch, a group may have keys of your own, but not misspelt options."""
+        _group_checks.listed(param_group, self.param_groups)
+        for key in param_group if isinstance(param_group, dict) else ():
+            if _group_checks.meant(key, self.defaults):
+                where = f"Group {len(self.param_groups)}"
+                raise ValueError(_group_checks.unknown_option(where, key, self.defaults))
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's, which its class of the same name loads."""
+        if self._run.members is not None:  # moving the state through `.data` parts it from the counts
+            self._run.members.relink()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a checkpoint of this class or of torch's. If it does not fit, nothing changes."""
+        with self.register_load_state_dict_pre_hook(_checked):  # after the user's hooks
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "_backend": self._backend}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_run"):
+            self._run = _Run(self._formula)
+
+
+def _checked(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    formula, groups = optimizer._formula, optimizer.param_groups
+    saved = _group_checks.aligned(state_dict, groups)
+    for number, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
+        if formula.is_of_another(theirs):
+            raise ValueError(
+                f"Group {number} of the state_dict has the options {_keys(theirs)}, so it is not "
+                f"from {type(optimizer).__name__}. Load it into the optimizer that saved it."
+            )
+        for position, (key, p) in enumerate(zip(theirs["params"], ours["params"])):
+            if problem := _problem(formula, saved["state"].get(key), p):
+                raise ValueError(
+                    f"In the state_dict, {parameter_name(groups, number, position)} {problem}. "
+                    "Load it with the model and the optimizer that were saved."
+                )
+    return saved
+
+
+def _problem(formula: Formula, entries: Any, p: Tensor) -> str | None:
+    if not entries:
+        return None
+    needed = [*formula.slots(frozenset()), *["step"] * formula.shows_step]
+    if missing := [name for name in needed if name not in entries]:
+        return f"has {_keys(entries)} and lacks {missing}"
+    for name in formula.slots(frozenset(formula.switches)):
+        if entries.get(name) is not None and (problem := misfit(entries[name], p, placed=False)):
+            return f"has an entry {name!r} that {problem}"
+    return None
+
+
+def _keys(entries: Iterable[Any]) -> list[Any]:
+    return [key for key in entries if key not in ("params", "param_names")]

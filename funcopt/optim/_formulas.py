@@ -1,0 +1,146 @@
+"""torch.optim's options, and the names of its state, in terms of our rules."""
+
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from funcopt._base import numerics
+from funcopt._stages.adam import Adam, AdamWithMaximum
+from funcopt._stages.decay import Decay
+from funcopt._stages.rms import PlainRms, Rss
+from funcopt._stages.sgd import Trace
+
+Form: TypeAlias = frozenset[str]  # the switches that are on
+Values: TypeAlias = dict[str, Any]
+
+
+class Formula:
+    """One of torch's optimizers.
+
+    Attributes:
+        required: Options that any checkpoint of it has.
+        numbers: The options that are live. Adam's `betas` are `b1` and `b2`.
+        switches: The options that change the formula by being true, or not zero.
+        shows_step: Whether a parameter's state has "step".
+    """
+
+    required: ClassVar[tuple[str, ...]]
+    numbers: ClassVar[tuple[str, ...]]
+    switches: ClassVar[tuple[str, ...]]
+    shows_step: ClassVar[bool] = True
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def first_slot(self, param: Tensor, defaults: Values) -> Tensor:
+        return torch.zeros_like(param)
+
+    def is_of_another(self, group: Values) -> bool:
+        """Whether a saved group is that of another optimizer."""
+        return any(name not in group for name in self.required)
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        """What `direction` reads. Each tensor, there as here, has an entry for each leaf."""
+        return options
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        raise NotImplementedError
+
+    def update_leaf(self, form: Form, given: Values, grad: Tensor, param: Tensor, *slots: Tensor) -> Any:
+        def decayed(x: Tensor) -> Tensor:
+            decay = given["weight_decay"] if "weight_decay" in form else 0
+            return Decay(decay).update_leaf(x, param, decay)
+
+        grad = -grad if "maximize" in form else grad
+        decoupled = "decoupled_weight_decay" in form
+        update, *new = self.direction(form, given, grad if decoupled else decayed(grad), *slots)
+        update = decayed(update) if decoupled else update
+        return update * numerics.scalar_for(-given["lr"], update), *new
+
+
+class AdamFormula(Formula):
+    required = ("lr", "betas", "eps", "weight_decay")
+    numbers = ("lr", "weight_decay", "eps", "b1", "b2")
+    switches = ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad")
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + ("amsgrad" in form)]
+
+    def is_of_another(self, group: Values) -> bool:
+        is_nadam_or_radam = "decoupled_weight_decay" in group and "amsgrad" not in group
+        return is_nadam_or_radam or super().is_of_another(group)
+
+    def _rule(self, given: Values, amsgrad: bool = False) -> Adam | AdamWithMaximum:
+        rule = AdamWithMaximum if amsgrad else Adam
+        return rule(given["b1"], given["b2"], given["eps"], 0.0, None, False)
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        (first, _), (second, *_) = self._rule(options).shared(count)
+        return options | {"first": first, "second": second}
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        first, second, eps = (numerics.scalar_for(given[k], grad) for k in ("first", "second", "eps"))
+        shared = (first, None), (second, eps, 0)
+        return self._rule(given, "amsgrad" in form).update_leaf(grad, None, shared, *slots)
+
+
+def _trace(momentum: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return Trace(momentum, False, None).update_leaf(x, None, None, buffer)[1]
+
+
+class SgdFormula(Formula):
+    required = ("lr", "momentum", "dampening", "weight_decay")
+    numbers = ("lr", "weight_decay", "momentum", "dampening")
+    switches = ("maximize", "weight_decay", "momentum", "dampening", "nesterov")
+    shows_step = False
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        return ("momentum_buffer",) * ("momentum" in form)
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        """The first gradient becomes the buffer as it is."""
+        return options | {"gain": (1 - options["dampening"]).masked_fill(count == 1, 1)}
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        if not slots:
+            return (grad,)
+        damped = grad * numerics.scalar_for(given["gain"], grad) if "dampening" in form else grad
+        buffer = _trace(given["momentum"], damped, *slots)
+        return _trace(given["momentum"], grad, buffer) if "nesterov" in form else buffer, buffer
+
+
+class RmspropFormula(Formula):
+    required = ("lr", "alpha", "eps", "weight_decay")
+    numbers = ("lr", "weight_decay", "alpha", "eps", "momentum")
+    switches = ("maximize", "weight_decay", "momentum", "centered")
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        optional = {"momentum": "momentum_buffer", "centered": "grad_avg"}
+        return "square_avg", *[slot for switch, slot in optional.items() if switch in form]
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        square, buffers, means = slots[0], slots[1:2] * ("momentum" in form), slots[-1:] * ("centered" in form)
+        rule = PlainRms(given["alpha"], given["eps"], 0.0, False)
+        update, *means, square = rule.update_leaf(grad, None, None, *means, square)
+        new = [_trace(given["momentum"], update, buffer) for buffer in buffers]
+        return new[0] if new else update, square, *new, *means
+
+
+class AdagradFormula(Formula):
+    required = ("lr", "lr_decay", "eps", "weight_decay")
+    numbers = ("lr", "weight_decay", "lr_decay", "eps")
+    switches = ("maximize", "weight_decay")
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        return ("sum",)
+
+    def first_slot(self, param: Tensor, defaults: Values) -> Tensor:
+        value = defaults["initial_accumulator_value"]
+        return torch.full_like(param, complex(value, value) if param.is_complex() else value)
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        return options | {"lr": options["lr"] / (1 + (count - 1) * options["lr_decay"])}
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        return Rss(0.0, 0.0, given["eps"]).update_leaf(grad, None, None, *slots)
