@@ -88,11 +88,12 @@ class Checkpoint:
     def values(self, names: Iterable[str]) -> dict[str, Any]:
         """Whole tensors on the CPU, and whatever else is under these names."""
         known = self.tensors
-        return self._read(
+        return self.read(
             {k: torch.empty_like(known[k], device="cpu") if k in known else None for k in names}
         )
 
-    def _read(self, into: dict[str, Any]) -> dict[str, Any]:
+    def read(self, into: dict[str, Any]) -> dict[str, Any]:
+        """Fill these tensors, and get whatever is under the names that have None."""
         import torch.distributed.checkpoint as dcp
 
         alone = not torch.distributed.is_initialized()
@@ -125,7 +126,7 @@ class Checkpoint:
             for key in keys
             if key in names
         }
-        self._read({names[key]: x for key, x in buffers.items()})
+        self.read({names[key]: x for key, x in buffers.items()})
         return _flat.rebuilt(like, wanted, sources, known | buffers)
 
 

@@ -125,7 +125,7 @@ def rebuilt(
     leaves, spec = pytrees.flatten(windows.portable(like))
     for entry, parts in zip(wanted, sources):
         fresh = [entry.tensor] if entry.is_record else []
-        value = _loaded(entry.tensor, [flat[key] for key in parts] or fresh)
+        value = loaded(entry.tensor, [flat[key] for key in parts] or fresh)
         leaves[entry.position] = (
             value if isinstance(leaves[entry.position], Tensor) else value.item()
         )
@@ -133,7 +133,7 @@ def rebuilt(
     return vectors.from_sorted(state) if flat[VERSION_KEY].item() >= SORTED_VECTORS else state
 
 
-def _loaded(like: Tensor, parts: list[Tensor]) -> Tensor:
+def loaded(like: Tensor, parts: list[Tensor]) -> Tensor:
     """A new tensor like `like` that holds the sum of the parts (for flags, whether any is set)."""
     layout, shard = _layout.layout_of(like), _layout.local(like.detach())
     shards = [_layout.part_of(part.detach(), layout).to(shard.device) for part in parts]

@@ -110,7 +110,14 @@ class _Delivery:
         gates: For each result of a kernel, the slots of its gradient and of the input it succeeds.
     """
 
-    def __init__(self, tracer: Tracer, new: Sequence[Any], old: Sequence[Any], params: int, counters: set[int]) -> None:
+    def __init__(
+        self,
+        tracer: Tracer,
+        new: Sequence[Any],
+        old: Sequence[Any],
+        params: int,
+        counters: set[int],
+    ) -> None:
         self.plan, self._scheduler = tracer.plan, tracer.scheduler
         self.slots = {i: x.slot for i, x in enumerate(new) if isinstance(x, Boxed)}
         values = {i: tracer.value_of(x) for i, x in enumerate(new) if isinstance(x, Tensor)}

@@ -10,7 +10,11 @@ from funcopt._core.protocol import GradientTransformation
 _LIBRARIES = ("funcopt", "torch", "optree")
 
 
-def untraceable(problem: str, remedy: str) -> ValueError:
+class Untraceable(ValueError):
+    pass
+
+
+def untraceable(problem: str, remedy: str) -> Untraceable:
     frame: Any = sys._getframe()
     line = stage = None
     while frame is not None and stage is None:
@@ -22,4 +26,4 @@ def untraceable(problem: str, remedy: str) -> ValueError:
         if isinstance(owner := frame.f_locals.get("self"), GradientTransformation):
             stage = repr(owner) if hasattr(owner, "_functions") else type(owner).__name__
         frame = frame.f_back
-    return ValueError(f"{stage or 'A stage'} {problem}{line or ''}. {remedy}")
+    return Untraceable(f"{stage or 'A stage'} {problem}{line or ''}. {remedy}")

@@ -10,9 +10,9 @@ from funcopt._base.pytrees import Tree
 from funcopt._core.combine import PartitionState, chain, partition, set_to_zero
 from funcopt._core.protocol import GradientTransformation
 from funcopt._stages.adam import adam, adamw
-from funcopt._stages.sgd import sgd
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import scale
+from funcopt._stages.sgd import sgd
 from funcopt.optim._groups import WithEmptyGroups
 from funcopt.optim._naming import named
 from funcopt.tree import _fields

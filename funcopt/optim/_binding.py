@@ -12,13 +12,11 @@ from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
 from funcopt._checkpoint.windows import part_key, split_key
 from funcopt._core.protocol import GradientTransformation
-from funcopt._core.step import step
-from funcopt._distributed import layout as _layout
-from funcopt._engine.fused import fuse
-from funcopt._engine.interrupts import uninterrupted
+from funcopt.optim._filing import OWN_NAME, Filing, ages_slots, names_no_parameter
+from funcopt.optim._modes import with_slow_weights
 from funcopt.optim._rates import init_and_locate, with_tensor_rates
+from funcopt.optim._stepper import Closure, Stepper
 
-OWN_NAME = "*"  # stands for the parameter's name in the keys of its state
 _SMALL = 16  # elements: a count, a key or a few coefficients
 
 
@@ -60,14 +58,14 @@ class Binding:
         self.frozen = [p for name, p in params.items() if name not in self.trained]
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
         self._tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
-        self._tx, self.rates = with_tensor_rates(tx, numerics.device_of(params.values()))
-        self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
-        self.fused = None if backend is None else fuse(self._tx, donate=True, backend=backend)
-        state, self.held = init_and_locate(self._tx, self._tree, self.rates)
+        self._tx, self.rates = with_tensor_rates(
+            with_slow_weights(tx), numerics.device_of(params.values())
+        )
+        self.stepper = Stepper(self._tx, backend)
+        state, self.held, self.reports = init_and_locate(self._tx, self._tree, self.rates)
         self.keep(state)
-        named = _keys.places({name: name for name in params})
-        self._names = {place.key.partition("/")[2]: place.value for place in named}
-        self._segments = {name: segment for segment, name in self._names.items()}
+        filing = Filing(params)
+        self.split, self._segments = filing.split, filing.segments
         self.keys = [place.key for place in _keys.places(state)]
         filed = [self.split(key) for key in self.keys]
         self.homes = [(params[self.owner if name is None else name], key) for name, key in filed]
@@ -80,47 +78,20 @@ class Binding:
     def keep(self, state: Tree) -> None:
         self.state, self.leaves = state, pytrees.leaves(state)
 
-    def step(self, extra: dict[str, Any], show: Callable[["Binding"], None]) -> None:
+    def step(
+        self, extra: dict[str, Any], closure: Closure | None, show: Callable[["Binding"], None]
+    ) -> None:
         """All of a step or none. If the state gets new leaves, `show(self)` is part of it."""
 
         def keep(state: Tree) -> None:
             self.keep(state)
             show(self)
 
-        def write(moved: dict[str, Tensor], state: Tree) -> None:
-            for name, p in self._tree.items():
-                if moved[name] is not p:
-                    p.copy_(moved[name])
-            keep(state)
-
-        grads = {name: p.grad for name, p in self.params.items()}
-        if self.fused is not None:
-            self.fused._step((self._tree, grads, self.state, extra), keep)
-        else:
-            moved, state = step(self._tx, self._tree, grads, self.state, **extra)
-            uninterrupted(write, moved, self._apart(state) if self._may_keep_params else state)
-
-    def _apart(self, state: Tree) -> Tree:
-        """The state with copies of the parameters that a user's stage has kept in it."""
-        own = {_layout.memory_of(p) for p in self._tree.values()} - {None}
-        leaves, spec = pytrees.flatten(state)
-        return pytrees.unflatten(
-            spec, [x.clone() if _layout.memory_of(x) in own else x for x in leaves]
-        )
-
-    def split(self, key: str) -> tuple[str | None, str]:
-        """The parameter that a checkpoint's key names, if any, and the key without that name."""
-        base, rank = split_key(key)
-        parts = base.split("/")
-        for i in range(len(parts) - 1, 1, -1):  # the first two are a stage and a field
-            if (name := self._names.get(parts[i])) is not None:
-                return name, part_key("/".join([*parts[:i], OWN_NAME, *parts[i + 1 :]]), rank)
-        return None, key
+        self.stepper.step(self._tree, self.state, extra, closure, keep)
 
     def is_shared(self, key: str) -> bool:
         """Whether a key in a parameter's state is one that belongs to no parameter."""
-        base = split_key(key)[0]
-        return base in self._shared or OWN_NAME not in base.split("/")[2:]
+        return split_key(key)[0] in self._shared or names_no_parameter(key)
 
     def joiner(self) -> Callable[[str, str], str]:
         """A function of a name and a key that undoes `split`. A stage may be named "*" too."""
@@ -178,3 +149,16 @@ class Binding:
                 new[key] = old[key].to(first.dtype)
         if not any(x.is_meta for x in new.values()):
             self.load(new, set())
+
+    def counts_of(self, late: set[str]) -> tuple[list[str], list[str]]:
+        """The counts that age slots of these parameters: of those alone, and of others' too."""
+        owners: dict[str, set[str | None]] = {}
+        places = _keys.places(self.state)
+        for place in places:
+            if place.holders and (name := self.split(place.key)[0]) is not None:
+                owners.setdefault(place.holders[0].key, set()).add(name)
+        counts = {x.key: owners.get(x.holders[0].key, set()) for x in places if ages_slots(x)}
+        counts = {key: names for key, names in counts.items() if names & late}
+        return [k for k, x in counts.items() if x <= late], [
+            k for k, x in counts.items() if x - late
+        ]

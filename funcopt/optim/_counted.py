@@ -30,7 +30,7 @@ class CountedState(NamedTuple):
 
 @frozen
 class Counted(Stage):
-    """It takes lists of leaves. `options` has a vector for each number, and `present` one of 0 and 1."""
+    """It takes lists of leaves, a vector for each option, and one that is 1 for each gradient."""
 
     formula: Formula
     forms: tuple[Form, ...]
@@ -60,7 +60,9 @@ class Counted(Stage):
             slots.update({k: pytrees.overlay(new, slots[k]) for k, new in zip(names, columns)})
         return moves, CountedState(counts, slots)
 
-    def _on_leaf(self, form: Form, names: list[str], grad: Tensor, param: Tensor, *rest: Tensor) -> Any:
+    def _on_leaf(
+        self, form: Form, names: list[str], grad: Tensor, param: Tensor, *rest: Tensor
+    ) -> Any:
         given, slots = dict(zip(names, rest)), rest[len(names) :]
         wide = [numerics.cast(x, grad.dtype) for x in (param, *slots)]
         update, *new = self.formula.update_leaf(form, given, grad, *wide)

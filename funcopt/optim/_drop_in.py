@@ -74,9 +74,16 @@ class _Run:
         self.present, self.pattern = Table((size,), counts.dtype, counts.device), b""
         self.places = np.add.outer(self.live, members.groups * len(self.columns))
         rows = [self.table.tensor[row] for row in range(len(self.live))]
-        self.extra = {"options": dict(zip(self.formula.numbers, rows)), "present": self.present.tensor}
+        self.extra = {
+            "options": dict(zip(self.formula.numbers, rows)),
+            "present": self.present.tensor,
+        }
         self.is_written, self.fused_is_current = False, False
-        held = [i for i in members.unshown if _has_all(optimizer.state.get(members.params[i]), members.members[i].own)]
+        held = [
+            i
+            for i in members.unshown
+            if _has_all(optimizer.state.get(members.params[i]), members.members[i].own)
+        ]
         members.show(optimizer, held)
         self.members, self.members_fit = members, True
         return members
@@ -96,7 +103,9 @@ class _Run:
 
     @torch.inference_mode(False)
     def compile(self, members: Members, max_norm: Any, backend: str) -> None:
-        clip = identity() if max_norm is None else clip_by_global_norm(_bound(max_norm), eps=_CLIP_EPS)
+        clip = (
+            identity() if max_norm is None else clip_by_global_norm(_bound(max_norm), eps=_CLIP_EPS)
+        )
         wanted = members.forms, id(max_norm) if isinstance(max_norm, Tensor) else max_norm, backend
         if wanted != self.fused_for:
             tx = Scaled((clip, Counted(self.formula, members.forms)))
@@ -126,7 +135,9 @@ class _Run:
         except Exception as error:
             members.hide(optimizer, arrivals)
             members.check(optimizer.param_groups)
-            error.add_note("Leaves are numbered through all groups, among the parameters that step.")
+            error.add_note(
+                "Leaves are numbered through all groups, among the parameters that step."
+            )
             raise
         finally:
             members.follow(members.state)
@@ -172,7 +183,7 @@ class DropIn(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The norm of the last step's gradients before the clip, or None with no `max_grad_norm`."""
+        """The norm of the last step's gradients before the clip. It needs a `max_grad_norm`."""
         norm = getattr(self._run.record, "grad_norm", None)
         return None if norm is None else norm.clone()
 
@@ -212,17 +223,23 @@ class DropIn(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's, which its class of the same name loads."""
-        if self._run.members is not None:  # moving the state through `.data` parts it from the counts
+        if (
+            self._run.members is not None
+        ):  # moving the state through `.data` parts it from the counts
             self._run.members.relink()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a checkpoint of this class or of torch's. If it does not fit, nothing changes."""
+        """Go on from our checkpoint or torch's. If it does not fit, nothing changes."""
         with self.register_load_state_dict_pre_hook(_checked):  # after the user's hooks
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "_backend": self._backend}
+        return {
+            **super().__getstate__(),
+            "max_grad_norm": self.max_grad_norm,
+            "_backend": self._backend,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

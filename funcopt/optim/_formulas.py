@@ -47,7 +47,9 @@ class Formula:
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
         raise NotImplementedError
 
-    def update_leaf(self, form: Form, given: Values, grad: Tensor, param: Tensor, *slots: Tensor) -> Any:
+    def update_leaf(
+        self, form: Form, given: Values, grad: Tensor, param: Tensor, *slots: Tensor
+    ) -> Any:
         def decayed(x: Tensor) -> Tensor:
             decay = given["weight_decay"] if "weight_decay" in form else 0
             return Decay(decay).update_leaf(x, param, decay)
@@ -80,7 +82,9 @@ class AdamFormula(Formula):
         return options | {"first": first, "second": second}
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
-        first, second, eps = (numerics.scalar_for(given[k], grad) for k in ("first", "second", "eps"))
+        first, second, eps = (
+            numerics.scalar_for(given[k], grad) for k in ("first", "second", "eps")
+        )
         shared = (first, None), (second, eps, 0)
         return self._rule(given, "amsgrad" in form).update_leaf(grad, None, shared, *slots)
 
@@ -120,7 +124,11 @@ class RmspropFormula(Formula):
         return "square_avg", *[slot for switch, slot in optional.items() if switch in form]
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
-        square, buffers, means = slots[0], slots[1:2] * ("momentum" in form), slots[-1:] * ("centered" in form)
+        square, buffers, means = (
+            slots[0],
+            slots[1:2] * ("momentum" in form),
+            slots[-1:] * ("centered" in form),
+        )
         rule = PlainRms(given["alpha"], given["eps"], 0.0, False)
         update, *means, square = rule.update_leaf(grad, None, None, *means, square)
         new = [_trace(given["momentum"], update, buffer) for buffer in buffers]

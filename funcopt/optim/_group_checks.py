@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
@@ -44,8 +45,8 @@ def listed(group: Any, groups: Sequence[Group]) -> None:
         if group.get(name) is not None:
             raise ValueError(
                 f"Group {len(groups)} has `{name}`, which acts on all groups together. Pass it to "
-                "the optimizer. Under ZeroRedundancyOptimizer, where each rank's optimizer has only "
-                "some of the parameters, call torch.nn.utils.clip_grad_norm_ instead."
+                "the optimizer. Under ZeroRedundancyOptimizer, where each rank's optimizer has "
+                "only some of the parameters, call torch.nn.utils.clip_grad_norm_ instead."
             )
 
 
@@ -65,7 +66,7 @@ def unknown_option(where: str, key: Any, options: Collection[str], otherwise: st
 
 
 def aligned(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
-    """The checkpoint with each group's parameters in our order: by name, if both sides have names."""
+    """The checkpoint with its parameters in our order: by name, if both sides have names."""
     if "param_groups" not in state_dict or "state" not in state_dict:
         raise ValueError(
             f"This dict has {pytrees.some(list(state_dict))}, so it is no optimizer's state_dict. "
@@ -85,7 +86,10 @@ def aligned(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> dict[str,
                 f"optimizer's group: group {number} has {len(theirs['params'])} parameters there, "
                 f"and {len(ours['params'])} here. {remedy}"
             )
-    return {**state_dict, "param_groups": [_by_name(*x) for x in zip(range(len(saved)), saved, groups)]}
+    return {
+        **state_dict,
+        "param_groups": [_by_name(*x) for x in zip(range(len(saved)), saved, groups)],
+    }
 
 
 def _by_name(number: int, saved: Group, group: Group) -> Group:
@@ -102,3 +106,11 @@ def _by_name(number: int, saved: Group, group: Group) -> Group:
         )
     key_of = {names[name]: key for name, key in zip(theirs, keys)}
     return saved | {"params": [key_of[name] for name in ours], "param_names": ours}
+
+
+def is_plain(value: Any, *, tensors: bool = True) -> bool:
+    """Whether `torch.load(weights_only=True)` reads it, as it does no schedule or mask."""
+    if type(value) in (tuple, list):
+        return all(is_plain(x, tensors=tensors) for x in value)
+    is_number = isinstance(value, int | float) or (tensors and isinstance(value, Tensor))
+    return value is None or is_number or isinstance(value, str | torch.dtype)

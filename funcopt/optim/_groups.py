@@ -13,12 +13,10 @@ from funcopt._base.pytrees import Tree
 from funcopt._core.protocol import Context, GradientTransformation
 from funcopt._core.recipes import frozen
 from funcopt._core.wrapper import Wrapper
+from funcopt.optim._group_checks import Group
 from funcopt.optim._rates import Rate
+from funcopt.optim._reports import SETTINGS
 from funcopt.schedules._base import value_at
-
-Group = dict[str, Any]
-
-_OTHER_SETTINGS = frozenset(("weight_decay", "betas", "momentum", "eps"))
 
 # Schedulers multiply "initial_lr". If it were 0, one that fights a warm-up could not be noticed.
 _NEARLY_ZERO = 1e-30
@@ -49,11 +47,11 @@ class Tie:
 
     def take_rate(self, group: Group, rates: list[Rate], leaves: list[Any]) -> None:
         """Hand the group's rate to its stage, or make sure that nobody has tried to change it."""
-        if not _OTHER_SETTINGS.isdisjoint(group):
+        if not SETTINGS.isdisjoint(group):
             raise ValueError(
-                f"A parameter group was given {sorted(_OTHER_SETTINGS.intersection(group))}, but "
-                "only its 'lr' reaches the chain. Pass the others to the chain, as schedules, as "
-                "0-d tensors that you fill, or through inject_hyperparams."
+                f"A parameter group was given {sorted(SETTINGS.intersection(group))}, but "
+                "only its 'lr' reaches the chain. For live options, pass a factory, as in "
+                "Optimizer(params, funcopt.adamw, lr=1e-3), or use inject_hyperparams."
             )
         rate, lr = None if self.rate is None else rates[self.rate], group["lr"]
         if self.is_driven(rates):

@@ -6,7 +6,8 @@ from typing import Any
 from funcopt._base import pytrees
 from funcopt._checkpoint import flat as _flat
 from funcopt.optim import _misfiled
-from funcopt.optim._groups import Group, Tie
+from funcopt.optim._group_checks import Group
+from funcopt.optim._groups import Tie
 from funcopt.optim._naming import are_numbers, matched
 from funcopt.optim._notes import parsed
 from funcopt.optim._saving import Saved, notes_of
@@ -33,7 +34,7 @@ def read(state_dict: Mapping[str, Any], ties: list[Tie], order: list[str] | None
             "Build the optimizer with the model and the chain that were saved."
         )
     states = {
-        names[name]: _delivered(state_dict["state"][key])
+        names[name]: delivered(state_dict["state"][key])
         for group in full
         for name, key in zip(group["param_names"], group["params"])
         if key in state_dict["state"]
@@ -43,7 +44,7 @@ def read(state_dict: Mapping[str, Any], ties: list[Tie], order: list[str] | None
     return Saved(found, states, names)
 
 
-def _delivered(state: Mapping[str, Any]) -> dict[str, Any]:
+def delivered(state: Mapping[str, Any]) -> dict[str, Any]:
     """A flattened dict comes back with {} for each entry that we have and it has not."""
     return {key: x for key, x in state.items() if not (isinstance(x, dict) and not x)}
 
@@ -58,10 +59,17 @@ def _checked_groups(state_dict: Mapping[str, Any]) -> list[Group]:
     key = _flat.VERSION_KEY
     if not any(key in group for group in groups):
         raise ValueError(
-            "This state_dict is not from a funcopt.Optimizer. Load it into the optimizer that "
-            "saved it, and go on from that with funcopt.interop.from_torch_optim."
+            "This state_dict is not from a funcopt.Optimizer. Load it into the class of "
+            "funcopt.optim that has its optimizer's name, or into that optimizer, and go on from "
+            "there with funcopt.interop.from_torch_optim."
         )
-    return [group | {key: parsed(group.get(key, _flat.VERSION))} for group in groups]
+    groups = [group | {key: parsed(group.get(key, _flat.VERSION))} for group in groups]
+    if "options" in notes_of(groups[0]):
+        raise ValueError(
+            "This state_dict is from an Optimizer that was given a factory, and this one has a "
+            "finished chain. Build it as the one that was saved."
+        )
+    return groups
 
 
 def _as_saved(
@@ -98,7 +106,7 @@ def _by_the_model(group: Group, names: list[str], state: Any) -> Group:
     """A group that torch has matched by names that we lack. Its notes' positions mean nothing."""
     notes = dict(notes_of(group))
     if notes:
-        blank = [i for i, key in enumerate(group["params"]) if not _delivered(state.get(key, {}))]
+        blank = [i for i, key in enumerate(group["params"]) if not delivered(state.get(key, {}))]
         notes |= {"owner": None, "frozen": blank if len(blank) == len(notes["frozen"]) else []}
     return group | {"param_names": names, _flat.VERSION_KEY: notes}
 

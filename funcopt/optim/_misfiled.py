@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from funcopt._base import pytrees
-from funcopt.optim._groups import Group
+from funcopt.optim._group_checks import Group
 
 _FAULT = (
     "funcopt 0.1.0 filed this state under wrong names, as its groups were out of the model's order"

@@ -23,8 +23,9 @@ def named(given: Any, argument: str) -> dict[str, Tensor]:
     for index, item in enumerate(given):
         if isinstance(item, Mapping):
             raise TypeError(
-                f"`{argument}` holds parameter groups. {remedy} Put the groups in the chain, with "
-                "partition(...) or mask=match(...)."
+                f"`{argument}` holds parameter groups. To keep them, pass a factory, as in "
+                "Optimizer(groups, funcopt.adamw, lr=1e-3). A finished chain takes the model, and "
+                "has partition(...) or mask=match(...) for groups."
             )
         name, p = item if isinstance(item, tuple) and len(item) == 2 else (str(index), item)
         where = pytrees.describe(argument, [name])

@@ -15,6 +15,7 @@ from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Wrapper
 from funcopt._stages.scaling import ScaleByRate
 from funcopt._stages.wrappers.inject import Injected
+from funcopt.optim._reports import Report, has_reports, reports_of
 from funcopt.schedules._base import value_at
 
 
@@ -55,10 +56,10 @@ class Rate:
             self.written = value
 
 
-def _rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
+def rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
     """The chain with `change` applied to each stage, children first."""
     if stage._children() and not isinstance(stage, Injected):  # which builds its inner at each step
-        children = tuple(_rebuilt(child, change) for child in stage._children())
+        children = tuple(rebuilt(child, change) for child in stage._children())
         fields = {"inner": children[0]} if hasattr(stage, "inner") else {"stages": children}
         stage = changed(stage, **fields)
     return change(stage)
@@ -102,7 +103,7 @@ def with_tensor_rates(
                 return changed(stage, **{name: rate.live})
         return stage
 
-    return _rebuilt(tx, change), rates
+    return rebuilt(tx, change), rates
 
 
 def _repeats(told: Any, rate: Rate) -> bool:
@@ -151,11 +152,12 @@ class _Watched(Wrapper):
 
 def init_and_locate(
     tx: GradientTransformation, params: dict[str, Tensor], rates: list[Rate]
-) -> tuple[Tree, set[str]]:
-    """`tx.init(params)`, and the parameters that `tx` freezes. Fills in where each rate is."""
+) -> tuple[Tree, set[str], list[Report]]:
+    """`tx.init(params)`, the parameters that `tx` freezes, and its reports. It locates `rates`."""
     names = {id(p): name for name, p in params.items()}
     held: set[str] = set()
     records: list[tuple[Rate, Tensor]] = []
+    reports: list[Report] = []
     waiting = iter(rates)
 
     def among(part: Tree) -> set[str]:
@@ -166,8 +168,13 @@ def init_and_locate(
     def watch(stage: Any) -> Any:
         if isinstance(stage, SetToZero):
             return _Watched(stage, lambda part, _: held.update(among(part)))
+        watched = stage
+        if has_reports(stage):
+            watched = _Watched(
+                stage, lambda part, own: reports.extend(reports_of(stage, own, among(part)))
+            )
         if (name := _rate_name(stage)) is None:
-            return stage
+            return watched
         rate = next(waiting)
 
         def look(part: Tree, state: Any) -> None:
@@ -175,10 +182,14 @@ def init_and_locate(
             if (leaf := _witness(stage, name, state, rate)) is not None:
                 records.append((rate, leaf))
 
-        return _Watched(stage, look)
+        return _Watched(watched, look)
 
-    state = _rebuilt(tx, watch).init(params)
+    state = rebuilt(tx, watch).init(params)
     positions = {id(x): i for i, x in enumerate(pytrees.leaves(state))}
     for rate, record in records:
         rate.position = positions[id(record)]
-    return state, held
+    return (
+        state,
+        held,
+        [x._replace(leaf=None if x.leaf is None else positions[id(x.leaf)]) for x in reports],
+    )

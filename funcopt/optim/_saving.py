@@ -12,7 +12,9 @@ from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._stages.wrappers.flatten import Flatten
 from funcopt.optim._binding import Binding, by_key
-from funcopt.optim._groups import Group, Tie
+from funcopt.optim._group_checks import Group
+from funcopt.optim._groups import Tie
+from funcopt.optim._modes import TRAINING_WEIGHTS, Mode
 from funcopt.optim._notes import Stamp
 
 
@@ -21,13 +23,15 @@ def settings(group: Group) -> Group:
     return copy.deepcopy({key: value for key, value in group.items() if key not in own})
 
 
-def written(binding: Binding, ties: list[Tie], groups: list[Group]) -> dict[str, Any]:
+def written(binding: Binding, ties: list[Tie], groups: list[Group], mode: Mode) -> dict[str, Any]:
     # torch takes the numbers to run through the groups in order.
     numbers = {name: n for n, name in enumerate(name for tie in ties for name in tie.names)}
     state: dict[int, Any] = {number: {} for number in numbers.values()}
     for key, value in binding.lend().items():
         name, key = binding.split(key)
         state[numbers[binding.owner if name is None else name]][key] = value
+    for name, p in binding.params.items():
+        state[numbers[name]] |= {TRAINING_WEIGHTS: mode.kept[p]} if p in mode.kept else {}
     # set_state_dict drops the state of a parameter that is frozen at loading, even the owner's.
     shared = {key: x.clone() for key, x in binding.small_shared().items()}
     saved = []
@@ -36,7 +40,7 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group]) -> dict[str,
             "lr_is_record": not tie.is_driven(binding.rates),
             "frozen": [i for i, name in enumerate(tie.names) if name not in binding.trained],
             "owner": tie.names.index(binding.owner) if binding.owner in tie.names else None,
-        }
+        } | ({"eval": True} if mode.evaluating else {})
         listed = {"params": [numbers[name] for name in tie.names], "param_names": list(tie.names)}
         saved.append(settings(group) | listed | {_flat.VERSION_KEY: Stamp.of(notes, shared)})
     return {"state": state, "param_groups": saved}
@@ -62,6 +66,10 @@ class Saved(NamedTuple):
             positions = [] if given is None else given if isinstance(given, list) else [given]
             found |= {self.names[group["param_names"][i]] for i in positions}
         return found
+
+    @property
+    def is_evaluating(self) -> bool:
+        return any(notes_of(group).get("eval") for group in filter(None, self.groups))
 
     @property
     def _has_notes(self) -> bool:

@@ -76,7 +76,11 @@ class Members:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(
-        self, optimizer: torch.optim.Optimizer, formula: Formula, forms: list[Form], old: "Members | None"
+        self,
+        optimizer: torch.optim.Optimizer,
+        formula: Formula,
+        forms: list[Form],
+        old: "Members | None",
     ) -> None:
         self.formula, self.idle = formula, []
         self.joinings: int = 0 if old is None else old.joinings + old.has_newcomers()
@@ -117,7 +121,10 @@ class Members:
 
     def fit(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether they are still those of the optimizer."""
-        return are_same(snapshot(optimizer, self._entries), self._snapshot) and not self.has_newcomers()
+        return (
+            are_same(snapshot(optimizer, self._entries), self._snapshot)
+            and not self.has_newcomers()
+        )
 
     def show(self, optimizer: torch.optim.Optimizer, chosen: Sequence[int]) -> None:
         """Put these members' entries in `optimizer.state`, and take note of all that is there."""
@@ -208,6 +215,6 @@ def _vector(steps: Sequence[Any], device: torch.device) -> Tensor:
 
 
 def _entries(vector: Tensor) -> list[Tensor]:
-    """Aliases. On the CPU each has a storage of its own, or pickle would save the vector for each."""
+    """On the CPU each alias has its own storage, or pickle would save the vector for each."""
     views = [vector[i] for i in range(len(vector))]
     return [torch.from_dlpack(x) for x in views] if vector.is_cpu else views

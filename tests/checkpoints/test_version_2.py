@@ -1,8 +1,9 @@
 """Checkpoints of format version 2 must load, and go on as they did, in every release.
 
-`python -m tests.checkpoints.test_version_2` writes the fixture if there is none.
+`python -m tests.checkpoints.test_version_2` writes each fixture that is missing.
 """
 
+import copy
 import pickle
 from collections import OrderedDict
 from pathlib import Path
@@ -14,6 +15,7 @@ import funcopt as fo
 from tests.checkpoints.released_1.program import Training, adamw, cosine, mlp
 
 FIXTURE = Path(__file__).with_name("version_2.pt")
+OF_GROUPS = Path(__file__).with_name("version_2_groups.pt")
 FLAT = fo.flatten(fo.adam(0.1))
 
 
@@ -52,6 +54,39 @@ def test_an_optimizers_notes():
     saved = torch.load(FIXTURE, weights_only=True)
     assert_close(resumed(saved["optimizer"]), (saved["weights"], [0.02, 0.03]))
 
+
+def with_groups():
+    model = mlp(False)
+    groups = [{"params": [item]} for item in model.named_parameters()]
+    factory, before = fo.contrib.schedule_free_adamw, fo.ema(0.5)
+    return Training(model, fo.Optimizer(groups, factory, before=before, fused=False), None)
+
+
+def later(run):
+    run.optimizer.train()
+    run.train(range(3, 5))
+    return dict(run.model.state_dict())
+
+
+def test_an_optimizer_with_a_factory_in_eval_mode():
+    saved, run = torch.load(OF_GROUPS, weights_only=True), with_groups()
+    run.model.load_state_dict(saved["model"])
+    run.optimizer.load_state_dict(saved["optimizer"])
+    assert_close(later(run), saved["later"])
+    model, optimizer = pickle.loads(saved["pickled"].numpy().tobytes())
+    assert_close(later(Training(model, optimizer, None)), saved["later"])
+
+
+if __name__ == "__main__" and not OF_GROUPS.exists():
+    (run := with_groups()).train(range(3))
+    run.optimizer.eval()
+    contents = copy.deepcopy(
+        {"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}
+    )
+    contents["pickled"] = torch.tensor(
+        list(pickle.dumps((run.model, run.optimizer))), dtype=torch.uint8
+    )
+    torch.save(contents | {"later": later(run)}, OF_GROUPS)
 
 if __name__ == "__main__" and not FIXTURE.exists():
     (run := training(True, cosine())).train(range(3))

@@ -80,6 +80,32 @@ def test_an_optimizer_steps_without_waiting(name, fused):
     assert_close(got, run(*ON_CPU, False), 2e-5)
 
 
+def with_groups(kind, params, rate):
+    named = list(params.items())
+    groups = [{"params": named[:2], "lr": rate}, {"params": named[2:], "weight_decay": 0.0}]
+    if kind == "drop-in":
+        return fo.optim.AdamW(groups, max_grad_norm=1.0)
+    return fo.Optimizer(groups, fo.adamw, lr=1e-3, before=fo.clip_by_global_norm(1.0))
+
+
+@pytest.mark.parametrize("kind", ["drop-in", "factory"])
+def test_groups_late_leaves_and_a_scaler_need_no_wait(kind):
+    def run(put, step):
+        optimizer = with_groups(kind, params := parameters(put), put(torch.tensor(0.1)))
+        optimizer.grad_scale, optimizer.found_inf = put(torch.tensor(2.0)), put(torch.zeros(1))
+        for i in range(4):
+            for k, (name, grad) in enumerate(MODEL.grads(MODEL.params(), i).items()):
+                params[name].grad = put(grad) if i > 1 or k % 2 else None
+            step(optimizer)
+            for group in optimizer.param_groups:
+                group["lr"] *= 0.5
+        return params, optimizer.state_dict()["state"]
+
+    with Accelerator() as gpu:
+        got = gpu.get(run(*on(gpu)))
+    assert_close(got, run(*ON_CPU), 2e-5)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("saved_on", ["device", "cpu"])
 def test_an_optimizer_resumes_inside_a_window(saved_on, fused):

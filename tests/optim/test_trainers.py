@@ -38,10 +38,15 @@ def run_trainer(make, folder, resume=None, scheduler=lambda optimizer: None, **s
         use_cpu=True,
         **settings,
     )
-    optimizer = make(model)
-    trainer = Trainer(
-        model, arguments, train_dataset=rows, optimizers=(optimizer, scheduler(optimizer))
-    )
+    if isinstance(make, tuple):  # a class and its arguments, for the groups that the Trainer makes
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=2, bias="all", fan_in_fan_out=True)).double()
+        given = {"optimizer_cls_and_kwargs": (make[0], dict(make[1]))}
+    else:
+        optimizer = make(model)
+        given = {"optimizers": (optimizer, scheduler(optimizer))}
+    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:2], **given)
     trainer.train(resume)
     return model, [log["learning_rate"] for log in trainer.state.log_history if "loss" in log]
 
@@ -57,6 +62,47 @@ def test_hugging_face_trainer_schedules_clips_saves_and_resumes(under_torch, tmp
     assert rates == under_torch[1]
     resumed, _ = run_trainer(ours, tmp_path, str(tmp_path / "checkpoint-3"), warmup_steps=2)
     assert_same_weights(resumed, model, 0)
+
+
+def drop_in(model):
+    return fo.optim.AdamW(model.parameters(), RATE)
+
+
+def from_factory(model):
+    return fo.Optimizer(model, fo.adamw, lr=RATE, weight_decay=0.01)
+
+
+def test_hugging_face_trainer_resumes_from_torchs_checkpoint(tmp_path):
+    twin, _ = run_trainer(theirs, tmp_path)
+    assert_same_weights(
+        run_trainer(drop_in, tmp_path, str(tmp_path / "checkpoint-3"))[0], twin, 1e-7
+    )
+
+
+def test_hugging_face_trainer_builds_the_optimizer_for_lora(tmp_path):
+    def run(cls, resume=None, **options):
+        return run_trainer((cls, {"lr": RATE} | options), tmp_path, resume, weight_decay=0.1)[0]
+
+    twin, halfway = run(torch.optim.AdamW), str(tmp_path / "checkpoint-3")
+    assert_same_weights(run(fo.optim.AdamW, halfway), twin, 1e-7)
+    for resume in (None, halfway):
+        assert_same_weights(run(fo.Optimizer, resume, tx=fo.adamw), twin, 1e-7)
+
+
+def test_hugging_face_trainer_evaluates_and_saves_the_average(tmp_path):
+    def make(model):
+        made.append(fo.Optimizer(model, fo.contrib.schedule_free_adamw(RATE)))
+        return made[-1]
+
+    made, settings = [], {"lr_scheduler_type": "constant"}
+    model, _ = run_trainer(make, tmp_path, **settings)
+    average = fo.contrib.schedule_free_eval_params(
+        made[0].chain_state, dict(model.named_parameters())
+    )
+    settings |= {"eval_strategy": "steps", "eval_steps": 3}
+    for resume in (None, str(tmp_path / "checkpoint-3")):
+        model, _ = run_trainer(make, tmp_path, resume, **settings)
+        torch.testing.assert_close(dict(model.named_parameters()), average, rtol=0, atol=0)
 
 
 def whole_chain(model):
@@ -105,9 +151,13 @@ def run_accelerate(make, folder, steps, resume=False):
     return model
 
 
-def test_accelerate(tmp_path):
-    run_accelerate(ours, tmp_path, range(4))
-    model = run_accelerate(ours, tmp_path, range(4, 8), resume=True)
+PAIRS = [(ours, ours), (theirs, drop_in), (drop_in, theirs), (from_factory, from_factory)]
+
+
+@pytest.mark.parametrize(("first", "second"), PAIRS)
+def test_accelerate(tmp_path, first, second):
+    run_accelerate(first, tmp_path, range(4))
+    model = run_accelerate(second, tmp_path, range(4, 8), resume=True)
     assert_same_weights(model, run_accelerate(theirs, tmp_path, range(8)))
 
 
@@ -120,18 +170,22 @@ def test_accelerate_with_the_chain_accumulating():
     start = model.weight.item()
     for inputs in (torch.full((1, 1), 4.0), torch.zeros(3, 1)):
         accelerator.backward(model(inputs).mean())
-        optimizer.optimizer.step(count=len(inputs))
+        optimizer.optimizer.feed(count=len(inputs))
+        optimizer.step()
         optimizer.zero_grad()
     assert model.weight.item() == pytest.approx(start - 1)
+    inner = optimizer.optimizer
+    inner.chain_state = fo.tree.set(inner.chain_state, schedule_count=7)
+    assert optimizer.state[model.weight]["scale_by_schedule.0/schedule_count"] == 7
 
 
-def run_lightning(make, folder, epochs, resume=None):
+def run_lightning(make, folder, epochs, resume=None, precision="64-true"):
     import lightning
 
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = mlp()
+            self.model = mlp(torch.float64 if precision == "64-true" else torch.float32)
 
         def training_step(self, step):
             return loss_at(self.model, int(step))
@@ -142,12 +196,12 @@ def run_lightning(make, folder, epochs, resume=None):
 
     trainer = lightning.Trainer(
         accelerator="cpu",
-        precision="64-true",
+        **{"precision" if isinstance(precision, str) else "plugins": precision},
         max_epochs=epochs,
         accumulate_grad_batches=2,
         gradient_clip_val=0.5,
         logger=lightning.pytorch.loggers.CSVLogger(folder),
-        callbacks=[lightning.pytorch.callbacks.LearningRateMonitor(log_momentum=True)],
+        callbacks=[lightning.pytorch.callbacks.LearningRateMonitor(None, True, True)],
         log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -155,11 +209,60 @@ def run_lightning(make, folder, epochs, resume=None):
     )
     trainer.fit(task := Task(), DataLoader(range(4)), ckpt_path=resume)
     trainer.save_checkpoint(folder / "last.ckpt")
-    return task
+    return task, trainer.callback_metrics
 
 
-@pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
-def test_lightning(tmp_path):
-    run_lightning(ours, tmp_path, 1)
-    model = run_lightning(ours, tmp_path, 3, tmp_path / "last.ckpt")
-    assert_same_weights(model, run_lightning(theirs, tmp_path, 3))
+LIGHTNINGS_WARNINGS = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
+
+
+@LIGHTNINGS_WARNINGS
+@pytest.mark.parametrize(("first", "second"), PAIRS)
+def test_lightning(tmp_path, first, second):
+    run_lightning(first, tmp_path, 1)
+    model, logged = run_lightning(second, tmp_path, 3, tmp_path / "last.ckpt")
+    assert_same_weights(model, run_lightning(theirs, tmp_path, 3)[0])
+    logged = {key.rpartition("-")[2]: float(value) for key, value in logged.items()}
+    assert (logged["momentum"], logged["weight_decay"]) == pytest.approx((0.9, 0.01))
+
+
+@LIGHTNINGS_WARNINGS
+def test_lightning_clips_under_a_grad_scaler(tmp_path):
+    from lightning.pytorch.plugins import MixedPrecision
+
+    def run(make):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**17))
+        return run_lightning(make, tmp_path, 3, precision=plugin)[0]
+
+    assert_same_weights(run(drop_in), run(theirs), 1e-4)
+
+
+@LIGHTNINGS_WARNINGS
+@pytest.mark.parametrize("make", [drop_in, from_factory])
+def test_lightnings_callback_adds_a_group(make):
+    import lightning
+
+    rates = []
+
+    class Task(lightning.LightningModule):
+        def __init__(self, make):
+            super().__init__()
+            self.make, (self.backbone, _, self.head) = make, mlp()
+
+        def training_step(self, step):
+            rates.append([group["lr"] for group in self.optimizers().param_groups])
+            return loss_at(torch.nn.Sequential(self.backbone, self.head), int(step))
+
+        def configure_optimizers(self):
+            return self.make(self.head)
+
+    tasks = Task(make), Task(theirs)
+    for task in tasks:
+        lightning.Trainer(
+            accelerator="cpu",
+            precision="64-true",
+            max_epochs=4,
+            callbacks=[lightning.pytorch.callbacks.BackboneFinetuning(1)],
+            barebones=True,
+        ).fit(task, DataLoader(range(1)))
+    assert rates[:4] == [[0.01], [0.01, 0.001], [0.01, 0.002], [0.01, 0.004]]
+    assert_same_weights(*tasks)

@@ -1,0 +1,218 @@
+"""A factory's arguments as the options of parameter groups."""
+
+import inspect
+import numbers
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._checkpoint.flat import VERSION_KEY
+from funcopt._core.protocol import Context, GradientTransformation, check_stage
+from funcopt._core.recipes import frozen
+from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
+from funcopt._stages.wrappers.inject import Injected, Injector
+from funcopt.optim._group_checks import Group, meant, unknown_option
+from funcopt.optim._modes import with_slow_weights
+from funcopt.tree import _leafwise
+
+_TORCH_NAMES = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
+_FLOATS = ("lr", "learning_rate", "weight_decay", "momentum")
+# What torch's schedulers, timm and ZeroRedundancyOptimizer put into groups.
+_OTHERS_KEYS = (
+    *("params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"),
+    *("max_momentum", "base_momentum", "tx", "fused", "backend", "before", VERSION_KEY),
+)
+
+
+class Factory:
+    """A function that makes a stage.
+
+    Attributes:
+        options: For each option of a group, the function's arguments that it gives.
+        arguments: Their names, in the order of `values`.
+    """
+
+    def __init__(self, make: Callable[..., Any], given: Mapping[str, Any]) -> None:
+        self.make, self._signature = make, inspect.signature(make)
+        every = self._signature.parameters.values()
+        own = {
+            p.name: p.default for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        }
+        if any(p.kind == p.VAR_KEYWORD for p in every):
+            spelt = [x for k in given for x in ((k,) if k in own else _TORCH_NAMES.get(k, (k,)))]
+            own = dict.fromkeys(spelt, inspect.Parameter.empty) | own
+        renamed = {k: x for k, x in _TORCH_NAMES.items() if k not in own and own.keys() >= {*x}}
+        self._folded = {name for names in renamed.values() for name in names}
+        self.options = {name: (name,) for name in own if name not in self._folded}
+        self.options = renamed | self.options
+        single = [name for name, own in self.options.items() if len(own) == 1]
+        self._pair = len(single) < len(self.options)
+        self._single = operator.itemgetter("params", "params", *single)  # so always a tuple
+        self.arguments = [self.options[name][0] for name in single] + ["b1", "b2"] * self._pair
+        self.defaults: Group = {}
+        self.defaults = self.folded(
+            {k: x for k, x in own.items() if x is not inspect.Parameter.empty}
+        )
+        for key in given:
+            if key not in self.options and key not in self._folded:
+                raise TypeError(
+                    unknown_option(f"Optimizer(params, {self}, ...)", key, self.options)
+                )
+        self.defaults |= self.folded(dict(given))
+
+    def __str__(self) -> str:
+        return str(getattr(self.make, "__name__", self.make))
+
+    def folded(self, group: Group) -> Group:
+        """The group, with torch's names for optax's."""
+        for option, names in self.options.items():
+            if names == (option,) or group.keys().isdisjoint(names):
+                continue
+            if option in group:
+                raise ValueError(
+                    f"Both `{option}` and {pytrees.some(names)} are given. Keep `{option}`."
+                )
+            known = self.defaults.get(option, (None, None)) if len(names) > 1 else (None,)
+            values = tuple([group.pop(name, default) for name, default in zip(names, known)])
+            group[option] = values if len(names) > 1 else values[0]
+        return group
+
+    def check(self, group: Group, where: str) -> None:
+        """Of a new group. A label, or a key that begins with "_", is the user's own."""
+        for key, value in group.items():
+            is_own = key in _OTHERS_KEYS or isinstance(value, str) or str(key).startswith("_")
+            if key not in self.options and (not is_own or meant(key, self.options)):
+                own = " Begin a key of your own with an underscore."
+                raise ValueError(unknown_option(where, key, self.options, own))
+        if missing := [x for x in self.options if x not in group and x not in self.defaults]:
+            raise TypeError(
+                f"{where} needs {pytrees.some(missing)} for {self}. Write Optimizer(params, "
+                f"{self}, {missing[0]}=...). Call it first, as in {self}(...), for a finished "
+                f"chain."
+            )
+
+    def values(self, group: Group) -> tuple[Any, ...]:
+        if not self._folded.isdisjoint(group):
+            key = min(self._folded.intersection(group))
+            raise ValueError(unknown_option("A parameter group", key, self.options))
+        if not self._pair:
+            return self._single(group)[2:]
+        if not isinstance(betas := group["betas"], tuple | list) or len(betas) != 2:
+            raise ValueError(f"`betas` is {betas!r}. Pass two numbers, as in (0.9, 0.999).")
+        return *self._single(group)[2:], *betas
+
+    def option_of(self, argument: str) -> str:
+        return next(option for option, names in self.options.items() if argument in names)
+
+    def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:
+        return with_slow_weights(check_stage(f"{self}(...)", self.make(**arguments)))
+
+    def settle(self, group: Group, static: Collection[str]) -> "Settings":
+        """Check a group's values, and find those that may be tensors."""
+        given = dict(zip(self.arguments, self.values(group)))
+        given = {
+            k: x.squeeze() if self._is_number(k, x) and isinstance(x, Tensor) else x
+            for k, x in given.items()
+        }
+        self.build(given)
+        live: dict[str, Tensor] = {}
+        for name in [k for k, x in given.items() if k not in static and self._is_number(k, x)]:
+            tried = live | {name: torch.as_tensor(given[name], dtype=torch.float64)}
+            try:
+                self.build(given | tried)
+            except (TypeError, ValueError):
+                continue
+            live = tried
+        stage = self.build(given | live)
+        if any(
+            isinstance(x, Injected) and not all(map(callable, x.injected.values()))
+            for x in stage._walk()
+        ):
+            raise ValueError(
+                f"{self} uses inject_hyperparams, whose state would override the groups' options. "
+                "Pass the factory that it wraps, since options are live already."
+            )
+        return Settings({k: x for k, x in given.items() if k not in live}, tuple(live), stage)
+
+    def _is_number(self, name: str, value: Any) -> bool:
+        """An int is a size or a period, unless something says that it may be a float."""
+        if callable(value) or not Injector(self.make, (), None)._injects(
+            name, value, self._signature
+        ):
+            return False
+        if isinstance(value, Tensor):
+            return value.numel() == 1 and value.is_floating_point()
+        known = self._signature.parameters.get(name)
+        hints = "" if known is None else f"{known.annotation} {type(known.default)}"
+        return (
+            not isinstance(value, numbers.Integral)
+            or name in _FLOATS
+            or "float" in hints
+            or "Scalar" in hints
+        )
+
+
+class Settings(NamedTuple):
+    """A group's arguments that are fixed, the names of those that are live, and its first stage."""
+
+    fixed: dict[str, Any]
+    live: tuple[str, ...]
+    stage: GradientTransformation
+
+
+class Share(NamedTuple):
+    """The leaves of a cohort, its group's settings, and where that group's live values begin."""
+
+    names: tuple[str, ...]
+    settings: Settings
+    start: int
+
+
+@frozen
+class SideBySide(Wrapper):
+    """Runs the factory's stage on each share of a dict of leaves. Other leaves get no update.
+
+    The stage is built within the step, so what the factory works out from an option is live too.
+    """
+
+    factory: Factory
+    shares: tuple[Share, ...]
+    values: Tensor
+    State = tuple
+    _minds_none = False
+
+    def __repr__(self) -> str:
+        return f"{self.factory} on sets of {[len(share.names) for share in self.shares]} leaves"
+
+    def _children(self) -> tuple[GradientTransformation, ...]:
+        return tuple([share.settings.stage for share in self.shares])
+
+    def _turns(self, params: Tree) -> list[list[Visit]]:
+        return [[visit for stage in self._children() for visit in repacked_visits(stage)]]
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        entries, moves, states = self.values.unbind(), dict.fromkeys(updates), []
+        for share, old in zip(self.shares, state):
+            grads, weights = ({name: x[name] for name in share.names} for x in (updates, params))
+            live = entries[share.start : share.start + len(share.settings.live)]
+            own, new = self._on_share(share.settings, live, ctx, grads, old, weights)
+            moves.update(own)
+            states.append(new)
+        return moves, tuple(states)
+
+    def _on_share(self, settings: Settings, *args: Any) -> tuple[Tree, Tree]:
+        def run(live: Sequence[Tensor], ctx: Context, *trees: Tree) -> tuple[Tree, Tree]:
+            return ctx.run(
+                self.factory.build(settings.fixed | dict(zip(settings.live, live))), *trees
+            )
+
+        if settings.live and any([stage._calls_user_code for stage in settings.stage._walk()]):
+            return _leafwise.callback(
+                "an option may be in the closure of a user's function", run, *args
+            )
+        return run(*args)

@@ -1,0 +1,78 @@
+"""The checkpoint of an `Optimizer` with a factory. Each parameter has a copy of what it shares."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import pytrees
+from funcopt._checkpoint.flat import VERSION_KEY
+from funcopt.optim._cohorts import is_shared
+from funcopt.optim._group_checks import aligned, is_plain
+from funcopt.optim._grouped import Grouped
+from funcopt.optim._matching import delivered
+from funcopt.optim._modes import TRAINING_WEIGHTS, Mode
+from funcopt.optim._notes import Stamp, parsed
+
+_NOT_SAVED = "(not saved)"  # stands for a schedule or a mask, since torch needs every key
+
+
+def written(run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode) -> dict[str, Any]:
+    run.current(optimizer)
+    numbers: dict[Tensor, int] = {}
+    groups, notes = [], {"options": list(run.factory.options), "eval": mode.evaluating}
+    for group in optimizer.param_groups:
+        options = {k: x if is_plain(x) else _NOT_SAVED for k, x in group.items() if k != "params"}
+        listed = [numbers.setdefault(p, len(numbers)) for p in group["params"]]
+        groups.append(options | {"params": listed, VERSION_KEY: Stamp.of(notes, {})})
+    state = {}
+    for p, number in numbers.items():
+        if entries := optimizer.state.get(p):
+            state[number] = {k: _own(k, x) for k, x in entries.items()}
+            state[number] |= {TRAINING_WEIGHTS: mode.kept[p]} if p in mode.kept else {}
+    return {"state": state, "param_groups": groups}
+
+
+def _own(key: str, value: Any) -> Any:
+    """`dcp.load` fills these in place, from a file in which they may differ."""
+    return value.clone() if is_shared(key) and isinstance(value, Tensor) else value
+
+
+def load(
+    run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode, state_dict: Mapping[str, Any]
+) -> None:
+    saved = aligned(state_dict, optimizer.param_groups)
+    states, options, notes = {}, [], {}
+    for number, (theirs, ours) in enumerate(zip(saved["param_groups"], optimizer.param_groups)):
+        notes = parsed(theirs[VERSION_KEY]) if VERSION_KEY in theirs else {}
+        if set(notes.get("options", [None])) != set(run.factory.options):
+            listed = notes.get("options", [key for key in theirs if not key.startswith("param")])
+            raise ValueError(
+                f"Group {number} of the state_dict has the options {pytrees.some(listed, 12)}, so "
+                f"it is not from Optimizer(params, {run.factory}). Load it into the optimizer that "
+                "saved it; funcopt.optim's classes load torch's checkpoints."
+            )
+        own = {k: x for k, x in theirs.items() if k not in ("params", VERSION_KEY)}
+        own = {k: x for k, x in own.items() if not (isinstance(x, str) and x == _NOT_SAVED)}
+        # A schedule or a mask is code, and is the loading program's to choose.
+        options.append(copy.deepcopy({k: x for k, x in own.items() if is_plain(ours.get(k))}))
+        new = ours | options[-1]
+        change = run.changed_option(ours, new)
+        values = dict(zip(run.factory.arguments, run.factory.values(new)))
+        unset = [name for name in run.settings(ours).live if values[name] is None]
+        if change or unset:
+            raise ValueError(
+                f"Group {number} of the state_dict would change "
+                f"{change or f'{unset[0]!r} to None'}, which is not live. Build the optimizer with "
+                f"the options that were saved."
+            )
+        for key, p in zip(theirs["params"], ours["params"]):
+            states[p] = delivered(saved["state"].get(key, {}))
+    kept = {p: own.pop(TRAINING_WEIGHTS) for p, own in states.items() if TRAINING_WEIGHTS in own}
+    loaded = Mode.loaded(notes.get("eval", False), kept)
+    run.adopt(optimizer, run.arranged(optimizer, states, loading=True), states)
+    vars(mode).update(vars(loaded))
+    for group, own in zip(optimizer.param_groups, options):
+        group.update(own)

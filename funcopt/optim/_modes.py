@@ -1,0 +1,172 @@
+"""Putting the weights to evaluate into a model, and the weights to train back."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._base import numerics, pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._checkpoint import flat as _flat
+from funcopt._core import GradientTransformation, describe
+from funcopt._core.protocol import Context
+from funcopt._core.recipes import frozen
+from funcopt._core.step import add_update
+from funcopt._core.wrapper import Wrapper
+from funcopt._engine.interrupts import uninterrupted
+from funcopt._stages.common import each, slot_tree
+from funcopt._stages.wrappers.lookahead import Lookahead, LookaheadParams
+from funcopt._stages.wrappers.schedule_free import ScheduleFreeState, schedule_free_eval_params
+from funcopt.optim._rates import rebuilt
+from funcopt.optim._stepper import Named
+from funcopt.tree import _leafwise
+
+TRAINING_WEIGHTS = "training_weights"  # their key in a checkpoint from eval mode
+Parts = list[tuple[Tree, Named]]  # each state, and the parameters that it is for
+
+
+@describe(inner_state="inner")
+class SlowWeightsState(NamedTuple):
+    slow: Any
+    inner_state: Any
+
+
+@frozen
+class SlowWeights(Wrapper):
+    """A `lookahead` whose slow weights are in the state, since a model holds only one set."""
+
+    inner: GradientTransformation
+    State = SlowWeightsState
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+    def _init(self, params: Tree) -> Tree:
+        slow = slot_tree(lambda p: numerics.state_copy(p, p.dtype), params)
+        return self.State(slow, self.inner._init(params))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        fast, spec = pytrees.flatten(params)
+        held = pytrees.line_up(spec, state.slow, "state")
+        slow = [x if isinstance(x, Tensor) else p for x, p in zip(held, fast)]
+        both = LookaheadParams(params, pytrees.unflatten(spec, slow))
+        moves, inner = ctx.run(self.inner, both._as_gradients(updates), state.inner_state, both)
+        follow = [None if _leafwise.is_no_update(x) else x for x in pytrees.leaves(moves.slow)]
+        moved = pytrees.overlay(each(add_update, follow, slow), held)
+        return moves.fast, self.State(pytrees.unflatten(spec, moved), inner)
+
+
+def with_slow_weights(tx: GradientTransformation) -> GradientTransformation:
+    if not any(isinstance(stage, Lookahead) for stage in tx._walk()):
+        return tx
+    return rebuilt(tx, lambda stage: SlowWeights(stage) if isinstance(stage, Lookahead) else stage)
+
+
+def _states(node: Any, kind: type) -> Iterator[Any]:
+    if type(node).__name__ == kind.__name__:  # or optax's, under `from_optax`
+        yield node
+    for child in (pytrees.children(node) or ((), ()))[1]:
+        yield from _states(child, kind)
+
+
+def _with_b1(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if type(node).__name__ == ScheduleFreeState.__name__:
+        return node._replace(b1=change(node.b1))
+    below = pytrees.children(node)
+    return node if below is None else below[2]([_with_b1(child, change) for child in below[1]])
+
+
+def as_evaluated(state: Tree) -> Tree:
+    """The state for which `schedule_free_eval_params` leaves evaluation weights as they are."""
+    return _with_b1(state, torch.ones_like)
+
+
+def _averages(parts: Parts, undo: bool = False) -> dict[Tensor, Tensor]:
+    """Schedule-free's x from its y. With 1 / b1 for b1, the same formula gives y from x."""
+    found = {}
+    for state, params in parts:
+        for own in _states(state, ScheduleFreeState):
+            if not pytrees.mirrors(params, own.z):
+                warnings.warn(
+                    "eval() cannot find the averaged weights of a schedule_free inside flatten or "
+                    "the like, and leaves them. Put schedule_free outside that wrapper.",
+                    stacklevel=4,
+                )
+                continue
+            new = schedule_free_eval_params(
+                _with_b1(own, torch.reciprocal) if undo else own, params
+            )
+            found.update({p: new[name] for name, p in params.items() if new[name] is not p})
+    return found
+
+
+def _slow_weights(parts: Parts) -> list[tuple[Tensor, Tensor]]:
+    found = [
+        (own.slow, params) for state, params in parts for own in _states(state, SlowWeightsState)
+    ]
+    found = [(slow, params) for slow, params in found if pytrees.mirrors(params, slow)]
+    return [
+        (p, slow[n])
+        for slow, params in found
+        for n, p in params.items()
+        if isinstance(slow[n], Tensor)
+    ]
+
+
+def _swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for p, other in pairs:
+        held = p.clone()
+        p.copy_(other)
+        other.copy_(held)
+
+
+class Mode:
+    """Which weights the model holds. A chain with one set of weights is never `evaluating`.
+
+    Attributes:
+        kept: The training weights that evaluation weights have overwritten. Lookahead's are not
+            here: they change places with the slow ones.
+    """
+
+    def __init__(self) -> None:
+        self.evaluating = False
+        self.kept: dict[Tensor, Tensor] = {}
+
+    @classmethod
+    @torch.inference_mode(False)
+    def loaded(cls, evaluating: bool, kept: dict[Tensor, Tensor]) -> "Mode":
+        """That of a checkpoint, with copies of its training weights."""
+        if any(x.shape != p.shape for p, x in kept.items()):
+            raise ValueError(
+                f"The state_dict's {TRAINING_WEIGHTS!r} do not have the shapes of the parameters. "
+                "Load it with the model that was saved."
+            )
+        mode = cls()
+        if evaluating:
+            mode.evaluating, mode.kept = True, {p: _flat.loaded(p, [x]) for p, x in kept.items()}
+        return mode
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def eval(self, parts: Parts) -> None:
+        averages, pairs = _averages(parts), _slow_weights(parts)
+
+        def write() -> None:
+            _swap([*averages.items(), *pairs])
+            self.evaluating, self.kept = bool(averages or pairs), averages
+
+        uninterrupted(write)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def train(self, parts: Parts) -> None:
+        def write() -> None:
+            _swap(_slow_weights(parts)[::-1])
+            # `dcp.load` reads only the keys that it is asked for, so they may not have arrived.
+            for p, value in (self.kept or _averages(parts, undo=True)).items():
+                p.copy_(value)
+            self.evaluating, self.kept = False, {}
+
+        uninterrupted(write)

@@ -1,0 +1,103 @@
+"""Stepping a model's parameters in place, fused or eagerly, and calling its closure again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import GradientTransformation
+from funcopt._core.step import step
+from funcopt._distributed import layout as _layout
+from funcopt._engine.fused import fuse
+from funcopt._engine.interrupts import uninterrupted
+
+Closure = Callable[[], Any]
+Named = dict[str, Tensor]
+
+
+class Stepper:
+    """A `backend` of None steps eagerly."""
+
+    def __init__(self, tx: GradientTransformation, backend: str | None) -> None:
+        self._tx = tx
+        self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
+        self.fused = None if backend is None else fuse(tx, donate=True, backend=backend)
+
+    def step(
+        self,
+        params: Named,
+        state: Tree,
+        extra: dict[str, Any],
+        closure: Closure | None,
+        keep: Callable[[Tree], None],
+    ) -> None:
+        """All of a step or none. If the state gets new leaves, `keep(state)` is part of it."""
+
+        def write(moved: Named, state: Tree) -> None:
+            for name, p in params.items():
+                if moved[name] is not p:
+                    p.copy_(moved[name])
+            keep(state)
+
+        grads = {name: p.grad for name, p in params.items()}
+        if closure is not None and "value_fn" in self._tx._extras():
+            extra = {"grad": grads, "value_fn": _loss_at(params, closure)} | extra
+        if self.fused is not None:
+            self.fused._step((params, grads, state, extra), keep)
+        else:
+            moved, state = step(self._tx, params, grads, state, **extra)
+            uninterrupted(write, moved, _apart(state, params) if self._may_keep_params else state)
+
+
+def _apart(state: Tree, params: Named) -> Tree:
+    """The state with copies of the parameters that a user's stage has kept in it."""
+    own = {_layout.memory_of(p) for p in params.values()} - {None}
+    leaves, spec = pytrees.flatten(state)
+    return pytrees.unflatten(
+        spec, [x.clone() if _layout.memory_of(x) in own else x for x in leaves]
+    )
+
+
+def _loss_at(params: Named, closure: Closure) -> Callable[[Any], Tensor]:
+    def value_fn(trial: Any) -> Tensor:
+        names = [name for name, p in params.items() if p.requires_grad]
+        names = [name for name in names if isinstance(trial[name], Tensor)]  # not masked
+        return _Trial.apply(
+            closure, list(params.values()), [params[n] for n in names], *[trial[n] for n in names]
+        )
+
+    return value_fn
+
+
+class _Trial(torch.autograd.Function):
+    """The closure's loss as a function of the parameters, which it leaves as they were."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, closure: Closure, every: list[Tensor], moved: list[Tensor], *values: Tensor
+    ) -> Tensor:
+        weights, grads = [p.clone() for p in moved], [p.grad for p in every]
+
+        def put(values: Any, grads: list[Any]) -> None:
+            for p, value in zip(moved, values):
+                p.copy_(value)
+            for p, grad in zip(every, grads):
+                p.grad = grad
+
+        try:
+            put(values, [None] * len(every))  # or `zero_grad` might overwrite the step's own
+            with torch.enable_grad():
+                loss = closure()
+            ctx.grads = [p.grad for p in moved]
+        finally:
+            uninterrupted(put, weights, grads)
+        if isinstance(loss, Tensor):
+            return loss.detach().reshape(()).clone()
+        return torch.tensor(loss, dtype=torch.float64, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        return None, None, None, *[None if grad is None else grad * scale for grad in ctx.grads]
