@@ -45,6 +45,7 @@ nav:
       - getting-started.md
       - concepts.md
       - from-torch-optim.md
+      - optimizer.md
       - from-optax.md
   - Guides:
       - compiling.md
