@@ -1,4 +1,4 @@
-"""`fo.optim.AdamW` beside torch's: with and without a clip, with groups, and with missing gradients.
+"""`fo.optim.AdamW` beside torch's: with and without a clip, groups, and missing gradients.
 
 python examples/benchmarks/drop_in.py [--trees small]
 """

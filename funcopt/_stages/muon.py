@@ -319,6 +319,12 @@ class ScaleByShape(Stage):
         return tree.map(scaled, updates, axes), state
 
 
+def _with_numbers(stage: Any, numbers: Any) -> Any:
+    if hasattr(stage, "inner"):  # a wrapper was put round each stage of the chain
+        return replace(stage, inner=_with_numbers(stage.inner, numbers))
+    return replace(stage, numbers=numbers)
+
+
 @frozen
 class MuonAndAdam(Partition):
     """Its `labels` are the dimension numbers, which are worked out on the whole tree."""
@@ -329,7 +335,7 @@ class MuonAndAdam(Partition):
         labels = pytrees.unflatten(spec, ["adam" if a is None else "muon" for a in axes])
         matrices: Any = self.stages[0]
         # As functions, since torch.compile cannot ask whether a dict that it built is callable.
-        shaped = [replace(stage, numbers=lambda _: numbers) for stage in matrices.stages[:2]]
+        shaped = [_with_numbers(stage, lambda _: numbers) for stage in matrices.stages[:2]]
         stages = Chain((*shaped, *matrices.stages[2:])), self.stages[1]
         return Partition(stages, self.names, lambda _: labels)
 

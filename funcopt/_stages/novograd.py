@@ -49,7 +49,8 @@ class Novograd(Rule):
         self, grad: Tensor, param: Tensor, is_first: Tensor, mu: Tensor, nu: Tensor
     ) -> Any:
         squared = squares(grad).sum()
-        nu = torch.where(is_first, squared, self.b2 * widen(nu) + complement(self.b2) * squared)
+        b2 = numerics.wide_scalar_for(self.b2, grad)
+        nu = torch.where(is_first, squared, b2 * widen(nu) + complement(b2) * squared)
         step = times_ratio(grad, over_root(1.0, nu + self.eps_root, self.eps))
         mu = add_scaled(add_scaled(step, self.weight_decay, param), self.b1, mu)
         return mu, mu, nu

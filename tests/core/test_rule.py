@@ -168,7 +168,7 @@ def writes_under_a_view(g):
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (branches, r"Of reads.*test_rules.py:\d+ \(`return g if g.sum.*funcopt.cond"),
+        (branches, r"Of reads.*test_rule.py:\d+ \(`return g if g.sum.*funcopt.cond"),
         (reads, r"Of reads.*item\(\)`\).*funcopt.cond"),
         (writes, r"Of changes an input.*sub_.*must be pure"),
         (assigns, r"Of changes.*result\[0\] = 0.*torch.where"),

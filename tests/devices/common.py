@@ -66,10 +66,17 @@ def traces(fused):
 
 
 def excusing_traces(gpu, fused, call):
-    """`call()`, which may copy constants to the device if it makes `fused` trace."""
-    before, noted = traces(fused), len(gpu.faults)
+    """`call()`, which may copy constants to the device if it makes `fused` trace.
+
+    An optimizer whose chain changes, as when a parameter joins, counts its traces anew.
+    """
+
+    def traced():
+        return fused.explain().partition("\n")[0], traces(fused)
+
+    before, noted = traced(), len(gpu.faults)
     result = call()
-    if traces(fused) > before:
+    if traced() != before:
         gpu.faults[noted:] = [fault for fault in gpu.faults[noted:] if fault.kind != UPLOAD]
     return result
 

@@ -87,7 +87,7 @@ def run_all(formulas, backend, *arguments, sources=None):
         def slot_dtype(self, name):
             return state[fields.index(name)][0].dtype
 
-        def _apply(self, shared, grad, param, *slots):  # with no casts to the gradient's dtype
+        def _apply(self, shared, form, grad, param, *slots):  # with no casts to the grad's dtype
             given = slots[: len(arguments)]
             return [grad, *given, *[fn(*given) for fn in formulas.values()]]
 

@@ -65,7 +65,7 @@ def test_a_model_on_two_devices_takes_a_total_on_each():
 
     with Watch():
         new, _ = fused(params, copied(params), tx.init(params))
-    sums = [line for line in fused.explain().splitlines() if "takes a sum" in line]
+    sums = [line for line in fused.explain().splitlines() if "(float32), takes a sum" in line]
     assert len(sums) == 2 and "on meta: 1 leaf" in sums[0] and "on cpu: 2 leaves" in sums[1]
     assert max(moved) == len(params) and new["b"].is_cpu and new["a"].is_meta
 

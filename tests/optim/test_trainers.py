@@ -24,6 +24,7 @@ def run_trainer(make, folder, resume=None, scheduler=lambda optimizer: None, **s
     torch.manual_seed(0)
     config = GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2)
     config.bos_token_id = config.eos_token_id = 0
+    config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0.0  # evaluating draws a seed
     model = GPT2LMHeadModel(config).double()
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (24, 8))]
     arguments = TrainingArguments(

@@ -24,7 +24,9 @@ def describe(name, value):
         yield f"{name}[{', '.join(value._fields)}]"
     elif inspect.isclass(value):
         yield f"{name}{signature(value)}"
-        for member, method in sorted(vars(value).items()):
+        # Inherited ones too: torch copies `step` to the class of each optimizer that is made.
+        bases = [base for base in value.__mro__[::-1] if base.__module__.startswith("funcopt")]
+        for member, method in sorted({k: x for b in bases for k, x in vars(b).items()}.items()):
             if member == "__call__" or not member.startswith("_"):
                 shown = signature(method) if inspect.isfunction(method) else ""
                 yield f"{name}.{member}{shown}"
