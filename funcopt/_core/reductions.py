@@ -126,14 +126,16 @@ def reduce(total: Total, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     options = arguments_of(op, args, kwargs)
     x, dims = options.pop("self"), options.pop("dim", None)
     keeps, dtype = options.pop("keepdim", False), options.pop("dtype", None)
-    if x.is_complex() or not (x.ndim and x.numel()):
+    if x.is_complex() or not x.numel():
         raise NotImplementedError(f"{op} of a complex or empty tensor")
     if numerics.widest_dtype(x.device) != torch.float64:
         raise NotImplementedError("totals on a device with no float64")
     dims = [dims] if isinstance(dims, int) else dims or range(x.ndim)
-    axes = tuple(sorted(dim % x.ndim for dim in dims))
+    axes = tuple(sorted(dim % x.ndim for dim in dims if x.ndim))
 
     def shaped(terms: Tensor, op: str, axes: Axes) -> Tensor:
+        if not axes:  # a scalar is its own total
+            return terms.double() if op == SUM else terms.double().abs()
         return total(terms, op, axes) if keeps else total(terms, op, axes).squeeze(axes)
 
     result = _TABLE[op](shaped, x if dtype is None else x.to(dtype), axes, **options)

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
+from tests.core.test_rule import CLOSE, SHAPES, Counting
 from tests.core.users_stages import Spikes, Trust, TrustState
 from tests.engine.common import assert_unchanged, copied, follow, tree
-from tests.language.test_rules import CLOSE, SHAPES, Counting
 
 
 def draw(_=None):

@@ -2,6 +2,7 @@
 
 import math
 
+import funcopt as fo
 from tests.registry import Entry
 
 MATRICES = {"bias": False, "gain": False, "kernel": True, "weight": True}
@@ -15,6 +16,14 @@ def warm_cosine(lib):
 
 def groups(lib):
     return {"fast": lib.adam(0.05), "slow": lib.sgd(0.01, momentum=0.9)}
+
+
+def zeros(params):
+    return fo.tree.zeros_like(params)
+
+
+def add_last(updates, last, params=None):
+    return fo.tree.add_scale(updates, 0.5, last), fo.tree.add_scale(updates, 0.5, last)
 
 
 ENTRIES = [
@@ -45,6 +54,11 @@ ENTRIES = [
     Entry("identity", lambda lib: lib.identity()),
     Entry("set_to_zero", lambda lib: lib.set_to_zero()),
     Entry("chain", lambda lib: lib.chain(lib.clip_by_global_norm(1.0), lib.adamw(0.05))),
+    Entry(
+        "pure",
+        lambda lib: lib.pure(lib.GradientTransformation(zeros, add_last)),
+        oracle=lambda lib: lib.trace(0.5),
+    ),
     Entry("named_chain", lambda lib: lib.named_chain(("z", lib.clip(1.0)), ("a", lib.adam(0.05)))),
     Entry("masked", lambda lib: lib.masked(lib.adam(0.05), MATRICES)),
     Entry("partition", lambda lib: lib.partition(groups(lib), LABELS)),
