@@ -48,8 +48,8 @@ class Factory:
             own = dict.fromkeys(spelt, inspect.Parameter.empty) | own
         renamed = {k: x for k, x in _TORCH_NAMES.items() if k not in own and own.keys() >= {*x}}
         self._folded = {name for names in renamed.values() for name in names}
-        self.options = {name: (name,) for name in own if name not in self._folded}
-        self.options = renamed | self.options
+        kept = {name: (name,) for name in own if name not in self._folded}
+        self.options: dict[str, tuple[str, ...]] = {**renamed, **kept}
         single = [name for name, own in self.options.items() if len(own) == 1]
         self._pair = len(single) < len(self.options)
         self._single = operator.itemgetter("params", "params", *single)  # so always a tuple

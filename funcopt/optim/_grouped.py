@@ -4,7 +4,7 @@ import copy
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,9 @@ class Arrangement(NamedTuple):
     before: Cohort | None
 
     def all(self) -> list[Cohort]:
-        return [cohort for _, cohort in self.cohorts] + [self.before] * (self.before is not None)  # type: ignore[operator]
+        return [cohort for _, cohort in self.cohorts] + (
+            [] if self.before is None else [self.before]
+        )
 
     def started(self) -> list[tuple[int, Cohort]]:
         return [(number, cohort) for number, cohort in self.cohorts if cohort.started]
@@ -46,6 +48,10 @@ class Arrangement(NamedTuple):
 
 class Grouped:
     """A parameter has state from when it requires gradients, but waits for its first to start."""
+
+    _fixed: Sequence[Any]
+    _numbers: Numbers
+    _table: Table
 
     def __init__(
         self, factory: Factory, before: GradientTransformation | None, backend: str | None
@@ -339,7 +345,8 @@ class Grouped:
 
     @torch.inference_mode(False)
     def _compile(self, groups: list[Group], arrangement: Arrangement) -> None:
-        names, starts, live, fixed = self.factory.arguments, [], [], []
+        names, starts, fixed = self.factory.arguments, [], []
+        live: list[int] = []
         self._live_names = []
         for number, settings in enumerate(map(self.settings, groups)):
             starts.append(len(live))

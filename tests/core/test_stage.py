@@ -191,7 +191,7 @@ def test_an_idle_step_does_not_run_the_inner_stage(wrap):
     for _ in range(6):
         with Counting() as seen:
             state = step(copied(params), params, state)[1]
-        busy += "bmm" in seen.names
+        busy += not {"mm", "bmm"}.isdisjoint(seen.names)
     assert busy == 2 and "Traced 2 times" in step.explain()
 
 

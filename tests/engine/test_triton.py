@@ -126,9 +126,27 @@ def test_a_thousand_leaves_at_new_addresses_add_one_upload(device):
     assert steady_work(device, tx, 1000, fresh=True) == ["copy_", *["launch"] * 3]
 
 
+# The launches of rules that reduce over a leaf or along its axes, behind a guard and a clip.
+REDUCING = {
+    "zero_nans": 5,
+    "scale_by_novograd": 5,
+    "scale_by_trust_ratio": 5,
+    "clip_by_block_rms": 5,
+    "scale_by_sm3": 5,
+    "centralize": 6,
+    "scale_by_factored_rms": 9,
+}
+
+
 def per_element(entry):
     tx = entry.make()
-    return isinstance(tx, fo.Rule) and tx.elementwise is not False and not entry.extras
+    is_rule = isinstance(tx, fo.Rule) and tx.elementwise is not False
+    return is_rule and not entry.extras and entry.name.split(":")[0] not in REDUCING
+
+
+def guarded_work(device, rule, leaves=3):
+    tx = fo.chain(fo.clip_by_global_norm(1.0), rule, fo.scale_by_learning_rate(RATE))
+    return steady_work(device, fo.apply_if_finite(tx), leaves)
 
 
 def test_every_per_element_rule_takes_at_most_four(device):
@@ -137,9 +155,16 @@ def test_every_per_element_rule_takes_at_most_four(device):
     rules = [entry.make() for entry in entries("fuse") if per_element(entry)]
     assert len(rules) > 15
     for rule in [*rules, fo.add_noise(0.1, 0.5)]:
-        tx = fo.chain(fo.clip_by_global_norm(1.0), rule, fo.scale_by_learning_rate(RATE))
-        work = steady_work(device, fo.apply_if_finite(tx), 3)
+        work = guarded_work(device, rule)
         assert set(work) == {"launch"} and len(work) <= 4, (rule, work)
+
+
+@pytest.mark.parametrize("name", REDUCING)
+def test_a_rule_that_reduces_takes_a_few_more(device, name):
+    from tests.registry import entries
+
+    rule = next(entry for entry in entries("fuse") if entry.name == name).make()
+    assert guarded_work(device, rule).count("launch") <= REDUCING[name]
 
 
 def test_a_captured_step_replays_counts_schedules_and_noise(device, stream):
