@@ -100,8 +100,7 @@ def cautious_foreach(values, grads):
         keeps = torch._foreach_mul(mus, gs)
         torch._foreach_sign_(keeps)
         torch._foreach_clamp_min_(keeps, 0)
-        shares = torch._foreach_norm(keeps, 1)
-        torch._foreach_div_(shares, [keep.numel() for keep in keeps])
+        shares = [keep.mean() for keep in keeps]  # `_foreach_norm` stops counting at 2**25
         torch._foreach_clamp_min_(shares, 1e-3)
         torch._foreach_mul_(keeps, mus)
         torch._foreach_div_(keeps, shares)
