@@ -23,6 +23,7 @@ import funcopt as fo
 
 RATES = {"adamw": 4e-3, "lion": 6e-4, "muon": 6e-3, "schedule-free": 6e-3}
 BACKENDS = ["auto", "cpp", "triton", "torch"]
+ROUNDINGS = ["compensated", "stochastic", "nearest"]
 AUTOCAST = {"bfloat16-mixed": torch.bfloat16, "float16-mixed": torch.float16}
 DECAYED = ~fo.match("*.bias", "*norm*")
 MATRICES = fo.match("*.qkv.weight", "*.out.weight", "*.up.weight", "*.down.weight")  # for Muon
@@ -46,8 +47,13 @@ def optimizer(name: str, peak: float, steps: int) -> fo.GradientTransformation:
 def make_chain(args) -> fo.GradientTransformation:
     peak = RATES[args.optimizer] if args.learning_rate is None else args.learning_rate
     tx = fo.chain(fo.clip_by_global_norm(MAX_NORM), optimizer(args.optimizer, peak, args.steps))
-    if args.precision == "bfloat16":
-        tx = fo.chain(tx, fo.compensate_rounding())
+    if args.state_bits < 32:
+        tx = fo.compact(tx, args.state_bits)
+    if args.precision == "bfloat16" and args.rounding == "compensated":
+        carry = torch.float32 if args.state_bits == 32 else torch.int8
+        tx = fo.chain(tx, fo.compensate_rounding(carry_dtype=carry))
+    if args.rounding == "stochastic":
+        tx = fo.chain(tx, fo.round_stochastically(args.seed))
     if args.precision == "float16-mixed":
         tx = fo.dynamic_loss_scale(tx)
     return tx if args.accumulate == 1 else fo.accumulate(tx, args.accumulate)
@@ -161,7 +167,9 @@ def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
     add("--steps", type=positive, default=1000)
     add("--batch-size", type=positive, default=16, help="sequences a step")
     add("--accumulate", type=positive, default=1, help="split each batch into this many parts")
-    add("--precision", choices=["float32", *AUTOCAST, "bfloat16"], default="float32")
+    add("--precision", choices=["float32", *AUTOCAST, "bfloat16"], help="by default float32")
+    add("--state-bits", type=int, choices=[32, 8, 4], default=32, help="of the optimizer's moments")
+    add("--rounding", choices=ROUNDINGS, help="of bfloat16 weights, which it implies")
     add("--width", type=positive, default=128)
     add("--layers", type=positive, default=4)
     add("--context", type=positive, default=64)
@@ -171,6 +179,10 @@ def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
     add("--out", type=folder, default="out", help="the folder for the plot")
     parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
+    args.precision = args.precision or ("bfloat16" if args.rounding else "float32")
+    if args.rounding and args.precision != "bfloat16":
+        parser.error("--rounding is for bfloat16 weights: drop it, or drop --precision")
+    args.rounding = args.rounding or ROUNDINGS[0]
     if args.batch_size % args.accumulate:
         parser.error(f"--accumulate must divide --batch-size, which is {args.batch_size}")
     if args.width % 4:

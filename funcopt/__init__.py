@@ -124,7 +124,12 @@ from funcopt._stages.rms import (
     scale_by_rss,
     scale_by_stddev,
 )
-from funcopt._stages.rounding import CompensateRoundingState, compensate_rounding
+from funcopt._stages.rounding import (
+    CompensateRoundingState,
+    RoundStochasticallyState,
+    compensate_rounding,
+    round_stochastically,
+)
 from funcopt._stages.scaling import (
     ScaleByScheduleState,
     scale,
@@ -146,6 +151,7 @@ from funcopt._stages.signs import (
 from funcopt._stages.sm3 import ScaleBySM3State, scale_by_sm3, sm3
 from funcopt._stages.units import adaptive_grad_clip, centralize
 from funcopt._stages.wrappers.accumulate import AccumulateState, accumulate
+from funcopt._stages.wrappers.compact import CompactState, compact, expand
 from funcopt._stages.wrappers.conditional import (
     ConditionallyMaskState,
     ConditionallyTransformState,
@@ -298,6 +304,11 @@ __all__ = [
     "clip_by_block_rms",
     "clip_by_global_norm",
     "compensate_rounding",
+    "compact",
+    "expand",
+    "round_stochastically",
+    "RoundStochasticallyState",
+    "CompactState",
     "cond",
     "conditionally_mask",
     "conditionally_transform",

@@ -28,20 +28,23 @@ class Field:
             runs one branch. Such a step cannot be captured in a CUDA graph.
         whole: Keep a `Rule`'s slot as `init_slot` made it, so a plain one is whole on every rank.
             Otherwise it is sharded along the axes that it shares with its leaf.
+        exact: Keep a slot in floats under `compact`, as one that holds weights or a sum needs.
 
     >>> fo.Field("key", rewinds=False)
-    Field(kind='key', rewinds=False, on_cpu=False, whole=False)
+    Field(kind='key', rewinds=False, on_cpu=False, whole=False, exact=False)
     """
 
     kind: Kind
     rewinds: bool = field(default=True, kw_only=True)
     on_cpu: bool = field(default=False, kw_only=True)
     whole: bool = field(default=False, kw_only=True)
+    exact: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
         checks.flag("rewinds", self.rewinds)
         checks.flag("whole", self.whole)
+        checks.flag("exact", self.exact)
         if checks.flag("on_cpu", self.on_cpu) and self.kind != "counter":
             raise ValueError(f"`on_cpu` is for a counter, not a {self.kind}. Leave it out.")
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from funcopt._base import checks, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
+from funcopt._checkpoint import packed
+from funcopt._core import codes
 from funcopt._distributed import groups as _groups
 
 
@@ -103,10 +105,30 @@ class Checkpoint:
             dcp.load(request, storage_reader=self._reader, process_group=self._group, no_dist=alone)
         return {name: request[self._prefix + name] for name in into}
 
+    def _converted(self, like: dict[str, Tensor], flat: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Read the slots that were saved in another form. Codes are read whole, floats by shard."""
+        if not any(map(packed.slot_of, self.tensors)) and not any(
+            _groups.gather_objects(any(map(packed.slot_of, like)), self._group)
+        ):
+            return flat
+        own, into = packed.by_slot(like), {}
+        saved = packed.by_slot({k: self.tensors[x] for k, x in flat.items() if isinstance(x, str)})
+        for key, x in saved.items():
+            if packed.differs(own.get(key), x) and isinstance(x, Tensor):
+                into[key] = codes.as_floats(own[key]).to(x.dtype)
+            elif packed.differs(own.get(key), x):
+                into[key] = {part: torch.empty_like(y, device="cpu") for part, y in x.items()}
+        parts = packed.by_part(into)
+        self.read({flat[key]: x for key, x in parts.items()})
+        return {k: x for k, x in flat.items() if k not in parts} | dict(
+            packed.converted(like, parts)
+        )
+
     def load(self, like: Tree, flat: Mapping[str, Tensor | str]) -> Tree:
         """`load_state_dict`, where a value may be the name of one of this checkpoint's tensors."""
-        names = {key: x for key, x in flat.items() if isinstance(x, str)}
         wanted = _flat.entries(like, "like")
+        flat = self._converted({entry.key: entry.tensor for entry in wanted}, flat)
+        names = {key: x for key, x in flat.items() if isinstance(x, str)}
         headers = {_flat.VERSION_KEY, *(k for e in wanted if e.sum for k in e.sum.header_keys())}
         header = self.values(names[key] for key in sorted(headers & set(names)))
         # One element stands for each saved tensor, so that nothing is read unless all of it fits.

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from funcopt._base import checks, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._checkpoint import agreement, keys, vectors, windows
+from funcopt._checkpoint import agreement, keys, packed, vectors, windows
 from funcopt._core.protocol import GradientTransformation
 from funcopt._distributed import layout as _layout
 
 VERSION_KEY = "funcopt_format_version"
 VERSION = 1
-SORTED_VECTORS = NEWEST = 2  # written only for a state that version 1 would leave in doubt
+SORTED_VECTORS = NEWEST = 2  # written only for a state that version 1 lacks, or leaves in doubt
 
 
 class Entry(NamedTuple):
@@ -84,7 +84,8 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     checks.process_group("check_across", check_across)
     found = entries(vectors.to_sorted(state), "state")
     has_vectors = vectors.known_order(state) or any(entry.place.is_nameless for entry in found)
-    version = SORTED_VECTORS if has_vectors else VERSION
+    has_codes = any(packed.slot_of(entry.key) for entry in found)
+    version = SORTED_VECTORS if has_vectors or has_codes else VERSION
     flat = {VERSION_KEY: torch.tensor(version, dtype=torch.int32, device="cpu")}
     for entry in found:
         flat[entry.own_key] = entry.tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -111,6 +112,7 @@ def load_state_dict(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
     """
     check_version(flat)
     wanted = entries(like, "like")
+    flat = packed.converted({entry.key: entry.tensor for entry in wanted}, flat)
     sources = [entry.sources(flat) for entry in wanted]
     if problems := differences(wanted, sources, flat, unused(wanted, flat)):
         raise mismatch(problems)

@@ -19,7 +19,7 @@ from funcopt.tree import _leafwise, _masks, _validate
 class Chain(Wrapper):
     stages: tuple[GradientTransformation, ...]
     State: ClassVar[Any] = tuple
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def _init(self, params: Tree) -> Tree:
         self._check_order(params)
@@ -160,7 +160,7 @@ class Masked(Wrapper):
     mask: Any
     mask_extras: bool = False
     State = MaskedState
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         part = None if params is None else _only(params, _masks.picks(self.mask, params))
@@ -206,7 +206,7 @@ class Partition(Wrapper):
     labels: Any
     mask_extras: bool = False
     State = PartitionState
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def _labels(self, tree: Tree) -> list[Any]:
         return _masks.per_leaf(self.labels, tree, "param_labels")
@@ -279,7 +279,7 @@ multi_transform = partition
 @frozen
 class SetToZero(BaseStage):
     properties = PASSES
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         leaves, spec = pytrees.flatten(updates)
@@ -309,7 +309,7 @@ def identity() -> GradientTransformation:
 @frozen
 class Identity(BaseStage):
     properties = PASSES
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return updates, state

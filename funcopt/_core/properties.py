@@ -7,7 +7,15 @@ from typing import Any
 from funcopt._base import checks
 
 _PROMISES = ("keeps_bound", "keeps_updates")
-_FLAGS = ("needs_sum", "comes_last", "accumulates", "fills_none", "skips_none", "differs_by_rank")
+_FLAGS = (
+    "needs_sum",
+    "comes_last",
+    "accumulates",
+    "fills_none",
+    "skips_none",
+    "differs_by_rank",
+    "per_leaf",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,8 @@ class Properties:
         fills_none: It gives an update even to a leaf with no gradient.
         skips_none: All that a `Stage` does with such a leaf is leave it out, as a `Rule` does.
             `fuse` can then serve every pattern of None gradients from one trace.
+        per_leaf: A `Stage` treats each leaf apart, as a `Rule` does, and no gradient changes what
+            its leaves share. So it may run with `in_backward=True`.
         differs_by_rank: Ranks with equal gradients get different updates from it.
         rate: The name of its learning rate, which `Optimizer` shows in `param_groups` for torch's
             schedulers to drive. It is an attribute of a `Rule`, which then gets a 0-d tensor in
@@ -61,6 +71,7 @@ class Properties:
     accumulates: bool = False
     fills_none: bool = False
     skips_none: bool = False
+    per_leaf: bool = False
     differs_by_rank: bool = False
     rate: str | None = None
     follows_rate: str | None = None

@@ -75,6 +75,7 @@ class GradientTransformation:
 
     properties: Properties = UNSTATED
     _minds_none: ClassVar[bool] = True  # may do more with a None gradient than leave the leaf out
+    _per_leaf: ClassVar[bool] = False  # as in `Properties`, but leaving out the stages it wraps
 
     def __init__(
         self,

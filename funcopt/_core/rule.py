@@ -64,6 +64,7 @@ class Rule(BaseStage):
     elementwise: ClassVar[bool | None] = None
     needs_real: ClassVar[bool] = False
     properties = UNSTATED
+    _per_leaf = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

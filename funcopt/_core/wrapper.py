@@ -5,13 +5,14 @@ that keep the bound, and one that `comes_last` may precede only stages that keep
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from funcopt._base import compat, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._core.properties import PASSES, Properties, combined
 from funcopt._core.protocol import BaseStage, GradientTransformation
-from funcopt._core.recipes import frozen
+from funcopt._core.recipes import changed, frozen
 
 
 class Visit(NamedTuple):
@@ -35,6 +36,7 @@ class Wrapper(BaseStage):
 
     _before = PASSES
     _after = PASSES
+    _builds_inner = False  # at each step, so that `inner` only describes what runs
 
     def __post_init__(self) -> None:
         self._check_order(None)
@@ -67,6 +69,15 @@ class Wrapper(BaseStage):
             earlier += turn
         if doubts and not compat.is_compiling():
             warnings.warn(" ".join(dict.fromkeys(doubts)), stacklevel=5)
+
+
+def rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
+    """The chain with `change` applied to each stage, children first."""
+    if stage._children() and not stage._builds_inner:
+        children = tuple([rebuilt(child, change) for child in stage._children()])
+        fields = {"inner": children[0]} if hasattr(stage, "inner") else {"stages": children}
+        stage = changed(stage, **fields)
+    return change(stage)
 
 
 def visits(stage: GradientTransformation, params: Tree) -> list[Visit]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcopt._base import compat, numerics
 from funcopt._distributed.backends import meeting_device
-from funcopt._distributed.cuts import own_part
+from funcopt._distributed.cuts import cuts, own_part
 
 
 class Layout(NamedTuple):
@@ -187,6 +187,22 @@ def positions(layout: Layout, device: torch.device) -> Tensor:
         shape = [length if d == dim else 1 for d in range(len(layout.shape))]
         index = index * length + own_part(torch.arange(length, device=device).view(shape), layout)
     return assemble(index, layout)
+
+
+def offsets(layout: Layout, device: torch.device) -> Tensor:
+    """What to add to the positions in this rank's shard to get `positions`, in as few entries as do."""
+    varies = max(
+        [cut.axis + (cut.blocks > 1) for cut in cuts(layout) if cut.axis is not None] + [0]
+    )
+    whole = own = torch.zeros((), dtype=torch.int64, device=device)
+    for dim, length in enumerate(layout.shape):
+        shape = [length if d == dim else 1 for d in range(len(layout.shape))]
+        part = own_part(torch.arange(length, device=device).view(shape), layout)
+        size = part.shape[dim]
+        part = part if dim < varies else part.narrow(dim, 0, min(size, 1))
+        whole = whole * length + part
+        own = own * size + torch.arange(part.numel(), device=device).view(part.shape)
+    return whole - own
 
 
 def sharded_like_leaf(slot: Tensor, leaf: Any) -> Tensor:

@@ -130,6 +130,7 @@ class Operations:
         else:  # leaves share the step's scalars, even leaves of no axes
             shared = operand.shape != shape or (of_leaf and operand.is_step_scalar)
             stored = shared and (operand.call is not None or operand.positions)
+            stored |= operand.packing is not None
         return self.in_memory(operand) if stored else operand
 
     def call(

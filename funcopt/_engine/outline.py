@@ -56,7 +56,9 @@ class Outline:
     """The calls behind some roots of one shape. Leaves with equal `key` share a program."""
 
     def __init__(self, roots: Sequence[Root]) -> None:
-        self.shape, self.device = roots[0].value.shape, roots[0].value.device
+        first = roots[0].value
+        self.shape, self.device = first.call.shape if first.call else first.shape, first.device
+        self._positions: Value | None = None
         self.single = self.shape.numel() == 1 and all(root.action == STORE for root in roots)
         self.operands: dict[Value, int] = {}
         self.calls: dict[Call, int] = {}
@@ -69,6 +71,8 @@ class Outline:
     def _kind(self, operand: Value) -> str:
         if operand.positions:
             return POSITIONS
+        if operand.spreads is not None:
+            return operand.spreads[1]
         if self.single or operand.vector is not None:
             return SCALAR
         if operand.shape == self.shape and operand.reshaped is None:
@@ -77,6 +81,8 @@ class Outline:
 
     def _source(self, value: Value) -> Any:
         """An operand's number, or the pair of a call's number and its result's."""
+        if value.positions:  # they are the same for all, so what follows from them is shared
+            value = self._positions = self._positions or value
         if value.call is None:
             return self.operands.setdefault(value, len(self.operands))
         return self.calls[value.call], value.index

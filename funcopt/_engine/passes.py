@@ -129,7 +129,10 @@ class PassPlanner:
                 joined[outline.key] = outline.join()
             own, operands = joined[outline.key], list(outline.operands)
             used = [operands[i] for i in own.operands]
-            strides, gate = self._strides(group, own.program, used), self._gate(outline, group)
+            strides, gate = (
+                self._strides(group, own.program, used, outline.shape),
+                self._gate(outline, group),
+            )
             outputs = [self._output(root, strides, number) for root in group]
             groups.append((outline.shape, outline.device, own, used, strides, outputs, gate))
         kernels: dict[int, list[Row]] = {}
@@ -155,18 +158,21 @@ class PassPlanner:
         self.gates.update((root.slot, gate) for root in group)
         return gate
 
-    def _strides(self, group: list[Root], program: Program, operands: list[Value]) -> Any:
+    def _strides(
+        self, group: list[Root], program: Program, operands: list[Value], shape: torch.Size
+    ) -> Any:
         """The order in memory in which the kernel walks this leaf."""
         kinds = [kind for kind, _ in program.inputs]
-        if BROADCAST not in kinds and POSITIONS not in kinds and not any(r.along for r in group):
+        if not program.goes_by_position():
             replaced = [root.replaces for root in group if root.replaces is not None]
             for value in (*replaced, *(x for x, k in zip(operands, kinds) if k == ELEMENTS)):
                 if _is_dense(self.plan.slots[value.slot]):
                     return self.plan.slots[value.slot].stride()
-        return contiguous_strides(group[0].value.shape)
+        return contiguous_strides(shape)
 
     def _output(self, root: Root, strides: tuple[int, ...], group: int) -> Place:
         old, value = root.replaces, root.value
+        strides = contiguous_strides(value.shape) if value.packing else strides
         if old is not None and root.in_place and _lies_as(self.plan.slots[old.slot], strides):
             self.in_place.add(root.slot)
             self._written[old] = group
@@ -180,6 +186,11 @@ class PassPlanner:
     ) -> Place:
         if kind == POSITIONS:
             return -1, 0, 0
+        if value.spreads is not None:
+            whole, _, grid = value.spreads
+            slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape))
+            shared = whole.base in self._written and self._written.get(whole) != group
+            return self._snapshot(whole) if shared and slot == whole.slot else slot, *grid
         whole = value.vector or value.reshaped or value
         place = (value.index if value.vector else 0, 0)
         pattern = repeats(value.shape, shape) if kind == BROADCAST else None

@@ -12,7 +12,7 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
-from funcopt._engine import conditions
+from funcopt._engine import conditions, packing
 from funcopt._engine.bodies import Body, BodyTrace, NotPerElement, Symbol
 from funcopt._engine.callbacks import Callback
 from funcopt._engine.formulas import Formulas, NeedsWholeLeaves
@@ -43,6 +43,7 @@ class Tracer:
         self._totals: dict[Any, Value] = {}
         self._formulas, self._in_formula = Formulas(self), False
         self._decided: dict[Value, bool] = {}
+        self._offsets: dict[Any, Tensor] = {}
         self._shared: set[Value] = set()  # inputs and views, which no formula may change in place
 
     def follow(self, step: Callable[[], Any]) -> Any:
@@ -172,7 +173,7 @@ class Tracer:
             if row is None:
                 results.append(None)
                 continue
-            made = self._call(fn, given) if is_scalar and few else self._map_row(fn, given, bodies)
+            made = self._call(fn, given) if is_scalar and few else self._map_any(fn, given, bodies)
             sharding = getattr(row[0], "sharding", None)
             same = {x.value: x for x in row if isinstance(x, StandIn)}
             results.append([same[v] if v in same else stand_in(v, sharding) for v in made])
@@ -186,6 +187,27 @@ class Tracer:
             return [self.value_of(x) for x in fn(*[value and stand_in(value) for value in row])]
         finally:
             self.operations.through_torch, self._in_formula = False, before
+
+    def _map_any(self, fn: Formula, row: list[Any], bodies: dict[Any, Body | None]) -> list[Value]:
+        if (lifted := packing.lifted(self.operations, row)) is None:
+            return self._map_row(fn, row, bodies)
+        leaves, first = lifted
+        assert first.call is not None and first.packing is not None
+        made, kind, scales = (
+            self._map_row(fn, leaves, bodies),
+            first.packing,
+            first.call.operands[1],
+        )
+        if any(x.dtype != first.dtype for x in made):  # so it is no choice between codes
+            return self._map_row(fn, row, bodies)
+        return [packing.on_blocks(self.operations, kind, x, scales, first.shape) for x in made]
+
+    def spread(self, stored: Tensor, kind: str, grid: Any, shape: torch.Size) -> Tensor:
+        return stand_in(packing.spread(self.operations, self.value_of(stored), kind, grid, shape))
+
+    def on_blocks(self, op: str, x: Tensor, beside: Tensor, shape: torch.Size) -> Tensor:
+        values = self.value_of(x), self.value_of(beside)
+        return stand_in(packing.on_blocks(self.operations, op, *values, shape))
 
     def _map_row(self, fn: Formula, row: list[Any], bodies: dict[Any, Body | None]) -> list[Value]:
         if (key := _kinds(row)) not in bodies:
@@ -259,16 +281,25 @@ class Tracer:
         return [stand_in(self.operations.entry(whole, k)) for k in range(whole.shape[0])]
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
-        places = [(x.sharding, x.device) if _layout.is_sharded(x) else None for x in column]
-        indices: list[Any] = [None] * len(column)
-        if any(places):
-            indices = self.callback("", lambda: [p and _layout.positions(*p) for p in places], ())
-        for i, x in enumerate(column):
-            if x is not None and indices[i] is None:
-                value = Value(x.shape, torch.int64, x.device)
-                value.positions = value.of_leaf = True
-                indices[i] = stand_in(value)
-        return indices
+        """A kernel counts a shard's own positions, and adds an offset for each of its runs."""
+        own: list[Any] = [None] * len(column)
+        offsets = list(own)
+        for i, x in [(i, x) for i, x in enumerate(column) if x is not None]:
+            value, layout = (
+                Value(self.value_of(x).shape, torch.int64, x.device),
+                _layout.layout_of(x),
+            )
+            value.positions = value.of_leaf = True
+            own[i] = stand_in(value, layout)
+            if layout is not None and (key := (layout[:3], x.device)) not in self._offsets:
+                with self._for_real():
+                    self._offsets[key] = stand_in(
+                        self.operations.fix(_layout.offsets(layout, x.device))
+                    )
+            offsets[i] = layout and self._offsets[key]
+        rows = [None if offset is None else (x, offset) for x, offset in zip(own, offsets)]
+        moved = self.map_rows(lambda x, offset: (x + offset,), rows)
+        return pytrees.overlay([row and row[0] for row in moved], own)
 
     def mark_no_updates(self, column: Sequence[Any]) -> None:
         for x in column:

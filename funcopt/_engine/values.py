@@ -9,6 +9,7 @@ import torch
 from funcopt._base.compat.engine import Hollow
 from funcopt._distributed.layout import Layout
 from funcopt._engine.ir.nodes import Node
+from funcopt.tree._blocks import BLOCKS, NIBBLES
 
 NOTHING: frozenset["Job"] = frozenset()
 
@@ -22,6 +23,7 @@ class Value:
             kernel that needs it works out again in registers.
         vector: Set if the value is entry `index` of this vector.
         reshaped: Set if it is this value in another shape, which a kernel reads in its place.
+        spreads: Set if a kernel unpacks it from another value: that, its kind, and the grid.
         patch: Set if it is `index_copy` along an axis: that, and the tensor, index and source.
         positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
         literal: Set if it is a scalar that the trace knows.
@@ -36,7 +38,7 @@ class Value:
     __slots__ = (
         *("base", "call", "device", "dtype", "fixed", "index", "job", "literal", "needs"),
         *("no_update", "of_leaf", "opaque", "positions", "recipe", "reshaped", "shape", "slot"),
-        *("patch", "vector"),
+        *("patch", "spreads", "vector"),
     )
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
@@ -50,6 +52,7 @@ class Value:
         self.literal: Node | None = None
         self.recipe: tuple[Callable[..., Any], Sequence[Value]] | None = None
         self.patch: tuple[int, Value, Value, Value] | None = None
+        self.spreads: Any = None
         self.job: Job | None = None
         self.base: Value | None = None
         self.positions = self.no_update = self.fixed = self.of_leaf = self.opaque = False
@@ -58,6 +61,12 @@ class Value:
     def is_step_scalar(self) -> bool:
         """Whether it is a count, a rate, a flag or the like, and not a leaf of no axes."""
         return not self.shape and not self.of_leaf
+
+    @property
+    def packing(self) -> str | None:
+        """BLOCKS or NIBBLES if it is virtual, and is packed as it is stored."""
+        op = self.call and self.call.body.nodes[self.call.body.results[self.index]].op
+        return op if op in (BLOCKS, NIBBLES) else None
 
     @property
     def has_extent(self) -> bool:

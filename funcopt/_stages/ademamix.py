@@ -19,7 +19,7 @@ from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import adam_fields
-from funcopt._stages.common import RESHAPES, Moments
+from funcopt._stages.common import PER_LEAF, Moments
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 from funcopt.schedules._base import ReadsSchedules, value_at
@@ -79,7 +79,7 @@ class Ademamix(ReadsSchedules, Stage):
     alpha: ScalarOrSchedule
     fixed: tuple[Any, ...]
     State = ScaleByAdemamixState
-    properties = RESHAPES
+    properties = PER_LEAF
 
     def init(self, params: Params) -> Any:
         count, *slots = AdemamixRule(self.b3, self.alpha, *self.fixed).init(params)

@@ -17,6 +17,7 @@ from funcopt._core import EmptyState, MaskedNode, Properties, Rule, set_to_zero
 RESHAPES = Properties(keeps_bound=False, keeps_updates=False)
 CONTRACTS = Properties(keeps_bound=True, keeps_updates=False)
 PASSES = Properties(keeps_bound=True, keeps_updates=True)
+PER_LEAF = replace(RESHAPES, per_leaf=True)
 APPLIES_RATE = replace(RESHAPES, rate="rate")
 
 _REACH = 2.0**100

@@ -19,7 +19,7 @@ from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
-from funcopt._stages.common import RESHAPES, Moments, PerElement, new_scalars, zero_slots
+from funcopt._stages.common import PER_LEAF, Moments, PerElement, new_scalars, zero_slots
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 
@@ -125,7 +125,7 @@ class Optimistic(Stage):
     alpha: Scalar
     beta: Scalar
     State = ScaleByOptimisticGradientState
-    properties = RESHAPES
+    properties = PER_LEAF
 
     def init(self, params: Params) -> Any:
         return self.State(new_scalars(params)[0] == 0, zero_slots(params))

@@ -11,7 +11,7 @@ from funcopt._base.checks import ScalarOrSchedule
 from funcopt._base.descriptions import Stacked
 from funcopt._base.numerics import root
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import GradientTransformation, Stage, chain, describe, identity
+from funcopt._core import Field, GradientTransformation, Stage, chain, describe, identity
 from funcopt._core.protocol import check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._distributed import stacks
@@ -32,6 +32,8 @@ from funcopt.tree import _validate
 @describe(
     count="counter",
     weights_memory="shared",
+    params=Field("slot", exact=True),
+    updates=Field("slot", exact=True),
     diff_params_memory=Stacked("slot"),
     diff_updates_memory=Stacked("slot"),
 )

@@ -28,7 +28,7 @@ from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit
 from funcopt._stages.adam import adamw, corrected_mean, mean_weights
-from funcopt._stages.common import RESHAPES, PerElement, new_scalars, other_axes, zero_slots
+from funcopt._stages.common import PER_LEAF, PerElement, new_scalars, other_axes, zero_slots
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.orthogonal import PRECONDITIONINGS, orthogonalized
 from funcopt._stages.scaling import descend
@@ -194,7 +194,7 @@ class Muon(Stage):
     numbers: Any
     group: Any
     State = MuonState
-    properties = RESHAPES
+    properties = PER_LEAF
 
     def _axes(self, tree: Tree) -> list[Any]:
         leaves, spec = pytrees.flatten(tree)
@@ -306,7 +306,7 @@ class ScaleByShape(Stage):
     rms: Scalar | None
     numbers: Any
     State = EmptyState
-    properties = RESHAPES
+    properties = PER_LEAF
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         def scaled(grad: Tensor, axes: _Axes) -> Tensor:

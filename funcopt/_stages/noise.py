@@ -1,5 +1,6 @@
 """Adding annealed Gaussian noise to the updates."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -28,7 +29,7 @@ class AnnealedNoise(Stage):
     gamma: Scalar
     key: int | Tensor
     State = AddNoiseState
-    properties = CONTRACTS
+    properties = replace(CONTRACTS, per_leaf=True)
 
     def init(self, params: Params) -> Any:
         device = numerics.device_of(pytrees.leaves(params))

@@ -1,21 +1,36 @@
-"""Keeping the part of an update that a half-precision parameter would round away."""
+"""Two ways not to lose the part of an update that a half-precision parameter would round away."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.numerics import is_narrow
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import GradientTransformation, MaskedNode, Properties, Stage, stalls
+from funcopt._core import (
+    Field,
+    GradientTransformation,
+    MaskedNode,
+    Properties,
+    Stage,
+    describe,
+    stalls,
+)
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import each
 from funcopt.tree import _leafwise, _validate
 
 _FLOAT32 = torch.finfo(torch.float32)
+_EXPONENT = 0x7F800000
+_CARRY_UNITS = 254  # in a last place, so that half of one either way fits an int8
+_LAST = Properties(
+    keeps_bound=False, keeps_updates=False, comes_last=True, skips_none=True, per_leaf=True
+)
 
 
+@describe(carry=Field("slot", exact=True))
 class CompensateRoundingState(NamedTuple):
     """What each half-precision parameter is still owed. Wider leaves have a `MaskedNode`."""
 
@@ -38,14 +53,38 @@ def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(x.abs() < narrow.tiny, on_grid, rounded)
 
 
+def _binade(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bits of the power of two that sets the last place of `x` in `dtype`."""
+    least = max(torch.finfo(dtype).tiny, 2.0**-100)
+    return x.detach().abs().clamp_min(least).view(torch.int32) & _EXPONENT
+
+
 def _compensate(update: Tensor, param: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
-    weight, owed = numerics.promote(param), update + numerics.promote(carry)
+    weight, owed = numerics.promote(param), carry.to(torch.float32)
+    unit = torch.finfo(param.dtype).eps / _CARRY_UNITS
+    if carry.dtype == torch.int8:
+        owed = owed * unit * _binade(weight, param.dtype).view(torch.float32)
+    owed = update + owed
     target = weight + owed
-    paid = nearest(target, param.dtype) - weight
+    rounded = nearest(target, param.dtype)
+    paid = rounded - weight
     # A skipped or an accumulating step arrives as zeros, and must change nothing.
     moves = (update != 0) & (target.abs() < 2.0**100)
-    rest = numerics.cast(owed - paid, carry.dtype)
-    return torch.where(moves, paid, update), torch.where(moves, rest, carry)
+    rest = owed - paid
+    if carry.dtype == torch.int8:
+        inverse = (0x7F000000 - _binade(rounded, param.dtype)).view(torch.float32)
+        units = torch.where(moves, rest.detach() * inverse * (1 / unit), 0.0)
+        rest = units.round()
+    return torch.where(moves, paid, update), torch.where(
+        moves, numerics.cast(rest, carry.dtype), carry
+    )
+
+
+def _on_narrow(updates: list[Any], weights: list[Any]) -> list[Any]:
+    return [
+        u if is_narrow(p) and not _leafwise.is_no_update(u) else None
+        for u, p in zip(updates, weights)
+    ]
 
 
 @frozen
@@ -53,7 +92,7 @@ class CompensateRounding(Stage):
     dtype: torch.dtype
     State = CompensateRoundingState
     needs_params = True
-    properties = Properties(keeps_bound=False, keeps_updates=False, comes_last=True)
+    properties = _LAST
 
     def init(self, params: Params) -> Any:
         stalls.carries(params)
@@ -66,10 +105,7 @@ class CompensateRounding(Stage):
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         given, spec = pytrees.flatten(updates)
         weights = pytrees.leaves(params)
-        narrow = [
-            u if is_narrow(p) and not _leafwise.is_no_update(u) else None
-            for u, p in zip(given, weights)
-        ]
+        narrow = _on_narrow(given, weights)
         carries = _validate.slots(state, "carry", narrow, spec)
         paid, rest = pytrees.unzip(each(_compensate, narrow, weights, carries), 2)
         new_state = self.State(pytrees.unflatten(spec, pytrees.overlay(rest, carries)))
@@ -85,8 +121,9 @@ def compensate_rounding(*, carry_dtype: torch.dtype = torch.float32) -> Gradient
     De Sa, "Revisiting BFloat16 Training", 2020.
 
     Args:
-        carry_dtype: `torch.bfloat16` saves two bytes a parameter, and still loses updates below
-            about 1e-5 of the parameter.
+        carry_dtype: `torch.bfloat16` saves two bytes a parameter, and `torch.int8`, which holds a
+            fraction of the parameter's last place, three. With bfloat16 parameters, both lose
+            updates below about 1e-5 of the parameter.
 
     >>> tx, params = fo.compensate_rounding(), [torch.ones(1, dtype=torch.bfloat16)]
     >>> state = tx.init(params)
@@ -95,5 +132,66 @@ def compensate_rounding(*, carry_dtype: torch.dtype = torch.float32) -> Gradient
     >>> params
     [tensor([1.1016], dtype=torch.bfloat16)]
     """
-    choices = (torch.float32, torch.bfloat16)  # float16 would flush a small parameter's carry
+    choices = (torch.float32, torch.bfloat16, torch.int8)  # float16 would flush a small carry
     return CompensateRounding(checks.choice("carry_dtype", carry_dtype, choices))
+
+
+@describe(rounding_count="counter", rounding_key="key")
+class RoundStochasticallyState(NamedTuple):
+    """The steps taken, and the key. Together they fix the next draw."""
+
+    rounding_count: Tensor
+    rounding_key: Tensor
+
+
+def _round_at_random(update: Tensor, param: Tensor, draw: Tensor) -> Tensor:
+    """Add a random fraction of the last place to the magnitude, and cut off all below that place."""
+    narrow, target = torch.finfo(param.dtype), (numerics.promote(param) + update).detach()
+    places = int(narrow.eps / _FLOAT32.eps)
+    lifted, moves = target, target.abs() < narrow.max
+    if narrow.tiny != _FLOAT32.tiny:  # subnormal numbers are as far apart as the next binade's
+        lift = torch.where(target.abs() < narrow.tiny, target.sign() * narrow.tiny, 0.0)
+        lifted, moves = target + lift, moves & (update != 0)
+    cut = (lifted.view(torch.int32) + (draw * places).to(torch.int32)) & -places
+    rounded = cut.view(torch.float32) if lifted is target else cut.view(torch.float32) - lift
+    return torch.where(moves, update - (target - rounded), update)
+
+
+@frozen
+class RoundStochastically(Stage):
+    key: int | Tensor
+    State = RoundStochasticallyState
+    needs_params = True
+    properties = _LAST
+
+    def init(self, params: Params) -> Any:
+        stalls.carries(params)
+        device = numerics.device_of(pytrees.leaves(params))
+        return self.State(numerics.zero_count(device), numerics.as_key(self.key, device))
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        (given, spec), weights = pytrees.flatten(updates), pytrees.leaves(params)
+        narrow, (count, key) = _on_narrow(given, weights), state
+        if any([u is not None for u in narrow]):
+            draws = tree.random_like(key, narrow, "hashed", draw=count)
+            given = pytrees.overlay(each(_round_at_random, narrow, weights, draws), given)
+        return pytrees.unflatten(spec, given), self.State(count + 1, key)
+
+
+@factory
+def round_stochastically(key: int | Tensor) -> GradientTransformation:
+    """Round each bfloat16 or float16 parameter up or down, with the odds that make it unbiased.
+
+    Put it last in the chain. It keeps nothing for a leaf, and leaves wider ones alone. A draw
+    depends only on the key, the step and the element, so replicas with one key stay equal. Gupta
+    and others, "Deep Learning with Limited Numerical Precision", 2015.
+
+    Args:
+        key: An int, or a key from `tree.split_key_like`.
+
+    >>> tx, params = fo.round_stochastically(0), [torch.ones(100_000, dtype=torch.bfloat16)]
+    >>> params, _ = fo.step(tx, params, [torch.full((100_000,), 0.001)], tx.init(params))
+    >>> params[0].float().mean().round(decimals=3)
+    tensor(1.0010)
+    """
+    return RoundStochastically(checks.random_key("key", key))

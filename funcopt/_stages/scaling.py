@@ -23,9 +23,12 @@ class Scale(Stage):
     @property
     def properties(self) -> Properties:  # type: ignore[override]
         if isinstance(self.factor, Tensor):  # which may change, and is never read
-            return Properties(skips_none=True)
+            return Properties(skips_none=True, per_leaf=True)
         return Properties(
-            keeps_bound=abs(self.factor) <= 1, keeps_updates=self.factor in (0, 1), skips_none=True
+            keeps_bound=abs(self.factor) <= 1,
+            keeps_updates=self.factor in (0, 1),
+            skips_none=True,
+            per_leaf=True,
         )
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
@@ -55,7 +58,7 @@ class ScaleByRate(ReadsSchedules, Stage):
     rate: ScalarOrSchedule
     downhill: bool
     State = ScaleByScheduleState
-    properties = replace(APPLIES_RATE, skips_none=True)
+    properties = replace(APPLIES_RATE, skips_none=True, per_leaf=True)
 
     def init(self, params: Params) -> Any:
         leaves = pytrees.leaves(params)

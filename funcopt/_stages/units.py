@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -66,7 +67,7 @@ class AdaptiveClip(Stage):
     rule: ClipUnits
     State = EmptyState
     needs_params = True
-    properties = CONTRACTS
+    properties = replace(CONTRACTS, per_leaf=True)
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         grads, spec = pytrees.flatten(updates)

@@ -57,18 +57,19 @@ class Binding:
         self.trained = trained | {name for name, p in params.items() if wants_training(p)}
         self.frozen = [p for name, p in params.items() if name not in self.trained]
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
-        self._tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
-        self._tx, self.rates = with_tensor_rates(
+        self.tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
+        self.tx, self.rates = with_tensor_rates(
             with_slow_weights(tx), numerics.device_of(params.values())
         )
-        self.stepper = Stepper(self._tx, backend)
-        state, self.held, self.reports = init_and_locate(self._tx, self._tree, self.rates)
+        self.stepper = Stepper(self.tx, backend)
+        state, self.held, self.reports = init_and_locate(self.tx, self.tree, self.rates)
         self.keep(state)
         filing = Filing(params)
         self.split, self._segments = filing.split, filing.segments
         self.keys = [place.key for place in _keys.places(state)]
         filed = [self.split(key) for key in self.keys]
         self.homes = [(params[self.owner if name is None else name], key) for name, key in filed]
+        self.owners = [name for name, _ in filed]
         self._shared = {key for name, key in filed if name is None}
 
     def anew(self, params: dict[str, Tensor], trained: set[str]) -> "Binding":
@@ -87,7 +88,7 @@ class Binding:
             self.keep(state)
             show(self)
 
-        self.stepper.step(self._tree, self.state, extra, closure, keep)
+        self.stepper.step(self.tree, self.state, extra, closure, keep)
 
     def is_shared(self, key: str) -> bool:
         """Whether a key in a parameter's state is one that belongs to no parameter."""

@@ -19,6 +19,7 @@ from funcopt._engine.interrupts import uninterrupted
 from funcopt.optim import _distributed, _matching, _saving
 from funcopt.optim._binding import Binding, by_key, wants_training
 from funcopt.optim._groups import Tie
+from funcopt.optim._in_backward import Opened
 from funcopt.optim._modes import TRAINING_WEIGHTS, Mode, Parts
 from funcopt.optim._reports import ReportingGroup, reported
 from funcopt.optim._stepper import Closure
@@ -88,13 +89,24 @@ class Chained:
         fused = self.binding.stepper.fused
         return f"{self.tx!r} runs eagerly." if fused is None else fused.explain()
 
-    def step(self, optimizer: Base, extra: dict[str, Any], closure: Closure | None) -> None:
+    def stages(self, optimizer: Base) -> list[GradientTransformation]:
+        return [self.tx]
+
+    def opened(self, optimizer: Base) -> Opened:
+        binding = self._with_rates(optimizer)
+        return Opened(binding.tx, binding.tree, binding.state, binding.owners, {}, self.backend)
+
+    def _with_rates(self, optimizer: Base) -> Binding:
         binding = self.current(optimizer)
         for tie, group in zip(self.ties, optimizer.param_groups):
             tie.take_rate(group, binding.rates, binding.leaves)
         for index, rate in enumerate(binding.rates):
             if isinstance(rate.given, Tensor) and all(tie.rate != index for tie in self.ties):
                 rate.write(rate.given, binding.leaves)
+        return binding
+
+    def step(self, optimizer: Base, extra: dict[str, Any], closure: Closure | None) -> None:
+        binding = self._with_rates(optimizer)
         try:
             binding.step(extra, closure, functools.partial(self._show_state, optimizer))
             self._has_counted = True

@@ -18,6 +18,11 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
             within the step, so that `.grad` stays as it is. `grad_norm` is the norm before the
             clip.
         backend: As for `fuse`.
+        state_bits: 8 or 4 store the moments as `compact` does.
+        rounding: For bfloat16 and float16 parameters: "stochastic" is `round_stochastically`, and
+            "compensated" is `compensate_rounding`, with an int8 carry if the state is compact.
+            With either, float moments are float32.
+        in_backward: As for `Optimizer`. It excludes `max_grad_norm` and `GradScaler`.
 
     >>> weight = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = fo.optim.AdamW([weight], lr=0.1, weight_decay=0.1, max_grad_norm=1.0)
@@ -45,6 +50,9 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
         fused: bool | None = None,
         max_grad_norm: Scalar | None = None,
         backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -59,7 +67,7 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
             differentiable=differentiable,
             fused=fused,
         )
-        self._set_up(max_grad_norm, backend)
+        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
 
 
 class Adam(DropIn, torch.optim.Adam):  # type: ignore[misc]
@@ -84,6 +92,9 @@ class Adam(DropIn, torch.optim.Adam):  # type: ignore[misc]
         decoupled_weight_decay: bool = False,
         max_grad_norm: Scalar | None = None,
         backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -99,7 +110,7 @@ class Adam(DropIn, torch.optim.Adam):  # type: ignore[misc]
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        self._set_up(max_grad_norm, backend)
+        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
 
 
 class SGD(DropIn, torch.optim.SGD):  # type: ignore[misc]
@@ -122,6 +133,9 @@ class SGD(DropIn, torch.optim.SGD):  # type: ignore[misc]
         fused: bool | None = None,
         max_grad_norm: Scalar | None = None,
         backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -135,7 +149,7 @@ class SGD(DropIn, torch.optim.SGD):  # type: ignore[misc]
             differentiable=differentiable,
             fused=fused,
         )
-        self._set_up(max_grad_norm, backend)
+        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
 
 
 class RMSprop(DropIn, torch.optim.RMSprop):  # type: ignore[misc]
@@ -159,6 +173,9 @@ class RMSprop(DropIn, torch.optim.RMSprop):  # type: ignore[misc]
         *,
         max_grad_norm: Scalar | None = None,
         backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -173,7 +190,7 @@ class RMSprop(DropIn, torch.optim.RMSprop):  # type: ignore[misc]
             maximize=maximize,
             differentiable=differentiable,
         )
-        self._set_up(max_grad_norm, backend)
+        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
 
 
 class Adagrad(DropIn, torch.optim.Adagrad):  # type: ignore[misc]
@@ -196,6 +213,9 @@ class Adagrad(DropIn, torch.optim.Adagrad):  # type: ignore[misc]
         fused: bool | None = None,
         max_grad_norm: Scalar | None = None,
         backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -209,4 +229,4 @@ class Adagrad(DropIn, torch.optim.Adagrad):  # type: ignore[misc]
             differentiable=differentiable,
             fused=fused,
         )
-        self._set_up(max_grad_norm, backend)
+        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)

@@ -5,7 +5,7 @@ shares, so the cohorts can be found again from any state that is loaded, moved o
 """
 
 import copy
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
+from funcopt._checkpoint import packed
 from funcopt._core.protocol import GradientTransformation
 from funcopt._distributed import layout as _layout
 from funcopt.optim._filing import Filing, ages_slots, names_no_parameter
@@ -75,9 +76,17 @@ class Cohort:
         shared = self.shared()
         for p in self.params.values():
             states[p].update(shared)
-        for (name, key), place in zip(self.homes, self._places):
-            if name is not None and place.value is not None:
-                states[self.params[name]][key] = place.value
+        own = [(name, key, x.value) for (name, key), x in zip(self.homes, self._places)]
+        own = [
+            (states[self.params[n]], key, x) for n, key, x in own if n is not None and x is not None
+        ]
+        for entries, key, _ in own:
+            if key not in entries:  # it may be there in another form
+                slot = packed.slot_of(key) or key
+                for other in [k for k in entries if (packed.slot_of(k) or k) == slot]:
+                    del entries[other]
+        for entries, key, x in own:
+            entries[key] = x
 
     def is_all_in(self, states: States) -> bool:
         return all(self._source(name, key, states) is not None for name, key in self.homes)
@@ -85,6 +94,18 @@ class Cohort:
     def _source(self, name: str | None, key: str, states: States) -> Tensor | None:
         candidates = self.params.values() if name is None else [self.params[name]]
         return next((p for p in candidates if key in states.get(p, ())), None)
+
+    def _in_our_forms(self, states: States) -> States:
+        """With floats for the slots that were saved as codes, and the reverse."""
+        likes: dict[str, dict[str, Any]] = {}
+        for (name, key), place in zip(self.homes, self._places):
+            if name is not None:
+                likes.setdefault(name, {})[key] = place.value
+        found = {p: states[p] for p in self.params.values() if p in states}
+        for name, like in likes.items():
+            if (p := self.params[name]) in found:
+                found[p] = packed.converted(like, found[p])
+        return found
 
     def filled(
         self,
@@ -94,7 +115,7 @@ class Cohort:
         loading: bool,
     ) -> "Cohort":
         """A copy with the values in `states`. Nothing of a checkpoint's is shared or left out."""
-        leaves = []
+        leaves, states = [], self._in_our_forms(states)
         for (name, key), place in zip(self.homes, self._places):
             source, like = self._source(name, key, states), place.value
             if source is None:
@@ -150,6 +171,8 @@ def identity(tx: GradientTransformation, params: Named) -> Hashable:
     return id(tx), *[(name, id(p), *_kind(p)) for name, p in params.items()]
 
 
-def foreign_keys(keys: Iterable[Any], known: Container[str]) -> list[str]:
+def foreign_keys(keys: Iterable[Any], known: Iterable[str]) -> list[str]:
     """Those of another chain's state. Records and a user's own keys pass."""
-    return [k for k in keys if k not in known and "/" in str(k) and not _keys.names_a_record(k)]
+    slots = {packed.slot_of(k) or k for k in known}
+    others = [k for k in keys if (packed.slot_of(k) or k) not in slots and "/" in str(k)]
+    return [k for k in others if not _keys.names_a_record(k)]

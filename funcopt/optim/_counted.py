@@ -7,6 +7,7 @@ kernel reads its entries, so no number of groups or of different counts adds a k
 import functools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcopt import tree
@@ -17,7 +18,15 @@ from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
 from funcopt._core.wrapper import Wrapper
 from funcopt._stages.common import each
+from funcopt._stages.rounding import (
+    CompensateRoundingState,
+    RoundStochasticallyState,
+    compensate_rounding,
+    round_stochastically,
+)
+from funcopt._stages.wrappers.compact import Coded, CompactState
 from funcopt.optim._formulas import Form, Formula, Values
+from funcopt.optim._storage import CARRY, Storage
 
 
 @describe(counts="counter")
@@ -34,7 +43,7 @@ class Counted(Stage):
 
     formula: Formula
     forms: tuple[Form, ...]
-    properties = Properties(skips_none=True)
+    properties = Properties(skips_none=True, per_leaf=True)
 
     def __repr__(self) -> str:
         return type(self.formula).__name__.removesuffix("Formula")
@@ -70,6 +79,32 @@ class Counted(Stage):
 
 
 @frozen
+class Stored(Wrapper):
+    """`Counted` on packed slots, and then the rounding. The sum of the counts seeds both."""
+
+    inner: Counted
+    storage: Storage
+    State = CountedState
+    _minds_none, _per_leaf = False, True
+
+    def __repr__(self) -> str:
+        return f"{self.inner!r}(state_bits={self.storage.bits}, rounding={self.storage.rounding!r})"
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        draws = state.counts.to(torch.int32).sum(dtype=torch.int32)
+        coded = Coded(self.inner, self.storage.bits, 0)
+        updates, (_, new) = ctx.run(coded, updates, CompactState(draws, state), params)
+        if self.storage.rounding == "stochastic":
+            seed = RoundStochasticallyState(draws, numerics.as_key(0, draws.device))
+            updates, _ = ctx.run(round_stochastically(0), updates, seed, params)
+        elif CARRY in new.slots:
+            owed = CompensateRoundingState(new.slots[CARRY])
+            updates, (carries,) = ctx.run(compensate_rounding(), updates, owed, params)
+            new = CountedState(new.counts, new.slots | {CARRY: carries})
+        return updates, new
+
+
+@frozen
 class Scaled(Wrapper):
     """Does a `GradScaler`'s part: it divides by `grad_scale`, and skips the step if `found_inf`.
 
@@ -79,7 +114,7 @@ class Scaled(Wrapper):
     stages: tuple[GradientTransformation, GradientTransformation]
     State = tuple
     _takes = ("grad_scale", "found_inf")
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def __repr__(self) -> str:
         return f"chain{self.stages!r}"

@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
+from funcopt._base import checks, numerics, pytrees
 from funcopt._base.compat.optim import never_compiled, takes_scaled_gradients
+from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, identity
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.fused import FusedStep, fuse
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.optim import _group_checks
-from funcopt.optim._counted import Counted, Scaled
+from funcopt.optim._counted import Counted, Scaled, Stored
 from funcopt.optim._formulas import Form, Formula
 from funcopt.optim._group_checks import Group, parameter_name
+from funcopt.optim._in_backward import InBackward, Opened
+from funcopt.optim._storage import Storage, Uncast, slots_in
 from funcopt.optim._table import Numbers, Table
 from funcopt.optim._torch_state import Members, grad_of, misfit
 
@@ -28,8 +31,8 @@ _CLIP_EPS = 1e-6  # that of `clip_grad_norm_`
 class _Run:
     """All that changes at a step. Lightning calls our methods on a proxy, so they set nothing."""
 
-    def __init__(self, formula: Formula) -> None:
-        self.formula, self.numbers = formula, Numbers()
+    def __init__(self, formula: Formula, storage: Storage) -> None:
+        self.formula, self.storage, self.numbers = formula, storage, Numbers()
         self.has_betas = "b1" in formula.numbers
         plain = [name for name in formula.numbers if name not in ("b1", "b2")]
         flags = [name for name in (*formula.switches, "differentiable") if name not in plain]
@@ -67,7 +70,14 @@ class _Run:
 
     @torch.inference_mode(False)
     def regroup(self, optimizer: "DropIn") -> Members:
-        members = Members(optimizer, self.formula, self.forms, self.members)
+        members = Members(
+            optimizer,
+            self.formula,
+            self.forms,
+            self.storage,
+            self.members,
+            optimizer._hooks is not None,
+        )
         size, counts = len(members.params), members.state.counts
         dtype = numerics.widest_dtype(counts.device)
         self.table = Table((len(self.live), size), dtype, counts.device)
@@ -82,7 +92,9 @@ class _Run:
         held = [
             i
             for i in members.unshown
-            if _has_all(optimizer.state.get(members.params[i]), members.members[i].own)
+            if _has_all(
+                slots_in(optimizer.state.get(members.params[i]) or {}), members.members[i].own
+            )
         ]
         members.show(optimizer, held)
         self.members, self.members_fit = members, True
@@ -108,23 +120,45 @@ class _Run:
         )
         wanted = members.forms, id(max_norm) if isinstance(max_norm, Tensor) else max_norm, backend
         if wanted != self.fused_for:
-            tx = Scaled((clip, Counted(self.formula, members.forms)))
-            self.fused, self.fused_for = fuse(tx, donate=True, backend=backend), wanted
+            counted = Counted(self.formula, members.forms)
+            self.tx = Scaled(
+                (clip, counted if self.storage.is_torchs else Stored(counted, self.storage))
+            )
+            self.fused, self.fused_for = fuse(self.tx, donate=True, backend=backend), wanted
         self.record = clip._init(members.params)
         self.max_norm, self.fused_is_current = max_norm, True
 
-    def step(self, optimizer: "DropIn") -> None:
+    def current(self, optimizer: "DropIn") -> Members:
         self.read(optimizer.param_groups)
         members = self.members
         if members is None or not (self.members_fit and members.fit(optimizer)):
             members = self.regroup(optimizer)
         if not self.fused_is_current or self.max_norm is not optimizer.max_grad_norm:
             self.compile(members, optimizer.max_grad_norm, optimizer._backend)
-        if not members.params:
+        return members
+
+    def opened(self, optimizer: "DropIn") -> Opened:
+        if optimizer.max_grad_norm is not None:
+            raise _needs_all("`max_grad_norm`")
+        members = self.current(optimizer)
+        self.write(members, b"\1" * len(members.params))
+        state = self.record, members.state
+        # The paths of slots are (1, "slots", name, leaf). Complex leaves wait for `step`.
+        owners = [path[3] if len(path) > 3 else None for path in pytrees.key_paths(state)]
+        params = members.trees([None] * len(members.params))[0]
+        return Opened(self.tx, params, state, owners, self.extra, optimizer._backend)
+
+    def step(self, optimizer: "DropIn") -> None:
+        if not (members := self.current(optimizer)).params:
             return
         grads = list(map(grad_of, members.params))
-        self.write(members, bytes(map(operator.is_not, grads, itertools.repeat(None))))
-        arrivals = [i for i in members.unshown if grads[i] is not None]
+        pattern = bytes(map(operator.is_not, grads, itertools.repeat(None)))
+        if (hooks := optimizer._hooks) is not None:
+            pattern = bytes(
+                [has or id(p) in hooks.stepped for has, p in zip(pattern, members.params)]
+            )
+        self.write(members, pattern)
+        arrivals = [i for i in members.unshown if pattern[i]]
         if arrivals:
             members.show(optimizer, arrivals)
         scaling = {k: x for k in Scaled._takes if (x := getattr(optimizer, k, None)) is not None}
@@ -153,6 +187,14 @@ def _has_all(held: Any, own: dict[str, Tensor]) -> bool:
     return bool(held) and any(held.get(name) is not None for name in own)
 
 
+def _needs_all(what: str) -> ValueError:
+    return ValueError(
+        f"`in_backward=True` steps one parameter at a time, but {what} needs all the gradients at "
+        "once. Drop one of the two. To clip each leaf, use funcopt.Optimizer with "
+        "before=funcopt.clip_by_block_rms(...)."
+    )
+
+
 def _bound(max_norm: Any) -> Any:
     return checks.number("max_grad_norm", max_norm, above=0, allow_inf=True)
 
@@ -172,12 +214,46 @@ class DropIn(torch.optim.Optimizer):
     """
 
     _formula: ClassVar[Formula]
+    _storage = Storage()
+    _hooks: InBackward | None = None
 
-    def _set_up(self, max_grad_norm: Any, backend: str) -> None:
+    def _set_up(
+        self, max_grad_norm: Any, backend: str, state_bits: int, rounding: str, in_backward: bool
+    ) -> None:
+        self._storage = Storage.checked(state_bits, rounding)
         self.max_grad_norm = None if max_grad_norm is None else _bound(max_grad_norm)
-        self._backend, self._run = checks.choice("backend", backend, NAMES), _Run(self._formula)
+        self._backend, self._run = (
+            checks.choice("backend", backend, NAMES),
+            _Run(self._formula, self._storage),
+        )
         if any(group["differentiable"] for group in self.param_groups):
             raise not_differentiable()
+        self._fit_state()  # Adagrad has made its sums
+        if checks.flag("in_backward", in_backward):
+            if max_grad_norm is not None:
+                raise _needs_all("`max_grad_norm`")
+            self._hooks = InBackward(self)
+
+    def _open_step(self) -> Opened:
+        return self._run.opened(self)
+
+    def _fit_state(self) -> None:
+        """Give each slot the form that `state_bits` asks for."""
+        names = self._formula.slots(frozenset(self._formula.switches))
+        for p, entries in self.state.items():
+            if isinstance(p, Tensor) and (
+                not self._storage.is_torchs or any(map(packed.slot_of, entries))
+            ):
+                own = {
+                    k: x.tensor.to(p.device) if isinstance(x, Uncast) else x
+                    for k, x in entries.items()
+                }
+                own = {
+                    k: self._storage.fitted(x, p) if k in names else x
+                    for k, x in slots_in(own).items()
+                }
+                entries.clear()
+                entries.update(packed.by_part(own))
 
     _step_supports_amp_scaling = takes_scaled_gradients
 
@@ -197,13 +273,22 @@ class DropIn(torch.optim.Optimizer):
         grad_mode = torch.is_grad_enabled()
         try:
             torch.set_grad_enabled(False)
-            self._run.step(self)
+            if self._hooks is None:
+                self._run.step(self)
+            else:
+                if hasattr(self, "grad_scale"):
+                    raise _needs_all("GradScaler, whose scaled gradients it has stepped on,")
+                self._hooks.check_rates()
+                self._run.step(self)
+                self._hooks.close()
         finally:
             torch.set_grad_enabled(grad_mode)
         return loss
 
     def explain(self) -> str:
         """How the last step ran, as `fuse(...).explain()` tells it."""
+        if self._hooks is not None and self._hooks.has_run:
+            return self._hooks.explain()
         return "It has not run yet." if self._run.fused is None else self._run.fused.explain()
 
     def train(self) -> None:
@@ -220,31 +305,41 @@ class DropIn(torch.optim.Optimizer):
                 where = f"Group {len(self.param_groups)}"
                 raise ValueError(_group_checks.unknown_option(where, key, self.defaults))
         super().add_param_group(param_group)
+        if self._hooks is not None:
+            self._hooks.watch()
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's, which its class of the same name loads."""
-        if (
-            self._run.members is not None
-        ):  # moving the state through `.data` parts it from the counts
-            self._run.members.relink()
+        """torch's, which its class of the same name loads unless the state is compact."""
+        if self._hooks is not None:
+            self._hooks.check_closed("state_dict()")
+        if self._run.members is not None:
+            self._run.members.relink()  # moving the state through `.data` parts it from the counts
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from our checkpoint or torch's. If it does not fit, nothing changes."""
         with self.register_load_state_dict_pre_hook(_checked):  # after the user's hooks
             super().load_state_dict(state_dict)
+        if self._hooks is not None:
+            self._hooks.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             **super().__getstate__(),
             "max_grad_norm": self.max_grad_norm,
             "_backend": self._backend,
+            "_stored_as": tuple(self._storage),
+            "_hooked": self._hooks is not None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if not hasattr(self, "_run"):
-            self._run = _Run(self._formula)
+            self._storage = Storage(*vars(self).pop("_stored_as", ()))
+            self._run = _Run(self._formula, self._storage)
+            if vars(self).pop("_hooked", False):
+                self._hooks = InBackward(self)
+        self._fit_state()
 
 
 def _checked(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -262,12 +357,23 @@ def _checked(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
                     f"In the state_dict, {parameter_name(groups, number, position)} {problem}. "
                     "Load it with the model and the optimizer that were saved."
                 )
-    return saved
+    return saved | {"state": {k: _uncast(x, optimizer._storage) for k, x in saved["state"].items()}}
+
+
+def _uncast(entries: Any, storage: Storage) -> Any:
+    if not isinstance(entries, dict) or (
+        storage.is_torchs and not any(map(packed.slot_of, entries))
+    ):
+        return entries
+    return {
+        k: Uncast(x) if isinstance(x, Tensor) and k != "step" else x for k, x in entries.items()
+    }
 
 
 def _problem(formula: Formula, entries: Any, p: Tensor) -> str | None:
     if not entries:
         return None
+    entries = slots_in(entries)
     needed = [*formula.slots(frozenset()), *["step"] * formula.shows_step]
     if missing := [name for name in needed if name not in entries]:
         return f"has {_keys(entries)} and lacks {missing}"

@@ -184,7 +184,7 @@ class SideBySide(Wrapper):
     shares: tuple[Share, ...]
     values: Tensor
     State = tuple
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def __repr__(self) -> str:
         return f"{self.factory} on sets of {[len(share.names) for share in self.shares]} leaves"

@@ -33,8 +33,8 @@ class Formula:
     def slots(self, form: Form) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def first_slot(self, param: Tensor, defaults: Values) -> Tensor:
-        return torch.zeros_like(param)
+    def first_slot(self, param: Tensor, defaults: Values, dtype: torch.dtype) -> Tensor:
+        return torch.zeros_like(param, dtype=dtype)
 
     def is_of_another(self, group: Values) -> bool:
         """Whether a saved group is that of another optimizer."""
@@ -143,9 +143,11 @@ class AdagradFormula(Formula):
     def slots(self, form: Form) -> tuple[str, ...]:
         return ("sum",)
 
-    def first_slot(self, param: Tensor, defaults: Values) -> Tensor:
+    def first_slot(self, param: Tensor, defaults: Values, dtype: torch.dtype) -> Tensor:
         value = defaults["initial_accumulator_value"]
-        return torch.full_like(param, complex(value, value) if param.is_complex() else value)
+        return torch.full_like(
+            param, complex(value, value) if param.is_complex() else value, dtype=dtype
+        )
 
     def shared(self, options: Values, count: Tensor) -> Values:
         return options | {"lr": options["lr"] / (1 + (count - 1) * options["lr_decay"])}

@@ -22,6 +22,7 @@ from funcopt.optim._binding import wants_training
 from funcopt.optim._cohorts import BEFORE, STARTED, Cohort, States
 from funcopt.optim._factory import Factory, Settings, Share, SideBySide
 from funcopt.optim._group_checks import Group, is_plain, parameter_name
+from funcopt.optim._in_backward import Opened
 from funcopt.optim._modes import Parts
 from funcopt.optim._stepper import Closure, Named, Stepper
 from funcopt.optim._table import Numbers, Table
@@ -62,6 +63,7 @@ class Grouped:
         self._static: set[str] = set()  # the arguments that a trace has needed as numbers
         self._stepper: Stepper | None = None
         self._stepper_for: Any = None
+        self._is_hooked = False
         self._snapshot: list[Any] = []
         self._entries: list[dict[str, Any]] = []
         self._forms: list[Any] = []
@@ -108,6 +110,10 @@ class Grouped:
                 return f"{self.factory.option_of(name)!r} from {old!r} to {x!r}"
         return None
 
+    def stages(self, optimizer: torch.optim.Optimizer) -> list[GradientTransformation]:
+        own = [self.settings(group).stage for group in optimizer.param_groups]
+        return [self.before or identity(), *own]
+
     def takes(self, optimizer: torch.optim.Optimizer) -> tuple[str, ...]:
         stages = [self.settings(group).stage for group in optimizer.param_groups[:1]]
         return tuple([x for stage in (*stages, self.before or identity()) for x in stage._extras()])
@@ -132,9 +138,9 @@ class Grouped:
         return snapshot(optimizer, self._entries) + optimizer.param_groups
 
     def _starts(self, p: Tensor) -> bool:
-        """Ranks must agree on the collectives, and a line search needs all leaves at once."""
+        """Ranks must agree on the collectives. A line search and hooks need all leaves at once."""
         return grad_of(p) is not None or (
-            p.requires_grad and (self._searches or _layout.is_sharded(p))
+            p.requires_grad and (self._searches or self._is_hooked or _layout.is_sharded(p))
         )
 
     @torch.inference_mode(False)
@@ -310,9 +316,15 @@ class Grouped:
         (self._static, self._settings), self._snapshot = before, []
         return False
 
-    def _step(
-        self, optimizer: torch.optim.Optimizer, extra: dict[str, Any], closure: Closure | None
-    ) -> None:
+    def opened(self, optimizer: torch.optim.Optimizer) -> Opened:
+        self._is_hooked = True
+        arrangement = self._with_options(optimizer)
+        cohorts = [*filter(None, [arrangement.before]), *[x for _, x in arrangement.started()]]
+        owners = [name for cohort in cohorts for name, _ in cohort.homes]
+        assert self._stepper is not None
+        return Opened(self._stepper.tx, arrangement.params, self._state, owners, {}, self.backend)
+
+    def _with_options(self, optimizer: torch.optim.Optimizer) -> Arrangement:
         groups = optimizer.param_groups
         given = [x for group in groups for x in self.factory.values(group)]
         arrangement = self.current(optimizer, stepping=True)
@@ -331,6 +343,12 @@ class Grouped:
             self._table.write(self._numbers.values)
             for position, value in self._numbers.elsewhere.items():
                 self._table.put(position, value)
+        return arrangement
+
+    def _step(
+        self, optimizer: torch.optim.Optimizer, extra: dict[str, Any], closure: Closure | None
+    ) -> None:
+        arrangement = self._with_options(optimizer)
 
         def keep(state: Tree) -> None:
             if arrangement.before is not None:

@@ -131,7 +131,7 @@ class WithEmptyGroups(Wrapper):
     inner: GradientTransformation
     rates: dict[int, float]
     State = object
-    _minds_none = False
+    _minds_none, _per_leaf = False, True
 
     def __repr__(self) -> str:
         return repr(self.inner)

@@ -14,12 +14,11 @@ from funcopt._core import GradientTransformation, describe
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
 from funcopt._core.step import add_update
-from funcopt._core.wrapper import Wrapper
+from funcopt._core.wrapper import Wrapper, rebuilt
 from funcopt._engine.interrupts import uninterrupted
 from funcopt._stages.common import each, slot_tree
 from funcopt._stages.wrappers.lookahead import Lookahead, LookaheadParams
 from funcopt._stages.wrappers.schedule_free import ScheduleFreeState, schedule_free_eval_params
-from funcopt.optim._rates import rebuilt
 from funcopt.optim._stepper import Named
 from funcopt.tree import _leafwise
 

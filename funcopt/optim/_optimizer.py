@@ -20,6 +20,7 @@ from funcopt.optim._chained import Chained
 from funcopt.optim._factory import Factory
 from funcopt.optim._grouped import Grouped
 from funcopt.optim._groups import tie_groups
+from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf
 from funcopt.optim._modes import Mode, as_evaluated
 from funcopt.optim._naming import named
 
@@ -46,6 +47,8 @@ class Optimizer(torch.optim.Optimizer):
         before: A stage that gets the gradients of all groups together, such as a clip.
         fused: Step with `fuse`. False runs the same chain eagerly, and compiles nothing.
         backend: As for `fuse`.
+        in_backward: Step each parameter as soon as its gradient is complete, and free the gradient.
+            `step` then only closes the step. The chain must treat each leaf apart.
         defaults: The factory's arguments, for groups that do not set them.
 
     >>> model = torch.nn.Linear(2, 1)
@@ -62,6 +65,7 @@ class Optimizer(torch.optim.Optimizer):
     _run: Chained | Grouped
     _mode: Mode
     _fed: dict[str, Any]
+    _hooks: InBackward | None = None
 
     def __init__(
         self,
@@ -71,11 +75,12 @@ class Optimizer(torch.optim.Optimizer):
         before: GradientTransformation | None = None,
         fused: bool = True,
         backend: str = "auto",
+        in_backward: bool = False,
         **defaults: Any,
     ) -> None:
         if isinstance(model_or_named_params, GradientTransformation):
             raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
-        fused = checks.flag("fused", fused)
+        fused, in_backward = checks.flag("fused", fused), checks.flag("in_backward", in_backward)
         if checks.choice("backend", backend, NAMES) != "auto" and not fused:
             raise ValueError(f"backend={backend!r} picks how a fused step runs. Drop fused=False.")
         before = None if before is None else check_stage("before", before)
@@ -83,16 +88,41 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(tx, type) or (callable(tx) and not hasattr(tx, "init")):
             run = Grouped(Factory(tx, defaults), before, backend if fused else None)
             self._with_factory(model_or_named_params, run)
-            return
-        params, tx = named(model_or_named_params, "model_or_named_params"), check_stage("tx", tx)
-        if defaults:
-            raise TypeError(
-                f"`{min(defaults)}` is for a factory, but `tx` is the finished chain {tx!r}. Pass "
-                "the function itself, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
+        else:
+            params, tx = (
+                named(model_or_named_params, "model_or_named_params"),
+                check_stage("tx", tx),
             )
-        self._with_chain(
-            params, tx if before is None else chain(before, tx), backend if fused else None
-        )
+            if defaults:
+                raise TypeError(
+                    f"`{min(defaults)}` is for a factory, but `tx` is the finished chain {tx!r}. "
+                    "Pass the function itself, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
+                )
+            tx = tx if before is None else chain(before, tx)
+            self._with_chain(params, tx, backend if fused else None)
+        if in_backward:
+            self._hook()
+
+    def _hook(self) -> None:
+        for stage in self._run.stages(self):
+            check_per_leaf(stage)
+        self._hooks = InBackward(self)
+
+    def _open_step(self) -> Opened:
+        self._check_training()
+        return self._run.opened(self)._replace(extra=dict(self._fed))
+
+    def _check_closed(self, action: str) -> None:
+        if self._hooks is not None:
+            self._hooks.check_closed(action)
+
+    def _check_training(self) -> None:
+        if self._mode.evaluating:
+            raise RuntimeError(
+                "The model holds the weights to evaluate, since optimizer.eval() was called, or a "
+                "checkpoint from that mode was loaded. Call optimizer.train() before the forward "
+                "pass."
+            )
 
     def _with_factory(self, params: Any, run: Grouped) -> None:
         if isinstance(params, torch.nn.Module | Mapping):
@@ -132,6 +162,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def explain(self) -> str:
         """How the last step ran, as `fuse(...).explain()` tells it."""
+        if self._hooks is not None and self._hooks.has_run:
+            return self._hooks.explain()
         return self._run.explain()
 
     def feed(self, **extra: Any) -> None:
@@ -147,11 +179,11 @@ class Optimizer(torch.optim.Optimizer):
                 and a line search calls it again at each point that it tries.
             extra: For the chain, such as `count=` for `accumulate`.
         """
-        if self._mode.evaluating:
-            raise RuntimeError(
-                "The model holds the weights to evaluate, since optimizer.eval() was called, or a "
-                "checkpoint from that mode was loaded. Call optimizer.train() before the forward "
-                "pass."
+        self._check_training()
+        if self._hooks is not None and extra:
+            raise TypeError(
+                f"With `in_backward=True`, `{min(extra)}=` comes too late for the step. Pass it to "
+                "optimizer.feed before backward()."
             )
         loss, extra = None, self._fed | extra
         if closure is not None:
@@ -169,7 +201,12 @@ class Optimizer(torch.optim.Optimizer):
         try:
             with torch.no_grad():
                 self._fed.clear()
-                self._run.step(self, extra, closure)
+                if self._hooks is None:
+                    self._run.step(self, extra, closure)
+                else:
+                    self._hooks.check_rates()
+                    self._run.step(self, extra, closure)
+                    self._hooks.close()
         except BaseException:  # an interrupt can skip the exit of `no_grad`
             torch.set_grad_enabled(grad_mode)
             raise
@@ -181,6 +218,7 @@ class Optimizer(torch.optim.Optimizer):
         They are schedule-free's average, and lookahead's slow weights. A second call does nothing.
         """
         if not self._mode.evaluating:
+            self._check_closed("eval()")
             self._mode.eval(self._run.parts(self))
 
     def train(self) -> None:
@@ -191,7 +229,10 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. It is refused with a finished chain, which decides the groups."""
         if hasattr(self, "_run"):
+            self._check_closed("add_param_group")
             self._run.add_group(self, param_group)
+            if self._hooks is not None:
+                self._hooks.watch()
         else:
             super().add_param_group(param_group)
 
@@ -201,6 +242,7 @@ class Optimizer(torch.optim.Optimizer):
         As in torch, the tensors are the optimizer's own. Save or `copy.deepcopy` the result before
         the next step, which may overwrite them.
         """
+        self._check_closed("state_dict()")
         for hook in hooks(self, "state_dict_pre"):
             hook(self)
         if isinstance(self._run, Grouped):
@@ -226,6 +268,8 @@ class Optimizer(torch.optim.Optimizer):
             _grouped_saving.load(self._run, self, self._mode, state_dict)
         else:
             self._run.load(self, self._mode, state_dict)
+        if self._hooks is not None:
+            self._hooks.close()
         for hook in hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -256,6 +300,7 @@ class Optimizer(torch.optim.Optimizer):
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._check_closed("a copy")
         run, mode = self._run, (self._mode.evaluating, self._mode.kept)
         if isinstance(run, Grouped):
             own: dict[str, Any] = {"_factory": (run.factory.make, run.before, run.backend)}
@@ -271,11 +316,11 @@ class Optimizer(torch.optim.Optimizer):
                     binding.state,
                 )
             }
-        return {**super().__getstate__(), **own, "_eval": mode}
+        return {**super().__getstate__(), **own, "_eval": mode, "_hooked": self._hooks is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(
-            {k: x for k, x in state.items() if k not in ("_own", "_factory", "_eval")}
+            {k: x for k, x in state.items() if k not in ("_own", "_factory", "_eval", "_hooked")}
         )
         self._mode, self._fed = Mode.loaded(*state.get("_eval", (False, {}))), {}
         if "_factory" in state:
@@ -286,12 +331,14 @@ class Optimizer(torch.optim.Optimizer):
                 if k not in (_flat.VERSION_KEY, "differentiable")
             }
             self._run = Grouped(Factory(make, defaults), before, backend)
-            return
-        tx, backend, ties, params, trained, chain_state = state["_own"]
-        backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused` here
-        self._run = Chained(tx, backend, ties, binding := Binding(tx, params, trained, backend))
-        binding.inherit(chain_state, [])
-        self._run.attach(self)
+        else:
+            tx, backend, ties, params, trained, chain_state = state["_own"]
+            backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused`
+            self._run = Chained(tx, backend, ties, binding := Binding(tx, params, trained, backend))
+            binding.inherit(chain_state, [])
+            self._run.attach(self)
+        if state.get("_hooked"):
+            self._hook()
 
 
 def _unless_none(result: Any, given: Any) -> Any:

@@ -12,7 +12,7 @@ from funcopt._base.pytrees import Tree
 from funcopt._core.combine import SetToZero
 from funcopt._core.protocol import BaseStage, GradientTransformation
 from funcopt._core.recipes import changed, frozen
-from funcopt._core.wrapper import Wrapper
+from funcopt._core.wrapper import Wrapper, rebuilt
 from funcopt._stages.scaling import ScaleByRate
 from funcopt._stages.wrappers.inject import Injected
 from funcopt.optim._reports import Report, has_reports, reports_of
@@ -54,15 +54,6 @@ class Rate:
         elif self.written is None or value != self.written:
             target.fill_(checks.non_negative("lr", value))
             self.written = value
-
-
-def rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
-    """The chain with `change` applied to each stage, children first."""
-    if stage._children() and not isinstance(stage, Injected):  # which builds its inner at each step
-        children = tuple(rebuilt(child, change) for child in stage._children())
-        fields = {"inner": children[0]} if hasattr(stage, "inner") else {"stages": children}
-        stage = changed(stage, **fields)
-    return change(stage)
 
 
 def _rate_name(stage: Any) -> str | None:

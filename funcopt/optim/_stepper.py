@@ -22,7 +22,7 @@ class Stepper:
     """A `backend` of None steps eagerly."""
 
     def __init__(self, tx: GradientTransformation, backend: str | None) -> None:
-        self._tx = tx
+        self.tx = tx
         self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
         self.fused = None if backend is None else fuse(tx, donate=True, backend=backend)
 
@@ -43,12 +43,12 @@ class Stepper:
             keep(state)
 
         grads = {name: p.grad for name, p in params.items()}
-        if closure is not None and "value_fn" in self._tx._extras():
+        if closure is not None and "value_fn" in self.tx._extras():
             extra = {"grad": grads, "value_fn": _loss_at(params, closure)} | extra
         if self.fused is not None:
             self.fused._step((params, grads, state, extra), keep)
         else:
-            moved, state = step(self._tx, params, grads, state, **extra)
+            moved, state = step(self.tx, params, grads, state, **extra)
             uninterrupted(write, moved, _apart(state, params) if self._may_keep_params else state)
 
 

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics
+from funcopt._base import numerics, pytrees
+from funcopt._checkpoint import packed
+from funcopt._core import codes
 from funcopt._distributed import layout as _layout
 from funcopt.optim._counted import CountedState
 from funcopt.optim._formulas import Form, Formula
 from funcopt.optim._group_checks import Group, parameter_name
+from funcopt.optim._storage import CARRY, Storage, slots_in
 
 grad_of = operator.attrgetter("grad")
 
@@ -24,7 +27,7 @@ class Member(NamedTuple):
     param: Tensor
     group: int
     position: int
-    own: dict[str, Tensor]
+    own: dict[str, Any]
 
 
 def snapshot(optimizer: torch.optim.Optimizer, entries: Sequence[dict[str, Any]]) -> list[Any]:
@@ -59,7 +62,11 @@ def each_once(groups: Sequence[Group]) -> Iterator[tuple[int, int, Tensor]]:
 
 def as_real(x: Any) -> Any:
     """torch treats the two parts of a complex number as two parameters."""
-    return x if x is None or not x.is_complex() else torch.view_as_real(x.detach().resolve_conj())
+    return (
+        x
+        if not (isinstance(x, Tensor) and x.is_complex())
+        else torch.view_as_real(x.detach().resolve_conj())
+    )
 
 
 class Members:
@@ -80,27 +87,37 @@ class Members:
         optimizer: torch.optim.Optimizer,
         formula: Formula,
         forms: list[Form],
+        storage: Storage,
         old: "Members | None",
+        all_at_once: bool,
     ) -> None:
-        self.formula, self.idle = formula, []
+        self.idle, self.shows_step = [], formula.shows_step or not storage.is_torchs
         self.joinings: int = 0 if old is None else old.joinings + old.has_newcomers()
+        all_at_once |= self.joinings > 1
         before = {} if old is None else {id(m.param): m for m in old.members}
         self.members: list[Member] = []
         steps = []
         for number, position, p in each_once(optimizer.param_groups):
-            held, names = optimizer.state.get(p) or {}, formula.slots(forms[number])
+            held, names = slots_in(optimizer.state.get(p) or {}), formula.slots(forms[number])
             # Ranks whose gradients differ must still agree on the collectives.
-            expected = p.requires_grad and (self.joinings > 1 or _layout.is_sharded(p))
+            expected = p.requires_grad and (all_at_once or _layout.is_sharded(p))
             known = bool(held or not names) and (p.requires_grad or id(p) in before)
             if p.grad is None and not (numerics.is_inexact(p) and (expected or known)):
                 self.idle.append(p)
                 continue
             own = {name: held.get(name) for name in names}
             had_steps = float(any(x is not None for x in own.values()))
-            steps.append(held.get("step", 0.0) if formula.shows_step else had_steps)
-            for name in [name for name, x in own.items() if x is None]:
-                own[name] = formula.first_slot(p, optimizer.defaults)
-            self.members.append(Member(p, number, position, own))  # type: ignore[arg-type]
+            unknown = 0.0 if formula.shows_step else had_steps
+            steps.append(held.get("step", unknown) if self.shows_step else unknown)
+            for name, x in own.items():
+                own[name] = (
+                    storage.first(formula, p, optimizer.defaults)
+                    if x is None
+                    else storage.fitted(x, p)
+                )
+            if (carry := storage.first_carry(p)) is not None:
+                own[CARRY] = held.get(CARRY, carry)
+            self.members.append(Member(p, number, position, own))
         self.params = [member.param for member in self.members]
         self.groups = np.array([member.group for member in self.members], np.intp)
         self.forms = tuple([forms[member.group] for member in self.members])
@@ -110,7 +127,7 @@ class Members:
         slots = {name: [as_real(member.own.get(name)) for member in self.members] for name in keys}
         self.state = CountedState(_vector(steps, numerics.device_of(self.params)), slots)
         self._counts = self.state.counts.detach()
-        for member, step in zip(self.members, _entries(self._counts) if formula.shows_step else ()):
+        for member, step in zip(self.members, _entries(self._counts) if self.shows_step else ()):
             member.own["step"] = step
         self.unshown = {i for i, member in enumerate(self.members) if member.own}
         self._entries: list[dict[str, Any]] = []
@@ -130,15 +147,18 @@ class Members:
         """Put these members' entries in `optimizer.state`, and take note of all that is there."""
         for i in chosen:
             param, *_, own = self.members[i]
-            first = {"step": None} if self.formula.shows_step else {}  # torch's order
-            optimizer.state[param].update(first | own)
+            first = {"step": None} if self.shows_step else {}  # torch's order
+            entries, new = optimizer.state[param], first | packed.by_part(own)
+            for key in [k for k in entries if (packed.slot_of(k) or k) in own and k not in new]:
+                del entries[key]  # the same slot in another form
+            entries.update(new)
             self.unshown.discard(i)
         self._entries = [x for x in map(optimizer.state.get, self.params) if x is not None]
         self._snapshot = snapshot(optimizer, self._entries)
 
     def hide(self, optimizer: torch.optim.Optimizer, chosen: Sequence[int]) -> None:
         for param, *_, own in [self.members[i] for i in chosen]:
-            for name in own:
+            for name in packed.by_part(own):
                 del optimizer.state[param][name]
             if not optimizer.state[param]:
                 del optimizer.state[param]
@@ -156,7 +176,8 @@ class Members:
             for name, column in state.slots.items():
                 for member, x, old in zip(self.members, column, self.state.slots[name]):
                     if x is not old and not member.param.is_complex():
-                        member.own[name].data = x
+                        for own, new in zip(pytrees.leaves(member.own[name]), pytrees.leaves(x)):
+                            own.data = new
             self.state = state
         if state.counts.data_ptr() != self._counts.data_ptr():
             self._counts = state.counts.detach()
@@ -172,7 +193,7 @@ class Members:
     def relink(self) -> None:
         """Point each "step" at its count."""
         for member, step in zip(self.members, _entries(self._counts)):
-            if self.formula.shows_step and member.own["step"].data_ptr() != step.data_ptr():
+            if self.shows_step and member.own["step"].data_ptr() != step.data_ptr():
                 member.own["step"].data = step
 
     def check(self, groups: Sequence[Group]) -> None:
@@ -193,6 +214,15 @@ class Members:
 
 
 def misfit(slot: Any, p: Tensor, *, placed: bool = True) -> str | None:
+    if isinstance(slot, dict) and (shape := packed.logical_shape(slot)) is not None:
+        if shape != p.shape:
+            return f"has shape {shape}, but the parameter has {tuple(p.shape)}"
+        scales = slot[codes.SCALES]
+        return (
+            f"is on {scales.device}, not {p.device}"
+            if placed and scales.device != p.device
+            else None
+        )
     if not isinstance(slot, Tensor):
         return f"is a {type(slot).__name__}, not a tensor"
     if slot.shape != p.shape:

@@ -24,7 +24,7 @@ from funcopt.tree._draws import random_like, split_key_like
 from funcopt.tree._fields import get, get_all_with_path, set
 from funcopt.tree._like import batch_shape, cast, cast_like, dtype, full_like, ones_like, zeros_like
 from funcopt.tree._map import map, map_params
-from funcopt.tree._reductions import allclose, max, min, norm, size, sum, vdot
+from funcopt.tree._reductions import allclose, max, min, nbytes, norm, size, sum, vdot
 
 __all__ = [
     "add",
@@ -46,6 +46,7 @@ __all__ = [
     "max",
     "min",
     "mul",
+    "nbytes",
     "norm",
     "ones_like",
     "random_like",

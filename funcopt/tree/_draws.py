@@ -35,7 +35,7 @@ def split_key_like(rng_key: int | Tensor, target_tree: Tree) -> Tree:
 def random_like(
     rng_key: int | Tensor,
     target_tree: Tree,
-    sampler: Literal["normal", "uniform"] | Callable[..., Tensor] = "normal",
+    sampler: Literal["normal", "uniform", "hashed"] | Callable[..., Tensor] = "normal",
     dtype: torch.dtype | None = None,
     *,
     draw: int | Tensor = 0,
@@ -46,7 +46,8 @@ def random_like(
         rng_key: An int, or a key from `split_key_like`.
         target_tree: Gives the shapes, devices and placements.
         sampler: `"normal"`, `"uniform"` between 0 and 1, or a function `(key, shape, dtype)`
-            that returns the whole leaf.
+            that returns the whole leaf. `"hashed"` is uniform too, and far cheaper, but its
+            elements are not fully independent: it suits rounding, and not privacy.
         dtype: By default, each leaf's.
         draw: A number, such as a step's count. Each gives other values from the same key.
 
@@ -74,6 +75,6 @@ def random_like(
                 f"{pytrees.leaf_name('target_tree', spec, index)} would be drawn in {x.dtype}. "
                 "Pass a floating `dtype`, or a `sampler` function of your own."
             )
-    normal = checks.choice("sampler", sampler, ("normal", "uniform")) == "normal"
-    draws = (_random.normal if normal else _random.uniform)(key, draw, leaves)
+    samplers = {"normal": _random.normal, "uniform": _random.uniform, "hashed": _random.hashed}
+    draws = samplers[checks.choice("sampler", sampler, tuple(samplers))](key, draw, leaves)
     return cast_like(pytrees.unflatten(spec, draws), like)

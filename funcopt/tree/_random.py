@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt.tree import _leafwise
+from funcopt.tree import _dither, _leafwise
 from funcopt.tree._leafwise import Column
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -44,6 +44,20 @@ def normal(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
 def uniform(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
     """Real values in [0, 1) like each leaf, in at least float32. None gives None."""
     return _sample(_unit_interval, key, draw, column)
+
+
+def hashed(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
+    """`uniform` with 24 bits, in which only each leaf's seed comes from the cipher."""
+
+    def on_leaf(leaf: Tensor, index: Tensor, *words: Tensor) -> Tensor:
+        seed, number = [numerics.scalar_for(word, leaf) for word in words]
+        bits = _dither.dither(index, seed, number, 0, 24)
+        return bits.to(numerics.real_dtype(leaf.dtype)) * 2.0**-24 + 0.5
+
+    a, b = [half.unbind() for half in _half_keys(key, len(column), draw)]
+    return _leafwise.map_elements(
+        on_leaf, column, _leafwise.element_indices(column), a[::2], b[::2]
+    )
 
 
 def threefry(k0: Tensor, k1: Tensor, x0: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:

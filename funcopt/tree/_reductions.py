@@ -185,6 +185,17 @@ def allclose(
     return (worst == 0) & all((x is None) == (y is None) for x, y in zip(xs, ys))
 
 
+def nbytes(tree: Tree) -> int:
+    """The bytes of a tree's tensors on this rank, where a DTensor counts as its shard.
+
+    >>> fo.tree.nbytes([torch.ones(2, 3), None, torch.ones(4, dtype=torch.bfloat16)])
+    32
+    """
+    tensors = [x for x in pytrees.leaves(tree) if isinstance(x, Tensor)]
+    _validate.check_dense(*pytrees.flatten(tree), "tree")
+    return builtins.sum([_layout.local(x.detach()).nbytes for x in tensors])
+
+
 def size(tree: Tree) -> int:
     """The number of elements, on all ranks together.
 

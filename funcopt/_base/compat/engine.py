@@ -41,16 +41,18 @@ def disguise(hollow: Tensor, real: Tensor) -> None:
     vars(hollow).update(attributes | vars(hollow))
 
 
-class Interceptor(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes seconds
+
+
+class Interceptor(DispatchMode):
     """Hands every ATen operation to `handle(op, args, kwargs)`, while it is turned on."""
 
     def __init__(self, handle: Callable[..., Any]) -> None:
         super().__init__()
         self.handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports Dynamo, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handle(op, args, kwargs or {})

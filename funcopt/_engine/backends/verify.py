@@ -20,10 +20,12 @@ from funcopt._engine.ir.program import (
     Program,
     Row,
 )
+from funcopt.tree._blocks import BLOCKS, NIBBLES, Grid
 
 # Each trial row's size, and its offset in memory: several blocks and a tail, and then no alignment.
 _ROWS = ((5250, 0), (150, 1))
 _RUN, _COUNT = 5, 15
+_GRID = Grid(75, 32)
 _NUDGE = 8
 _CPU = torch.device("cpu")
 
@@ -85,15 +87,18 @@ class Trial:
             elif kind in (SCALAR, ELEMENTS):
                 read[place[0]] = slot = self._new(size if kind == ELEMENTS else 1, dtype, offset)
                 place = slot, 0, 0
+            elif kind in (BLOCKS, NIBBLES):
+                read[place[0]] = slot = self._new(_stored(size, kind), dtype)
+                place = slot, *_GRID
             elif kind == BROADCAST:
                 place = self._new(_COUNT, dtype), _RUN, _COUNT
             inputs.append(place)
         outputs: list[Place] = []
         for (action, node, along), (slot, a, b) in zip(program.outputs, model.outputs):
             if action == STORE:
-                dtype = program.nodes[node].dtype
+                dtype, length = program.nodes[node].dtype, _stored(size, program.nodes[node].op)
                 outputs.append(
-                    (read[slot] if slot in read else self._new(size, dtype, offset), 0, 0)
+                    (read[slot] if slot in read else self._new(length, dtype, offset), 0, 0)
                 )
             elif along:
                 run, count = self._shrunk(a, b)
@@ -141,6 +146,10 @@ class Trial:
                     f"{len(wrong)} of {len(same)} {wanted.dtype} values differ: {got}, not {due}."
                 )
         return None
+
+
+def _stored(size: int, kind: str) -> int:
+    return size // _GRID.width * _GRID.stored(kind) if kind in (BLOCKS, NIBBLES) else size
 
 
 def _nudged(x: Tensor, places: int) -> Tensor:

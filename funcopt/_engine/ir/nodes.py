@@ -45,7 +45,9 @@ class Node(NamedTuple):
     """One value of a program.
 
     Attributes:
-        op: A primitive, "cast", "bitcast", "input" or "const".
+        op: A primitive, "cast", "bitcast", "input" or "const". Or one of three whose second
+            argument is a BLOCKS input: "block_max" of int32, and "blocks" and "nibbles", which
+            change nothing but how an output is stored.
         args: The positions of earlier nodes.
         value: An input's number, or a constant's bits, which tell -0.0 from 0.0.
     """

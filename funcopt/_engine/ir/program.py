@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from funcopt._engine.ir.nodes import Node, live
+from funcopt.tree._blocks import BLOCKS, NIBBLES, Grid
 
-# How a program reads an input.
+# How a program reads an input. BLOCKS and NIBBLES are two more ways.
 ELEMENTS, BROADCAST, POSITIONS = "elements", "broadcast", "positions"
 SCALAR, CONSTANT = "scalar", "constant"
 # What it does with a result. The terms of a maximum are magnitudes, never negative.
@@ -40,6 +41,21 @@ class Program(NamedTuple):
     outputs: tuple[Output, ...]
     single: bool
 
+    def goes_by_position(self) -> bool:
+        """Whether it needs the elements in row-major order."""
+        kinds = {kind for kind, _ in self.inputs}
+        return bool(kinds - {ELEMENTS, SCALAR, CONSTANT}) or any(x.along for x in self.outputs)
+
+    def gridded(self) -> int | None:
+        """An input whose place has the grid, if the program works on blocks."""
+        return next(
+            (k for k, (kind, _) in enumerate(self.inputs) if kind in (BLOCKS, NIBBLES)), None
+        )
+
+    def stores(self, output: Output) -> str:
+        """BLOCKS, NIBBLES or ELEMENTS."""
+        return op if (op := self.nodes[output.node].op) in (BLOCKS, NIBBLES) else ELEMENTS
+
     def varying(self) -> list[bool]:
         """For each node, whether it differs between the elements of a row."""
         found: list[bool] = []
@@ -66,7 +82,7 @@ class Row(NamedTuple):
         size: The number of elements, at least 1.
         inputs: For each, `(slot, a, b)`. A scalar is entry `a` of its tensor, and a constant has
             the bits `a`. Element i of a broadcast input is entry `i // a % b`. Constants and
-            positions have the slot -1.
+            positions have the slot -1. Blocks and nibbles have the grid for `(a, b)`.
         outputs: For each, `(slot, a, b)`. A whole row's total goes to entry `a`, which other rows
             may share. Along axes, element i goes to entry `i // a % b`.
         gate: The slot of the leaf's gradient, or -1. A null address there skips the row.
@@ -86,6 +102,20 @@ class Kernel(NamedTuple):
 # Kernels that may run at once, on one device. A pass overwrites each total that its rows add to,
 # with zero if they are all skipped. It adds in an order that only the rows' sizes decide.
 Pass = list[Kernel]
+
+
+def grid_of(program: Program, row: Row) -> Grid | None:
+    k = program.gridded()
+    return None if k is None else Grid(*row.inputs[k][1:])
+
+
+def stretches(program: Program, row: Row, length: int) -> list[tuple[int, int]]:
+    """The row in parts of about `length` elements, which split no block."""
+    if (grid := grid_of(program, row)) is None:
+        return [(i, min(i + length, row.size)) for i in range(0, row.size, length)]
+    count = grid.stored(BLOCKS)
+    blocks, step = row.size // grid.width * count, max(1, length * count // grid.width)
+    return [(grid.start(b), grid.start(min(b + step, blocks))) for b in range(0, blocks, step)]
 
 
 def slots_of(passes: Sequence[Pass]) -> list[int]:

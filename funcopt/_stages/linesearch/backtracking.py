@@ -9,7 +9,7 @@ from torch import Tensor
 from funcopt._base import checks
 from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import MaskedNode, Tree
-from funcopt._core import GradientTransformation, describe
+from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import new_scalars, zero_slots
 from funcopt._stages.linesearch.line import Line, LineSearch, shortfall
@@ -22,7 +22,7 @@ class BacktrackingLinesearchInfo(NamedTuple):
     decrease_error: Tensor
 
 
-@describe(learning_rate="shared", value="shared", info="record")
+@describe(learning_rate="shared", value="shared", grad=Field("slot", exact=True), info="record")
 class ScaleByBacktrackingLinesearchState(NamedTuple):
     """The last step's length, and the loss and, with `store_grad`, the gradient where it ended."""
 

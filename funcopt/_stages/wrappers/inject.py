@@ -40,8 +40,10 @@ class Injected(Wrapper):
     fixed: dict[str, Any]
     injected: dict[str, Any]
     inner: GradientTransformation  # built from the arguments as given; it shows the extras
+    finishes: tuple[Callable[[Any], Any], ...] = ()  # what wrappers do to each stage that it builds
     State = InjectStatefulHyperparamsState
-    _minds_none = False
+    _builds_inner = True
+    _minds_none, _per_leaf = False, True
 
     def __repr__(self) -> str:
         return show_call(repr(self.injector), *self.arguments)
@@ -60,7 +62,10 @@ class Injected(Wrapper):
         return [visits(self._build(values), params)]
 
     def _build(self, values: dict[str, Any]) -> GradientTransformation:
-        return check_stage("inner_factory's result", self.injector.factory(**self.fixed, **values))
+        stage = check_stage("inner_factory's result", self.injector.factory(**self.fixed, **values))
+        for finish in self.finishes:
+            stage = finish(stage)
+        return stage
 
     def _init(self, params: Tree) -> Tree:
         leaves = pytrees.leaves(params)

@@ -66,6 +66,7 @@ class ScheduleFree(ReadsSchedules, Wrapper):
     State = ScheduleFreeState
     needs_params = True
     _before, _after = CONTRACTS, RESHAPES
+    _per_leaf = True
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]

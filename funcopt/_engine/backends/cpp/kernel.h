@@ -147,6 +147,32 @@ struct Broadcast {
   }
 };
 
+// Follows the blocks of a grid. Each row has its own, and its own bytes for nibbles.
+struct Blocks {
+  int64_t width, size, i, column, block, byte;
+  INLINE Blocks(Place grid, int64_t begin) : width(grid.a), size(grid.b), i(begin), column(i % width) {
+    block = i / width * ((width + size - 1) / size) + column / size;
+    byte = i / width * ((width + 1) / 2) + column / 2;
+  }
+  INLINE int length() const { return at_most(size, width - column); }
+  INLINE uint8_t* bytes(void* start) const { return (uint8_t*)start + byte; }
+  INLINE void advance() {
+    const int n = length();
+    i += n, ++block, byte += (n + 1) / 2;
+    if ((column += n) == width) column = 0;
+  }
+};
+
+INLINE void unpack(const uint8_t* bytes, uint8_t* nibbles, int n) {
+  INDEPENDENT for (int k = 0; k < (n + 1) / 2; ++k)
+    nibbles[2 * k] = bytes[k] & 15, nibbles[2 * k + 1] = bytes[k] >> 4;
+}
+
+INLINE void pack(uint8_t* nibbles, uint8_t* bytes, int n) {
+  nibbles[n] = 0;
+  INDEPENDENT for (int k = 0; k < (n + 1) / 2; ++k) bytes[k] = nibbles[2 * k] | nibbles[2 * k + 1] << 4;
+}
+
 struct Sum {
   static INLINE double of(double a, double b) { return a + b; }
 };

@@ -11,7 +11,7 @@ import torch
 from funcopt._base.compat.engine import parallel_for, usable_threads
 from funcopt._engine.backends.base import Launch, Unavailable
 from funcopt._engine.backends.cpp import cache, source
-from funcopt._engine.ir.program import MAX, STORE, Pass, Program, Row
+from funcopt._engine.ir.program import MAX, STORE, Pass, Program, Row, stretches
 
 TITLE = "C++ kernel"
 PIECE = 2**15  # elements that one thread takes at a time
@@ -46,9 +46,8 @@ def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[i
         done, size = 0, sum(row.size for row in rows)
         for row, address in zip(rows, itertools.count(table.ctypes.data, table.strides[0])):
             totals = [pair for pair in zip(program.outputs, row.outputs) if pair[0].action != STORE]
-            length = _piece_length(program, row)
-            for begin in range(0, row.size, length):
-                end, first = min(begin + length, row.size), parts
+            for begin, end in stretches(program, row, _piece_length(program, row)):
+                first = parts
                 for output, (slot, a, b) in totals:
                     span = (a, 1, 0)
                     if output.along:

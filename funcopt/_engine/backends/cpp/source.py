@@ -9,9 +9,11 @@ import torch
 from funcopt._engine.ir.expansions import expanded, stored_as
 from funcopt._engine.ir.nodes import INTEGER_OF_SIZE, Node, number_of
 from funcopt._engine.ir.program import (
+    BLOCKS,
     BROADCAST,
     CONSTANT,
     ELEMENTS,
+    NIBBLES,
     POSITIONS,
     SCALAR,
     STORE,
@@ -51,6 +53,8 @@ _TEXT = {
     "shr": "shr({}, {})",
     "cast": "{type}({})",
     "bitcast": "bitcast<{type}>({})",
+    BLOCKS: "{}",
+    NIBBLES: "{}",
 }
 _QUARTERS = {"sin": 0, "cos": 1}  # these take a whole block at a time, between two loops
 
@@ -104,35 +108,56 @@ def _expression(program: Program, node: Node, args: list[str]) -> str:
         return _from_bits(f"{place}.a", node.dtype)
     if kind == POSITIONS:
         return "i + k"
-    load = f"in{node.value}[{f'{place}.a' if kind == SCALAR else 'k'}]"
+    index = {SCALAR: f"{place}.a", BLOCKS: "walk.block"}.get(kind, "k")
+    load = f"in{node.value}[{index}]"
     return f"-Flag({load} != 0)" if node.dtype == torch.bool else load
 
 
-def _loops(program: Program, varying: list[bool], results: list[str]) -> list[str]:
-    """The work on one block. A value that a later loop needs waits in an array."""
-    nodes = program.nodes
+def _per_block(program: Program, varying: list[bool]) -> list[bool]:
+    """For each node, whether it varies, but only from one block of the grid to the next."""
+    found: list[bool] = []
+    for (op, _, args, value), varies in zip(program.nodes, varying):
+        if op == "input":
+            found.append(program.inputs[value].kind == BLOCKS)
+        else:
+            derived = varies and all(found[k] or not varying[k] for k in args)
+            found.append(op == "block_max" or (derived and op not in _QUARTERS))
+    return found
+
+
+def _loops(program: Program, varying: list[bool], results: list[tuple[int, str]]) -> list[str]:
+    """The work on one block. A value that a later loop needs waits in an array.
+
+    `results` has each output's node and statement. All inputs are read in the first loop.
+    """
+    nodes, once = program.nodes, _per_block(program, varying)
+    each = [varies and not alike for varies, alike in zip(varying, once)]
     stages: list[int] = []
     for node, varies in zip(nodes, varying):
         stage = max([stages[k] for k in node.args], default=0)
-        stages.append(stage + (varies and node.op in _QUARTERS))
-    last = max(stages)
-    uses = [(k, stages[user]) for user, node in enumerate(nodes) for k in node.args]
-    uses += [(output.node, last) for output in program.outputs]
+        stages.append(stage + (varies and node.op in (*_QUARTERS, "block_max")))
+    maxima = [k for k, node in enumerate(nodes) if node.op == "block_max"]
+    uses = [(k, stages[user]) for user, node in enumerate(nodes) for k in node.args if each[user]]
     sines = [k for k, node in enumerate(nodes) if varying[k] and node.op in _QUARTERS]
-    kept = {k for k, stage in uses if varying[k] and stage > stages[k]}.union(sines)
+    kept = {k for k, stage in uses if each[k] and stage > stages[k]}
+    kept.update(sines, [nodes[k].args[0] for k in sines])
     lines = [f"alignas(64) {_TYPES[nodes[k].dtype]} kept{k}[BLOCK];" for k in sorted(kept)]
-    for stage in range(last + 1):
+    lines += [f"int32_t v{k} = INT32_MIN;" for k in maxima]
+    for stage in range(max(stages) + 1):
         ready = [k for k in sines if stages[k] == stage]
         lines += [
             f"sines(kept{nodes[k].args[0]}, kept{k}, n, {_QUARTERS[nodes[k].op]});" for k in ready
         ]
         body = []
         for k, node in enumerate(nodes):
-            if k in ready or (k in kept and stages[k] < stage):
+            if k in ready or (k in kept and each[k] and stages[k] < stage):
                 body.append(f"const {_TYPES[node.dtype]} v{k} = kept{k}[k];")
-            elif varying[k] and stages[k] == stage:
-                body += [_statement(program, k), *[f"kept{k}[k] = v{k};"] * (k in kept)]
-        body += results * (stage == last)
+            elif k in maxima and stages[k] == stage + 1:
+                body.append(f"v{k} = v{k} > v{node.args[0]} ? v{k} : v{node.args[0]};")
+            elif varying[k] and stages[k] == stage and k not in maxima:
+                (body if each[k] else lines).append(_statement(program, k))
+                body += [f"kept{k}[k] = v{k};"] * (k in kept)
+        body += [text for k, text in results if stages[k] == stage]
         lines += ["INDEPENDENT for (int k = 0; k < n; ++k) {", *_indented(body), "}"]
     return lines
 
@@ -149,7 +174,11 @@ def _indented(lines: list[str]) -> list[str]:
 
 def _in_order(program: Program) -> bool:
     kinds = [kind for kind, _ in program.inputs]
-    return BROADCAST in kinds or any(output.along for output in program.outputs)
+    return (
+        BROADCAST in kinds
+        or program.gridded() is not None
+        or any(output.along for output in program.outputs)
+    )
 
 
 def _streams(program: Program) -> int:
@@ -164,12 +193,17 @@ def kernel(program: Program) -> str:
     program = expanded(program)
     varying = program.varying()
     fetches = _in_order(program) and sum(kind == ELEMENTS for kind, _ in program.inputs) == 1
-    setup, reads, results, totals = [], [], [], []
+    setup, reads, results, totals, writes = [], [], [], [], []
     for k, (kind, dtype) in enumerate(program.inputs):
         ctype = _IN_MEMORY[stored_as(dtype)]
         pointer = f"const {ctype}* in{k} = (const {ctype}*)addresses[places[{k}].slot]"
-        if kind == SCALAR:
+        if kind in (SCALAR, BLOCKS):
             setup.append(f"{pointer};")
+        elif kind == NIBBLES:
+            reads += [
+                f"uint8_t in{k}[BLOCK];",
+                f"unpack(walk.bytes(addresses[places[{k}].slot]), in{k}, n);",
+            ]
         elif kind == ELEMENTS:
             reads += [f"{pointer} + i;", *[f"fetch_ahead(in{k});"] * fetches]
         elif kind == BROADCAST:
@@ -180,19 +214,36 @@ def kernel(program: Program) -> str:
         setup.append(f"const {ctype} by{k} = opaque<{ctype}>({_literal(program.nodes[k])});")
     setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
     for k, (action, node, along) in enumerate(program.outputs, len(program.inputs)):
-        dtype = program.nodes[node].dtype
-        if action == STORE:
+        dtype, target = program.nodes[node].dtype, f"addresses[places[{k}].slot]"
+        if program.nodes[node].op == BLOCKS:
+            writes.append(f"(({_IN_MEMORY[dtype]}*){target})[walk.block] = v{node};")
+        elif program.nodes[node].op == NIBBLES:
+            reads.append(f"uint8_t out{k}[BLOCK];")
+            results.append((node, f"out{k}[k] = v{node};"))
+            writes.append(f"pack(out{k}, walk.bytes({target}), n);")
+        elif action == STORE:
             ctype = _IN_MEMORY[dtype]
-            reads.append(f"{ctype}* out{k} = ({ctype}*)addresses[places[{k}].slot] + i;")
-            results.append(f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};")
+            reads.append(f"{ctype}* out{k} = ({ctype}*){target} + i;")
+            results.append((node, f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};"))
         else:
             total = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
             setup.append(f"{total} total{k}(places[{k}], begin, end, parts);")
-            results.append(f"total{k}.put(k, v{node});")
+            results.append((node, f"total{k}.put(k, v{node});"))
             totals.append(f"total{k}")
-    block = [*reads, *_loops(program, varying, results), *[f"{x}.end_block(n);" for x in totals]]
+    block = [
+        *reads,
+        *_loops(program, varying, results),
+        *writes,
+        *[f"{x}.end_block(n);" for x in totals],
+    ]
     if program.single:
         walk = ["const int64_t i = 0;", "const int n = 1;", *block]
+    elif (gridded := program.gridded()) is not None:
+        walk = [
+            f"for (Blocks walk(places[{gridded}], begin); walk.i < end; walk.advance()) {{",
+            *_indented(["const int64_t i = walk.i;", "const int n = walk.length();", *block]),
+            "}",
+        ]
     else:
         start = f"const int64_t i = begin + block_start<{_streams(program)}>(done, end - begin);"
         walk = [

@@ -14,11 +14,18 @@ from torch import Tensor
 from funcopt._base.compat.engine import copy_each, gathered, scattered
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.foreach import source
-from funcopt._engine.backends.foreach.parts import Part, boxes, flat, parts_of
+from funcopt._engine.backends.foreach.parts import (
+    Part,
+    boxes,
+    flat,
+    on_grid,
+    own_grid,
+    packed_view,
+    parts_of,
+)
 from funcopt._engine.backends.foreach.totals import Totals
 from funcopt._engine.ir.nodes import number_of, tensor_of
 from funcopt._engine.ir.program import (
-    BROADCAST,
     CONSTANT,
     ELEMENTS,
     POSITIONS,
@@ -27,7 +34,9 @@ from funcopt._engine.ir.program import (
     Pass,
     Program,
     Row,
+    grid_of,
 )
+from funcopt.tree._blocks import BLOCKS, NIBBLES, collect, spread
 
 TITLE = "torch operations"
 # A chunk's elements, and those of a leaf that is gathered. The CPU's stay in its cache, and an
@@ -52,23 +61,26 @@ class _Batch:
             if kind == CONSTANT:
                 self.numbers[k] = number_of(bits, dtype)
                 self.constants[k] = tensor_of(bits, dtype).to(device)
-        kinds = {kind for kind, _ in program.inputs}
-        self.by_position = bool(kinds & {BROADCAST, POSITIONS}) or any(
-            o.along for o in program.outputs
-        )
+        self.by_position, self.has_grid = program.goes_by_position(), program.gridded() is not None
         self.chunks = self._chunks(rows)
 
     def _chunks(self, rows: list[Row]) -> list[list[Part]]:
         limit, gather_below = CPU_SIZES if self.device.type == "cpu" else DEVICE_SIZES
         chunks: list[list[Part]] = []
         room = 0
-        for part in parts_of(rows, limit, 0 if self.by_position else gather_below):
+        parts = parts_of(rows, limit, 0 if self.by_position else gather_below)
+        if self.has_grid:
+            parts = (x for row in rows for x in on_grid(row, self._grid(row), limit))
+        for part in parts:
             if part.end - part.begin > room:
                 chunks.append([])
                 room = limit
             chunks[-1].append(part)
             room -= part.end - part.begin
         return chunks
+
+    def _grid(self, row: Row) -> Any:
+        return grid_of(self.program, row)
 
     def _view(self, x: Tensor, part: Part) -> Tensor:
         if part.end - part.begin < part.rows[0].size or self.by_position:
@@ -81,6 +93,10 @@ class _Batch:
         slot, run, count = part.rows[0].inputs[k]
         if kind == ELEMENTS:
             return self._view(slots[slot], part)
+        if kind in (BLOCKS, NIBBLES):
+            grid, size = self._grid(part.rows[0]), torch.Size([part.end - part.begin])
+            stored = packed_view(slots[slot], kind, part, grid).clone()  # it may be overwritten
+            return spread(stored, kind, own_grid(part, grid), size).contiguous()
         if kind == POSITIONS:
             return torch.arange(part.begin, part.end, device=self.device)
         x, cut = flat(slots[slot]), boxes(part.begin, part.end, run, count)
@@ -99,6 +115,8 @@ class _Batch:
             inputs.update(
                 {k: [self._read(kind, k, p, slots) for p in chunk] for k, kind in varying}
             )
+            if self.has_grid:
+                inputs[source.GRIDS] = [own_grid(p, self._grid(p.rows[0])) for p in chunk]
             for k, values in enumerate(self.kernel(inputs, self.numbers, self.literals)):
                 if self.program.outputs[k].action != STORE:
                     totals.add(self.program, k, chunk, values)
@@ -118,6 +136,10 @@ class _Batch:
                 own = [slots[row.outputs[k][0]] for row in part.rows]
                 targets += own
                 sources += [x] * len(own) if x is values else scattered(x, own)
+            elif (kind := self.program.stores(self.program.outputs[k])) != ELEMENTS:
+                grid = self._grid(part.rows[0])
+                targets.append(packed_view(slots[part.rows[0].outputs[k][0]], kind, part, grid))
+                sources.append(collect(x, kind, own_grid(part, grid), targets[-1].shape, x))
             elif not in_place:
                 targets.append(self._view(slots[part.rows[0].outputs[k][0]], part))
                 sources.append(x)

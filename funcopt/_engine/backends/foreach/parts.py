@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from funcopt._engine.ir.program import Row
+from funcopt.tree._blocks import Grid
 
 
 class Part(NamedTuple):
@@ -19,6 +20,32 @@ class Part(NamedTuple):
 def flat(x: Tensor) -> Tensor:
     """A dense tensor's elements, in their order in memory."""
     return x if x.ndim == 1 else x.as_strided((x.numel(),), (1,))
+
+
+def on_grid(row: Row, grid: Grid, limit: int) -> Iterator[Part]:
+    """Parts that are whole rows of the grid, or whole blocks of one long row."""
+    if grid.width <= limit:
+        step = limit // grid.width * grid.width
+        yield from (Part([row], i, min(i + step, row.size)) for i in range(0, row.size, step))
+        return
+    step = limit // grid.size * grid.size
+    for start in range(0, row.size, grid.width):
+        end = start + grid.width
+        yield from (Part([row], i, min(i + step, end)) for i in range(start, end, step))
+
+
+def own_grid(part: Part, grid: Grid) -> Grid:
+    return Grid(min(grid.width, part.end - part.begin), grid.size)
+
+
+def packed_view(x: Tensor, kind: str, part: Part, grid: Grid) -> Tensor:
+    """The entries of a tensor of blocks or nibbles that belong to a part."""
+    row, column = divmod(part.begin, grid.width)
+    start, own = (
+        row * grid.stored(kind) + Grid(column, grid.size).stored(kind),
+        own_grid(part, grid),
+    )
+    return flat(x)[start : start + (part.end - part.begin) // own.width * own.stored(kind)]
 
 
 def boxes(begin: int, end: int, run: int, count: int) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from funcopt._engine.ir.nodes import Node, apply, tensor_of
 from funcopt._engine.ir.program import CONSTANT, STORE, SUM, Program
+from funcopt.tree._blocks import BLOCKS, NIBBLES, Grid, block_max
+
+GRIDS = -1  # the input that has each part's grid
 
 # These have a `_foreach_` form. The others take the tensors of a list one at a time.
 _UNARY = "neg abs sqrt floor round exp expm1 log log2 log10 log1p sin cos tanh erf".split()  # noqa: SIM905
@@ -24,6 +27,10 @@ def _each(op: str, dtype: torch.dtype, *args: Any) -> list[Tensor]:
     count = max(len(x) for x in args if isinstance(x, list))
     columns = [x if isinstance(x, list) else [x] * count for x in args]
     return [apply(op, dtype, row) for row in zip(*columns)]
+
+
+def _maxima(tensors: list[Tensor], grids: list[Grid]) -> list[Tensor]:
+    return [block_max(x, grid, x).contiguous() for x, grid in zip(tensors, grids)]
 
 
 def _onto_second(fn: Any, first: list[Tensor], second: list[Tensor], **options: Any) -> Any:
@@ -78,7 +85,8 @@ class _Writer:
             for k in node.args if index in self.last_use else ():
                 self.last_use.setdefault(k, index)
         # A view shares its argument's memory, so neither may be overwritten.
-        views = [(i, *node.args) for i, node in enumerate(program.nodes) if node.op == "bitcast"]
+        aliases = ("bitcast", BLOCKS, NIBBLES)
+        views = [(i, *node.args) for i, node in enumerate(program.nodes) if node.op in aliases]
         self.borrowed = {k for pair in views for k in pair}
         self.overwrites: dict[int, int] = {}  # for each node made in place, the one whose it takes
         self.stored: set[int] = set()  # the outputs that are made where they belong
@@ -162,6 +170,10 @@ class _Writer:
             return [f"{name} = inputs[{node.value}]"]
         if not self.varying[index]:
             return [f"{name} = apply({node.op!r}, {node.dtype}, [{args}])"]
+        if node.op in (BLOCKS, NIBBLES):
+            return [f"{name} = {self._listed(*node.args)}"]
+        if node.op == "block_max":
+            return [f"{name} = maxima({self._listed(*node.args)}, inputs[{GRIDS}])"]
         temporaries = [k for k in self._may_overwrite(index) if k not in self.inputs]
         into = self.overwrites.get(index, temporaries[0] if temporaries else None)
         lines: list[str] = []
@@ -206,6 +218,7 @@ def function(
         "torch": torch,
         "apply": apply,
         "each": _each,
+        "maxima": _maxima,
         "onto_second": _onto_second,
     }
     exec(text, names)

@@ -15,17 +15,21 @@ import torch
 from funcopt._engine.ir.expansions import expanded, stored_as
 from funcopt._engine.ir.nodes import COMPARISONS, INTEGER_OF_SIZE, Node, number_of
 from funcopt._engine.ir.program import (
+    BLOCKS,
     BROADCAST,
     CONSTANT,
     ELEMENTS,
+    NIBBLES,
     POSITIONS,
     SCALAR,
     STORE,
     SUM,
     Program,
 )
+from funcopt.tree._blocks import LARGEST
 
 BLOCK, WARPS = 1024, 4
+_TILE = BLOCK // LARGEST, LARGEST
 WORDS = 6  # of a piece
 ALIGNMENT = 16  # bytes, for 128-bit loads and stores
 # A tile for totals along axes, by whether it is wide: its entries, and the terms of each.
@@ -33,7 +37,10 @@ TILES = {True: (64, 16), False: (4, 256)}
 
 
 class Walk(NamedTuple):
-    """The piece `(case, row, begin, end, number)`: elements of a row, in order."""
+    """The piece `(case, row, begin, end, number)`: elements of a row, in order.
+
+    On a grid, `begin` and `end` count its blocks.
+    """
 
     program: Program
 
@@ -83,6 +90,9 @@ _TEXT = {
     "shr": "{} >> {}",
     "cast": "{}.to({type})",
     "bitcast": "{}.to({type}, bitcast=True)",
+    "block_max": "tl.max(tl.where(inside, {}, -2147483648), 1)[:, None]",
+    BLOCKS: "{}",
+    NIBBLES: "{}",
 }
 _BY_DTYPE = {
     torch.float64: _TEXT | {"muladd": "tl.fma({}, {}, {})"},
@@ -90,6 +100,7 @@ _BY_DTYPE = {
     torch.float32: _TEXT
     | {"muladd": "tl.fma({}, {}, {})", "div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"},
 }
+_POINTED = (SCALAR, BROADCAST, BLOCKS, NIBBLES)
 _HEAD = """import triton
 import triton.language as tl
 
@@ -162,10 +173,13 @@ class _Body:
 
     def setup(self) -> list[str]:
         lines = []
-        for k in [*self.streams, *(k for k, x in self.kinds.items() if x in (SCALAR, BROADCAST))]:
+        for k in [*self.streams, *(k for k, x in self.kinds.items() if x in _POINTED)]:
             lines.append(f"at{k} = tl.load(addresses + {self.word(k, 0)})")
             if self.kinds.get(k) == BROADCAST:
                 lines += [f"run{k} = {self.word(k, 1)}", f"count{k} = {self.word(k, 2)}"]
+        if (k := self.program.gridded()) is not None:
+            lines += [f"width = {self.word(k, 1)}", f"size = {self.word(k, 2)}"]
+            lines += ["per_row = (width + size - 1) // size"]
         return lines + self.nodes(False, "", {}, None)
 
     def nodes(
@@ -197,8 +211,12 @@ class _Body:
         if kind == POSITIONS:
             return index
         offset = {SCALAR: self.word(k, 1), BROADCAST: f"({index}) // run{k} % count{k}"}
+        offset |= {BLOCKS: "block", NIBBLES: "byte"}
+        mask = "has_block" if kind == BLOCKS else mask
         pointer = pointers.get(k) or f"{_pointer(f'at{k}', node.dtype)} + {offset.get(kind, index)}"
         load = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, 0)"
+        if kind == NIBBLES:
+            return f"(({load}.to(tl.int32) >> (column % 2 * 4).to(tl.int32)) & 15).to(tl.uint8)"
         return f"{load} != 0" if node.dtype == torch.bool else load
 
     def store(self, node: int, pointer: str, mask: str | None) -> str:
@@ -224,8 +242,46 @@ class _Body:
                 lines.append(_added(action, f"total{k}", f"v{node}", mask))
         return [*lines, f"i += {BLOCK}"]
 
+    def blocks(self) -> list[str]:
+        """The work on some blocks of a grid from block `i` on, one in each row of a tile."""
+        lines = [
+            f"block = i + tl.arange(0, {_TILE[0]})[:, None]",
+            "has_block = block < end",
+            "first = block % per_row * size",
+            "column = first + lanes",
+            "inside = has_block & (lanes < size) & (column < width)",
+            "index = block // per_row * width + column",
+            "row_bytes = block // per_row * ((width + 1) // 2)",
+            "byte = row_bytes + column // 2",
+            *self.nodes(True, "index", {}, "inside"),
+            "tl.debug_barrier()",
+        ]
+        for k, output in self.outputs:
+            kind, node = self.program.stores(output), output.node
+            start = _pointer(f"at{k}", self.program.nodes[node].dtype)
+            if output.action != STORE:
+                lines.append(_added(output.action, f"total{k}", f"v{node}", "inside"))
+            elif kind == NIBBLES:
+                halves = f"tl.where(inside, v{node}.to(tl.int32) << (lanes % 2 * 4), 0)"
+                lines += [
+                    f"pairs = 2 * tl.arange(0, {_TILE[1] // 2})[None, :]",
+                    f"both = tl.sum(tl.reshape({halves}, ({_TILE[0]}, {_TILE[1] // 2}, 2)), 2)",
+                    "has_pair = has_block & (pairs < size) & (first + pairs < width)",
+                    f"tl.store({start} + row_bytes + (first + pairs) // 2, both.to(tl.uint8), has_pair)",
+                ]
+            else:
+                where = ("block", "has_block") if kind == BLOCKS else ("index", "inside")
+                lines.append(self.store(node, f"{start} + {where[0]}", where[1]))
+        return [*lines, f"i += {_TILE[0]}"]
+
 
 _OPEN_ROW = ["row = rows + tl.load(piece + 1)", "present = tl.load(addresses + tl.load(row)) != 0"]
+_FROM_INDEX = [
+    "column = index % width",
+    "block = index // width * per_row + column // size",
+    "has_block = inside",
+    "byte = index // width * ((width + 1) // 2) + column // 2",
+]
 _OPEN_SPAN = ["i = tl.load(piece + 2)", "end = tl.where(present, tl.load(piece + 3), i)"]
 
 
@@ -238,6 +294,8 @@ def _walk(program: Program) -> list[str]:
         ]
         return [*_OPEN_ROW, "if present:", *_indented([*body.setup(), *stores])]
     totals = [(k, action) for k, (action, _, _) in body.outputs if action != STORE]
+    if program.gridded() is not None:
+        return _walk_blocks(body, totals)
     addresses = " | ".join(f"at{k}" for k in body.streams) or "i"
     return [
         *_OPEN_ROW,
@@ -260,6 +318,23 @@ def _walk(program: Program) -> list[str]:
     ]
 
 
+def _walk_blocks(body: _Body, totals: list[tuple[int, str]]) -> list[str]:
+    return [
+        *_OPEN_ROW,
+        *_OPEN_SPAN,
+        *body.setup(),
+        f"lanes = tl.arange(0, {LARGEST})[None, :]",
+        *[f"total{k} = {_start(action, _TILE)}" for k, action in totals],
+        "while i < end:",
+        *_indented(body.blocks()),
+        *[
+            f"tl.store(parts + tl.load(piece + 4) + {body.word(k, 0)}, "
+            f"{_finished(action, f'tl.{action}(total{k}, 1)', 0)})"
+            for k, action in totals
+        ],
+    ]
+
+
 def _walk_along(program: Program, output: int, wide: bool) -> list[str]:
     body, (width, depth) = _Body(program, [output]), TILES[wide]
     ((k, (action, node, _)),) = body.outputs
@@ -268,6 +343,7 @@ def _walk_along(program: Program, output: int, wide: bool) -> list[str]:
         f"terms = i + tl.arange(0, {depth})",
         f"inside = (entries < count){across} & (terms < end){down}",
         f"index = (entries * run){across} + (terms // run * (run * count) + terms % run){down}",
+        *_FROM_INDEX * (program.gridded() is not None),
         *body.nodes(True, "index", {}, "inside"),
         _added(action, "total", f"v{node}", "inside"),
         f"i += {depth}",

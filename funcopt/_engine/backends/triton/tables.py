@@ -14,7 +14,8 @@ from funcopt._engine.backends.triton.source import (
     Walk,
     WalkAlong,
 )
-from funcopt._engine.ir.program import STORE, Pass, Program, Row, slots_of
+from funcopt._engine.ir.program import STORE, Pass, Program, Row, grid_of, slots_of
+from funcopt.tree._blocks import BLOCKS, LARGEST
 
 SHORTEST_PIECE = 4 * BLOCK  # long enough to hide the loads that find its tensors
 PIECES = 2**14  # a larger pass gets longer pieces, since one program adds up all their parts
@@ -68,8 +69,11 @@ class Tables:
             walks = work.setdefault(Walk(program), []) if walked else []
             for row in rows:
                 start = self._add(row)
-                begins = range(0, row.size, length)
-                walks += [(start, i, min(i + length, row.size), n) for n, i in enumerate(begins)]
+                size, step = row.size, length
+                if (grid := grid_of(program, row)) is not None:
+                    size, step = size // grid.width * grid.stored(BLOCKS), length // LARGEST
+                begins = range(0, size, step)
+                walks += [(start, i, min(i + step, size), n) for n, i in enumerate(begins)]
                 for k, (output, (slot, entry, _)) in enumerate(zip(program.outputs, row.outputs)):
                     word = start + 1 + 3 * (len(row.inputs) + k)
                     if output.along:

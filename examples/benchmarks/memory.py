@@ -1,0 +1,158 @@
+"""Compact state, bfloat16 weights and a step inside backward: bytes, time and peak memory.
+
+python examples/benchmarks/memory.py [--trees medium] [--parts speed peak gradients]
+
+The peers are bitsandbytes' and torchao's 8-bit AdamW, where they are installed.
+"""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import common
+import startup
+import step
+import torch
+
+import funcopt as fo
+
+# The weights' dtype, the bits of the state, and the last stage.
+RECIPES: dict[str, tuple[torch.dtype, int, fo.GradientTransformation]] = {
+    "float32": (torch.float32, 32, fo.identity()),
+    "float32, 8 bits": (torch.float32, 8, fo.identity()),
+    "float32, 4 bits": (torch.float32, 4, fo.identity()),
+    "compensated": (torch.bfloat16, 32, fo.compensate_rounding()),
+    "compensated in int8": (torch.bfloat16, 32, fo.compensate_rounding(carry_dtype=torch.int8)),
+    "compensated in int8, 8 bits": (
+        torch.bfloat16,
+        8,
+        fo.compensate_rounding(carry_dtype=torch.int8),
+    ),
+    "stochastic": (torch.bfloat16, 32, fo.round_stochastically(0)),
+    "stochastic, 8 bits": (torch.bfloat16, 8, fo.round_stochastically(0)),
+    "stochastic, 4 bits": (torch.bfloat16, 4, fo.round_stochastically(0)),
+}
+PEERS = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
+
+
+class Recipe:
+    def __init__(self, name: str, tree: str) -> None:
+        dtype, bits, last = RECIPES[name]
+        tx = fo.chain(step.chain() if bits == 32 else fo.compact(step.chain(), bits), last)
+        shapes = common.TREES[tree].items()
+        self.params, self.grads = (
+            {k: torch.empty(shape, dtype=dtype).normal_(0, 0.02) for k, shape in shapes}
+            for _ in range(2)
+        )
+        self.fused, self.state = fo.fuse(tx, donate=True), tx.init(self.params)
+
+    def __call__(self) -> None:
+        _, self.state = self.fused(self.params, self.grads, self.state)
+
+    def bytes_each(self, *trees: Any) -> float:
+        return fo.tree.nbytes(trees) / fo.tree.size(self.params)
+
+
+def peer(module: str, tree: str) -> Callable[[], None]:
+    params = list(step.with_grads(common.make_tree(tree, 0), common.make_tree(tree, 1)).values())
+    optimizer = importlib.import_module(module).AdamW8bit(
+        params, step.RATE, weight_decay=step.DECAY
+    )
+
+    def once() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        optimizer.step()
+
+    return once
+
+
+def speed(tree: str) -> list[list[object]]:
+    theirs = step.torch_optim(
+        common.make_tree(tree, 0), common.make_tree(tree, 1), False, fused=True
+    )[0]
+    rows: list[list[object]] = []
+    for name in RECIPES:
+        ours = Recipe(name, tree)
+        mine, base = common.time_in_turn({"ours": ours, "torch": theirs}, 15).values()
+        sizes = ours.bytes_each(ours.state), ours.bytes_each(ours.params, ours.state)
+        rows.append([tree, name, *sizes, mine, f"{base / mine:.2f}x"])
+    return rows
+
+
+def peers(tree: str) -> list[list[object]]:
+    steps = {name: peer(x, tree) for name, x in PEERS.items() if importlib.util.find_spec(name)}
+    times = common.time_in_turn({"funcopt": Recipe("float32, 8 bits", tree), **steps}, 3, warm_up=1)
+    return [[tree, name, x, f"{x / times['funcopt']:.1f}x"] for name, x in times.items()]
+
+
+def peak_of(name: str, tree: str) -> float:
+    """Peak bytes of `init` and some steps, over those of parameters, gradients and state."""
+    Recipe(name, "small")()
+    idle, ours = startup.peak_bytes(), Recipe(name, tree)
+    for _ in range(3):
+        ours()
+    return (startup.peak_bytes() - idle) / fo.tree.nbytes((ours.params, ours.grads, ours.state))
+
+
+def peak(tree: str) -> list[list[object]]:
+    rows: list[list[object]] = []
+    for name in ("float32, 8 bits", "compensated in int8, 8 bits", "stochastic, 4 bits"):
+        done = subprocess.run(
+            [sys.executable, __file__, "--one", name, tree], stdout=subprocess.PIPE, check=True
+        )
+        rows.append([tree, name, f"{json.loads(done.stdout):.3f}x"])
+    return rows
+
+
+def gradients(_: str) -> list[list[object]]:
+    """The most bytes in `.grad` at one time, on a GPT of 12 layers."""
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True)
+    rows: list[list[object]] = []
+    for in_backward in (False, True):
+        model = torch.nn.TransformerEncoder(layer, 12)
+        params, held = list(model.parameters()), [0]
+        for p in params:
+            p.register_post_accumulate_grad_hook(
+                lambda _, params=params, held=held: held.append(
+                    fo.tree.nbytes([x.grad for x in params])
+                )
+            )
+        optimizer = fo.optim.AdamW(params, in_backward=in_backward)
+        model(torch.randn(4, 64, 256)).square().mean().backward()
+        optimizer.step()
+        rows.append(
+            [in_backward, max(held) / 1e6, sum(sorted(p.nbytes for p in params)[-2:]) / 1e6]
+        )
+    return rows
+
+
+PARTS = {
+    "speed": (
+        speed,
+        ["Tree", "Recipe", "State, bytes", "With weights", "ms", "Over torch fused + clip"],
+    ),
+    "peers": (peers, ["Tree", "Clip + 8-bit AdamW", "ms", "Time over funcopt's"]),
+    "peak": (peak, ["Tree", "Recipe", "Peak over parameters + gradients + state"]),
+    "gradients": (
+        gradients,
+        ["in_backward", "Most MB of gradients", "MB of the two largest leaves"],
+    ),
+}
+
+
+def main() -> None:
+    parser = common.parser(__doc__, ["gpt2"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    args = parser.parse_args()
+    for part in args.parts:
+        measure, header = PARTS[part]
+        common.write_table(
+            f"memory_{part}", header, [x for tree in args.trees for x in measure(tree)]
+        )
+
+
+if __name__ == "__main__":
+    print(peak_of(*sys.argv[2:])) if sys.argv[1:2] == ["--one"] else main()

@@ -1,0 +1,82 @@
+"""How `funcopt.optim`'s classes hold a parameter's slots, given `state_bits` and `rounding`.
+
+A packed slot stands in `optimizer.state[p]` as two tensors, such as "exp_avg/block scales".
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._base import checks, numerics
+from funcopt._checkpoint import packed
+from funcopt._core import codes
+from funcopt._core.lazy_fills import LazyFills, fill_of
+from funcopt._stages.wrappers.compact import MIN_SIZE, check_bits
+from funcopt.optim._formulas import Formula, Values
+
+CARRY = "carry"
+
+
+class Storage(NamedTuple):
+    bits: int = 32
+    rounding: str = "nearest"
+
+    @classmethod
+    def checked(cls, state_bits: Any, rounding: Any) -> "Storage":
+        return cls(
+            check_bits("state_bits", state_bits, (32, 8, 4)),
+            checks.choice("rounding", rounding, ("nearest", "stochastic", "compensated")),
+        )
+
+    @property
+    def is_torchs(self) -> bool:
+        return self == Storage()
+
+    def _dtype(self, p: Tensor) -> torch.dtype:
+        """torch keeps slots in the parameter's dtype, where a slow average stands still."""
+        return p.dtype if self.is_torchs else numerics.working_dtype(p.dtype)
+
+    def _form(self, p: Tensor) -> codes.Form | None:
+        wanted = self.bits < 32 and p.numel() >= MIN_SIZE
+        return codes.form_for(p, self.bits, self._dtype(p)) if wanted else None
+
+    def first(self, formula: Formula, p: Tensor, defaults: Values) -> Any:
+        if (form := self._form(p)) is None:
+            return formula.first_slot(p, defaults, self._dtype(p))
+        with LazyFills():
+            value = fill_of(formula.first_slot(p, defaults, self._dtype(p)))
+        assert value is not None
+        return codes.filled(form, p, value)
+
+    def first_carry(self, p: Tensor) -> Tensor | None:
+        if self.rounding != "compensated" or not numerics.is_narrow(p):
+            return None
+        return torch.zeros_like(p, dtype=torch.float32 if self.bits == 32 else torch.int8)
+
+    def fitted(self, slot: Any, p: Tensor) -> Any:
+        """A slot in any form, in ours. One that does not fit `p` is left for the checks."""
+        if packed.logical_shape(slot) != tuple(p.shape) or p.is_complex():
+            return slot
+        form, has = self._form(p), codes.form_of(slot) if codes.is_packed(slot) else None
+        if has == form:
+            return slot if has or self.is_torchs else numerics.cast(slot, self._dtype(p))
+        if form is None:
+            return codes.as_floats(slot).to(self._dtype(p))
+        zero = torch.zeros((), device=p.device)
+        return packed.in_form_of(codes.filled(form, p, zero), slot)
+
+
+def slots_in(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter's entries with each packed slot as one. Floats that a user has put in win."""
+    if not any(map(packed.slot_of, entries)):
+        return dict(entries)
+    return {k: x for k, x in packed.by_slot(entries).items() if packed.slot_of(k) is None}
+
+
+class Uncast:
+    """Takes a tensor through torch's `load_state_dict`, which would give it the parameter's dtype."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor

@@ -1,0 +1,113 @@
+"""Kernels decode, encode and round as the eager step does, in the passes that floats take."""
+
+import math
+import re
+
+import optree
+import pytest
+import torch
+from torch.testing import assert_close
+
+import funcopt as fo
+from tests.engine.common import assert_unchanged, clipped_adamw, copied, tree
+from tests.stages.wrappers.test_compact import BITS, SHAPES, small
+
+
+def agree(ours, theirs):
+    """A last place that differs may tip a rounding, so a few codes may."""
+    for x, y in zip(optree.tree_leaves(ours), optree.tree_leaves(theirs), strict=True):
+        if x.dtype in (torch.uint8, torch.int8, torch.bfloat16):
+            assert (x != y).sum() <= 1 + x.numel() // 200
+        else:
+            assert_close(x, y, rtol=1e-4, atol=1e-6)
+
+
+def follow(tx, params, next_grads, donate=True, steps=3):
+    fused, state = fo.fuse(tx, donate=donate), tx.init(params)
+    for i in range(steps):
+        grads = next_grads(i)
+        expected = copied(fo.step(tx, params, grads, state))
+        params, state = fused(params, grads, state)
+        agree((params, state), expected)
+    assert "fallback" not in fused.explain()
+    return fused
+
+
+def passes(fused):
+    return len(re.findall(r"^Pass \d", fused.explain(), re.MULTILINE))
+
+
+@BITS
+@pytest.mark.parametrize("donate", [False, True])
+def test_adamw(backend, bits, donate):
+    compact, floats = (
+        follow(tx, tree(shapes=SHAPES), lambda i: tree(shapes=SHAPES), donate)
+        for tx in (small(clipped_adamw(), bits), clipped_adamw())
+    )
+    assert passes(compact) == passes(floats) > 0
+
+
+@BITS
+@pytest.mark.parametrize("make", [fo.lamb, fo.contrib.muon, fo.adafactor, fo.novograd])
+def test_rules_that_reduce(backend, bits, make):
+    shapes = {"odd": (3, 301), "vector": (333,)}
+    follow(small(make(0.01), bits), tree(shapes=shapes), lambda i: tree(shapes=shapes))
+
+
+@BITS
+@pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
+def test_leaves_of_many_pieces_and_other_layouts(backend, bits):
+    def leaves(_=None):
+        found = tree(shapes={"long": (300_001,), "rows": (700, 385), "conv": (8, 16, 3, 3)})
+        return found | {"conv": found["conv"].contiguous(memory_format=torch.channels_last)}
+
+    follow(small(fo.adam(0.01), bits), leaves(), leaves)
+
+
+@BITS
+def test_a_guard_and_missing_gradients_leave_codes_bit_equal(backend, bits):
+    tx, params = fo.apply_if_finite(small(fo.adam(0.1), bits), 9), tree(shapes=SHAPES)
+    fused = fo.fuse(tx, donate=True)
+    params, state = fused(params, tree(shapes=SHAPES), tx.init(params))
+    before = copied((params, state.inner_state))
+    params, state = fused(params, tree(shapes=SHAPES) | {"tiny": torch.full((3,), math.inf)}, state)
+    assert_unchanged((params, state.inner_state), before)
+    for name in SHAPES:
+        old = copied(fo.tree.get(state, "nu")[name])
+        params, state = fused(params, tree(shapes=SHAPES) | {name: None}, state)
+        assert_unchanged(fo.tree.get(state, "nu")[name], old)
+
+
+@BITS
+def test_a_nan_reaches_the_scales(backend, bits):
+    tx, grad = small(fo.scale_by_adam(), bits), torch.randn(2, 256)
+    grad[0, 200], grad[1, 3] = math.nan, -math.inf
+    state = fo.fuse(tx)([torch.zeros(2, 256)], [grad], tx.init([grad]))[1]
+    assert not any(slot[0][~grad.isfinite()].isfinite().any() for slot in fo.expand(state)[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "last", [fo.round_stochastically(3), fo.compensate_rounding(carry_dtype=torch.int8)]
+)
+def test_rounding_is_bit_equal(backend, dtype, last):
+    params = tree(dtype, shapes=SHAPES | {"scalar": (), "empty": (0, 2)})
+    fused, state = fo.fuse(last, donate=True), last.init(params)
+    for _ in range(3):
+        updates = {name: torch.randn(p.shape) * 1e-3 for name, p in params.items()}
+        expected = copied(fo.step(last, params, updates, state))
+        params, state = fused(params, updates, state)
+        assert_unchanged((params, state), expected)
+
+
+def test_threads_change_no_bit():
+    tx = fo.chain(fo.compact(fo.adam(1e-3), 4), fo.round_stochastically(0))
+    params, grads = ([torch.randn(500, 300).bfloat16()] for _ in range(2))
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(fo.fuse(tx)(params, grads, tx.init(params)))
+    finally:
+        torch.set_num_threads(before)
+    assert_unchanged(*results)

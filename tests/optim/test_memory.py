@@ -1,0 +1,132 @@
+"""`state_bits=` and `rounding=` in `funcopt.optim`, and compact chains under `Optimizer`."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.testing import assert_close
+
+import funcopt as fo
+from tests import ranks
+from tests.optim.test_fsdp2 import load, save
+
+
+def wide(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, 3)).to(dtype)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        x = torch.randn(16, 128, generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        (model(x.to(model[0].weight.dtype)).float() - 1).square().mean().backward()
+        optimizer.step()
+    return torch.cat(
+        [getattr(p, "full_tensor", p.detach)().float().flatten() for p in model.parameters()]
+    )
+
+
+def through_a_file(state_dict):
+    torch.save(state_dict, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def compact_adam(learning_rate, bits=8):
+    return fo.adam(learning_rate) if bits == 32 else fo.compact(fo.adam(learning_rate), bits)
+
+
+KINDS = {
+    "drop-in": lambda m, bits: fo.optim.Adam(m.parameters(), 1e-3, state_bits=bits),
+    "chain": lambda m, bits: fo.Optimizer(m, compact_adam(1e-3, bits)),
+    "factory": lambda m, bits: fo.Optimizer(
+        m, lambda learning_rate: compact_adam(learning_rate, bits), lr=1e-3
+    ),
+}
+
+
+def distance(ours, theirs):
+    start = train(wide(), None, ())
+    return (ours - theirs).norm() / (theirs - start).norm()
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RMSprop", "Adagrad"])
+def test_each_class_follows_torchs_in_a_quarter_of_the_bytes(name):
+    options = {"lr": 1e-3} | ({"momentum": 0.9} if name in ("SGD", "RMSprop") else {})
+    ours = getattr(fo.optim, name)((model := wide()).parameters(), state_bits=8, **options)
+    theirs = getattr(torch.optim, name)((twin := wide()).parameters(), **options)
+    assert distance(train(model, ours, range(6)), train(twin, theirs, range(6))) < 0.06
+    sizes = [fo.tree.nbytes(list(x.state.values())) for x in (ours, theirs)]
+    assert sizes[0] < 0.3 * sizes[1] and "fallback" not in ours.explain()
+
+
+@pytest.mark.parametrize("bits", [32, 8, 4])
+@pytest.mark.parametrize("rounding", ["stochastic", "compensated"])
+def test_bfloat16_keeps_small_steps_and_resumes_bit_equal(bits, rounding):
+    def make(model):
+        return fo.optim.AdamW(
+            model.parameters(), 2e-5, state_bits=bits, rounding=rounding, max_grad_norm=1.0
+        )
+
+    train(model := wide(torch.bfloat16), optimizer := make(model), range(3))
+    loaded = make(other := copy.deepcopy(model))
+    loaded.load_state_dict(through_a_file(optimizer.state_dict()))
+    copies = copy.deepcopy((model, optimizer))
+    expected = train(model, optimizer, range(3, 40))
+    assert torch.equal(train(other, loaded, range(3, 40)), expected)
+    assert torch.equal(train(*copies, range(3, 40)), expected)
+    twin = wide(torch.bfloat16).float()
+    start = train(twin, None, ())
+    move = train(twin, torch.optim.AdamW(twin.parameters(), 2e-5), range(40)) - start
+    assert 0.8 < (expected - start).dot(move) / move.dot(move) < 1.2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("saved", "bits"), [(8, 8), (32, 8), (8, 32), (4, 8)])
+def test_a_checkpoint_loads_in_any_bits(kind, saved, bits):
+    train(model := wide(), first := KINDS[kind](model, saved), range(3))
+    second = KINDS[kind](other := copy.deepcopy(model), bits)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    packed = [key for key in second.state[other[0].weight] if "-bit codes" in key]
+    assert len(packed) == (2 if bits < 32 else 0) and all(f"{bits}-bit" in key for key in packed)
+    error = distance(train(other, second, range(3, 5)), train(model, first, range(3, 5)))
+    assert error == 0 if saved == bits else error < 0.08
+
+
+def test_floats_that_a_user_puts_in_replace_the_codes():
+    train(model := wide(), optimizer := KINDS["drop-in"](model, 8), range(2))
+    weight, keys = model[0].weight, set(optimizer.state[model[0].weight])
+    optimizer.state[weight]["exp_avg"] = torch.zeros_like(weight)
+    before, weight.grad = weight.detach().clone(), torch.zeros_like(weight)
+    optimizer.step()
+    assert torch.equal(weight, before) and set(optimizer.state[weight]) == keys
+
+
+def test_a_scaler_skips_without_touching_a_code():
+    train(model := wide(), optimizer := KINDS["drop-in"](model, 4), range(2))
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.ones(1)
+    optimizer.step()
+    assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@ranks.on(2)
+def test_fsdp2_trains_and_resumes(tmp_path, kind):
+    expected = train(twin := wide(), KINDS[kind](twin, 8), range(4))
+    first, second = (fully_shard(wide(), mesh=ranks.mesh()) for _ in range(2))
+    train(first, optimizer := KINDS[kind](first, 8), range(2))
+    save(first, optimizer, tmp_path, None)
+    load(second, resumed := KINDS[kind](second, 8), tmp_path, None)
+    ours = train(second, resumed, range(2, 4))
+    assert torch.equal(ours, train(first, optimizer, range(2, 4)))
+    assert distance(ours, expected) < 0.01
+
+
+@pytest.mark.parametrize("option", [{"state_bits": 16}, {"rounding": "kahan"}])
+def test_bad_options(option):
+    with pytest.raises(ValueError, match=min(option)):
+        fo.optim.AdamW(wide().parameters(), **option)
