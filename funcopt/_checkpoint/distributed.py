@@ -111,7 +111,7 @@ class Checkpoint:
             _groups.gather_objects(any(map(packed.slot_of, like)), self._group)
         ):
             return flat
-        own, into = packed.by_slot(like), {}
+        own, into = packed.by_slot(like), dict[str, Any]()
         saved = packed.by_slot({k: self.tensors[x] for k, x in flat.items() if isinstance(x, str)})
         for key, x in saved.items():
             if packed.differs(own.get(key), x) and isinstance(x, Tensor):

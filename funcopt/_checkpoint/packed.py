@@ -1,4 +1,4 @@
-"""Loading a slot that was saved in another form: floats for codes, codes for floats, other blocks."""
+"""Loading a slot that was saved in another form: as floats, as codes, or in other blocks."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -75,7 +75,7 @@ def in_form_of(like: Any, saved: Any) -> Any:
 
 
 def converted(like: Mapping[str, Any], flat: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`flat`, with each slot in the form that it has in `like`. What cannot fit is left as it is."""
+    """`flat`, with each slot in the form that it has in `like`. What cannot fit stays as it is."""
     if not any(map(slot_of, (*like, *flat))):
         return flat
     own, saved = by_slot(like), by_slot(flat)

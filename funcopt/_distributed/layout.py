@@ -190,7 +190,7 @@ def positions(layout: Layout, device: torch.device) -> Tensor:
 
 
 def offsets(layout: Layout, device: torch.device) -> Tensor:
-    """What to add to the positions in this rank's shard to get `positions`, in as few entries as do."""
+    """What to add to the positions in this rank's shard to get `positions`, in few entries."""
     varies = max(
         [cut.axis + (cut.blocks > 1) for cut in cuts(layout) if cut.axis is not None] + [0]
     )

@@ -190,7 +190,8 @@ class PassPlanner:
             whole, _, grid = value.spreads
             slot = self._laid_out(whole, whole.shape, contiguous_strides(whole.shape))
             shared = whole.base in self._written and self._written.get(whole) != group
-            return self._snapshot(whole) if shared and slot == whole.slot else slot, *grid
+            slot = self._snapshot(whole) if shared and slot == whole.slot else slot
+            return slot, grid.width, grid.size
         whole = value.vector or value.reshaped or value
         place = (value.index if value.vector else 0, 0)
         pattern = repeats(value.shape, shape) if kind == BROADCAST else None

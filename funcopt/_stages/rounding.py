@@ -145,7 +145,7 @@ class RoundStochasticallyState(NamedTuple):
 
 
 def _round_at_random(update: Tensor, param: Tensor, draw: Tensor) -> Tensor:
-    """Add a random fraction of the last place to the magnitude, and cut off all below that place."""
+    """Add a random fraction of the last place to the magnitude, and cut off all below it."""
     narrow, target = torch.finfo(param.dtype), (numerics.promote(param) + update).detach()
     places = int(narrow.eps / _FLOAT32.eps)
     lifted, moves = target, target.abs() < narrow.max

@@ -76,9 +76,10 @@ class Cohort:
         shared = self.shared()
         for p in self.params.values():
             states[p].update(shared)
-        own = [(name, key, x.value) for (name, key), x in zip(self.homes, self._places)]
         own = [
-            (states[self.params[n]], key, x) for n, key, x in own if n is not None and x is not None
+            (states[self.params[name]], key, x.value)
+            for (name, key), x in zip(self.homes, self._places)
+            if name is not None and x.value is not None
         ]
         for entries, key, _ in own:
             if key not in entries:  # it may be there in another form

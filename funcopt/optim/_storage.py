@@ -76,7 +76,7 @@ def slots_in(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Uncast:
-    """Takes a tensor through torch's `load_state_dict`, which would give it the parameter's dtype."""
+    """Takes a tensor through torch's `load_state_dict`, which would cast it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

@@ -122,6 +122,8 @@ def every_kind_of_kernel(backend):
         ),
         fo.adafactor(0.1, min_dim_size_to_factor=2),
         fo.sm3(0.1),
+        fo.compact(fo.adam(0.1), 8, min_size=8),
+        fo.compact(fo.lamb(0.1), 4, min_size=8),
     ]:
         fused, x = fo.fuse(tx, donate=True, backend=backend), [torch.ones(3, 20), torch.ones(())]
         fused(x, [p.clone() for p in x], tx.init(x))

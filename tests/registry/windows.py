@@ -75,4 +75,12 @@ ENTRIES = [
         chains=False,
         oracle=lambda lib: lib.adam(0.05),
     ),
+    Entry(
+        "round_stochastically",
+        lambda lib: lib.chain(lib.adam(0.05), lib.round_stochastically(0)),
+        chains=False,
+        oracle=lambda lib: lib.adam(0.05),
+    ),
+    # These leaves are too small to pack. `test_compact.py` and `test_packing.py` have larger.
+    Entry("compact", lambda lib: lib.compact(lib.adam(0.05)), oracle=lambda lib: lib.adam(0.05)),
 ]

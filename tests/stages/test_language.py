@@ -67,6 +67,12 @@ EXCEPTIONS = [
         "_distributed.groups.* _distributed.overlaps.* tree._norms.across "
         "_base.compat.is_compiling _base.descriptions.Summed _base.descriptions.Tally",
     ),
+    (
+        "Packing is the engine's work, and reaches into every stage that it wraps.",
+        "wrappers/compact.py",
+        "_core.codes.* _core.lazy_fills.* tree._dither.numbers _base.descriptions.field_of "
+        "_base.compat.optim.never_compiled",
+    ),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]
 

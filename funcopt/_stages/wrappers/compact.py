@@ -21,7 +21,7 @@ from funcopt.tree import _dither
 MIN_SIZE = 4096
 
 
-# `draws` only seeds the rounding, so any value will do. As a record, a float checkpoint may lack it.
+# `draws` only seeds the rounding, so any value will do. It is a record: a checkpoint may lack it.
 @describe(draws="record", inner_state="inner")
 class CompactState(NamedTuple):
     """The steps taken, and a stage's state in which a packed slot is a dict of codes and scales."""

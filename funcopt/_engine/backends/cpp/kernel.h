@@ -105,10 +105,10 @@ INLINE int64_t block_start(int64_t done, int64_t size) {
   return done / BLOCK % STREAMS * stretch + done / (STREAMS * BLOCK) * BLOCK;
 }
 
-// Asks for a later block, where one stream alone would leave memory idle. It slows several down.
-template <class T>
+// Asks for a later block, where one stream or much arithmetic would leave memory idle.
+template <int LENGTH, class T>
 INLINE void fetch_ahead(const T* block) {
-  for (unsigned k = 0; k < BLOCK * sizeof(T); k += 64) PREFETCH((const char*)(block + 2 * BLOCK) + k);
+  for (unsigned k = 0; k < LENGTH * sizeof(T); k += 64) PREFETCH((const char*)(block + 2 * BLOCK) + k);
 }
 
 INLINE int at_most(int64_t a, int64_t b) { return int(a < b ? a : b); }

@@ -19,6 +19,7 @@ from funcopt._engine.ir.program import (
     STORE,
     Program,
 )
+from funcopt.tree._blocks import LARGEST
 
 _TYPES = {
     torch.float64: "double",
@@ -101,6 +102,10 @@ def _expression(program: Program, node: Node, args: list[str]) -> str:
         args = [f"{args[0]} & 1"]
     if (hidden := _rotation(program, node)) is not None:
         args[1] = f"by{hidden}"
+    if node.op == "where" and not node.dtype.is_floating_point and node.dtype != torch.bool:
+        test = program.nodes[node.args[0]]
+        if test.op == "lt" and {*test.args} == {*node.args[1:]}:  # one instruction, if so written
+            return "v{} < v{} ? {} : {}".format(*test.args, *args[1:])
     if node.op != "input":
         return _TEXT[node.op].format(*args, type=_TYPES[node.dtype])
     place, kind = f"places[{node.value}]", program.inputs[node.value].kind
@@ -125,6 +130,25 @@ def _per_block(program: Program, varying: list[bool]) -> list[bool]:
     return found
 
 
+def _stages(program: Program, varying: list[bool], each: list[bool]) -> list[int]:
+    """For each node, the loop that works it out. It waits for its users if that keeps no more."""
+    nodes, stages, counted = program.nodes, list[int](), list[bool]()
+    for (op, _, args, value), varies in zip(nodes, varying):
+        stage = max([stages[k] for k in args], default=0)
+        stages.append(stage + (varies and op in (*_QUARTERS, "block_max")))
+        is_position = op == "input" and program.inputs[value].kind == POSITIONS
+        counted.append(is_position or (op != "input" and all(counted[k] for k in args if each[k])))
+    wanted: dict[int, int] = {output.node: stages[output.node] for output in program.outputs}
+    for k, (op, _, args, _) in reversed(list(enumerate(nodes))):
+        between = op in (*_QUARTERS, "block_max")
+        if each[k] and not between and (counted[k] or sum(each[x] for x in args) == 1):
+            stages[k] = wanted.get(k, stages[k])
+        for x in args:
+            needed = stages[x] if between else stages[k]
+            wanted[x] = min(wanted.get(x, needed), needed)
+    return stages
+
+
 def _loops(program: Program, varying: list[bool], results: list[tuple[int, str]]) -> list[str]:
     """The work on one block. A value that a later loop needs waits in an array.
 
@@ -132,10 +156,7 @@ def _loops(program: Program, varying: list[bool], results: list[tuple[int, str]]
     """
     nodes, once = program.nodes, _per_block(program, varying)
     each = [varies and not alike for varies, alike in zip(varying, once)]
-    stages: list[int] = []
-    for node, varies in zip(nodes, varying):
-        stage = max([stages[k] for k in node.args], default=0)
-        stages.append(stage + (varies and node.op in (*_QUARTERS, "block_max")))
+    stages = _stages(program, varying, each)
     maxima = [k for k, node in enumerate(nodes) if node.op == "block_max"]
     uses = [(k, stages[user]) for user, node in enumerate(nodes) for k in node.args if each[user]]
     sines = [k for k, node in enumerate(nodes) if varying[k] and node.op in _QUARTERS]
@@ -192,7 +213,9 @@ def kernel(program: Program) -> str:
     """The function `work`, which follows the prelude."""
     program = expanded(program)
     varying = program.varying()
-    fetches = _in_order(program) and sum(kind == ELEMENTS for kind, _ in program.inputs) == 1
+    gridded, streams = program.gridded(), sum(kind == ELEMENTS for kind, _ in program.inputs)
+    fetches = gridded is not None or (_in_order(program) and streams == 1)
+    length = "BLOCK" if gridded is None else LARGEST
     setup, reads, results, totals, writes = [], [], [], [], []
     for k, (kind, dtype) in enumerate(program.inputs):
         ctype = _IN_MEMORY[stored_as(dtype)]
@@ -205,7 +228,7 @@ def kernel(program: Program) -> str:
                 f"unpack(walk.bytes(addresses[places[{k}].slot]), in{k}, n);",
             ]
         elif kind == ELEMENTS:
-            reads += [f"{pointer} + i;", *[f"fetch_ahead(in{k});"] * fetches]
+            reads += [f"{pointer} + i;", *[f"fetch_ahead<{length}>(in{k});"] * fetches]
         elif kind == BROADCAST:
             setup.append(f"Broadcast<{ctype}> broadcast{k}(places[{k}], addresses, begin);")
             reads.append(f"const {ctype}* in{k} = broadcast{k}.read(n);")
@@ -238,10 +261,13 @@ def kernel(program: Program) -> str:
     ]
     if program.single:
         walk = ["const int64_t i = 0;", "const int n = 1;", *block]
-    elif (gridded := program.gridded()) is not None:
+    elif gridded is not None:  # a whole block's loops are faster for knowing their length
+        whole = [f"if (walk.length() == {length}) {{", f"  const int n = {length};"]
+        short = ["} else {", "  const int n = walk.length();"]
+        either = [*whole, *_indented(block), *short, *_indented(block), "}"]
         walk = [
             f"for (Blocks walk(places[{gridded}], begin); walk.i < end; walk.advance()) {{",
-            *_indented(["const int64_t i = walk.i;", "const int n = walk.length();", *block]),
+            *_indented(["const int64_t i = walk.i;", *either]),
             "}",
         ]
     else:

@@ -177,8 +177,8 @@ class _Body:
             lines.append(f"at{k} = tl.load(addresses + {self.word(k, 0)})")
             if self.kinds.get(k) == BROADCAST:
                 lines += [f"run{k} = {self.word(k, 1)}", f"count{k} = {self.word(k, 2)}"]
-        if (k := self.program.gridded()) is not None:
-            lines += [f"width = {self.word(k, 1)}", f"size = {self.word(k, 2)}"]
+        if (grid := self.program.gridded()) is not None:
+            lines += [f"width = {self.word(grid, 1)}", f"size = {self.word(grid, 2)}"]
             lines += ["per_row = (width + size - 1) // size"]
         return lines + self.nodes(False, "", {}, None)
 
@@ -267,7 +267,8 @@ class _Body:
                     f"pairs = 2 * tl.arange(0, {_TILE[1] // 2})[None, :]",
                     f"both = tl.sum(tl.reshape({halves}, ({_TILE[0]}, {_TILE[1] // 2}, 2)), 2)",
                     "has_pair = has_block & (pairs < size) & (first + pairs < width)",
-                    f"tl.store({start} + row_bytes + (first + pairs) // 2, both.to(tl.uint8), has_pair)",
+                    "at_pair = row_bytes + (first + pairs) // 2",
+                    f"tl.store({start} + at_pair, both.to(tl.uint8), has_pair)",
                 ]
             else:
                 where = ("block", "has_block") if kind == BLOCKS else ("index", "inside")
