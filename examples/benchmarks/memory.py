@@ -25,6 +25,11 @@ RECIPES: dict[str, tuple[torch.dtype, int, fo.GradientTransformation]] = {
     "float32, 8 bits": (torch.float32, 8, fo.identity()),
     "float32, 4 bits": (torch.float32, 4, fo.identity()),
     "compensated": (torch.bfloat16, 32, fo.compensate_rounding()),
+    "compensated in bfloat16, first moment too": (
+        torch.bfloat16,
+        16,
+        fo.compensate_rounding(carry_dtype=torch.bfloat16),
+    ),
     "compensated in int8": (torch.bfloat16, 32, fo.compensate_rounding(carry_dtype=torch.int8)),
     "compensated in int8, 8 bits": (
         torch.bfloat16,
@@ -41,7 +46,12 @@ PEERS = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
 class Recipe:
     def __init__(self, name: str, tree: str) -> None:
         dtype, bits, last = RECIPES[name]
-        tx = fo.chain(step.chain() if bits == 32 else fo.compact(step.chain(), bits), last)
+        moments = torch.bfloat16 if bits == 16 else None
+        tx = fo.chain(
+            fo.clip_by_global_norm(1.0),
+            fo.adamw(step.RATE, weight_decay=step.DECAY, mu_dtype=moments),
+        )
+        tx = fo.chain(tx if bits >= 16 else fo.compact(tx, bits), last)
         shapes = common.TREES[tree].items()
         self.params, self.grads = (
             {k: torch.empty(shape, dtype=dtype).normal_(0, 0.02) for k, shape in shapes}

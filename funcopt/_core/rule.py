@@ -74,7 +74,7 @@ class Rule(BaseStage):
         if kinds.count("counter") > 1 or not set(described) <= {"slot", "counter", "record"}:
             raise TypeError(
                 f"{cls.__name__}.State has fields of the kinds {kinds}. A Rule keeps one counter, "
-                "and slots or records for each leaf. For more, write a GradientTransformation."
+                "and slots or records for each leaf. For more, write a Stage."
             )
         if isinstance(stated := cls.properties, Properties):
             promises = {"keeps_bound": stated.keeps_bound, "keeps_updates": stated.keeps_updates}
@@ -151,7 +151,12 @@ class Rule(BaseStage):
             return pytrees.MaskedNode()
 
         def kept(slot: Tensor) -> Tensor:
-            slot = slot.clone() if slot is param else slot
+            if not isinstance(slot, Tensor) and self.elementwise is None:
+                raise TypeError(
+                    f"{type(self).__name__}.init_slot returned a {type(slot).__name__} for "
+                    f"`{name}`. Return a tensor, such as param.new_zeros(()), or a list of them."
+                )
+            slot = slot.clone() if slot is param else _layout.summed(slot)
             inferred = self.elementwise is None and not is_whole(self.State, name)
             return _layout.sharded_like_leaf(slot, param) if inferred else slot
 
@@ -290,6 +295,12 @@ class Rule(BaseStage):
                 f"{type(self).__name__}.update_leaf returned {count}. It must return the update "
                 f"and then the slots {self._slot_names()}."
             )
+        for x in _flat(results):
+            if not isinstance(x, Tensor):
+                raise TypeError(
+                    f"{type(self).__name__}.update_leaf returned a {type(x).__name__}, in "
+                    f"{_place_of(type(self).update_leaf)}. The update and each slot are tensors."
+                )
         kept = [self._stored(results[0], grad.dtype, 0)]
         if form is not None and _form_of(results[1:]) != form:
             raise ValueError(

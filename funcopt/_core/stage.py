@@ -80,7 +80,7 @@ class Stage(BaseStage):
         raise NotImplementedError(f"{type(self).__name__} must define update.")
 
     def _init(self, params: Tree) -> Tree:
-        return _own_memory(self._own_init(params), params)
+        return _first_state(self._own_init(params), params)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return _traced(self, self._own_update, updates, state, params, ctx.extra)
@@ -116,7 +116,7 @@ class Pure(Recipe, GradientTransformation):
         return False
 
     def _init(self, params: Tree) -> Tree:
-        return _own_memory(self._functions[0](params), params)
+        return _first_state(self._functions[0](params), params)
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return _traced(self, self._functions[1], updates, state, params, ctx.extra)
@@ -140,6 +140,13 @@ def pure(tx: GradientTransformation) -> GradientTransformation:
             "GradientTransformation(init, update) itself, and chain the result."
         )
     return Pure(tx)
+
+
+def _first_state(state: Tree, params: Tree) -> Tree:
+    leaves, spec = pytrees.flatten(state, "state")
+    if any([_layout.is_partial(x) for x in leaves]):
+        state = pytrees.unflatten(spec, [_layout.summed(x) for x in leaves])
+    return _own_memory(state, params)
 
 
 def _traced(
@@ -167,12 +174,13 @@ def _traced(
 
 
 def _like(stage: GradientTransformation, new: Tree, old: Tree) -> Tree:
-    """The new state in the old one's dtypes and placements."""
+    """The new state in the old one's dtypes and placements. A slot that is None stays as it was."""
     olds, spec = pytrees.flatten(old)
     try:
         news = pytrees.line_up(spec, new, "the new state", "the old one")
     except ValueError as error:
         raise ValueError(f"{stage!r} changed the structure of its state: {error}") from None
+    news = [y if x is None and isinstance(y, Tensor) else x for x, y in zip(news, olds)]
     for index, (x, y) in enumerate(zip(news, olds)):
         if isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape != y.shape:
             raise ValueError(

@@ -64,9 +64,13 @@ class Wrapper(BaseStage):
         earlier: list[Visit] = []
         doubts: list[str] = []
         for turn in self._all_turns(params):
-            for first, second in [(a, b) for a in earlier for b in turn if _meet(a, b, params)]:
-                doubts += _doubts(first, second)
-            earlier += turn
+            own: list[Visit] = []
+            for second in turn:
+                for first in [x for x in earlier if _meet(x, second, params)]:
+                    doubts += _doubts(first, second)
+                earlier += _spread(earlier, second, params)
+                own += [*_spread(own, second, params), second]
+            earlier += own
         if doubts and not compat.is_compiling():
             warnings.warn(" ".join(dict.fromkeys(doubts)), stacklevel=5)
 
@@ -108,6 +112,21 @@ def _meet(first: Visit, second: Visit, params: Tree) -> bool:
     if first.leaves is None or second.leaves is None:
         return params is None  # each pair is checked once
     return bool(set(first.leaves) & set(second.leaves))
+
+
+def _spread(earlier: list[Visit], visit: Visit, params: Tree) -> list[Visit]:
+    """A stage that combines leaves, as a global clip does, passes a lost bound on to all of its."""
+    if visit.stage._per_leaf or visit.properties.per_leaf:
+        return []
+    lost = {
+        id(x.stage): x
+        for x in earlier
+        if x.leaves is not None and not x.properties.keeps_bound and _meet(x, visit, params)
+    }
+    return [
+        Visit(x.stage, Properties(keeps_bound=x.properties.keeps_bound), visit.leaves)
+        for x in lost.values()
+    ]
 
 
 def _doubts(first: Visit, second: Visit) -> list[str]:

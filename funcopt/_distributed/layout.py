@@ -93,6 +93,11 @@ def summed_placements(x: Any) -> tuple[Any, ...]:
     return tuple([Replicate() if p.is_partial() else p for p in x.placements])
 
 
+def summed(x: Any) -> Any:
+    """`x` with its pending sums done. Arithmetic on a shard of a pending sum would be wrong."""
+    return redistribute(x, summed_placements(x)) if is_partial(x) else x
+
+
 def memory_of(x: Any) -> int | None:
     """One number for a leaf and all its views, or None if it has no memory."""
     shard = compat.stored_shard(x) if is_sharded(x) else x

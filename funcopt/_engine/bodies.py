@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._base.compat.engine import Hollow
 from funcopt._core import shards
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.ir.nodes import DTYPES, Builder, Expr, Node
+from funcopt._engine.untraceable import Traced
 from funcopt._engine.values import Value
 
 
@@ -39,7 +39,7 @@ class Body(NamedTuple):
     text: str
 
 
-class Symbol(Hollow):
+class Symbol(Traced):
     """A leaf, or something worked out from one, inside a formula that is being traced."""
 
     expr: Expr

@@ -67,6 +67,8 @@ class Formulas:
                 return self._on_shards(op, args, kwargs, tensors)
             args, kwargs = _each(self.whole, (args, kwargs))
         name = op.overloadpacket.__name__
+        if torch.Tag.pointwise in op.tags and not lowering.is_known(op, args):
+            self._operations.fell_back(op)
         if name in _RESHAPES and isinstance(args[0], StandIn):
             return self._reshaped(args[0], _shape_after(op, args, kwargs))
         if _changes_nothing(op, args):

@@ -1,7 +1,7 @@
 """`fuse`: find or make the plan for a call, and run it."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
 import torch
@@ -156,7 +156,7 @@ class FusedStep:
         plan: Plan,
         trees: tuple[Tree, ...],
         keep: Keep,
-        blanks: Collection[int] = (),
+        blanks: Set[int] = frozenset(),
         found: Found = _NOTHING,
     ) -> Any:
         with plan.in_use:
@@ -213,7 +213,10 @@ class FusedStep:
     ) -> Any:
         """Run the plan for a full set of gradients; None if that cannot leave leaves out."""
         params, grads, *rest = trees
-        call = self._open((params, placeholders.fill(params, grads), *rest))
+        filled = placeholders.fill_as_before(grads)
+        known = None if filled is None else self._known((params, filled, *rest))
+        filled = filled if known else placeholders.fill(params, grads)
+        call = self._open((params, filled, *rest), known)
         if call is None or call.signature.sharded:
             return None
         if (plan := _plan_for(call)) is None:
@@ -309,7 +312,8 @@ def _refuse_history(trees: tuple[Tree, ...]) -> None:
         for index, leaf in enumerate(leaves):
             if getattr(leaf, "grad_fn", None) is not None:
                 where = pytrees.leaf_name(name, spec, index)
-                raise RuntimeError(f"{where} has a grad_fn, but {_NO_AUTOGRAD}")
+                made = " If `init` made it from a parameter, detach that." * (name == "state")
+                raise RuntimeError(f"{where} has a grad_fn, but {_NO_AUTOGRAD}{made}")
 
 
 def fuse(tx: GradientTransformation, *, donate: bool = False, backend: str = "auto") -> FusedStep:

@@ -1,7 +1,7 @@
 """Making sure that a call's tensors have memory, and that writing in place harms no other."""
 
 from array import array
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class Memory:
         self._checked: dict[Plan, tuple[array[int], list[int]]] = {}
         self._writable: dict[Plan, bool] = {}  # whether inference mode was on at the check
 
-    def check(self, plan: Plan | None, call: "Call", blanks: Container[int] = ()) -> list[int]:
+    def check(self, plan: Plan | None, call: "Call", blanks: Set[int] = frozenset()) -> list[int]:
         """Refuse freed memory, and writes by `plan` that would fail or reach another input.
 
         A count or a record that must not be overwritten is replaced by a copy. Returns their slots.
@@ -65,9 +65,12 @@ class Memory:
             loans.overwritten.update(list(zip(scalars, plan.renewable.values())))
         return renewed
 
-    def _check_freed(self, call: "Call", blanks: Container[int]) -> None:
+    def _check_freed(self, call: "Call", blanks: Set[int]) -> None:
         starts = np.array(call.addresses, np.int64)
-        for k in np.flatnonzero((starts == 0) & (self._bytes > 0)).tolist():
+        empty = np.flatnonzero((starts == 0) & (self._bytes > 0)).tolist()
+        if set(map(id, map(call.inputs.__getitem__, empty))) <= blanks:
+            return
+        for k in empty:
             if id(call.inputs[k]) not in blanks:
                 raise ValueError(
                     f"{call.signature.name(k)} has no memory: its storage was freed. Under FSDP2, "

@@ -21,6 +21,7 @@ from funcopt._engine.ir.program import MAX, SUM, repeats
 from funcopt._engine.plan import Plan
 from funcopt._engine.scheduler import Scheduler
 from funcopt._engine.signature import unsupported
+from funcopt._engine.untraceable import culprit
 from funcopt._engine.values import Call, StandIn, Totals, Value
 
 aten = torch.ops.aten
@@ -43,6 +44,11 @@ class Operations:
     @functools.cached_property
     def _donated_memory(self) -> set[int]:
         return {_hooks.storage_of(self.plan.slots[value.slot]) for value in self.donated}
+
+    def fell_back(self, lack: Any) -> None:
+        stage = culprit()[0] or "a rule"
+        remark = f"fallback: {stage} fell back to torch's own code, as kernels lack {lack}."
+        self.plan.remarks[remark] = 1
 
     def value_of(self, x: Tensor) -> Value:
         """A real tensor, such as a hyperparameter, is kept by reference and read at each step."""

@@ -18,6 +18,15 @@ class Placeholders:
     def __init__(self) -> None:
         self._blanks: dict[Any, Tensor] = {}
         self.ids: set[int] = set()
+        self._at: dict[Any, Tensor] = {}  # the last one for each key or index of a flat tree
+
+    def fill_as_before(self, grads: Tree) -> Tree:
+        """A quick guess at `fill`, or None. It is right if a known signature matches it."""
+        if type(grads) is list:
+            return [self._at.get(i) if x is None else x for i, x in enumerate(grads)]
+        if type(grads) is dict and self._at:
+            return {k: self._at.get(k) if x is None else x for k, x in grads.items()}
+        return None
 
     def fill(self, params: Tree, grads: Tree, *, with_zeros: bool = False) -> Tree:
         weights, spec = pytrees.flatten(params, "params")
@@ -26,7 +35,11 @@ class Placeholders:
             if _fits_a_kernel(weights[i]):
                 blank = self._blank(i, weights[i])
                 leaves[i] = _like(blank).zero_() if with_zeros else blank
-        return pytrees.unflatten(spec, leaves)
+        filled = pytrees.unflatten(spec, leaves)
+        if type(filled) in (list, dict):
+            items = filled.items() if type(filled) is dict else enumerate(filled)
+            self._at.update({k: x for k, x in items if id(x) in self.ids})
+        return filled
 
     def _blank(self, index: int, param: Tensor) -> Tensor:
         key = index, param.shape, param.stride(), param.dtype, param.device

@@ -1,7 +1,8 @@
 """Flattening a tree whose structure is already known, faster than optree can discover it."""
 
+import functools
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from funcopt._base import pytrees
@@ -26,32 +27,38 @@ class Skeleton:
         if not (self.is_leaf or self.is_dict or self.is_sequence):  # a registered class
             self.spec = _one_level(node)
 
-    def collect(self, node: Any, leaves: list[Any]) -> bool:
-        """Append the leaves of `node`, if its containers are these. Their types are not checked."""
+    @functools.cached_property
+    def collect(self) -> Callable[[Any, list[Any]], bool]:
+        """`collect(node, leaves)` appends the leaves of `node`, if its containers are these.
+
+        It is straight-line code, since a call for each container would take most of a small step.
+        Keys reach it as objects, never as text.
+        """
+        lines: list[str] = []
+        names: dict[str, Any] = {"one_level": _one_level}
+        self._write("node", lines, names)
+        exec("\n    ".join(["def collect(node, leaves):", *lines, "return True"]), names)
+        return names.pop("collect")
+
+    def _write(self, node: str, lines: list[str], names: dict[str, Any]) -> None:
         if self.is_leaf:
-            leaves.append(node)
-            return True
-        if type(node) is not self.type:
-            return False
+            lines.append(f"leaves.append({node})")
+            return
+        n = len(lines)
         if self.is_dict:
-            if list(node) != self.keys:
-                return False
-            values = node.values()
+            shape, expected, values = "list", self.keys, f"{node}.values()"
         elif self.is_sequence:
-            if len(node) != len(self.keys):
-                return False
-            values = node
-        elif _one_level(node) == self.spec:
-            values = self.spec.flatten_up_to(node)
+            shape, expected, values = "len", len(self.keys), node
         else:
-            return False
-        if self.is_flat:
-            leaves += values
-            return True
-        for child, value in zip(self.below, values):  # noqa: SIM110
-            if not child.collect(value, leaves):
-                return False
-        return True
+            shape, expected, values = "one_level", self.spec, f"is{n}.flatten_up_to({node})"
+        names.update({f"type{n}": self.type, f"is{n}": expected})
+        lines.append(f"if type({node}) is not type{n} or {shape}({node}) != is{n}: return False")
+        if not self.is_flat:
+            lines.append(f"[{', '.join(f'x{n}_{i}' for i in range(len(self.below)))}] = {values}")
+            for i, child in enumerate(self.below):
+                child._write(f"x{n}_{i}", lines, names)
+        elif self.below:
+            lines.append(f"leaves += {values}")
 
     def build(self, leaves: Sequence[Any], start: int = 0) -> Tree:
         if self.is_leaf:

@@ -8,18 +8,20 @@ import sys
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from funcopt._base import pytrees
+from funcopt._base import compat, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._distributed import layout as _layout
 from funcopt._engine.handover import is_unchanged
 
 Path = tuple[Any, ...]
 
 _ABSENT = object()
 _KEPT = 32  # a program that keeps every state must not slow down
-known = WeakIdKeyDictionary()  # the spent states of each model, under its first parameter
+known = WeakIdKeyDictionary()  # the spent states of each model, under its first parameter's memory
 
 
 class Spent:
@@ -88,9 +90,17 @@ def _first_tensor(params: Tree) -> Tensor | None:
     return next((x for x in pytrees.flatten(params, "params")[0] if isinstance(x, Tensor)), None)
 
 
+def _owner(params: Tree) -> Any:
+    """The same for a parameter and for its `detach()`, which a loop may make anew at each step."""
+    first = _first_tensor(params)
+    shard = compat.stored_shard(first) if _layout.is_sharded(first) else first
+    is_stored = shard is not None and shard.layout == torch.strided and compat.has_memory(shard)
+    return shard.untyped_storage() if is_stored else first
+
+
 def note(params: Tree, state: Tree, new: Tree) -> list[Spent]:
     """Remember `state` if it is not `new` after a step, and return that record."""
-    if (owner := _first_tensor(params)) is None:
+    if (owner := _owner(params)) is None:
         return []
     path = _left_behind(state, new)
     latest = [] if path is None else [Spent(state, new, path)]
@@ -101,7 +111,7 @@ def note(params: Tree, state: Tree, new: Tree) -> list[Spent]:
 
 def current(params: Tree, state: Tree) -> Tree:
     """The state to step from. If an interrupt kept a step from returning its own, it is that."""
-    owner = _first_tensor(params)
+    owner = _owner(params)
     if owner is None or owner not in known:
         return state
     spent = next((x for x in known[owner] if x.is_(state)), None)

@@ -19,7 +19,7 @@ from funcopt._engine.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.operations import Operations
 from funcopt._engine.plan import NoRehearsal, Plan
-from funcopt._engine.untraceable import untraceable
+from funcopt._engine.untraceable import reads_values, untraceable
 from funcopt._engine.values import NOTHING, Boxed, Job, StandIn, Totals, Value, stand_in
 from funcopt.tree import _leafwise
 
@@ -129,9 +129,7 @@ class Tracer:
             symbols = iter(trace.symbols)
             body = trace.finish(fn(*[value and next(symbols) for value in values]), shape)
         except Unsupported as lack:
-            self.plan.remarks[
-                f"fallback: a rule fell back to torch's own code, as kernels lack {lack}."
-            ] = 1
+            self.operations.fell_back(lack)
             return None
         except NotPerElement:
             return None
@@ -239,8 +237,7 @@ class Tracer:
             symbols = iter(trace.symbols)
             return trace.finish(fn(*[value and next(symbols) for value in row]), row[0].shape)
         except Unsupported as lack:
-            remark = f"fallback: a rule fell back to torch's own code, as kernels lack {lack}."
-            self.plan.remarks[remark] = 1
+            self.operations.fell_back(lack)
             self.plan.allows_missing &= not row[0].has_extent
             return None
         except ValueError:
@@ -253,6 +250,8 @@ class Tracer:
     def local_totals(
         self, fn: Callable[..., Tensor], op: str, rows: Sequence[Any], device: torch.device
     ) -> Tensor:
+        if self._body is not None:
+            raise NotPerElement("A rule with `elementwise = True` reduces. Remove that attribute.")
         values = [x if x is None else self.value_of(x) for row in rows for x in row or [None]]
         key = fn, op, device, *values
         if key not in self._totals:
@@ -380,11 +379,7 @@ class Tracer:
             if outcome is not None:
                 return outcome
         if torch.Tag.data_dependent_output in op.tags or _picks_by_value(op, leaves):
-            raise untraceable(
-                f"reads a tensor's values in Python ({op}), which `fuse` cannot trace,",
-                "Branch with funcopt.cond or torch.where, or write a plain GradientTransformation, "
-                "which runs as written.",
-            )
+            raise reads_values(op)
         random = torch.Tag.nondeterministic_seeded in op.tags
         if random and self.plan.rehearsing:
             raise NoRehearsal

@@ -3,8 +3,11 @@
 import linecache
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from torch import Tensor
+
+from funcopt._base.compat.engine import Hollow
 from funcopt._core.protocol import GradientTransformation
 
 _LIBRARIES = ("funcopt", "torch", "optree")
@@ -14,7 +17,44 @@ class Untraceable(ValueError):
     pass
 
 
+class Traced(Hollow):
+    """What stages get in a trace. These uses of a tensor reach no operator, so they stop here."""
+
+    def _read(self, *_: Any, **__: Any) -> NoReturn:
+        raise reads_values("as a list, an array or text")
+
+    tolist = numpy = __array__ = _read
+
+    def __format__(self, spec: str) -> str:
+        return self._read() if spec else repr(self)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise untraceable(
+            "assigns to a tensor's `.data`", "A stage must be pure: return the new value instead."
+        )
+
+
+def reads_values(how: Any) -> Untraceable:
+    return untraceable(
+        f"reads a tensor's values in Python ({how}), which `fuse` cannot trace,",
+        "Branch with funcopt.cond or torch.where, multiply by a mask in place of indexing with it, "
+        "and keep numbers as tensors. Or write a plain GradientTransformation, which runs as "
+        "written.",
+    )
+
+
 def untraceable(problem: str, remedy: str) -> Untraceable:
+    stage, line = culprit()
+    return Untraceable(f"{stage or 'A stage'} {problem}{line or ''}. {remedy}")
+
+
+def culprit() -> tuple[str | None, str | None]:
+    """The innermost stage that is running, and the last line of the user's in it."""
     frame: Any = sys._getframe()
     line = stage = None
     while frame is not None and stage is None:
@@ -26,4 +66,4 @@ def untraceable(problem: str, remedy: str) -> Untraceable:
         if isinstance(owner := frame.f_locals.get("self"), GradientTransformation):
             stage = repr(owner) if hasattr(owner, "_functions") else type(owner).__name__
         frame = frame.f_back
-    return Untraceable(f"{stage or 'A stage'} {problem}{line or ''}. {remedy}")
+    return stage, line

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from funcopt._base.compat.engine import Hollow
 from funcopt._distributed.layout import Layout
 from funcopt._engine.ir.nodes import Node
+from funcopt._engine.untraceable import Traced
 from funcopt.tree._blocks import BLOCKS, NIBBLES
 
 NOTHING: frozenset["Job"] = frozenset()
@@ -165,7 +165,7 @@ class Instruction(NamedTuple):
     reads: Sequence[int]
 
 
-class StandIn(Hollow):
+class StandIn(Traced):
     """What stages see in place of a tensor while they are traced."""
 
     value: Value

@@ -1,8 +1,25 @@
 """torch.optim's classes with fused steps. Change `torch.optim` to `funcopt.optim`."""
 
+import typing as _typing
+
+import torch as _torch
+
 from funcopt._core import recipes as _recipes
 from funcopt.optim._classes import SGD, Adagrad, Adam, AdamW, RMSprop
 
 __all__ = ["Adagrad", "Adam", "AdamW", "RMSprop", "SGD"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """So that `import funcopt.optim as optim` serves a program written for `torch.optim`."""
+    if name in ("lr_scheduler", "swa_utils", "Optimizer"):
+        return getattr(_torch.optim, name)
+    remedy = (
+        f" Keep torch.optim.{name}, or make one of any stage with funcopt.Optimizer(params, "
+        "funcopt.lion, lr=...)."
+    )
+    is_torchs = name[:1].isupper() and hasattr(_torch.optim, name)
+    raise AttributeError(f"module 'funcopt.optim' has no attribute {name!r}.{remedy * is_torchs}")
+
 
 _recipes.publish(globals())

@@ -72,6 +72,9 @@ class Cohort:
         found = {key: x for key, x in found.items() if x is not None}
         return found if self._prefix else {STARTED: self._flag} | found
 
+    def counts_age_slots(self) -> bool:
+        return any(x.is_in("counter") and ages_slots(x) for x in self._places)
+
     def show(self, states: Any) -> None:
         shared = self.shared()
         for p in self.params.values():
@@ -172,8 +175,7 @@ def identity(tx: GradientTransformation, params: Named) -> Hashable:
     return id(tx), *[(name, id(p), *_kind(p)) for name, p in params.items()]
 
 
-def foreign_keys(keys: Iterable[Any], known: Iterable[str]) -> list[str]:
+def foreign_keys(keys: Iterable[Any], slots: set[str]) -> list[str]:
     """Those of another chain's state. Records and a user's own keys pass."""
-    slots = {packed.slot_of(k) or k for k in known}
     others = [k for k in keys if (packed.slot_of(k) or k) not in slots and "/" in str(k)]
     return [k for k in others if not _keys.names_a_record(k)]

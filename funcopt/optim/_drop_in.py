@@ -196,6 +196,8 @@ def _needs_all(what: str) -> ValueError:
 
 
 def _bound(max_norm: Any) -> Any:
+    if isinstance(max_norm, int | float) and max_norm == 0:
+        raise ValueError("`max_grad_norm` is 0, and must be above it. For no clip, pass None.")
     return checks.number("max_grad_norm", max_norm, above=0, allow_inf=True)
 
 
@@ -312,8 +314,8 @@ class DropIn(torch.optim.Optimizer):
         """torch's, which its class of the same name loads unless the state is compact."""
         if self._hooks is not None:
             self._hooks.check_closed("state_dict()")
-        if self._run.members is not None:
-            self._run.members.relink()  # moving the state through `.data` parts it from the counts
+        if (members := self._run.members) is not None and not members.has_lost_a_step():
+            members.relink()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """A factory's arguments as the options of parameter groups."""
 
+import contextlib
+import dataclasses
 import inspect
 import numbers
 import operator
@@ -13,12 +15,13 @@ from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._core.protocol import Context, GradientTransformation, check_stage
-from funcopt._core.recipes import frozen
-from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
+from funcopt._core.recipes import changed, frozen
+from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
 from funcopt._stages.wrappers.inject import Injected, Injector
 from funcopt.optim._group_checks import Group, meant, unknown_option
 from funcopt.optim._modes import with_slow_weights
 from funcopt.tree import _leafwise
+from funcopt.tree._masks import Match
 
 _TORCH_NAMES = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
 _FLOATS = ("lr", "learning_rate", "weight_decay", "momentum")
@@ -110,6 +113,13 @@ class Factory:
         return next(option for option, names in self.options.items() if argument in names)
 
     def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:
+        """A group may have nothing that a `match` picks, so the stage's allow that."""
+        stage = self._made(arguments)
+        return rebuilt(stage, _lenient) if any(map(_matches, stage._walk())) else stage
+
+    def _made(self, arguments: Mapping[str, Any]) -> GradientTransformation:
+        if _leafwise.tracer() is None:  # as with a float, `lr *= 2` must change only a local name
+            arguments = {k: x.clone() if _is_scalar(x) else x for k, x in arguments.items()}
         return with_slow_weights(check_stage(f"{self}(...)", self.make(**arguments)))
 
     def settle(self, group: Group, static: Collection[str]) -> "Settings":
@@ -119,15 +129,13 @@ class Factory:
             k: x.squeeze() if self._is_number(k, x) and isinstance(x, Tensor) else x
             for k, x in given.items()
         }
-        self.build(given)
+        plain = self._made(given)._walk()
         live: dict[str, Tensor] = {}
         for name in [k for k, x in given.items() if k not in static and self._is_number(k, x)]:
             tried = live | {name: torch.as_tensor(given[name], dtype=torch.float64)}
-            try:
-                self.build(given | tried)
-            except (TypeError, ValueError):
-                continue
-            live = tried
+            with contextlib.suppress(TypeError, ValueError, AssertionError):
+                # `if isinstance(decay, float)` would leave a stage out.
+                live = tried if len(self._made(given | tried)._walk()) >= len(plain) else live
         stage = self.build(given | live)
         if any(
             isinstance(x, Injected) and not all(map(callable, x.injected.values()))
@@ -137,7 +145,9 @@ class Factory:
                 f"{self} uses inject_hyperparams, whose state would override the groups' options. "
                 "Pass the factory that it wraps, since options are live already."
             )
-        return Settings({k: x for k, x in given.items() if k not in live}, tuple(live), stage)
+        masks = tuple([mask for x in plain for mask in _matches(x).values()])
+        fixed = {k: x for k, x in given.items() if k not in live}
+        return Settings(fixed, tuple(live), stage, masks)
 
     def _is_number(self, name: str, value: Any) -> bool:
         """An int is a size or a period, unless something says that it may be a float."""
@@ -157,12 +167,27 @@ class Factory:
         )
 
 
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.ndim
+
+
+def _matches(stage: GradientTransformation) -> dict[str, Match]:
+    fields = vars(stage).items() if isinstance(stage, Wrapper) else ()
+    return {name: x for name, x in fields if isinstance(x, Match)}
+
+
+def _lenient(stage: GradientTransformation) -> GradientTransformation:
+    masks = {k: dataclasses.replace(x, allow_unused=True) for k, x in _matches(stage).items()}
+    return changed(stage, **masks) if masks else stage
+
+
 class Settings(NamedTuple):
     """A group's arguments that are fixed, the names of those that are live, and its first stage."""
 
     fixed: dict[str, Any]
     live: tuple[str, ...]
     stage: GradientTransformation
+    masks: tuple[Match, ...]
 
 
 class Share(NamedTuple):

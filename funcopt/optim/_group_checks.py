@@ -60,6 +60,8 @@ def meant(key: Any, options: Collection[str]) -> str | None:
 
 
 def unknown_option(where: str, key: Any, options: Collection[str], otherwise: str = "") -> str:
+    if key == "max_grad_norm":
+        return f"{where} has no option {key!r}. Pass before=funcopt.clip_by_global_norm(...)."
     guess = meant(key, options)
     remedy = f"Write {guess!r}" if guess else f"The options are {', '.join(options)}"
     return f"{where} has the unknown option {key!r}. {remedy}.{otherwise}"
@@ -86,10 +88,28 @@ def aligned(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> dict[str,
                 f"optimizer's group: group {number} has {len(theirs['params'])} parameters there, "
                 f"and {len(ours['params'])} here. {remedy}"
             )
-    return {
-        **state_dict,
-        "param_groups": [_by_name(*x) for x in zip(range(len(saved)), saved, groups)],
-    }
+    lined_up = _by_keys(saved, groups) or map(_by_name, range(len(saved)), saved, groups)
+    return {**state_dict, "param_groups": list(lined_up)}
+
+
+def _by_keys(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group] | None:
+    """`get_state_dict` lists a group's parameters by the model's names, which may be ours too."""
+    keys = [key for group in saved for key in group["params"]]
+    ours = [name for group in groups for name in group.get("param_names", ())]
+    if len(ours) != len(keys) or not all(isinstance(key, str) for key in keys):
+        return None
+    if len(set(ours)) < len(ours) or (names := matched(keys, ours)) is None:
+        return None
+    found = []
+    for number, (theirs, group) in enumerate(zip(saved, groups)):
+        key_of, own = {names[key]: key for key in theirs["params"]}, group.get("param_names", [])
+        if moved := [name for name in own if name not in key_of]:
+            raise ValueError(
+                f"Group {number} has {pytrees.some(moved)}, which the state_dict has in another "
+                "group. Build the optimizer with the groups that were saved."
+            )
+        found.append(theirs | {"params": [key_of[name] for name in own], "param_names": own})
+    return found
 
 
 def _by_name(number: int, saved: Group, group: Group) -> Group:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, GradientTransformation, chain, identity
 from funcopt._distributed import layout as _layout
 from funcopt._engine.interrupts import uninterrupted
@@ -24,6 +25,7 @@ from funcopt.optim._factory import Factory, Settings, Share, SideBySide
 from funcopt.optim._group_checks import Group, is_plain, parameter_name
 from funcopt.optim._in_backward import Opened
 from funcopt.optim._modes import Parts
+from funcopt.optim._pauses import Pauses
 from funcopt.optim._stepper import Closure, Named, Stepper
 from funcopt.optim._table import Numbers, Table
 from funcopt.optim._torch_state import are_same, each_once, grad_of, snapshot
@@ -63,7 +65,8 @@ class Grouped:
         self._static: set[str] = set()  # the arguments that a trace has needed as numbers
         self._stepper: Stepper | None = None
         self._stepper_for: Any = None
-        self._is_hooked = False
+        self._is_hooked = self._needs_all = False
+        self._pauses = Pauses()
         self._snapshot: list[Any] = []
         self._entries: list[dict[str, Any]] = []
         self._forms: list[Any] = []
@@ -98,6 +101,14 @@ class Grouped:
         if id(group) not in self._settings:
             self._settings[id(group)] = group, self.factory.settle(group, self._static)
         return self._settings[id(group)][1]
+
+    def check_patterns(self, optimizer: torch.optim.Optimizer) -> None:
+        """A `match` need not pick anything in each group, but must in some."""
+        groups, params = optimizer.param_groups, Named()
+        for number, position, p in each_once(groups):
+            params[_name(groups[number], position, params)] = p
+        for mask in dict.fromkeys(x for group in groups for x in self.settings(group).masks):
+            mask(params)
 
     def changed_option(self, group: Group, new: Group) -> str | None:
         """An option that is not live, and has another value in `new`."""
@@ -138,9 +149,9 @@ class Grouped:
         return snapshot(optimizer, self._entries) + optimizer.param_groups
 
     def _starts(self, p: Tensor) -> bool:
-        """Ranks must agree on the collectives. A line search and hooks need all leaves at once."""
+        """Ranks must agree on the collectives, and hooks need all leaves at once."""
         return grad_of(p) is not None or (
-            p.requires_grad and (self._searches or self._is_hooked or _layout.is_sharded(p))
+            p.requires_grad and (self._needs_all or self._is_hooked or _layout.is_sharded(p))
         )
 
     @torch.inference_mode(False)
@@ -155,7 +166,11 @@ class Grouped:
     ) -> Arrangement:
         """The cohorts of `states`. It changes nothing."""
         groups, params = optimizer.param_groups, Named()
-        self._searches = "value_fn" in self.takes(optimizer)
+        searches = "value_fn" in self.takes(optimizer)
+        # If privacy's noise waited for a gradient, a weight that stood still would tell of the data.
+        self._needs_all = searches or any(
+            x.properties.fills_none or x.properties.needs_sum for x in self.stages(optimizer)
+        )
         known = {
             tuple(map(id, x.shared().values())): x.started for _, x in self.arrangement.cohorts
         }
@@ -206,7 +221,7 @@ class Grouped:
             if mark is True:
                 new.join(running)
                 running.append(new)
-        if self._searches and len(running) > 1:
+        if searches and len(running) > 1:
             raise ValueError(
                 f"{self.factory} searches along one line, so it takes one group, whose parameters "
                 "start together. Build a new optimizer on all of them."
@@ -219,6 +234,7 @@ class Grouped:
         arrangement = Arrangement(params, cohorts, before)
         if loading:
             keys = {STARTED, *[key for x in arrangement.all() for _, key in x.homes]}
+            keys = {packed.slot_of(key) or key for key in keys}
             for p in params.values():
                 if extra := _cohorts.foreign_keys(states.get(p, ()), keys):
                     raise refuse(p, f"also has {pytrees.some(extra)}")
@@ -309,8 +325,9 @@ class Grouped:
             except Untraceable:
                 continue
             options = sorted({self.factory.option_of(name) for name in static})
+            reason = str(error).replace(SideBySide.__name__, str(self.factory), 1)
             warnings.warn(
-                f"The options {options} are fixed from now on, since {error}", stacklevel=6
+                f"The options {options} are fixed from now on, since {reason}", stacklevel=6
             )
             return True
         (self._static, self._settings), self._snapshot = before, []
@@ -336,7 +353,7 @@ class Grouped:
                     raise ValueError(
                         f"Group {number} has changed {change}, but that option is not live: it "
                         f"decides what {self.factory} builds. Put it back, or build a new "
-                        f"optimizer. To vary a number that may be None, start it at 0.0."
+                        f"optimizer. A number is live if it starts as a float, as 0.0 and 1.0 are."
                     )
             self._fixed = fixed
         if self._numbers.read(self._pick_live(given), self._live_names.__getitem__):
@@ -359,6 +376,7 @@ class Grouped:
 
         if self._state[1]:
             assert self._stepper is not None
+            self._pauses.note(arrangement.params, arrangement.started)
             self._stepper.step(arrangement.params, self._state, extra, closure, keep)
 
     @torch.inference_mode(False)

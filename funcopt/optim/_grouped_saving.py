@@ -49,8 +49,10 @@ def load(
         notes = parsed(theirs[VERSION_KEY]) if VERSION_KEY in theirs else {}
         if set(notes.get("options", [None])) != set(run.factory.options):
             listed = notes.get("options", [key for key in theirs if not key.startswith("param")])
+            listed = pytrees.some(listed, 12)
             raise ValueError(
-                f"Group {number} of the state_dict has the options {pytrees.some(listed, 12)}, so "
+                f"Group {number} of the state_dict has "
+                f"{f'the options {listed}' if listed else 'no options'}, so "
                 f"it is not from Optimizer(params, {run.factory}). Load it into the optimizer that "
                 "saved it; funcopt.optim's classes load torch's checkpoints."
             )

@@ -133,14 +133,14 @@ def _our_names(groups: list[Group], own: list[list[str]]) -> dict[str, str]:
         raise several_optimizers()
     if (names := matched(saved, ours)) is not None:
         return names
-    if len(saved) != len(ours) or are_numbers(saved) or are_numbers(ours):
+    are_indices = all(map(str.isdigit, saved + ours))  # as a ParameterList's, and so names
+    if len(saved) != len(ours) or ((are_numbers(saved) or are_numbers(ours)) and not are_indices):
         _check_sizes(groups, own)
         return dict(zip(saved, ours))
     raise ValueError(
         f"The state_dict is for {pytrees.some(sorted(set(saved) - set(ours)))}, where this "
         f"optimizer has {pytrees.some(sorted(set(ours) - set(saved)))}. Rename them in each "
-        "group's "
-        "'param_names', or delete that entry to load by position."
+        "group's 'param_names', or delete that entry to load by position."
     )
 
 

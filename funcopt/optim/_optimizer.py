@@ -18,6 +18,7 @@ from funcopt.optim import _grouped_saving
 from funcopt.optim._binding import Binding
 from funcopt.optim._chained import Chained
 from funcopt.optim._factory import Factory
+from funcopt.optim._group_checks import unknown_option
 from funcopt.optim._grouped import Grouped
 from funcopt.optim._groups import tie_groups
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf
@@ -93,6 +94,8 @@ class Optimizer(torch.optim.Optimizer):
                 named(model_or_named_params, "model_or_named_params"),
                 check_stage("tx", tx),
             )
+            if "max_grad_norm" in defaults:
+                raise TypeError(unknown_option("Optimizer", "max_grad_norm", ()))
             if defaults:
                 raise TypeError(
                     f"`{min(defaults)}` is for a factory, but `tx` is the finished chain {tx!r}. "
@@ -129,6 +132,7 @@ class Optimizer(torch.optim.Optimizer):
             params = list(named(params, "model_or_named_params").items())
         self._run = run
         super().__init__(params, run.factory.defaults | {_flat.VERSION_KEY: _flat.VERSION})
+        run.check_patterns(self)
         run.current(self)
 
     def _with_chain(
@@ -207,8 +211,13 @@ class Optimizer(torch.optim.Optimizer):
                     self._hooks.check_rates()
                     self._run.step(self, extra, closure)
                     self._hooks.close()
-        except BaseException:  # an interrupt can skip the exit of `no_grad`
-            torch.set_grad_enabled(grad_mode)
+        except BaseException as error:
+            torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
+            if closure is None and "value_fn" not in extra and "value_fn" in self._run.takes(self):
+                error.add_note(
+                    "For a line search, call step(closure), with a function that clears the "
+                    "gradients, calls backward and returns the loss."
+                )
             raise
         return loss
 

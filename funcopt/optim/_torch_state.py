@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
+from funcopt._base.compat.optim import aliases_of
 from funcopt._checkpoint import packed
 from funcopt._core import codes
 from funcopt._distributed import layout as _layout
@@ -132,6 +133,11 @@ class Members:
         self.unshown = {i for i, member in enumerate(self.members) if member.own}
         self._entries: list[dict[str, Any]] = []
         self._snapshot: list[Any] = []
+        self._aliases = 0
+
+    def has_lost_a_step(self) -> bool:
+        """Whether a "step" may have other memory than its count's, as `.data = ...` gives it."""
+        return aliases_of(self._counts) < self._aliases
 
     def has_newcomers(self) -> bool:
         return any([grad is not None for grad in map(grad_of, self.idle)])
@@ -141,6 +147,7 @@ class Members:
         return (
             are_same(snapshot(optimizer, self._entries), self._snapshot)
             and not self.has_newcomers()
+            and not self.has_lost_a_step()
         )
 
     def show(self, optimizer: torch.optim.Optimizer, chosen: Sequence[int]) -> None:
@@ -154,7 +161,7 @@ class Members:
             entries.update(new)
             self.unshown.discard(i)
         self._entries = [x for x in map(optimizer.state.get, self.params) if x is not None]
-        self._snapshot = snapshot(optimizer, self._entries)
+        self._snapshot, self._aliases = snapshot(optimizer, self._entries), aliases_of(self._counts)
 
     def hide(self, optimizer: torch.optim.Optimizer, chosen: Sequence[int]) -> None:
         for param, *_, own in [self.members[i] for i in chosen]:
@@ -182,6 +189,7 @@ class Members:
         if state.counts.data_ptr() != self._counts.data_ptr():
             self._counts = state.counts.detach()
             self.relink()
+        self._aliases = aliases_of(self._counts)
         for i in self._complex:
             for name, column in state.slots.items():
                 own = self.members[i].own

@@ -108,8 +108,11 @@ class Watch:
         for layout in memory.layouts.values():
             layout.put_back()
         # Whether a cache is filled may itself tell of the example, if the loss has looked at it.
-        for table in caches if memory.branched or memory.escaped else ():
-            self._undo_with_owner(table)
+        if memory.branched or memory.escaped:
+            for table in caches:
+                self._undo_with_owner(table)
+            for table in filter(changed.__contains__, self._modules):  # So may a Python value.
+                table.undo([x for x in table.changes(table.last) if not _held([x.old, x.new])])
         for table in changed:
             table.accept()
         memory.next_pass()

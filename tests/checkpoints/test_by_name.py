@@ -548,3 +548,10 @@ def test_the_reader_says_where_the_optimizer_is(tmp_path):
         source[1].load_distributed_checkpoint(tmp_path)
     with pytest.raises(ValueError, match="lacks 'trace.0/trace/a'"):
         eager(net(), fo.sgd(0.1, 0.9)).load_distributed_checkpoint(tmp_path, "run.optimizer")
+
+
+def test_names_that_are_indices_are_names():
+    named = list(torch.nn.ParameterList([torch.zeros(2) for _ in range(3)]).named_parameters())
+    saved = fo.Optimizer(named[:2], fo.adam(0.1)).state_dict()
+    with pytest.raises(ValueError, match="is for '0', where this optimizer has '2'"):
+        fo.Optimizer(named[1:], fo.adam(0.1)).load_state_dict(saved)

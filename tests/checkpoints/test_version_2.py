@@ -16,6 +16,7 @@ from tests.checkpoints.released_1.program import Training, adamw, cosine, mlp
 
 FIXTURE = Path(__file__).with_name("version_2.pt")
 OF_GROUPS = Path(__file__).with_name("version_2_groups.pt")
+OF_CODES = Path(__file__).with_name("version_2_codes.pt")
 FLAT = fo.flatten(fo.adam(0.1))
 
 
@@ -76,6 +77,53 @@ def test_an_optimizer_with_a_factory_in_eval_mode():
     model, optimizer = pickle.loads(saved["pickled"].numpy().tobytes())
     assert_close(later(Training(model, optimizer, None)), saved["later"])
 
+
+def compact_step(bits, load=None):
+    """Rows of several blocks and of an odd length, in bfloat16 with a carry of one byte."""
+    params = {"w": torch.linspace(-2, 3, 3 * 301).view(3, 301).bfloat16()}
+    tx = fo.chain(
+        fo.compact(fo.adam(0.01), bits, min_size=0), fo.compensate_rounding(carry_dtype=torch.int8)
+    )
+    state = tx.init(params) if load is None else load(tx.init(params))
+    return fo.step(tx, params, {"w": params["w"] ** 3}, state)
+
+
+def compact_drop_in():
+    p = torch.nn.Parameter(torch.linspace(-2, 3, 4096).view(16, 256))
+    p.grad = p.detach() ** 3
+    return fo.optim.AdamW([p], 0.01, state_bits=8, backend="torch"), p
+
+
+def test_codes_keep_their_meaning():
+    saved = torch.load(OF_CODES, weights_only=True)
+    for bits in (8, 4):
+        own = saved[bits]
+        state = fo.load_state_dict(compact_step(bits)[1], own["flat"])
+        assert_close(fo.expand(state)[0][0][1:], own["moments"])
+        assert_close(fo.state_dict(pickle.loads(own["pickled"].numpy().tobytes())), own["flat"])
+        assert_close(compact_step(bits, lambda _, state=state: state)[0], own["later"])
+    optimizer, p = compact_drop_in()
+    optimizer.load_state_dict(saved["drop-in"])
+    optimizer.step()
+    assert_close(p, saved["later"])
+
+
+if __name__ == "__main__" and not OF_CODES.exists():
+    optimizer, p = compact_drop_in()
+    optimizer.step()
+    contents = {"drop-in": copy.deepcopy(optimizer.state_dict())}
+    p.data = compact_drop_in()[1].data
+    optimizer.step()
+    contents["later"] = p.detach()
+    for bits in (8, 4):
+        state = compact_step(bits)[1]
+        contents[bits] = {
+            "flat": fo.state_dict(state),
+            "moments": tuple(fo.expand(state)[0][0][1:]),
+            "pickled": torch.tensor(list(pickle.dumps(state)), dtype=torch.uint8),
+            "later": compact_step(bits, lambda _, state=state: state)[0],
+        }
+    torch.save(contents, OF_CODES)
 
 if __name__ == "__main__" and not OF_GROUPS.exists():
     (run := with_groups()).train(range(3))

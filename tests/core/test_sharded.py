@@ -83,3 +83,28 @@ def test_a_slot_that_keeps_a_sharded_axis_is_sharded():
     for keepdim in (False, True):
         by_rows, by_columns = RowAdam(keepdim).init(params).nu
         assert by_rows.to_local().numel() == 3 and type(by_columns) is torch.Tensor
+
+
+class StartsAtItsSum(fo.Rule):
+    State = fo.TraceState
+
+    def init_slot(self, name, param):
+        return param.detach().sum()
+
+    def update_leaf(self, grad, param, shared, total):
+        return grad * total.square(), total + 1
+
+
+class StartAtTheirSums(fo.Stage):
+    def init(self, params):
+        return {name: p.detach().sum() for name, p in params.items()}
+
+    def update(self, updates, state, params):
+        return {k: u * state[k].square() for k, u in updates.items()}, fo.tree.map(abs, state)
+
+
+@pytest.mark.parametrize("path", ["step", "torch"])
+@ranks.on(4)
+def test_a_state_that_starts_as_a_reduction_of_its_leaf(path):
+    compare(StartsAtItsSum(), path)
+    compare(StartAtTheirSums(), path)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.core.test_rule import CLOSE, SHAPES, Counting
-from tests.core.users_stages import Spikes, Trust, TrustState
+from tests.core.users_stages import Of, Spikes, Trust, TrustState
 from tests.engine.common import assert_unchanged, copied, follow, tree
 
 
@@ -205,3 +205,57 @@ def test_code_that_runs_as_written_runs_once_a_step_whichever_branch_follows():
         moved, state = step(params, [torch.ones(1)], state)
         moves.append(moved[0].item())
     assert (moves, len(calls)) == ([2, 1, 1, 2, 1, 2], 6) and "Traced 2 times" in step.explain()
+
+
+def assigns(x):
+    x.data = 2 * x
+    return x
+
+
+@pytest.mark.parametrize("kind", ["rule", "stage"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        assigns,
+        lambda x: x * x.sum().tolist(),
+        lambda x: x * x.numpy().sum(),
+        lambda x: x * float(f"{x.sum():.3f}"),
+        lambda x: x * float(x.sum()),
+    ],
+)
+def test_uses_of_a_tensor_that_reach_no_operator_are_refused(kind, formula):
+    tx = Of(formula) if kind == "rule" else stage(lambda u, s, p: (fo.tree.map(formula, u), s))
+    with pytest.raises(ValueError, match=r"(assigns|reads) .* at test_stage.py:\d+"):
+        fo.fuse(tx)(params := draw(), draw(), tx.init(params))
+
+
+def test_a_rule_may_call_the_tree_functions_and_read_data():
+    tx = Of(lambda x: x.data / fo.tree.norm(x))
+    assert "fallback" not in follow(tx, draw(), draw, **CLOSE).explain()
+
+
+def test_explain_names_the_stage_whose_operation_kernels_lack():
+    for formula in (torch.special.i1, lambda x: torch.special.i1(x / x.norm())):
+        assert "Of fell back" in follow(Of(formula), draw(), draw, **CLOSE).explain()
+
+
+def test_a_slot_that_a_map_over_missing_gradients_leaves_out_is_kept():
+    def update(updates, state, params):
+        return updates, fo.tree.map(torch.add, updates, state)
+
+    tx, ones = stage(update, fo.tree.ones_like), [torch.ones(1), torch.ones(1)]
+    for step in (fo.fuse(tx), lambda *args: fo.step(tx, *args)):
+        assert step(ones, [torch.ones(1), None], tx.init(ones))[1] == [2, 1]
+
+
+def test_a_result_or_a_slot_that_is_no_tensor():
+    class Counts(fo.Rule):
+        State = fo.TraceState
+
+        def init_slot(self, name, param):
+            return 0
+
+    with pytest.raises(TypeError, match="init_slot returned a int for `trace`"):
+        Counts().init(draw())
+    with pytest.raises(TypeError, match="update_leaf returned a float"):
+        fo.step(Of(lambda x: (1.0,)), draw(), draw(), fo.EmptyState())

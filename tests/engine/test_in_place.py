@@ -98,3 +98,14 @@ def test_many_leaves_of_no_axes_share_a_program(backend):
 def test_a_schedule_of_many_parts(backend):
     rate = fo.piecewise_constant_schedule(0.1, dict.fromkeys(range(1, 300), 0.9))
     assert "Between" not in follow(fo.sgd(rate), make(), make, steps=3).explain()
+
+
+def test_a_spent_state_is_known_with_new_aliases_of_the_parameters():
+    tx = fo.GradientTransformation(
+        lambda p: (0, torch.zeros(1)), lambda u, s, p: (u, (s[0] + 1, s[1] + 1))
+    )
+    params, fused = make(), fo.fuse(tx, donate=True)
+    state = tx.init(params)
+    fused(fo.tree.map(torch.Tensor.detach, params), make(), state)
+    with pytest.raises(ValueError, match="donated to an earlier step"):
+        fused(fo.tree.map(torch.Tensor.detach, params), make(), state)

@@ -385,3 +385,54 @@ class TestBadInput:
 
 def test_the_classes_have_public_paths():
     assert {inspect.getmodule(getattr(fo.optim, x)) for x in fo.optim.__all__} == {fo.optim}
+
+
+def test_a_loop_that_offloads_the_state_through_data():
+    def program(model, make):
+        optimizer = make(model.parameters())
+        for step in range(5):
+            train(model, optimizer, [step])
+            assert all(own["step"] == step + 1 + (step > 2) for own in optimizer.state.values())
+            for own in optimizer.state.values():
+                for name, x in own.items():
+                    x.data = x.data + (name == "step" and step == 2)
+
+    assert_twins(program)
+
+
+def test_plain_steps_keep_the_members():
+    optimizer = drop_in((model := mlp()).parameters())
+    train(model, optimizer, range(1))
+    members = optimizer._run.members
+    for step in range(1, 4):
+        train(model, optimizer, [step])
+        copy.deepcopy(optimizer.state_dict())
+    assert optimizer._run.members is members
+
+
+@BOTH
+def test_a_dict_from_get_state_dict_loads_by_its_names(make):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    def on(model, *groups):
+        named = dict(model.named_parameters())
+        return make([{"params": [(k, named[k]) for k in group]} for group in groups])
+
+    model = nn.ParameterDict({k: torch.zeros(2) for k in "abc"})
+    optimizer = on(model, "ab", "c")
+    sum(i * p.sum() for i, p in enumerate(model.values(), 1)).backward()
+    optimizer.step()
+    saved = copy.deepcopy(get_optimizer_state_dict(model, optimizer))
+    (other := on(model, "ba", "c")).load_state_dict(saved)
+    for p in model.values():
+        assert_close(other.state[p], optimizer.state[p])
+    with pytest.raises(ValueError, match="'c', which the state_dict has in another group"):
+        on(model, "ac", "b").load_state_dict(saved)
+
+
+def test_the_rest_of_torch_optim():
+    assert fo.optim.lr_scheduler is lr_scheduler and fo.optim.Optimizer is torch.optim.Optimizer
+    with pytest.raises(AttributeError, match="Keep torch.optim.NAdam"):
+        fo.optim.NAdam()
+    with pytest.raises(ValueError, match="For no clip, pass None"):
+        drop_in(mlp().parameters(), max_grad_norm=0)

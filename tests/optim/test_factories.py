@@ -231,3 +231,71 @@ def test_a_finished_chains_groups_report_its_other_settings():
     assert first["weight_decay"] == pytest.approx(0.4)
     assert (second["weight_decay"], second.get("momentum"), second.get("betas")) == (0, 0.25, None)
     assert "weight_decay" not in optimizer.state_dict()["param_groups"][0]
+
+
+@pytest.mark.parametrize("place", ["before", "factory"])
+def test_privacy_noise_reaches_a_parameter_that_has_had_no_gradient(place):
+    def noise():
+        return fo.privacy.add_noise(1.0, 1.0, 1, key=0)
+
+    model = torch.nn.Linear(2, 2)
+    bias, model.weight.grad = model.bias.clone(), torch.ones(2, 2)
+    if place == "before":
+        fo.Optimizer(model, fo.sgd, lr=0.1, before=noise(), fused=False).step()
+    else:
+        fo.Optimizer(model, lambda lr: fo.chain(noise(), fo.sgd(lr)), lr=0.1, fused=False).step()
+    assert (model.bias != bias).all()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_pattern_need_not_match_in_every_group(fused):
+    model, twin, options = mlp(), mlp(), {"weight_decay": 0.5, "mask": ~fo.match("*.bias")}
+    groups = [{"params": [item]} for item in model.named_parameters()]
+    train(model, fo.Optimizer(groups, fo.adamw, lr=0.05, fused=fused, **options), range(3))
+    train(twin, eager(twin, fo.adamw(0.05, **options)), range(3))
+    assert_same_weights(model, twin)
+    with pytest.raises(ValueError, match="'.*bais' matches no leaf"):
+        fo.Optimizer(model, fo.adamw, lr=0.05, mask=fo.match("*.bais"))
+
+
+def halved(lr):
+    lr *= 0.5
+    return fo.sgd(lr)
+
+
+def asserting(lr, decay=0.0):
+    assert isinstance(decay, float)
+    return fo.sgd(lr / 2)
+
+
+def asking(lr, gain=0.5):
+    return fo.chain(*[fo.scale(gain)] * isinstance(gain, float), fo.sgd(lr))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("factory", [halved, asserting, asking])
+def test_a_factory_that_takes_its_options_for_floats(factory, fused):
+    model, twin = mlp(), mlp()
+    train(model, fo.Optimizer(model, factory, lr=0.1, fused=fused), range(3))
+    train(twin, eager(twin, fo.sgd(0.05)), range(3))
+    assert_same_weights(model, twin)
+
+
+def test_a_parameter_that_comes_back_to_an_old_count_gets_one_warning():
+    model = torch.nn.Linear(1, 1)
+    optimizer = fo.Optimizer(model, fo.adam, lr=0.1)
+    with pytest.warns(UserWarning, match="'bias' have gradients again") as caught:
+        for step in range(320):
+            model.weight.grad = torch.ones(1, 1)
+            model.bias.grad = torch.ones(1) if step in (0, 110, 319) else None
+            optimizer.step()
+    assert len(caught) == 1
+
+
+def test_remedies_for_torchs_habits():
+    for tx in (fo.adam, fo.adam(0.1)):
+        with pytest.raises(TypeError, match="before=funcopt.clip_by_global_norm"):
+            fo.Optimizer(mlp(), tx, max_grad_norm=1.0)
+    optimizer = fo.Optimizer(model := mlp(), fo.lbfgs)
+    with pytest.raises((TypeError, ValueError), match=r"call step\(closure\)"):
+        train(model, optimizer, range(1))

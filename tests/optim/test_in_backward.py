@@ -178,3 +178,16 @@ def test_fsdp2_works_and_ddp_is_refused(kind):
     assert_close([p.full_tensor() for p in model.parameters()], list(twin.parameters()))
     with pytest.raises(RuntimeError, match="DDP.*fully_shard"):
         KINDS[kind](nn.parallel.DistributedDataParallel(mlp()), in_backward=True)
+
+
+def test_a_complex_parameter_is_stepped_once():
+    found = []
+    for in_backward in (False, True):
+        params = [torch.full((2,), x, requires_grad=True) for x in (1.0, 1 + 2j)]
+        optimizer = fo.optim.AdamW(params, 0.1, in_backward=in_backward)
+        for _ in range(3):
+            sum(p.abs().square().sum() for p in params).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        found.append(params)
+    torch.testing.assert_close(*found)

@@ -201,3 +201,19 @@ def test_a_private_step_equals_opacuss_without_noise():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("reach", [None, "*"])
+def test_a_lost_bound_spreads_through_a_global_clip(reach):
+    params = {"a": torch.ones(1), "b": torch.ones(1)}
+    loud, clip = fo.masked(fo.scale(100.0), fo.match("a")), fo.clip_by_global_norm(1.0)
+    clip = clip if reach is None else fo.masked(clip, fo.match(reach))
+    noise = fo.masked(add_noise(1.0, 1.0, 8), fo.match("b"))
+    for build in (
+        lambda: fo.chain(loud, clip, noise),
+        lambda: fo.chain(fo.chain(loud, clip), noise),
+        lambda: fo.chain(loud, fo.chain(clip, noise)),
+    ):
+        with pytest.raises(ValueError, match="through scale"):
+            build().init(params)
+    assert len(fo.chain(loud, fo.clip(1.0), noise).init(params)) == 3

@@ -536,3 +536,16 @@ def test_no_weight_is_copied():
         with torch.profiler.profile(profile_memory=True) as profile:
             clipped_grad(output_loss(model), mode=mode)(trainable(model), torch.ones(2, 512))
         assert max(e.self_cpu_memory_usage for e in profile.events()) < model[0].weight.nbytes / 8
+
+
+def test_a_number_that_a_module_takes_from_an_example_reaches_no_other():
+    def act(layer, x):
+        earlier, layer.peak = layer.peak, x.max().item()
+        return torch.full((4,), earlier)
+
+    model, x = Layer(act), rows()
+    model.peak = 0.0
+    clipped = clipped_grad(output_loss(model), 1.0)
+    whole, *parts = (clipped(trainable(model), part)[0] for part in (x, x[:1], x[1:2], x[2:]))
+    assert model.peak == 0.0
+    assert_close(whole, {name: sum(part[name] for part in parts) for name in whole})
