@@ -50,6 +50,7 @@ nav:
   - Guides:
       - compiling.md
       - accumulation.md
+      - memory.md
       - sharding.md
       - checkpoints.md
       - private-training.md

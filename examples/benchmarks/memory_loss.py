@@ -46,7 +46,7 @@ def pretrained(optimizer: str, bits: int, rounding: str | None, seed: int) -> fl
 def tuned(name: str, bits: int, rounding: str | None, seed: int) -> float:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    text = read_text(None, 1)[:100_000]
+    name, text = f"distilbert/{name}", read_text(None)[:100_000]
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     batches = torch.stack(ids.split(TUNING_BATCH[0] * TUNING_BATCH[1])[:-1]).view(-1, *TUNING_BATCH)
     model = AutoModelForCausalLM.from_pretrained(name).to(torch.bfloat16 if rounding else None)

@@ -167,7 +167,7 @@ class Grouped:
         """The cohorts of `states`. It changes nothing."""
         groups, params = optimizer.param_groups, Named()
         searches = "value_fn" in self.takes(optimizer)
-        # If privacy's noise waited for a gradient, a weight that stood still would tell of the data.
+        # If a noise waited for gradients, a weight that stood still would tell of the data.
         self._needs_all = searches or any(
             x.properties.fills_none or x.properties.needs_sum for x in self.stages(optimizer)
         )
