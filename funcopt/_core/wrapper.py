@@ -77,7 +77,7 @@ class Wrapper(BaseStage):
 
 def rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
     """The chain with `change` applied to each stage, children first."""
-    if stage._children() and not stage._builds_inner:
+    if stage._children() and not (isinstance(stage, Wrapper) and stage._builds_inner):
         children = tuple([rebuilt(child, change) for child in stage._children()])
         fields = {"inner": children[0]} if hasattr(stage, "inner") else {"stages": children}
         stage = changed(stage, **fields)

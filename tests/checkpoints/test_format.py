@@ -89,6 +89,7 @@ CASES = [
     plain("add_decayed_weights", fo.linear_schedule(0.1, 0.2, 5)),
     plain("apply_every", 2),
     plain("compensate_rounding"),
+    plain("round_stochastically", 1),
     plain("MultiSteps", fo.sgd(0.1), 2),
     plain("MultiSteps:skipping", fo.sgd(0.1), 2, should_skip_update_fn=fo.skip_not_finite),
     plain("dynamic_loss_scale", fo.sgd(0.1), init_scale=2.0, growth_interval=2),

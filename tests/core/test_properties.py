@@ -364,7 +364,7 @@ def subclass(**members):
         (lambda: fo.GradientTransformation(nothing, halve, properties={}), "Properties"),
         (lambda: fo.chain(subclass(properties={"keeps_bound": True})()), "Mine.properties"),
         (lambda: subclass(State=DrawState), "one counter"),
-        (lambda: subclass(State=RateState), "GradientTransformation"),
+        (lambda: subclass(State=RateState), "write a Stage"),
         (lambda: fo.Optimizer(PARAMS, subclass(properties=Descend.properties)()), "no such attr"),
         (lambda: fo.Optimizer(PARAMS, Descend(fo.constant_schedule(1))), "no count"),
         (

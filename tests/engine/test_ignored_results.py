@@ -209,7 +209,7 @@ def test_a_number_may_be_set_back_or_come_round_again():
     for i in range(8):
         state = step(params, grads, fo.tree.set(state, steps=0) if i > 4 else state)[1]
     assert fo.tree.get(state, "count") == 8
-    assert len(spent.known[params["a"]]) <= 2
+    assert len(spent.known[params["a"].untyped_storage()]) <= 2
 
 
 def test_a_state_that_was_left_behind_goes_with_its_model():
