@@ -76,9 +76,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--processes", type=int, help="by default, one for each core")
     args = parser.parse_args()
     jobs = [(recipe, seed) for recipe in RECIPES for seed in range(args.seeds)]
-    with multiprocessing.get_context("spawn").Pool(None, torch.set_num_threads, [1]) as pool:
+    with multiprocessing.get_context("spawn").Pool(
+        args.processes, torch.set_num_threads, [1]
+    ) as pool:
         for run in args.runs:
             losses = pool.starmap(functools.partial(loss_of, run), jobs, chunksize=1)
             by_recipe = torch.tensor(losses).view(len(RECIPES), -1).tolist()

@@ -45,6 +45,7 @@ class Skeleton:
             lines.append(f"leaves.append({node})")
             return
         n = len(lines)
+        expected: Any
         if self.is_dict:
             shape, expected, values = "list", self.keys, f"{node}.values()"
         elif self.is_sequence:

@@ -92,7 +92,7 @@ def _first_tensor(params: Tree) -> Tensor | None:
 
 def _owner(params: Tree) -> Any:
     """The same for a parameter and for its `detach()`, which a loop may make anew at each step."""
-    first = _first_tensor(params)
+    first: Any = _first_tensor(params)
     shard = compat.stored_shard(first) if _layout.is_sharded(first) else first
     is_stored = shard is not None and shard.layout == torch.strided and compat.has_memory(shard)
     return shard.untyped_storage() if is_stored else first

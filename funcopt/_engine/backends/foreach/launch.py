@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt._base import numerics
 from funcopt._base.compat.engine import copy_each, gathered, scattered
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.foreach import source
@@ -60,7 +61,7 @@ class _Batch:
         for k, ((kind, dtype), (_, bits, _)) in enumerate(zip(program.inputs, rows[0].inputs)):
             if kind == CONSTANT:
                 self.numbers[k] = number_of(bits, dtype)
-                self.constants[k] = tensor_of(bits, dtype).to(device)
+                self.constants[k] = numerics.moved(tensor_of(bits, dtype), device)
         self.by_position, self.has_grid = program.goes_by_position(), program.gridded() is not None
         self.chunks = self._chunks(rows)
 

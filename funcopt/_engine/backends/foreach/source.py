@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt._base import numerics
 from funcopt._engine.ir.nodes import Node, apply, tensor_of
 from funcopt._engine.ir.program import CONSTANT, STORE, SUM, Program
 from funcopt.tree._blocks import BLOCKS, NIBBLES, Grid, block_max
@@ -227,4 +228,4 @@ def function(
 
 def literals(program: Program, device: torch.device) -> dict[int, Tensor]:
     constants = [(k, node) for k, node in enumerate(program.nodes) if node.op == "const"]
-    return {k: tensor_of(node.value, node.dtype).to(device) for k, node in constants}
+    return {k: numerics.moved(tensor_of(node.value, node.dtype), device) for k, node in constants}
