@@ -12,9 +12,12 @@ import multiprocessing
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 import common
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 import funcopt as fo
 
@@ -32,15 +35,41 @@ RECIPES: dict[str, tuple[int, str | None]] = {
     "stochastic": (32, "stochastic"),
     "stochastic, 4 bits": (4, "stochastic"),
 }
+PRODUCTS = F.linear, F.scaled_dot_product_attention, torch.addmm
 RUNS = ["adamw", "lion", "muon", "distilgpt2"]
 TUNING_STEPS, TUNING_BATCH, TUNING_RATE, HELD_OUT = 40, (2, 64), 5e-5, 8
+
+
+class WideProducts(TorchFunctionMode):
+    """Multiplies as bfloat16 hardware does: in float32, with a rounded result.
+
+    On a CPU that has none, torch's own products are ten times as slow.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in PRODUCTS and args[0].dtype == torch.bfloat16:
+            wide = [x.float() if isinstance(x, torch.Tensor) else x for x in args]
+            return func(*wide, **(kwargs or {})).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
+def with_wide_products(model: Any) -> Any:
+    forward = model.forward
+
+    def wide(*args: Any, **kwargs: Any) -> Any:
+        with WideProducts():
+            return forward(*args, **kwargs)
+
+    model.forward = wide
+    return model
 
 
 def pretrained(optimizer: str, bits: int, rounding: str | None, seed: int) -> float:
     options = f"--optimizer {optimizer} --state-bits {bits} --seed {seed}".split()
     args = train_gpt.parse(options + (["--rounding", rounding] if rounding else []))
     corpus = train_gpt.load(args)
-    return train_gpt.train(train_gpt.make_model(corpus, args), corpus, args).held_out[args.steps]
+    model = with_wide_products(train_gpt.make_model(corpus, args))
+    return train_gpt.train(model, corpus, args).held_out[args.steps]
 
 
 def tuned(name: str, bits: int, rounding: str | None, seed: int) -> float:
@@ -51,7 +80,7 @@ def tuned(name: str, bits: int, rounding: str | None, seed: int) -> float:
     batches = torch.stack(ids.split(TUNING_BATCH[0] * TUNING_BATCH[1])[:-1]).view(-1, *TUNING_BATCH)
     model = AutoModelForCausalLM.from_pretrained(name).to(torch.bfloat16 if rounding else None)
     optimizer = fo.optim.AdamW(
-        model.parameters(),
+        with_wide_products(model).parameters(),
         TUNING_RATE,
         max_grad_norm=1.0,
         state_bits=bits,

@@ -224,7 +224,10 @@ def _unlike(saved: Any, entry: Entry) -> str | None:
         return f"has shape {tuple(saved.shape)}, but {tuple(like.shape)} in `like`."
     # A Python number put into `hyperparams` is saved in float64, and any step would round it.
     if saved.dtype != like.dtype and not (entry.place.is_in("setting") and like.ndim == 0):
-        return f"is {saved.dtype}, but {like.dtype} in `like`. Cast it if that is meant."
+        remedy = "Cast it if that is meant."
+        if torch.int8 in (saved.dtype, like.dtype):  # such as a carry, which counts other units
+            remedy = "A cast may not keep its meaning: put the entry of a fresh state in its place."
+        return f"is {saved.dtype}, but {like.dtype} in `like`. {remedy}"
     if saved.is_meta or like.is_meta:
         return "is on the meta device, which holds no values."
     return None

@@ -15,7 +15,7 @@ from funcopt._base.numerics import (
     padded_root,
     plus,
 )
-from funcopt._core import GradientTransformation, chain, describe, identity
+from funcopt._core import Field, GradientTransformation, chain, describe, identity
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import Moments
 from funcopt._stages.decay import add_decayed_weights
@@ -78,6 +78,10 @@ class ScaleByRmsWithCountState(NamedTuple):
     nu: Any
 
 
+_CANCELS = Field("slot", exact=True)  # nu - mu² is far smaller than either
+
+
+@describe(mu=_CANCELS, nu=_CANCELS)
 class ScaleByRStdDevState(NamedTuple):
     """Moving averages of the gradient and of its square."""
 
@@ -85,7 +89,7 @@ class ScaleByRStdDevState(NamedTuple):
     nu: Any
 
 
-@describe(count="counter")
+@describe(count="counter", mu=_CANCELS, nu=_CANCELS)
 class ScaleByRStdDevWithCountState(NamedTuple):
     """`ScaleByRStdDevState`, and the steps taken, for the bias correction."""
 

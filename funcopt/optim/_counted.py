@@ -26,7 +26,7 @@ from funcopt._stages.rounding import (
 )
 from funcopt._stages.wrappers.compact import Coded, CompactState
 from funcopt.optim._formulas import Form, Formula, Values
-from funcopt.optim._storage import CARRY, Storage
+from funcopt.optim._storage import Storage
 
 
 @describe(counts="counter")
@@ -97,10 +97,10 @@ class Stored(Wrapper):
         if self.storage.rounding == "stochastic":
             seed = RoundStochasticallyState(draws, numerics.as_key(0, draws.device))
             updates, _ = ctx.run(round_stochastically(0), updates, seed, params)
-        elif CARRY in new.slots:
-            owed = CompensateRoundingState(new.slots[CARRY])
+        elif (carry := self.storage.carry) in new.slots:
+            owed = CompensateRoundingState(new.slots[carry])
             updates, (carries,) = ctx.run(compensate_rounding(), updates, owed, params)
-            new = CountedState(new.counts, new.slots | {CARRY: carries})
+            new = CountedState(new.counts, new.slots | {carry: carries})
         return updates, new
 
 

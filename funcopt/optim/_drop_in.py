@@ -20,8 +20,8 @@ from funcopt.optim import _group_checks
 from funcopt.optim._counted import Counted, Scaled, Stored
 from funcopt.optim._formulas import Form, Formula
 from funcopt.optim._group_checks import Group, parameter_name
-from funcopt.optim._in_backward import InBackward, Opened
-from funcopt.optim._storage import Storage, Uncast, slots_in
+from funcopt.optim._in_backward import InBackward, Opened, unhook
+from funcopt.optim._storage import CARRIES, Storage, Uncast, slots_in
 from funcopt.optim._table import Numbers, Table
 from funcopt.optim._torch_state import Members, grad_of, misfit
 
@@ -70,6 +70,7 @@ class _Run:
 
     @torch.inference_mode(False)
     def regroup(self, optimizer: "DropIn") -> Members:
+        optimizer._check_storage(optimizer._hooks is not None)
         members = Members(
             optimizer,
             self.formula,
@@ -230,11 +231,18 @@ class DropIn(torch.optim.Optimizer):
         )
         if any(group["differentiable"] for group in self.param_groups):
             raise not_differentiable()
+        self._check_storage(in_backward := checks.flag("in_backward", in_backward))
         self._fit_state()  # Adagrad has made its sums
-        if checks.flag("in_backward", in_backward):
+        if in_backward:
             if max_grad_norm is not None:
                 raise _needs_all("`max_grad_norm`")
             self._hooks = InBackward(self)
+        else:
+            unhook(self)
+
+    def _check_storage(self, in_backward: bool) -> None:
+        for number, group in enumerate(self.param_groups):
+            self._storage.check_group(number, group, in_backward)
 
     def _open_step(self) -> Opened:
         return self._run.opened(self)
@@ -243,6 +251,8 @@ class DropIn(torch.optim.Optimizer):
         """Give each slot the form that `state_bits` asks for."""
         names = self._formula.slots(frozenset(self._formula.switches))
         for p, entries in self.state.items():
+            for name in CARRIES.keys() - {self._storage.carry} if isinstance(p, Tensor) else ():
+                entries.pop(name, None)  # it is under half a last place, and would go stale
             if isinstance(p, Tensor) and (
                 not self._storage.is_torchs or any(map(packed.slot_of, entries))
             ):

@@ -140,8 +140,8 @@ class InBackward:
                 raise RuntimeError(
                     "With `in_backward=True`, a parameter got a second gradient before "
                     "optimizer.step(), and has already stepped on the first. Call step() after "
-                    "each backward(), and pass use_reentrant=False to checkpoint(). To accumulate "
-                    "gradients, drop `in_backward`."
+                    "each backward(), even one that failed, and pass use_reentrant=False to "
+                    "checkpoint(). To accumulate gradients, drop `in_backward`."
                 )
             self._opened = self._opened or self._open(optimizer)
             if id(p) not in self._keys:  # it has left the groups, or is left to `step`
@@ -203,6 +203,13 @@ class InBackward:
     @property
     def has_run(self) -> bool:
         return bool(self._steppers)
+
+
+def unhook(optimizer: Any) -> None:
+    """Take its parameters from any older optimizer that would step them in backward."""
+    for p in _parameters(optimizer) if len(_hooks) else ():
+        if p in _hooks:
+            _hooks.pop(p).remove()
 
 
 def _on_gradient(hooks: "weakref.ref[InBackward]", p: Tensor) -> None:

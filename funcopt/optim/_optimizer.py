@@ -21,7 +21,7 @@ from funcopt.optim._factory import Factory
 from funcopt.optim._group_checks import unknown_option
 from funcopt.optim._grouped import Grouped
 from funcopt.optim._groups import tie_groups
-from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf
+from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
 from funcopt.optim._modes import Mode, as_evaluated
 from funcopt.optim._naming import named
 
@@ -105,6 +105,8 @@ class Optimizer(torch.optim.Optimizer):
             self._with_chain(params, tx, backend if fused else None)
         if in_backward:
             self._hook()
+        else:
+            unhook(self)
 
     def _hook(self) -> None:
         for stage in self._run.stages(self):

@@ -16,7 +16,8 @@ from funcopt._core.lazy_fills import LazyFills, fill_of
 from funcopt._stages.wrappers.compact import MIN_SIZE, check_bits
 from funcopt.optim._formulas import Formula, Values
 
-CARRY = "carry"
+# An int8 carry counts fractions of a last place. Its name says so, since torch casts what it loads.
+CARRIES = {"carry": torch.float32, "carry in last places": torch.int8}
 
 
 class Storage(NamedTuple):
@@ -50,10 +51,29 @@ class Storage(NamedTuple):
         assert value is not None
         return codes.filled(form, p, value)
 
-    def first_carry(self, p: Tensor) -> Tensor | None:
-        if self.rounding != "compensated" or not numerics.is_narrow(p):
-            return None
-        return torch.zeros_like(p, dtype=torch.float32 if self.bits == 32 else torch.int8)
+    @property
+    def carry(self) -> str | None:
+        """The name of the carry, if there is one."""
+        return list(CARRIES)[self.bits < 32] if self.rounding == "compensated" else None
+
+    def carry_of(self, p: Tensor, held: Mapping[str, Any]) -> dict[str, Tensor]:
+        if self.carry is None or not numerics.is_narrow(p):
+            return {}
+        dtype, kept = CARRIES[self.carry], held.get(self.carry)
+        return {self.carry: torch.zeros_like(p, dtype=dtype) if kept is None else kept.to(dtype)}
+
+    def check_group(self, number: int, group: Mapping[str, Any], in_backward: bool) -> None:
+        own = {"state_bits": self.bits, "rounding": self.rounding, "in_backward": in_backward}
+        if differs := [name for name, x in own.items() if group.get(name, x) != x]:
+            raise ValueError(
+                f"Group {number} has its own `{differs[0]}`, which holds for all groups. Pass it "
+                "to the optimizer, or use one optimizer for each value."
+            )
+        if self.bits < 32 and group.get("centered"):
+            raise ValueError(
+                f"Group {number} has `centered=True`, whose variance is a small difference of two "
+                f"moments and would be lost in {self.bits} bits. Drop it, or drop `state_bits`."
+            )
 
     def fitted(self, slot: Any, p: Tensor) -> Any:
         """A slot in any form, in ours. One that does not fit `p` is left for the checks."""

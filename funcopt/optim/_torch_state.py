@@ -17,7 +17,7 @@ from funcopt._distributed import layout as _layout
 from funcopt.optim._counted import CountedState
 from funcopt.optim._formulas import Form, Formula
 from funcopt.optim._group_checks import Group, parameter_name
-from funcopt.optim._storage import CARRY, Storage, slots_in
+from funcopt.optim._storage import Storage, slots_in
 
 grad_of = operator.attrgetter("grad")
 
@@ -116,8 +116,7 @@ class Members:
                     if x is None
                     else storage.fitted(x, p)
                 )
-            if (carry := storage.first_carry(p)) is not None:
-                own[CARRY] = held.get(CARRY, carry)
+            own |= storage.carry_of(p, held)
             self.members.append(Member(p, number, position, own))
         self.params = [member.param for member in self.members]
         self.groups = np.array([member.group for member in self.members], np.intp)

@@ -185,12 +185,19 @@ def allclose(
     return (worst == 0) & all((x is None) == (y is None) for x, y in zip(xs, ys))
 
 
+def _is_by_parameter(tree: Tree) -> bool:
+    return isinstance(tree, dict) and any(isinstance(key, Tensor) for key in tree)
+
+
 def nbytes(tree: Tree) -> int:
     """The bytes of a tree's tensors on this rank, where a DTensor counts as its shard.
+
+    It also takes a torch optimizer's `state`.
 
     >>> fo.tree.nbytes([torch.ones(2, 3), None, torch.ones(4, dtype=torch.bfloat16)])
     32
     """
+    tree = list(tree.values()) if _is_by_parameter(tree) else tree
     tensors = [x for x in pytrees.leaves(tree) if isinstance(x, Tensor)]
     _validate.check_dense(*pytrees.flatten(tree), "tree")
     return builtins.sum([_layout.local(x.detach()).nbytes for x in tensors])

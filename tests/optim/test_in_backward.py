@@ -191,3 +191,12 @@ def test_a_complex_parameter_is_stepped_once():
             optimizer.zero_grad()
         found.append(params)
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("make", [fo.optim.SGD, lambda p, lr: fo.Optimizer(p, fo.sgd, lr=lr)])
+def test_a_newer_optimizer_takes_the_parameters_over(make):
+    p = torch.ones(2, requires_grad=True)
+    older, newer = fo.optim.SGD([p], 1.0, in_backward=True), make([p], 0.25)
+    p.sum().backward()
+    newer.step()
+    assert p.tolist() == [0.75, 0.75] and not older.state

@@ -1,6 +1,7 @@
 """`state_bits=` and `rounding=` in `funcopt.optim`, and compact chains under `Optimizer`."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -130,3 +131,50 @@ def test_fsdp2_trains_and_resumes(tmp_path, kind):
 def test_bad_options(option):
     with pytest.raises(ValueError, match=min(option)):
         fo.optim.AdamW(wide().parameters(), **option)
+
+
+def stepped(make, p, saved=None):
+    optimizer, p.grad = make([p], 1e-3), torch.full_like(p, 0.5)
+    if saved is not None:
+        optimizer.load_state_dict(saved)
+    optimizer.step()
+    return optimizer
+
+
+def test_a_carry_is_never_read_in_other_units():
+    def compensated(bits):
+        return functools.partial(fo.optim.AdamW, state_bits=bits, rounding="compensated")
+
+    p = torch.nn.Parameter(torch.linspace(1, 2, 4096).view(64, 64).bfloat16())
+    first, saved = p.clone(), None
+    for make in (compensated(8), torch.optim.AdamW, compensated(32), fo.optim.AdamW) * 2:
+        saved = fo.expand(stepped(make, p, saved).state_dict())
+    assert (p - first).abs().max() < 0.03
+    carries = [x for key, x in stepped(compensated(8), p, saved).state[p].items() if "carry" in key]
+    assert [x.dtype for x in carries] == [torch.int8]
+
+
+def test_reading_and_measuring_an_optimizers_codes():
+    p, q = (torch.nn.Parameter(torch.ones(64, 128)) for _ in range(2))
+    optimizer = fo.optim.AdamW([p, q], state_bits=8)
+    p.grad, q.grad = torch.ones_like(p), torch.ones_like(q)
+    optimizer.step()
+    torch.testing.assert_close(fo.expand(optimizer.state[p])["exp_avg"], torch.full_like(p, 0.1))
+    assert fo.tree.nbytes(optimizer.state) == 2 * (2 * (64 * 128 + 64 * 4) + 4)
+
+
+def test_moments_that_cancel_are_not_packed():
+    params = [torch.nn.Parameter(torch.ones(64, 64))]
+    with pytest.raises(ValueError, match="centered=True.*drop `state_bits`"):
+        fo.optim.RMSprop(params, centered=True, state_bits=8)
+    for corrected in (False, True):
+        tx = fo.rmsprop(0.1, centered=True, bias_correction=corrected)
+        assert fo.tree.nbytes(fo.compact(tx).init(params)) == fo.tree.nbytes(tx.init(params))
+
+
+@pytest.mark.parametrize(
+    "option", [{"state_bits": 8}, {"rounding": "stochastic"}, {"in_backward": True}]
+)
+def test_a_group_has_no_memory_options_of_its_own(option):
+    with pytest.raises(ValueError, match="Group 0 has its own"):
+        fo.optim.AdamW([{"params": [torch.nn.Parameter(torch.ones(2))], **option}])

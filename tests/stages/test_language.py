@@ -71,7 +71,7 @@ EXCEPTIONS = [
         "Packing is the engine's work, and reaches into every stage that it wraps.",
         "wrappers/compact.py",
         "_core.codes.* _core.lazy_fills.* tree._dither.numbers _base.descriptions.field_of "
-        "_base.compat.optim.never_compiled",
+        "_base.compat.optim.never_compiled _checkpoint.packed.by_slot",
     ),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]

@@ -9,6 +9,7 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.compat.optim import never_compiled
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Tree
+from funcopt._checkpoint import packed
 from funcopt._core import GradientTransformation, Rule, codes, describe
 from funcopt._core.codes import Path
 from funcopt._core.lazy_fills import LazyFills, fill_of
@@ -94,10 +95,10 @@ class Coded(Wrapper):
                 param if alike else slot, dtype=slot.dtype, device=slot.device
             ).copy_(slot)
 
-        packed = codes.map_slots(stored, state)
-        if not any(map(codes.is_packed, codes.slots_of(packed).values())):
-            return packed
-        return CompactState(numerics.zero_count(numerics.device_of(leaves.values())), packed)
+        state = codes.map_slots(stored, state)
+        if not any(map(codes.is_packed, codes.slots_of(state).values())):
+            return state
+        return CompactState(numerics.zero_count(numerics.device_of(leaves.values())), state)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         if not isinstance(state, CompactState):
@@ -122,10 +123,10 @@ class Coded(Wrapper):
             [numbers[leaves[owners[path]]] for path in paths],
             [numbers[streams.index(fields[path])] for path in paths],
         )
-        packed = {path: old.slot for path, old in olds.items()}
-        packed.update(dict(zip(paths, encoded)))
+        kept = {path: old.slot for path, old in olds.items()}
+        kept.update(dict(zip(paths, encoded)))
         return moves, CompactState(
-            state.draws + 1, codes.map_slots(lambda path, x: packed.get(path, x), new)
+            state.draws + 1, codes.map_slots(lambda path, x: kept.get(path, x), new)
         )
 
 
@@ -201,6 +202,8 @@ def compact(
 def expand(state: Tree) -> Tree:
     """The state of a `compact` chain as the chain inside would hold it, with its slots in floats.
 
+    It also takes an `optimizer.state[p]`, or a `state_dict`, which torch's class can then load.
+
     >>> state = fo.compact(fo.scale_by_adam()).init([torch.zeros(64, 64)])
     >>> fo.expand(state).mu[0].shape
     torch.Size([64, 64])
@@ -209,5 +212,5 @@ def expand(state: Tree) -> Tree:
         return expand(state.inner_state)
     if codes.is_packed(state):
         return codes.as_floats(state)
-    below = pytrees.children(state)
+    below = pytrees.children(packed.by_slot(state) if type(state) is dict else state)
     return state if below is None else below[2]([expand(child) for child in below[1]])
