@@ -232,7 +232,7 @@ class Rule(BaseStage):
 
         why = "needs whole leaves, which go to one rank each"
         why = why if self.elementwise is None else "has `elementwise = False`"
-        fields = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        fields = {name: x for name, x in compat.attributes(self).items() if isinstance(x, Tensor)}
         return _leafwise.callback(f"{type(self).__name__} {why}", run, shared, fields, rows)
 
     def _check_shapes(self, name: str, column: list[Any], grads: list[Any], spec: Any) -> None:

@@ -148,8 +148,11 @@ def _record(cls: Any, template: Any, kinds: Any, compiling: bool, /, **fields: A
 
 def map_shards(rule: Any, shared: Callable[[Tensor], Any], forms: Any, rows: Any) -> list[Any]:
     """The results for each row of DTensors, or None where it needs whole leaves."""
-    tensor_fields = {k: x for k, x in vars(rule).items() if isinstance(x, Tensor)}
-    fields = {k: x for k, x in vars(rule).items() if k not in tensor_fields and k != "_call"}
+    if compat.hides_attributes(rule) and hasattr(rule, "__post_init__"):  # which may set more
+        return [None] * len(rows)
+    given = compat.attributes(rule)
+    tensor_fields = {k: x for k, x in given.items() if isinstance(x, Tensor)}
+    fields = {k: x for k, x in given.items() if k not in tensor_fields and k != "_call"}
     records: dict[Any, Any] = {}
     found: list[Any] = [None] * len(rows)
     replays: dict[int, _Replay] = {}

@@ -51,7 +51,7 @@ class ReadsSchedules:
 
     @property
     def _calls_user_code(self) -> bool:
-        return any([is_user_code(value) for value in vars(self).values()])
+        return any([is_user_code(value) for value in compat.attributes(self).values()])
 
 
 def value_at(value: Any, count: Tensor) -> Any:

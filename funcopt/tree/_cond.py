@@ -92,7 +92,7 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 def _can_branch(results: list[Tensor]) -> bool:
     """`torch.cond` takes no DTensors, and has no derivative in every release."""
     plain = not any([_layout.is_sharded(x) or x.requires_grad for x in results])
-    return bool(results) and plain and not compat.under_torch_func()
+    return len(results) > 0 and plain and not compat.under_torch_func()
 
 
 def _form(x: Any) -> str:

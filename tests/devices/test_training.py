@@ -202,6 +202,8 @@ GROUPED = {
 @pytest.mark.parametrize("way", ["eager", "donated"])
 @pytest.mark.parametrize("name", GROUPED)
 def test_stages_hand_their_groups_only_device_tensors(name, way):
+    if name == "muon" and torch.__version__ < "2.13":
+        pytest.skip("this torch's fake group leaves the result of all_to_all_single unwritten")
     make, extras = GROUPED[name]
     with fake_ranks() as group:
         entry = Entry(name, lambda _: make(group), extras=extras, shapes=MIXED)

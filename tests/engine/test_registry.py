@@ -4,7 +4,7 @@ import pytest
 
 import funcopt as fo
 from funcopt._engine import fused
-from tests.registry import entries
+from tests.registry import entries, sampled
 from tests.testing.test_stages import check
 
 # What no trace can stand for, with the words of `explain()`. Nothing else may fall back.
@@ -18,8 +18,19 @@ AS_WRITTEN = {
 }
 
 
+@pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
 @pytest.mark.parametrize("entry", entries("fuse"), ids=str)
 def test_entry(entry, backend, monkeypatch):
+    assert_fused(entry, backend, monkeypatch)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("entry", sampled(entries("fuse"), 40))  # the interpreter is slow
+def test_entry_in_triton(entry, backend, monkeypatch):
+    assert_fused(entry, backend, monkeypatch)
+
+
+def assert_fused(entry, backend, monkeypatch):
     steps, reports, call = [], [], fo.FusedStep.__call__
 
     def reporting(self, *args, **extra):

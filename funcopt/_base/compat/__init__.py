@@ -3,6 +3,7 @@
 This module holds the few that the eager path needs; it must stay cheap to import.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_OLD_DYNAMO = torch.__version__ < "2.13"
 
 
 def is_compiling() -> bool:
@@ -20,6 +23,18 @@ def is_compiling() -> bool:
         torch._guards.TracingContext.try_get() is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
+
+
+def hides_attributes(x: Any) -> bool:
+    """Whether `vars(x)` would fail, as it does on a frozen dataclass in an older Dynamo."""
+    return _OLD_DYNAMO and is_compiling() and hasattr(type(x), "__dataclass_fields__")
+
+
+def attributes(x: Any) -> dict[str, Any]:
+    """`vars(x)`, or just its fields where the rest is hidden."""
+    if hides_attributes(x):
+        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+    return vars(x)
 
 
 def under_torch_func() -> bool:
