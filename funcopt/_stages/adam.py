@@ -74,10 +74,19 @@ def mean_weights(b1: Scalar, count: Tensor, nesterov: bool) -> tuple[Tensor, Ten
 
 def corrected_mean(mu: Tensor, grad: Tensor, weights: Any) -> Tensor:
     of_mu, of_grad = weights
-    return mu * of_mu if of_grad is None else add_scaled(mu * of_mu, of_grad, grad)
+    mu = mu if of_mu is None else mu * of_mu
+    return mu if of_grad is None else add_scaled(mu, of_grad, grad)
 
 
 class Adam(AdamFamily):
+    def shared(self, count: Tensor) -> Any:
+        first, (gain, eps, eps_root) = terms = super().shared(count)
+        if self.nesterov:
+            return terms
+        # m's correction divides the denominator's scalars, which spares each element a product.
+        eps = eps / first[0] if isinstance(eps, Tensor) else eps
+        return (None, None), (gain / first[0], eps, eps_root)
+
     def update_leaf(self, grad: Tensor, param: None, shared: Any, mu: Tensor, nu: Tensor) -> Any:
         first, second = shared
         mu = moving_average(mu, grad, self.b1)
@@ -85,7 +94,7 @@ class Adam(AdamFamily):
         return corrected_mean(mu, grad, first) / corrected_root(nu, second), mu, nu
 
 
-class AdamWithMaximum(AdamFamily):
+class AdamWithMaximum(Adam):
     """torch.optim's AMSGrad, which takes the maximum before the bias correction."""
 
     State = ScaleByAmsgradState  # type: ignore[assignment]

@@ -78,14 +78,12 @@ class AdamFormula(Formula):
         return rule(given["b1"], given["b2"], given["eps"], 0.0, None, False)
 
     def shared(self, options: Values, count: Tensor) -> Values:
-        (first, _), (second, *_) = self._rule(options).shared(count)
-        return options | {"first": first, "second": second}
+        _, (gain, eps, _) = self._rule(options).shared(count)
+        return options | {"gain": gain, "eps": eps}
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
-        first, second, eps = (
-            numerics.scalar_for(given[k], grad) for k in ("first", "second", "eps")
-        )
-        shared = (first, None), (second, eps, 0)
+        gain, eps = (numerics.scalar_for(given[k], grad) for k in ("gain", "eps"))
+        shared = (None, None), (gain, eps, 0)
         return self._rule(given, "amsgrad" in form).update_leaf(grad, None, shared, *slots)
 
 
