@@ -157,7 +157,8 @@ def main() -> None:
     parser = common.parser(__doc__, ["gpt2"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
-    for part in args.parts:
+    # A child process starts with its parent's peak, so that part must come while ours is small.
+    for part in sorted(args.parts, key=lambda part: part != "peak"):
         measure, header = PARTS[part]
         common.write_table(
             f"memory_{part}", header, [x for tree in args.trees for x in measure(tree)]
