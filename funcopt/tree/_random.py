@@ -47,16 +47,18 @@ def uniform(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
 
 
 def hashed(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
-    """`uniform` with 24 bits, in which only each leaf's seed comes from the cipher."""
+    """`uniform` with 24 bits, in which only two scalars come from the cipher, and need no pass."""
 
     def on_leaf(leaf: Tensor, index: Tensor, *words: Tensor) -> Tensor:
-        seed, number = [numerics.scalar_for(word, leaf) for word in words]
-        bits = _dither.dither(index, seed, number, 0, 24)
+        seed, offset, number = [numerics.scalar_for(word, leaf) for word in words]
+        bits = _dither.dither(index, seed, number + offset, 0, 24)
         return bits.to(numerics.real_dtype(leaf.dtype)) * 2.0**-24 + 0.5
 
-    a, b = [half.unbind() for half in _half_keys(key, len(column), draw)]
+    words = _keyed(key.unbind(), numerics.zero_count(key.device), draw)
+    seeds = [[word] * len(column) for word in words]
+    numbers = _dither.numbers(len(column), key.device)
     return _leafwise.map_elements(
-        on_leaf, column, _leafwise.element_indices(column), a[::2], b[::2]
+        on_leaf, column, _leafwise.element_indices(column), *seeds, numbers
     )
 
 

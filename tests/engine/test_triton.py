@@ -91,8 +91,9 @@ def stream(monkeypatch, device):
     return current
 
 
-def steady_work(device, tx, count, fresh=False):
-    params = {f"{k}.{'bias' if k % 2 else 'weight'}": torch.ones(k % 3 * [4]) for k in range(count)}
+def steady_work(device, tx, count, fresh=False, dtype=None, size=4):
+    names = [f"{k}.{'bias' if k % 2 else 'weight'}" for k in range(count)]
+    params = {name: torch.ones(k % 3 * [size], dtype=dtype) for k, name in enumerate(names)}
     fused, grads, state = (
         fo.fuse(tx, donate=True, backend="triton"),
         copied(params),
@@ -119,6 +120,15 @@ def steady_work(device, tx, count, fresh=False):
 def test_a_steady_step_is_three_launches_and_nothing_else(device, rule, guarded):
     tx = fo.chain(fo.clip_by_global_norm(1.0), rule())
     assert steady_work(device, fo.apply_if_finite(tx) if guarded else tx, 3) == ["launch"] * 3
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_compact_state_and_rounding_add_no_launch(device, bits):
+    tx = fo.compact(fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(RATE)), bits, min_size=0)
+    assert steady_work(device, tx, 3, size=16) == ["launch"] * 3
+    for last in (fo.round_stochastically(0), fo.compensate_rounding(carry_dtype=torch.int8)):
+        work = steady_work(device, fo.chain(tx, last), 3, dtype=torch.bfloat16, size=16)
+        assert work == ["launch"] * 3
 
 
 def test_a_thousand_leaves_at_new_addresses_add_one_upload(device):
