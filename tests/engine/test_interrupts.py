@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import gc
 import os
 import random
 import signal
@@ -55,10 +56,12 @@ def signalled(step, at):
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     with handling(signal.SIGTERM, leave):
         try:
+            gc.disable()  # a collection calls finalizers and JAX's hook, which would shift the count
             sys.setprofile(profile)
             step()
         finally:
             sys.setprofile(None)
+            gc.enable()
             sys.unraisablehook = hook
             assert signal.getsignal(signal.SIGTERM) is leave
     return events
