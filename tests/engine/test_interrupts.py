@@ -56,7 +56,7 @@ def signalled(step, at):
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     with handling(signal.SIGTERM, leave):
         try:
-            gc.disable()  # a collection calls finalizers and JAX's hook, which would shift the count
+            gc.disable()  # a collection calls finalizers and hooks, which shift the count
             sys.setprofile(profile)
             step()
         finally:
