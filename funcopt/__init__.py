@@ -124,6 +124,7 @@ from funcopt._stages.rms import (
     scale_by_rss,
     scale_by_stddev,
 )
+from funcopt._stages.roles import roles
 from funcopt._stages.rounding import (
     CompensateRoundingState,
     RoundStochasticallyState,
@@ -306,6 +307,7 @@ __all__ = [
     "compensate_rounding",
     "compact",
     "expand",
+    "roles",
     "round_stochastically",
     "RoundStochasticallyState",
     "CompactState",

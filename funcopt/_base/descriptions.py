@@ -28,10 +28,12 @@ class Field:
             runs one branch. Such a step cannot be captured in a CUDA graph.
         whole: Keep a `Rule`'s slot as `init_slot` made it, so a plain one is whole on every rank.
             Otherwise it is sharded along the axes that it shares with its leaf.
+        spread: Split a `Rule`'s slot among all the ranks that split its leaf, whatever its shape.
+            It suits a large slot of a rule that needs whole leaves, such as a covariance.
         exact: Keep a slot in floats under `compact`, as one that holds weights or a sum needs.
 
     >>> fo.Field("key", rewinds=False)
-    Field(kind='key', rewinds=False, on_cpu=False, whole=False, exact=False)
+    Field(kind='key', rewinds=False, on_cpu=False, whole=False, exact=False, spread=False)
     """
 
     kind: Kind
@@ -39,12 +41,15 @@ class Field:
     on_cpu: bool = field(default=False, kw_only=True)
     whole: bool = field(default=False, kw_only=True)
     exact: bool = field(default=False, kw_only=True)
+    spread: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
         checks.flag("rewinds", self.rewinds)
         checks.flag("whole", self.whole)
         checks.flag("exact", self.exact)
+        if checks.flag("spread", self.spread) and self.whole:
+            raise ValueError("A slot cannot be both `whole` and `spread`. Leave one out.")
         if checks.flag("on_cpu", self.on_cpu) and self.kind != "counter":
             raise ValueError(f"`on_cpu` is for a counter, not a {self.kind}. Leave it out.")
 
@@ -123,6 +128,11 @@ def is_on_cpu(cls: type, name: str) -> bool:
 @compat.constant_result
 def is_whole(cls: type, name: str) -> bool:
     return field_of(cls, name).whole
+
+
+@compat.constant_result
+def is_spread(cls: type, name: str) -> bool:
+    return field_of(cls, name).spread
 
 
 def stage_name(cls: type) -> str:

@@ -21,6 +21,7 @@ Params: TypeAlias = Tree
 Updates: TypeAlias = Tree
 Spec: TypeAlias = Any
 
+WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 DEEPEST = 100  # walks of a state recurse in Python, and must stay within its limit
 
 
@@ -129,6 +130,12 @@ def key_paths(tree: Tree, *, with_masked: bool = False) -> list[tuple[Any, ...]]
 
 def dotted(keys: Sequence[Any]) -> str:
     return ".".join([str(key) for key in keys])
+
+
+def bare(name: str) -> str:
+    """Without what DDP, `torch.compile` and the like put into a name."""
+    *modules, last = name.split(".")
+    return ".".join([*[module for module in modules if module not in WRAPPERS], last])
 
 
 def describe(name: str, keys: Sequence[Any]) -> str:

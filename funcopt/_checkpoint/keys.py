@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from funcopt._base import pytrees
 from funcopt._base.descriptions import Field, Kind, field_of, is_known_record, stage_name
-from funcopt._base.pytrees import Tree
+from funcopt._base.pytrees import WRAPPERS, Tree
 
-WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40", "[": "%5B"})
 
 
@@ -135,8 +134,7 @@ def unwrapped(names: list[Any]) -> list[Any]:
     alike = defaultdict(list)
     for name in names:
         if isinstance(name, str) and not isinstance(name, enum.Enum):
-            *modules, last = name.split(".")
-            alike[".".join([*(m for m in modules if m not in WRAPPERS), last])].append(name)
+            alike[pytrees.bare(name)].append(name)
     renamed: dict[str, str] = {}
     for bare, group in alike.items():
         renamed.update(zip(group, [bare] if len(group) == 1 else _kept_apart(group)))

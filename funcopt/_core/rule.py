@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat.engine import alone
-from funcopt._base.descriptions import field_of, fields_of, is_on_cpu, is_whole
+from funcopt._base.descriptions import field_of, fields_of, is_on_cpu, is_spread, is_whole
 from funcopt._base.pytrees import Tree
 from funcopt._core import shards, sharing
 from funcopt._core.properties import UNSTATED, Properties
@@ -115,6 +115,40 @@ class Rule(BaseStage):
         """The dtype in which a slot is stored. None means the leaf's, but at least float32."""
         return None
 
+    def for_leaves(self, params: Tree) -> Tree:
+        """A tree like `params` of copies of this rule, if a setting differs from leaf to leaf.
+
+        Each leaf's `init_slot`, `update_leaf` and `cost` are then those of its copy, which
+        `dataclasses.replace` makes. `shared` is this rule's. The answer may depend on names and
+        shapes, and leaves that get the same copy share a trace. None gives all leaves this rule.
+        """
+        return None
+
+    def cost(self, shape: torch.Size) -> float:
+        """The work on a leaf of this shape, by which ranks share out whole leaves.
+
+        By default it is that of multiplying a matrix by its transpose.
+        """
+        return shape.numel() * min(shape, default=1)
+
+    def _rules(self, tree: Tree) -> tuple[list["Rule"], list[int]]:
+        """The distinct copies that run, and each leaf's place among them."""
+        leaves, spec = pytrees.flatten(tree)
+        if (given := self.for_leaves(tree)) is None:
+            return [self], [0] * len(leaves)
+        rules, places = [self], []
+        for index, rule in enumerate(pytrees.line_up(spec, given, "for_leaves(params)")):
+            if rule is not None and type(rule) is not type(self):
+                raise TypeError(
+                    f"{type(self).__name__}.for_leaves gave {rule!r} for "
+                    f"{pytrees.leaf_name('params', spec, index)}. Give a copy of the rule, from "
+                    "dataclasses.replace, or use `partition` for stages of different kinds."
+                )
+            known = [k for k, x in enumerate(rules) if x is rule or rule is None]
+            places.append(known[0] if known else len(rules))
+            rules += [] if known else [rule]
+        return rules, places
+
     @property
     def _minds_none(self) -> bool:  # type: ignore[override]
         return self.elementwise is False or type(self)._update is not Rule._update
@@ -135,14 +169,14 @@ class Rule(BaseStage):
                     f"{pytrees.leaf_name('params', spec, index)} is complex, but {self!r} needs "
                     "real leaves. Wrap the optimizer in contrib.split_real_and_imaginary."
                 )
-        fields = {}
+        fields, (rules, places) = {}, self._rules(params)
         for name in self.State._fields:
             if name == self._counter():
                 fields[name] = numerics.zero_count(
                     "cpu" if is_on_cpu(self.State, name) else numerics.device_of(leaves)
                 )
             else:
-                column = [self._first_slot(name, param) for param in leaves]
+                column = [rules[k]._first_slot(name, param) for k, param in zip(places, leaves)]
                 fields[name] = pytrees.unflatten(spec, column)
         return self.State(**fields)
 
@@ -157,6 +191,8 @@ class Rule(BaseStage):
                     f"`{name}`. Return a tensor, such as param.new_zeros(()), or a list of them."
                 )
             slot = slot.clone() if slot is param else _layout.summed(slot)
+            if is_spread(self.State, name):
+                return _layout.spread_like_leaf(slot, param)
             inferred = self.elementwise is None and not is_whole(self.State, name)
             return _layout.sharded_like_leaf(slot, param) if inferred else slot
 
@@ -172,67 +208,88 @@ class Rule(BaseStage):
         if (counter := self._counter()) is not None:
             fields[counter] = numerics.safe_increment(getattr(state, counter))
         shared = self.shared(fields.get(counter))
+        rules, places = self._rules(updates if params is None else params)
         try:
-            results = pytrees.unzip(self._results(shared, grads, weights, *slots), 1 + len(names))
+            rows = self._results(rules, places, shared, grads, weights, *slots)
+            results = pytrees.unzip(rows, 1 + len(names))
         except (RuntimeError, ValueError, IndexError):
             for name, column in zip(names, slots):
-                self._check_shapes(name, column, grads, spec)
+                for k, rule in enumerate(rules):
+                    rule._check_shapes(name, column, _at(k, places, grads), spec)
             raise
         for name, new, old in zip(names, results[1:], slots):
             fields[name] = pytrees.unflatten(spec, pytrees.overlay(new, old))
         return pytrees.unflatten(spec, results[0]), self.State(**fields)
 
-    def _results(self, shared: Any, *columns: list[Any]) -> list[Any]:
+    def _results(
+        self, rules: list["Rule"], places: list[int], shared: Any, *columns: list[Any]
+    ) -> list[Any]:
         """The update and the new slots for each leaf, from columns of `update_leaf`'s tensors."""
         counter = self._counter()
         on_cpu = counter is not None and is_on_cpu(self.State, counter)
         scalars = numerics.per_kind(lambda leaf: _scalars_for(shared, leaf, on_cpu))
 
-        def on_leaf(form: Form, *row: Any) -> list[Tensor]:
-            return self._apply(scalars(row[0]), form, *row)
+        def on_leaf(kind: tuple[int, Form], *row: Any) -> list[Tensor]:
+            return rules[kind[0]]._apply(scalars(row[0]), kind[1], *row)
 
-        if self.elementwise:
+        if self.elementwise and len(rules) == 1:
             return _leafwise.map_rows(
                 lambda *row: self._apply(scalars(row[0]), None, *row), *columns
             )
-        traced = self.elementwise is None and self.properties.replicas is None
+        traced = self.elementwise is not False and self.properties.replicas is None
         nested: Any = _leafwise.placed_rows(columns) if traced else _leafwise.rows_of(columns)
         forms = [None if row is None else _form_of(row[2:]) for row in nested]
         rows = [
             row if form is None else (*row[:2], *_flat(row[2:])) for row, form in zip(nested, forms)
         ]
-        if not traced:
-            found: list[Any] = [None] * len(rows)
-        elif (trace := _leafwise.tracer()) is not None:
-            found = trace.map_leaves(on_leaf, forms, rows)
-        else:
-            found = shards.map_shards(self, scalars, forms, rows)
-            for index, (form, row) in enumerate(zip(forms, rows)):
+        kinds = list(zip(places, forms))
+        found: list[Any] = [None] * len(rows)
+        if traced and (trace := _leafwise.tracer()) is not None:
+            found = trace.map_leaves(on_leaf, kinds, rows)
+        elif traced:
+            for k, rule in enumerate(rules):
+                on_shards = shards.map_shards(rule, scalars, forms, _at(k, places, rows))
+                found = pytrees.overlay(on_shards, found)
+            for index, (kind, row) in enumerate(zip(kinds, rows)):
                 if row is not None and not any([_layout.is_sharded(x) for x in row]):
-                    found[index] = on_leaf(form, *row)
+                    found[index] = on_leaf(kind, *row)
         rest = [row if done is None else None for row, done in zip(rows, found)]
         if any([row is not None for row in rest]):
-            found = pytrees.overlay(found, self._on_whole_leaves(shared, on_cpu, forms, rest))
+            on_wholes = self._on_whole_leaves(rules, shared, on_cpu, kinds, rest)
+            found = pytrees.overlay(found, on_wholes)
         return [
             row if form is None else [row[0], *_nested(form, row[1:])]
             for row, form in zip(found, forms)
         ]
 
-    def _on_whole_leaves(self, shared: Any, on_cpu: bool, forms: Any, rows: Any) -> list[Any]:
-        def run(shared: Any, fields: dict[str, Tensor], rows: Any) -> list[Any]:
+    def _on_whole_leaves(
+        self, rules: list["Rule"], shared: Any, on_cpu: bool, kinds: Any, rows: Any
+    ) -> list[Any]:
+        def run(shared: Any, fields: list[dict[str, Tensor]], rows: Any) -> list[Any]:
             # Under `fuse`, a hyperparameter that was injected is a tensor of the trace.
-            same = all([x is getattr(self, name) for name, x in fields.items()])
-            rule = self if same else changed(self, **fields)
-            return sharing.map_whole(
-                lambda i, *row: rule._apply(_scalars_for(shared, row[0], on_cpu), forms[i], *row),
-                (shared, fields),
-                rows,
-                self.properties.replicas,
-            )
+            real = [
+                rule
+                if all([x is getattr(rule, k) for k, x in own.items()])
+                else changed(rule, **own)
+                for rule, own in zip(rules, fields)
+            ]
+
+            def on_leaf(index: int, *row: Any) -> list[Tensor]:
+                place, form = kinds[index]
+                return real[place]._apply(_scalars_for(shared, row[0], on_cpu), form, *row)
+
+            def cost(index: int) -> float:
+                return real[kinds[index][0]].cost(rows[index][0].shape)
+
+            group = self.properties.replicas
+            return sharing.map_whole(on_leaf, cost, (shared, fields), rows, group)
 
         why = "needs whole leaves, which go to one rank each"
         why = why if self.elementwise is None else "has `elementwise = False`"
-        fields = {name: x for name, x in compat.attributes(self).items() if isinstance(x, Tensor)}
+        fields = [
+            {name: x for name, x in compat.attributes(rule).items() if isinstance(x, Tensor)}
+            for rule in rules
+        ]
         return _leafwise.callback(f"{type(self).__name__} {why}", run, shared, fields, rows)
 
     def _check_shapes(self, name: str, column: list[Any], grads: list[Any], spec: Any) -> None:
@@ -349,6 +406,10 @@ class Rule(BaseStage):
             f"{type(self).__name__}.update_leaf returned {result.dtype} for {where}, which is "
             f"{dtype} and would drop the {lost}. {remedy}"
         )
+
+
+def _at(place: int, places: list[int], column: Sequence[Any]) -> list[Any]:
+    return [x if k == place else None for k, x in zip(places, column)]
 
 
 def _form_of(slots: Sequence[Any]) -> Form:

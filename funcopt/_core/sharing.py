@@ -13,12 +13,16 @@ from funcopt._distributed import pieces as _pieces
 
 
 def map_whole(
-    fn: Callable[..., Sequence[Tensor]], shared: Any, rows: Sequence[Any], group: Any
+    fn: Callable[..., Sequence[Tensor]],
+    cost: Callable[[int], float],
+    shared: Any,
+    rows: Sequence[Any],
+    group: Any,
 ) -> list[Any]:
     """`fn(index, *row)` for each row, on whole logical tensors.
 
     Each row of DTensors goes to one rank of its mesh, which works on it and sends the results
-    back. So the ranks share the work, and each holds about its share of the whole tensors. Plain
+    back. So the ranks share the work, by `cost(index)`, and the whole tensors with it. Plain
     rows, equal on all the ranks of `group`, are shared in the same way. Under autograd, of a row
     or of `shared`, and in traces, every rank gathers each row in turn instead.
     """
@@ -33,7 +37,7 @@ def map_whole(
         found = fn(i, *[_layout.gather(x) for x in row])
         results[i] = [_layout.scatter(x, _layout.layout_of(y)) for x, y in zip(found, models(row))]
     for team, members in teams.items():
-        for i, found in _shared_out(_pieces.Team(team), fn, members).items():
+        for i, found in _shared_out(_pieces.Team(team), fn, cost, members).items():
             results[i] = found
     return results
 
@@ -55,11 +59,12 @@ def _team_for(row: Sequence[Any], group: Any, shared: Any) -> Any:
 
 
 def _shared_out(
-    team: _pieces.Team, fn: Callable[..., Sequence[Tensor]], rows: dict[int, Any]
+    team: _pieces.Team,
+    fn: Callable[..., Sequence[Tensor]],
+    cost: Callable[[int], float],
+    rows: dict[int, Any],
 ) -> dict[int, list[Tensor]]:
-    # A matrix's cost is taken to be that of multiplying it by its transpose.
-    costs = [row[0].numel() * min(row[0].shape, default=1) for row in rows.values()]
-    owners = dict(zip(rows, team.share_out(costs)))
+    owners = dict(zip(rows, team.share_out([cost(i) for i in rows])))
     entries = [(i, x) for i, row in rows.items() for x in row if x is not None]
     parcels = [team.parcel(x, owners[i]) for i, x in entries]
     wholes = iter(team.collect(parcels, [_layout.local(x) for _, x in entries]))

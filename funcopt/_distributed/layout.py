@@ -231,3 +231,15 @@ def sharded_like_leaf(slot: Tensor, leaf: Any) -> Tensor:
         return gather(slot)
     whole = numerics.moved(gather(slot), leaf.device)
     return scatter(whole, Layout(leaf.device_mesh, tuple(placements), slot.shape, ()))
+
+
+def spread_like_leaf(slot: Tensor, leaf: Any) -> Tensor:
+    """A slot that is whole on each rank, split along its longest axis where its leaf is split."""
+    if not splitting(leaf) or splitting(slot) or not slot.ndim:
+        return slot
+    from torch.distributed.tensor import Replicate, Shard
+
+    axis = list(slot.shape).index(max(slot.shape))
+    placements = [Replicate() if p.is_replicate() else Shard(axis) for p in leaf.placements]
+    whole = numerics.moved(gather(slot), leaf.device)
+    return scatter(whole, Layout(leaf.device_mesh, tuple(placements), slot.shape, ()))

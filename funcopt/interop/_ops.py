@@ -349,6 +349,7 @@ PLAIN: Table = {
     "median": _median,
     "_linalg_svd": _svd,
     "_linalg_eigh": _eigh,
+    "eigh_or_nan": _eigh,
     "linalg_qr": lambda x, mode="reduced": jnp.linalg.qr(x, mode),
     "linalg_inv_ex": lambda x, **_: (jnp.linalg.inv(x), _no_error(x)),
     "linalg_cholesky_ex": lambda x, upper=False, **_: (

@@ -172,7 +172,7 @@ def _forms(call: _Call) -> Any:
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     about = traits(op)
-    if about.namespace not in ("aten", "prims"):
+    if about.namespace not in ("aten", "prims", "funcopt"):
         raise Untranslatable(str(op), "is no ATen operation. Write it with plain torch functions")
     if torch.Tag.nondeterministic_seeded in op.tags:
         raise Untranslatable(str(op), "draws from torch's generator. Use funcopt.tree.random_like")

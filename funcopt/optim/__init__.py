@@ -6,8 +6,9 @@ import torch as _torch
 
 from funcopt._core import recipes as _recipes
 from funcopt.optim._classes import SGD, Adagrad, Adam, AdamW, RMSprop
+from funcopt.optim._muon import MuonAdamW
 
-__all__ = ["Adagrad", "Adam", "AdamW", "RMSprop", "SGD"]
+__all__ = ["Adagrad", "Adam", "AdamW", "MuonAdamW", "RMSprop", "SGD"]
 
 
 def __getattr__(name: str) -> _typing.Any:

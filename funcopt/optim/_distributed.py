@@ -3,11 +3,11 @@
 from typing import Any
 
 from funcopt._base import pytrees
+from funcopt._base.pytrees import bare
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt.optim._group_checks import Group
 from funcopt.optim._matching import several_optimizers
-from funcopt.optim._naming import bare
 from funcopt.optim._notes import parsed
 
 _GROUPS, _STATE = "param_groups.", "state."

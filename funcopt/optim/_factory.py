@@ -17,6 +17,7 @@ from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._core.protocol import Context, GradientTransformation, check_stage
 from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
+from funcopt._stages.layouts import ByName
 from funcopt._stages.wrappers.inject import Injected, Injector
 from funcopt.optim._group_checks import Group, meant, unknown_option
 from funcopt.optim._modes import with_slow_weights
@@ -113,7 +114,7 @@ class Factory:
         return next(option for option, names in self.options.items() if argument in names)
 
     def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:
-        """A group may have nothing that a `match` picks, so the stage's allow that."""
+        """A group may have nothing that a `match` or a layout names, so the stage's allow that."""
         stage = self._made(arguments)
         return rebuilt(stage, _lenient) if any(map(_matches, stage._walk())) else stage
 
@@ -171,9 +172,9 @@ def _is_scalar(x: Any) -> bool:
     return isinstance(x, Tensor) and not x.ndim
 
 
-def _matches(stage: GradientTransformation) -> dict[str, Match]:
+def _matches(stage: GradientTransformation) -> dict[str, Match | ByName]:
     fields = vars(stage).items() if isinstance(stage, Wrapper) else ()
-    return {name: x for name, x in fields if isinstance(x, Match)}
+    return {name: x for name, x in fields if isinstance(x, Match | ByName)}
 
 
 def _lenient(stage: GradientTransformation) -> GradientTransformation:
@@ -187,7 +188,7 @@ class Settings(NamedTuple):
     fixed: dict[str, Any]
     live: tuple[str, ...]
     stage: GradientTransformation
-    masks: tuple[Match, ...]
+    masks: tuple[Match | ByName, ...]
 
 
 class Share(NamedTuple):

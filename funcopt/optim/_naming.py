@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
-from funcopt._checkpoint.keys import WRAPPERS
+from funcopt._base.pytrees import bare
 
 
 def named(given: Any, argument: str) -> dict[str, Tensor]:
@@ -41,12 +41,6 @@ def named(given: Any, argument: str) -> dict[str, Tensor]:
             f"`{argument}` is empty, as an iterator is once it has been used. {remedy}"
         )
     return found
-
-
-def bare(name: str) -> str:
-    """Without what DDP, `torch.compile` and the like put into a name."""
-    *modules, last = name.split(".")
-    return ".".join([*(module for module in modules if module not in WRAPPERS), last])
 
 
 def are_numbers(names: list[str]) -> bool:

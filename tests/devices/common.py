@@ -22,6 +22,8 @@ ON_CPU = {
     "ConditionallyMaskState": ("step",),
     "ConditionallyTransformState": ("step",),
     "LookaheadState": ("steps_since_sync",),
+    "ShampooState": ("count",),
+    "SoapState": ("count",),
 }
 
 

@@ -59,6 +59,7 @@ _CPU_SCALAR_AT = {
 _INDEXING = _packets("index index_put _index_put_impl")
 # These read a solver's status on the host.
 _SOLVERS = _packets("_linalg_eigh _linalg_svd linalg_eig _linalg_check_errors")
+_SOLVERS |= {torch.ops.funcopt.eigh_or_nan}
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _WAITS_LATER = "_c10d_functional::_wrap_tensor_autograd"  # for a collective; here, at once

@@ -51,8 +51,8 @@ EXCEPTIONS = [
     (
         "A stage that runs others passes on a guard's flags and the extras, as `chain` does, and "
         "shows its stages to the check of their order.",
-        "wrappers/* muon.py",
-        "_core.wrapper.* _core.protocol.* _core.combine.Chain _core.combine.Partition "
+        "wrappers/*",
+        "_core.wrapper.* _core.protocol.* _core.combine.Partition "
         "_core.skipping.* _core.properties.combined _base.descriptions.fields_of",
     ),
     (
@@ -120,7 +120,7 @@ def test_a_stage_is_a_rule_or_a_stage_and_overrides_nothing_private(file):
     module = importlib.import_module(f"funcopt._stages.{file.removesuffix('.py')}")
     for node in ast.parse(inspect.getsource(module)).body:
         cls = getattr(module, node.name) if isinstance(node, ast.ClassDef) else object
-        if issubclass(cls, fo.GradientTransformation) and node.name != "MuonAndAdam":  # a partition
+        if issubclass(cls, fo.GradientTransformation):
             base = fo.Rule if issubclass(cls, fo.Rule) else fo.Stage
             own = [x.name for x in node.body if isinstance(x, ast.FunctionDef)]
             assert issubclass(cls, base)

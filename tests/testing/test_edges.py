@@ -31,6 +31,10 @@ FINITE_ONLY = {
     ("lbfgs",): ("flattening",),
     # The result is what is left of a gradient of 1e30 less itself.
     ("scale_by_lbfgs", "lbfgs"): ("spike",),
+    # The squares in its factors underflow, and it keeps the roots that it had.
+    ("contrib.shampoo",): ("1e-30", "1e-40"),
+    # One gradient drowns the rest, so rounding picks the basis of its null space.
+    ("contrib.soap",): ("converging", "flattening"),
 }
 
 

@@ -1,0 +1,191 @@
+"""Reading off a model what each of its parameters is."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from funcopt._base import numerics, pytrees
+from funcopt._stages.layouts import MatrixAxes, checked
+from funcopt.tree._masks import match
+
+_ROLES = ("embedding", "head", "vector", "matrix")  # a shared parameter takes the first of its own
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_TABLE = re.compile(r"emb|token|position|(^|[._])(pos|cls|latents)($|[._])")
+_HEAD = re.compile(r"(.*_)?(heads?|classifier|score|logits)|unembed(ding)?")
+
+
+class _Use(NamedTuple):
+    """One place of a parameter. `layer` is the module that holds it, or an adapter round that."""
+
+    name: str
+    param: Tensor
+    owner: Any
+    path: str
+    layer: Any
+
+
+def _wrapped(module: Any) -> Any:
+    """The layer within PEFT's wrappers, which are known by their attributes."""
+    children = dict(module.named_children())
+    inner = children.get("base_layer", children.get("original_module"))
+    return module if inner is None else _wrapped(inner)
+
+
+def _uses(model: nn.Module) -> Iterator[_Use]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` is a {type(model).__name__}. Pass the torch.nn.Module itself.")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, p in model.named_parameters(remove_duplicate=False):
+        if isinstance(p, nn.UninitializedParameter):
+            raise ValueError(f"{name!r} has no shape yet. Run a lazy module once before this.")
+        parts = name.split(".")[:-1]
+        if "parametrizations" in parts:
+            parts = parts[: parts.index("parametrizations")]
+        paths = [".".join(parts[:n]) for n in range(len(parts) + 1)]
+        path = next((x for x in paths if _is_adapted(modules[x])), paths[-1])
+        yield _Use(name, p, modules[paths[-1]], path, modules[path])
+
+
+def _is_adapted(module: Any) -> bool:
+    inner = _wrapped(module)
+    return inner is not module and (_is_dense(inner) or _is_table(inner))
+
+
+def _is_dense(module: Any) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # Hugging Face's
+
+
+def _is_table(module: Any) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+
+def _heads(model: nn.Module, uses: Sequence[_Use]) -> set[int]:
+    """The layers that give the model's outputs: as it says, by their names, or as its last."""
+    found = {
+        id(module.get_output_embeddings())  # type: ignore[operator]
+        for module in model.modules()
+        if hasattr(type(module), "get_output_embeddings")
+    }
+    last = {"": uses[-1]} if uses else {}
+    for use in uses:
+        parts = use.path.split(".")
+        named = [n for n, part in enumerate(parts) if _HEAD.fullmatch(part)]
+        last |= {".".join(parts[: named[0] + 1]): use} if named else {}
+    for use in last.values():
+        # A block of a stack has a number and then a name, as in "layers.11.mlp.down".
+        in_block = re.search(r"(^|\.)\d+\.\D", pytrees.bare(f"{use.path}.")[:-1])
+        if _is_dense(_wrapped(use.layer)) and not in_block and "pooler" not in use.path:
+            found.add(id(use.layer))
+    return found
+
+
+def _role(use: _Use, heads: set[int]) -> str:
+    p, own = use.param, use.name.removeprefix(use.path).lstrip(".").lower()
+    if p.ndim < 2 or not numerics.is_inexact(p):
+        return "vector"
+    if _is_table(_wrapped(use.layer)) or _is_table(use.owner):
+        return "embedding"
+    if id(use.layer) in heads:
+        return "head"
+    is_layer = _is_dense(use.owner) or isinstance(use.owner, _CONVOLUTIONS + _TRANSPOSED)
+    if is_layer and own.rpartition(".")[2] == "weight":
+        return "matrix"
+    # In a ParameterDict or ParameterList, the holder's name says what it is.
+    is_listed = isinstance(use.owner, nn.ParameterDict | nn.ParameterList)
+    own = ".".join(use.name.lower().split(".")[-2:]) if is_listed else own
+    if _TABLE.search(own):
+        return "embedding"
+    is_thin = sum(size > 1 for size in p.shape) < 2
+    is_norm = "norm" in type(use.owner).__name__.lower() and not is_layer
+    return "vector" if is_thin or is_norm or "bias" in own or own == "a_log" else "matrix"
+
+
+def _found(model: nn.Module) -> dict[str, tuple[str, _Use]]:
+    uses = list(_uses(model))
+    heads = _heads(model, uses)
+    by_param: dict[int, list[tuple[str, _Use]]] = {}
+    for use in uses:
+        by_param.setdefault(id(use.param), []).append((_role(use, heads), use))
+    return {
+        name: min(by_param[id(p)], key=lambda pair: _ROLES.index(pair[0]))
+        for name, p in model.named_parameters()
+    }
+
+
+def roles(model: nn.Module) -> dict[str, str]:
+    """For each parameter's name, `"embedding"`, `"head"`, `"matrix"` or `"vector"`.
+
+    Convolutions and stacked experts are matrices, and biases and norms are vectors. A head that is
+    tied to an embedding is an embedding, and an adapter has the role of its layer. The head is the
+    linear layer that the model says gives its outputs, or that is named as a head, or that holds
+    the model's last parameter outside any numbered block. The result is a plain dict: look it over
+    for a model of your own, and change what you need.
+
+    >>> nn = torch.nn
+    >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9, bias=False))
+    >>> fo.roles(model)
+    {'0.weight': 'embedding', '1.weight': 'matrix', '1.bias': 'vector', '2.weight': 'head'}
+    """
+    return {name: role for name, (role, _) in _found(model).items()}
+
+
+def _axes(use: _Use) -> tuple[Any, int]:
+    """A hidden matrix's inputs and outputs."""
+    owner, shape = use.owner, use.param.shape
+    kernel = tuple(range(2, len(shape)))
+    if isinstance(owner, _TRANSPOSED):
+        return (0, *kernel), 1
+    if hasattr(owner, "kernel_size") and kernel:
+        return (1, *kernel), 0
+    if not kernel:
+        return (0, 1) if type(owner).__name__ == "Conv1D" else (1, 0)
+    # A stack of experts. It may say that its inputs come first, or show it by the model's width.
+    transposed = getattr(owner, "is_transposed", None)
+    if transposed is None and shape[-2] != shape[-1] and hasattr(owner, "hidden_size"):
+        ends_block = re.search(r"down|w2|out", use.name.rpartition(".")[2]) is not None
+        transposed = shape[-1 if ends_block else -2] == owner.hidden_size
+    rows, columns = len(shape) - 2, len(shape) - 1
+    return (rows, columns) if transposed else (columns, rows)
+
+
+def matrix_layout(model: nn.Module, *, split: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """For each parameter's name, the `MatrixAxes` of a hidden matrix, or None.
+
+    It is what `muon`, `normuon`, `soap` and `shampoo` take. The hidden matrices are those of
+    `roles`, and their axes are read off their modules. It still fits once DDP, FSDP2 or
+    `torch.compile` has wrapped the model. To leave a matrix to AdamW, set its entry to None.
+
+    Args:
+        model: The model, with any adapters already added.
+        split: For patterns of names, as in `match`, the number of equal blocks of the outputs that
+            are treated apart: 3 for Q, K and V in one weight, or one for each head. A pair gives
+            the blocks of the outputs and of the inputs. The last pattern that matches counts.
+
+    >>> layout = fo.contrib.matrix_layout(torch.nn.MultiheadAttention(4, 2), split={"in_*": 3})
+    >>> layout["in_proj_weight"], layout["in_proj_bias"]
+    (MatrixAxes(reduction_axis=1, output_axis=0, blocks=3), None)
+    """
+    if split is not None and not isinstance(split, Mapping):
+        raise TypeError(f"`split` is {split!r}. Pass a dict, such as {{'*.qkv.weight': 3}}.")
+    found = _found(model)
+    layout: dict[str, Any] = dict.fromkeys(found)
+    matrices = {name: use.param for name, (role, use) in found.items() if role == "matrix"}
+    for name, p in matrices.items():
+        axes = _axes(found[name][1])
+        layout[name] = MatrixAxes(*axes, shape=tuple(p.shape), optional=not p.requires_grad)
+    for pattern, blocks in (split or {}).items():
+        mask = match(pattern, allow_unused=True)
+        hits = [n for n, p in matrices.items() if any(mask({n: p, pytrees.bare(n): p}).values())]
+        if not hits:
+            raise ValueError(
+                f"The pattern {pattern!r} in `split` matches no hidden matrix. A pattern covers a "
+                f"whole name, as in '*.qkv.weight'. The names are {pytrees.some(list(matrices))}."
+            )
+        for name in hits:
+            layout[name] = replace(layout[name], blocks=blocks)
+            checked(layout[name], matrices[name], name.__repr__, "split")
+    return layout

@@ -1,0 +1,141 @@
+"""Muon and AdamW as one optimizer class."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt import tree
+from funcopt._base import checks
+from funcopt._base.checks import Scalar
+from funcopt._core import GradientTransformation, chain
+from funcopt._stages.adam import scale_by_adam
+from funcopt._stages.clipping import clip_by_global_norm
+from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.muon import ScaleByShape, scale_by_muon
+from funcopt._stages.orthogonal import STANDARD
+from funcopt._stages.roles import matrix_layout
+from funcopt._stages.scaling import descend
+from funcopt._stages.wrappers.routing import routed
+from funcopt.optim._optimizer import Optimizer
+
+_SCALINGS = {"match_rms_adamw": 0.2, "original": None, None: None}
+
+
+class MuonAdamW(Optimizer):
+    """Muon on a model's hidden matrices and AdamW on the rest, as one optimizer with one rate.
+
+    It is a `funcopt.Optimizer` with one parameter group, and its matrices are those of
+    `contrib.matrix_layout`. Muon's arguments and arithmetic are torch.optim.Muon's, with two other
+    defaults: `adjust_lr_fn` lets AdamW's rate suit both parts, and the iteration runs in float32.
+
+    Args:
+        model: The model, with any adapters and sharding already applied.
+        weight_decay: Decoupled, on every parameter.
+        ns_coefficients: As `ns_coeffs` of `contrib.scale_by_muon`, such as `"polar_express"`.
+        adjust_lr_fn: `"match_rms_adamw"` or `"original"`.
+        betas: AdamW's, and so is `adamw_eps`.
+        split: As for `contrib.matrix_layout`.
+        layout: A layout of your own, in place of the one that is read off the model.
+        ns_dtype: `torch.bfloat16` multiplies as torch.optim.Muon does.
+        max_grad_norm: Clip the gradients to this global norm first. See `grad_norm`.
+        group: Under DDP, the ranks that share out the matrices. DTensors need none.
+        backend: As for `fuse`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+    >>> optimizer = fo.optim.MuonAdamW(model, lr=3e-3)
+    >>> model(torch.ones(4)).sum().backward()
+    >>> optimizer.step()
+    >>> [name for name, axes in optimizer.param_groups[0]["layout"].items() if axes]
+    ['0.weight']
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        lr: Scalar = 1e-3,
+        weight_decay: Scalar = 0.1,
+        momentum: Scalar = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Any = STANDARD,
+        eps: Scalar = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = "match_rms_adamw",
+        *,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.95),
+        adamw_eps: Scalar = 1e-8,
+        split: Mapping[str, Any] | None = None,
+        layout: Any = None,
+        ns_dtype: torch.dtype | None = None,
+        max_grad_norm: Scalar | None = None,
+        group: Any = None,
+        backend: str = "auto",
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"`model` is a {type(model).__name__}. MuonAdamW reads the matrices off the "
+                "modules, so pass the model itself, not its parameters."
+            )
+        if split is not None and layout is not None:
+            raise ValueError("Both `split` and `layout` are given. Pass `split` to matrix_layout.")
+        if max_grad_norm is not None:
+            max_grad_norm = checks.number("max_grad_norm", max_grad_norm, above=0, allow_inf=True)
+        super().__init__(
+            model,
+            self._stage,
+            before=None if max_grad_norm is None else clip_by_global_norm(max_grad_norm),
+            backend=backend,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+            betas=betas,
+            adamw_eps=adamw_eps,
+            layout=matrix_layout(model, split=split) if layout is None else layout,
+            ns_dtype=ns_dtype,
+            group=group,
+        )
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The gradients' norm before the last clip, or None with no `max_grad_norm`."""
+        return tree.get(self.chain_state, "grad_norm", None)  # type: ignore[no-any-return]
+
+    @classmethod
+    def _stage(  # pickles hold this name
+        cls,
+        lr: Scalar,
+        weight_decay: Scalar,
+        momentum: Scalar,
+        nesterov: bool,
+        ns_coefficients: Any,
+        eps: Scalar,
+        ns_steps: int,
+        adjust_lr_fn: str | None,
+        b1: Scalar,
+        b2: Scalar,
+        adamw_eps: Scalar,
+        layout: Any,
+        ns_dtype: torch.dtype | None,
+        group: Any,
+    ) -> GradientTransformation:
+        options: Any = {"nesterov": nesterov, "group": group, "ns_dtype": ns_dtype, "debias": False}
+        matrices = chain(
+            scale_by_muon(
+                ns_coefficients, ns_steps, checks.decay("momentum", momentum), eps, **options
+            ),
+            ScaleByShape(
+                _SCALINGS[checks.choice("adjust_lr_fn", adjust_lr_fn, tuple(_SCALINGS))], None
+            ),
+        )
+        others = scale_by_adam(b1, b2, checks.non_negative("adamw_eps", adamw_eps))
+        return chain(
+            routed("muon", matrices, others, layout),
+            add_decayed_weights(weight_decay),
+            descend(checks.rate("lr", lr)),
+        )

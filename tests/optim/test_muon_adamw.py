@@ -1,0 +1,131 @@
+"""`optim.MuonAdamW` beside torch's Muon and AdamW, and the matrix rules under `Optimizer`."""
+
+import copy
+import io
+import pickle
+from unittest import mock
+
+import gpt
+import pytest
+import torch
+from torch.testing import assert_close
+
+import funcopt as fo
+from funcopt.optim import MuonAdamW
+
+
+def small():
+    torch.manual_seed(0)
+    return gpt.GPT(11, 8, 1, context=6).double()
+
+
+def train(model, optimizers, steps, after=lambda: None):
+    for step in steps:
+        ids = torch.randint(11, (4, 7), generator=torch.Generator().manual_seed(step))
+        model.zero_grad()
+        gpt.loss_of(model(ids[:, :-1]), ids[:, 1:]).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        after()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("scaling", "nesterov"), [("match_rms_adamw", True), ("original", False)])
+def test_it_is_torchs_muon_and_adamw_under_one_scheduler(scaling, nesterov):
+    ours, theirs, options = small(), small(), {"adjust_lr_fn": scaling, "nesterov": nesterov}
+    hidden = [p for name, p in theirs.named_parameters() if "blocks" in name and p.ndim == 2]
+    rest = [p for p in theirs.parameters() if all(p is not x for x in hidden)]
+    pair = [
+        torch.optim.Muon(hidden, 0.02, eps=1e-14, **options),
+        torch.optim.AdamW(rest, 0.02, (0.9, 0.95), weight_decay=0.1),
+    ]
+    found = []
+    for model, optimizers in (
+        (ours, [MuonAdamW(ours, 0.02, eps=1e-14, **options)]),
+        (theirs, pair),
+    ):
+        rates = [torch.optim.lr_scheduler.ExponentialLR(x, 0.7) for x in optimizers]
+        with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):
+            found.append(train(model, optimizers, range(5), lambda r=rates: [x.step() for x in r]))
+    assert_close(*found)
+
+
+def test_the_clip_and_its_norm():
+    model = small()
+    optimizer = MuonAdamW(model, max_grad_norm=0.1, backend="torch")
+    train(model, [optimizer], [0])
+    assert_close(optimizer.grad_norm, fo.tree.norm([p.grad for p in model.parameters()]))
+    assert MuonAdamW(model).grad_norm is None
+
+
+def with_layout(factory, finished=False, **options):
+    def make(model):
+        layout = fo.contrib.matrix_layout(model, split={"*.qkv.weight": 3})
+        if finished:
+            return fo.Optimizer(model, factory(0.02, layout, precondition_every=2), **options)
+        return fo.Optimizer(model, factory, lr=0.02, layout=layout, precondition_every=2, **options)
+
+    return make
+
+
+MAKERS = {
+    "MuonAdamW": lambda model: MuonAdamW(model, 0.02, split={"*.qkv.weight": 3}, backend="torch"),
+    "soap": with_layout(fo.contrib.soap, backend="torch"),
+    "shampoo": with_layout(fo.contrib.shampoo, finished=True, fused=False),
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_it_resumes_from_a_checkpoint_and_from_a_pickle(name):
+    model, other, file = small(), small(), io.BytesIO()
+    optimizer, fresh = MAKERS[name](model), MAKERS[name](other)
+    assert len(optimizer.param_groups) == 1
+    other.load_state_dict(train(model, [optimizer], range(2)))
+    torch.save(optimizer.state_dict(), file)
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    pickled = pickle.dumps((model, optimizer))
+    assert b"funcopt._" not in pickled and b"_muon" not in pickled.replace(b"by_muon", b"")
+    twin, unpickled = pickle.loads(pickled)
+    wanted = train(model, [optimizer], range(2, 5))
+    assert_close(train(other, [fresh], range(2, 5)), wanted, rtol=0, atol=0)
+    assert_close(train(twin, [unpickled], range(2, 5)), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("factory", [fo.contrib.soap, fo.contrib.shampoo])
+def test_in_backward(factory):
+    models = small(), small()
+    found = [
+        train(model, [with_layout(factory, in_backward=early, fused=False)(model)], range(4))
+        for model, early in zip(models, (True, False))
+    ]
+    assert_close(*found)
+
+
+def test_a_frozen_matrix_joins_when_it_is_unfrozen():
+    model = small()
+    weight = model.blocks[0].up.weight.requires_grad_(False)
+    optimizer, start = MuonAdamW(model, 0.1, 0.0, backend="torch"), weight.clone()
+    train(model, [optimizer], [0])
+    assert torch.equal(weight, start)
+    weight.requires_grad_()
+    train(model, [optimizer], [1])
+    assert 0.6 < torch.linalg.matrix_norm(weight - start, 2) / (0.02 * 32**0.5) < 1.3
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: MuonAdamW(m.parameters()), "pass the model itself"),
+        (lambda m: MuonAdamW(m, adjust_lr_fn="rms"), "`adjust_lr_fn` is 'rms'"),
+        (lambda m: MuonAdamW(m, momentum=1.0), "`momentum` is 1.0"),
+        (lambda m: MuonAdamW(m, lr=-1.0), "`lr` is -1.0"),
+        (lambda m: MuonAdamW(m, split={}, layout={}), "Both `split` and `layout`"),
+        (
+            lambda m: MuonAdamW(m, layout=fo.contrib.matrix_layout(gpt.GPT(11, 8, 2, context=6))),
+            "has 'blocks.1.qkv.weight', but",
+        ),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(copy.deepcopy(small()))
