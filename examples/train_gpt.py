@@ -22,31 +22,35 @@ from tqdm import trange
 import funcopt as fo
 
 RATES = {"adamw": 4e-3, "lion": 6e-4, "muon": 6e-3, "schedule-free": 6e-3}
+RATES |= {"normuon": 6e-3, "soap": 6e-3, "shampoo": 6e-3}
 BACKENDS = ["auto", "cpp", "triton", "torch"]
 ROUNDINGS = ["compensated", "stochastic", "nearest"]
 AUTOCAST = {"bfloat16-mixed": torch.bfloat16, "float16-mixed": torch.float16}
 DECAYED = ~fo.match("*.bias", "*norm*")
-MATRICES = fo.match("*.qkv.weight", "*.out.weight", "*.up.weight", "*.down.weight")  # for Muon
 MAX_NORM, BETAS, DECAY = 1.0, (0.9, 0.95), 0.1
 
 
-def optimizer(name: str, peak: float, steps: int) -> fo.GradientTransformation:
+def optimizer(name: str, peak: float, steps: int, model: gpt.GPT) -> fo.GradientTransformation:
     warm_up = steps // 20
     rate = fo.warmup_cosine_decay_schedule(0.0, peak, warm_up, steps, peak / 10)
     if name == "adamw":
         return fo.adamw(rate, *BETAS, weight_decay=DECAY, mask=DECAYED)
     if name == "lion":
         return fo.lion(rate, weight_decay=5 * DECAY, mask=DECAYED)
+    if name == "schedule-free":
+        return fo.contrib.schedule_free_adamw(peak, warm_up, *BETAS)
+    layout = fo.contrib.matrix_layout(model, split={"*.qkv.weight": 3})
     if name == "muon":
         return fo.contrib.muon(
-            rate, weight_decay=DECAY, muon_weight_dimension_numbers=MATRICES, consistent_rms=0.2
+            rate, weight_decay=DECAY, muon_weight_dimension_numbers=layout, consistent_rms=0.2
         )
-    return fo.contrib.schedule_free_adamw(peak, warm_up, *BETAS)
+    return getattr(fo.contrib, name)(rate, layout, weight_decay=DECAY, mask=DECAYED)
 
 
-def make_chain(args) -> fo.GradientTransformation:
+def make_chain(args, model: gpt.GPT) -> fo.GradientTransformation:
     peak = RATES[args.optimizer] if args.learning_rate is None else args.learning_rate
-    tx = fo.chain(fo.clip_by_global_norm(MAX_NORM), optimizer(args.optimizer, peak, args.steps))
+    inner = optimizer(args.optimizer, peak, args.steps, model)
+    tx = fo.chain(fo.clip_by_global_norm(MAX_NORM), inner)
     if args.state_bits < 32:
         tx = fo.compact(tx, args.state_bits)
     if args.precision == "bfloat16" and args.rounding == "compensated":
@@ -69,6 +73,7 @@ def make_model(corpus: gpt.Corpus, args) -> gpt.GPT:
 class History:
     losses: list[float] = field(default_factory=list)
     held_out: dict[int, float] = field(default_factory=dict)
+    seconds: list[float] = field(default_factory=list)  # of each step, without the evaluation
     backend: str = ""
 
 
@@ -88,10 +93,10 @@ def backend_of(step: fo.FusedStep) -> str:
     return ", ".join(dict.fromkeys(ways))
 
 
-def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
+def train(model: gpt.GPT, corpus: gpt.Corpus, args, evaluations: int = 8) -> History:
     """Train `model` in place."""
     params = dict(model.named_parameters())
-    tx = make_chain(args)
+    tx = make_chain(args, model)
     state = tx.init(params)
     step = fo.fuse(tx, donate=True, backend=args.backend)
 
@@ -99,7 +104,7 @@ def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
     batches = gpt.batches(corpus.train, args.batch_size, args.context, args.seed)
     bar = trange(1, args.steps + 1, desc=args.optimizer, mininterval=0.5)
     for done in bar:
-        losses = []
+        losses, began = [], timer()
         for x, y in zip(*[part.to(args.device).chunk(args.accumulate) for part in next(batches)]):
             with torch.autocast(x.device.type, low, enabled=low is not None):
                 loss = gpt.loss_of(model(x), y)
@@ -108,7 +113,8 @@ def train(model: gpt.GPT, corpus: gpt.Corpus, args) -> History:
             params, state = step(params, grads, state)  # unequal parts would pass count=
             losses.append(loss.item())
         history.losses.append(statistics.fmean(losses))
-        if done % math.ceil(args.steps / 8) == 0 or done == args.steps:
+        history.seconds.append(timer() - began)
+        if done % math.ceil(args.steps / evaluations) == 0 or done == args.steps:
             history.held_out[done] = evaluate(model, corpus, state, args, done == args.steps)
         if done % 10 == 1 or done == args.steps:
             rate = fo.tree.get_all_with_path(state, "learning_rate")[0][1]
@@ -137,7 +143,7 @@ def time_beside_torch(model: gpt.GPT, args) -> list[float]:
     """Our milliseconds a step and torch's, for the optimizer alone, taken in turn on copies."""
     ours, theirs = (dict(copy.deepcopy(model).named_parameters()) for _ in range(2))
     grads = {name: torch.randn_like(p) for name, p in ours.items()}
-    tx = make_chain(args)
+    tx = make_chain(args, model)
     step, state = fo.fuse(tx, donate=True, backend=args.backend), tx.init(ours)
     for name, p in theirs.items():
         p.grad = grads[name].clone()
@@ -157,13 +163,24 @@ def time_beside_torch(model: gpt.GPT, args) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds)]
 
 
-def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
+def peak_rate(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError("it must be finite and at least 0")
+    return float(text)
+
+
+def one_optimizer(add) -> None:
+    add("--optimizer", choices=RATES, default="adamw")
+
+
+def parse(argv=None, description=__doc__, own_options=one_optimizer):
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--text", metavar="FILE", help="a text file of your own")
-    if one_optimizer:
-        add("--optimizer", choices=RATES, default="adamw")
-    add("--learning-rate", type=float, help="the peak; by default, one that suits the optimizer")
+    own_options(add)
+    add(
+        "--learning-rate", type=peak_rate, help="the peak; by default, one that suits the optimizer"
+    )
     add("--steps", type=positive, default=1000)
     add("--batch-size", type=positive, default=16, help="sequences a step")
     add("--accumulate", type=positive, default=1, help="split each batch into this many parts")
@@ -177,7 +194,6 @@ def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
     add("--device", type=device, default="cpu")
     add("--backend", choices=BACKENDS, default="auto", help="auto: C++ on a CPU, Triton on a GPU")
     add("--out", type=folder, default="out", help="the folder for the plot")
-    parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
     args.precision = args.precision or ("bfloat16" if args.rounding else "float32")
     if args.rounding and args.precision != "bfloat16":
@@ -187,8 +203,6 @@ def parse(argv=None, description=__doc__, one_optimizer=True, **defaults):
         parser.error(f"--accumulate must divide --batch-size, which is {args.batch_size}")
     if args.width % 4:
         parser.error("--width must be a multiple of 4, the number of heads")
-    if args.learning_rate is not None and not 0 <= args.learning_rate < math.inf:
-        parser.error("--learning-rate must be finite and at least 0")
     check_backend(args)
     return args
 

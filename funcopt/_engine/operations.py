@@ -224,7 +224,9 @@ class Operations:
         small = isinstance(sample, Tensor) and sample.numel() <= _SAMPLE_AT_MOST
         if small and all(value.fixed for value in values):
             with self._for_real():
-                return self.fix(fn(*[self.plan.slots[value.slot] for value in values]))
+                constant = self.fix(fn(*[self.plan.slots[value.slot] for value in values]))
+            constant.device = device if _is_whole(device) else constant.device
+            return constant
         slot = self.plan.new_slot()
         job = self.scheduler.operation(str(op.overloadpacket), fn, values, slot)
         if sample is None or not _is_whole(device):

@@ -120,11 +120,9 @@ class Kronecker(MatrixRule):
 def on_sides(x: Tensor, sides: list[int], squares: list[Tensor], back: bool = False) -> Tensor:
     """Aᵀ·X·B, or with `back`, A·X·Bᵀ. A side with no factor is left as it is."""
     for side, square in zip(sides, squares):
-        x = (
-            (square if back else square.mT) @ x
-            if side == -2
-            else x @ (square.mT if back else square)
-        )
+        # Not `.mT`, which torch.compile would pass to a branch as a second, aliased input.
+        square = square.transpose(-2, -1) if back == (side == -1) else square
+        x = square @ x if side == -2 else x @ square
     return x
 
 

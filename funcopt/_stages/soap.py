@@ -27,7 +27,7 @@ from funcopt._stages.wrappers.routing import routed
 from funcopt.tree._cond import cond
 
 # A gradient that is not square has a null space, in which rounding alone would pick the basis.
-_TIE_BREAK = 1e-9
+_TIE_BREAK = 3e-8  # of the largest entry, which is below what float32 resolves
 
 
 @describe(count=COUNT, factors=FACTORS, bases=FACTORS)

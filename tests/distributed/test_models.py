@@ -83,8 +83,8 @@ class Second(nn.Module):
 class Parallel:
     """A model under one kind of parallelism, and the group that shares out its data."""
 
-    def __init__(self, kind, precision):
-        self.model = self.forward = make_model()
+    def __init__(self, kind, precision, dtype=torch.float32):
+        self.model = self.forward = make_model().to(dtype)
         self.group, self.schedule, self.over, self.exclude = None, None, None, None
         if kind == "pipeline":
             self.as_pipeline()
@@ -99,7 +99,7 @@ class Parallel:
             self.split_blocks(mesh["tp"])
             mesh, self.group = mesh["dp"], mesh.get_group("dp")
         if "sdp" in kind:
-            policy = MixedPrecisionPolicy(precision, reduce_dtype=torch.float32)
+            policy = MixedPrecisionPolicy(precision, reduce_dtype=dtype)
             for module in (*self.model.blocks, self.model):
                 fully_shard(module, mesh=mesh, mp_policy=policy)
         self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)

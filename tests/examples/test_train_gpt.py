@@ -124,14 +124,18 @@ def test_a_bad_option_is_named(option, capsys):
     assert option.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_the_comparison_takes_a_back_end(tmp_path, capsys):
-    compare_optimizers.main([*SMALL, "--steps=2", "--backend=torch", f"--out={tmp_path}"])
-    assert capsys.readouterr().out.count("Back end: torch operations on cpu\n") == 4
+def test_the_comparison_takes_a_back_end_and_picks_the_best_rate(tmp_path, capsys):
+    options = ["--steps=2", "--backend=torch", "--optimizers", "adamw", "lion"]
+    runs = compare_optimizers.main([*SMALL, *options, "--rates", "0", "0.001", f"--out={tmp_path}"])
+    printed = capsys.readouterr().out
+    assert printed.count("Back end: torch operations on cpu\n") == 2
+    assert f"| adamw | 0.001 | {runs['adamw'].held_out[2]:.3f} | 2 |" in printed
 
 
 def test_every_optimizer_learns(tmp_path):
-    runs = compare_optimizers.main([*SMALL, "--learning-rate=0.01", f"--out={tmp_path}"])
-    assert len({run.held_out[40] for run in runs.values()}) == 4
+    options = ["--learning-rate=0.01", f"--out={tmp_path}", "--optimizers", *train_gpt.RATES]
+    runs = compare_optimizers.main([*SMALL, *options])
+    assert len({run.held_out[40] for run in runs.values()}) == len(train_gpt.RATES)
     for run in runs.values():
         assert run.held_out[40] < run.losses[0] - 1
     assert (tmp_path / "compare_optimizers.png").exists()

@@ -35,7 +35,7 @@ ENTRIES = [
     Entry(
         "contrib.soap",
         lambda lib: lib.contrib.soap(0.02, precondition_every=3),
-        shapes=SHAPES,
+        shapes={**SHAPES, "tall": (4, 3)},  # rounding may pick a wider null space's axes
         exempt=FACTORED,
     ),
     Entry(
