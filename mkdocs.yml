@@ -49,6 +49,8 @@ nav:
       - from-optax.md
   - Guides:
       - compiling.md
+      - matrix-optimizers.md
+      - recipes.md
       - accumulation.md
       - memory.md
       - sharding.md

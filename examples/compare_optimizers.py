@@ -43,13 +43,14 @@ def main(argv=None) -> dict[str, train_gpt.History]:
     corpus = train_gpt.load(args)
     grid = args.rates if args.learning_rate is None else [args.learning_rate]
     runs, peaks = {}, {}
-    for args.optimizer in args.optimizers:
+    for name in args.optimizers:
+        args.optimizer = name
         tried = {}
         for args.learning_rate in grid:
             model = train_gpt.make_model(corpus, args)
             tried[args.learning_rate] = run = train_gpt.train(model, corpus, args, EVALUATIONS)
-            print(f"{args.optimizer} at {args.learning_rate:g}: {final(run):.3f}")
-        peaks[args.optimizer], runs[args.optimizer] = min(tried.items(), key=lambda x: final(x[1]))
+            print(f"{name} at {args.learning_rate:g}: {final(run):.3f}")
+        peaks[name], runs[name] = min(tried.items(), key=lambda x: final(x[1]))
         print(f"Back end: {run.backend}")
 
     first, goal = args.optimizers[0], final(runs[args.optimizers[0]])

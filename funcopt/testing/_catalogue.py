@@ -123,6 +123,13 @@ def _optimizers() -> dict[str, Case]:
         "contrib.ademamix": Case(contrib.ademamix(RATE)),
         "contrib.adopt": Case(contrib.adopt(RATE)),
         "contrib.muon": Case(contrib.muon(RATE)),
+        "contrib.normuon": Case(contrib.normuon(RATE)),
+        "contrib.shampoo": Case(
+            contrib.shampoo(RATE, precondition_every=2, matrix_eps=0.01), _leaves(a=(9, 8), b=(33,))
+        ),
+        "contrib.soap": Case(
+            contrib.soap(RATE, precondition_every=2), _leaves(a=(4, 3), b=(33,)), steps=4
+        ),
         "contrib.prodigy": Case(contrib.prodigy(estim_lr0=RATE), grads=_of_a_bowl),
         "contrib.schedule_free_adamw": Case(contrib.schedule_free_adamw(RATE)),
         "contrib.schedule_free_sgd": Case(contrib.schedule_free_sgd(RATE)),

@@ -1,7 +1,7 @@
 """A `Rule` holds any pure code on one leaf, and `fuse` finds its passes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -213,3 +213,34 @@ def test_a_rule_that_opts_out_is_named_and_runs_at_every_step():
 @pytest.mark.parametrize("tx", [RowAdam(), Of(REDUCING["cautious"])], ids=["rows", "cautious"])
 def test_it_passes_the_contract(tx):
     fo.testing.check_transform(tx, skip=("complex", "half"))
+
+
+@dataclass(frozen=True)
+class ByAxis(fo.Rule):
+    """Centres each leaf along the axis that its name gives."""
+
+    axis: int = 0
+
+    def for_leaves(self, params):
+        return {name: replace(self, axis=int(name[-1])) for name in params}
+
+    def update_leaf(self, grad, param, shared):
+        return grad - grad.mean(self.axis, keepdim=True)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_each_leaf_may_get_its_own_copy_of_a_rule(fused):
+    x = torch.arange(6.0).view(2, 3)
+    params, grads = {"a0": 0 * x, "b1": 0 * x, "c1": 0 * x}, {"a0": x, "b1": x.clone(), "c1": None}
+    step = fo.fuse(ByAxis()) if fused else lambda *args: fo.step(ByAxis(), *args)
+    wanted = {"a0": x - x.mean(0), "b1": x - x.mean(1, keepdim=True), "c1": 0 * x}
+    torch.testing.assert_close(step(params, grads, fo.EmptyState())[0], wanted)
+
+
+def test_a_copy_must_be_of_the_same_rule():
+    class Other(ByAxis):
+        def for_leaves(self, params):
+            return {"a": ByAxis()}
+
+    with pytest.raises(TypeError, match=r"params\['a'\].*use `partition`"):
+        Other().init({"a": torch.ones(2)})
