@@ -8,6 +8,7 @@ from torch import Tensor
 from funcopt._base import checks, numerics
 from funcopt._base.checks import Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
+    add_scaled,
     bias_correction,
     corrected_root,
     mean_square,
@@ -144,6 +145,89 @@ def ademamix(
     """
     return chain(
         scale_by_ademamix(b1, b2, b3, alpha, eps, eps_root, mu_dtype),
+        add_decayed_weights(weight_decay, mask),
+        descend(learning_rate),
+    )
+
+
+@describe(t="counter")
+class ScaleBySimplifiedAdEMAMixState(NamedTuple):
+    """The steps taken, the momentum, and the second moment."""
+
+    t: Tensor
+    m: Any
+    n: Any
+
+
+@frozen
+class SimplifiedAdemamix(ReadsSchedules, Moments):
+    b1: Scalar
+    b2: Scalar
+    alpha: ScalarOrSchedule
+    eps: Scalar
+    eps_root: Scalar
+    State = ScaleBySimplifiedAdEMAMixState
+    real_slots = ("n",)
+
+    def shared(self, count: Any) -> Any:
+        terms = root_terms(bias_correction(self.b2, count), self.eps, self.eps_root)
+        return value_at(self.alpha, count - 1), terms
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, m: Tensor, n: Tensor) -> Any:
+        alpha, terms = shared
+        m, n = add_scaled(grad, self.b1, m), mean_square(n, grad, self.b2)
+        return add_scaled(m, alpha, grad) / corrected_root(n, terms), m, n
+
+
+@factory
+def scale_by_simplified_ademamix(
+    b1: Scalar = 0.99,
+    b2: Scalar = 0.95,
+    alpha: ScalarOrSchedule = 0.0,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+) -> GradientTransformation:
+    """Simplified AdEMAMix's direction: (m + alpha·g) / (√(v̂ + eps_root) + eps).
+
+    v̂ is Adam's, and m ← b1·m + g, which grows to 1 / (1 - b1) times Adam's. `alpha` may be a
+    schedule. Morwani and others, "Connections between Schedule-Free Optimizers, AdEMAMix, and
+    Accelerated SGD Variants", 2025.
+
+    >>> tx, grads = fo.contrib.scale_by_simplified_ademamix(alpha=0.5), [torch.tensor([4.0])]
+    >>> tx.update(grads, tx.init(grads))[0]
+    [tensor([1.5000])]
+    """
+    return SimplifiedAdemamix(
+        checks.fraction("b1", b1),
+        checks.decay("b2", b2),
+        checks.rate("alpha", alpha),
+        checks.non_negative("eps", eps),
+        checks.non_negative("eps_root", eps_root),
+    )
+
+
+@factory
+def simplified_ademamix(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.99,
+    b2: Scalar = 0.95,
+    alpha: ScalarOrSchedule = 0.0,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: Any = None,
+) -> GradientTransformation:
+    """AdEMAMix with one momentum: -rate·((m + alpha·g) / (√v̂ + eps) + weight_decay·p).
+
+    See `scale_by_simplified_ademamix`. Morwani and others, "Connections between Schedule-Free
+    Optimizers, AdEMAMix, and Accelerated SGD Variants", 2025.
+
+    >>> tx, params = fo.contrib.simplified_ademamix(0.1, alpha=0.5), [torch.ones(1)]
+    >>> fo.step(tx, params, [torch.ones(1)], tx.init(params))[0]
+    [tensor([0.8500])]
+    """
+    return chain(
+        scale_by_simplified_ademamix(b1, b2, alpha, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
         descend(learning_rate),
     )

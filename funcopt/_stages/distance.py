@@ -1,17 +1,42 @@
-"""DoG: a rate for each leaf, from the distance that it has moved."""
+"""DoG and DoWG: a rate from the distance moved, by each leaf or by the whole tree."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from funcopt import tree
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar
-from funcopt._base.numerics import squares, widen
-from funcopt._base.pytrees import Params, Updates
-from funcopt._core import Field, GradientTransformation, Rule, Stage, describe, global_norm, stalls
+from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.numerics import scalar_for, squares, widen
+from funcopt._base.pytrees import Params, Tree, Updates
+from funcopt._core import (
+    Field,
+    GradientTransformation,
+    Rule,
+    Stage,
+    chain,
+    describe,
+    global_norm,
+    identity,
+    stalls,
+)
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.common import RESHAPES, norm_of, over_root, statistic, times_ratio
+from funcopt._stages.common import (
+    RESHAPES,
+    as_gradients,
+    each,
+    new_scalars,
+    norm_of,
+    over_root,
+    scaled_by_ratio,
+    slot_tree,
+    statistic,
+    times_ratio,
+)
+from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.estimating import slots_for
+from funcopt._stages.scaling import descend
 
 
 @describe(grad_sum_of_squares=Field("slot", whole=True))
@@ -98,3 +123,189 @@ def scale_by_distance_over_gradients(
         checks.number("global_scale", global_scale),
     )
     return DistanceOverGradients(rule)
+
+
+@frozen
+class FromTheStart(Stage):
+    """A stage that measures the whole tree's distance from `init_params`."""
+
+    first: Scalar
+    eps: Scalar
+    sharded_over: Any
+    needs_params = True
+    properties = RESHAPES
+
+    def squared_norm(self, x: Tree, params: Params) -> Tensor:
+        return tree.norm(x, squared=True, sharded_over=self.sharded_over, like=params, wide=True)
+
+    def squared_distance(self, updates: Updates, state: Any, params: Params) -> Tensor:
+        """A leaf with no gradient at this step counts too, since it may have moved before."""
+        starts = slots_for(updates, state, "init_params")
+        return self.squared_norm(each(lambda x, p: x - numerics.promote(p), starts, params), params)
+
+    def starts_with_length(self, params: Params, name: str, length: Scalar) -> None:
+        """Note a first step of this length, which all the elements share."""
+        size = tree.size(params) or 1
+        stalls.starts_small(self, params, f"{name} / sqrt({size})", length / size**0.5)
+
+
+@describe(
+    is_init_step="shared",
+    init_params=Field("slot", exact=True),
+    max_dist="shared",
+    sum_sq_norm_grads="shared",
+)
+class DoGState(NamedTuple):
+    """Whether no step was taken, the start, the greatest distance from it, and the sum of ‖g‖²."""
+
+    is_init_step: Tensor
+    init_params: Any
+    max_dist: Tensor
+    sum_sq_norm_grads: Tensor
+
+
+@frozen
+class DoG(FromTheStart):
+    kind: str
+    State = DoGState
+
+    def init(self, params: Params) -> Any:
+        starts = slot_tree(numerics.state_copy, params)
+        _, reach, total = new_scalars(params, 0 if self.kind == "learning_rate" else self.first, 0)
+        state = self.State(torch.ones_like(total, dtype=torch.bool), starts, reach, total)
+        if self.kind == "distance":
+            self.starts_with_length(params, "init_step[1]", self.first)
+        else:
+            stalls.starts_small(self, params, "init_step[1]", self.first)
+        if self.kind != "heuristic":
+            return state
+        weights = slots_for(as_gradients(params), state, "init_params")
+        size = numerics.root(self.squared_norm(weights, params))
+        return state._replace(max_dist=(reach * (1 + size)).to(reach.dtype))
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        distance = numerics.root(self.squared_distance(updates, state, params))
+        reach = torch.maximum(widen(state.max_dist), distance)
+        total = widen(state.sum_sq_norm_grads) + self.squared_norm(updates, params)
+        rate = over_root(reach, total + self.eps)
+        if self.kind == "learning_rate":
+            rate = torch.where(state.is_init_step, scalar_for(self.first, rate), rate)
+        begun = torch.zeros_like(state.is_init_step)
+        return scaled_by_ratio(updates, rate), self.State(begun, state.init_params, reach, total)
+
+
+def _between_decay_and_rate(
+    stage: Stage, learning_rate: ScalarOrSchedule, weight_decay: ScalarOrSchedule | None, mask: Any
+) -> GradientTransformation:
+    decay = identity() if weight_decay is None else add_decayed_weights(weight_decay, mask)
+    return chain(decay, stage, descend(learning_rate))
+
+
+@factory
+def dog(
+    learning_rate: ScalarOrSchedule = 1.0,
+    init_step: tuple[str, Scalar] = ("heuristic", 1e-6),
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule | None = None,
+    mask: Any = None,
+    *,
+    sharded_over: Any = None,
+) -> GradientTransformation:
+    """DoG: SGD at the rate learning_rate·r / √(Σ‖g‖² + eps), with norms over the whole tree.
+
+    r is the greatest distance so far from p₀, the parameters that `init` was given. Ivgi, Hinder
+    and Carmon, "DoG is SGD's Best Friend: A Parameter-Free Dynamic Step Size Schedule", 2023.
+
+    bfloat16 and float16 parameters round the first steps away, so that r never grows. Chain
+    `compensate_rounding()` after it; `init` warns if that is missing.
+
+    Args:
+        learning_rate: Usually 1, or a schedule that peaks at 1.
+        init_step: `("heuristic", x)` starts r at x·(1 + ‖p₀‖), and `("distance", x)` at x.
+            `("learning_rate", x)` takes the first step at the rate x.
+        eps: Added to the sum of squares.
+        weight_decay: This times p is added to g.
+        mask: The leaves to decay, as for `masked`.
+        sharded_over: As for `global_norm`. With `"heuristic"`, all its ranks must call `init`.
+
+    >>> tx, params = fo.contrib.dog(init_step=("distance", 0.1)), [torch.zeros(2)]
+    >>> fo.step(tx, params, [torch.tensor([3.0, 4.0])], tx.init(params))[0]
+    [tensor([-0.0600, -0.0800])]
+    """
+    if not isinstance(init_step, (tuple, list)) or len(init_step) != 2:
+        raise TypeError(
+            f"`init_step` is {init_step!r}. Pass a kind and a number, such as ('heuristic', 1e-6)."
+        )
+    kind = checks.choice("init_step[0]", init_step[0], ("heuristic", "distance", "learning_rate"))
+    first = checks.number("init_step[1]", init_step[1], above=0)
+    stage = DoG(first, checks.non_negative("eps", eps), sharded_over, kind)
+    return _between_decay_and_rate(stage, learning_rate, weight_decay, mask)
+
+
+@describe(
+    init_params=Field("slot", exact=True), weighted_sq_norm_grads="shared", estim_sq_dist="shared"
+)
+class DoWGState(NamedTuple):
+    """The start, the sum of r²·‖g‖², and r², the greatest squared distance from the start."""
+
+    init_params: Any
+    weighted_sq_norm_grads: Tensor
+    estim_sq_dist: Tensor
+
+
+@frozen
+class DoWG(FromTheStart):
+    State = DoWGState
+
+    def init(self, params: Params) -> Any:
+        _, total, reach = new_scalars(params, 0, self.first)
+        self.starts_with_length(params, "sqrt(init_estim_sq_dist)", self.first**0.5)
+        return self.State(slot_tree(numerics.state_copy, params), total, reach)
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        distance = self.squared_distance(updates, state, params)
+        reach = torch.maximum(widen(state.estim_sq_dist), distance)
+        total = widen(state.weighted_sq_norm_grads) + reach * self.squared_norm(updates, params)
+        rate = over_root(reach, total, self.eps)
+        return scaled_by_ratio(updates, rate), self.State(state.init_params, total, reach)
+
+
+@factory
+def dowg(
+    learning_rate: ScalarOrSchedule = 1.0,
+    init_estim_sq_dist: Scalar | None = None,
+    eps: Scalar = 1e-4,
+    weight_decay: ScalarOrSchedule | None = None,
+    mask: Any = None,
+    *,
+    sharded_over: Any = None,
+) -> GradientTransformation:
+    """DoWG: SGD at the rate learning_rate·r² / (√(Σr²·‖g‖²) + eps), with r as in `dog`.
+
+    Khaled, Mishchenko and Jin, "DoWG Unleashed: An Efficient Universal Parameter-Free Gradient
+    Descent Method", 2023.
+
+    bfloat16 and float16 parameters round the first steps away, so that r never grows. Chain
+    `compensate_rounding()` after it; `init` warns if that is missing.
+
+    Args:
+        learning_rate: Usually 1, or a schedule that peaks at 1.
+        init_estim_sq_dist: The first r²; by default `eps`.
+        eps: Added to the root.
+        weight_decay: This times p is added to g.
+        mask: The leaves to decay, as for `masked`.
+        sharded_over: As for `global_norm`.
+
+    >>> tx, params = fo.contrib.dowg(init_estim_sq_dist=0.01), [torch.zeros(2)]
+    >>> fo.step(tx, params, [torch.tensor([30.0, 40.0])], tx.init(params))[0]
+    [tensor([-0.0600, -0.0800])]
+    """
+    eps = checks.non_negative("eps", eps)
+    if init_estim_sq_dist is None and not isinstance(eps, Tensor) and eps == 0:
+        raise ValueError(
+            "`eps` is 0, and is also the first squared distance, so no step would ever be taken. "
+            "Pass `init_estim_sq_dist`, such as 1e-4."
+        )
+    first = eps if init_estim_sq_dist is None else init_estim_sq_dist
+    stage = DoWG(checks.number("init_estim_sq_dist", first, above=0), eps, sharded_over)
+    return _between_decay_and_rate(stage, learning_rate, weight_decay, mask)

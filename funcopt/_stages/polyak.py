@@ -42,6 +42,21 @@ def normalize_by_update_norm(
     return Normalize(factor, checks.non_negative("eps", eps), sharded_over)
 
 
+NormalizeState = EmptyState
+
+
+@factory
+def normalize(*, sharded_over: Any = None) -> GradientTransformation:
+    """Divide all updates by their `global_norm`. Zeros stay zeros.
+
+    `sharded_over` is as for `global_norm`.
+
+    >>> fo.contrib.normalize().update([torch.tensor([3.0, 4.0])], fo.EmptyState())[0]
+    [tensor([0.6000, 0.8000])]
+    """
+    return normalize_by_update_norm(1.0, 0.0, sharded_over=sharded_over)
+
+
 @frozen
 class Polyak(Stage):
     f_min: Scalar
