@@ -1,7 +1,7 @@
 """D-Adaptation: AdamW whose rate grows while the gradients agree with their past."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class DAdaptAdamW(ReadsSchedules, Stage):
     first: Scalar
     decay: tuple[Scalar, Any]  # its strength and mask, which may be a function but is no schedule
     sharded_over: Any
-    State = DAdaptAdamWState
+    State: ClassVar[Any] = DAdaptAdamWState
     needs_params = True
     properties = APPLIES_RATE
 

@@ -1,7 +1,7 @@
 """MoMo: momentum with Polyak's step, on a model that averages the loss's tangent planes."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class Momo(ReadsSchedules, Stage):
     weight_decay: Scalar
     adapts: bool
     sharded_over: Any
-    State = MomoState
+    State: ClassVar[Any] = MomoState
     needs_params = True
     properties = APPLIES_RATE
 
@@ -125,7 +125,7 @@ class Momo(ReadsSchedules, Stage):
 class MomoAdam(Momo):
     b2: Scalar
     eps: Scalar
-    State = MomoAdamState  # type: ignore[assignment]
+    State = MomoAdamState
 
     def first_slots(self, params: Params) -> list[Tree]:
         return [zero_slots(params), zero_slots(params, real=True)]
