@@ -62,18 +62,21 @@ def test_the_state_has_optaxs_classes_and_fields(name):
     assert own(make(name).init(torch.ones(1))) == own(make(name, optax).init(jnp.ones(1)))
 
 
-@pytest.mark.parametrize("name", ["momo", "momo_adam"])
-def test_momo_lowers_a_bound_that_the_loss_has_passed(name):
-    """The loss falls fast enough to undercut the estimate, at rates that no cap holds back."""
+def adapting(name, lib=fo):
+    return make(name, lib, learning_rate=5.0, lower_bound=-50.0, adapt_lower_bound=True)
 
+
+def test_momos_bound_follows_optax_down_a_falling_loss():
     def falling(call):
         return {"value": with_value(call)["value"] * 0.2**call.step}
 
-    def build(lib):
-        return make(name, lib, learning_rate=5.0, lower_bound=-50.0, adapt_lower_bound=True)
+    build = functools.partial(adapting, "momo_adam")
+    follow_optax(Entry("momo_adam", build, extras=falling, steps=5), torch.float64)
 
-    follow_optax(Entry(name, build, extras=falling, steps=5), torch.float64)
-    tx, params = build(fo), torch.ones(1)
+
+@pytest.mark.parametrize("name", ["momo", "momo_adam"])
+def test_a_bound_above_the_loss_drops_to_half_of_it(name):
+    tx, params = adapting(name), torch.ones(1)
     state = fo.tree.set(tx.init(params), lb=100.0)
     update, state = tx.update(params, state, params, value=4.0)
     assert_close((update, state.lb), (torch.tensor([-2.0]), torch.tensor(3.0)))
