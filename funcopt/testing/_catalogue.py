@@ -120,6 +120,17 @@ def _optimizers() -> dict[str, Case]:
         "polyak_sgd": Case(polyak_sgd(), extra={"value": 500.0}),
         "radam": Case(radam(RATE), steps=7),  # it rectifies from the sixth
         "sgd": Case(sgd(RATE, momentum=0.9, nesterov=True)),
+        "contrib.acprop": Case(contrib.acprop(RATE), grads=_of_a_bowl),
+        "contrib.cocob": Case(contrib.cocob(alpha=10.0), grads=_of_a_bowl),
+        "contrib.dadapt_adamw": Case(contrib.dadapt_adamw(estim_lr0=RATE), grads=_of_a_bowl),
+        "contrib.dog": Case(contrib.dog(init_step=("heuristic", RATE))),
+        "contrib.dowg": Case(contrib.dowg(init_estim_sq_dist=50.0)),
+        "contrib.madgrad": Case(contrib.madgrad(RATE)),
+        "contrib.momo": Case(contrib.momo(), grads=_of_a_bowl, extra={"value": 5000.0}),
+        "contrib.momo_adam": Case(
+            contrib.momo_adam(RATE), grads=_of_a_bowl, extra={"value": 5000.0}
+        ),
+        "contrib.simplified_ademamix": Case(contrib.simplified_ademamix(RATE)),
         "contrib.ademamix": Case(contrib.ademamix(RATE)),
         "contrib.adopt": Case(contrib.adopt(RATE)),
         "contrib.muon": Case(contrib.muon(RATE)),

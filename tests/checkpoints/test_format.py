@@ -1,7 +1,7 @@
-"""Checkpoints of format version 1 must load, and go on as they did, in every release.
+"""Saved states of every stage must load, and go on as they did, in every release.
 
-`python -m tests.checkpoints.test_format` adds the cases that the fixture lacks. It never rewrites
-one: if a case fails, the code has broken someone's checkpoint.
+`python -m tests.checkpoints.test_format` adds the cases that the fixtures lack to the newest. It
+never rewrites one: if a case fails, the code has broken someone's checkpoint.
 """
 
 import functools
@@ -17,7 +17,7 @@ from tests import ranks, registry
 from tests.checkpoints.common import assert_same
 from tests.checkpoints.test_distributed import uneven_window
 
-FIXTURE = Path(__file__).with_name("version_1.safetensors")
+FIXTURES = [Path(__file__).with_name(f"version_{n}.safetensors") for n in (1, 2)]
 SHAPES = {"b": (2,), "fc.w": (3, 2)}
 SAVED_AFTER, STEPS = 3, 6
 
@@ -107,12 +107,18 @@ CASES = [
         lambda: fo.chain(fo.sgd(0.5), fo.scale_by_backtracking_linesearch(5, store_grad=True)),
         with_loss,
     ),
+    *[plain(f"contrib.{name}", 0.1) for name in ("cocob", "dadapt_adamw", "dog", "dowg")],
+    *[plain(f"contrib.{name}", 0.1) for name in ("madgrad", "simplified_ademamix", "normuon")],
+    case("contrib.momo", fo.contrib.momo, with_value),
+    case("contrib.momo_adam", fo.contrib.momo_adam, with_value),
+    plain("contrib.soap", 0.1, precondition_every=2, max_factor_size=2),
+    plain("contrib.shampoo", 0.1, precondition_every=2, matrix_eps=0.01),
 ]
 
 
 @functools.cache
-def fixture():
-    return load_file(FIXTURE) if FIXTURE.exists() else {}
+def fixture(paths=tuple(FIXTURES)):
+    return {key: x for path in paths if path.exists() for key, x in load_file(path).items()}
 
 
 def stored(name, part):
@@ -166,7 +172,7 @@ def add_missing_cases():
         for part, tree in parts.items()
         for key, x in tree.items()
     }
-    save_file({key: x.clone() for key, x in (new | fixture()).items()}, FIXTURE)
+    save_file({key: x.clone() for key, x in (new | fixture((FIXTURES[-1],))).items()}, FIXTURES[-1])
 
 
 if __name__ == "__main__":

@@ -38,6 +38,9 @@ tree.dtype tree.full_like tree.get tree.get_all_with_path tree.map_params tree.m
 tree.norm tree.ones_like tree.random_like tree.real tree.scale tree.set tree.size
 tree.split_key_like tree.sub tree.sum tree.update_infinity_moment tree.update_moment
 tree.update_moment_per_elem_norm tree.vdot tree.where tree.zeros_like contrib.muon
+contrib.acprop contrib.scale_by_acprop contrib.cocob contrib.scale_by_cocob contrib.dadapt_adamw
+contrib.dog contrib.dowg contrib.madgrad contrib.scale_by_madgrad contrib.momo contrib.momo_adam
+contrib.normalize contrib.simplified_ademamix contrib.scale_by_simplified_ademamix
 contrib.scale_by_muon contrib.ademamix contrib.adopt contrib.prodigy contrib.schedule_free
 contrib.schedule_free_adamw contrib.schedule_free_sgd contrib.schedule_free_eval_params
 contrib.reduce_on_plateau contrib.split_real_and_imaginary contrib.scale_by_ademamix
