@@ -136,7 +136,8 @@ class Rule(BaseStage):
         leaves, spec = pytrees.flatten(tree)
         if (given := self.for_leaves(tree)) is None:
             return [self], [0] * len(leaves)
-        rules, places = [self], []
+        rules: list[Any] = [self]
+        places = []
         for index, rule in enumerate(pytrees.line_up(spec, given, "for_leaves(params)")):
             if rule is not None and type(rule) is not type(self):
                 raise TypeError(

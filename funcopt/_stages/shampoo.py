@@ -132,13 +132,13 @@ def shampoo(
     >>> tx.update(params, tx.init(params), params)[0][0].diag()
     tensor([-0.1000, -0.1000])
     """
-    rule = Shampoo(
+    fields: Any = (
         *kronecker_fields(b1, b2, eps, factor_decay, precondition_every, max_factor_size, group),
         checks.number("matrix_eps", matrix_eps, above=0),
         checks.choice("graft", graft, ("adam", "sgd", None)),
     )
     return chain(
-        routed("shampoo", rule, scale_by_adam(b1, b2, eps), layout),
+        routed("shampoo", Shampoo(*fields), scale_by_adam(b1, b2, eps), layout),
         add_decayed_weights(weight_decay, mask),
         descend(learning_rate),
     )
