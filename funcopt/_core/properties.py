@@ -15,6 +15,7 @@ _FLAGS = (
     "skips_none",
     "differs_by_rank",
     "per_leaf",
+    "tracks_params",
 )
 
 
@@ -34,6 +35,9 @@ class Properties:
         needs_sum: It adds noise to a sum of clipped gradients, so all before it must keep the
             bound.
         comes_last: It is only right on the final update, so all after it must keep the updates.
+        tracks_params: It passes the updates on, and keeps in its `State` where they take the
+            parameters, as `average_weights` does. No later stage may change or zero an update, and
+            after a window in its chain that state moves only when the window closes.
         accumulates: It holds gradients back, and steps once in several calls.
         fills_none: It gives an update even to a leaf with no gradient.
         skips_none: All that a `Stage` does with such a leaf is leave it out, as a `Rule` does.
@@ -73,6 +77,7 @@ class Properties:
     skips_none: bool = False
     per_leaf: bool = False
     differs_by_rank: bool = False
+    tracks_params: bool = False
     rate: str | None = None
     follows_rate: str | None = None
     replicas: Any = None
@@ -108,6 +113,7 @@ def combined(parts: Sequence[Properties], follows_rate: str | None = None) -> Pr
         accumulates=any([p.accumulates for p in parts]),
         fills_none=any([p.fills_none for p in parts]),
         differs_by_rank=any([p.differs_by_rank for p in parts]),
+        tracks_params=any([p.tracks_params for p in parts]),
         follows_rate=follows_rate,
     )
 

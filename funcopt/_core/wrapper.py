@@ -2,17 +2,22 @@
 
 The check admits only what is known to be right. A stage that `needs_sum` may follow only stages
 that keep the bound, and one that `comes_last` may precede only stages that keep the updates.
+One that `tracks_params` may precede only stages that do not even zero an update.
 """
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from funcopt._base import compat, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._core import idle
 from funcopt._core.properties import PASSES, Properties, combined
-from funcopt._core.protocol import BaseStage, GradientTransformation
+from funcopt._core.protocol import BaseStage, Context, GradientTransformation
 from funcopt._core.recipes import changed, frozen
+
+# These only look at the updates. Others that keep the updates, such as `freeze`, may zero them.
+_ONLOOKERS = ("Identity", "Monitor", "Snapshot")
 
 
 class Visit(NamedTuple):
@@ -37,9 +42,18 @@ class Wrapper(BaseStage):
     _before = PASSES
     _after = PASSES
     _builds_inner = False  # at each step, so that `inner` only describes what runs
+    _trackers: ClassVar[tuple[type, ...]] = ()  # the `State` of each stage that `tracks_params`
 
     def __post_init__(self) -> None:
         self._check_order(None)
+        if hasattr(self, "stages") and self.State in (tuple, dict):  # a chain
+            found = [s for s in self._walk() if not s._children() and s.properties.tracks_params]
+            if found:
+                object.__setattr__(self, "_trackers", tuple([idle.state_of(s) for s in found]))
+
+    def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        updates, new = BaseStage._run(self, updates, state, params, ctx)
+        return updates, idle.held(self._trackers, new, state) if self._trackers else new
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
@@ -105,7 +119,7 @@ def repacked_visits(stage: GradientTransformation) -> list[Visit]:
 
 
 def _is_demanding(properties: Properties) -> bool:
-    return properties.needs_sum or properties.comes_last
+    return properties.needs_sum or properties.comes_last or properties.tracks_params
 
 
 def _meet(first: Visit, second: Visit, params: Tree) -> bool:
@@ -129,6 +143,13 @@ def _spread(earlier: list[Visit], visit: Visit, params: Tree) -> list[Visit]:
     ]
 
 
+def _may_replace(visit: Visit) -> bool:
+    """Of one that keeps the updates, whether it may put a zero or the like in their place."""
+    if isinstance(visit.stage, Wrapper):
+        return visit.properties.fills_none  # as `lookahead` does
+    return not (visit.properties.tracks_params or type(visit.stage).__name__ in _ONLOOKERS)
+
+
 def _doubts(first: Visit, second: Visit) -> list[str]:
     """Raise if `first` must not come before `second`, and say so if that is not known."""
     doubts = []
@@ -144,7 +165,13 @@ def _doubts(first: Visit, second: Visit) -> list[str]:
             "so the run may not be private. Put the noise first in the chain, or give that stage "
             "Properties(keeps_bound=True)."
         )
-    if first.properties.comes_last and not second.properties.keeps_updates:
+    tracks = first.properties.tracks_params
+    if tracks and second.properties.keeps_updates and _may_replace(second):
+        raise ValueError(
+            f"{first.stage!r} needs the final update, which {second.stage!r} may replace. Put it "
+            "last in the chain, after that stage."
+        )
+    if (tracks or first.properties.comes_last) and not second.properties.keeps_updates:
         need = f"{first.stage!r} needs the final update"
         if second.properties.keeps_updates is not None:
             raise ValueError(f"{need}, which {second.stage!r} changes. Put it last in the chain.")

@@ -192,19 +192,22 @@ def adamw(
     *,
     nesterov: bool = False,
     amsgrad: bool = False,
+    cautious_decay: bool = False,
 ) -> GradientTransformation:
     """Adam with decoupled decay: the update is -rate·(m̂ / (√v̂ + eps) + weight_decay·p).
 
     `mask` picks the leaves to decay. The default decay is optax's 1e-4; torch.optim's is 1e-2.
+    `cautious_decay` decays only the elements where m̂·p ≥ 0, as in `add_decayed_weights`.
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
 
     >>> tx, params = fo.adamw(0.1, weight_decay=0.1), [torch.ones(1)]
     >>> fo.step(tx, params, [torch.ones(1)], tx.init(params))[0]
     [tensor([0.8900])]
     """
+    cautious = {"cautious": True} if checks.flag("cautious_decay", cautious_decay) else {}
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, amsgrad=amsgrad),
-        add_decayed_weights(weight_decay, mask),
+        add_decayed_weights(weight_decay, mask, **cautious),
         descend(learning_rate),
     )
 

@@ -1,15 +1,19 @@
-"""A moving average of the updates."""
+"""Moving averages of the updates, and of the parameters."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar
-from funcopt._core import GradientTransformation, describe
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.pytrees import Params, Tree, Updates
+from funcopt._core import Field, GradientTransformation, Properties, Stage, describe
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.common import PerElement
+from funcopt._stages.common import PerElement, each, slot_tree
+from funcopt._stages.rounding import nearest
+from funcopt.schedules._base import ReadsSchedules, value_at
+from funcopt.tree import _validate
 
 
 @describe(count="counter")
@@ -44,8 +48,8 @@ def ema(
 ) -> GradientTransformation:
     """An exponential moving average: e ← decay·e + (1 - decay)·g.
 
-    The update is e / (1 - decayᵗ), or e without `debias`. To average parameters, pass them to
-    `update` in place of gradients, or see `incremental_update`.
+    The update is e / (1 - decayᵗ), or e without `debias`. To average parameters, see
+    `average_weights`.
 
     >>> tx, grads = fo.ema(0.75, debias=False), [torch.ones(1)]
     >>> tx.update(grads, tx.init(grads))[0]
@@ -57,3 +61,108 @@ def ema(
         debias,
         checks.dtype("accumulator_dtype", accumulator_dtype),
     )
+
+
+@describe(average_count="counter", average=Field("slot", exact=True))
+class AverageWeightsState(NamedTuple):
+    """The steps taken, and the moving average of the parameters."""
+
+    average_count: Tensor
+    average: Any
+
+
+@frozen
+class AverageWeights(ReadsSchedules, Stage):
+    """It is no `Rule`, since one of those cannot see the dtype in which its parameter lands."""
+
+    decay: ScalarOrSchedule
+    State = AverageWeightsState
+    needs_params = True
+    properties = Properties(
+        keeps_bound=False, keeps_updates=True, tracks_params=True, skips_none=True, per_leaf=True
+    )
+
+    def init(self, params: Params) -> Any:
+        count = numerics.zero_count(numerics.device_of(pytrees.leaves(params)))
+        return self.State(count, slot_tree(numerics.state_copy, params))
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        given, spec = pytrees.flatten(updates)
+        old = _validate.slots(state, "average", given, spec)
+        rest = numerics.complement(value_at(self.decay, state.average_count))
+        share = numerics.per_kind(lambda leaf: numerics.scalar_for(rest, leaf))
+
+        def follow(update: Tensor, param: Tensor, average: Tensor) -> Tensor:
+            landed = numerics.promote(param) + update
+            landed = nearest(landed, param.dtype) if numerics.is_narrow(param) else landed
+            return numerics.towards(numerics.cast(average, landed.dtype), landed, share(landed))
+
+        new = pytrees.overlay(each(follow, given, pytrees.leaves(params), old), old)
+        count = numerics.safe_increment(state.average_count)
+        return updates, self.State(count, pytrees.unflatten(spec, new))
+
+
+@factory
+def average_weights(decay: ScalarOrSchedule) -> GradientTransformation:
+    """Keep a moving average of the new parameters: a ← decay·a + (1 - decay)·p.
+
+    Put it last in the chain, after any rounding. It leaves the updates as they are. The average
+    starts at the parameters, and is at least float32. Read it with `averaged_params`, or put it
+    into the model with `Optimizer.eval`. Polyak and Juditsky, "Acceleration of Stochastic
+    Approximation by Averaging", 1992.
+
+    Inside or after `accumulate`, it moves once a window. Inside a guard, it stays as it is on a
+    skipped step. So does the average of a leaf whose gradient is None.
+
+    Args:
+        decay: A number from 0 to 1, a 0-d tensor or a schedule. `lambda t: t / (t + 1)` gives the
+            plain mean of the parameters after each step.
+
+    >>> tx, params = fo.chain(fo.sgd(1.0), fo.average_weights(0.75)), [torch.zeros(1)]
+    >>> params, state = fo.step(tx, params, [torch.tensor([-4.0])], tx.init(params))
+    >>> params, fo.averaged_params(state)
+    ([tensor([4.])], [tensor([1.])])
+    """
+    return AverageWeights(decay if callable(decay) else checks.fraction("decay", decay))
+
+
+def averages_in(node: Any) -> list[Tree]:
+    """The average of each `average_weights` in a state, in the order of the stages."""
+    if isinstance(node, AverageWeightsState):
+        return [node.average]
+    below = pytrees.children(node)
+    return [] if below is None else [x for child in below[1] for x in averages_in(child)]
+
+
+def _merged(first: Tree, second: Tree) -> Tree:
+    if pytrees.is_masked(first) or pytrees.is_masked(second):
+        return first if pytrees.is_masked(second) else second
+    ours, theirs = pytrees.children(first), pytrees.children(second)
+    if ours is None or theirs is None:
+        return second
+    if ours[0] != theirs[0] and isinstance(first, dict):  # an `Optimizer`'s groups
+        return first | {k: _merged(first[k], x) if k in first else x for k, x in second.items()}
+    return ours[2]([_merged(a, b) for a, b in zip(ours[1], theirs[1], strict=True)])
+
+
+def averaged_params(state: Tree) -> Params:
+    """The average that `average_weights` keeps, from the state of any chain that holds it.
+
+    The tensors are the state's own, so they are at least float32, and a step that donates the state
+    overwrites them. A leaf that is not averaged, being masked or frozen, is a `MaskedNode`. Of two
+    averages of one leaf this gives the later; for the other, pass its part of the state.
+
+    >>> tx = fo.chain(fo.adam(0.1), fo.masked(fo.average_weights(0.9), fo.match("w")))
+    >>> fo.averaged_params(tx.init({"b": torch.ones(1), "w": torch.ones(1)}))
+    {'b': MaskedNode(), 'w': tensor([1.])}
+    """
+    found = averages_in(state)
+    if not found:
+        raise ValueError(
+            f"`state`, a {type(state).__name__}, holds no average of the parameters. End the chain "
+            "with average_weights(decay), and pass its state, or `optimizer.chain_state`."
+        )
+    merged = found[0]
+    for average in found[1:]:
+        merged = _merged(merged, average)
+    return merged

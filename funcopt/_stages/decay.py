@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
 from funcopt._base.checks import ScalarOrSchedule
 from funcopt._core import GradientTransformation, describe, masked
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.common import CONTRACTS, PerElement
+from funcopt._stages.common import CONTRACTS, RESHAPES, PerElement
 from funcopt.schedules._base import ReadsSchedules, value_at
 
 
@@ -42,9 +43,27 @@ class ScheduledDecay(ReadsSchedules, Decay):
         return value_at(self.weight_decay, count - 1)
 
 
+def _agreeing(param: Tensor, update: Tensor) -> Tensor:
+    """`param`, or 0 where `update` has the other sign. A complex one, in each of its two parts."""
+    if param.is_complex():
+        return torch.complex(_agreeing(param.real, update.real), _agreeing(param.imag, update.imag))
+    return param.masked_fill(update.sign() * param < 0, 0)  # update·param may underflow
+
+
+class CautiousDecay(Decay):
+    properties = RESHAPES  # it jumps where the update changes sign
+
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        return super().update_leaf(grad, _agreeing(param, grad), shared)
+
+
+class ScheduledCautiousDecay(CautiousDecay, ScheduledDecay):
+    pass
+
+
 @factory
 def add_decayed_weights(
-    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None
+    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None, *, cautious: bool = False
 ) -> GradientTransformation:
     """Add `weight_decay` times each parameter to its update.
 
@@ -53,10 +72,16 @@ def add_decayed_weights(
     Args:
         weight_decay: A number, a 0-d tensor or a schedule.
         mask: The leaves to decay, as for `masked`. None decays all.
+        cautious: Decay only the elements where update·parameter ≥ 0, so that the decay never works
+            against the update. Chen and others, "Cautious Weight Decay", 2025.
 
     >>> fo.add_decayed_weights(0.1).update([torch.zeros(1)], fo.EmptyState(), [torch.ones(1)])[0]
     [tensor([0.1000])]
     """
     rate = checks.rate("weight_decay", weight_decay)
-    stage = ScheduledDecay(rate) if callable(rate) else Decay(rate)
+    stage: Decay
+    if checks.flag("cautious", cautious):
+        stage = ScheduledCautiousDecay(rate) if callable(rate) else CautiousDecay(rate)
+    else:
+        stage = ScheduledDecay(rate) if callable(rate) else Decay(rate)
     return stage if mask is None else masked(stage, mask)

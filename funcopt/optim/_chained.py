@@ -148,6 +148,8 @@ class Chained:
         loader: Any,
     ) -> None:
         loaded = Mode.loaded(saved.is_evaluating, kept)
+        delivered = {self.binding.params[name] for name, own in saved.states.items() if own}
+        loaded.check_arrived(self.parts(optimizer), delivered)
         binding = saved.loaded(self.current(optimizer), loader)
         for tie, group, given in zip(self.ties, optimizer.param_groups, saved.groups):
             if given is not None:

@@ -20,7 +20,7 @@ _NOT_SAVED = "(not saved)"  # stands for a schedule or a mask, since torch needs
 
 
 def written(run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode) -> dict[str, Any]:
-    run.current(optimizer)
+    kept = mode.to_save(run.parts(optimizer))
     numbers: dict[Tensor, int] = {}
     groups, notes = [], {"options": list(run.factory.options), "eval": mode.evaluating}
     for group in optimizer.param_groups:
@@ -31,7 +31,7 @@ def written(run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode) -> dict[
     for p, number in numbers.items():
         if entries := optimizer.state.get(p):
             state[number] = {k: _own(k, x) for k, x in entries.items()}
-            state[number] |= {TRAINING_WEIGHTS: mode.kept[p]} if p in mode.kept else {}
+            state[number] |= {TRAINING_WEIGHTS: kept[p]} if p in kept else {}
     return {"state": state, "param_groups": groups}
 
 
@@ -74,6 +74,7 @@ def load(
             states[p] = delivered(saved["state"].get(key, {}))
     kept = {p: own.pop(TRAINING_WEIGHTS) for p, own in states.items() if TRAINING_WEIGHTS in own}
     loaded = Mode.loaded(notes.get("eval", False), kept)
+    loaded.check_arrived(run.parts(optimizer), {p for p, own in states.items() if own})
     run.adopt(optimizer, run.arranged(optimizer, states, loading=True), states)
     vars(mode).update(vars(loaded))
     for group, own in zip(optimizer.param_groups, options):

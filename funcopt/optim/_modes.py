@@ -1,7 +1,8 @@
 """Putting the weights to evaluate into a model, and the weights to train back."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from funcopt._core.recipes import frozen
 from funcopt._core.step import add_update
 from funcopt._core.wrapper import Wrapper, rebuilt
 from funcopt._engine.interrupts import uninterrupted
+from funcopt._stages.averaging import averages_in
 from funcopt._stages.common import each, slot_tree
 from funcopt._stages.wrappers.lookahead import Lookahead, LookaheadParams
 from funcopt._stages.wrappers.schedule_free import ScheduleFreeState, schedule_free_eval_params
@@ -77,9 +79,27 @@ def _with_b1(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return node if below is None else below[2]([_with_b1(child, change) for child in below[1]])
 
 
-def as_evaluated(state: Tree) -> Tree:
-    """The state for which `schedule_free_eval_params` leaves evaluation weights as they are."""
-    return _with_b1(state, torch.ones_like)
+def _moving_averages(parts: Parts, warn: bool = False) -> dict[Tensor, Tensor]:
+    """For each parameter, the slot of its last `average_weights`."""
+    found = {}
+    for state, params in parts:
+        for average in averages_in(state):
+            if pytrees.mirrors(params, average):
+                found |= {
+                    p: average[n] for n, p in params.items() if isinstance(average[n], Tensor)
+                }
+            elif warn:
+                warnings.warn(
+                    "eval() cannot find the weights of an average_weights inside flatten or the "
+                    "like, and leaves them. Put average_weights after that wrapper.",
+                    stacklevel=5,
+                )
+    return found
+
+
+def _wider(averages: dict[Tensor, Tensor]) -> list[Tensor]:
+    """The parameters that cannot hold their averages exactly, and so cannot change places."""
+    return [p for p, average in averages.items() if average.dtype != p.dtype]
 
 
 def _averages(parts: Parts, undo: bool = False) -> dict[Tensor, Tensor]:
@@ -114,6 +134,14 @@ def _slow_weights(parts: Parts) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
+def _swapped(
+    parts: Parts, moving: dict[Tensor, Tensor], kept: Collection[Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """The weights that change places with a slot. A moving average comes last, so it wins."""
+    slow = [(p, slot) for p, slot in _slow_weights(parts) if p not in moving]
+    return slow + [(p, slot) for p, slot in moving.items() if p not in kept]
+
+
 def _swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
     for p, other in pairs:
         held = p.clone()
@@ -125,8 +153,8 @@ class Mode:
     """Which weights the model holds. A chain with one set of weights is never `evaluating`.
 
     Attributes:
-        kept: The training weights that evaluation weights have overwritten. Lookahead's are not
-            here: they change places with the slow ones.
+        kept: The training weights that evaluation weights have overwritten. Others change places
+            with a slot: lookahead's slow weights, or a moving average in their own dtype.
     """
 
     def __init__(self) -> None:
@@ -147,10 +175,60 @@ class Mode:
             mode.evaluating, mode.kept = True, {p: _flat.loaded(p, [x]) for p, x in kept.items()}
         return mode
 
+    @torch.no_grad()
+    def to_save(self, parts: Parts) -> dict[Tensor, Tensor]:
+        """The training weights of a checkpoint.
+
+        `dcp.load` reads only the keys that it is asked for, in whatever mode. So those that nothing
+        else could bring back are there in both modes, as copies that it may fill.
+        """
+        needed = [p for p in _wider(_moving_averages(parts)) if p not in self.kept]
+        return self.kept | {p: p.detach().clone() for p in needed}
+
+    def check_arrived(self, parts: Parts, delivered: Collection[Tensor]) -> None:
+        """Of a checkpoint's mode. `delivered` are the parameters for which it has state."""
+        needed = _wider(_moving_averages(parts)) if self.evaluating else []
+        if lost := [p for p in needed if p in delivered and p not in self.kept]:
+            raise ValueError(
+                f"The state_dict is from eval mode, but lacks the {TRAINING_WEIGHTS!r} that "
+                f"average_weights needs for {lost[0].dtype} parameters. Load it in the dtype that "
+                "was saved, and without flatten_optimizer_state_dict, which drops them. Or save "
+                "after optimizer.train()."
+            )
+
+    def _traded(self, parts: Parts) -> dict[Tensor, Tensor]:
+        """The slots of moving averages that now hold training weights."""
+        return {p: x for p, x in _moving_averages(parts).items() if p not in self.kept}
+
+    def shown(self, state: Tree, parts: Parts) -> Tree:
+        """The state in eval mode, for `averaged_params` and `schedule_free_eval_params`."""
+        homes = {id(slot): p.detach() for p, slot in self._traded(parts).items()}
+        leaves, spec = pytrees.flatten(_with_b1(state, torch.ones_like))
+        return pytrees.unflatten(spec, [homes.get(id(x), x) for x in leaves])
+
+    @contextlib.contextmanager
+    def assigning(self, parts: Callable[[], Parts]) -> Iterator[None]:
+        """While a state like the one `shown` is copied in, which would lose training weights."""
+        traded = self._traded(parts()) if self.evaluating else {}
+        training = {p: slot.clone() for p, slot in traded.items()}
+        yield
+
+        def write() -> None:
+            for p, slot in self._traded(parts()).items():
+                p.copy_(slot)
+                slot.copy_(training[p])
+
+        if training:
+            with torch.inference_mode(False), torch.no_grad():
+                uninterrupted(write)
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def eval(self, parts: Parts) -> None:
-        averages, pairs = _averages(parts), _slow_weights(parts)
+        moving = _moving_averages(parts, warn=True)
+        averages = {p: x for p, x in _averages(parts).items() if p not in moving}
+        averages |= {p: moving[p].to(p.dtype) for p in _wider(moving)}
+        pairs = _swapped(parts, moving, averages)
 
         def write() -> None:
             _swap([*averages.items(), *pairs])
@@ -161,10 +239,16 @@ class Mode:
     @torch.inference_mode(False)
     @torch.no_grad()
     def train(self, parts: Parts) -> None:
+        moving = _moving_averages(parts)
+
         def write() -> None:
-            _swap(_slow_weights(parts)[::-1])
+            _swap(_swapped(parts, moving, self.kept)[::-1])
             # `dcp.load` reads only the keys that it is asked for, so they may not have arrived.
-            for p, value in (self.kept or _averages(parts, undo=True)).items():
+            arrived = any(p not in moving for p in self.kept)
+            undone = {} if arrived else _averages(parts, undo=True)
+            for p, value in (
+                {p: x for p, x in undone.items() if p not in moving} | self.kept
+            ).items():
                 p.copy_(value)
             self.evaluating, self.kept = False, {}
 

@@ -1,6 +1,6 @@
 """The optimizer class."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import chain
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._engine.backends.choice import NAMES
-from funcopt.optim import _grouped_saving
+from funcopt.optim import _grouped_saving, _later
 from funcopt.optim._binding import Binding
 from funcopt.optim._chained import Chained
 from funcopt.optim._factory import Factory
@@ -22,7 +22,7 @@ from funcopt.optim._group_checks import unknown_option
 from funcopt.optim._grouped import Grouped
 from funcopt.optim._groups import tie_groups
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
-from funcopt.optim._modes import Mode, as_evaluated
+from funcopt.optim._modes import Mode
 from funcopt.optim._naming import named
 
 
@@ -87,8 +87,14 @@ class Optimizer(torch.optim.Optimizer):
         before = None if before is None else check_stage("before", before)
         self._mode, self._fed = Mode(), {}
         if isinstance(tx, type) or (callable(tx) and not hasattr(tx, "init")):
-            run = Grouped(Factory(tx, defaults), before, backend if fused else None)
-            self._with_factory(model_or_named_params, run)
+            given = model_or_named_params
+            given = list(given) if isinstance(given, Iterator) else given
+            groups = (
+                [x for x in given if isinstance(x, dict)] if isinstance(given, list | tuple) else []
+            )
+            make = _later.narrowed(tx, {key for options in (defaults, *groups) for key in options})
+            run = Grouped(Factory(make, defaults), before, backend if fused else None)
+            self._with_factory(given, run)
         else:
             params, tx = (
                 named(model_or_named_params, "model_or_named_params"),
@@ -160,11 +166,12 @@ class Optimizer(torch.optim.Optimizer):
         together, and then that of `before`.
         """
         state = self._run.chain_state(self)
-        return as_evaluated(state) if self._mode.evaluating else state
+        return self._mode.shown(state, self._run.parts(self)) if self._mode.evaluating else state
 
     @chain_state.setter
     def chain_state(self, state: Tree) -> None:
-        self._run.set_chain_state(self, state)
+        with self._mode.assigning(lambda: self._run.parts(self)):
+            self._run.set_chain_state(self, state)
 
     def explain(self) -> str:
         """How the last step ran, as `fuse(...).explain()` tells it."""
@@ -226,7 +233,8 @@ class Optimizer(torch.optim.Optimizer):
     def eval(self) -> None:
         """Put the weights to evaluate and save into the model, if the chain has two sets.
 
-        They are schedule-free's average, and lookahead's slow weights. A second call does nothing.
+        They are the average of `average_weights`, or else schedule-free's average or lookahead's
+        slow weights. A second call does nothing.
         """
         if not self._mode.evaluating:
             self._check_closed("eval()")
@@ -314,7 +322,9 @@ class Optimizer(torch.optim.Optimizer):
         self._check_closed("a copy")
         run, mode = self._run, (self._mode.evaluating, self._mode.kept)
         if isinstance(run, Grouped):
-            own: dict[str, Any] = {"_factory": (run.factory.make, run.before, run.backend)}
+            own: dict[str, Any] = {
+                "_factory": (_later.whole(run.factory.make), run.before, run.backend)
+            }
         else:
             binding = run.current(self)
             own = {
@@ -341,7 +351,7 @@ class Optimizer(torch.optim.Optimizer):
                 for k, x in self.defaults.items()
                 if k not in (_flat.VERSION_KEY, "differentiable")
             }
-            self._run = Grouped(Factory(make, defaults), before, backend)
+            self._run = Grouped(Factory(_later.narrowed(make, defaults), defaults), before, backend)
         else:
             tx, backend, ties, params, trained, chain_state = state["_own"]
             backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused`

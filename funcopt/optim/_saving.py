@@ -30,8 +30,9 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group], mode: Mode) 
     for key, value in binding.lend().items():
         name, key = binding.split(key)
         state[numbers[binding.owner if name is None else name]][key] = value
+    kept = mode.to_save([(binding.state, binding.params)])
     for name, p in binding.params.items():
-        state[numbers[name]] |= {TRAINING_WEIGHTS: mode.kept[p]} if p in mode.kept else {}
+        state[numbers[name]] |= {TRAINING_WEIGHTS: kept[p]} if p in kept else {}
     # set_state_dict drops the state of a parameter that is frozen at loading, even the owner's.
     shared = {key: x.clone() for key, x in binding.small_shared().items()}
     saved = []

@@ -202,6 +202,29 @@ def warmup_cosine_decay_schedule(
 
 
 @factory
+def warmup_stable_decay_schedule(
+    peak_value: Scalar,
+    warmup_steps: int,
+    stable_steps: int,
+    decay_steps: int,
+    end_value: Scalar = 0.0,
+) -> Schedule:
+    """A straight line from 0 up to `peak_value`, a flat stretch, and a line down to `end_value`.
+
+    Each count is the length of its own phase, and may be 0. Hu and others, "MiniCPM: Unveiling the
+    Potential of Small Language Models with Scalable Training Strategies", 2024.
+
+    >>> [fo.warmup_stable_decay_schedule(1.0, 2, 1, 2)(t) for t in range(7)]
+    [0.0, 0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
+    """
+    peak, end = checks.number("peak_value", peak_value), checks.number("end_value", end_value)
+    stable = checks.integer("stable_steps", stable_steps, at_least=0)
+    steps = checks.integer("decay_steps", decay_steps, at_least=0)
+    decay = linear_schedule(peak, end, steps) if steps else Constant(end)
+    return warmed_up(0.0, peak, warmup_steps, Joined((Constant(peak), decay), (stable,)))
+
+
+@factory
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     """Warm restarts: a `warmup_cosine_decay_schedule` for each dict of its arguments, in turn.
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import typing
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -20,6 +21,8 @@ def describe(name, value):
     if inspect.ismodule(value):
         for member in sorted(value.__all__):
             yield from describe(f"{name}.{member}", getattr(value, member))
+    elif value is typing.Any or typing.get_origin(value):  # a type alias
+        yield name
     elif inspect.isclass(value) and hasattr(value, "_fields"):
         yield f"{name}[{', '.join(value._fields)}]"
     elif inspect.isclass(value):

@@ -1,0 +1,209 @@
+"""`average_weights`, cautious decay and the warm-up, stable, decay schedule."""
+
+import functools
+import pickle
+import re
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import funcopt as fo
+from tests.registry.recipes import warming
+
+same = functools.partial(assert_close, rtol=0, atol=0)
+
+
+def tree(seed, dtype=torch.float32):
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+    return {"b": draw(40).to(dtype), "w": draw(6, 5).to(dtype)}
+
+
+def run(tx, grads, way="eager", dtype=torch.float32):
+    """Copies of the parameters and the average after each step."""
+    params = tree(0, dtype)
+    step = (
+        functools.partial(fo.step, tx) if way == "eager" else fo.fuse(tx, donate=True, backend=way)
+    )
+    state, found = tx.init(params), []
+    for g in grads:
+        params, state = step(params, g, state)
+        found.append(fo.tree.map(torch.clone, (params, fo.averaged_params(state))))
+    return found
+
+
+def gradients(count, dtype=torch.float32):
+    return [tree(1 + i, dtype) for i in range(count)]
+
+
+@pytest.mark.parametrize("way", ["eager", "torch"])
+@pytest.mark.parametrize(
+    ("dtype", "rounding", "decay"),
+    [
+        (torch.float32, fo.identity(), warming),
+        (torch.bfloat16, fo.identity(), fo.linear_schedule(0.5, 0.9, 4)),
+        (torch.bfloat16, fo.compensate_rounding(), 0.75),
+        (torch.float16, fo.round_stochastically(0), torch.tensor(0.75)),
+    ],
+)
+def test_it_averages_the_parameters_as_they_land(way, dtype, rounding, decay):
+    inner, grads = fo.chain(fo.sgd(0.003), rounding), gradients(6, dtype)
+    params = tree(0, dtype)
+    state, wanted = inner.init(params), fo.tree.cast(params, torch.float64)
+    found = run(fo.chain(inner, fo.average_weights(decay)), grads, way, dtype)
+    for t, (g, (moved, average)) in enumerate(zip(grads, found)):
+        params, state = fo.step(inner, params, g, state)
+        assert_close(moved, params)
+        d = float(decay(t) if callable(decay) else decay)
+        wanted = {k: d * wanted[k] + (1 - d) * moved[k].double() for k in wanted}
+        assert_close(average, fo.tree.cast(wanted, torch.float32), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_tie_lands_where_the_parameter_does(dtype):
+    eps = torch.finfo(dtype).eps
+    params, tx = (1 + eps * torch.arange(100)).to(dtype), fo.average_weights(0.0)
+    params, state = fo.step(tx, params, torch.full((100,), eps / 2), tx.init(params))
+    same(fo.averaged_params(state), params.float())
+
+
+WINDOWS = {
+    "accumulate": lambda tx: fo.accumulate(tx, 3),
+    "MultiSteps": lambda tx: fo.MultiSteps(tx, 3),
+    "apply_every": lambda tx: fo.chain(fo.scale(1 / 3), fo.apply_every(3), tx),
+    "nested": lambda tx: fo.accumulate(fo.accumulate(tx, 3), 1),
+    "partition": lambda tx: fo.partition(
+        dict.fromkeys((True, False), fo.accumulate(tx, 3)), fo.match("w")
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ["eager", "torch"])
+@pytest.mark.parametrize("window", [*WINDOWS, "inside"])
+def test_it_moves_once_a_window(window, way):
+    average, grads = fo.average_weights(warming), gradients(9)
+    grads[3:6] = [fo.tree.zeros_like(grads[0])] * 3  # a real step whose updates are all -0.0
+    big = [fo.tree.scale(1 / 3, fo.tree.add(*grads[i : i + 3])) for i in (0, 3, 6)]
+    wanted = [(tree(0), tree(0)), *run(fo.chain(fo.sgd(0.1), average), big)]
+    if window == "inside":
+        tx = fo.accumulate(fo.chain(fo.sgd(0.1), average), 3)
+    else:
+        tx = fo.named_chain(("step", WINDOWS[window](fo.sgd(0.1))), ("mean", fo.chain(average)))
+    assert_close(run(tx, grads, way), [wanted[(i + 1) // 3] for i in range(9)])
+
+
+def test_a_window_on_other_leaves_does_not_hold_it():
+    own = fo.masked(fo.chain(fo.sgd(0.1), fo.average_weights(0.5)), fo.match("w"))
+    tx = fo.chain(fo.masked(fo.accumulate(fo.sgd(0.1), 3), fo.match("b")), own)
+    same(run(tx, gradients(2))[-1][1], run(own, gradients(2))[-1][1])
+
+
+@pytest.mark.parametrize("way", ["eager", "torch"])
+def test_a_skipped_step_and_a_none_gradient_leave_it(way):
+    tx = fo.apply_if_finite(fo.chain(fo.sgd(0.1), fo.average_weights(warming)))
+    a, b = gradients(2)
+    found = run(tx, [a, fo.tree.scale(torch.nan, a), b, a | {"b": None}], way)
+    same(found[1], found[0])
+    assert_close(found[2], run(tx, [a, b])[1])
+    same(found[3][1]["b"], found[2][1]["b"])
+    assert not torch.equal(found[3][1]["w"], found[2][1]["w"])
+
+
+def test_compact_leaves_it_in_floats():
+    params = {"w": torch.randn(64, 64)}
+    state = fo.compact(fo.chain(fo.adam(0.1), fo.average_weights(0.9))).init(params)
+    same(fo.averaged_params(state), params)
+
+
+def test_averages_of_several_stages_are_merged():
+    stages = {w: fo.chain(fo.sgd(0.1), fo.average_weights(float(w))) for w in (True, False)}
+    params, average = run(fo.partition(stages, fo.match("w")), gradients(1))[0]
+    same(average, {"b": params["b"], "w": tree(0)["w"]})
+
+
+def passes(tx, steps=1):
+    params = tree(0)
+    step, state = fo.fuse(tx, donate=True, backend="torch"), tx.init(params)
+    for g in gradients(steps):
+        params, state = step(params, g, state)
+    assert "fallback" not in step.explain()
+    return len(re.findall(r"(?im)^\W*pass \d", step.explain()))
+
+
+def test_it_adds_no_pass():
+    tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(0.1))
+    for inner, steps in ((tx, 1), (fo.accumulate(tx, 2), 1), (fo.accumulate(tx, 2), 2)):
+        assert passes(fo.chain(inner, fo.average_weights(0.9)), steps) == passes(inner, steps) > 0
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        fo.scale(2.0),
+        fo.compensate_rounding(),
+        fo.freeze(fo.match("w")),
+        fo.zero_nans(),
+        fo.keep_params_nonnegative(),
+    ],
+    ids=repr,
+)
+def test_a_later_stage_that_changes_the_updates_is_an_error(later):
+    with pytest.raises(ValueError, match="average_weights.* needs the final update"):
+        fo.chain(fo.chain(fo.sgd(0.1), fo.average_weights(0.9)), later)
+    fo.chain(fo.sgd(0.1), later, fo.average_weights(0.9)).init(tree(0))
+
+
+def test_stages_that_only_look_may_follow():
+    watchers = fo.identity(), fo.snapshot("n", fo.global_norm), fo.monitor({"n": fo.global_norm})
+    tx = fo.chain(fo.sgd(0.1), fo.average_weights(1.0), *watchers, fo.average_weights(0.0))
+    same(*run(tx, gradients(1))[0])
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="`decay` is 1.5"):
+        fo.average_weights(1.5)
+    with pytest.raises(ValueError, match="holds no average"):
+        fo.averaged_params(fo.adam(0.1).init(tree(0)))
+    with pytest.raises(ValueError, match="needs the final update"):
+        fo.lookahead(fo.chain(fo.sgd(0.1), fo.average_weights(0.9)), 2, 0.5)
+    with pytest.raises(TypeError, match="`cautious_decay` is 1"):
+        fo.adamw(0.1, cautious_decay=1)
+    with pytest.raises(ValueError, match="`stable_steps` is -1"):
+        fo.warmup_stable_decay_schedule(1.0, 1, -1, 1)
+
+
+def test_cautious_decay_goes_by_the_signs():
+    tx = pickle.loads(pickle.dumps(fo.add_decayed_weights(0.5, cautious=True)))
+    updates = torch.tensor([1.0, 1.0, -1.0, 0.0, -1e-30])
+    params = torch.tensor([2.0, -2.0, -2.0, 2.0, 1e-30])
+    wanted = torch.tensor([2.0, 1.0, -2.0, 1.0, -1e-30])
+    same(tx.update(updates, fo.EmptyState(), params)[0], wanted)
+    pair = torch.complex(updates, -updates), torch.complex(params, -params)
+    same(tx.update(pair[0], fo.EmptyState(), pair[1])[0], torch.complex(wanted, -wanted))
+    assert tx.properties.keeps_bound is False
+
+
+def test_cautious_decay_under_inject_hyperparams():
+    results = []
+    for make in (fo.adamw, fo.inject_hyperparams(fo.adamw)):
+        tx = make(0.1, weight_decay=0.5, cautious_decay=True)
+        results.append(fo.step(tx, tree(0), tree(1), tx.init(tree(0))))
+    assert_close(results[0][0], results[1][0])
+    assert "cautious_decay" not in results[1][1].hyperparams
+
+
+@pytest.mark.parametrize(
+    ("lengths", "wanted"),
+    [
+        ((2, 2, 2), [0, 2, 4, 4, 4, 2.5, 1, 1]),
+        ((0, 1, 3), [4, 4, 3, 2, 1, 1, 1, 1]),
+        ((4, 0, 1), [0, 1, 2, 3, 4, 1, 1, 1]),
+        ((1, 2, 0), [0, 4, 4, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_warmup_stable_decay(lengths, wanted):
+    schedule = pickle.loads(
+        pickle.dumps(fo.schedules.warmup_stable_decay_schedule(4.0, *lengths, 1.0))
+    )
+    assert [schedule(t) for t in range(8)] == pytest.approx(wanted)
+    assert schedule(torch.arange(8)).tolist() == pytest.approx(wanted)
