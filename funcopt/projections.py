@@ -1,8 +1,8 @@
 """Euclidean projections: the nearest point of a set, with all of a tree's leaves as one vector.
 
 Apply one to the parameters after a step. They can be differentiated, and never make the host wait.
-A leaf keeps its floating dtype and its sharding, and None stays None and counts for nothing. As
-with `tree.norm`, a sum across ranks has no derivative: gather DTensors to differentiate through one.
+A leaf keeps its floating dtype and its sharding, and None stays None and counts for nothing.
+A sum across ranks has no derivative, so gather DTensors to differentiate any but the boxes.
 """
 
 import functools

@@ -37,7 +37,7 @@ class Properties:
         comes_last: It is only right on the final update, so all after it must keep the updates.
         tracks_params: It passes the updates on, and keeps in its `State` where they take the
             parameters, as `average_weights` does. No later stage may change or zero an update, and
-            after a window in its chain that state moves only when the window closes.
+            that state stands still when an earlier window stays open or an earlier guard skips.
         accumulates: It holds gradients back, and steps once in several calls.
         fills_none: It gives an update even to a leaf with no gradient.
         skips_none: All that a `Stage` does with such a leaf is leave it out, as a `Rule` does.

@@ -53,7 +53,7 @@ class Wrapper(BaseStage):
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         updates, new = BaseStage._run(self, updates, state, params, ctx)
-        return updates, idle.held(self._trackers, new, state) if self._trackers else new
+        return updates, idle.held(self._trackers, new, state, ctx) if self._trackers else new
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]

@@ -111,8 +111,8 @@ def average_weights(decay: ScalarOrSchedule) -> GradientTransformation:
     into the model with `Optimizer.eval`. Polyak and Juditsky, "Acceleration of Stochastic
     Approximation by Averaging", 1992.
 
-    Inside or after `accumulate`, it moves once a window. Inside a guard, it stays as it is on a
-    skipped step. So does the average of a leaf whose gradient is None.
+    Inside or after `accumulate`, it moves once a window. Inside or after a guard, it stays as it is
+    on a skipped step. So does the average of a leaf whose gradient is None.
 
     Args:
         decay: A number from 0 to 1, a 0-d tensor or a schedule. `lambda t: t / (t + 1)` gives the

@@ -81,7 +81,7 @@ def _with_b1(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def _moving_averages(parts: Parts, warn: bool = False) -> dict[Tensor, Tensor]:
     """For each parameter, the slot of its last `average_weights`."""
-    found = {}
+    found: dict[Tensor, Tensor] = {}
     for state, params in parts:
         for average in averages_in(state):
             if pytrees.mirrors(params, average):

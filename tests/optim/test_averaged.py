@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
+from tests import ranks
 from tests.optim.models import assert_same_weights, mlp, train
 from tests.optim.test_factories import reloaded
 
@@ -64,7 +66,7 @@ def test_eval_and_train_swap_exactly(form, dtype):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("form", ["chain", "groups"])
 @pytest.mark.parametrize("saved_in", ["train", "eval"])
-@pytest.mark.parametrize("loaded_in", ["train", "eval"])
+@pytest.mark.parametrize("loaded_in", ["train", pytest.param("eval", marks=pytest.mark.full)])
 def test_a_checkpoint_from_either_mode_resumes_exactly(form, dtype, saved_in, loaded_in, tmp_path):
     def fresh():
         optimizer = FORMS[form](model := mlp(dtype), averaged)
@@ -90,6 +92,19 @@ def test_a_checkpoint_from_either_mode_resumes_exactly(form, dtype, saved_in, lo
         train(*pair, range(3, 5))
         assert_same_weights(model, pair[0], 0)
         same(fo.averaged_params(pair[1].chain_state), fo.averaged_params(optimizer.chain_state))
+
+
+@pytest.mark.full
+@ranks.on(2)
+def test_under_fsdp2(dtype):
+    model, twin = fully_shard(mlp(dtype), mesh=ranks.mesh()), mlp(dtype)
+    pairs = [(m, fo.Optimizer(m, averaged(0.05), backend="torch")) for m in (model, twin)]
+    for mode in ("eval", "train"):
+        for pair in pairs:
+            train(*pair, range(2) if mode == "eval" else ())
+            getattr(pair[1], mode)()
+            pair[1].load_state_dict(pair[1].state_dict())
+        assert_close({k: p.full_tensor() for k, p in weights(model).items()}, weights(twin))
 
 
 @pytest.mark.parametrize("form", ["chain", "groups"])

@@ -16,22 +16,20 @@ def cautious_decay(optax, rate):
     return optax.stateless_with_tree_map(decayed)
 
 
-def averaged(name, build, decay, **options):
-    """The updates are those of the chain without it. `test_averaging.py` checks the average."""
-    return Entry(
-        name,
-        lambda lib: lib.chain(build(lib), lib.average_weights(decay)),
-        **{"oracle": build, "chains": False} | options,
-    )
-
+OWN = {"optax": "optax lacks it; the average worked out in float64 is its oracle."}
 
 ENTRIES = [
-    averaged("average_weights", lambda lib: lib.adam(0.05), 0.9),
-    averaged(
+    Entry(
+        "average_weights",
+        lambda lib: lib.chain(lib.adam(0.05), lib.average_weights(0.9)),
+        exempt=OWN,
+    ),
+    Entry(
         "average_weights:after_a_window",
-        lambda lib: lib.accumulate(lib.sgd(0.05), 2),
-        warming,
-        oracle=lambda lib: lib.MultiSteps(lib.sgd(0.05), 2, accumulator_dtype=float),
+        lambda lib: lib.chain(
+            lib.apply_if_finite(lib.accumulate(lib.sgd(0.05), 2)), lib.average_weights(warming)
+        ),
+        exempt=OWN,
     ),
     Entry(
         "add_decayed_weights:cautious",
@@ -41,7 +39,7 @@ ENTRIES = [
     ),
     Entry(
         "adamw:cautious_decay",
-        lambda lib: lib.adamw(0.05, weight_decay=lib.constant_schedule(0.1), cautious_decay=True),
+        lambda lib: lib.adamw(0.05, weight_decay=0.1, cautious_decay=True),
         oracle=lambda lib: lib.chain(
             lib.scale_by_adam(), cautious_decay(lib, 0.1), lib.scale(-0.05)
         ),

@@ -109,6 +109,28 @@ def test_a_skipped_step_and_a_none_gradient_leave_it(way):
     assert not torch.equal(found[3][1]["w"], found[2][1]["w"])
 
 
+@pytest.mark.parametrize("way", ["eager", "torch"])
+@pytest.mark.parametrize("guard", [fo.apply_if_finite, fo.dynamic_loss_scale])
+def test_it_is_the_same_inside_and_after_guards_and_windows(guard, way):
+    def window(tx):
+        return fo.accumulate(tx, 2)
+
+    def averaged(tx):
+        return fo.chain(tx, fo.average_weights(warming))
+
+    sgd = fo.sgd(0.1 if guard is fo.apply_if_finite else 5000.0)
+    grads = [
+        fo.tree.scale(torch.nan if i in (3, 4, 5) else 1, g) for i, g in enumerate(gradients(8))
+    ]
+    for inside, after in [
+        (guard(averaged(sgd)), averaged(guard(sgd))),
+        (window(guard(averaged(sgd))), averaged(window(guard(sgd)))),
+        (guard(window(averaged(sgd))), averaged(guard(window(sgd)))),
+        (guard(window(averaged(sgd))), guard(averaged(window(sgd)))),
+    ]:
+        assert_close(run(after, grads, way), run(inside, grads))
+
+
 def test_compact_leaves_it_in_floats():
     params = {"w": torch.randn(64, 64)}
     state = fo.compact(fo.chain(fo.adam(0.1), fo.average_weights(0.9))).init(params)
@@ -132,7 +154,8 @@ def passes(tx, steps=1):
 
 def test_it_adds_no_pass():
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(0.1))
-    for inner, steps in ((tx, 1), (fo.accumulate(tx, 2), 1), (fo.accumulate(tx, 2), 2)):
+    window = fo.accumulate(tx, 2)
+    for inner, steps in ((tx, 1), (fo.apply_if_finite(tx), 1), (window, 1), (window, 2)):
         assert passes(fo.chain(inner, fo.average_weights(0.9)), steps) == passes(inner, steps) > 0
 
 
@@ -180,7 +203,10 @@ def test_cautious_decay_goes_by_the_signs():
     same(tx.update(updates, fo.EmptyState(), params)[0], wanted)
     pair = torch.complex(updates, -updates), torch.complex(params, -params)
     same(tx.update(pair[0], fo.EmptyState(), pair[1])[0], torch.complex(wanted, -wanted))
-    assert tx.properties.keeps_bound is False
+    scheduled = fo.add_decayed_weights(fo.linear_schedule(0.5, 0.0, 1), cautious=True)
+    first, state = scheduled.update(updates, scheduled.init(params), params)
+    same((first, scheduled.update(updates, state, params)[0]), (wanted, updates))
+    assert tx.properties.keeps_bound is scheduled.properties.keeps_bound is False
 
 
 def test_cautious_decay_under_inject_hyperparams():

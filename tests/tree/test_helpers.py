@@ -1,5 +1,6 @@
 """The top-level functions that stages ported from optax call."""
 
+import functools
 import typing
 from dataclasses import dataclass
 
@@ -11,6 +12,9 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests import ranks
+from tests.devices.simulator import Accelerator
+
+full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
 def matrix(rows=4, dtype=torch.float64):
@@ -40,7 +44,7 @@ NORMS = [
 ]
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", [NORMS[1], NORMS[4], *[full(NORMS[i]) for i in (0, 2, 3)]])
 def test_safe_norms(norm):
     assert_close(norm(fo, matrix()), in_optax(norm, matrix()))
     zeros = torch.zeros(4, 6)
@@ -60,7 +64,7 @@ def test_power_iteration_takes_optaxs_steps():
     assert_close((value, vector["a"].abs()), (torch.tensor(-3.0), torch.ones(1)))
 
 
-@pytest.mark.parametrize(("rows", "p", "rounds"), [(4, 2, 3), (4, 4, 100), (1, 2, 100)])
+@pytest.mark.parametrize(("rows", "p", "rounds"), [(4, 4, 100), full(4, 2, 3), full(1, 2, 100)])
 def test_the_inverse_root_takes_optaxs_steps(rows, p, rounds):
     def call(lib, a):
         return lib.matrix_inverse_pth_root(a, p, rounds)
@@ -79,6 +83,7 @@ def test_departures():
     assert_close(fo.matrix_inverse_pth_root(torch.zeros(3, 3), 2)[0], 1e11 * torch.eye(3))
 
 
+@pytest.mark.full
 def test_where_no_flag_can_be_read_the_results_are_the_same():
     stack = torch.stack([gram(), gram() + 3 * torch.eye(4)])
     for call in (fo.power_iteration, lambda a: fo.matrix_inverse_pth_root(a, 2, 20)):
@@ -143,6 +148,7 @@ def test_in_a_fused_stage(tx):
     assert "fallback" not in step.explain()
 
 
+@pytest.mark.full
 @ranks.on(2)
 def test_sharded_is_unsharded():
     def place(x):
@@ -153,6 +159,14 @@ def test_sharded_is_unsharded():
     for tx in (ported(), OnLeaf()):
         for fused in (False, True):
             assert_close(two_steps(tx, fused, place)[0].full_tensor(), two_steps(tx, False)[0])
+
+
+@pytest.mark.full
+def test_on_an_accelerator_nothing_waits():
+    x = matrix(dtype=torch.float32)
+    with Accelerator() as gpu:
+        found = gpu.get(on_leaf(gpu.put(x)))
+    assert_close(found, on_leaf(x))
 
 
 def test_the_aliases_serve_as_annotations():

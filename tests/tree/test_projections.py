@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests import ranks
+from tests.devices.simulator import Accelerator
 
 P = fo.projections
 SHAPES = {"empty": (1, 2), "plain": (), "replica": (3,), "rows": (5, 3)}
@@ -30,6 +31,9 @@ CASES = {
     "hyperplane": lambda p, x, a, s: p.projection_hyperplane(x, a, s),
     "halfspace": lambda p, x, a, s: [p.projection_halfspace(x, a, b * s) for b in (-20, 20)],
 }
+
+ALWAYS = ("box", "l1_ball", "halfspace")
+SAMPLE = [pytest.param(name, marks=() if name in ALWAYS else pytest.mark.full) for name in CASES]
 
 
 def arguments(dtype=torch.float64):
@@ -54,7 +58,7 @@ def with_gradients(case, x, a, s):
     return leaves(result) + [0 * v if g is None else g for g, v in zip(grads, leaves(given))]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_values_and_gradients_are_optaxs(name):
     import jax
     import optax
@@ -76,14 +80,17 @@ def test_values_and_gradients_are_optaxs(name):
     assert set(P.__all__) == {n for n in dir(optax.projections) if n.startswith("projection_")}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_half_precision_none_vmap_and_no_read_of_a_value(name):
     case, (x, a, s) = functools.partial(CASES[name], P), arguments(torch.bfloat16)
     wanted = case(*fo.tree.cast((x, a, s), torch.float64))
     assert_close(case(x, a, s), fo.tree.cast(wanted, torch.bfloat16), rtol=0.01, atol=0.02)
     found = case(x | {"z": None}, a | {"z": torch.ones(2)}, s)
     assert_close(leaves(found), leaves(case(x, a, s)), rtol=0, atol=0)
-    assert all(v.is_meta for v in leaves(case(*fo.tree.map(lambda v: v.to("meta"), (x, a, s)))))
+    with Accelerator(2) as gpu:
+        there = [{k: gpu.put(v, gpu.devices[k == "rows"]) for k, v in t.items()} for t in (x, a)]
+        found = gpu.get(case(*there, s))
+    assert_close(found, case(x, a, s))
     batch = fo.tree.map(lambda v: torch.stack([v, -v]), x)
     mapped = torch.func.vmap(lambda x: case(x, a, s))(batch)
     assert_close(fo.tree.map(lambda v: v[0], mapped), case(x, a, s))
@@ -100,7 +107,7 @@ def projecting(case):
     return fo.pure(fo.GradientTransformation(fo.init_empty_state, update))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_in_a_fused_stage(name):
     tx, (x, a, _) = projecting(CASES[name]), arguments(torch.float32)
     step = fo.fuse(tx, backend="torch")
@@ -118,6 +125,7 @@ def gathered(tree):
     return fo.tree.map(lambda v: v.full_tensor() if isinstance(v, DTensor) else v, tree)
 
 
+@pytest.mark.full
 @ranks.on(2)
 def test_sharded_is_unsharded():
     x, a, s = arguments()
