@@ -109,6 +109,7 @@ CASES = [
     ),
     *[plain(f"contrib.{name}", 0.1) for name in ("cocob", "dadapt_adamw", "dog", "dowg")],
     *[plain(f"contrib.{name}", 0.1) for name in ("madgrad", "simplified_ademamix", "normuon")],
+    plain("average_weights", 0.9),
     case("contrib.momo", fo.contrib.momo, with_value),
     case("contrib.momo_adam", fo.contrib.momo_adam, with_value),
     plain("contrib.soap", 0.1, precondition_every=2, max_factor_size=2),

@@ -36,7 +36,7 @@ def test_to_optax_gives_torchs_steps_and_state(entry):
 
 
 # Their oracles are other chains with the same updates, so the states do not correspond.
-OTHER_CHAIN = ("accumulate", "adaptive_grad_clip", "compensate_rounding")
+OTHER_CHAIN = ("accumulate", "adaptive_grad_clip", "compensate_rounding", "round_stochastically")
 TWINS = [entry for entry in entries("optax") if entry.name not in OTHER_CHAIN]
 
 

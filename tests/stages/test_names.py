@@ -40,6 +40,8 @@ tree.split_key_like tree.sub tree.sum tree.update_infinity_moment tree.update_mo
 tree.update_moment_per_elem_norm tree.vdot tree.where tree.zeros_like contrib.muon
 contrib.acprop contrib.scale_by_acprop contrib.cocob contrib.scale_by_cocob contrib.dadapt_adamw
 contrib.dog contrib.dowg contrib.madgrad contrib.scale_by_madgrad contrib.momo contrib.momo_adam
+bias_correction update_moment update_moment_per_elem_norm update_infinity_moment safe_norm
+safe_root_mean_squares scale_gradient init_empty_state power_iteration matrix_inverse_pth_root
 contrib.normalize contrib.simplified_ademamix contrib.scale_by_simplified_ademamix
 contrib.scale_by_muon contrib.ademamix contrib.adopt contrib.prodigy contrib.schedule_free
 contrib.schedule_free_adamw contrib.schedule_free_sgd contrib.schedule_free_eval_params
@@ -48,7 +50,7 @@ contrib.scale_by_adopt
 """.split()  # noqa: SIM905
 
 # Defaults that are objects of one library; other tests compare what they do.
-OWN_DEFAULTS = ("clip_value_fn", "decay_rate_fn", "sampler", "linesearch")
+OWN_DEFAULTS = ("clip_value_fn", "decay_rate_fn", "sampler", "linesearch", "precision")
 DEPARTURES = {
     ("contrib.MuonDimensionNumbers", "reduction_axis"): 1,
     ("contrib.MuonDimensionNumbers", "output_axis"): 0,
