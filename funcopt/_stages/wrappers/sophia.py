@@ -1,0 +1,312 @@
+"""Sophia: momentum over an estimate of the Hessian's diagonal, clipped."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt import tree
+from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.numerics import cast, moving_average, scalar_for
+from funcopt._base.pytrees import Tree
+from funcopt._core import Field, GradientTransformation, chain, cond, describe
+from funcopt._core.protocol import BaseStage, Context
+from funcopt._core.recipes import factory, frozen
+from funcopt._stages.adam import corrected_mean, mean_weights
+from funcopt._stages.common import PerElement, at_least, each, require
+from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.scaling import descend
+from funcopt._stages.wrappers.stepping import stepping_stage
+from funcopt.tree import _leafwise
+
+
+@describe(key="key")
+class HutchinsonState(NamedTuple):
+    """The key of the next estimate."""
+
+    key: Tensor
+
+
+def _hessian_times(obj_fn: Callable[[Tree], Any], params: Tree, vector: list[Any]) -> list[Any]:
+    """The product for the leaves that `vector` has, with the others held still."""
+    weights, spec = pytrees.flatten(params)
+    places = [index for index, x in enumerate(vector) if x is not None]
+
+    def spread(values: list[Tensor]) -> list[Any]:
+        column: list[Any] = [None] * len(weights)
+        for index, x in zip(places, values):
+            column[index] = x
+        return column
+
+    def loss(values: list[Tensor]) -> Tensor:
+        value = obj_fn(pytrees.unflatten(spec, pytrees.overlay(spread(values), weights)))
+        if not isinstance(value, Tensor) or value.ndim:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise TypeError(f"`obj_fn` returned {found}. It must return the loss, a 0-d tensor.")
+        return value
+
+    checks.function("obj_fn", obj_fn)
+    # Reverse mode twice, since more of torch's operations have that than a forward mode.
+    product = torch.func.vjp(torch.func.grad(loss), [weights[i] for i in places])[1]
+    return spread(product([vector[i] for i in places])[0])
+
+
+@frozen
+class Hutchinson(BaseStage):
+    key: int | Tensor
+    State = HutchinsonState
+    needs_params = True
+    _takes = ("obj_fn",)
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return True
+
+    def _init(self, params: Tree) -> Tree:
+        leaves, spec = pytrees.flatten(params)
+        for index, leaf in enumerate(leaves):
+            if leaf is not None and leaf.is_complex():
+                raise TypeError(
+                    f"{pytrees.leaf_name('params', spec, index)} is complex, but {self!r} needs "
+                    "real leaves. Keep its two parts as real parameters."
+                )
+        return self.State(numerics.as_key(self.key, numerics.device_of(leaves)))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        require(self, obj_fn=ctx.extra.get("obj_fn"))
+        grads, spec = pytrees.flatten(updates)
+        key, own = tree.split_key_like(state.key, [state.key, state.key])
+        if all([grad is None for grad in grads]):
+            return updates, self.State(key)
+        signs = each(
+            lambda draw, p: cast(torch.where(draw < 0.5, -1.0, 1.0), p.dtype),
+            tree.random_like(own, grads, "uniform"),
+            pytrees.leaves(params),
+        )
+        products = _leafwise.callback("", _hessian_times, ctx.extra["obj_fn"], params, signs)
+        estimate = each(lambda x, sign: numerics.promote(x * sign), products, signs)
+        return pytrees.unflatten(spec, estimate), self.State(key)
+
+
+@factory
+def hutchinson_estimator_diag_hessian(
+    random_seed: int | Tensor | None = None,
+) -> GradientTransformation:
+    """A stage whose result is z·Hz for random signs z: an unbiased estimate of H's diagonal.
+
+    H is the Hessian of the extra `obj_fn(params)`, which returns the loss. `torch.func` takes two
+    derivatives of it, so it must use the parameters that it is given, as through `functional_call`,
+    and run attention under `sdpa_kernel(SDPBackend.MATH)`. A leaf with no gradient gets no
+    estimate. Ranks that hold replicas of plain tensors must average the estimate themselves.
+
+    Args:
+        random_seed: An int, or a key from `tree.split_key_like`. None is 0.
+
+    >>> tx, params = fo.contrib.hutchinson_estimator_diag_hessian(), [torch.tensor([1.0, 2.0])]
+    >>> tx.update(params, tx.init(params), params, obj_fn=lambda p: (p[0] ** 3).sum())[0]
+    [tensor([ 6., 12.])]
+    """
+    return Hutchinson(checks.random_key("random_seed", 0 if random_seed is None else random_seed))
+
+
+HUTCHINSON = hutchinson_estimator_diag_hessian()
+
+
+@describe(count=Field("counter", on_cpu=True), hessian_fn_state="inner")
+class SophiaState(NamedTuple):
+    """The steps taken, on the CPU, the momentum, the diagonal, and the estimator's state."""
+
+    count: Tensor  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+    hessian_fn_state: Any
+
+
+@describe(count=Field("counter", on_cpu=True))
+class _NewtonState(NamedTuple):
+    count: Tensor  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+
+
+@frozen
+class ClippedNewton(PerElement):
+    b1: Scalar
+    eps: Scalar
+    gamma: Scalar
+    bound: Scalar | None
+    mu_dtype: torch.dtype | None
+    State = _NewtonState
+    needs_real = True
+
+    def slot_dtype(self, name: str) -> torch.dtype | None:
+        return self.mu_dtype if name == "mu" else None
+
+    def shared(self, count: Tensor) -> Any:
+        return mean_weights(self.b1, count, False), self.eps, self.gamma, self.bound
+
+    def update_leaf(self, grad: Tensor, param: None, shared: Any, mu: Tensor, nu: Tensor) -> Any:
+        weights, eps, gamma, bound = shared
+        mu = moving_average(mu, grad, self.b1)
+        curvature = at_least(nu * gamma, eps).clamp_min(torch.finfo(nu.dtype).tiny)
+        step = corrected_mean(mu, grad, weights) / curvature
+        return step if bound is None else step.clamp(-bound, bound), mu, nu
+
+
+def _log_win_rate(count: Tensor, within: Tensor, size: int) -> tuple[()]:
+    logging.getLogger("funcopt").warning(
+        "Sophia's win rate at step %d is %.4f.", int(count), float(within) / max(size, 1)
+    )
+    return ()
+
+
+@frozen
+class Sophia(BaseStage):
+    """The estimator is not a child, since `compact` packs the slots of stages that have none."""
+
+    newton: ClippedNewton
+    b2: Scalar
+    interval: int
+    estimator: GradientTransformation
+    report_every: int
+    State = SophiaState
+    needs_params = True
+
+    @property
+    def _calls_user_code(self) -> bool:
+        return any([stage._calls_user_code for stage in self.estimator._walk()])
+
+    def _own_extras(self) -> tuple[str, ...]:
+        return self.estimator._extras()
+
+    def _init(self, params: Tree) -> Tree:
+        estimator = self.estimator._init(params)
+        return self.State(*self.newton._init(params), estimator)
+
+    def _report(self, count: Tensor, steps: Tree, params: Tree) -> tuple[()]:
+        bound = self.newton.bound
+        within = each(lambda x: cast(x.abs() < scalar_for(bound, x), x.dtype), steps)
+        total = tree.sum(within, like=params, wide=True)
+        return _leafwise.callback("", _log_win_rate, count, total, tree.size(steps))
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        steps, (count, mu, _) = ctx.run(self.newton, updates, _NewtonState(*state[:3]), params)
+        if self.report_every:
+            due = count % self.report_every == 0
+            cond(due, lambda: self._report(count, steps, params), lambda: ())
+
+        def refresh() -> tuple[Tree, Tree]:
+            found, estimator = ctx.run(self.estimator, updates, state.hessian_fn_state, params)
+            grads, spec = pytrees.flatten(updates)
+            olds = pytrees.line_up(spec, state.nu, "state")
+            wanted = [None if g is None else x for x, g in zip(pytrees.leaves(found), grads)]
+            news = each(lambda x, nu: moving_average(nu, cast(x, nu.dtype), self.b2), wanted, olds)
+            return pytrees.unflatten(spec, pytrees.overlay(news, olds)), estimator
+
+        nu, estimator = cond(
+            state.count % self.interval == 0, refresh, lambda: (state.nu, state.hessian_fn_state)
+        )
+        return steps, self.State(count, mu, nu, estimator)
+
+
+@factory
+def scale_by_sophia(
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    gamma: Scalar = 0.01,
+    clip_threshold: Scalar | None = 1.0,
+    update_interval: int = 10,
+    hessian_diagonal_fn: GradientTransformation = HUTCHINSON,
+    mu_dtype: torch.dtype | None = None,
+    verbose: bool = False,
+    print_win_rate_every_n_steps: int = 0,
+) -> GradientTransformation:
+    """Sophia's direction: m̂ / max(gamma·h, eps), clipped element by element.
+
+    m̂ is the bias-corrected momentum, and h a moving average of estimates of the Hessian's diagonal.
+    An estimate is first used at the step after its own. Liu, Li, Hall, Liang and Ma, "Sophia: A
+    Scalable Stochastic Second-order Optimizer for Language Model Pre-training", 2023.
+
+    Args:
+        b1: The decay of the momentum.
+        b2: The decay of h, at each estimate.
+        eps: The least divisor.
+        gamma: Multiplies h. The larger it is, the fewer elements are clipped.
+        clip_threshold: The largest size of an element, or None.
+        update_interval: The steps from one estimate to the next. The first step takes one.
+        hessian_diagonal_fn: A stage that turns the gradients, the parameters and its extras into an
+            estimate. The default needs the extra `obj_fn=`.
+        mu_dtype: The dtype in which the momentum is stored.
+        verbose: Log the win rate, the share of the elements that were not clipped.
+        print_win_rate_every_n_steps: How often, or 0 for never. Such a step waits for the device.
+
+    >>> tx, params = fo.contrib.scale_by_sophia(b2=0.0, gamma=1.0), [torch.tensor([0.25])]
+    >>> state = tx.init(params)
+    >>> for _ in range(2):
+    ...     updates, state = tx.update(params, state, params, obj_fn=lambda p: p[0].square().sum())
+    ...     print(updates)
+    [tensor([1.])]
+    [tensor([0.1250])]
+    """
+    estimator = stepping_stage("hessian_diagonal_fn", hessian_diagonal_fn, "sophia")
+    if estimator.properties.needs_sum:
+        raise ValueError(
+            f"`hessian_diagonal_fn` is {estimator!r}, so the momentum would get the gradients with "
+            "no noise. Put the noise before sophia."
+        )
+    if clip_threshold is not None:
+        clip_threshold = checks.number("clip_threshold", clip_threshold, above=0, allow_inf=True)
+    every = checks.integer("print_win_rate_every_n_steps", print_win_rate_every_n_steps, at_least=0)
+    newton = ClippedNewton(
+        checks.decay("b1", b1),
+        checks.non_negative("eps", eps),
+        checks.non_negative("gamma", gamma),
+        clip_threshold,
+        checks.dtype("mu_dtype", mu_dtype),
+    )
+    return Sophia(
+        newton,
+        checks.fraction("b2", b2),
+        checks.integer("update_interval", update_interval, at_least=1),
+        estimator,
+        every if checks.flag("verbose", verbose) and clip_threshold is not None else 0,
+    )
+
+
+@factory
+def sophia(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    weight_decay_mask: Any = None,
+    gamma: Scalar = 0.01,
+    clip_threshold: Scalar | None = 1.0,
+    update_interval: int = 10,
+    hessian_diagonal_fn: GradientTransformation = HUTCHINSON,
+    mu_dtype: torch.dtype | None = None,
+    verbose: bool = False,
+    print_win_rate_every_n_steps: int = 0,
+) -> GradientTransformation:
+    """Sophia: the update is -rate·(clip(m̂ / max(gamma·h, eps)) + weight_decay·p).
+
+    `scale_by_sophia` explains the arguments. By default a step takes the extra `obj_fn=`, as
+    `hutchinson_estimator_diag_hessian` describes. Liu, Li, Hall, Liang and Ma, "Sophia: A Scalable
+    Stochastic Second-order Optimizer for Language Model Pre-training", 2023.
+
+    >>> tx, params = fo.contrib.sophia(0.1), [torch.ones(1)]
+    >>> fo.step(tx, params, params, tx.init(params), obj_fn=lambda p: p[0].square().sum() / 2)[0]
+    [tensor([0.9000])]
+    """
+    estimates = update_interval, hessian_diagonal_fn
+    reports = verbose, print_win_rate_every_n_steps
+    return chain(
+        scale_by_sophia(b1, b2, eps, gamma, clip_threshold, *estimates, mu_dtype, *reports),
+        add_decayed_weights(weight_decay, weight_decay_mask),
+        descend(learning_rate),
+    )
