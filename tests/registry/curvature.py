@@ -3,6 +3,7 @@
 import types
 from unittest import mock
 
+from funcopt._distributed import layout
 from tests.registry import Entry, _slope, loss
 from tests.registry.shaped import MIXED
 
@@ -65,9 +66,13 @@ def with_slope(call):
     return {"grad_fn": slope}
 
 
+def whole_loss(params):
+    return loss({name: layout.gather(p) for name, p in params.items()})
+
+
 # The Hessian of `loss` is diagonal, so any random signs give the same estimate.
 def with_objective(call):
-    return {"obj_fn": loss}
+    return {"obj_fn": whole_loss}
 
 
 def scale_by_sophia(lib):
@@ -117,7 +122,7 @@ ENTRIES = [
     Entry(
         "contrib.mechanize",
         lambda lib: lib.contrib.mechanize(lib.adam(1.0), 0.5, 1e-3, 0.1),
-        chains=False,
+        slack=10,  # the scale feeds back through the distance moved, which magnifies rounding
     ),
     Entry(
         "contrib.cautious",

@@ -79,7 +79,7 @@ class Mechanic(Wrapper):
         """The new r, m, v and s."""
         r, m, v, s = [widen(x) for x in (state.r, state.m, state.v, state.s)]
         first, eps = [wide_scalar_for(x, s) for x in (self.first, self.eps)]
-        betas = 1 - 0.1 ** torch.arange(1, self.size + 1, dtype=s.dtype, device=s.device)
+        betas = 1 - 0.1 ** torch.ones_like(s).cumsum(0)
         r = betas * r + torch.minimum(torch.maximum(h, -m), m) * s
         m = torch.maximum(betas * m, h.abs() + eps)
         v = betas * betas * v + h * h

@@ -15,6 +15,7 @@ from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, chain, cond, describe
 from funcopt._core.protocol import BaseStage, Context
 from funcopt._core.recipes import factory, frozen
+from funcopt._distributed import layout as _layout
 from funcopt._stages.adam import corrected_mean, mean_weights
 from funcopt._stages.common import PerElement, at_least, each, require
 from funcopt._stages.decay import add_decayed_weights
@@ -49,9 +50,24 @@ def _hessian_times(obj_fn: Callable[[Tree], Any], params: Tree, vector: list[Any
         return value
 
     checks.function("obj_fn", obj_fn)
+    point, direction = [[column[i] for i in places] for column in (weights, vector)]
+    if any([_layout.is_sharded(x) for x in weights]):
+        return spread(_leafwise.placed_like(_by_autograd(loss, point, direction), point))
     # Reverse mode twice, since more of torch's operations have that than a forward mode.
-    product = torch.func.vjp(torch.func.grad(loss), [weights[i] for i in places])[1]
-    return spread(product([vector[i] for i in places])[0])
+    return spread(torch.func.vjp(torch.func.grad(loss), point)[1](direction)[0])
+
+
+@torch.enable_grad()
+def _by_autograd(loss: Callable[..., Tensor], point: list[Any], direction: list[Any]) -> Any:
+    """torch.func cannot follow a DTensor that is redistributed, or taken apart."""
+    point = [x.detach().requires_grad_() for x in point]
+    slopes = torch.autograd.grad(loss(point), point, create_graph=True, allow_unused=True)
+    bent = [i for i, slope in enumerate(slopes) if slope is not None and slope.requires_grad]
+    if not bent:
+        return [torch.zeros_like(x) for x in point]
+    outputs = [_layout.summed(slopes[i]) for i in bent]
+    seeds = _leafwise.placed_like([direction[i] for i in bent], outputs)
+    return torch.autograd.grad(outputs, point, seeds, materialize_grads=True)
 
 
 @frozen
