@@ -135,7 +135,8 @@ def _leading_vectors(tall: Tensor, rank: int) -> Tensor:
 
     An SVD raises on a NaN, even in a step that a guard will skip.
     """
-    vectors = torch.linalg.svd(tall.nan_to_num(0, 0, 0), full_matrices=False).U[:, :rank]
+    vectors = torch.linalg.svd(tall.nan_to_num(0, 0, 0), full_matrices=False).U
+    vectors = vectors[:, :rank] if rank < vectors.shape[1] else vectors
     lean = vectors.amax(0, keepdim=True) + vectors.amin(0, keepdim=True)
     # In the order that a checkpoint loads, since a product's rounding depends on it.
     return torch.where(lean < 0, -vectors, vectors).clone(memory_format=torch.contiguous_format)
@@ -149,8 +150,8 @@ class Project(Factored):
         rows, columns = self.sides.sizes(grad)
         matrix = grad.permute([*self.sides.inputs, *self.sides.outputs]).reshape(rows, columns)
         if self.refreshes and grad.numel():
-            basis = _leading_vectors(matrix if rows >= columns else matrix.T, self.rank)
-        return grad, basis, basis.T @ matrix if rows >= columns else matrix @ basis
+            basis = _leading_vectors(matrix if rows >= columns else matrix.t(), self.rank)
+        return grad, basis, basis.t() @ matrix if rows >= columns else matrix @ basis
 
 
 @frozen
@@ -162,7 +163,7 @@ class ProjectBack(Factored):
 
     def update_leaf(self, grad: Tensor, param: None, scale: Any, basis: Tensor, low: Tensor) -> Any:
         rows, columns = self.sides.sizes(grad)
-        matrix = basis @ low if rows >= columns else low @ basis.T
+        matrix = basis @ low if rows >= columns else low @ basis.t()
         order = [*self.sides.inputs, *self.sides.outputs]
         arranged = matrix.reshape([grad.shape[axis] for axis in order])
         update = arranged.permute([order.index(axis) for axis in range(grad.ndim)])

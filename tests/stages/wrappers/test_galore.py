@@ -72,9 +72,11 @@ def test_in_a_torch_loop_it_takes_an_svd_only_at_a_refresh(fused):
 @pytest.mark.parametrize("shape", [(1, 5), (5, 1), (0, 3), (3, 3)])
 def test_a_rank_that_covers_the_gradient_loses_nothing(shape):
     tx = scale_by_galore(base_optimizer=fo.identity())
+    step = fo.fuse(tx, backend="torch")
     for size in (0.0, 1.0):
         grads = [torch.full(shape, size)]
         assert_close(tx.update(grads, tx.init(grads))[0], grads)
+        assert_close(step(grads, grads, tx.init(grads))[0], [2 * grads[0]])
 
 
 def test_a_mask_picks_the_matrices_and_compact_packs_their_small_state():
