@@ -191,7 +191,9 @@ def sam(
     By default each call is one move: `sync_period - 1` go uphill, and the next comes back and takes
     the step. Repeat a batch for all of them, and evaluate only after the last. In opaque mode one
     call does it all, with the extra `grad_fn(params, i)` for the gradient after move i. It may
-    instead be given `value_fn(params)`, the loss, as an `Optimizer`'s `step(closure)` does.
+    instead be given `value_fn(params)`, the loss, as an `Optimizer`'s `step(closure)` does. Those
+    gradients pass no stage before this one: put a clip or a guard inside `optimizer`, and expect no
+    privacy from a noise.
 
     Args:
         optimizer: A whole optimizer. `Optimizer` shows only this one's rate to schedulers.

@@ -117,7 +117,8 @@ def hutchinson_estimator_diag_hessian(
     derivatives of it, so it must use the parameters that it is given, as through `functional_call`,
     and run attention under `sdpa_kernel(SDPBackend.MATH)`. It gets the tree that this stage gets,
     so give an `Optimizer` only the parameters that train. A leaf with no gradient gets no estimate.
-    Ranks that hold replicas of plain tensors must average the estimate themselves.
+    Ranks that hold replicas of plain tensors must average the estimate themselves. A privacy noise
+    on the gradients does not cover it.
 
     Args:
         random_seed: An int, or a key from `tree.split_key_like`. None is 0.
@@ -201,7 +202,8 @@ class Sophia(BaseStage):
 
     def _init(self, params: Tree) -> Tree:
         estimator = self.estimator._init(params)
-        return self.State(*self.newton._init(params), estimator)
+        count, mu, nu = self.newton._init(params)
+        return self.State(count, mu, nu, estimator)
 
     def _report(self, count: Tensor, steps: Tree, params: Tree) -> tuple[()]:
         bound = self.newton.bound
