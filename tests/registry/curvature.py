@@ -11,6 +11,7 @@ FILTERS = {"bias": (5,), "conv": (4, 3, 2, 2), "heads": (7, 2, 3)}
 REAL = {"complex": "It needs real leaves."}
 SOLVES = {**REAL, "device": "The SVD of a refresh waits for the device."}
 CALLS = {"to_optax": "It calls a function of the user's on torch tensors."}
+BENDS = {**REAL, **CALLS, "compile": "On DTensors, the Hessian's product breaks the graph."}
 
 
 def _signed_svd(x, full_matrices):
@@ -108,7 +109,7 @@ ENTRIES = [
         "contrib.sophia",
         lambda lib: lib.contrib.sophia(0.05, b2=0.5, gamma=2.0, update_interval=3),
         extras=with_objective,
-        exempt={**REAL, **CALLS},
+        exempt=BENDS,
     ),
     Entry("contrib.scale_by_sophia", scale_by_sophia, chains=False, exempt=REAL),
     Entry(
@@ -116,7 +117,7 @@ ENTRIES = [
         estimator,
         extras=with_objective,
         steps=3,
-        exempt={**REAL, **CALLS},
+        exempt=BENDS,
     ),
     # From its default start, the first steps are as small as float32's rounding of the parameters.
     Entry(

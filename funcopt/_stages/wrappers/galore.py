@@ -212,18 +212,20 @@ class GaLore(Wrapper):
         grads, spec = pytrees.flatten(updates)
         groups = _by_sides(_sides_of(self.numbers, updates if params is None else params), grads)
 
-        def project(refreshes: bool) -> tuple[Tree, Tree]:
-            bases, lows = state.projector, grads
+        # The gradients come back too, which shows a compiled `cond` that it works on DTensors.
+        def project(refreshes: bool) -> tuple[Tree, Tree, Tree]:
+            bases, lows, seen = state.projector, grads, []
             for kind, alike in groups:
                 rule = Project(kind, self.rank, refreshes)
                 blanks = [None if x is None else rule.init_slot("low", x) for x in alike]
                 given = _Factors(bases, pytrees.unflatten(spec, blanks))
-                _, (bases, low) = ctx.run(rule, pytrees.unflatten(spec, alike), given, None)
+                same, (bases, low) = ctx.run(rule, pytrees.unflatten(spec, alike), given, None)
                 lows = _merged(spec, low, lows, alike)
-            return bases, pytrees.unflatten(spec, lows)
+                seen.append(same)
+            return bases, pytrees.unflatten(spec, lows), seen
 
         is_due = state.count % self.gap == 0
-        bases, lows = cond(is_due, lambda: project(True), lambda: project(False))
+        bases, lows, _ = cond(is_due, lambda: project(True), lambda: project(False))
         steps, inner = ctx.run(self.inner, lows, state.base_optimizer_state, None)
         moves = pytrees.leaves(steps)
         for kind, alike in groups:
