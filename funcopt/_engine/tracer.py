@@ -366,6 +366,9 @@ class Tracer:
     def _on_operation(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op in _SAME:
             x = args[0]
+            if op is aten.alias.default and isinstance(x, StandIn):  # as from x[:n], for all of x
+                self._shared.add(x.value)
+                return stand_in(x.value, x.sharding)
             if isinstance(x, StandIn) and x.requires_grad:
                 return stand_in(x.value, x.sharding)
             if op is aten.lift_fresh.default and x.untyped_storage().resizable():  # not NumPy's

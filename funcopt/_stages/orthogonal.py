@@ -33,6 +33,8 @@ _LIMIT, _MARGIN = (1.875, -1.25, 0.375), 1.01  # the margin absorbs values that 
 # Each step on the Gram matrix alone multiplies its rounding errors by about 12, so it is formed
 # afresh after this many.
 STEPS_ON_GRAM = 3
+# Such a CPU has no bfloat16 products. Float32's, rounded, give the same values many times faster.
+_EMULATES = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def coefficients_of(given: Any, steps: int) -> Any:
@@ -66,7 +68,7 @@ def iteration_dtype(dtype: Any) -> torch.dtype | None:
 def gram_of(x: Tensor) -> Tensor:
     """X·Xᴴ. For a large, long X, the lower left quarter is copied from the upper right."""
     half = x.shape[-2] // 2
-    if half < 128 or x.shape[-1] < 4 * half:
+    if half < 128 or x.shape[-1] < 512:
         return x @ x.mH
     upper, lower = x[..., :half, :], x[..., half:, :]
     top, corner = upper @ x.mH, lower @ lower.mH
@@ -151,9 +153,14 @@ def _in_few_digits(
     else:
         scale = _first_scale(gram_of(x if on_rows else x.mT), method, eps)
     product_plus = torch.addmm if x.ndim == 2 else torch.baddbmm
-    y = (x * (scale if on_rows else scale.mT)).to(dtype)
-    y = y if on_rows else y.mT
+    held = torch.float32 if _EMULATES and x.device.type == "cpu" else dtype
+
+    def rounded(y: Tensor) -> Tensor:
+        return y.to(dtype).to(held)
+
+    y = rounded(x * (scale if on_rows else scale.mT))
     for a, b, c in steps:
-        gram = gram_of(y)
-        y = product_plus(y, product_plus(gram, gram, gram, beta=b, alpha=c), y, beta=a)
-    return (y if on_rows else y.mT).to(x.dtype)
+        gram = rounded(gram_of(y if on_rows else y.mT))
+        factor = rounded(product_plus(gram, gram, gram, beta=b, alpha=c))
+        y = rounded(product_plus(y, *((factor, y) if on_rows else (y, factor)), beta=a))
+    return y.to(x.dtype)

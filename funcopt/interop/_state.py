@@ -158,7 +158,8 @@ def _adapt(source: Any, like: Any) -> Any:
     if "hyperparams_states" in given:  # optax counts once more for each schedule
         counters = like.hyperparams_states.items()
         given["hyperparams_states"] = {k: plain(v, lambda *_: source.count) for k, v in counters}
-    for name in fields_of(type(like), "key"):  # one generator's means nothing to the other
+    # One generator's key means nothing to the other.
+    for name in {*fields_of(type(like), "key"), *fields_of(type(source), "key")}:
         given[name] = _fresh(getattr(like, name))
     if "measurements" in given and not (source.measurements and like.measurements):
         given["measurements"] = _fresh(like.measurements)  # optax's `init` has none yet

@@ -24,6 +24,9 @@ def wants_training(p: Tensor) -> bool:
     return p.requires_grad or p.grad is not None
 
 
+_OF_PARAMS = ("obj_fn", "grad_fn", "value_fn")  # the extras that are functions of them
+
+
 def _stand_in(p: Tensor) -> Tensor:
     """What the chain sees of a frozen parameter. Masks can read its shape; it gets no state."""
     return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
@@ -88,7 +91,20 @@ class Binding:
             self.keep(state)
             show(self)
 
+        if self.frozen:
+            own = {k: self._on_trained(k, f) for k, f in extra.items() if k in _OF_PARAMS}
+            extra = extra | own
         self.stepper.step(self.tree, self.state, extra, closure, keep)
+
+    def _on_trained(self, name: str, function: Any) -> Any:
+        """A user's function of the parameters must not take a stand-in for a frozen one."""
+
+        def call(params: Any, *args: Any, **kwargs: Any) -> Any:
+            trained = {key: x for key, x in params.items() if key in self.trained}
+            result = function(trained, *args, **kwargs)
+            return dict.fromkeys(params) | result if name == "grad_fn" else result
+
+        return call if callable(function) else function
 
     def is_shared(self, key: str) -> bool:
         """Whether a key in a parameter's state is one that belongs to no parameter."""

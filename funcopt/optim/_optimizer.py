@@ -224,7 +224,7 @@ class Optimizer(torch.optim.Optimizer):
             torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
             if closure is None and "value_fn" not in extra and "value_fn" in self._run.takes(self):
                 error.add_note(
-                    "For a line search, call step(closure), with a function that clears the "
+                    "For a line search or SAM, call step(closure), with a function that clears the "
                     "gradients, calls backward and returns the loss."
                 )
             raise

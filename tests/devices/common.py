@@ -22,6 +22,9 @@ ON_CPU = {
     "ConditionallyMaskState": ("step",),
     "ConditionallyTransformState": ("step",),
     "LookaheadState": ("steps_since_sync",),
+    "GaLoreState": ("count",),
+    "SAMState": ("steps_since_sync",),
+    "SophiaState": ("count",),
     "ShampooState": ("count",),
     "SoapState": ("count",),
 }

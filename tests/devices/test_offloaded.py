@@ -89,7 +89,9 @@ def follows(name, path, backend):
     entry, dtype = ENTRIES[name], torch.float64
     tx, plain = entry.make(), entry.params(dtype)
     plain_state, step = tx.init(plain), stepper(path, tx)
-    with machine(backend, *[UPLOAD] * ("device" in entry.exempt)):  # in a line search's backward
+    with machine(
+        backend, *[UPLOAD] * ("device" in entry.exempt or "obj_fn" in tx._extras())
+    ):  # in a line search's backward
         params = offload(plain)
         gathered(state := tx.init(params))
         for i in range(min(entry.steps, 4)):

@@ -16,6 +16,7 @@ SPECTRAL = BY_NAME["contrib.scale_by_muon:spectral"]
 ALL = [entry for entry in entries() if entry is not SPECTRAL]
 # These entries' own functions, the loss and the measure, add leaves up where they lie.
 ADD_ACROSS_LEAVES = ("snapshot", "monitor", "measure_with_ema")
+ADD_ACROSS_LEAVES += ("contrib.sophia", "contrib.hutchinson_estimator_diag_hessian")
 SPREADABLE = [
     entry for entry in entries("device") if entry in ALL and entry.name not in ADD_ACROSS_LEAVES
 ]

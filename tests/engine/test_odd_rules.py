@@ -78,8 +78,20 @@ def test_a_held_parameter_is_read_before_it_is_written():
         lambda g: g * 10**19 / 2**63,
         lambda g: ((g.sign().long() * 0x9E3779B97F4A7C15) >> 60).float(),
         torch.nn.functional.logsigmoid,
+        lambda g: g[:9] * 2 + g[...],
+        lambda g: (g.outer(g) @ g)[:9] * 2,
     ],
-    ids=["rsub", "add", "one element", "new", "unsigned", "hash", "logsigmoid"],
+    ids=[
+        "rsub",
+        "add",
+        "one element",
+        "new",
+        "unsigned",
+        "hash",
+        "logsigmoid",
+        "all",
+        "all of a product",
+    ],
 )
 def test_rarer_spellings(fn):
     follow(Formula(lambda g, p, count, a: (fn(g), a)), leaves(), leaves, steps=2)

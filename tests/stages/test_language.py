@@ -35,7 +35,7 @@ EXCEPTIONS = [
     ),
     (
         "Two stages that cannot meet give one warning, of steps that rounding would lose.",
-        "distance.py prodigy.py rounding.py",
+        "distance.py prodigy.py rounding.py wrappers/mechanic.py",
         "_core.stalls.*",
     ),
     (
@@ -72,6 +72,16 @@ EXCEPTIONS = [
         "wrappers/compact.py",
         "_core.codes.* _core.lazy_fills.* tree._dither.numbers _base.descriptions.field_of "
         "_base.compat.optim.never_compiled _checkpoint.packed.by_slot",
+    ),
+    (
+        "SAM averages the gradients that it asks for.",
+        "wrappers/sam.py",
+        "_distributed.groups.sum_in_buckets",
+    ),
+    (
+        "A Hessian's product is placed as its leaf is.",
+        "wrappers/sophia.py",
+        "tree._leafwise.placed_like",
     ),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]

@@ -236,6 +236,14 @@ def test_bfloat16_with_each_first_scaling(method, shape):
     assert_near(direction(x, preconditioning=method, ns_dtype=torch.bfloat16), wanted, 0.05)
 
 
+def test_emulated_bfloat16_products_give_the_real_ones_values():
+    x, found = gradients((8, 20), 1, torch.float32)[0], []
+    for emulates in (False, True):
+        with mock.patch("funcopt._stages.orthogonal._EMULATES", emulates):
+            found.append(direction(x, ns_dtype=torch.bfloat16, ns_steps=2))
+    assert_near(*found, 2**-8)
+
+
 def with_layout(learning_rate, layout=None):
     return muon(learning_rate, muon_weight_dimension_numbers=layout)
 

@@ -42,6 +42,8 @@ contrib.acprop contrib.scale_by_acprop contrib.cocob contrib.scale_by_cocob cont
 contrib.dog contrib.dowg contrib.madgrad contrib.scale_by_madgrad contrib.momo contrib.momo_adam
 bias_correction update_moment update_moment_per_elem_norm update_infinity_moment safe_norm
 safe_root_mean_squares scale_gradient init_empty_state power_iteration matrix_inverse_pth_root
+contrib.galore contrib.scale_by_galore contrib.GaLoreDimensionNumbers contrib.sam contrib.sophia
+contrib.hutchinson_estimator_diag_hessian contrib.mechanize
 contrib.normalize contrib.simplified_ademamix contrib.scale_by_simplified_ademamix
 contrib.scale_by_muon contrib.ademamix contrib.adopt contrib.prodigy contrib.schedule_free
 contrib.schedule_free_adamw contrib.schedule_free_sgd contrib.schedule_free_eval_params
@@ -50,8 +52,17 @@ contrib.scale_by_adopt
 """.split()  # noqa: SIM905
 
 # Defaults that are objects of one library; other tests compare what they do.
-OWN_DEFAULTS = ("clip_value_fn", "decay_rate_fn", "sampler", "linesearch", "precision")
+OWN_DEFAULTS = (
+    "clip_value_fn",
+    "decay_rate_fn",
+    "sampler",
+    "linesearch",
+    "precision",
+    "hessian_diagonal_fn",
+)
 DEPARTURES = {
+    ("contrib.GaLoreDimensionNumbers", "reduction_axis"): 1,
+    ("contrib.GaLoreDimensionNumbers", "output_axis"): 0,
     ("contrib.MuonDimensionNumbers", "reduction_axis"): 1,
     ("contrib.MuonDimensionNumbers", "output_axis"): 0,
     ("apply_if_finite", "max_consecutive_errors"): None,  # never gives up

@@ -115,8 +115,8 @@ def hutchinson_estimator_diag_hessian(
 
     H is the Hessian of the extra `obj_fn(params)`, which returns the loss. `torch.func` takes two
     derivatives of it, so it must use the parameters that it is given, as through `functional_call`,
-    and run attention under `sdpa_kernel(SDPBackend.MATH)`. It gets the tree that this stage gets,
-    so give an `Optimizer` only the parameters that train. A leaf with no gradient gets no estimate.
+    and run attention under `sdpa_kernel(SDPBackend.MATH)`. From an `Optimizer` it gets a dict of
+    the parameters that train. A leaf with no gradient gets no estimate.
     Ranks that hold replicas of plain tensors must average the estimate themselves. A privacy noise
     on the gradients does not cover it.
 

@@ -338,3 +338,24 @@ def test_mechanic_keeps_the_digits_of_its_first_step_where_optax_rounds_them_awa
 def test_mechanic_warns_where_rounding_would_keep_it_from_starting():
     with pytest.warns(UserWarning, match="raise `s_init`"):
         contrib.mechanize(fo.adam(1.0)).init([torch.ones(2, dtype=torch.bfloat16)])
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("extra", ["obj_fn", "grad_fn"])
+def test_a_users_function_sees_the_models_own_frozen_parameters(extra, fused):
+    model, x = torch.nn.Linear(1, 2), torch.randn(4, 1)  # a diagonal Hessian: any signs will do
+    model.bias.requires_grad_(False).fill_(5.0)
+
+    def loss(params):
+        return functional_call(model, params, x).pow(4).mean()
+
+    extras = {extra: loss if extra == "obj_fn" else lambda p, _: torch.func.grad(loss)(p)}
+    sam = contrib.sam(fo.sgd(1e-3), fo.sgd(1e-2), opaque_mode=True)
+    tx = contrib.sophia(1e-3, clip_threshold=None) if extra == "obj_fn" else sam
+    params = {"weight": model.weight.detach().clone()}
+    grads = torch.func.grad(loss)(params)
+    wanted = fo.step(tx, params, grads, tx.init(params), **extras)[0]
+    model.weight.grad = grads["weight"]
+    optimizer = fo.Optimizer(dict(model.named_parameters()), tx, fused=fused)
+    optimizer.step(**extras)
+    assert_close(model.weight, wanted["weight"])
