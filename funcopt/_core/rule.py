@@ -335,10 +335,10 @@ class Rule(BaseStage):
         whole = None if all([numerics.is_inexact(slot) for slot in slots]) else WholeNumbers()
         try:
             if whole is None:
-                results = self.update_leaf(*arguments)
+                results = compat.without_autocast(self.update_leaf, *arguments)
             else:
                 with whole:
-                    results = self.update_leaf(*arguments)
+                    results = compat.without_autocast(self.update_leaf, *arguments)
         except (TypeError, AttributeError) as error:
             kind = "a tensor" if self.needs_params else "None unless `needs_params = True`"
             error.add_note(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
-from funcopt._base import pytrees
+from funcopt._base import compat, pytrees
 from funcopt._core import reductions
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
@@ -113,7 +113,8 @@ class Formulas:
         result = Value((a.shape[0], b.shape[1]), a.dtype, a.device)
         result.of_leaf = True
         kind = "mm", a.shape, b.shape, a.dtype, a.device
-        return stand_in(self._scheduler.batched("aten.mm", kind, _products, [a, b], result))
+        run = functools.partial(compat.without_autocast, _products)
+        return stand_in(self._scheduler.batched("aten.mm", kind, run, [a, b], result))
 
     # Reductions.
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics, pytrees
+from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._distributed import layout as _layout
 from funcopt._engine.bodies import Body, BodyTrace, dtype_on
@@ -227,7 +227,7 @@ class Operations:
                 constant = self.fix(fn(*[self.plan.slots[value.slot] for value in values]))
             constant.device = device if _is_whole(device) else constant.device
             return constant
-        slot = self.plan.new_slot()
+        slot, fn = self.plan.new_slot(), functools.partial(compat.without_autocast, fn)
         job = self.scheduler.operation(str(op.overloadpacket), fn, values, slot)
         if sample is None or not _is_whole(device):
             with self._for_real():

@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.pytrees import Tree
@@ -40,8 +40,6 @@ class MatrixAxes:
         output_axis: Those of the outputs.
         blocks: The number of equal parts of the outputs that are treated apart, or a pair: the
             parts of the outputs, and of the inputs. The first axis of a side is the one cut.
-        shape: The shape that the weight must have, if that is to be checked.
-        optional: Whether the parameters may lack this weight, as they may lack a frozen one.
 
     >>> tx = fo.contrib.soap(1e-3, {"qkv": fo.contrib.MatrixAxes(blocks=3)})
     >>> [x.shape for x in fo.tree.get(tx.init({"qkv": torch.ones(12, 5)}), "factors")["qkv"]]
@@ -51,8 +49,18 @@ class MatrixAxes:
     reduction_axis: Sequence[int] | int = 1
     output_axis: Sequence[int] | int = 0
     blocks: Sequence[int] | int = 1
-    shape: tuple[int, ...] | None = field(default=None, kw_only=True, compare=False, repr=False)
-    optional: bool = field(default=False, kw_only=True, compare=False, repr=False)
+
+
+class MatrixLayout(dict[str, Any]):
+    """The dict that `matrix_layout` returns. It remembers the model's shapes, to refuse another's.
+
+    >>> isinstance(fo.contrib.matrix_layout(torch.nn.GRU(2, 2)), fo.contrib.MatrixLayout)
+    True
+    """
+
+    # Pickles hold these names.
+    _shapes: dict[str, tuple[int, ...]]
+    _frozen: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -111,11 +119,6 @@ class Matrices:
 
 def checked(axes: MatrixAxes, x: Tensor, leaf: Callable[[], str], name: str) -> Matrices:
     """The user's axes for the leaf `x`, which errors call `leaf()`."""
-    if axes.shape is not None and tuple(x.shape) != tuple(axes.shape):
-        raise ValueError(
-            f"{leaf()} has shape {tuple(x.shape)}, but the layout was made for {axes.shape}. "
-            f"{_ANEW}"
-        )
     inputs = checks.axes("reduction_axis", axes.reduction_axis)
     both = checks.axes_of_leaf(
         name, (*inputs, *checks.axes("output_axis", axes.output_axis)), x, leaf
@@ -142,37 +145,59 @@ _ANEW = "Call contrib.matrix_layout on this model, and pass the parameters with 
 
 @dataclass(frozen=True, eq=False)
 class ByName:
-    """A layout from `matrix_layout`, as a function of parameters that may have been wrapped."""
+    """A `MatrixLayout`, as a function of parameters whose model may have been wrapped."""
 
     entries: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+    needed: list[str]
     allow_unused: bool = False
 
     def __call__(self, tree: Tree) -> Tree:
-        names = {
-            keys: pytrees.bare(pytrees.dotted(keys))
-            for keys in pytrees.key_paths(tree, with_masked=True)
-        }
+        def known(keys: tuple[Any, ...]) -> str:
+            name = pytrees.dotted(keys)
+            return name if name in self.entries else pytrees.bare(name)
+
         leaves, spec = pytrees.flatten(tree)
-        own = [names[keys] for keys in pytrees.key_paths(tree)]
-        for index, (name, leaf) in enumerate(zip(own, leaves)):
-            if name not in self.entries and numerics.is_inexact(leaf):
-                where = pytrees.leaf_name("params", spec, index)
-                raise ValueError(f"{where} is not in the layout. {_ANEW}")
-        present = set(names.values())
-        for name, axes in () if self.allow_unused else self.entries.items():
-            if name not in present and axes is not None and not getattr(axes, "optional", False):
+        names = [known(keys) for keys in pytrees.key_paths(tree)]
+        for index, (name, x) in enumerate(zip(names, leaves)):
+            if not numerics.is_inexact(x):
+                continue
+            if name not in self.entries:
+                raise ValueError(
+                    f"{pytrees.leaf_name('params', spec, index)} is not in the layout. {_ANEW} For "
+                    "a group from outside the model, `layout` False picks AdamW."
+                )
+            if self.entries[name] is not None and tuple(x.shape) != self.shapes[name]:
+                raise ValueError(
+                    f"{pytrees.leaf_name('params', spec, index)} has shape {tuple(x.shape)}, but "
+                    f"the layout was made for {self.shapes[name]}. {_ANEW}"
+                )
+        present = {known(keys) for keys in pytrees.key_paths(tree, with_masked=True)}
+        for name in () if self.allow_unused else self.needed:
+            if name not in present:
                 raise ValueError(f"The layout has {name!r}, but the parameters do not. {_ANEW}")
-        return pytrees.unflatten(spec, [self.entries.get(name) for name in own])
+        return pytrees.unflatten(spec, [self.entries.get(name) for name in names])
 
 
 def by_name(layout: Any) -> Any:
     """What a stage keeps of the user's layout."""
-    if not isinstance(layout, dict):
+    if isinstance(layout, nn.Module):
+        raise TypeError("The layout is a model. Pass contrib.matrix_layout(model).")
+    if not isinstance(layout, MatrixLayout):
         return layout
-    if not any([isinstance(x, MatrixAxes) and x.shape is not None for x in layout.values()]):
-        return layout
-    entries = {pytrees.bare(name): axes for name, axes in layout.items()}
-    return ByName(entries) if len(entries) == len(layout) else layout
+    if unknown := [name for name in layout if name not in layout._shapes]:
+        raise ValueError(
+            f"The layout was given {pytrees.some(unknown)}, which its model lacks. The names are "
+            f"{pytrees.some(list(layout._shapes))}."
+        )
+    spelt = {name: pytrees.bare(name) for name in layout}
+    if len(set(spelt.values())) < len(spelt):  # a wrapper's name is all that tells two apart
+        spelt = {name: name for name in layout}
+    return ByName(
+        {spelt[name]: axes for name, axes in layout.items()},
+        {spelt[name]: layout._shapes[name] for name in layout},
+        [spelt[n] for n, axes in layout.items() if axes is not None and n not in layout._frozen],
+    )
 
 
 def _as_leaves(node: Any, name: str) -> Any:

@@ -42,6 +42,8 @@ def coefficients_of(given: Any, steps: int) -> Any:
     express = [(a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5) for a, b, c in _POLAR_EXPRESS]
     presets: dict[str, Any] = {"standard": STANDARD, "dion": _DION}
     presets["polar_express"] = [*express, *[_LIMIT] * steps][:steps]
+    if isinstance(given, dict):
+        raise TypeError("`ns_coeffs` is a dict. Pass a layout as muon_weight_dimension_numbers=.")
     if isinstance(given, str):
         given = presets[checks.choice("ns_coeffs", given, tuple(presets))]
     given = given.tolist() if hasattr(given, "tolist") else given

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from funcopt._base import numerics, pytrees
-from funcopt._stages.layouts import MatrixAxes, checked
+from funcopt._stages.layouts import MatrixAxes, MatrixLayout, checked
 from funcopt.tree._masks import match
 
 _ROLES = ("embedding", "head", "vector", "matrix")  # a shared parameter takes the first of its own
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-_TABLE = re.compile(r"emb|token|position|(^|[._])(pos|cls|latents)($|[._])")
-_HEAD = re.compile(r"(.*_)?(heads?|classifier|score|logits)|unembed(ding)?")
+_TABLE = re.compile(r"emb|token|position|(^|[._])(pos|cls|latents|wte|wpe|pe|w_e)($|[._])")
+_HEAD = re.compile(r"(?!pre_)(.*_)?(heads?|classifier|score|logits)|unembed(ding)?")
+_ENDING = re.compile(r"(.*\.)?(output|out|fc)")  # a head, if only vectors come after it
 
 
 class _Use(NamedTuple):
@@ -70,15 +71,18 @@ def _heads(model: nn.Module, uses: Sequence[_Use]) -> set[int]:
         for module in model.modules()
         if hasattr(type(module), "get_output_embeddings")
     }
-    last = {"": uses[-1]} if uses else {}
+    weights = [use for use in uses if use.param.ndim > 1]
+    ends = weights[-1:] if weights and _ENDING.fullmatch(weights[-1].path) else uses[-1:]
+    last = {"": ends[0]} if ends else {}
     for use in uses:
         parts = use.path.split(".")
         named = [n for n, part in enumerate(parts) if _HEAD.fullmatch(part)]
-        last |= {".".join(parts[: named[0] + 1]): use} if named else {}
-    for use in last.values():
+        last |= {".".join(parts[: named[0] + 1]): use} if named and use.param.ndim > 1 else {}
+    for name, use in last.items():
         # A block of a stack has a number and then a name, as in "layers.11.mlp.down".
         in_block = re.search(r"(^|\.)\d+\.\D", pytrees.bare(f"{use.path}.")[:-1])
-        if _is_dense(_wrapped(use.layer)) and not in_block and "pooler" not in use.path:
+        fits = _is_dense(_wrapped(use.layer)) or (name and isinstance(use.layer, _CONVOLUTIONS))
+        if fits and not in_block and "pooler" not in use.path:
             found.add(id(use.layer))
     return found
 
@@ -152,7 +156,7 @@ def _axes(use: _Use) -> tuple[Any, int]:
     return (rows, columns) if transposed else (columns, rows)
 
 
-def matrix_layout(model: nn.Module, *, split: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def matrix_layout(model: nn.Module, *, split: Mapping[str, Any] | None = None) -> MatrixLayout:
     """For each parameter's name, the `MatrixAxes` of a hidden matrix, or None.
 
     It is what `muon`, `normuon`, `soap` and `shampoo` take. The hidden matrices are those of
@@ -172,11 +176,11 @@ def matrix_layout(model: nn.Module, *, split: Mapping[str, Any] | None = None) -
     if split is not None and not isinstance(split, Mapping):
         raise TypeError(f"`split` is {split!r}. Pass a dict, such as {{'*.qkv.weight': 3}}.")
     found = _found(model)
-    layout: dict[str, Any] = dict.fromkeys(found)
+    layout = MatrixLayout(dict.fromkeys(found))
+    layout._shapes = {name: tuple(use.param.shape) for name, (_, use) in found.items()}
+    layout._frozen = frozenset(n for n, (_, use) in found.items() if not use.param.requires_grad)
     matrices = {name: use.param for name, (role, use) in found.items() if role == "matrix"}
-    for name, p in matrices.items():
-        axes = _axes(found[name][1])
-        layout[name] = MatrixAxes(*axes, shape=tuple(p.shape), optional=not p.requires_grad)
+    layout.update({name: MatrixAxes(*_axes(found[name][1])) for name in matrices})
     for pattern, blocks in (split or {}).items():
         mask = match(pattern, allow_unused=True)
         hits = [n for n, p in matrices.items() if any(mask({n: p, pytrees.bare(n): p}).values())]

@@ -126,7 +126,8 @@ def shampoo(
             -1/2. A matrix with no factor takes Adam's step.
         matrix_eps: This share of a factor's largest eigenvalue is added to each of them.
         graft: Each matrix's direction gets the length of `"adam"`'s, or with `"sgd"`, that of m̂.
-            None leaves it as it is.
+            None leaves it as it is, which can be very long until the second refresh, while the
+            roots are those of one gradient: warm the rate up, or raise `matrix_eps`.
 
     >>> tx, params = fo.contrib.shampoo(0.1), [torch.tensor([[4.0, 0.0], [0.0, 2.0]])]
     >>> tx.update(params, tx.init(params), params)[0][0].diag()

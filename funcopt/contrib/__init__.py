@@ -21,7 +21,7 @@ from funcopt._stages.anchored import (
 )
 from funcopt._stages.dadapt import DAdaptAdamWState, dadapt_adamw
 from funcopt._stages.distance import DoGState, DoWGState, dog, dowg
-from funcopt._stages.layouts import MatrixAxes, MuonDimensionNumbers
+from funcopt._stages.layouts import MatrixAxes, MatrixLayout, MuonDimensionNumbers
 from funcopt._stages.momo import MomoAdamState, MomoState, momo, momo_adam
 from funcopt._stages.muon import MuonState, muon, scale_by_muon
 from funcopt._stages.normuon import NorMuonState, normuon
@@ -69,6 +69,7 @@ __all__ = [
     "HutchinsonState",
     "MadgradState",
     "MatrixAxes",
+    "MatrixLayout",
     "MechanicState",
     "MomoAdamState",
     "MomoState",

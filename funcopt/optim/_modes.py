@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
+from funcopt._base.compat.optim import drop_gathered_weights
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._core import GradientTransformation, describe
@@ -233,6 +234,8 @@ class Mode:
         def write() -> None:
             _swap([*averages.items(), *pairs])
             self.evaluating, self.kept = bool(averages or pairs), averages
+            if self.evaluating:
+                drop_gathered_weights()
 
         uninterrupted(write)
 
@@ -251,5 +254,6 @@ class Mode:
             ).items():
                 p.copy_(value)
             self.evaluating, self.kept = False, {}
+            drop_gathered_weights()
 
         uninterrupted(write)

@@ -32,10 +32,11 @@ class MuonAdamW(Optimizer):
 
     Args:
         model: The model, with any adapters and sharding already applied.
-        weight_decay: Decoupled, on every parameter.
+        weight_decay: Decoupled. As in torch it acts on every parameter, unless there is a `mask`.
         ns_coefficients: As `ns_coeffs` of `contrib.scale_by_muon`, such as `"polar_express"`.
         adjust_lr_fn: `"match_rms_adamw"` or `"original"`.
         betas: AdamW's, and so is `adamw_eps`.
+        mask: The parameters to decay, such as `~match("*bias", "*norm*")`.
         split: As for `contrib.matrix_layout`.
         layout: A layout of your own, in place of the one that is read off the model.
         ns_dtype: `torch.bfloat16` multiplies as torch.optim.Muon does.
@@ -65,6 +66,7 @@ class MuonAdamW(Optimizer):
         *,
         betas: tuple[Scalar, Scalar] = (0.9, 0.95),
         adamw_eps: Scalar = 1e-8,
+        mask: Any = None,
         split: Mapping[str, Any] | None = None,
         layout: Any = None,
         ns_dtype: torch.dtype | None = None,
@@ -96,6 +98,7 @@ class MuonAdamW(Optimizer):
             adjust_lr_fn=adjust_lr_fn,
             betas=betas,
             adamw_eps=adamw_eps,
+            mask=mask,
             layout=matrix_layout(model, split=split) if layout is None else layout,
             ns_dtype=ns_dtype,
             group=group,
@@ -120,6 +123,7 @@ class MuonAdamW(Optimizer):
         b1: Scalar,
         b2: Scalar,
         adamw_eps: Scalar,
+        mask: Any,
         layout: Any,
         ns_dtype: torch.dtype | None,
         group: Any,
@@ -136,6 +140,6 @@ class MuonAdamW(Optimizer):
         others = scale_by_adam(b1, b2, checks.non_negative("adamw_eps", adamw_eps))
         return chain(
             routed("muon", matrices, others, layout),
-            add_decayed_weights(weight_decay),
+            add_decayed_weights(weight_decay, mask),
             descend(checks.rate("lr", lr)),
         )

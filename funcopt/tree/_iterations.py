@@ -108,8 +108,8 @@ def power_iteration(
         precision: Always None, since torch sets the precision of products globally.
         key: An int or a key, for the random `v0`. None is 0.
 
-    >>> fo.power_iteration(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0]
-    tensor(3.0000)
+    >>> fo.power_iteration(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0].round(decimals=4)
+    tensor(3.)
     """
     _check_precision(precision)
     n = checks.integer("num_iters", num_iters, at_least=1)

@@ -22,6 +22,8 @@ FACTORIES = [
     if next(iter(inspect.signature(made).parameters), None) == "learning_rate"
     if name != "lbfgs"
 ]
+EXTRAS = dict.fromkeys(("momo", "momo_adam"), {"value": 1.0})  # noqa: RUF024
+EXTRAS["sophia"] = {"obj_fn": lambda params: sum(p.pow(4).sum() for p in params.values())}
 
 
 def reloaded(optimizer):
@@ -33,14 +35,21 @@ def reloaded(optimizer):
 def test_each_optimizer_is_its_chain_and_resumes(factory):
     options = {"key": 3} if factory is fo.noisy_sgd else {}
     model, twin, saved = mlp(), mlp(), None
+    extras = EXTRAS.get(factory.__name__, {})
+
+    def train_on(model, optimizer, steps):
+        for step in steps:
+            optimizer.feed(**extras)
+            train(model, optimizer, [step])
+
     for steps in (range(2), range(2, 4)):
         optimizer = fo.Optimizer(model, factory, lr=0.05, backend="torch", **options)
         if saved:
             optimizer.load_state_dict(saved)
-        train(model, optimizer, steps)
+        train_on(model, optimizer, steps)
         saved = reloaded(optimizer)
     assert "fallback" not in optimizer.explain()
-    train(twin, eager(twin, factory(0.05, **options)), range(4))
+    train_on(twin, eager(twin, factory(0.05, **options)), range(4))
     assert_same_weights(model, twin, 1e-9)
 
 

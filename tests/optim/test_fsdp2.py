@@ -98,3 +98,22 @@ def test_a_sharded_torch_optimizer_is_taken_over():
     (optimizer := eager(model, tx)).chain_state = state
     train(model, optimizer, range(3, 6))
     expect_six_steps(model, adamw())
+
+
+def evaluated(shard):
+    """Losses in both modes, each right after a forward pass with no backward in the other."""
+    model, x = mlp(), torch.ones(2, 3, dtype=torch.float64)
+    model = fully_shard(model, mesh=ranks.mesh()) if shard else model
+    optimizer, seen = eager(model, fo.chain(fo.adam(0.1), fo.average_weights(0.9))), []
+    train(model, optimizer, range(3))
+    for switch in (optimizer.train, optimizer.eval, optimizer.train):
+        switch()
+        with torch.no_grad():
+            seen.append(model(x))
+    return seen
+
+
+@ranks.on(2)
+def test_a_change_of_mode_reaches_the_weights_that_fsdp_has_gathered():
+    assert_close(evaluated(shard=True), wanted := evaluated(shard=False))
+    assert not torch.allclose(wanted[0], wanted[1])

@@ -58,6 +58,19 @@ def test_the_clip_and_its_norm():
     assert MuonAdamW(model).grad_norm is None
 
 
+def test_a_mask_spares_parameters_the_decay_and_an_outside_group_takes_adamw():
+    model, scale = small(), torch.nn.Parameter(torch.ones(2, 2))
+    optimizer = MuonAdamW(model, 0.5, 1.0, mask=~fo.match("*norm*"), backend="torch")
+    optimizer.add_param_group({"params": [("scale", scale)], "layout": False})
+    before = model.tokens.weight.clone()
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    scale.grad = torch.ones(2, 2)
+    optimizer.step()
+    assert_close(model.tokens.weight, before / 2)
+    assert (model.norm.weight == 1).all() and scale.abs().max() < 1e-6
+
+
 def with_layout(factory, finished=False, **options):
     def make(model):
         layout = fo.contrib.matrix_layout(model, split={"*.qkv.weight": 3})

@@ -364,6 +364,15 @@ def test_only_a_refresh_factorises(way):
     assert due == [1, 11, 21]
 
 
+@pytest.mark.parametrize("way", ["step", "torch"])
+@pytest.mark.parametrize("make", RULES)
+def test_autocast_does_not_reach_the_products(make, way):
+    grads = gradients((4, 5), 3, torch.float32)
+    with torch.autocast("cpu"):
+        found = run(make(0.1), grads, way)[0]
+    assert torch.equal(found, run(make(0.1), grads, way)[0])
+
+
 @pytest.mark.parametrize("make", RULES)
 def test_compact_packs_the_moments_and_leaves_the_factors(make):
     grads = gradients((64, 64), dtype=torch.float32)
@@ -381,6 +390,8 @@ def test_compact_packs_the_moments_and_leaves_the_factors(make):
     [
         (lambda: soap(0.1, precondition_every=0), "`precondition_every` is 0"),
         (lambda: soap(0.1, 0.9).init([torch.ones(2, 2)]), "`layout` holds a float"),
+        (lambda: soap(0.1, torch.nn.Linear(2, 2)), "Pass contrib.matrix_layout"),
+        (lambda: muon(0.1, {"w": None}), "muon_weight_dimension_numbers="),
         (lambda: shampoo(0.1, graft="rms"), "`graft` is 'rms'"),
         (lambda: shampoo(0.1, matrix_eps=0), "`matrix_eps` is 0"),
         (lambda: normuon(0.1, ns_dtype=torch.float16), "`ns_dtype` is torch.float16"),

@@ -114,6 +114,9 @@ def test_torchs_own_layers():
     check(
         named(classifier=classifier, norm=nn.LayerNorm((2, 3))), {"*.1.*": "head", "n*": "vector"}
     )
+    check(named(body=nn.Conv2d(3, 4, 1), head=nn.Conv2d(4, 2, 1)), {"head.*": "head", "*": FILTERS})
+    check(named(output=nn.Linear(4, 9), norm=nn.LayerNorm(4)), {"output.*": "head"})
+    check(named(pre_classifier=nn.Linear(4, 4), classifier=nn.Linear(4, 2)), {"class*": "head"})
     normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 2))
     wanted = {"up.*": MatrixAxes((0, 2, 3), 1), "*0": "vector", "*1": MatrixAxes((1, 2), 0)}
     check(named(up=nn.ConvTranspose2d(3, 4, 2), normed=normed), wanted)
@@ -183,6 +186,16 @@ def test_a_compiled_step_takes_a_layout():
     assert_close(torch.compile(lambda: step(), fullgraph=True, backend="eager")(), step())
 
 
+def test_a_layout_with_no_matrix_fits_a_wrapped_model():
+    model = nn.Linear(2, 2)
+    assert not fo.tree.size(fo.tree.get(init(matrix_layout(model), torch.compile(model)), "bases"))
+
+
+def mistyped(layout):
+    layout["blocks.0.up.wieght"] = None
+    return layout
+
+
 def init(layout, model):
     return soap(0.1, layout).init(dict(model.named_parameters()))
 
@@ -196,6 +209,7 @@ def init(layout, model):
         (lambda m: matrix_layout(m, split={"qkv": 3}), "'qkv' in `split` matches no.*qkv.weight"),
         (lambda m: matrix_layout(m, split={"tokens.*": 2}), "matches no hidden matrix"),
         (lambda m: matrix_layout(m, split=3), "Pass a dict"),
+        (lambda m: init(mistyped(matrix_layout(m)), m), "'blocks.0.up.wieght', which its model"),
         (lambda m: fo.roles(m.parameters()), "Pass the torch.nn.Module"),
         (lambda m: fo.roles(nn.LazyLinear(2)), "'weight' has no shape yet"),
         (lambda m: init(matrix_layout(m), gpt.GPT(11, 12, 2)), r"down.weight'\] has shape.*made"),

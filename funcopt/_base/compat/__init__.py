@@ -42,6 +42,16 @@ def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def without_autocast(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)` in its own dtypes, though the step was called under `torch.autocast`."""
+    if torch._C._is_any_autocast_enabled():
+        for kind in ("cpu", "cuda", "xpu", "mps"):
+            if torch.is_autocast_enabled(kind):
+                with torch.autocast(kind, enabled=False):
+                    return without_autocast(fn, *args)
+    return fn(*args)
+
+
 def has_memory(x: Tensor) -> bool:
     """Whether `x` is an ordinary tensor whose elements are at an address."""
     return (

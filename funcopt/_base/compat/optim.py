@@ -37,3 +37,11 @@ takes_scaled_gradients: Any = property(_takes_scaled_gradients, lambda optimizer
 def aliases_of(x: Tensor) -> int:
     """A number that falls by one when a tensor stops using the memory of `x`."""
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
+
+
+def drop_gathered_weights() -> None:
+    """Make FSDP2 gather anew. A root keeps its whole weights after a forward with no backward."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+        for module in list(torch.distributed._composable_state._module_state_mapping):
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
