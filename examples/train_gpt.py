@@ -39,7 +39,7 @@ def optimizer(name: str, peak: float, steps: int, model: gpt.GPT) -> fo.Gradient
         return fo.lion(rate, weight_decay=5 * DECAY, mask=DECAYED)
     if name == "schedule-free":
         return fo.contrib.schedule_free_adamw(peak, warm_up, *BETAS)
-    layout = fo.contrib.matrix_layout(model, split={"*.qkv.weight": 3})
+    layout = fo.contrib.matrix_layout(model)
     if name == "muon":
         return fo.contrib.muon(
             rate, weight_decay=DECAY, muon_weight_dimension_numbers=layout, consistent_rms=0.2

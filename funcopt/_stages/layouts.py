@@ -54,13 +54,18 @@ class MatrixAxes:
 class MatrixLayout(dict[str, Any]):
     """The dict that `matrix_layout` returns. It remembers the model's shapes, to refuse another's.
 
-    >>> isinstance(fo.contrib.matrix_layout(torch.nn.GRU(2, 2)), fo.contrib.MatrixLayout)
-    True
+    A new one has None for every parameter, for you to fill in.
+
+    >>> fo.contrib.MatrixLayout(torch.nn.Linear(2, 2))
+    {'weight': None, 'bias': None}
     """
 
-    # Pickles hold these names.
-    _shapes: dict[str, tuple[int, ...]]
-    _frozen: frozenset[str]
+    def __init__(self, model: nn.Module) -> None:
+        params = dict(model.named_parameters())
+        super().__init__(dict.fromkeys(params))
+        # Pickles hold these names.
+        self._shapes = {name: tuple(p.shape) for name, p in params.items()}
+        self._frozen = {name for name, p in params.items() if not p.requires_grad}
 
 
 @dataclass(frozen=True)

@@ -176,9 +176,7 @@ def matrix_layout(model: nn.Module, *, split: Mapping[str, Any] | None = None) -
     if split is not None and not isinstance(split, Mapping):
         raise TypeError(f"`split` is {split!r}. Pass a dict, such as {{'*.qkv.weight': 3}}.")
     found = _found(model)
-    layout = MatrixLayout(dict.fromkeys(found))
-    layout._shapes = {name: tuple(use.param.shape) for name, (_, use) in found.items()}
-    layout._frozen = frozenset(n for n, (_, use) in found.items() if not use.param.requires_grad)
+    layout = MatrixLayout(model)
     matrices = {name: use.param for name, (role, use) in found.items() if role == "matrix"}
     layout.update({name: MatrixAxes(*_axes(found[name][1])) for name in matrices})
     for pattern, blocks in (split or {}).items():

@@ -48,7 +48,7 @@ def test_each_optimizer_is_its_chain_and_resumes(factory):
             optimizer.load_state_dict(saved)
         train_on(model, optimizer, steps)
         saved = reloaded(optimizer)
-    assert "fallback" not in optimizer.explain()
+    assert ("fallback" in optimizer.explain()) == ("obj_fn" in extras)  # a user's function
     train_on(twin, eager(twin, factory(0.05, **options)), range(4))
     assert_same_weights(model, twin, 1e-9)
 
