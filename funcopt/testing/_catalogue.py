@@ -69,6 +69,10 @@ def _normal(params: Leaves, step: int) -> Any:
     return normal_like(params, seed=100 + step)
 
 
+def _bowl(params: Leaves) -> Any:
+    return sum((p.square() / 2 + p.cosh().log()).sum() for p in params.values())
+
+
 def _of_a_bowl(params: Leaves, step: int) -> Any:
     """Gradients of a convex loss. Random ones would make dot products cancel."""
     return {name: p + p.tanh() for name, p in params.items()}
@@ -125,6 +129,8 @@ def _optimizers() -> dict[str, Case]:
         "contrib.dadapt_adamw": Case(contrib.dadapt_adamw(estim_lr0=RATE), grads=_of_a_bowl),
         "contrib.dog": Case(contrib.dog(init_step=("heuristic", RATE))),
         "contrib.dowg": Case(contrib.dowg(init_estim_sq_dist=50.0)),
+        "contrib.galore": Case(contrib.galore(RATE, 2, 2), _leaves(a=(9, 8), b=(33,))),
+        "contrib.sophia": Case(contrib.sophia(RATE, gamma=1.0), extra={"obj_fn": _bowl}),
         "contrib.madgrad": Case(contrib.madgrad(RATE)),
         "contrib.momo": Case(contrib.momo(), grads=_of_a_bowl, extra={"value": 5000.0}),
         "contrib.momo_adam": Case(

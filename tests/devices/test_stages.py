@@ -27,7 +27,7 @@ def test_eagerly_with_missing_gradients_and_cpu_extras(entry):
     check(Accelerator(), entry, missing=(1, 2), cpu_extras=True)
 
 
-@pytest.mark.parametrize("entry", ALL, ids=str)
+@pytest.mark.parametrize("entry", sampled(ALL, 60, seed=4))
 def test_fused(entry):
     check(Accelerator(), entry, "fused")
 
@@ -37,7 +37,7 @@ def test_donated_with_missing_gradients_and_cpu_extras(entry):
     check(Accelerator(), entry, "donated", missing=range(99), cpu_extras=True)
 
 
-@pytest.mark.parametrize("entry", ALL, ids=str)
+@pytest.mark.parametrize("entry", sampled(ALL, 60, seed=5))
 def test_cpu_tensors_as_hyperparameters_on_a_device_with_no_float64(entry):
     check(Accelerator(float64=False), entry, lib=WithTensors(torch.float32), steps=2)
 

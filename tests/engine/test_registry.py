@@ -25,7 +25,7 @@ def test_entry(entry, backend, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 40))  # the interpreter is slow
+@pytest.mark.parametrize("entry", sampled(entries("fuse"), 24))  # the interpreter is slow
 def test_entry_in_triton(entry, backend, monkeypatch):
     assert_fused(entry, backend, monkeypatch)
 

@@ -370,7 +370,11 @@ def test_the_sample_covers_every_primitive_and_case(sample):
         assert part in text, part
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(x, marks=() if x[1] in (90, "gfx942") else pytest.mark.full) for x in TARGETS],
+    ids=str,
+)
 def test_kernels_compile_for_real_gpus(sample, target, tmp_path):
     tx, params = clipped_adamw(), [torch.ones(5000)]
     fused = fo.fuse(tx, donate=True, backend="triton")

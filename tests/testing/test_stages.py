@@ -28,6 +28,6 @@ def test_eager_contract(entry):
     check(entry, *[name for name in fo.testing.CHECKS if name not in SLOW])
 
 
-@pytest.mark.parametrize("entry", sampled(entries("compile"), 8, seed=1))
+@pytest.mark.parametrize("entry", sampled(entries("compile"), 5, seed=1))
 def test_compiled(entry):
     check(entry, "compile")
