@@ -1,6 +1,6 @@
 """Train the GPT with several optimizers on the same batches, each at the best of the same rates.
 
-It plots the held-out loss against steps and against time. With the defaults that takes about 20
+It plots the held-out loss against steps and against time. With the defaults that takes about 25
 minutes on two cores; --learning-rate tries one rate, and --optimizers fewer optimizers.
 """
 
@@ -39,7 +39,7 @@ def summary(name: str, peak: float, run: train_gpt.History, goal: float) -> str:
 
 
 def main(argv=None) -> dict[str, train_gpt.History]:
-    args = train_gpt.parse(argv, __doc__, own_options)
+    args = train_gpt.parse(argv, __doc__, own_options, steps=500)
     corpus = train_gpt.load(args)
     grid = args.rates if args.learning_rate is None else [args.learning_rate]
     runs, peaks = {}, {}

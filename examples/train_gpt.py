@@ -173,7 +173,7 @@ def one_optimizer(add) -> None:
     add("--optimizer", choices=RATES, default="adamw")
 
 
-def parse(argv=None, description=__doc__, own_options=one_optimizer):
+def parse(argv=None, description=__doc__, own_options=one_optimizer, **defaults):
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--text", metavar="FILE", help="a text file of your own")
@@ -194,6 +194,7 @@ def parse(argv=None, description=__doc__, own_options=one_optimizer):
     add("--device", type=device, default="cpu")
     add("--backend", choices=BACKENDS, default="auto", help="auto: C++ on a CPU, Triton on a GPU")
     add("--out", type=folder, default="out", help="the folder for the plot")
+    parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
     args.precision = args.precision or ("bfloat16" if args.rounding else "float32")
     if args.rounding and args.precision != "bfloat16":
