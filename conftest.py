@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: exhaustive and slow; runs only with --full")
+    config.addinivalue_line("markers", "slow: starts processes, trains or compiles; not in --quick")
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

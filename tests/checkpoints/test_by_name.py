@@ -23,8 +23,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.checkpoints.common import assert_same, stepped
+from tests.support import ranks
+from tests.support.checkpoints import assert_same, stepped
 
 pytestmark = [
     pytest.mark.filterwarnings("error:.*(checkpoint|funcopt 0.1.0)"),

@@ -7,8 +7,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import funcopt as fo
-from tests import ranks
-from tests.checkpoints.common import assert_same, stepped
+from tests.support import ranks
+from tests.support.checkpoints import assert_same, stepped
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

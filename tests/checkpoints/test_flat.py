@@ -15,7 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import funcopt as fo
 from tests import registry
-from tests.checkpoints.common import assert_same, stepped
+from tests.support.checkpoints import assert_same, stepped
 
 VERSION = "funcopt_format_version"
 

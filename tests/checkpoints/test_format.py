@@ -13,9 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import funcopt as fo
-from tests import ranks, registry
-from tests.checkpoints.common import assert_same
+from tests import registry
 from tests.checkpoints.test_distributed import uneven_window
+from tests.support import ranks
+from tests.support.checkpoints import assert_same
 
 FIXTURES = [Path(__file__).with_name(f"version_{n}.safetensors") for n in (1, 2)]
 SHAPES = {"b": (2,), "fc.w": (3, 2)}

@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
 import funcopt as fo
-from tests.checkpoints.common import assert_same
 from tests.checkpoints.released_1 import program
 from tests.checkpoints.released_1.program import AFTER, Training, go_on, plain
+from tests.support.checkpoints import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

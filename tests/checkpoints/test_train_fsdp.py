@@ -12,9 +12,9 @@ import pytest
 import torch
 import train_fsdp
 
-from tests import ranks
-from tests.checkpoints.common import assert_same
-from tests.distributed.common import whole
+from tests.support import ranks
+from tests.support.checkpoints import assert_same
+from tests.support.sharding import whole
 
 SMALL = ["--width", "8", "--layers", "1", "--context", "8", "--batch-size", "6", "--steps", "30"]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.core.paths import Run, assert_values, compiled, on_every_path, tensors
+from tests.support.paths import Run, assert_values, compiled, on_every_path, tensors
 
 
 def clipped_descent(bound=1.0, rate=1.0):

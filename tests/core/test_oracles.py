@@ -7,8 +7,8 @@ import torch
 from torch.optim import SGD, Adam, AdamW
 
 import funcopt as fo
-from tests.core.paths import PATHS, Run
 from tests.registry import Entry
+from tests.support.paths import PATHS, Run
 from tests.testing.test_optax import follow_optax
 
 STEPS = 50

@@ -15,7 +15,7 @@ import torch
 import torch.utils._pytree as torch_trees
 
 import funcopt as fo
-from tests.core.paths import Run, assert_values, tensors
+from tests.support.paths import Run, assert_values, tensors
 
 TX = fo.chain(fo.clip_by_global_norm(10.0), fo.adamw(0.1, weight_decay=0.1))
 

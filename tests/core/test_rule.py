@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
-from tests.core.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, RowState
-from tests.engine.common import assert_unchanged, copied, follow, tree
+from tests.support.engine import assert_unchanged, copied, follow, tree
+from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, RowState
 
 SHAPES = {"matrix": (5, 7), "twin": (5, 7), "stack": (2, 3, 4), "bias": (3,), "scalar": ()}
 SHAPES |= {"empty": (0, 2), "thin": (1, 6)}

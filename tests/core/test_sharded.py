@@ -6,10 +6,10 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.core.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
-from tests.distributed import common
 from tests.stages.test_ranks import gathered, spread, wholes
+from tests.support import ranks
+from tests.support import sharding as common
+from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
 
 
 def compare(tx, path, steps=2, dtype=torch.float64, tolerance=1e-9):

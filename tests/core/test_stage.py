@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.core.test_rule import CLOSE, SHAPES, Counting
-from tests.core.users_stages import Of, Spikes, Trust, TrustState
-from tests.engine.common import assert_unchanged, copied, follow, tree
+from tests.support.engine import assert_unchanged, copied, follow, tree
+from tests.support.users_stages import Of, Spikes, Trust, TrustState
 
 
 def draw(_=None):

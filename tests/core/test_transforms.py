@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 import funcopt as fo
-from tests.core.paths import compiled
+from tests.support.paths import compiled
 
 
 def recipe(rate=0.1, b1=0.9, b2=0.99, eps=1e-3, decay=0.1, bound=1.0, inject=False):

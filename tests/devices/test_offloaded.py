@@ -22,11 +22,12 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt._base import pytrees
 from funcopt._distributed import layout
-from tests import ranks, registry
-from tests.devices.simulator import SYNC, UPLOAD, Accelerator
-from tests.distributed.common import spread, stepper
+from tests import registry
+from tests.support import ranks
+from tests.support.sharding import spread, stepper
+from tests.support.simulator import SYNC, UPLOAD, Accelerator
+from tests.support.trees import CASES
 from tests.tree.test_tree_sharded import OTHERS
-from tests.tree.tree_cases import CASES
 
 ENTRIES = {entry.name: entry for entry in registry.entries("sharded")}
 # Their own functions add up DTensors with torch's operations, which hand NCCL the CPU's shards.

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.devices.common import fake_ranks
-from tests.devices.simulator import (
+from tests.support.devices import fake_ranks
+from tests.support.simulator import (
     COLLECTIVE,
     DOUBLE,
     MIXED,

@@ -6,10 +6,10 @@ import torch
 import funcopt as fo
 from funcopt._base import numerics
 from funcopt.tree import _leafwise
-from tests.devices.common import WAYS, WithTensors, assert_close, check, misplaced
-from tests.devices.simulator import CPU, SYNC, Accelerator, DeviceError
 from tests.registry import Entry, entries, sampled
-from tests.tree.tree_cases import CASES
+from tests.support.devices import WAYS, WithTensors, assert_close, check, misplaced
+from tests.support.simulator import CPU, SYNC, Accelerator, DeviceError
+from tests.support.trees import CASES
 
 BY_NAME = {entry.name: entry for entry in entries()}
 SPECTRAL = BY_NAME["contrib.scale_by_muon:spectral"]

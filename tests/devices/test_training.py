@@ -8,7 +8,9 @@ import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 import funcopt as fo
-from tests.devices.common import (
+from tests.registry import Entry, entries, sampled
+from tests.registry.shaped import MIXED
+from tests.support.devices import (
     assert_close,
     check,
     excusing_traces,
@@ -16,9 +18,7 @@ from tests.devices.common import (
     misplaced,
     stepper,
 )
-from tests.devices.simulator import SYNC, UPLOAD, Accelerator
-from tests.registry import Entry, entries, sampled
-from tests.registry.shaped import MIXED
+from tests.support.simulator import SYNC, UPLOAD, Accelerator
 
 MODEL = Entry("model", None, shapes=MIXED)
 SCHEDULERS = torch.optim.lr_scheduler

@@ -16,9 +16,9 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt._distributed import layout
 from funcopt._stages import kronecker, muon
-from tests import ranks
 from tests.distributed import test_models
-from tests.distributed.common import layouts, spread, stepper, whole
+from tests.support import ranks
+from tests.support.sharding import layouts, spread, stepper, whole
 
 SPLIT = {"blocks.*.qkv.weight": 3, "blocks.*.out.weight": (1, 2)}
 NAMES = ["MuonAdamW", "normuon", "soap", "shampoo"]

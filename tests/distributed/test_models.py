@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import funcopt as fo
 from funcopt._distributed import layout
-from tests import ranks
-from tests.distributed.common import layouts, stepper, whole
+from tests.support import ranks
+from tests.support.sharding import layouts, stepper, whole
 
 STEPS, BOUND, BAD_STEP = 10, 0.05, 4
 ADAMW = {"eps": 1e-4, "weight_decay": 0.1}

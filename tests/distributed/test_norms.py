@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt._distributed import layout
-from tests import ranks
-from tests.distributed.common import PATHS, collectives, layouts, spread, stepper, whole
+from tests.support import ranks
+from tests.support.sharding import PATHS, collectives, layouts, spread, stepper, whole
 
 every_path = pytest.mark.parametrize("path", PATHS)
 

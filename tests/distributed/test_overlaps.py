@@ -9,8 +9,8 @@ from torch.distributed.tensor import DeviceMesh, Replicate, Shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.distributed.common import PATHS, collectives, spread, stepper, whole
+from tests.support import ranks
+from tests.support.sharding import PATHS, collectives, spread, stepper, whole
 
 W = torch.tensor([[1.0, 2.0], [2.0, 4.0]])  # its norm is 5
 DIAGONALS, HALVES = ((0, 3), (1, 2)), ((0, 1), (2, 3))

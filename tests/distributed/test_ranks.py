@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests import ranks
+from tests.support import ranks
 
 
 def add_up(offset):

@@ -11,9 +11,10 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import funcopt as fo
 from funcopt._distributed import layout
-from tests import ranks, registry
-from tests.checkpoints.common import assert_same
-from tests.distributed.common import layouts, spread, stepper, whole
+from tests import registry
+from tests.support import ranks
+from tests.support.checkpoints import assert_same
+from tests.support.sharding import layouts, spread, stepper, whole
 
 ENTRIES = {entry.name: entry for entry in registry.entries("sharded")}
 

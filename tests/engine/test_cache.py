@@ -13,7 +13,7 @@ import torch
 
 import funcopt as fo
 from funcopt._engine.backends.cpp import cache, compiler
-from tests.engine.common import assert_unchanged, clipped_adamw, copied, follow, run_python
+from tests.support.engine import assert_unchanged, clipped_adamw, copied, follow, run_python
 
 SCRIPT = """
 import sys, torch, funcopt as fo

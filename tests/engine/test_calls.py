@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
+from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
 
 
 def test_a_donated_step_trains_a_module_in_place():

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import assert_same, clipped_adamw, copied, follow, tree
-from tests.engine.formulas import FUNCTIONS, run_all, samples
 from tests.engine.test_ir import assert_within
 from tests.registry import entries
+from tests.support.engine import assert_same, clipped_adamw, copied, follow, tree
+from tests.support.formulas import FUNCTIONS, run_all, samples
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import funcopt as fo
 from funcopt._engine.backends.foreach import launch, source
 from tests.engine import test_ir
-from tests.engine.common import clipped_adamw, follow, tree
+from tests.support.engine import clipped_adamw, follow, tree
 
 SHAPES = dict(enumerate([(37, 11), (3,), (2, 2), (5, 4, 9), (), (200,), (7,), (2, 151)]))
 CHAINS = {

@@ -9,8 +9,8 @@ import torch
 
 import funcopt as fo
 from funcopt._engine import spent
-from tests.engine.common import assert_same, assert_unchanged, tree
 from tests.registry import entries, sampled
+from tests.support.engine import assert_same, assert_unchanged, tree
 
 
 def make():

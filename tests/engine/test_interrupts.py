@@ -18,10 +18,10 @@ from torch.distributed.tensor import Shard
 
 import funcopt as fo
 from funcopt._engine.interrupts import uninterrupted
-from tests import ranks
-from tests.distributed.common import spread, whole
-from tests.engine.common import assert_unchanged, clipped_adamw
 from tests.engine.test_ignored_results import as_written, copied, gapped, ignoring, make
+from tests.support import ranks
+from tests.support.engine import assert_unchanged, clipped_adamw
+from tests.support.sharding import spread, whole
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 

@@ -10,8 +10,9 @@ import torch
 import funcopt as fo
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.nodes import DTYPES, Builder, live
-from tests.engine.common import follow
-from tests.engine.formulas import (
+from tests.engine.test_values import Formula
+from tests.support.engine import follow
+from tests.support.formulas import (
     FUNCTIONS,
     OF_FLAGS,
     OF_INTEGERS,
@@ -20,7 +21,6 @@ from tests.engine.formulas import (
     run_all,
     samples,
 )
-from tests.engine.test_values import Formula
 
 F = torch.nn.functional
 

@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.engine.common import assert_unchanged, clipped_adamw, copied, tree
 from tests.stages.wrappers.test_compact import BITS, SHAPES, small
+from tests.support.engine import assert_unchanged, clipped_adamw, copied, tree
 
 
 def agree(ours, theirs):

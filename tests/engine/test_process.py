@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import (
+from tests.engine.test_values import Formula
+from tests.support.engine import (
     assert_same,
     assert_unchanged,
     clipped_adamw,
@@ -19,7 +20,6 @@ from tests.engine.common import (
     run_python,
     tree,
 )
-from tests.engine.test_values import Formula
 
 SMALL = {"a": (5, 7), "b": (3,)}
 

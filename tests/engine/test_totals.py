@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import follow, tree
+from tests.support.engine import follow, tree
 
 # Runs and counts below, at and across a block and a piece, and axes that no kernel takes.
 SHAPES = [(3, 5), (16, 32), (17, 33), (300, 250), (2, 70001), (70001, 2), (129, 1031), (1, 40)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.common import (
+from tests.support.engine import (
     SHAPES,
     assert_same,
     assert_unchanged,

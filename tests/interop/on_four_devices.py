@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 import funcopt as fo
 from funcopt.interop import from_jax, state_to_optax, to_jax, to_optax
-from tests.interop.helpers import assert_close, jax_step, recipe
+from tests.support.interop import assert_close, jax_step, recipe
 
 SPECS = {"bias": P(), "kernel": P("x", "y")}
 

@@ -12,9 +12,9 @@ import torch
 import funcopt as fo
 from funcopt._base import pytrees
 from funcopt.interop import from_optax, state_from_optax, to_jax, to_optax
-from tests import ranks
-from tests.interop.helpers import assert_close, jax_step, recipe, run_in_jax
 from tests.registry import Entry, loss, sampled
+from tests.support import ranks
+from tests.support.interop import assert_close, jax_step, recipe, run_in_jax
 
 SHAPES = {"bias": (3,), "kernel": (4, 3)}
 contrib = optax.contrib

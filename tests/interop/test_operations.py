@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import funcopt as fo
 from funcopt.interop import to_jax, to_optax
-from tests.interop.helpers import assert_close
+from tests.support.interop import assert_close
 
 X = torch.tensor([[0.5, -1.5, 2.0], [0.0, 0.25, -0.75]])
 

@@ -9,8 +9,8 @@ import torch
 
 import funcopt as fo
 from funcopt.interop import state_from_optax, state_to_optax, to_jax, to_optax
-from tests.interop.helpers import assert_close, jax_step, run_in_jax
 from tests.registry import entries, sampled
+from tests.support.interop import assert_close, jax_step, run_in_jax
 
 
 def run_in_torch(entry, params, state, steps):

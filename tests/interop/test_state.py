@@ -11,8 +11,8 @@ from flax import nnx
 
 import funcopt as fo
 from funcopt.interop import from_jax, from_optax, state_from_optax, state_to_optax, to_jax
-from tests.interop.helpers import assert_close, jax_step, recipe, run_in_jax
 from tests.registry import Entry
+from tests.support.interop import assert_close, jax_step, recipe, run_in_jax
 
 SHAPES = {"bias": (3,), "kernel": (4, 3)}
 PARAMS = {name: torch.ones(shape) for name, shape in SHAPES.items()}

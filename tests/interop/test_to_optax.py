@@ -18,7 +18,7 @@ from flax.training.train_state import TrainState
 
 import funcopt as fo
 from funcopt.interop import from_jax, to_jax, to_optax
-from tests.interop.helpers import assert_close, jax_step, recipe
+from tests.support.interop import assert_close, jax_step, recipe
 
 PARAMS = {"bias": torch.tensor([1.0, -2.0]), "kernel": torch.tensor([[0.5, 3.0], [-1.0, 0.25]])}
 

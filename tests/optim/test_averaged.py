@@ -12,9 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.optim.models import assert_same_weights, mlp, train
 from tests.optim.test_factories import reloaded
+from tests.support import ranks
+from tests.support.models import assert_same_weights, mlp, train
 
 same = functools.partial(assert_close, rtol=0, atol=0)
 

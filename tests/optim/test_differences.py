@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 import funcopt as fo
-from tests.optim.models import assert_same_weights, eager, mlp, train
+from tests.support.models import assert_same_weights, eager, mlp, train
 
 # torch's optimizer, the chain that follows it, and a likely guess that does not.
 ROWS = {

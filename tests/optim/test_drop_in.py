@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.models import assert_same_weights, loss_at, mlp, train
+from tests.support.models import assert_same_weights, loss_at, mlp, train
 
 
 def decayed_groups(model):

@@ -11,8 +11,8 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.models import assert_same_weights, eager, loss_at, mlp, train
 from tests.optim.test_drop_in import decayed_groups, traces
+from tests.support.models import assert_same_weights, eager, loss_at, mlp, train
 
 FACTORIES = [
     made

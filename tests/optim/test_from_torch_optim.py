@@ -6,7 +6,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 import funcopt as fo
-from tests.optim.models import assert_same_weights, eager, loss_at, mlp, train
+from tests.support.models import assert_same_weights, eager, loss_at, mlp, train
 
 OPTIMIZERS = [
     partial(SGD),

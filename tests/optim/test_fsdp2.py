@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.optim.models import adamw, eager, mlp, train
+from tests.support import ranks
+from tests.support.models import adamw, eager, mlp, train
 
 
 def chain():

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import funcopt as fo
 from funcopt.optim._in_backward import check_per_leaf
-from tests import ranks
-from tests.optim.models import assert_same_weights, loss_at, mlp, train
 from tests.registry import entries
+from tests.support import ranks
+from tests.support.models import assert_same_weights, loss_at, mlp, train
 
 KINDS = {
     "drop-in": lambda m, **x: fo.optim.AdamW(m.parameters(), 0.05, **x),

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
 from tests.optim.test_fsdp2 import load, save
+from tests.support import ranks
 
 
 def wide(dtype=torch.float32):

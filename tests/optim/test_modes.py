@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.models import assert_same_weights, loss_at, mlp, train
 from tests.optim.test_factories import reloaded
+from tests.support.models import assert_same_weights, loss_at, mlp, train
 
 
 def lookahead(lr):

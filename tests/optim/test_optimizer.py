@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.models import adamw, assert_same_weights, eager, loss_at, mlp, train
+from tests.support.models import adamw, assert_same_weights, eager, loss_at, mlp, train
 
 SCHEDULERS = {
     "step": lambda o: lr_scheduler.StepLR(o, 2, 0.5),

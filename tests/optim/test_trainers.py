@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import funcopt as fo
-from tests.optim.models import adamw, assert_same_weights, loss_at, mlp
+from tests.support.models import adamw, assert_same_weights, loss_at, mlp
 
 RATE = 0.01
 

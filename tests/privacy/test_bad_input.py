@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from funcopt.privacy import PoissonSampler, calibrate_noise, clipped_grad, epsilon
-from tests.privacy.oracle import MODES, output_loss, trainable
+from tests.support.privacy import MODES, output_loss, trainable
 
 W, X = {"w": torch.ones(2)}, torch.ones(3, 2)
 MODEL = nn.Linear(2, 1)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from funcopt.privacy import clipped_grad
-from tests.privacy.oracle import MODES, check, flat, output_loss, randn, trainable
+from tests.support.privacy import MODES, check, flat, output_loss, randn, trainable
 
 every_mode = pytest.mark.parametrize("mode", MODES)
 

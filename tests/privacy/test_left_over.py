@@ -13,8 +13,8 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from funcopt.privacy import _reach, clipped_grad
-from tests.privacy.oracle import MODES, Untouched, output_loss, trainable
 from tests.privacy.test_writes import Layer, refused, rows
+from tests.support.privacy import MODES, Untouched, output_loss, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 every_mode = pytest.mark.parametrize("mode", MODES)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
-from tests.privacy.oracle import MODES, check, output_loss, randn, trainable
+from tests.support.privacy import MODES, check, output_loss, randn, trainable
 
 
 def test_mlp():

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt.privacy import PoissonSampler, add_noise, clipped_grad
-from tests import ranks
+from tests.support import ranks
 
 
 def gathered(value):

@@ -10,7 +10,7 @@ from torch.func import functional_call
 from torch.nn.utils import parametrizations
 
 from funcopt.privacy import clipped_grad
-from tests.privacy.oracle import MODES, Untouched, flat, trainable
+from tests.support.privacy import MODES, Untouched, flat, trainable
 
 SHAPE = (4, 8)  # of one example, before and after each layer
 

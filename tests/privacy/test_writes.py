@@ -15,7 +15,8 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from funcopt.privacy import clipped_grad
-from tests.privacy.oracle import (
+from tests.privacy.test_models import SMALL, next_token_loss, tokens
+from tests.support.privacy import (
     MODES,
     Untouched,
     check,
@@ -24,7 +25,6 @@ from tests.privacy.oracle import (
     output_loss,
     trainable,
 )
-from tests.privacy.test_models import SMALL, next_token_loss, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 every_mode = pytest.mark.parametrize("mode", MODES)

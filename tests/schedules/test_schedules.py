@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.core.paths import Run, on_every_path, tensors
+from tests.support.paths import Run, on_every_path, tensors
 
 CYCLE = {"init_value": 0.1, "peak_value": 1.0, "warmup_steps": 3, "decay_steps": 10}
 SCALES = {12: 0.25, 4: 3.0, 20: 0.0}

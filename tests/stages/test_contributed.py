@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt import contrib
-from tests import ranks
 from tests.registry import Entry
 from tests.registry.shaped import with_value
+from tests.support import ranks
 from tests.testing.test_edges import RUNS, calls, is_finite
 from tests.testing.test_optax import follow_optax
 

@@ -10,7 +10,7 @@ import torch
 
 import funcopt as fo
 from funcopt import contrib
-from tests.core.paths import Run, assert_values, on_every_path, tensors
+from tests.support.paths import Run, assert_values, on_every_path, tensors
 
 
 def last_update(tx, *grads, params=None, **extra):

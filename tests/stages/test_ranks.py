@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt._distributed import groups, layout
 from funcopt._stages import muon
-from tests import ranks
+from tests.support import ranks
 
 # Shapes, some uneven or with empty shards, and their placements on a mesh of 2 x 2.
 LEAVES = {

@@ -11,8 +11,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.devices.simulator import Accelerator
+from tests.support import ranks
+from tests.support.simulator import Accelerator
 
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 

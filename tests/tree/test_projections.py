@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.devices.simulator import Accelerator
+from tests.support import ranks
+from tests.support.simulator import Accelerator
 
 P = fo.projections
 SHAPES = {"empty": (1, 2), "plain": (), "replica": (3,), "rows": (5, 3)}

@@ -12,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.tree.tree_cases import CASES, ON_ANY
+from tests.support.trees import CASES, ON_ANY
 
 tree = fo.tree
 

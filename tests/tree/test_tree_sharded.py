@@ -6,8 +6,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests import ranks
-from tests.tree.tree_cases import CASES
+from tests.support import ranks
+from tests.support.trees import CASES
 
 OTHERS = {
     "random_like": lambda t, x, y: [t.random_like(3, x), t.random_like(3, x, "uniform")],

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import funcopt as fo
-from tests import ranks
+from tests.support import ranks
 
 BEFORE, AFTER = range(3), range(3, 7)  # a model's steps, on either side of saving
 

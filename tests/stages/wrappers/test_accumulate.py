@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.stages.wrappers.bits import bits
+from tests.support.bits import bits
 
 ZERO = torch.zeros(2)
 

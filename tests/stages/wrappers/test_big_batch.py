@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt._distributed import groups
-from tests import ranks
-from tests.stages.wrappers.bits import bits
+from tests.support import ranks
+from tests.support.bits import bits
 
 STEPS, TOKENS, PAD = 4, 11, -100
 

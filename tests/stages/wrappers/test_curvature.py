@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt import contrib
-from tests import ranks
-from tests.distributed.common import spread, whole
 from tests.registry import Entry, loss
 from tests.registry.curvature import with_objective, with_slope
+from tests.support import ranks
+from tests.support.sharding import spread, whole
 from tests.testing.test_optax import follow_optax, to_jax
 
 BOTH_WAYS = pytest.mark.parametrize("fused", [False, True])

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.stages.wrappers.bits import bits
+from tests.support.bits import bits
 
 START = torch.tensor([1.0, -0.0])
 

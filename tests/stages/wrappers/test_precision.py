@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt._stages.rounding import nearest
-from tests.stages.wrappers.bits import bits
+from tests.support.bits import bits
 
 SETTINGS = {"init_scale": 1024.0, "growth_factor": 1.7, "backoff_factor": 0.3, "growth_interval": 2}
 OVERFLOWS = {1: math.inf, 6: math.nan, 7: -math.inf, 8: math.inf, 21: math.inf}

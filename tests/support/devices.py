@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import funcopt as fo
 from funcopt._base import pytrees
-from tests.devices.simulator import CPU, SYNC, UPLOAD
+from tests.support.simulator import CPU, SYNC, UPLOAD
 
 WAYS = ("eager", "fused", "donated")
 
