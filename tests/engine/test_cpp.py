@@ -10,10 +10,9 @@ import torch
 
 import funcopt as fo
 from funcopt._engine.backends.cpp import compiler, source
-from tests.engine.test_ir import assert_within
-from tests.engine.test_values import Formula
 from tests.support.engine import follow, run_python, tree
 from tests.support.formulas import FUNCTIONS, OF_TWO, every_kind_of_kernel, run_all, samples
+from tests.support.kernels import Formula, assert_within
 
 
 def needs(program):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.test_ir import assert_within
 from tests.registry import entries
 from tests.support.engine import assert_same, clipped_adamw, copied, follow, tree
 from tests.support.formulas import FUNCTIONS, run_all, samples
+from tests.support.kernels import assert_within
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
 from funcopt._engine.backends.foreach import launch, source
-from tests.engine import test_ir
 from tests.support.engine import clipped_adamw, follow, tree
+from tests.support.kernels import follow_a_random_formula
 
 SHAPES = dict(enumerate([(37, 11), (3,), (2, 2), (5, 4, 9), (), (200,), (7,), (2, 151)]))
 CHAINS = {
@@ -65,4 +65,4 @@ def test_a_norm_keeps_its_range_and_its_digits(size):
 def test_random_formulas_in_the_code_for_accelerators(monkeypatch, seed):
     function = source.function
     monkeypatch.setattr(source, "function", lambda *args: function(*args[:2], on_host=False))
-    test_ir.test_random_formulas_in_place("torch", seed)
+    follow_a_random_formula("torch", seed)

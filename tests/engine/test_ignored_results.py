@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -10,39 +9,8 @@ import torch
 import funcopt as fo
 from funcopt._engine import spent
 from tests.registry import entries, sampled
-from tests.support.engine import assert_same, assert_unchanged, tree
-
-
-def make():
-    return tree(shapes={"a": (6, 5), "b": (3,)})
-
-
-def copied(values):
-    return fo.tree.map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, values)
-
-
-class Trace(NamedTuple):
-    steps: Any
-    trace: Any
-
-
-def _trace(updates, state, params):
-    trace = fo.tree.map(lambda u, t: u + 0.5 * t, updates, state.trace)
-    return fo.tree.map(lambda t: -0.1 * t / (state.steps + 1), trace), Trace(state.steps + 1, trace)
-
-
-def as_written(zero=lambda: torch.tensor(0), trace=fo.tree.zeros_like):
-    return fo.GradientTransformation(lambda params: Trace(zero(), trace(params)), _trace)
-
-
-def ignoring(tx, params, state, step, steps=3):
-    """Step `params` and `state` with no rebinding, and check them against eager steps."""
-    expected = copied((params, state))
-    for _ in range(steps):
-        grads = fo.tree.map(torch.randn_like, params)
-        expected = fo.step(tx, expected[0], grads, expected[1])
-        step(params, grads, state)
-        assert_same((params, state), expected)
+from tests.support.donation import Trace, as_written, copied, gapped, ignoring, make
+from tests.support.engine import assert_same, assert_unchanged
 
 
 @pytest.mark.parametrize("path", ["cpp", "torch", "compile"])
@@ -71,10 +39,6 @@ def test_entry(entry):
         expected = fo.step(tx, expected[0], grads, expected[1], **extra)
         assert step(params, grads, state, **extra)[1] is state
         assert_same((params, state), expected, rtol=1e-6, atol=1e-7)
-
-
-def gapped(params):
-    return fo.tree.map(lambda p: torch.zeros(*p.shape, 2)[..., 0], params)
 
 
 def _growing(updates, state, params):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.test_values import Formula
 from tests.support.engine import assert_same, clipped_adamw, copied, follow, tree
+from tests.support.kernels import Formula
 
 SHAPES = {"a": (6, 5), "b": (3,), "c": ()}
 CHAINS = {

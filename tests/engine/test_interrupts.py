@@ -18,8 +18,8 @@ from torch.distributed.tensor import Shard
 
 import funcopt as fo
 from funcopt._engine.interrupts import uninterrupted
-from tests.engine.test_ignored_results import as_written, copied, gapped, ignoring, make
 from tests.support import ranks
+from tests.support.donation import as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_unchanged, clipped_adamw
 from tests.support.sharding import spread, whole
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import random
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import torch
 import funcopt as fo
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.nodes import DTYPES, Builder, live
-from tests.engine.test_values import Formula
 from tests.support.engine import follow
 from tests.support.formulas import (
     FUNCTIONS,
@@ -21,6 +19,7 @@ from tests.support.formulas import (
     run_all,
     samples,
 )
+from tests.support.kernels import Formula, assert_within, follow_a_random_formula
 
 F = torch.nn.functional
 
@@ -40,20 +39,6 @@ def test_dead_code_is_removed():
     unused.call("exp")
     nodes, results = live(builder.nodes, [(x * x).index])
     assert [node.op for node in nodes] == ["input", "mul"] and results == [1]
-
-
-def assert_within(found, wanted, ulps, name, floor=0.0):
-    """Equal but for `ulps` of the last place, with the same NaNs and the same signs of zero."""
-    assert found.dtype == wanted.dtype, name
-    if not wanted.is_floating_point():
-        assert torch.equal(found, wanted), name
-        return
-    info = torch.finfo(wanted.dtype)
-    slack = {"rtol": ulps * info.eps, "atol": ulps * info.eps * max(info.tiny, floor)}
-    torch.testing.assert_close(found, wanted, equal_nan=True, msg=lambda m: f"{name}: {m}", **slack)
-    zeros = (wanted == 0) & (found == 0)
-    if name not in ("maximum", "minimum", "clamp", "fmax", "fmin", "relu", "frac", "hardtanh"):
-        assert torch.equal(found[zeros].signbit(), wanted[zeros].signbit()), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -163,42 +148,9 @@ def test_each_lowering_is_tested():
     assert set(lowering._ARITHMETIC) - seen == {"__and__", "__or__", "__xor__"}
 
 
-STEPS = [
-    lambda a, b, c: a + b,
-    lambda a, b, c: a - b,
-    lambda a, b, c: a * b,
-    lambda a, b, c: a / (b * b + 1),
-    lambda a, b, c: 0.7 - a,
-    lambda a, b, c: a.add(b, alpha=0.3),
-    lambda a, b, c: a.addcmul(b, c),
-    lambda a, b, c: a.lerp(b, 0.8),
-    lambda a, b, c: a.lerp(b, c.tanh()),
-    lambda a, b, c: a.maximum(b),
-    lambda a, b, c: a.clamp(-0.5, 0.5),
-    lambda a, b, c: (a.view(torch.int32) ^ -(2**31)).view(torch.float32),
-    lambda a, b, c: a.sin(),
-    lambda a, b, c: a.clone(),
-]
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_random_formulas_in_place(backend, seed):
-    """Any mixture of scalars and leaves, in which a result may be an input or another result."""
-
-    def formula(grad, param, count, average):
-        chance, values = random.Random(seed), [grad, param, average, 1 / count, torch.tensor(0.4)]
-        for _ in range(seed + 1):
-            values.append(chance.choice(STEPS)(*chance.choices(values, k=3)))
-        leaves = [x for x in values if x.ndim]
-        return chance.choice(leaves[-2:]), chance.choice(leaves[-3:])
-
-    def leaves(_=None):
-        return [torch.randn(n) for n in (3, 40, 9000)]
-
-    fused = follow(
-        Formula(formula), leaves(), leaves, steps=2, backend=backend, rtol=1e-4, atol=1e-4
-    )
-    assert "fallback" not in fused.explain()
+    follow_a_random_formula(backend, seed)
 
 
 @pytest.mark.parametrize(

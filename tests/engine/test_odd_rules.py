@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.test_values import Formula
 from tests.support.engine import assert_same, copied, follow
+from tests.support.kernels import Formula
 
 pytestmark = pytest.mark.usefixtures("backend")
 PATTERNS = list(itertools.product([False, True], repeat=3))[1:]

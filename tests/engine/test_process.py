@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.engine.test_values import Formula
 from tests.support.engine import (
     assert_same,
     assert_unchanged,
@@ -20,6 +19,7 @@ from tests.support.engine import (
     run_python,
     tree,
 )
+from tests.support.kernels import Formula
 
 SMALL = {"a": (5, 7), "b": (3,)}
 

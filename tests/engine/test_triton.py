@@ -17,7 +17,6 @@ from funcopt._engine.backends import choice
 from funcopt._engine.backends.triton import launch, source, tables
 from funcopt._engine.ir.nodes import Builder
 from funcopt._engine.ir.program import Input, Kernel, Output, Program, Row
-from tests.engine.test_values import Formula
 from tests.support.engine import (
     assert_same,
     assert_unchanged,
@@ -28,6 +27,7 @@ from tests.support.engine import (
     tree,
 )
 from tests.support.formulas import every_kind_of_kernel
+from tests.support.kernels import Formula
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 RATE = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)

@@ -2,8 +2,6 @@
 
 import random
 from collections import OrderedDict, defaultdict, namedtuple
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -18,6 +16,7 @@ from tests.support.engine import (
     follow,
     tree,
 )
+from tests.support.kernels import Formula
 
 pytestmark = pytest.mark.usefixtures("backend")
 both_modes = pytest.mark.parametrize("donate", [False, True])
@@ -218,21 +217,6 @@ def test_a_users_stage_whose_results_change_in_kind():
 
     stage = fo.GradientTransformation(lambda _: torch.tensor(0), update)
     follow(fo.chain(stage, clipped_adamw()), tree(), lambda _: tree())
-
-
-class Slots(NamedTuple):
-    count: torch.Tensor
-    average: object
-
-
-@dataclass(frozen=True)
-class Formula(fo.Rule):
-    fn: object
-    State = Slots
-    needs_params = True
-
-    def update_leaf(self, grad, param, shared, average):
-        return self.fn(grad, param, shared, average)
 
 
 def everything(grad, param, count, average):

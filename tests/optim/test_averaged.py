@@ -12,9 +12,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.test_factories import reloaded
 from tests.support import ranks
 from tests.support.models import assert_same_weights, mlp, train
+from tests.support.optimizers import (
+    reloaded,
+)
 
 same = functools.partial(assert_close, rtol=0, atol=0)
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pickle
-import re
 
 import pytest
 import torch
@@ -13,25 +12,13 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support.models import assert_same_weights, loss_at, mlp, train
-
-
-def decayed_groups(model):
-    matrices = [p for p in model.parameters() if p.ndim >= 2]
-    others = [p for p in model.parameters() if p.ndim < 2]
-    return [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
-
-
-def torchs(params, **options):
-    return torch.optim.AdamW(params, **{"lr": 0.05} | options)
-
-
-def drop_in(params, **options):
-    return fo.optim.AdamW(params, **{"lr": 0.05} | options)
-
-
-def from_factory(params, **options):
-    return fo.Optimizer(params, fo.adamw, **{"lr": 0.05, "weight_decay": 0.01} | options)
-
+from tests.support.optimizers import (
+    decayed_groups,
+    drop_in,
+    from_factory,
+    torchs,
+    traces,
+)
 
 BOTH = pytest.mark.parametrize("make", [drop_in, from_factory])
 
@@ -42,10 +29,6 @@ def assert_twins(program, make=drop_in):
     program(models[0], make)
     program(models[1], torchs)
     assert_same_weights(*models)
-
-
-def traces(optimizer):
-    return int(re.search(r"Traced (\d+)", optimizer.explain())[1])
 
 
 SCHEDULERS = {

@@ -1,14 +1,17 @@
 import pytest
 
-from tests.privacy.test_examples import tiny_model  # noqa: F401
+from tests.support.language_model import saved_gpt2
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def run(tiny_model, tmp_path):  # noqa: F811
+def run(tmp_path):
     import finetune_with_trainer
 
     (tmp_path / "text.txt").write_text("The same line, again and again.\n" * 40)
-    common = [*tiny_model, "--length=16", "--learning-rate=0.02", f"--output={tmp_path / 'out'}"]
+    model = saved_gpt2(tmp_path / "model")
+    common = [*model, "--length=16", "--learning-rate=0.02", f"--output={tmp_path / 'out'}"]
     return lambda *options: finetune_with_trainer.main(
         [str(tmp_path / "text.txt"), *common, *options]
     )

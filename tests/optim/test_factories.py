@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import math
 from dataclasses import dataclass
 
@@ -11,8 +10,12 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.test_drop_in import decayed_groups, traces
 from tests.support.models import assert_same_weights, eager, loss_at, mlp, train
+from tests.support.optimizers import (
+    decayed_groups,
+    reloaded,
+    traces,
+)
 
 FACTORIES = [
     made
@@ -24,11 +27,6 @@ FACTORIES = [
 ]
 EXTRAS = dict.fromkeys(("momo", "momo_adam"), {"value": 1.0})  # noqa: RUF024
 EXTRAS["sophia"] = {"obj_fn": lambda params: sum(p.pow(4).sum() for p in params.values())}
-
-
-def reloaded(optimizer):
-    torch.save(optimizer.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("factory", FACTORIES, ids=lambda made: made.__name__)

@@ -1,13 +1,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
@@ -15,6 +13,10 @@ from torch.testing import assert_close
 import funcopt as fo
 from tests.support import ranks
 from tests.support.models import adamw, eager, mlp, train
+from tests.support.optimizers import (
+    load,
+    save,
+)
 
 
 def chain():
@@ -24,19 +26,6 @@ def chain():
 def sharded(tx, fused=False):
     model = fully_shard(mlp(), mesh=ranks.mesh())
     return model, fo.Optimizer(model, tx, fused=fused)
-
-
-def save(model, optimizer, path, options=None):
-    weights, state = get_state_dict(model, optimizer, options=options)
-    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path)
-
-
-def load(model, optimizer, path, options=None):
-    weights, state = get_state_dict(model, optimizer, options=options)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=path)
-    set_state_dict(
-        model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
-    )
 
 
 def expect_six_steps(model, tx):

@@ -12,10 +12,16 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.test_drop_in import decayed_groups, drop_in, from_factory, torchs
-from tests.optim.test_fsdp2 import load, save
 from tests.support import ranks
 from tests.support.models import assert_same_weights, mlp, train
+from tests.support.optimizers import (
+    decayed_groups,
+    drop_in,
+    from_factory,
+    load,
+    save,
+    torchs,
+)
 
 
 def whole(x):

@@ -10,8 +10,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.test_factories import reloaded
 from tests.support.models import assert_same_weights, loss_at, mlp, train
+from tests.support.optimizers import (
+    reloaded,
+)
 
 
 def lookahead(lr):
