@@ -48,3 +48,11 @@ def load(model, optimizer, path, options=None):
     set_state_dict(
         model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
     )
+
+
+class WithoutBfloat16(torch.overrides.TorchFunctionMode):
+    """torch's Muon iterates in bfloat16. Here each way to cast to it makes a copy."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return args[0].clone() if getattr(result, "dtype", None) == torch.bfloat16 else result
