@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import funcopt as fo
-from tests.checkpoints.test_released import FILES
 from tests.registry import entries
+from tests.support.released import FILES
 
 
 def private_paths(value):
@@ -38,9 +38,10 @@ def test_every_state_pickles_by_public_paths():
     assert paths == {"funcopt.privacy._noise"}  # its state's class is not exported
 
 
+@pytest.mark.slow
 def test_an_old_pickle_loads_before_funcopt_is_imported():
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
-    name = next(x for x in FILES if x.startswith("stages/adamw/") and b"everyday" in FILES[x])
+    name = next(x for x in FILES if "1/stages/adamw/" in x and b"everyday" in FILES[x])
     done = subprocess.run(
         [sys.executable, "-c", script], input=FILES[name], capture_output=True, check=True
     )

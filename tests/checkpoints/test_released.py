@@ -1,12 +1,11 @@
 """What a release pickled or saved loads whole, and its run goes on as it did under that release.
 
-The cases are those in the archive, whatever the registry holds now.
+The cases are those in the archives, whatever the registry holds now. Each begins with its release.
 """
 
 import functools
 import io
 import pickle
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -18,16 +17,15 @@ from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 import funcopt as fo
 from tests.checkpoints.released_1 import program
 from tests.checkpoints.released_1.program import AFTER, Training, go_on, plain
+from tests.checkpoints.released_2 import program as runs
 from tests.support.checkpoints import assert_same
+from tests.support.released import FILES, RELEASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-with tarfile.open(Path(program.__file__).with_name("saved.tar.xz")) as tar:
-    FILES = {member.name: tar.extractfile(member).read() for member in tar}
-
 
 def cases(folder):
-    found = sorted({name.rpartition("/")[0] for name in FILES if name.startswith(f"{folder}/")})
+    found = sorted({name.rpartition("/")[0] for name in FILES if name.split("/")[1] == folder})
     assert found
     return found
 
@@ -58,11 +56,11 @@ def assert_has(got, expected, exactly=False):
             assert ours == theirs, path
 
 
-# The release weighed each schedule-free iterate by the next step's rate, and these were saved in
+# Release 1 weighed each schedule-free iterate by the next step's rate, and these were saved in
 # their warm-up. They load as they are, but go on by the paper: with this peak rate, b1 and power.
 CORRECTED = {
-    "stages/contrib.schedule_free_sgd-warmup": (0.5, 0.8, 1.0),
-    "stages/contrib.schedule_free_adamw-warmup": (0.25, 0.8, 2.0),
+    "released_1/stages/contrib.schedule_free_sgd-warmup": (0.5, 0.8, 1.0),
+    "released_1/stages/contrib.schedule_free_adamw-warmup": (0.25, 0.8, 2.0),
 }
 
 
@@ -107,9 +105,11 @@ def test_a_chain_and_its_state(case):
     check_run(case, read(case, "chain.pkl"))
 
 
-def test_the_state_of_a_stage_from_optax():
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases("optax"))
+def test_the_state_of_a_stage_from_optax(case):
     pytest.importorskip("optax")
-    check_run("optax/adamw", program.from_optax())
+    check_run(case, program.from_optax())
 
 
 @pytest.mark.parametrize("case", cases("fused"))
@@ -128,13 +128,15 @@ def test_other_objects(case):
     assert_has(got, expected)
 
 
-def test_a_used_clipped_grad_still_explains_its_last_call():
-    assert "weight" in read("objects/clipped_grad.used", "object.pkl").explain()
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_used_clipped_grad_still_explains_its_last_call(release):
+    assert "weight" in read(f"{release}/objects/clipped_grad.used", "object.pkl").explain()
 
 
-def test_public_functions_and_classes():
-    for name, data in read("names", "pickles.pkl").items():
-        assert pickle.loads(data) is functools.reduce(getattr, name.split("."), fo), name
+@pytest.mark.parametrize("case", cases("names"))
+def test_public_functions_and_classes(case):
+    for name, data in read(case, "pickles.pkl").items():
+        assert pickle.loads(data) == functools.reduce(getattr, name.split("."), fo), name
 
 
 def check_training(case, run):
@@ -169,9 +171,11 @@ def resumptions():
             # `dcp.load` cannot move an open window to another number of ranks. Nor can it read
             # the state that 0.1.0 filed under wrong names, which 0.1.0 could not load either.
             moves = world != written_by and name.endswith(("window", "own_sums"))
-            if not moves and "interleaved" not in name:
-                yield case, world, "dcp.load"
-            yield case, world, "load_distributed_checkpoint"
+            misfiled = "interleaved" in name and case.startswith("released_1")
+            marks = pytest.mark.slow if world == 2 else ()
+            if not moves and not misfiled:
+                yield pytest.param(case, world, "dcp.load", marks=marks)
+            yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
 
 
 def unpacked(case, folder):
@@ -207,7 +211,7 @@ def whole(case, folder):
 
 @pytest.mark.parametrize("through_torch", [False, True])
 def test_state_under_wrong_names_is_recovered_from_a_whole_dict(through_torch, tmp_path):
-    case = "distributed/optimizer_interleaved.1"
+    case = "released_1/distributed/optimizer_interleaved.1"
     job, saved = program.Job(Path(case).stem, seed=1), whole(case, tmp_path)
     job.model.load_state_dict(saved["model"])
     if through_torch:
@@ -216,3 +220,45 @@ def test_state_under_wrong_names_is_recovered_from_a_whole_dict(through_torch, t
     else:
         job.optimizer.load_state_dict(saved["optimizer"])
     assert_has(job.train(AFTER), read(case, "expected.pt")[0])
+
+
+# The three kinds of optimizer, in few bits, in eval mode and in private runs.
+
+
+def check_record(case, got, expected):
+    assert_has(got["saved"], expected["saved"], exactly=True)
+    assert_has(got["end"], expected["end"])
+
+
+@pytest.mark.parametrize("case", cases("runs"))
+def test_a_pickled_run(case):
+    check_record(case, runs.Run(*read(case, "whole.pkl")).finish(), read(case, "expected.pt"))
+
+
+@pytest.mark.parametrize("case", cases("runs"))
+def test_a_runs_state_dicts(case):
+    run = runs.Run.of(Path(case).name, seed=1)
+    for part, saved in zip(run, read(case, "state_dicts.pt")):
+        part.load_state_dict(saved)
+    check_record(case, run.finish(), read(case, "expected.pt"))
+
+
+def jobs():
+    for case in cases("jobs"):
+        name, _, written_by = Path(case).name.split(".")
+        for world in (1, 2):
+            if "private" in name and world != int(written_by):  # it would be another run
+                continue
+            marks = pytest.mark.slow if world == 2 else ()
+            yield pytest.param(case, world, "dcp.load", marks=marks)
+            if name.startswith(("chain", "functional")):  # the others are read as torch's are
+                yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "world", "reader"), list(jobs()))
+def test_a_runs_distributed_checkpoint(case, world, reader, tmp_path):
+    name, form, _ = Path(case).name.split(".")
+    arguments = name, form == "flat", unpacked(case, tmp_path), reader == "dcp.load"
+    expected = read(case, "expected.pt")
+    for rank, got in enumerate(program.on(world, runs.resume_job, *arguments)):
+        check_record(case, got, expected[rank % len(expected)])

@@ -33,7 +33,7 @@ def plain(tree, path=""):
     return {path: tree.detach().clone() if isinstance(tree, torch.Tensor) else tree}
 
 
-# The functions that the release's registry gave its stages. Today's registry is free to change.
+# The functions that the releases' registries gave their stages. Today's registry is free to change.
 
 
 def real_loss(params):
@@ -66,6 +66,25 @@ def doubled(updates, params):
 
 def squares(updates):
     return sum((abs(u) ** 2).sum() for u in updates.values() if u is not None)
+
+
+def zeros(params):
+    return fo.tree.zeros_like(params)
+
+
+def add_last(updates, last, params=None):
+    return fo.tree.add_scale(updates, 0.5, last), fo.tree.add_scale(updates, 0.5, last)
+
+
+def warming(count):
+    return (1 + count) / (10 + count)
+
+
+def slope(params, number):
+    return {
+        name: (1 + number) * ((p - 0.5) / (1 + (p - 0.5) ** 2) ** 0.5 + 0.5 * p)
+        for name, p in params.items()
+    }
 
 
 def state_copy(param):
@@ -130,8 +149,9 @@ def from_optax():
 
 
 def go_on(step, params, state, calls):
+    functions = {"value_fn": real_loss, "obj_fn": real_loss, "grad_fn": slope}
     for grads, extra in calls:
-        extra = {k: real_loss if k == "value_fn" else x for k, x in extra.items()}
+        extra = {k: functions.get(k, x) for k, x in extra.items()}
         params, state = step(params, grads, state, **extra)
     return plain({"params": params, "state": state})
 

@@ -2,11 +2,11 @@
 
     release=$(mktemp -d)
     git archive 8e75423 | tar -x -C "$release"
-    cp -r tests/checkpoints/released_1 "$release/tests/checkpoints"
+    cp -r --parents tests/checkpoints/released_1 tests/support "$release"
     python=$PWD/.venv/bin/python archive=$PWD/tests/checkpoints/released_1/saved.tar.xz
     (cd "$release" && PYTHONPATH=$PWD "$python" -m tests.checkpoints.released_1.write "$archive")
 
-For a later release, copy the folder under a new name and keep this one's archive as it is.
+A later release gets a folder of its own, whose writer passes what is new in it to `main`.
 
 Each case is a folder in the archive. A `.pkl` is a plain pickle. A `.pt` is from `torch.save`, and
 loads with `weights_only=True`; `expected.pt` holds what the release computed.
@@ -17,6 +17,7 @@ import functools
 import inspect
 import io
 import pickle
+import re
 import sys
 import tarfile
 import tempfile
@@ -63,7 +64,7 @@ def write_run(case, entry, dtype=torch.float32, donate=None):
     tx, params = entry.make(), entry.params(dtype)
     step = functools.partial(fo.step, tx) if donate is None else fo.fuse(tx, donate=donate)
     state, done = tx.init(params), 0
-    while done < max(2, entry.steps // 2 - 1) or is_between_windows(state):
+    while done < max(2, entry.steps // 2 - 1) or (is_between_windows(state) and done < 9):
         [(params, state)] = entry.run(step, params, state, [done])
         done += 1
     if entry.build is not from_optax:
@@ -203,13 +204,13 @@ def pack(archive, folder):
         for file in sorted(files, key=lambda file: (file.name, file)):  # like beside like
             data = file.read_bytes()
             for path in (folder, ROOT, sys.prefix, sys.base_prefix, Path.home(), archive.parent):
-                assert str(path).encode() not in data, f"{file} holds {path}"
+                assert not re.search(re.escape(bytes(Path(path))) + rb"\b", data), (file, path)
             member = tarfile.TarInfo(file.as_posix())
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
 
 
-def main(archive):
+def main(archive, *more):
     assert Path(fo.__file__).resolve().parents[1] == ROOT, f"funcopt is from {fo.__file__}"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_distributed()
@@ -217,6 +218,8 @@ def main(archive):
         write_objects()
         write_stages()
         write_optimizers()
+        for write in more:
+            write()
         pack(archive, folder)
 
 
