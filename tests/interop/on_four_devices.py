@@ -2,7 +2,8 @@
 
 import jax
 import torch
-from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import funcopt as fo
 from funcopt.interop import from_jax, state_to_optax, to_jax, to_optax

@@ -15,7 +15,8 @@ import funcopt as fo
 from funcopt._engine.backends import choice
 from funcopt._engine.backends.cpp import source as cpp_source
 from funcopt._engine.backends.triton import source as triton_source
-from funcopt.testing import __main__ as command, _cuda, _timing
+from funcopt.testing import __main__ as command
+from funcopt.testing import _cuda, _timing
 from funcopt.testing._catalogue import catalogue
 from funcopt.testing._compare import compare
 
