@@ -1,5 +1,6 @@
 """The process groups over which a leaf is split, and the collectives that join their results."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,45 @@ from funcopt._distributed import overlaps as _overlaps
 from funcopt._distributed.backends import sendable
 
 BUCKET_ELEMENTS = 2**23
+
+
+class _Default(enum.Enum):
+    LEFT_OUT = "left out"
+
+    def __repr__(self) -> str:
+        return "<left out>"
+
+
+# The default of a `group` argument. None, said aloud, means this rank alone.
+LEFT_OUT: Any = _Default.LEFT_OUT
+
+
+@compat.constant_result
+def job_size() -> int:
+    dist = torch.distributed
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def checked_group(name: str, value: Any) -> Any:
+    """A process group, None or `LEFT_OUT`, for a factory to keep."""
+    return value if value is LEFT_OUT else checks.process_group(name, value)
+
+
+def given_group(name: str, value: Any, why: str) -> Any:
+    """The group or None. In a job of several ranks, one that is left out is refused, with `why`.
+
+    Call it where the group is used, and not in a factory: a chain may be built before the job's
+    ranks have met, and is built again when it is unpickled.
+    """
+    if value is not LEFT_OUT:
+        return checks.process_group(name, value)
+    if job_size() > 1:
+        raise ValueError(
+            f"`{name}` is left out in a job of {job_size()} ranks. {why} Pass the data-parallel "
+            f"ranks, such as {name}=torch.distributed.group.WORLD, or {name}=None for this rank "
+            "alone."
+        )
+    return None
 
 
 def mesh_groups(x: Any, *, replicas: bool = False) -> list[Any]:
