@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import Hollow, Interceptor, alone, mutates
 from funcopt._core import reductions
+from funcopt._distributed import derivatives, totals
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
-from funcopt._distributed import totals
 from funcopt._distributed.cuts import own_part
 from funcopt._distributed.totals import Axes
 from funcopt.tree import _leafwise, _norms
@@ -243,7 +243,11 @@ class _Replay:
         if isinstance(x, str) and x.startswith("%"):
             for_shard = for_shard and not self.nodes[int(x[1:])][2]
             x = self._value(int(x[1:]), known)
-        if not (for_shard and isinstance(x, Tensor) and x.ndim):
+        if not (for_shard and isinstance(x, Tensor)):
+            return x
+        if x.requires_grad:
+            x = derivatives.for_shards(x, _groups.mesh_groups(self.inputs[0]))
+        if not x.ndim:
             return x
         return own_part(
             x.reshape((1,) * (self.inputs[0].ndim - x.ndim) + tuple(x.shape)), self.layout

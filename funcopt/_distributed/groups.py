@@ -134,8 +134,8 @@ def _reduced(x: Tensor, op: str, group: Any) -> Tensor:
 
 
 class _NoDerivative(torch.autograd.Function):
-    """A result that is equal on all ranks may then be used on replicas or on shards, and the two
-    need different backward passes. So there is none, and not one that is wrong for either."""
+    """A result that is equal on all ranks may then be used on replicas or on plain shards, and the
+    two need different backward passes. So there is none, and not one that is wrong for either."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, op: str, group: Any) -> Tensor:
@@ -144,8 +144,8 @@ class _NoDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         raise RuntimeError(
-            "A norm or sum across ranks cannot be differentiated. Gather the leaves first with "
-            ".full_tensor(), or detach the result."
+            "A maximum across ranks, or a sum over `sharded_over` or `group`, cannot be "
+            "differentiated. Gather the leaves first, as with .full_tensor(), or detach the result."
         )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
+from funcopt._distributed import derivatives as _derivatives
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import pieces as _pieces
 from funcopt._distributed.layout import Layout
@@ -34,6 +35,11 @@ def joined(
     parts = [
         _pieces.padded(x.squeeze(axes), leaf, axes) for x, (leaf, axes) in zip(totals, sources)
     ]
-    flat = _groups.all_reduce(numerics.widen(torch.cat([x.flatten() for x in parts])), op, group)
+    own = numerics.widen(torch.cat([x.flatten() for x in parts]))
+    flat = (
+        _derivatives.sum_of_shards(own, group)
+        if op == "sum"
+        else _groups.all_reduce(own, op, group)
+    )
     each = flat.split([x.numel() for x in parts])
     return [x.view(kept_shape(leaf.shape, axes)) for x, (leaf, axes) in zip(each, sources)]

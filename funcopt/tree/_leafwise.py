@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
+from funcopt._distributed import derivatives as _derivatives
 from funcopt._distributed import layout as _layout
 
 T = TypeVar("T")
@@ -147,7 +148,7 @@ def apply_locally(fn: Callable[..., Sequence[Tensor]], row: Sequence[Any]) -> Se
     layout = _layout.layout_of(row[0])
     if layout is None:
         return fn(*row)
-    return [_layout.assemble(x, layout) for x in fn(*[_layout.local(x) for x in row])]
+    return [_layout.assemble(x, layout) for x in _derivatives.on_shards(fn, row)]
 
 
 def map_elements(fn: Callable[..., Any], *columns: Column) -> list[Any]:
@@ -183,7 +184,10 @@ def total_rows(
     totals = []
     for row in rows:
         blocks = [] if row is None else _blocks([_layout.local(x) for x in row])
-        parts = [_total_of(fn, op, block) for block in blocks if block[0].numel()] or [zero]
+        is_sharded = row is not None and _layout.is_sharded(row[0])
+        parts = [_total_of(fn, op, x) for x in blocks if is_sharded or x[0].numel()] or [zero]
+        if is_sharded and parts[0].requires_grad:  # every rank must record the same graph
+            parts = [total(_derivatives.on_shards(lambda *xs: [fn(*xs)], row)[0], op)]
         totals.append(parts[0] if len(parts) == 1 else total(torch.stack(parts), op))
     return torch.stack(brought(totals, zero)) if totals else zero.new_zeros(0)
 

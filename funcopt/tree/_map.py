@@ -7,6 +7,7 @@ from torch import nn
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._distributed.derivatives import on_dtensors
 from funcopt.tree import _leafwise, _validate
 
 
@@ -33,7 +34,7 @@ def map(f: Callable[..., Any], tree: Tree, *rest: Tree, elementwise: bool = Fals
     if elementwise:
         return pytrees.unflatten(spec, _leafwise.map_elements(f, leaves, *others))
     return pytrees.unflatten(
-        spec, [None if row[0] is None else f(*row) for row in zip(leaves, *others)]
+        spec, [None if row[0] is None else on_dtensors(f, row) for row in zip(leaves, *others)]
     )
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.numerics import root, squares
 from funcopt._base.pytrees import Tree
+from funcopt._distributed import derivatives as _derivatives
+from funcopt._distributed import flat_shards as _flat_shards
 from funcopt._distributed import groups as _groups
 from funcopt.tree import _leafwise, _masks, _validate
 from funcopt.tree._leafwise import Column
@@ -21,6 +23,9 @@ def across(x: Tensor, op: str, group: Any) -> Tensor:
 
 
 def _across_in_order(x: Tensor, op: str, group: Any, later: int | None) -> Tensor:
+    """`later` is None for a group of a mesh."""
+    if later is None and op == "sum":
+        return _leafwise.communicate(lambda x: _derivatives.sum_of_shards(x, group), x)
     if later is None:
         return across(x, op, group)
     return _leafwise.communicate(lambda x: _groups.all_reduce_in_order(x, op, group, later), x)
@@ -48,8 +53,11 @@ class Spread:
 
     def __init__(self, tree: Tree, sharded_over: Any = None, like: Tree = None) -> None:
         reference = tree if like is None else like
-        self.references = pytrees.leaves(reference)
+        self.references, spec = pytrees.flatten(reference)
         self.declared, self.always = _groups.declared_groups(sharded_over, reference)
+        if sharded_over is None and (shards := _flat_shards.among(self.references)):
+            where = pytrees.leaf_name("tree", spec, shards[0])
+            raise _flat_shards.refusal(where, "a norm or sum", _flat_shards.NAME_THE_RANKS)
 
     def _local(self, fn: Callable[..., Tensor], op: str, columns: Sequence[Column]) -> Tensor:
         totals = _leafwise.local_totals(fn, op, *columns)

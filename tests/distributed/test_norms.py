@@ -282,7 +282,10 @@ def test_derivatives_are_right_or_refused():
     tx = fo.sgd(0.25, momentum=0.9)
     fo.step(tx, [w], [2 * w], tx.init([w]))[0][0].full_tensor().sum().backward()
     assert_close(w.grad.full_tensor(), t(0.5, 0.5))
-    norm = fo.global_norm([w])
-    assert norm == 5
+    w.grad = None
+    fo.global_norm([w]).backward()
+    assert_close(w.grad.full_tensor(), t(0.6, 0.8))
+    norm = fo.global_norm([w], norm_type=math.inf)
+    assert norm == 4
     with pytest.raises(RuntimeError, match="cannot be differentiated"):
         norm.backward()
