@@ -210,6 +210,7 @@ class SideBySide(Wrapper):
     shares: tuple[Share, ...]
     values: Tensor
     State = tuple
+    elementwise = True
     _minds_none, _per_leaf = False, True
 
     def __repr__(self) -> str:

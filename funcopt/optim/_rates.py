@@ -131,6 +131,7 @@ class _Watched(Wrapper):
 
     inner: GradientTransformation
     look: Callable[[Tree, Any], None]
+    elementwise = True
 
     def __post_init__(self) -> None:
         pass  # the order was checked when the user built the chain

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._core import per_element
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 from funcopt._distributed import layout as _layout
@@ -22,7 +23,7 @@ class Stepper:
     """A `backend` of None steps eagerly."""
 
     def __init__(self, tx: GradientTransformation, backend: str | None) -> None:
-        self.tx = tx
+        self.tx, self._has_checked = tx, False
         self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
         self.fused = None if backend is None else fuse(tx, donate=True, backend=backend)
 
@@ -42,6 +43,9 @@ class Stepper:
                     p.copy_(moved[name])
             keep(state)
 
+        if not self._has_checked:  # FSDP1 may have wrapped the model since `init`
+            per_element.check(self.tx, params)
+            self._has_checked = True
         grads = {name: p.grad for name, p in params.items()}
         if closure is not None and "value_fn" in self.tx._extras():
             extra = {"grad": grads, "value_fn": _loss_at(params, closure)} | extra
@@ -69,6 +73,7 @@ def _loss_at(params: Named, closure: Closure) -> Callable[[Any], Tensor]:
             closure, list(params.values()), [params[n] for n in names], *[trial[n] for n in names]
         )
 
+    value_fn.syncs_as_the_loop_does = True  # type: ignore[attr-defined]
     return value_fn
 
 

@@ -10,9 +10,10 @@ from funcopt._base.descriptions import Summed, Tally
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._core import GradientTransformation, cond, describe
 from funcopt._core.protocol import Context, both, check_stage
-from funcopt._core.recipes import factory, frozen
+from funcopt._core.recipes import changed, factory, frozen
 from funcopt._core.skipping import found_inf_of
-from funcopt._core.wrapper import Wrapper
+from funcopt._core.wrapper import Wrapper, rebuilt
+from funcopt._distributed import flat_shards as _flat_shards
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import overlaps as _overlaps
 from funcopt._stages.common import each, no_updates
@@ -91,7 +92,9 @@ class Accumulate(Wrapper):
     target: str
     group: Any
     synced: str | None
+    group_left_out: bool
     State = AccumulateState
+    elementwise = True
     _takes = ("count", "flush")
     _before, _after = _window.ADDS_UP, _window.RELEASES
 
@@ -101,6 +104,8 @@ class Accumulate(Wrapper):
     def _init(self, params: Tree) -> Tree:
         leaves = pytrees.leaves(params)
         device = numerics.device_of(leaves)
+        if self.inner.properties.needs_sum and not self.inner.properties.differs_by_rank:
+            self._need_group("would leave one noise on each rank's own sum, which gives it away")
         if self.group is not None and self.synced is None:
             _refuse_spread_over(self.group, params)
         if self.group is not None:
@@ -151,12 +156,23 @@ class Accumulate(Wrapper):
             lambda: (pytrees.unflatten(spec, no_updates(grads)), filled),
         )
 
+    def _need_group(self, why: str) -> None:
+        if self.group_left_out and _groups.job_size() > 1:
+            _groups.given_group(
+                "group",
+                _groups.LEFT_OUT,
+                f"{self!r} {why}. It must add up the ranks' parts, with synced='mean' and "
+                "loss='sum' under DDP or FSDP2.",
+            )
+
     def _guards_inside(self) -> bool:
         return "found_inf" in self.inner._extras()
 
     def _count(self, count: Any, like: Tensor) -> Tensor | None:
         if count is None:
             return None
+        if "mean" in (self.loss, self.target) or self.inner._windows():
+            self._need_group("would weigh its micro-steps by this rank's `count` alone")
         if self.loss == "mean" and self.synced is not None:
             raise ValueError(
                 "`count` cannot reweight mean losses whose gradients are already synced: they were "
@@ -171,7 +187,8 @@ class Accumulate(Wrapper):
         return count if self.loss == "mean" else None
 
     def _adds(self, count: Tensor | None, ctx: Context) -> Tensor | None:
-        if count is None or self.synced is not None:  # synced gradients hold other ranks' work
+        may_be_synced = self.synced is not None or (self.group_left_out and _groups.job_size() > 1)
+        if count is None or may_be_synced:  # synced gradients hold other ranks' work
             return ctx.keep
         return both(ctx.keep, count > 0)
 
@@ -243,6 +260,10 @@ class Accumulate(Wrapper):
 
 
 def _refuse_spread_over(group: Any, params: Tree) -> None:
+    leaves, spec = pytrees.flatten(params)
+    if shards := _flat_shards.among(leaves):
+        where = pytrees.leaf_name("params", spec, shards[0])
+        raise _flat_shards.refusal(where, "a sum over `group`", "Pass accumulate synced='mean'")
     try:
         _groups.declared_groups(group, params)
     except ValueError:
@@ -251,6 +272,11 @@ def _refuse_spread_over(group: Any, params: Tree) -> None:
             "joined across it, and synced=None would add them again. Under FSDP2 pass "
             "synced='mean'; under tensor parallelism pass the data-parallel group alone."
         ) from None
+
+
+def _within_a_window(stage: Any) -> Any:
+    """The outer window answers for the ranks, and passes on a count that all of them share."""
+    return changed(stage, group_left_out=False) if isinstance(stage, Accumulate) else stage
 
 
 def _flushed(full: Tensor, flush: Any) -> Tensor:
@@ -273,7 +299,7 @@ def accumulate(
     *,
     loss: str = "mean",
     target: str | None = None,
-    group: Any = None,
+    group: Any = _groups.LEFT_OUT,
     synced: str | None = None,
 ) -> GradientTransformation:
     """Step `inner` once in `every` micro-steps, on the gradient that one big batch would give.
@@ -294,7 +320,8 @@ def accumulate(
         every: The micro-steps in a window.
         loss: Whether each micro-loss is a `"sum"` or a `"mean"` over its `count` items.
         target: The same for the big batch's loss. By default, as `loss`.
-        group: The data-parallel ranks, over which the sums also run.
+        group: The data-parallel ranks, over which the sums also run, or None for this rank alone.
+            In a job of several ranks, a `count` that weighs or a privacy noise needs one of these.
         synced: What has already happened to the gradients across `group`: None for nothing,
             `"mean"` if averaged, as by DDP and FSDP2, or `"sum"`.
 
@@ -303,7 +330,8 @@ def accumulate(
     >>> fo.step(tx, params, [torch.tensor([0.0])], state, count=3)[0]
     [tensor([-1.])]
     """
-    loss = checks.choice("loss", loss, ("mean", "sum"))
+    loss, left_out = checks.choice("loss", loss, ("mean", "sum")), group is _groups.LEFT_OUT
+    group = None if left_out else checks.process_group("group", group)
     if checks.choice("synced", synced, (None, "mean", "sum")) is not None and group is None:
         raise ValueError(
             f"synced={synced!r} needs `group`, to add up the ranks' counts. Pass the data-parallel "
@@ -313,10 +341,10 @@ def accumulate(
     target = checks.choice("target", target, (None, "mean", "sum")) or loss
     if (loss, target) != ("sum", "sum"):
         _window.refuse_averaging(inner, "loss='sum' and no `target`")
-    group = checks.process_group("group", group)
     if group is not None and inner.properties.differs_by_rank:
         raise ValueError(
             "privacy.add_noise would draw other noise on each rank of accumulate's `group`, and "
             "the replicas would drift apart. Pass add_noise the same `group`."
         )
-    return Accumulate(inner, every, loss, target, group, synced)
+    inner = rebuilt(inner, _within_a_window) if inner._windows() else inner
+    return Accumulate(inner, every, loss, target, group, synced, left_out)
