@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
+from funcopt._distributed import groups
 
 PATHS = ("step", "compile", "fuse")
 
@@ -23,6 +25,11 @@ def stepper(path, tx, backend="aot_eager"):
         torch.compiler.reset()
         return torch.compile(step, fullgraph=True, backend=backend)
     return step
+
+
+def alone():
+    """A block in which a rank works out what one process would get, with no `group` named."""
+    return mock.patch.object(groups, "job_size", return_value=1)
 
 
 def spread(x, mesh, *placements):

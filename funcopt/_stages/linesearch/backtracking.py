@@ -11,6 +11,7 @@ from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.recipes import factory, frozen
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.common import new_scalars, zero_slots
 from funcopt._stages.linesearch.line import Line, LineSearch, shortfall
 
@@ -87,6 +88,7 @@ def scale_by_backtracking_linesearch(
     verbose: bool = False,
     *,
     sharded_over: Any = None,
+    group: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Scale the updates u by a step η that meets Armijo's condition.
 
@@ -105,6 +107,7 @@ def scale_by_backtracking_linesearch(
         store_grad: Keep the gradient at the new parameters, for `value_and_grad_from_state`.
         verbose: Log a warning when the search fails.
         sharded_over: As for `global_norm`.
+        group: As for `scale_by_zoom_linesearch`.
 
     >>> def loss(params):
     ...     return (params[0] ** 2).sum()
@@ -116,6 +119,7 @@ def scale_by_backtracking_linesearch(
     return Backtracking(
         checks.flag("verbose", verbose),
         sharded_over,
+        checked_group("group", group),
         checks.integer("max_backtracking_steps", max_backtracking_steps, at_least=0),
         checks.number("slope_rtol", slope_rtol, at_least=0, at_most=1),
         checks.number("decrease_factor", decrease_factor, above=0, at_most=1),

@@ -12,7 +12,7 @@ from torch import Tensor
 from funcopt import tree
 from funcopt._base import checks, compat, numerics, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import apply_updates
+from funcopt._core import apply_updates, replicas
 from funcopt._core.protocol import ANY_EXTRA, BaseStage, Context
 from funcopt._core.recipes import frozen
 from funcopt._distributed import layout as _layout
@@ -68,19 +68,25 @@ class Line:
     """The loss at `params + step·updates`."""
 
     def __init__(
-        self, updates: Tree, params: Tree, extra: dict[str, Any], like: Tensor, sharded_over: Any
+        self, updates: Tree, params: Tree, extra: dict[str, Any], like: Tensor, stage: Any
     ) -> None:
         self.updates, self.params, self.like = updates, params, like
-        self.sharded_over = sharded_over
+        self.stage = stage
         self.value_fn = checks.function("value_fn", extra["value_fn"])
         self.kwargs = _arguments_for(self.value_fn, extra)
         leaves, spec = _validate.gradients(extra["grad"], params, "grad")
-        self.start = self.point(
-            0.0, loss_value(extra["value"], like), pytrees.unflatten(spec, leaves)
-        )
+        value = self._mean(loss_value(extra["value"], like))
+        self.start = self.point(0.0, value, self._mean_gradient(pytrees.unflatten(spec, leaves)))
+
+    def _mean(self, value: Tensor) -> Tensor:
+        return replicas.mean_loss(self.stage, value, self.params)
+
+    def _mean_gradient(self, grad: Tree) -> Tree:
+        leaves, spec = pytrees.flatten(grad)
+        return pytrees.unflatten(spec, replicas.mean_derivatives(self.stage, leaves, self.params))
 
     def point(self, step: float, value: Tensor, grad: Tree) -> Point:
-        slope = dot(self.updates, grad, self.sharded_over, self.params)
+        slope = dot(self.updates, grad, self.stage.sharded_over, self.params)
         return Point(step, float(value), float(slope), grad)
 
     def move(self, step: float) -> Tree:
@@ -91,10 +97,12 @@ class Line:
         return self.value_fn(params, **self.kwargs)
 
     def value(self, step: float) -> float:
-        return float(_checked_loss(self.loss(apply_updates(self.params, self.move(step)))))
+        value = _checked_loss(self.loss(apply_updates(self.params, self.move(step))))
+        return float(self._mean(value))
 
     def value_and_gradient(self, step: float) -> tuple[Tensor, Callable[[], Tree]]:
-        return evaluate(self.loss, apply_updates(self.params, self.move(step)))
+        value, gradient = evaluate(self.loss, apply_updates(self.params, self.move(step)))
+        return self._mean(value), lambda: self._mean_gradient(gradient())
 
     def at(self, step: float) -> Point:
         value, gradient = self.value_and_gradient(step)
@@ -140,6 +148,7 @@ def shortfall(excess: float) -> float:
 class LineSearch(BaseStage):
     verbose: bool
     sharded_over: Any
+    group: Any
     needs_params = True
     _takes = (*NEEDED, ANY_EXTRA)
 
@@ -163,7 +172,7 @@ class LineSearch(BaseStage):
                 "Use a learning rate there, as in lbfgs(1.0, linesearch=None)."
             )
         with torch.no_grad():
-            line = Line(updates, params, extra, state.value, self.sharded_over)
+            line = Line(updates, params, extra, state.value, self)
             state = self._search(line, state)
             return line.move(float(state.learning_rate)), state
 

@@ -13,6 +13,7 @@ from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.recipes import factory, frozen
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.common import new_scalars, zero_slots
 from funcopt._stages.linesearch.line import Line, LineSearch, Point, shortfall
 
@@ -150,6 +151,7 @@ def scale_by_zoom_linesearch(
     verbose: bool = False,
     *,
     sharded_over: Any = None,
+    group: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Scale the updates u by a step η that meets the strong Wolfe conditions.
 
@@ -158,7 +160,7 @@ def scale_by_zoom_linesearch(
 
     Each step takes the extras `value=` and `grad=`, the loss and its gradient at the parameters,
     and `value_fn=`, the loss as a function of them. Other extras go to `value_fn`. The search reads
-    each loss on the host, and all ranks must get the same one.
+    each loss on the host.
 
     Args:
         max_linesearch_steps: The most evaluations. After them it takes the best η at which the
@@ -174,6 +176,8 @@ def scale_by_zoom_linesearch(
         initial_guess_strategy: First try `"one"`, or `"keep"` the last step's η.
         verbose: Log a warning when the search fails.
         sharded_over: As for `global_norm`.
+        group: The data-parallel ranks, over which each loss and gradient is averaged. In a job of
+            several ranks it is needed, unless placements and `sharded_over` span the job.
 
     >>> def loss(params):
     ...     return (params[0] ** 2).sum()
@@ -188,6 +192,7 @@ def scale_by_zoom_linesearch(
     return Zoom(
         checks.flag("verbose", verbose),
         sharded_over,
+        checked_group("group", group),
         checks.integer("max_linesearch_steps", max_linesearch_steps, at_least=1),
         checks.number("max_learning_rate", longest, above=0, allow_inf=True),
         checks.non_negative("tol", tol),

@@ -12,10 +12,11 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar, ScalarOrSchedule
 from funcopt._base.numerics import cast, moving_average, scalar_for
 from funcopt._base.pytrees import Tree
-from funcopt._core import Field, GradientTransformation, chain, cond, describe
+from funcopt._core import Field, GradientTransformation, chain, cond, describe, replicas
 from funcopt._core.protocol import BaseStage, Context
-from funcopt._core.recipes import factory, frozen
+from funcopt._core.recipes import changed, factory, frozen
 from funcopt._distributed import layout as _layout
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.adam import corrected_mean, mean_weights
 from funcopt._stages.common import PerElement, at_least, each, require
 from funcopt._stages.decay import add_decayed_weights
@@ -73,6 +74,7 @@ def _by_autograd(loss: Callable[..., Tensor], point: list[Any], direction: list[
 @frozen
 class Hutchinson(BaseStage):
     key: int | Tensor
+    group: Any
     State = HutchinsonState
     needs_params = True
     _takes = ("obj_fn",)
@@ -104,12 +106,13 @@ class Hutchinson(BaseStage):
         )
         products = _leafwise.callback("", _hessian_times, ctx.extra["obj_fn"], params, signs)
         estimate = each(lambda x, sign: numerics.promote(x * sign), products, signs)
+        estimate = replicas.mean_derivatives(self, estimate, params)
         return pytrees.unflatten(spec, estimate), self.State(key)
 
 
 @factory
 def hutchinson_estimator_diag_hessian(
-    random_seed: int | Tensor | None = None,
+    random_seed: int | Tensor | None = None, *, group: Any = LEFT_OUT
 ) -> GradientTransformation:
     """A stage whose result is z·Hz for random signs z: an unbiased estimate of H's diagonal.
 
@@ -117,17 +120,18 @@ def hutchinson_estimator_diag_hessian(
     derivatives of it, so it must use the parameters that it is given, as through `functional_call`,
     and run attention under `sdpa_kernel(SDPBackend.MATH)`. From an `Optimizer` it gets a dict of
     the parameters that train. A leaf with no gradient gets no estimate.
-    Ranks that hold replicas of plain tensors must average the estimate themselves. A privacy noise
-    on the gradients does not cover it.
 
     Args:
         random_seed: An int, or a key from `tree.split_key_like`. None is 0.
+        group: The data-parallel ranks, over which the estimate is averaged. In a job of several
+            ranks it is needed, unless the parameters are DTensors that span the job.
 
     >>> tx, params = fo.contrib.hutchinson_estimator_diag_hessian(), [torch.tensor([1.0, 2.0])]
     >>> tx.update(params, tx.init(params), params, obj_fn=lambda p: (p[0] ** 3).sum())[0]
     [tensor([ 6., 12.])]
     """
-    return Hutchinson(checks.random_key("random_seed", 0 if random_seed is None else random_seed))
+    key = checks.random_key("random_seed", 0 if random_seed is None else random_seed)
+    return Hutchinson(key, checked_group("group", group))
 
 
 HUTCHINSON = hutchinson_estimator_diag_hessian()
@@ -190,6 +194,7 @@ class Sophia(BaseStage):
     interval: int
     estimator: GradientTransformation
     report_every: int
+    group: Any
     State = SophiaState
     needs_params = True
 
@@ -222,6 +227,7 @@ class Sophia(BaseStage):
             grads, spec = pytrees.flatten(updates)
             olds = pytrees.line_up(spec, state.nu, "state")
             wanted = [None if g is None else x for x, g in zip(pytrees.leaves(found), grads)]
+            wanted = replicas.mean_derivatives(self, wanted, params)
             news = each(lambda x, nu: moving_average(nu, cast(x, nu.dtype), self.b2), wanted, olds)
             return pytrees.unflatten(spec, pytrees.overlay(news, olds)), estimator
 
@@ -243,6 +249,8 @@ def scale_by_sophia(
     mu_dtype: torch.dtype | None = None,
     verbose: bool = False,
     print_win_rate_every_n_steps: int = 0,
+    *,
+    group: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Sophia's direction: m̂ / max(gamma·h, eps), clipped element by element.
 
@@ -262,6 +270,7 @@ def scale_by_sophia(
         mu_dtype: The dtype in which the momentum is stored.
         verbose: Log the win rate, the share of the elements that were not clipped.
         print_win_rate_every_n_steps: How often, or 0 for never. Such a step waits for the device.
+        group: As for `hutchinson_estimator_diag_hessian`, whichever the estimator is.
 
     >>> tx, params = fo.contrib.scale_by_sophia(b2=0.0, gamma=1.0), [torch.tensor([0.25])]
     >>> state = tx.init(params)
@@ -277,6 +286,13 @@ def scale_by_sophia(
             f"`hessian_diagonal_fn` is {estimator!r}, so the momentum would get the gradients with "
             "no noise. Put the noise before sophia."
         )
+    if isinstance(estimator, Hutchinson):
+        group = estimator.group if group is LEFT_OUT else group
+        estimator = changed(estimator, group=None)
+    elif group is LEFT_OUT and not (
+        estimator._extras() or any([x._calls_user_code for x in estimator._walk()])
+    ):
+        group = None  # it reads only the gradients and the parameters
     if clip_threshold is not None:
         clip_threshold = checks.number("clip_threshold", clip_threshold, above=0, allow_inf=True)
     every = checks.integer("print_win_rate_every_n_steps", print_win_rate_every_n_steps, at_least=0)
@@ -293,6 +309,7 @@ def scale_by_sophia(
         checks.integer("update_interval", update_interval, at_least=1),
         estimator,
         every if checks.flag("verbose", verbose) and clip_threshold is not None else 0,
+        checked_group("group", group),
     )
 
 
@@ -311,6 +328,8 @@ def sophia(
     mu_dtype: torch.dtype | None = None,
     verbose: bool = False,
     print_win_rate_every_n_steps: int = 0,
+    *,
+    group: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Sophia: the update is -rate·(clip(m̂ / max(gamma·h, eps)) + weight_decay·p).
 
@@ -325,7 +344,9 @@ def sophia(
     estimates = update_interval, hessian_diagonal_fn
     reports = verbose, print_win_rate_every_n_steps
     return chain(
-        scale_by_sophia(b1, b2, eps, gamma, clip_threshold, *estimates, mu_dtype, *reports),
+        scale_by_sophia(
+            b1, b2, eps, gamma, clip_threshold, *estimates, mu_dtype, *reports, group=group
+        ),
         add_decayed_weights(weight_decay, weight_decay_mask),
         descend(learning_rate),
     )
