@@ -61,7 +61,7 @@ def _remedy(stage: Any, leaves: list[Any], spec: Spec, shards: list[int]) -> str
 
 
 def _own_work(stage: Any) -> Any:
-    """The stage on this rank alone, with each stage that it wraps replaced by its own simple one."""
+    """The stage on this rank alone, with each stage that it wraps replaced by a simple one."""
     from funcopt._core.protocol import GradientTransformation
 
     def times(factor: int) -> GradientTransformation:

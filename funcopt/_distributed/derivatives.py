@@ -1,8 +1,8 @@
 """Derivatives through work on local shards.
 
-A plain tensor is equal on all ranks, and so is its gradient. Where it meets a shard, each rank finds
-only a part of that gradient, so the backward pass adds the parts up. A sum over the shards is the
-mirror image: its result is plain, so each part gets the result's gradient as it is.
+A plain tensor is equal on all ranks, and so is its gradient. Where it meets a shard, each rank
+finds only a part of that gradient, so the backward pass adds the parts up. A sum over the shards is
+the mirror image: its result is plain, so each part gets the result's gradient as it is.
 """
 
 from collections.abc import Callable, Sequence
