@@ -198,12 +198,15 @@ def _erf(x: Expr) -> Expr:
     terms = [
         2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(count)
     ]
-
-    def scaled_tail(t: np.ndarray) -> list[float]:
-        return [math.erfc(v) * math.exp(v * v) for v in 5.6 / (t + 1.8) - 1]
-
-    points = np.polynomial.chebyshev.chebpts1(64)
-    fitted = np.polynomial.polynomial.polyfit(points, scaled_tail(points), _by_dtype(x, 7, 15))
+    # By exact sums, since a least-squares fit of the powers loses the last digits.
+    angles = [math.pi * (n + 0.5) / 64 for n in range(64)]
+    points = [5.6 / (math.cos(angle) + 1.8) - 1 for angle in angles]
+    tails = [math.erfc(v) * math.exp(v * v) for v in points]
+    series = [
+        math.fsum(y * math.cos(k * angle) for y, angle in zip(tails, angles)) / (32 if k else 64)
+        for k in range(_by_dtype(x, 8, 16))
+    ]
+    fitted = np.polynomial.chebyshev.cheb2poly(series)
     size = abs(x).call("minimum", 6)
     tail = _exp(-(size * size)) * _polynomial(5.6 / (size + 1) - 1.8, fitted.tolist())
     return where(size < 1, x * _polynomial(x * x, terms), copysign(1 - tail, x))
