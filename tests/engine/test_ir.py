@@ -41,6 +41,7 @@ def test_dead_code_is_removed():
     assert [node.op for node in nodes] == ["input", "mul"] and results == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_are_right_to_a_few_last_places(backend, dtype):
     x = samples(dtype)
@@ -48,6 +49,7 @@ def test_functions_are_right_to_a_few_last_places(backend, dtype):
         assert_within(found, FUNCTIONS[name](x), 6, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_of_two_arguments(backend, dtype):
     x, y = torch.cartesian_prod(edges(dtype), edges(dtype)).T
@@ -98,6 +100,7 @@ def test_every_half_precision_number_and_every_tie_between_two(backend, dtype):
     assert_within(run_all({"": lambda x: x.to(dtype)}, backend, x)[""], x.to(dtype), 0, "down")
 
 
+@pytest.mark.slow
 def test_every_conversion(backend):
     casts = {str(dtype): functools.partial(torch.Tensor.to, dtype=dtype) for dtype in DTYPES}
     for source in DTYPES:
@@ -120,6 +123,7 @@ def test_half_precision_arithmetic_rounds_as_torch_does(backend):
         assert_within(found, formulas[name](x, y), 0, name)
 
 
+@pytest.mark.slow
 def test_scalars_have_the_values_that_elements_do(backend):
     for value in (0.3, -2.5, 1e-30, 1e20, math.inf, math.nan):
         x = torch.tensor(value, dtype=torch.float64)
@@ -177,3 +181,10 @@ def test_a_residual_of_rounding_is_kept(backend, dtype):
     tx, x = Formula(lambda g, p, count, a: (g, g - g.to(dtype).float())), [torch.randn(3000)]
     _, state = fo.fuse(tx, backend=backend)(x, x, tx.init(x))
     assert torch.equal(state.average[0], x[0] - x[0].to(dtype).float()) and state.average[0].any()
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_tritons_interpreter_rounds_a_fused_product_once(backend):
+    x, y = torch.full((3,), 1 + 2.0**-12), torch.full((3,), -1 - 2.0**-11)
+    found = run_all({"muladd": lambda x, y: y.addcmul(x, x)}, backend, x, y)["muladd"]
+    assert found.tolist() == [2.0**-24] * 3

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from funcopt._engine import streams
 from funcopt._engine.backends import verify
@@ -49,12 +50,21 @@ def require(device: torch.device) -> None:
         raise Unavailable(f"Triton has no kernels for {device.type}", "Move the leaves to a GPU")
 
 
+def _interpreted_fma(a: Any, b: Any, c: Any) -> Any:
+    """`tl.fma` as a GPU rounds it in float32, whose products are exact in float64."""
+    wide = importlib.import_module("triton.language").float64
+    return (a.to(wide) * b.to(wide) + c.to(wide)).to(c.dtype)
+
+
 @functools.cache
 def kernel_of(text: str) -> Any:
     """The function `kernel` of a module. Triton reads its source back, so `linecache` gets it."""
     name = f"funcopt_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    triton = _import()
+    if triton.knobs.runtime.interpret and TorchVersion(triton.__version__) < "3.9":
+        text = text.replace("tl.fma(", "fma(")  # that interpreter rounds the product too
     linecache.cache[f"{name}.py"] = len(text), None, text.splitlines(keepends=True), f"{name}.py"
-    names: dict[str, Any] = {"__name__": name}
+    names: dict[str, Any] = {"__name__": name, "fma": _interpreted_fma}
     exec(compile(text, f"{name}.py", "exec"), names)
     return names["kernel"]
 
