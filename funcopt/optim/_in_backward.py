@@ -5,7 +5,7 @@ A hook steps one leaf, and leaves what the leaves share, such as counts, as it w
 """
 
 import functools
-import warnings
+import numbers
 import weakref
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from funcopt._base import pytrees
+from funcopt._base import compat, pytrees
+from funcopt._base.compat.optim import writes_to
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import GradientTransformation, codes
 from funcopt._core.protocol import Context
@@ -128,7 +129,7 @@ class InBackward:
             self._places: dict[Any, list[int]] = {}
             for place, owner in enumerate(opened.owners):
                 self._places.setdefault(owner, []).append(place)
-        self._rates = _rates(optimizer)
+        self._options = _options(optimizer)
         return opened
 
     @torch.no_grad()
@@ -187,11 +188,14 @@ class InBackward:
         self.watch()
 
     def check_rates(self) -> None:
-        if self.stepped and self._rates != _rates(self._optimizer()):
-            warnings.warn(
-                "With `in_backward=True`, the step is taken in backward(), so a rate that is set "
-                "after it first acts in the next step. Set it before backward().",
-                stacklevel=2,
+        """Refuse an option that has changed since the step began."""
+        if self.stepped and (now := _options(self._optimizer())) != self._options:
+            old, self._options = self._options, now
+            number, name = next(key for key in old | now if old.get(key) != now.get(key))
+            raise RuntimeError(
+                f"With `in_backward=True`, the step is taken in backward(), but "
+                f"param_groups[{number}][{name!r}] was changed after it. Set it before backward() "
+                "or after step(). To end this step, which used the old value, call step() again."
             )
 
     def explain(self) -> str:
@@ -221,10 +225,21 @@ def _parameters(optimizer: Any) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def _rates(optimizer: Any) -> list[Any]:
-    """Those that are numbers, since a tensor is never read."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return [x if isinstance(x, float) else None for x in rates]
+def _options(optimizer: Any) -> dict[tuple[int, str], Any]:
+    return {
+        (number, name): _seen(group.get(name))
+        for number, group in enumerate(optimizer.param_groups)
+        for name in optimizer.defaults
+    }
+
+
+def _seen(x: Any) -> Any:
+    """What can be known of an option with no wait for a device. Only numbers are live."""
+    if isinstance(x, Tensor):
+        return x.tolist() if compat.is_readable(x) else (id(x), x.is_inference() or writes_to(x))
+    if isinstance(x, tuple | list):
+        return [_seen(item) for item in x]
+    return x if isinstance(x, numbers.Real) else None
 
 
 def _check_alone(optimizer: Any) -> None:

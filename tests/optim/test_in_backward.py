@@ -105,6 +105,7 @@ def test_tied_checkpointed_unused_and_late_parameters(kind):
     assert_same_weights(*models)
 
 
+@pytest.mark.slow
 def test_compact_state_and_stochastic_rounding_draw_the_same():
     def tx():
         return fo.chain(fo.compact(fo.adam(1e-3), 4, min_size=8), fo.round_stochastically(0))
@@ -134,12 +135,20 @@ def test_a_second_backward_is_refused_and_changes_nothing(make):
     assert_same_weights(model, twin)
 
 
-def test_a_rate_that_comes_too_late_is_a_warning():
-    optimizer = KINDS["drop-in"](model := mlp(), in_backward=True)
+@pytest.mark.parametrize(
+    ("kind", "option", "value"),
+    [("drop-in", "lr", 1), ("drop-in", "betas", (0.5, 0.5)), ("eager", "lr", torch.tensor(0.5))],
+)
+def test_an_option_that_comes_too_late_is_refused(kind, option, value):
+    train(twin := mlp(), ordinary := KINDS[kind](twin), [0])
+    optimizer = KINDS[kind](model := mlp(), in_backward=True)
     loss_at(model, 0).backward()
-    optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.warns(UserWarning, match=r"Set it before backward"):
+    optimizer.param_groups[0][option] = ordinary.param_groups[0][option] = value
+    with pytest.raises(RuntimeError, match=rf"\[0\]\['{option}'\].*Set it before backward"):
         optimizer.step()
+    optimizer.step()
+    train(model, optimizer, [1]), train(twin, ordinary, [1])
+    assert_same_weights(model, twin)
 
 
 def test_the_hooks_go_with_the_optimizer():
@@ -166,6 +175,7 @@ def test_a_chain_that_needs_all_gradients_is_refused(make, name):
         make(mlp(), in_backward=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["drop-in", "chain"])
 @ranks.on(2)
 def test_fsdp2_works_and_ddp_is_refused(kind):
