@@ -14,7 +14,7 @@ def interpreter():
         pytest.skip("needs Triton, with TRITON_INTERPRET=1")
 
 
-@pytest.fixture(params=["cpp", "triton", "torch"])
+@pytest.fixture(params=["cpp", pytest.param("triton", marks=pytest.mark.slow), "torch"])
 def backend(request, monkeypatch):
     """Each back end in turn, as the default of `fo.fuse`."""
     if request.param == "triton":

@@ -15,6 +15,8 @@ import funcopt as fo
 from funcopt._engine.backends.cpp import cache, compiler
 from tests.support.engine import assert_unchanged, clipped_adamw, copied, follow, run_python
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, torch, funcopt as fo
 for rate, decay in ((0.1, 0.1), (0.2, 0.3)):
@@ -141,6 +143,7 @@ def test_a_temporary_folder_that_forbids_code(folder, monkeypatch):
     assert "C++ kernel" in steps("cpp")
 
 
+@pytest.mark.full
 def test_processes_fill_one_cache_at_once(folder):
     with ThreadPoolExecutor(2) as pool:
         for done in pool.map(lambda _: run_python(SCRIPT), range(2)):

@@ -176,6 +176,7 @@ def test_a_gradient_may_be_one_of_autograds_lazy_zeros():
     follow(clipped_adamw(), [torch.randn(5)], lambda i: [zero if i % 2 else torch.randn(5)])
 
 
+@pytest.mark.slow
 def test_parameters_kept_in_the_state_survive_donation_inside_torch_compile():
     tx = fo.GradientTransformation(copied, lambda updates, state, params: (updates, params))
     params, fused = [torch.zeros(3)], fo.fuse(tx, donate=True)
@@ -191,6 +192,7 @@ def test_it_works_in_inference_mode():
         assert_same(fo.fuse(tx, donate=True)(params, grads, tx.init(params)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("donate", [False, True])
 def test_it_works_inside_torch_compile(donate):
     tx, params, grads = clipped_adamw(), [torch.randn(3)], [torch.randn(3)]

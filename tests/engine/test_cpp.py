@@ -14,6 +14,8 @@ from tests.support.engine import follow, run_python, tree
 from tests.support.formulas import FUNCTIONS, OF_TWO, every_kind_of_kernel, run_all, samples
 from tests.support.kernels import Formula, assert_within
 
+pytestmark = pytest.mark.slow
+
 
 def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
@@ -44,6 +46,7 @@ def test_the_source_needs_no_torch_openmp_or_intrinsics(everything):
     assert not any("fast" in flag or "openmp" in flag for flag in compiler.find().flags())
 
 
+@pytest.mark.full
 @needs("clang++")
 def test_clang_gives_the_bits_that_gcc_does(monkeypatch):
     found = []
@@ -58,6 +61,7 @@ def test_clang_gives_the_bits_that_gcc_does(monkeypatch):
         assert_within(found[1][name], found[0][name], 0, name)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "command",
     [
@@ -91,7 +95,13 @@ REPORTS = {"g++": ["-fopt-info-vec-optimized"], "clang++": ["-Rpass=loop-vectori
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=needs(name)) for name in REPORTS])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        *[pytest.param(x, marks=pytest.mark.full) for x in (torch.half, torch.double)],
+    ],
+)
 def test_every_loop_is_vectorised(tmp_path, name, dtype):
     def formula(g, p, count, a):
         total = g.exp() + p.tanh().log1p() + g.log().cos() + g.erf().floor() + OF_TWO["pow"](g, p)

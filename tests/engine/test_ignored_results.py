@@ -13,6 +13,7 @@ from tests.support.donation import Trace, as_written, copied, gapped, ignoring, 
 from tests.support.engine import assert_same, assert_unchanged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["cpp", "torch", "compile"])
 def test_a_warm_up_from_zero_trains(path):
     tx, params = fo.adamw(fo.linear_schedule(0, 0.1, 10), weight_decay=0.0), [torch.ones(1)]
@@ -87,6 +88,7 @@ def test_leaves_that_kernels_cannot_write(kind):
     ignoring(tx, params, state, fo.fuse(tx, donate=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_what_tree_get_gave_keeps_its_value(compiled):
     tx = fo.chain(

@@ -133,6 +133,7 @@ def test_a_step_of_several_writes(name):
     check_everywhere(fused_run(CASES[name][0](), "cpp", CASES[name][1]), 20)
 
 
+@pytest.mark.slow
 @ranks.on(1)
 def test_dtensors():
     def shard(params):

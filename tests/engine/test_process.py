@@ -21,6 +21,8 @@ from tests.support.engine import (
 )
 from tests.support.kernels import Formula
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"a": (5, 7), "b": (3,)}
 
 

@@ -7,6 +7,7 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import follow, tree
+from tests.support.kernels import triton_in_full
 
 # Runs and counts below, at and across a block and a piece, and axes that no kernel takes.
 SHAPES = [(3, 5), (16, 32), (17, 33), (300, 250), (2, 70001), (70001, 2), (129, 1031), (1, 40)]
@@ -38,6 +39,7 @@ def test_any_shape_gives_steps_values(backend, name, dtype):
     assert " along axes" in fused.explain()
 
 
+@triton_in_full
 def test_transposed_leaves_and_nan_and_gaps():
     def grads(i):
         made = {k: x.mT.contiguous().mT for k, x in make(shapes=SHAPES[:4]).items()}
@@ -66,6 +68,7 @@ def test_sums_past_float32s_range_are_right_on_both_paths():
         torch.testing.assert_close(moved, torch.ones(128, 1024))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpp"], indirect=True)
 @pytest.mark.parametrize("name", STAGES)
 def test_torch_compile_takes_shapes_that_vary(name):

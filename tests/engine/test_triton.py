@@ -29,7 +29,7 @@ from tests.support.engine import (
 from tests.support.formulas import every_kind_of_kernel
 from tests.support.kernels import Formula
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = [pytest.mark.usefixtures("interpreter"), pytest.mark.slow]
 RATE = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
 
 
@@ -122,7 +122,7 @@ def test_a_steady_step_is_three_launches_and_nothing_else(device, rule, guarded)
     assert steady_work(device, fo.apply_if_finite(tx) if guarded else tx, 3) == ["launch"] * 3
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [pytest.param(8, marks=pytest.mark.full), 4])
 def test_compact_state_and_rounding_add_no_launch(device, bits):
     tx = fo.compact(fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(RATE)), bits, min_size=0)
     assert steady_work(device, tx, 3, size=16) == ["launch"] * 3
@@ -131,6 +131,7 @@ def test_compact_state_and_rounding_add_no_launch(device, bits):
         assert work == ["launch"] * 3
 
 
+@pytest.mark.full
 def test_a_thousand_leaves_at_new_addresses_add_one_upload(device):
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(RATE))
     assert steady_work(device, tx, 1000, fresh=True) == ["copy_", *["launch"] * 3]
@@ -159,6 +160,7 @@ def guarded_work(device, rule, leaves=3):
     return steady_work(device, fo.apply_if_finite(tx), leaves)
 
 
+@pytest.mark.full
 def test_every_per_element_rule_takes_at_most_four(device):
     from tests.registry import entries
 
@@ -370,17 +372,23 @@ def test_the_sample_covers_every_primitive_and_case(sample):
         assert part in text, part
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_every_kind_of_kernel_compiles_for_real_gpus(sample, target, tmp_path):
+    found = listings(sample, target, tmp_path)
+    assert len(found) > 15 and all(found)
+
+
 @pytest.mark.parametrize(
     "target",
     [pytest.param(x, marks=() if x[1] in (90, "gfx942") else pytest.mark.full) for x in TARGETS],
     ids=str,
 )
-def test_kernels_compile_for_real_gpus(sample, target, tmp_path):
+def test_adamws_kernels_compile_for_real_gpus(target, tmp_path):
     tx, params = clipped_adamw(), [torch.ones(5000)]
     fused = fo.fuse(tx, donate=True, backend="triton")
     fused(params, [torch.ones(5000)], tx.init(params))
-    squares, scalars, step, *others = listings([fused.source(), *sample], target, tmp_path)
-    assert len(others) > 15
+    squares, scalars, step = listings([fused.source()], target, tmp_path)
     if target[0] == "cuda":
         wide_load, wide_store, unspilled = (
             r"ld\.global\.v4\.b32",

@@ -18,6 +18,8 @@ from tests.support.optimizers import (
     save,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def chain():
     return fo.chain(fo.clip_by_global_norm(0.5), adamw())

@@ -23,6 +23,8 @@ from tests.support.optimizers import (
     torchs,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def whole(x):
     return x.full_tensor() if hasattr(x, "full_tensor") else x

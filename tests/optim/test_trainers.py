@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader
 import funcopt as fo
 from tests.support.models import adamw, assert_same_weights, loss_at, mlp
 
+pytestmark = pytest.mark.slow
+
 RATE = 0.01
 
 
