@@ -14,12 +14,16 @@ from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import vectors
 from funcopt._checkpoint.distributed import Checkpoint
+from funcopt._checkpoint.keys import names_a_record
+from funcopt._checkpoint.windows import split_key
 from funcopt._core.protocol import GradientTransformation
 from funcopt._engine.interrupts import uninterrupted
 from funcopt.optim import _distributed, _matching, _saving
 from funcopt.optim._binding import Binding, by_key, wants_training
+from funcopt.optim._group_checks import check_not_swapped
 from funcopt.optim._groups import Tie
 from funcopt.optim._in_backward import Opened
+from funcopt.optim._misfiled import Held, check_rates
 from funcopt.optim._modes import TRAINING_WEIGHTS, Mode, Parts
 from funcopt.optim._reports import ReportingGroup, reported
 from funcopt.optim._stepper import Closure
@@ -36,6 +40,7 @@ class Chained:
         self.tx, self.backend, self.ties, self.binding = tx, backend, ties, binding
         self._extras = tx._extras()
         self._signature: list[Any] = []
+        self._shown_in: Any = None
         self._has_counted = self._has_warned = False
 
     def attach(self, optimizer: Base) -> None:
@@ -67,9 +72,10 @@ class Chained:
 
     def set_chain_state(self, optimizer: Base, state: Tree) -> None:
         binding = self.current(optimizer)
-        names = {None, *binding.trained}
         try:
             saved = by_key(vectors.to_sorted(state))
+            binding = _with_room_for(saved, binding)
+            names = {None, *binding.trained}
             saved[_flat.VERSION_KEY] = torch.tensor(_flat.SORTED_VECTORS, device="cpu")
             binding.load({k: x for k, x in saved.items() if binding.split(k)[0] in names}, set())
         except (TypeError, ValueError) as error:
@@ -122,7 +128,8 @@ class Chained:
         return _saving.written(binding, self.ties, optimizer.param_groups, mode)
 
     def load(self, optimizer: Base, mode: Mode, state_dict: Mapping[str, Any]) -> None:
-        saved = _matching.read(state_dict, self.ties, list(self.current(optimizer).params))
+        saved = _matching.read(state_dict, self.ties, _held(self.current(optimizer)))
+        check_rates(saved, self.ties, optimizer.param_groups, self.binding)
         self._take(optimizer, mode, saved, self._training_weights(saved), _flat.load_state_dict)
 
     def load_distributed(self, optimizer: Base, mode: Mode, opened: Checkpoint) -> None:
@@ -168,6 +175,7 @@ class Chained:
         )
         if untouched and not anew and not any(map(wants_training, old.frozen)):
             return old
+        check_not_swapped(optimizer, self._shown_in)
         if [len(g["params"]) for g in groups] != [len(t.names) for t in self.ties]:
             raise RuntimeError(
                 "`param_groups` has gained or lost parameters. Build a new funcopt.Optimizer, or "
@@ -176,6 +184,9 @@ class Chained:
         params = dict(old.params)
         for tie, group in zip(self.ties, groups):
             params.update(zip(tie.names, group["params"]))
+        # A parameter that has replaced another may have been given its state.
+        heirs = {p: params[n] for n, p in old.params.items() if optimizer.state.get(params[n])}
+        found = [optimizer.state[heirs.get(p, p)].get(key, _ABSENT) for p, key in old.homes]
         leaves = [held if x is _ABSENT else x for x, held in zip(found, old.leaves)]
         dropped = [key for key, x in zip(old.keys, found) if x is _ABSENT]
         binding = old.anew(params, set())
@@ -199,6 +210,7 @@ class Chained:
 
     def _show(self, optimizer: Base, binding: Binding) -> None:
         self.binding, self._signature = binding, _signature(optimizer)
+        self._shown_in = optimizer.state
         optimizer.state.clear()
         optimizer.state.update({p: {} for n, p in binding.params.items() if n in binding.trained})
         self._show_state(optimizer, binding)
@@ -211,6 +223,33 @@ class Chained:
     def _show_rates(self, optimizer: Base, binding: Binding) -> None:
         for tie, group in zip(self.ties, optimizer.param_groups):
             tie.show_rate(group, binding.rates, binding.leaves)
+
+
+def _held(binding: Binding) -> Held:
+    needed: dict[str, set[str]] = {name: set() for name in binding.params}
+    for name, key in map(binding.split, by_key(binding.state)):
+        if not names_a_record(key):
+            needed[binding.owner if name is None else name].add(split_key(key)[0])
+    return {name: needed[name] if p.requires_grad else None for name, p in binding.params.items()}
+
+
+def _with_room_for(saved: dict[str, Tensor], binding: Binding) -> Binding:
+    """With state for the frozen parameters whose slots in `saved` are not as `init` makes them."""
+    owners = {key: binding.split(key)[0] for key in saved}
+    frozen = {
+        k: name for k, name in owners.items() if not (name is None or name in binding.trained)
+    }
+    if not frozen:
+        return binding
+    first = by_key(binding.anew(binding.params, {*frozen.values()}).state)
+    used = {
+        name for key, name in frozen.items() if key in first and _differ(saved[key], first[key])
+    }
+    return binding.anew(binding.params, used) if used else binding
+
+
+def _differ(x: Tensor, first: Tensor) -> bool:
+    return type(x) is not type(first) or not torch.equal(x.to(first), first)
 
 
 def _signature(optimizer: Base) -> list[Any]:

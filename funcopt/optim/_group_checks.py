@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
+from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt.optim._naming import matched
 
 Group: TypeAlias = dict[str, Any]
@@ -126,6 +127,17 @@ def _by_name(number: int, saved: Group, group: Group) -> Group:
         )
     key_of = {names[name]: key for name, key in zip(theirs, keys)}
     return saved | {"params": [key_of[name] for name in ours], "param_names": ours}
+
+
+def check_not_swapped(optimizer: torch.optim.Optimizer, shown_in: Any) -> None:
+    """`shown_in` was `optimizer.state`. A group with text for a version is a state_dict's."""
+    is_stamped = isinstance(optimizer.param_groups[0].get(VERSION_KEY), str | bytes)
+    if is_stamped and shown_in is not None and shown_in is not optimizer.state:
+        raise RuntimeError(
+            "A state_dict has been swapped in, as by swap_in_optimizer_params_and_state, but a "
+            "funcopt.Optimizer cannot advance its counts in place. To step other parameters and "
+            "state, call funcopt.step, or use a class such as funcopt.optim.AdamW."
+        )
 
 
 def is_plain(value: Any, *, tensors: bool = True) -> bool:

@@ -68,6 +68,7 @@ class Grouped:
         self._is_hooked = self._needs_all = False
         self._pauses = Pauses()
         self._snapshot: list[Any] = []
+        self._shown_in: Any = None
         self._entries: list[dict[str, Any]] = []
         self._forms: list[Any] = []
         self._outside: list[Tensor] = []  # the parameters that have not started
@@ -142,6 +143,7 @@ class Grouped:
                 wants_training(p) and not optimizer.state.get(p) for p in self._outside
             )
         if not same:
+            _group_checks.check_not_swapped(optimizer, self._shown_in)
             self.adopt(optimizer, self.arranged(optimizer, optimizer.state, stepping=stepping))
         return self.arrangement
 
@@ -267,7 +269,7 @@ class Grouped:
         for cohort in self.arrangement.all():
             cohort.show(optimizer.state)
         self._entries = [optimizer.state[p] for p in self.arrangement.params.values()]
-        self._snapshot = self._noted(optimizer)
+        self._snapshot, self._shown_in = self._noted(optimizer), optimizer.state
         before = self.arrangement.before
         self._state = (
             EmptyState() if before is None else before.state,

@@ -8,18 +8,19 @@ from funcopt._checkpoint import flat as _flat
 from funcopt.optim import _misfiled
 from funcopt.optim._group_checks import Group
 from funcopt.optim._groups import Tie
+from funcopt.optim._misfiled import Held
 from funcopt.optim._naming import are_numbers, matched
 from funcopt.optim._notes import parsed
 from funcopt.optim._saving import Saved, notes_of
 
 
-def read(state_dict: Mapping[str, Any], ties: list[Tie], order: list[str] | None) -> Saved:
-    """`order` has our names in the model's order. It is None if the dict is just as saved."""
+def read(state_dict: Mapping[str, Any], ties: list[Tie], held: Held | None) -> Saved:
+    """`held` is None if the dict is just as saved."""
     groups = _checked_groups(state_dict)
     own = [tie.names for tie in ties if tie.names]
     full = [group for group in groups if group["params"]]
-    if order is not None and _sizes(full) == [len(names) for names in own]:
-        full = _as_saved(full, state_dict["state"], own, order)
+    if held is not None and _sizes(full) == [len(names) for names in own]:
+        full = _as_saved(full, state_dict["state"], own, held)
     if any(len(group.get("param_names", ())) != len(group["params"]) for group in full):
         # Without names, ours stand in by position.
         _check_sizes(full, own)
@@ -39,6 +40,8 @@ def read(state_dict: Mapping[str, Any], ties: list[Tie], order: list[str] | None
         for name, key in zip(group["param_names"], group["params"])
         if key in state_dict["state"]
     }
+    # Newer versions of `set_state_dict` leave out a flattened parameter that has no entries.
+    states = {name: {} for name, keys in (held or {}).items() if keys == set()} | states
     empty = iter([group for group in groups if not group["params"]])
     found = [by_members[frozenset(t.names)] if t.names else next(empty, None) for t in ties]
     return Saved(found, states, names)
@@ -72,9 +75,7 @@ def _checked_groups(state_dict: Mapping[str, Any]) -> list[Group]:
     return groups
 
 
-def _as_saved(
-    groups: list[Group], state: Any, own: list[list[str]], order: list[str]
-) -> list[Group]:
+def _as_saved(groups: list[Group], state: Any, own: list[list[str]], held: Held) -> list[Group]:
     """Groups in which `params` and `param_names` run side by side, as `written` made them.
 
     `set_state_dict` lists the model's names in our order, and leaves `param_names` as saved.
@@ -88,8 +89,8 @@ def _as_saved(
     key_of = dict(zip(ours, keys))
     seen = [group.get("param_names", ()) for group in groups]
     renamed = matched([name for names in seen for name in names], ours, partly=True)
-    if ours != order and not any(map(notes_of, groups)):
-        return _misfiled.recovered(groups, state, renamed, own, order)
+    if ours != list(held) and not any(map(notes_of, groups)):
+        return _misfiled.recovered(groups, state, renamed, own, held)
     if any(seen) and not all(seen):
         raise _misfiled.regrouped(own[[bool(names) for names in seen].index(False)])
     if renamed is None or are_numbers(ours) or not any(seen):

@@ -5,7 +5,6 @@ import copy
 import io
 import pickle
 import random
-import warnings
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -85,10 +84,12 @@ def through_a_file(saved):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def carry(way, source, target, path):
+def carry(way, source, target, path, strict=True):
     """`source` and `target` are pairs of a model and its optimizer."""
     flat, full = "flat" in way, "full" in way
-    options = StateDictOptions(flatten_optimizer_state_dict=flat, full_state_dict=full)
+    options = StateDictOptions(
+        flatten_optimizer_state_dict=flat, full_state_dict=full, strict=strict
+    )
     if way == "state_dict":
         return target[1].load_state_dict(through_a_file(source[1].state_dict()))
     saved = source[1].state_dict() if "numbered" in way else None
@@ -134,7 +135,9 @@ def test_any_orders_groups_frozen_sets_and_prefixes(way, seed, tmp_path):
 
     dropped = set(frozen[1]) - set(frozen[0]) if way in TORCHS else set()
     with pytest.warns(match="did not arrive") if dropped else contextlib.nullcontext():
-        carry(way, (models[0], saving), (models[1], loading), tmp_path)
+        # Flattened, a parameter that was frozen has no entry, which a strict torch 2.16 refuses.
+        strict = way != "memory flat" or set(frozen[0]) <= set(frozen[1])
+        carry(way, (models[0], saving), (models[1], loading), tmp_path, strict)
     assert contents(loading) == (
         {k: x for k, x in moments.items() if k not in dropped},
         counts,
@@ -143,6 +146,7 @@ def test_any_orders_groups_frozen_sets_and_prefixes(way, seed, tmp_path):
     assert counts == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flat", ["", " flat"])
 @ranks.on(2)
 def test_on_two_ranks(flat, tmp_path):
@@ -168,6 +172,15 @@ def test_a_layer_that_was_frozen_in_the_run_keeps_its_moments(way, tmp_path):
     carry(way, runs[0], target, tmp_path)
     target[0].requires_grad_(True)
     assert contents(target[1]) == expected
+
+
+@pytest.mark.parametrize("way", TORCHS)
+def test_a_parameter_that_has_no_slots_is_not_missed(way, tmp_path):
+    tx = fo.partition({True: fo.adam(0.1), False: fo.sgd(0.1)}, fo.match("a", "c"))
+    source, target = [(model := net(), eager(model, tx)) for _ in range(2)]
+    train(*source)
+    carry(way, source, target, tmp_path)
+    assert contents(target[1])[:2] == ({"a": 0.19, "c": 0.57}, {2})
 
 
 @pytest.mark.parametrize("old", [False, True])
@@ -254,13 +267,27 @@ def test_state_that_version_1_misfiled(way, one_adam, fast, tmp_path):
     expected, before = contents(as_version_1(train(*source))), contents(target[1])
     if way == "memory flat" and fast != "ab" and not (one_adam and "a" in fast):
         with pytest.raises(ValueError, match="wrong names.*dropped part.*load_distributed"):
-            carry(way, source, target, tmp_path)
+            carry(way, source, target, tmp_path, strict=False)  # or torch 2.16 refuses first
         expected = before
     else:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "funcopt 0.1.0.*is recovered")
-            carry(way, source, target, tmp_path)
+        carry(way, source, target, tmp_path)
     assert contents(target[1]) == expected
+
+
+@pytest.mark.parametrize("change", ["a scheduler", "another rate"])
+def test_a_rate_that_set_state_dict_drops_from_misfiled_state_is_not_guessed(change, tmp_path):
+    source, target = [(m := net(), eager(m, grouped("ace"))) for _ in range(2)]
+    for group in source[1].param_groups if change == "another rate" else ():
+        group["lr"] /= 2
+    as_version_1(train(*source))
+    if change == "a scheduler":
+        torch.optim.lr_scheduler.ConstantLR(source[1])
+    before = contents(target[1])
+    with pytest.raises(ValueError, match="wrong names.*dropped the rate.*load_state_dict"):
+        carry("memory", source, target, tmp_path)
+    assert contents(target[1]) == before
+    carry("straight", source, target, tmp_path)
+    assert contents(target[1]) == contents(source[1])
 
 
 def test_misfiled_state_of_a_model_in_another_order_is_refused(tmp_path):
@@ -471,6 +498,7 @@ def test_flatten_resumes_in_another_order(inner, orders, tmp_path):
         assert_close(go(step, params, state, 3)[0], expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["fuse", "donate", "compile"])
 def test_flattens_order_outlasts_every_kind_of_step(path):
     tx, params = fo.apply_if_finite(fo.flatten(fo.adam(0.1))), leaves("cab")

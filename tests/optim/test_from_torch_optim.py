@@ -125,3 +125,18 @@ def test_what_cannot_go_on_exactly_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             fo.interop.from_torch_optim(old, params)
+
+
+def test_a_parameter_that_is_frozen_for_now_keeps_its_moments():
+    model = mlp()
+    model[2].bias.requires_grad_(False)
+    train(model, old := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), range(2))
+    model[0].requires_grad_(False).zero_grad()
+    tx, state = fo.interop.from_torch_optim(old, model)
+    (optimizer := fo.Optimizer(twin := copy.deepcopy(model), tx, fused=False)).chain_state = state
+    assert not optimizer.state.get(twin[2].bias)  # it never stepped, and so takes no memory
+    for each in ((model, old), (twin, optimizer)):
+        train(*each, [2])
+        each[0][0].requires_grad_(True)
+        train(*each, [3])
+    assert_same_weights(twin, model)
