@@ -11,7 +11,8 @@ from funcopt.optim._formulas import AdagradFormula, AdamFormula, RmspropFormula,
 class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
     """`torch.optim.AdamW` with a fused step. Its options, state and checkpoints are torch's.
 
-    `foreach`, `fused` and `capturable` are accepted, and change nothing.
+    `foreach`, `fused` and `capturable` are accepted, and change nothing. The moments of a bfloat16
+    or float16 parameter are float32.
 
     Args:
         max_grad_norm: Clip the gradients of all groups together, as `clip_grad_norm_` does, but
@@ -21,7 +22,6 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
         state_bits: 8 or 4 store the moments as `compact` does.
         rounding: For bfloat16 and float16 parameters: "stochastic" is `round_stochastically`, and
             "compensated" is `compensate_rounding`, with an int8 carry if the state is compact.
-            With either, float moments are float32.
         in_backward: As for `Optimizer`. It excludes `max_grad_norm` and `GradScaler`.
 
     >>> weight = torch.nn.Parameter(torch.ones(2))

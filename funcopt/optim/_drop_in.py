@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.compat.optim import never_compiled, takes_scaled_gradients
+from funcopt._base.compat.optim import keeps_saved_dtypes, never_compiled, takes_scaled_gradients
 from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, identity
 from funcopt._engine.backends.choice import NAMES
@@ -18,12 +18,12 @@ from funcopt._engine.fused import FusedStep, fuse
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.optim import _group_checks
 from funcopt.optim._counted import Counted, Scaled, Stored
-from funcopt.optim._formulas import Form, Formula
+from funcopt.optim._formulas import Form, Formula, in_range
 from funcopt.optim._group_checks import Group, parameter_name
 from funcopt.optim._in_backward import InBackward, Opened, unhook
 from funcopt.optim._storage import CARRIES, Storage, Uncast, slots_in
 from funcopt.optim._table import Numbers, Table
-from funcopt.optim._torch_state import Members, grad_of, misfit
+from funcopt.optim._torch_state import Members, each_once, grad_of, misfit
 
 _CLIP_EPS = 1e-6  # that of `clip_grad_norm_`
 
@@ -232,7 +232,9 @@ class DropIn(torch.optim.Optimizer):
         if any(group["differentiable"] for group in self.param_groups):
             raise not_differentiable()
         self._check_storage(in_backward := checks.flag("in_backward", in_backward))
-        self._fit_state()  # Adagrad has made its sums
+        for p in filter(numerics.is_narrow, self.state):  # Adagrad has made its sums, and rounded
+            self.state[p]["sum"] = self._formula.first_slot(p, self.defaults, torch.float32)
+        self._fit_state()
         if in_backward:
             if max_grad_norm is not None:
                 raise _needs_all("`max_grad_norm`")
@@ -248,24 +250,21 @@ class DropIn(torch.optim.Optimizer):
         return self._run.opened(self)
 
     def _fit_state(self) -> None:
-        """Give each slot the form that `state_bits` asks for."""
+        """Give each slot the form that `state_bits` asks for, and a loaded one our dtype."""
         names = self._formula.slots(frozenset(self._formula.switches))
-        for p, entries in self.state.items():
-            for name in CARRIES.keys() - {self._storage.carry} if isinstance(p, Tensor) else ():
+        for number, _, p in each_once(self.param_groups):
+            if not (entries := self.state.get(p)):
+                continue
+            for name in CARRIES.keys() - {self._storage.carry}:
                 entries.pop(name, None)  # it is under half a last place, and would go stale
-            if isinstance(p, Tensor) and (
-                not self._storage.is_torchs or any(map(packed.slot_of, entries))
-            ):
-                own = {
-                    k: x.tensor.to(p.device) if isinstance(x, Uncast) else x
-                    for k, x in entries.items()
-                }
-                own = {
-                    k: self._storage.fitted(x, p) if k in names else x
-                    for k, x in slots_in(own).items()
-                }
-                entries.clear()
-                entries.update(packed.by_part(own))
+            loaded = {k: x.tensor.to(p.device) for k, x in entries.items() if isinstance(x, Uncast)}
+            own = slots_in(in_range(p, entries | loaded, self.param_groups[number]))
+            for name in own.keys() & names:
+                if name in loaded and p.is_floating_point() and not keeps_saved_dtypes():
+                    own[name] = own[name].to(numerics.working_dtype(p.dtype))
+                own[name] = self._storage.fitted(own[name], p)
+            entries.clear()
+            entries.update(packed.by_part(own))
 
     _step_supports_amp_scaling = takes_scaled_gradients
 
@@ -357,6 +356,7 @@ class DropIn(torch.optim.Optimizer):
 def _checked(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     formula, groups = optimizer._formula, optimizer.param_groups
     saved = _group_checks.aligned(state_dict, groups)
+    state = dict(saved["state"])
     for number, (theirs, ours) in enumerate(zip(saved["param_groups"], groups)):
         if formula.is_of_another(theirs):
             raise ValueError(
@@ -369,17 +369,16 @@ def _checked(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
                     f"In the state_dict, {parameter_name(groups, number, position)} {problem}. "
                     "Load it with the model and the optimizer that were saved."
                 )
-    return saved | {"state": {k: _uncast(x, optimizer._storage) for k, x in saved["state"].items()}}
+            if entries := saved["state"].get(key):
+                state[key] = {k: _uncast(k, x) for k, x in entries.items()}
+    return saved | {"state": state}
 
 
-def _uncast(entries: Any, storage: Storage) -> Any:
-    if not isinstance(entries, dict) or (
-        storage.is_torchs and not any(map(packed.slot_of, entries))
-    ):
-        return entries
-    return {
-        k: Uncast(x) if isinstance(x, Tensor) and k != "step" else x for k, x in entries.items()
-    }
+def _uncast(key: Any, x: Any) -> Any:
+    """A step points each "step" at its own count, so it must not be the checkpoint's tensor."""
+    if not isinstance(x, Tensor):
+        return x
+    return x.clone() if key == "step" else Uncast(x)
 
 
 def _problem(formula: Formula, entries: Any, p: Tensor) -> str | None:

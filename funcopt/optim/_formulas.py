@@ -152,3 +152,24 @@ class AdagradFormula(Formula):
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
         return Rss(0.0, 0.0, given["eps"]).update_leaf(grad, None, None, *slots)
+
+
+def in_range(param: Tensor, entries: Values, group: Values) -> Values:
+    """A loaded state, with estimates of the squares that float16 moments could not hold.
+
+    Beside a mean that is not 0, a square of 0 would give a step of the mean over `eps`. One that is
+    infinite would stop its element for good. `dcp.load` has widened both, so the parameter tells.
+    """
+    found, mean = dict(entries), entries.get("exp_avg", entries.get("grad_avg"))
+    for name in ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"):
+        square = entries.get(name)
+        if not isinstance(square, Tensor) or torch.float16 not in (square.dtype, param.dtype):
+            continue
+        square = square.to(numerics.working_dtype(square.dtype))
+        least = mean.to(square) ** 2 if isinstance(mean, Tensor) else torch.zeros_like(square)
+        if "exp_avg" in entries:  # as if all its gradients had been equal
+            (b1, b2), count = group["betas"], max(float(entries["step"]), 1)
+            least = least * float((1 - b2**count) / (1 - b1**count) ** 2)
+        estimate = square.clamp(max=torch.finfo(torch.float16).max).maximum(least)
+        found[name] = torch.where((square == 0) | square.isinf(), estimate, square)
+    return found

@@ -20,6 +20,7 @@ from funcopt.optim._group_checks import Group, parameter_name
 from funcopt.optim._storage import Storage, slots_in
 
 grad_of = operator.attrgetter("grad")
+_kind = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Member(NamedTuple):
@@ -127,7 +128,13 @@ class Members:
         slots = {name: [as_real(member.own.get(name)) for member in self.members] for name in keys}
         self.state = CountedState(_vector(steps, numerics.device_of(self.params)), slots)
         self._counts = self.state.counts.detach()
-        for member, step in zip(self.members, _entries(self._counts) if self.shows_step else ()):
+        # As torch counts in place, whoever holds a "step" sees it advance.
+        free = {id(x) for x in steps if type(x) is Tensor and not x.is_inference()}
+        counts = _entries(self._counts) if self.shows_step else ()
+        for member, held, step in zip(self.members, steps, counts):
+            if id(held) in free and _kind(held) == _kind(step):
+                free.remove(id(held))
+                held.data, step = step, held
             member.own["step"] = step
         self.unshown = {i for i, member in enumerate(self.members) if member.own}
         self._entries: list[dict[str, Any]] = []

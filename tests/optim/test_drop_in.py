@@ -156,7 +156,11 @@ def test_an_edit_of_the_state_acts_as_in_torch(make, edit):
     assert_close(states[:1], states[1:])
 
 
-@BOTH
+def chained(groups):
+    return fo.Optimizer(groups[0]["params"], fo.adamw(0.05, weight_decay=0.01), fused=False)
+
+
+@pytest.mark.parametrize("make", [drop_in, from_factory, chained])
 def test_a_parameter_grows_and_is_pruned_as_in_gaussian_splatting(make):
     def run(make):
         points = nn.Parameter(torch.arange(6.0, dtype=torch.float64).view(3, 2))
@@ -174,6 +178,31 @@ def test_a_parameter_grows_and_is_pruned_as_in_gaussian_splatting(make):
         return points
 
     assert_close(run(make), run(torchs))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch has no way to swap state in")
+def test_state_that_is_swapped_in_advances_in_place():
+    def run(make):
+        train(model := mlp(), optimizer := make(model.parameters()), range(2))
+        other, saved = copy.deepcopy((model, optimizer.state_dict()))
+        swap_in = torch.optim.swap_in_optimizer_params_and_state
+        for step in range(2, 5):
+            with swap_in(optimizer, dict(other.named_parameters()), saved):
+                train(other, optimizer, [step])
+        train(model, optimizer, [7])
+        return model.state_dict(), other.state_dict(), saved["state"]
+
+    assert_close(run(drop_in), run(torchs))
+    for tx, options in ((fo.adam, {"lr": 0.1}), (fo.adam(0.1), {})):
+        with pytest.raises(RuntimeError, match="swapped in.*funcopt.step"):
+            run(lambda params, tx=tx, x=options: fo.Optimizer(params, tx, fused=False, **x))
+
+
+def test_a_step_leaves_the_counts_of_a_loaded_checkpoint():
+    train(model := mlp(), optimizer := torchs(model.parameters()), range(2))
+    (ours := drop_in(model.parameters())).load_state_dict(saved := optimizer.state_dict())
+    train(model, ours, [2])
+    assert (saved["state"][0]["step"], ours.state[model[0].weight]["step"]) == (2, 3)
 
 
 @BOTH
@@ -202,6 +231,7 @@ def test_the_state_has_only_parameters_that_have_had_a_gradient():
     assert traces(optimizer) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpp", "torch", "triton"])
 @pytest.mark.parametrize("unscaled_first", [False, True])
 def test_the_clip_and_a_grad_scaler_are_torchs(backend, unscaled_first):
@@ -262,7 +292,7 @@ def test_a_pickle_grows_with_the_parameters_and_no_faster():
     assert size(400) < 4.2 * size(100)
 
 
-def test_narrow_and_strided_parameters_keep_torchs_state():
+def test_narrow_and_strided_parameters_take_torchs_steps():
     weights = torch.randn(2, 3, 4, 5)
     a = [
         weights.bfloat16(),
@@ -278,9 +308,10 @@ def test_narrow_and_strided_parameters_keep_torchs_state():
         twin.step()
     assert_close(a[1:], b[1:])
     assert_close(a[0], b[0], rtol=0.02, atol=0.01)  # torch rounds after each operation
-    assert optimizer.state[a[0]]["exp_avg"].dtype == torch.bfloat16
+    assert optimizer.state[a[0]]["exp_avg"].dtype == torch.float32
 
 
+@pytest.mark.slow
 @BOTH
 def test_hooks_closures_and_compile(make):
     calls = []
@@ -417,5 +448,7 @@ def test_the_rest_of_torch_optim():
     assert fo.optim.lr_scheduler is lr_scheduler and fo.optim.Optimizer is torch.optim.Optimizer
     with pytest.raises(AttributeError, match="Keep torch.optim.NAdam"):
         fo.optim.NAdam()
+    for name in filter(str.islower, torch.optim.__all__):
+        assert getattr(fo.optim, name) is getattr(torch.optim, name)
     with pytest.raises(ValueError, match="For no clip, pass None"):
         drop_in(mlp().parameters(), max_grad_norm=0)

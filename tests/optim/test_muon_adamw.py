@@ -1,9 +1,9 @@
 """`optim.MuonAdamW` beside torch's Muon and AdamW, and the matrix rules under `Optimizer`."""
 
+import contextlib
 import copy
 import io
 import pickle
-from unittest import mock
 
 import gpt
 import pytest
@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt.optim import MuonAdamW
+from tests.support.optimizers import WithoutBfloat16
 
 
 def small():
@@ -30,8 +31,13 @@ def train(model, optimizers, steps, after=lambda: None):
     return model.state_dict()
 
 
-@pytest.mark.parametrize(("scaling", "nesterov"), [("match_rms_adamw", True), ("original", False)])
+@pytest.mark.parametrize(
+    ("scaling", "nesterov"),
+    [("match_rms_adamw", True), ("original", False), ("spectral_unclamped", True)],
+)
 def test_it_is_torchs_muon_and_adamw_under_one_scheduler(scaling, nesterov):
+    if scaling not in torch.optim.Muon.__doc__:
+        pytest.skip("this torch's Muon lacks that scaling")
     ours, theirs, options = small(), small(), {"adjust_lr_fn": scaling, "nesterov": nesterov}
     hidden = [p for name, p in theirs.named_parameters() if "blocks" in name and p.ndim == 2]
     rest = [p for p in theirs.parameters() if all(p is not x for x in hidden)]
@@ -40,14 +46,23 @@ def test_it_is_torchs_muon_and_adamw_under_one_scheduler(scaling, nesterov):
         torch.optim.AdamW(rest, 0.02, (0.9, 0.95), weight_decay=0.1),
     ]
     found = []
-    for model, optimizers in (
-        (ours, [MuonAdamW(ours, 0.02, eps=1e-14, **options)]),
-        (theirs, pair),
+    for model, optimizers, mode in (
+        (ours, [MuonAdamW(ours, 0.02, eps=1e-14, **options)], contextlib.nullcontext()),
+        (theirs, pair, WithoutBfloat16()),
     ):
         rates = [torch.optim.lr_scheduler.ExponentialLR(x, 0.7) for x in optimizers]
-        with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):
+        with mode:
             found.append(train(model, optimizers, range(5), lambda r=rates: [x.step() for x in r]))
     assert_close(*found)
+
+
+def test_the_unclamped_scaling_shrinks_only_the_steps_of_wide_matrices():
+    start, moves = small().state_dict(), []
+    for scaling in ("original", "spectral_unclamped"):
+        optimizer = MuonAdamW(model := small(), 0.02, 0.0, adjust_lr_fn=scaling, backend="torch")
+        moves.append({k: x - start[k] for k, x in train(model, [optimizer], [0]).items()})
+    down = "blocks.0.down.weight"  # 8 outputs and 32 inputs
+    assert_close(moves[1], moves[0] | {down: moves[0][down] / 2})
 
 
 def test_the_clip_and_its_norm():

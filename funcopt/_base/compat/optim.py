@@ -20,6 +20,12 @@ def hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
 
 
+def keeps_saved_dtypes() -> bool:
+    """Whether this is within `preserve_state_dtype_on_load()`, which an older torch lacks."""
+    setting = getattr(sys.modules["torch.optim.optimizer"], "_preserve_state_dtype_on_load", None)
+    return setting is not None and bool(setting.get())
+
+
 def writes_to(x: Tensor) -> int:
     """How often `x` has been changed in place."""
     return x._version
