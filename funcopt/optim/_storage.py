@@ -36,8 +36,8 @@ class Storage(NamedTuple):
         return self == Storage()
 
     def _dtype(self, p: Tensor) -> torch.dtype:
-        """torch keeps slots in the parameter's dtype, where a slow average stands still."""
-        return p.dtype if self.is_torchs else numerics.working_dtype(p.dtype)
+        """In 16 bits, as torch keeps them, a slow average stands still and a square underflows."""
+        return numerics.working_dtype(p.dtype)
 
     def _form(self, p: Tensor) -> codes.Form | None:
         wanted = self.bits < 32 and p.numel() >= MIN_SIZE
@@ -81,7 +81,8 @@ class Storage(NamedTuple):
             return slot
         form, has = self._form(p), codes.form_of(slot) if codes.is_packed(slot) else None
         if has == form:
-            return slot if has or self.is_torchs else numerics.cast(slot, self._dtype(p))
+            chosen = has or (self.is_torchs and slot.dtype != p.dtype)  # by the user
+            return slot if chosen else numerics.cast(slot, self._dtype(p))
         if form is None:
             return codes.as_floats(slot).to(self._dtype(p))
         zero = torch.zeros((), device=p.device)
