@@ -11,6 +11,8 @@ from tests.support import ranks
 from tests.support import sharding as common
 from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
 
+pytestmark = pytest.mark.slow
+
 
 def compare(tx, path, steps=2, dtype=torch.float64, tolerance=1e-9):
     step, expected = common.stepper(path, tx), wholes(0, dtype)

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import funcopt as fo
 from tests.support import ranks
 
+pytestmark = pytest.mark.slow
+
 SHAPES = {"rows": (5, 200), "columns": (4, 512), "both": (3, 130), "one_row": (1, 64)}
 PLACEMENTS = {"rows": Shard(0), "columns": Shard(1), "both": Replicate(), "one_row": Shard(0)}
 

@@ -11,6 +11,8 @@ import funcopt as fo
 from tests.support import ranks
 from tests.support.sharding import collectives, spread, whole
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass(frozen=True)
 class Centred(fo.Rule):
@@ -58,7 +60,7 @@ def hypergradients(name, place):
     return (first, *torch.autograd.grad(first, h)) if name == "clip" else (first,)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 @ranks.on(2)
 def test_the_rate_of_sgd(compiled):
     w = spread([1.0, 2.0, 3.0, 4.0], ranks.mesh(), Shard(0))

@@ -16,9 +16,10 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt._distributed import layout
 from funcopt._stages import kronecker, muon
-from tests.distributed import test_models
-from tests.support import ranks
+from tests.support import parallel, ranks
 from tests.support.sharding import layouts, spread, stepper, whole
+
+pytestmark = pytest.mark.slow
 
 SPLIT = {"blocks.*.qkv.weight": 3, "blocks.*.out.weight": (1, 2)}
 NAMES = ["MuonAdamW", "normuon", "soap", "shampoo"]
@@ -40,10 +41,10 @@ class Run:
     """A float64 transformer under one kind of parallelism, or alone."""
 
     def __init__(self, name, kind):
-        self.model = self.forward = test_models.make_model().double()
+        self.model = self.forward = parallel.make_model().double()
         self.rank, self.size = 0, 1
         if kind != "alone":
-            vars(self).update(vars(test_models.Parallel(kind, None, torch.float64)))
+            vars(self).update(vars(parallel.Parallel(kind, None, torch.float64)))
         self.optimizer = optimizer_for(name, self.forward, self.group if kind == "ddp" else None)
 
     def train(self, steps):
@@ -75,7 +76,7 @@ ALWAYS = {*zip([*NAMES, "soap"], ["ddp", "tp", "fsdp", "hsdp", "fsdp x tp"])}
     ],
 )
 def test_it_gives_the_unsharded_result(name, kind):
-    ranks.run(test_models.WORLDS[kind], follows, name, kind)
+    ranks.run(parallel.WORLDS[kind], follows, name, kind)
 
 
 def save(name, kind, folder):

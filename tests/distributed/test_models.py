@@ -3,29 +3,21 @@
 import copy
 import math
 
-import gpt
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import funcopt as fo
 from funcopt._distributed import layout
 from tests.support import ranks
+from tests.support.parallel import WORLDS, Parallel, make_model, summed_loss
 from tests.support.sharding import layouts, stepper, whole
+
+pytestmark = pytest.mark.slow
 
 STEPS, BOUND, BAD_STEP = 10, 0.05, 4
 ADAMW = {"eps": 1e-4, "weight_decay": 0.1}
-WORLDS = {"ddp": 2, "fsdp": 2, "tp": 2, "pipeline": 2, "hsdp": 4, "fsdp x tp": 4}
-
-
-def make_model():
-    torch.manual_seed(0)
-    return gpt.GPT(tokens=11, width=8, layers=2, heads=2, context=6)
 
 
 def batch(step, micro):
@@ -33,10 +25,6 @@ def batch(step, micro):
     generator = torch.Generator().manual_seed(10 * step + micro)
     inputs, targets = torch.randint(11, (2, 4, 6), generator=generator)
     return inputs, targets.masked_fill(torch.arange(6) < torch.arange(4)[:, None] + micro, -100)
-
-
-def summed_loss(logits, targets):
-    return gpt.loss_of(logits, targets, "sum")
 
 
 def reference(windows, precision, parts):
@@ -60,81 +48,12 @@ def reference(windows, precision, parts):
     return dict(model.named_parameters()), norms
 
 
-class First(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.tokens, self.positions = model.tokens, model.positions
-        self.blocks = nn.ModuleDict({"0": model.blocks[0]})
-
-    def forward(self, ids):
-        return self.blocks["0"](self.tokens(ids) + self.positions.weight)
-
-
-class Second(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.tokens, self.norm = model.tokens, model.norm
-        self.blocks = nn.ModuleDict({"1": model.blocks[1]})
-
-    def forward(self, x):
-        return self.norm(self.blocks["1"](x)) @ self.tokens.weight.T
-
-
-class Parallel:
-    """A model under one kind of parallelism, and the group that shares out its data."""
-
-    def __init__(self, kind, precision, dtype=torch.float32):
-        self.model = self.forward = make_model().to(dtype)
-        self.group, self.schedule, self.over, self.exclude = None, None, None, None
-        if kind == "pipeline":
-            self.as_pipeline()
-        if kind == "ddp":
-            self.forward = nn.parallel.DistributedDataParallel(self.model)
-        if kind in ("ddp", "fsdp", "hsdp"):
-            self.group = dist.group.WORLD
-        mesh = ranks.mesh(2, 2, names=("dp", "tp")) if WORLDS[kind] == 4 else ranks.mesh()
-        if kind == "tp":
-            self.split_blocks(mesh)
-        if kind == "fsdp x tp":
-            self.split_blocks(mesh["tp"])
-            mesh, self.group = mesh["dp"], mesh.get_group("dp")
-        if "sdp" in kind:
-            policy = MixedPrecisionPolicy(precision, reduce_dtype=dtype)
-            for module in (*self.model.blocks, self.model):
-                fully_shard(module, mesh=mesh, mp_policy=policy)
-        self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
-
-    def split_blocks(self, mesh):
-        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-        plan["qkv"] = ColwiseParallel(output_layouts=Replicate())
-        plan["out"] = RowwiseParallel(input_layouts=Replicate())
-        for block in self.model.blocks:
-            parallelize_module(block, mesh, plan)
-
-    def as_pipeline(self):
-        self.model, self.over = (First, Second)[dist.get_rank()](self.model), dist.group.WORLD
-        self.exclude = fo.match("tokens.weight") if dist.get_rank() == 1 else None
-        stage = PipelineStage(self.model, dist.get_rank(), 2, torch.device("cpu"))
-        self.schedule = ScheduleGPipe(stage, 2, summed_loss, scale_grads=False)
-
-    def backward(self, inputs, targets):
-        """Fill each `.grad`, and return this rank's number of tokens."""
-        x, y = inputs.chunk(self.size)[self.rank], targets.chunk(self.size)[self.rank]
-        self.model.zero_grad()
-        if self.schedule is None:
-            summed_loss(self.forward(x), y).backward()
-        else:
-            self.schedule.step(x) if dist.get_rank() == 0 else self.schedule.step(target=y)
-            dist.all_reduce(self.model.tokens.weight.grad)
-        return (y >= 0).sum()
-
-
 def follows(kind, path, windows=False, precision=torch.float32, backend="aot_eager"):
     run = Parallel(kind, precision)
     clip = fo.clip_by_global_norm(BOUND, eps=1e-6, sharded_over=run.over, exclude=run.exclude)
     tx = fo.chain(clip, fo.adamw(0.01, **ADAMW))
     if windows:
-        ranked = {"group": run.group, "synced": "mean"} if run.group else {}
+        ranked = {"group": run.group, "synced": "mean"} if run.group else {"group": None}
         tx = fo.apply_if_finite(tx, sharded_over=run.over)
         tx = fo.accumulate(tx, 2, loss="sum", target="mean", **ranked)
     params = dict(run.model.named_parameters())

@@ -14,6 +14,8 @@ from funcopt._distributed import layout
 from tests.support import ranks
 from tests.support.sharding import PATHS, collectives, layouts, spread, stepper, whole
 
+pytestmark = pytest.mark.slow
+
 every_path = pytest.mark.parametrize("path", PATHS)
 
 

@@ -12,6 +12,8 @@ import funcopt as fo
 from tests.support import ranks
 from tests.support.sharding import PATHS, collectives, spread, stepper, whole
 
+pytestmark = pytest.mark.slow
+
 W = torch.tensor([[1.0, 2.0], [2.0, 4.0]])  # its norm is 5
 DIAGONALS, HALVES = ((0, 3), (1, 2)), ((0, 1), (2, 3))
 

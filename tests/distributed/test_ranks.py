@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from tests.support import ranks
 
+pytestmark = pytest.mark.slow
+
 
 def add_up(offset):
     total = torch.tensor(dist.get_rank() + offset)

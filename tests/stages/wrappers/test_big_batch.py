@@ -16,6 +16,8 @@ from funcopt._distributed import groups
 from tests.support import ranks
 from tests.support.bits import bits
 
+pytestmark = pytest.mark.slow
+
 STEPS, TOKENS, PAD = 4, 11, -100
 
 
@@ -197,7 +199,7 @@ def test_a_bad_micro_batch_on_one_rank():
 
 
 @pytest.mark.parametrize(
-    "path", ["fuse", "aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
+    "path", ["fuse", *[pytest.param(x, marks=pytest.mark.full) for x in ("aot_eager", "inductor")]]
 )
 @ranks.on(2)
 def test_compiled_gradients_cross_ranks_once_a_window(path):
