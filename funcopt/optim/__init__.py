@@ -13,13 +13,13 @@ __all__ = ["Adagrad", "Adam", "AdamW", "MuonAdamW", "RMSprop", "SGD"]
 
 def __getattr__(name: str) -> _typing.Any:
     """So that `import funcopt.optim as optim` serves a program written for `torch.optim`."""
-    if name in ("lr_scheduler", "swa_utils", "Optimizer"):
+    is_torchs = name in _torch.optim.__all__
+    if is_torchs and (name == "Optimizer" or name[0].islower()):
         return getattr(_torch.optim, name)
     remedy = (
         f" Keep torch.optim.{name}, or make one of any stage with funcopt.Optimizer(params, "
         "funcopt.lion, lr=...)."
     )
-    is_torchs = name[:1].isupper() and hasattr(_torch.optim, name)
     raise AttributeError(f"module 'funcopt.optim' has no attribute {name!r}.{remedy * is_torchs}")
 
 
