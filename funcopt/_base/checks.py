@@ -1,9 +1,10 @@
 """Checks of arguments. Each returns the value to keep, or raises with the remedy."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 Scalar: TypeAlias = float | Tensor
 ScheduleFn: TypeAlias = Callable[[Tensor], Scalar]
 ScalarOrSchedule: TypeAlias = Scalar | ScheduleFn
+Check: TypeAlias = Callable[[str, Any], Any]  # of an argument's name and its value
 
 
 def number(
@@ -195,3 +197,30 @@ def process_group(name: str, value: Any) -> Any:
             "or mesh.get_group('dp')."
         )
     return value
+
+
+def within(**limits: Any) -> Check:
+    return functools.partial(number, **limits)
+
+
+def whole(*, at_least: int) -> Check:
+    return functools.partial(integer, at_least=at_least)
+
+
+def one_of(*options: Any) -> Check:
+    return functools.partial(choice, options=options)
+
+
+# `@factory` runs the check of each argument that has such a type, or that type or None.
+Real: TypeAlias = Annotated[Scalar, number]
+NonNegative: TypeAlias = Annotated[Scalar, non_negative]
+Positive: TypeAlias = Annotated[Scalar, within(above=0)]
+Bound: TypeAlias = Annotated[Scalar, within(at_least=0, allow_inf=True)]
+Decay: TypeAlias = Annotated[Scalar, decay]
+Fraction: TypeAlias = Annotated[Scalar, fraction]
+Rate: TypeAlias = Annotated[ScalarOrSchedule, rate]
+NonNegativeInt: TypeAlias = Annotated[int, whole(at_least=0)]
+PositiveInt: TypeAlias = Annotated[int, whole(at_least=1)]
+Flag: TypeAlias = Annotated[bool, flag]
+Dtype: TypeAlias = Annotated[torch.dtype | None, dtype]
+Group: TypeAlias = Annotated[Any, process_group]

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
+from funcopt._base.checks import Check
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -59,10 +61,35 @@ _OTHER_SPELLINGS = {
 }
 
 
+def _or_none(check: Check, name: str, value: Any) -> Any:
+    return None if value is None else check(name, value)
+
+
+def _take_checks(hints: dict[str, Any]) -> dict[str, Check]:
+    """Take the checks out of `Annotated` types, so that `help` and `inspect` see plain ones."""
+    found = {}
+    for name, hint in hints.items():
+        options = getattr(hint, "__args__", ())
+        if hasattr(hint, "__metadata__"):
+            hints[name], found[name] = options[0], hint.__metadata__[0]
+        elif options[1:] == (type(None),) and hasattr(options[0], "__metadata__"):
+            hints[name] = options[0].__args__[0] | None
+            found[name] = functools.partial(_or_none, options[0].__metadata__[0])
+    return found
+
+
 def factory(fn: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a public function that returns a new `Recipe`, so that it remembers the call."""
+    """Decorate a public function that returns a new `Recipe`, so that it remembers the call.
+
+    An argument that is given, and has a type such as `checks.Decay`, arrives checked.
+    """
     code = fn.__code__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    checks = _take_checks(fn.__annotations__)
+    positional = code.co_varnames[: code.co_argcount]
+
+    def checked(name: str, value: Any) -> Any:
+        return checks[name](name, value) if name in checks else value
 
     @functools.wraps(fn)
     def make(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -71,7 +98,9 @@ def factory(fn: Callable[P, T]) -> Callable[P, T]:
                 meant = [f"{n}=" for n in _OTHER_SPELLINGS.get(name, ()) if n in names]
                 remedy = f"Write {' and '.join(meant)}" if meant else f"It has {', '.join(names)}"
                 raise TypeError(f"{fn.__name__}() has no argument `{name}`. {remedy}.")
-        made = fn(*args, **kwargs)
+        first = [checked(name, x) for name, x in zip(positional, args)]
+        named = {name: checked(name, x) for name, x in kwargs.items()}
+        made = fn(*first, *args[len(first) :], **named)  # type: ignore[arg-type]
         object.__setattr__(made, "_call", (make, args, kwargs))
         return made
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, NonNegative, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     bias_correction,
     corrected_root,
@@ -15,15 +15,15 @@ from funcopt._base.numerics import (
 )
 from funcopt._core import GradientTransformation, chain
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.adam import AdamFamily, adam_fields
+from funcopt._stages.adam import Adam
 from funcopt._stages.adam_variants import ScaleByBeliefState
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 
 
 @frozen
-class Acprop(AdamFamily):
-    State = ScaleByBeliefState  # type: ignore[assignment]
+class Acprop(Adam):
+    State = ScaleByBeliefState
 
     def shared(self, count: Tensor) -> Any:
         before = bias_correction(self.b2, (count - 1).clamp_min(1))
@@ -39,7 +39,7 @@ class Acprop(AdamFamily):
 
 @factory
 def scale_by_acprop(
-    b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-16, eps_root: Scalar = 1e-16
+    b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-16, eps_root: NonNegative = 1e-16
 ) -> GradientTransformation:
     """ACProp's direction: g / (√ŝ + eps), with the bias-corrected s of the step before.
 
@@ -52,7 +52,7 @@ def scale_by_acprop(
     >>> tx.update([torch.tensor([2.0])], state)[0]
     [tensor([0.5000])]
     """
-    return Acprop(*adam_fields(b1, b2, eps, eps_root, None, False))
+    return Acprop(b1, b2, eps, eps_root, None, False)
 
 
 @factory

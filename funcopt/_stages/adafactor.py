@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Flag, NonNegative, NonNegativeInt, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     add_product,
     safe_sqrt,
@@ -101,12 +101,12 @@ class FactoredRms(ReadsSchedules, Rule):
 
 @factory
 def scale_by_factored_rms(
-    factored: bool = True,
-    decay_rate: Scalar = 0.8,
-    step_offset: int = 0,
-    min_dim_size_to_factor: int = 128,
-    epsilon: Scalar = 1e-30,
-    decay_rate_fn: Callable[..., Any] | None = None,
+    factored: Flag = True,
+    decay_rate: NonNegative = 0.8,
+    step_offset: Annotated[int, checks.integer] = 0,
+    min_dim_size_to_factor: NonNegativeInt = 128,
+    epsilon: NonNegative = 1e-30,
+    decay_rate_fn: Annotated[Callable[..., Any], checks.function] | None = None,
 ) -> GradientTransformation:
     """Adafactor's direction: g / √v, where v = R·C / mean(R) is kept as its two factors.
 
@@ -128,12 +128,7 @@ def scale_by_factored_rms(
     (tensor(1.), torch.Size([128]), torch.Size([256]))
     """
     return FactoredRms(
-        checks.flag("factored", factored),
-        checks.non_negative("decay_rate", decay_rate),
-        checks.integer("step_offset", step_offset),
-        checks.integer("min_dim_size_to_factor", min_dim_size_to_factor, at_least=0),
-        checks.non_negative("epsilon", epsilon),
-        None if decay_rate_fn is None else checks.function("decay_rate_fn", decay_rate_fn),
+        factored, decay_rate, step_offset, min_dim_size_to_factor, epsilon, decay_rate_fn
     )
 
 
@@ -142,13 +137,13 @@ def adafactor(
     learning_rate: ScalarOrSchedule | None = None,
     min_dim_size_to_factor: int = 128,
     decay_rate: Scalar = 0.8,
-    decay_offset: int = 0,
-    multiply_by_parameter_scale: bool = True,
+    decay_offset: Annotated[int, checks.integer] = 0,
+    multiply_by_parameter_scale: Flag = True,
     clipping_threshold: Scalar | None = 1.0,
     momentum: Scalar | None = None,
     dtype_momentum: torch.dtype | None = torch.float32,
     weight_decay_rate: ScalarOrSchedule | None = None,
-    eps: Scalar = 1e-30,
+    eps: NonNegative = 1e-30,
     factored: bool = True,
     weight_decay_mask: Any = None,
 ) -> GradientTransformation:
@@ -175,14 +170,15 @@ def adafactor(
     >>> fo.step(tx, params, [torch.tensor([3.0, -4.0])], tx.init(params))[0]
     [tensor([18., 22.])]
     """
-    offset, eps = checks.integer("decay_offset", decay_offset), checks.non_negative("eps", eps)
-    stages = [scale_by_factored_rms(factored, decay_rate, offset, min_dim_size_to_factor, eps)]
+    stages = [
+        scale_by_factored_rms(factored, decay_rate, decay_offset, min_dim_size_to_factor, eps)
+    ]
     if clipping_threshold is not None:
         bound = checks.number("clipping_threshold", clipping_threshold, at_least=0, allow_inf=True)
         stages.append(clip_by_block_rms(bound))
     if learning_rate is not None:
         stages.append(scale_by_learning_rate(learning_rate, flip_sign=False))
-    if checks.flag("multiply_by_parameter_scale", multiply_by_parameter_scale):
+    if multiply_by_parameter_scale:
         stages.append(scale_by_param_block_rms())
     if momentum is not None:
         dtype = checks.dtype("dtype_momentum", dtype_momentum)

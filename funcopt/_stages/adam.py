@@ -1,12 +1,11 @@
 """Adam, AdamW and NAdam."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt._base import checks
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, Dtype, Flag, NonNegative, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     add_scaled,
     bias_correction,
@@ -15,9 +14,9 @@ from funcopt._base.numerics import (
     moving_average,
     root_terms,
 )
-from funcopt._core import GradientTransformation, chain, describe
+from funcopt._core import GradientTransformation, Rule, chain, describe
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.common import Moments
+from funcopt._stages.common import magnitudes
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 
@@ -41,27 +40,17 @@ class ScaleByAmsgradState(NamedTuple):
     nu_max: Any
 
 
-@frozen
-class AdamFamily(Moments):
-    """Adam's hyperparameters, slots and bias corrections, which its variants share."""
+class Corrections(NamedTuple):
+    """A step's bias corrections: m̂ = of_mu·m + of_grad·g, over gain·√(v + eps_root) + eps.
 
-    b1: Scalar
-    b2: Scalar
+    Without `of_mu`, m is taken as it is, and without `of_grad`, g is left out.
+    """
+
+    gain: Tensor
     eps: Scalar
     eps_root: Scalar
-    mu_dtype: torch.dtype | None
-    nesterov: bool
-    State = ScaleByAdamState
-    real_slots = ("nu", "nu_max")
-
-    def slot_dtype(self, name: str) -> torch.dtype | None:
-        return self.mu_dtype if name == "mu" else None
-
-    def shared(self, count: Tensor) -> Any:
-        return mean_weights(self.b1, count, self.nesterov), self.second_terms(count)
-
-    def second_terms(self, count: Tensor) -> Any:
-        return root_terms(bias_correction(self.b2, count), self.eps, self.eps_root)
+    of_mu: Any = None
+    of_grad: Any = None
 
 
 def mean_weights(b1: Scalar, count: Tensor, nesterov: bool) -> tuple[Tensor, Tensor | None]:
@@ -78,58 +67,72 @@ def corrected_mean(mu: Tensor, grad: Tensor, weights: Any) -> Tensor:
     return mu if of_grad is None else add_scaled(mu, of_grad, grad)
 
 
-class Adam(AdamFamily):
+def direction(mu: Tensor, nu: Tensor, grad: Tensor, by: Corrections) -> Tensor:
+    mean = corrected_mean(mu, grad, (by.of_mu, by.of_grad))
+    return mean / corrected_root(nu, (by.gain, by.eps, by.eps_root))
+
+
+@frozen
+class Adam(Rule):
+    """Adam's formula. Its variants keep its hyperparameters and slots."""
+
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    eps_root: Scalar
+    mu_dtype: torch.dtype | None
+    nesterov: bool
+    State: ClassVar[Any] = ScaleByAdamState
+    elementwise = True
+
+    def slot_dtype(self, name: str) -> torch.dtype | None:
+        return self.mu_dtype if name == "mu" else None
+
+    def init_slot(self, name: str, param: Tensor) -> Tensor:
+        return super().init_slot(name, param) if name == "mu" else magnitudes(param)
+
+    def corrections(self, count: Tensor, eps_root: Scalar) -> Corrections:
+        of_mu, of_grad = mean_weights(self.b1, count, self.nesterov)
+        gain, eps, eps_root = root_terms(bias_correction(self.b2, count), self.eps, eps_root)
+        return Corrections(gain, eps, eps_root, of_mu, of_grad)
+
     def shared(self, count: Tensor) -> Any:
-        first, (gain, eps, eps_root) = terms = super().shared(count)
+        by = self.corrections(count, self.eps_root)
         if self.nesterov:
-            return terms
+            return by
         # m's correction divides the denominator's scalars, which spares each element a product.
-        eps = eps / first[0] if isinstance(eps, Tensor) else eps
-        return (None, None), (gain / first[0], eps, eps_root)
+        eps = by.eps / by.of_mu if isinstance(by.eps, Tensor) else by.eps
+        return Corrections(by.gain / by.of_mu, eps, by.eps_root)
 
     def update_leaf(self, grad: Tensor, param: None, shared: Any, mu: Tensor, nu: Tensor) -> Any:
-        first, second = shared
         mu = moving_average(mu, grad, self.b1)
         nu = mean_square(nu, grad, self.b2)
-        return corrected_mean(mu, grad, first) / corrected_root(nu, second), mu, nu
+        return direction(mu, nu, grad, shared), mu, nu
 
 
 class AdamWithMaximum(Adam):
     """torch.optim's AMSGrad, which takes the maximum before the bias correction."""
 
-    State = ScaleByAmsgradState  # type: ignore[assignment]
+    State = ScaleByAmsgradState
 
     def update_leaf(self, grad: Tensor, param: None, shared: Any, *slots: Tensor) -> Any:
-        (first, second), (mu, nu, nu_max) = shared, slots
+        mu, nu, nu_max = slots
         mu = moving_average(mu, grad, self.b1)
         nu = mean_square(nu, grad, self.b2)
         nu_max = torch.maximum(nu_max, nu)
-        return corrected_mean(mu, grad, first) / corrected_root(nu_max, second), mu, nu, nu_max
-
-
-def adam_fields(
-    b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar, mu_dtype: Any, nesterov: bool
-) -> tuple[Any, ...]:
-    return (
-        checks.decay("b1", b1),
-        checks.decay("b2", b2),
-        checks.non_negative("eps", eps),
-        checks.non_negative("eps_root", eps_root),
-        checks.dtype("mu_dtype", mu_dtype),
-        checks.flag("nesterov", nesterov),
-    )
+        return direction(mu, nu_max, grad, shared), mu, nu, nu_max
 
 
 @factory
 def scale_by_adam(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: torch.dtype | None = None,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
     *,
-    nesterov: bool = False,
-    amsgrad: bool = False,
+    nesterov: Flag = False,
+    amsgrad: Flag = False,
 ) -> GradientTransformation:
     """Adam's direction: m̂ / (√(v̂ + eps_root) + eps).
 
@@ -149,8 +152,8 @@ def scale_by_adam(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([ 1.0000, -1.0000])]
     """
-    rule = AdamWithMaximum if checks.flag("amsgrad", amsgrad) else Adam
-    return rule(*adam_fields(b1, b2, eps, eps_root, mu_dtype, nesterov))
+    rule = AdamWithMaximum if amsgrad else Adam
+    return rule(b1, b2, eps, eps_root, mu_dtype, nesterov)
 
 
 @factory
@@ -192,7 +195,7 @@ def adamw(
     *,
     nesterov: bool = False,
     amsgrad: bool = False,
-    cautious_decay: bool = False,
+    cautious_decay: Flag = False,
 ) -> GradientTransformation:
     """Adam with decoupled decay: the update is -rate·(m̂ / (√v̂ + eps) + weight_decay·p).
 
@@ -204,7 +207,7 @@ def adamw(
     >>> fo.step(tx, params, [torch.ones(1)], tx.init(params))[0]
     [tensor([0.8900])]
     """
-    cautious = {"cautious": True} if checks.flag("cautious_decay", cautious_decay) else {}
+    cautious = {"cautious": True} if cautious_decay else {}
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, amsgrad=amsgrad),
         add_decayed_weights(weight_decay, mask, **cautious),

@@ -1,12 +1,12 @@
 """Rules that keep Adam's first moment and change what it is divided by."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, Dtype, Flag, Fraction, NonNegative, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     abs2,
     add_product,
@@ -17,18 +17,17 @@ from funcopt._base.numerics import (
     moving_average,
     padded_root,
     plus,
-    root_terms,
     wide_scalar_for,
     widen,
 )
 from funcopt._core import GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import (
-    AdamFamily,
+    Adam,
     ScaleByAdamState,
     ScaleByAmsgradState,
-    adam_fields,
     corrected_mean,
+    direction,
 )
 from funcopt._stages.common import Moments, magnitudes
 from funcopt._stages.decay import add_decayed_weights
@@ -36,10 +35,10 @@ from funcopt._stages.scaling import descend
 
 
 @frozen
-class Amsgrad(AdamFamily):
+class Amsgrad(Adam):
     correct_mu: bool
     correct_nu: bool
-    State = ScaleByAmsgradState  # type: ignore[assignment]
+    State = ScaleByAmsgradState
 
     def shared(self, count: Any) -> Any:
         of_mu = 1 / bias_correction(self.b1, count) if self.correct_mu else 1.0
@@ -57,13 +56,13 @@ class Amsgrad(AdamFamily):
 
 @factory
 def scale_by_amsgrad(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: torch.dtype | None = None,
-    bias_correction_mu: bool = True,
-    bias_correction_nu: bool = True,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
+    bias_correction_mu: Flag = True,
+    bias_correction_nu: Flag = True,
 ) -> GradientTransformation:
     """`scale_by_adam` with the largest v̂ so far in place of v̂.
 
@@ -76,12 +75,7 @@ def scale_by_amsgrad(
     >>> tx.update([torch.tensor([1.0])], state)[0]
     [tensor([0.2500])]
     """
-    fields: tuple[Any, ...] = (
-        *adam_fields(b1, b2, eps, eps_root, mu_dtype, False),
-        checks.flag("bias_correction_mu", bias_correction_mu),
-        checks.flag("bias_correction_nu", bias_correction_nu),
-    )
-    return Amsgrad(*fields)
+    return Amsgrad(b1, b2, eps, eps_root, mu_dtype, False, bias_correction_mu, bias_correction_nu)
 
 
 @frozen
@@ -104,7 +98,7 @@ class Adamax(Moments):
 
 @factory
 def scale_by_adamax(
-    b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8
+    b1: Decay = 0.9, b2: Fraction = 0.999, eps: NonNegative = 1e-8
 ) -> GradientTransformation:
     """Adam in the infinity norm: m̂ / u, where u ← max(b2·u, |g| + eps).
 
@@ -114,9 +108,7 @@ def scale_by_adamax(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([ 1.0000, -1.0000])]
     """
-    return Adamax(
-        checks.decay("b1", b1), checks.fraction("b2", b2), checks.non_negative("eps", eps)
-    )
+    return Adamax(b1, b2, eps)
 
 
 @describe(count="counter")
@@ -129,27 +121,26 @@ class ScaleByBeliefState(NamedTuple):
 
 
 @frozen
-class Belief(AdamFamily):
-    State = ScaleByBeliefState  # type: ignore[assignment]
+class Belief(Adam):
+    State = ScaleByBeliefState
 
-    def second_terms(self, count: Tensor) -> Any:
-        return root_terms(bias_correction(self.b2, count), self.eps, 0)
+    def shared(self, count: Tensor) -> Any:
+        return self.corrections(count, 0)
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, mu: Tensor, nu: Tensor) -> Any:
-        weights, terms = shared
         mu = moving_average(mu, grad, self.b1)
         nu = plus(mean_square(nu, grad - mu, self.b2), self.eps_root)
-        return corrected_mean(mu, grad, weights) / corrected_root(nu, terms), mu, nu
+        return direction(mu, nu, grad, shared), mu, nu
 
 
 @factory
 def scale_by_belief(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-16,
-    eps_root: Scalar = 1e-16,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-16,
+    eps_root: NonNegative = 1e-16,
     *,
-    nesterov: bool = False,
+    nesterov: Flag = False,
 ) -> GradientTransformation:
     """AdaBelief's direction: m̂ / (√ŝ + eps), where s ← b2·s + (1 - b2)·|g - m|² + eps_root.
 
@@ -160,30 +151,32 @@ def scale_by_belief(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([2.])]
     """
-    return Belief(*adam_fields(b1, b2, eps, eps_root, None, nesterov))
+    return Belief(b1, b2, eps, eps_root, None, nesterov)
 
 
 @frozen
-class Yogi(AdamFamily):
+class Yogi(Adam):
     first_nu: Scalar
 
     def init_slot(self, name: str, param: Tensor) -> Tensor:
         return magnitudes(param, self.first_nu) if name == "nu" else super().init_slot(name, param)
 
+    def shared(self, count: Tensor) -> Any:
+        return self.corrections(count, self.eps_root)
+
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, mu: Tensor, nu: Tensor) -> Any:
-        (of_mu, _), terms = shared
-        mu, direction = moving_average(mu, grad, self.b1), (abs2(grad) - nu).sign()
-        nu = add_product(nu, complement(self.b2), direction * grad, grad)
-        return mu * of_mu / corrected_root(nu, terms), mu, nu
+        mu, sign = moving_average(mu, grad, self.b1), (abs2(grad) - nu).sign()
+        nu = add_product(nu, complement(self.b2), sign * grad, grad)
+        return direction(mu, nu, grad, shared), mu, nu
 
 
 @factory
 def scale_by_yogi(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-3,
-    eps_root: Scalar = 0.0,
-    initial_accumulator_value: Scalar = 1e-6,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-3,
+    eps_root: NonNegative = 0.0,
+    initial_accumulator_value: NonNegative = 1e-6,
 ) -> GradientTransformation:
     """`scale_by_adam` with an additive second moment: v ← v + (1 - b2)·sign(|g|² - v)·|g|².
 
@@ -194,43 +187,41 @@ def scale_by_yogi(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([0.7500])]
     """
-    first = checks.non_negative("initial_accumulator_value", initial_accumulator_value)
-    fields = (*adam_fields(b1, b2, eps, eps_root, None, False), first)
-    return Yogi(*fields)
+    return Yogi(b1, b2, eps, eps_root, None, False, initial_accumulator_value)
 
 
 @frozen
-class Radam(AdamFamily):
+class Radam(Adam):
     threshold: Scalar
 
     def shared(self, count: Any) -> Any:
-        weights, of_nu = super().shared(count), 1 / bias_correction(self.b2, count)
+        by, of_nu = self.corrections(count, self.eps_root), 1 / bias_correction(self.b2, count)
         longest = 2 / (1 - wide_scalar_for(self.b2, count)) - 1
         length = longest - 2 * widen(count) * (of_nu - 1)  # b/(1 - b) = 1/(1 - b) - 1
         tractable = length >= self.threshold
         # Until then the ratio has no real root, and its derivative must not be NaN.
         above = torch.where(tractable, (length - 4) * (length - 2) * longest, 1)
         below = torch.where(tractable, (longest - 4) * (longest - 2) * length, 1)
-        return tractable, (above / below).sqrt(), *weights
+        return tractable, (above / below).sqrt(), by
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, mu: Tensor, nu: Tensor) -> Any:
-        tractable, rectifier, weights, terms = shared
+        tractable, rectifier, by = shared
         mu = moving_average(mu, grad, self.b1)
         nu = mean_square(nu, grad, self.b2)
-        plain = corrected_mean(mu, grad, weights)
-        adaptive = plain / corrected_root(nu, terms)
+        plain = corrected_mean(mu, grad, (by.of_mu, by.of_grad))
+        adaptive = plain / corrected_root(nu, (by.gain, by.eps, by.eps_root))
         return torch.where(tractable, adaptive * rectifier, plain), mu, nu
 
 
 @factory
 def scale_by_radam(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    threshold: Scalar = 5.0,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    threshold: Annotated[Scalar, checks.within(at_least=4)] = 5.0,
     *,
-    nesterov: bool = False,
+    nesterov: Flag = False,
 ) -> GradientTransformation:
     """Rectified Adam: m̂ while ρ < threshold, and from then on r times Adam's direction.
 
@@ -241,9 +232,7 @@ def scale_by_radam(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([4.])]
     """
-    threshold = checks.number("threshold", threshold, at_least=4)
-    fields = (*adam_fields(b1, b2, eps, eps_root, None, nesterov), threshold)
-    return Radam(*fields)
+    return Radam(b1, b2, eps, eps_root, None, nesterov, threshold)
 
 
 @factory

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, Dtype, Fraction, NonNegative, Rate, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     add_scaled,
     bias_correction,
@@ -19,7 +19,6 @@ from funcopt._base.numerics import (
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.adam import adam_fields
 from funcopt._stages.common import PER_LEAF, Moments
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
@@ -96,13 +95,13 @@ class Ademamix(ReadsSchedules, Stage):
 
 @factory
 def scale_by_ademamix(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
     b3: ScalarOrSchedule = 0.9999,
-    alpha: ScalarOrSchedule = 6.0,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: torch.dtype | None = None,
+    alpha: Rate = 6.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
 ) -> GradientTransformation:
     """AdEMAMix's direction: (m̂ + alpha·s) / (√(v̂ + eps_root) + eps).
 
@@ -115,9 +114,7 @@ def scale_by_ademamix(
     [tensor([1.5000])]
     """
     return Ademamix(
-        b3 if callable(b3) else checks.fraction("b3", b3),
-        checks.rate("alpha", alpha),
-        adam_fields(b1, b2, eps, eps_root, mu_dtype, False)[:-1],
+        b3 if callable(b3) else checks.fraction("b3", b3), alpha, (b1, b2, eps, eps_root, mu_dtype)
     )
 
 
@@ -181,11 +178,11 @@ class SimplifiedAdemamix(ReadsSchedules, Moments):
 
 @factory
 def scale_by_simplified_ademamix(
-    b1: Scalar = 0.99,
-    b2: Scalar = 0.95,
-    alpha: ScalarOrSchedule = 0.0,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
+    b1: Fraction = 0.99,
+    b2: Decay = 0.95,
+    alpha: Rate = 0.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
 ) -> GradientTransformation:
     """Simplified AdEMAMix's direction: (m + alpha·g) / (√(v̂ + eps_root) + eps).
 
@@ -197,13 +194,7 @@ def scale_by_simplified_ademamix(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([1.5000])]
     """
-    return SimplifiedAdemamix(
-        checks.fraction("b1", b1),
-        checks.decay("b2", b2),
-        checks.rate("alpha", alpha),
-        checks.non_negative("eps", eps),
-        checks.non_negative("eps_root", eps_root),
-    )
+    return SimplifiedAdemamix(b1, b2, alpha, eps, eps_root)
 
 
 @factory

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import Dtype, Flag, Fraction, NonNegative, Rate, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import add_product, safe_sqrt, towards
 from funcopt._core import GradientTransformation, chain
 from funcopt._core.recipes import factory, frozen
@@ -58,14 +58,14 @@ class Adopt(ReadsSchedules, Moments):
 
 @factory
 def scale_by_adopt(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.9999,
-    eps: Scalar = 1e-6,
-    mu_dtype: torch.dtype | None = None,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.9999,
+    eps: NonNegative = 1e-6,
+    mu_dtype: Dtype = None,
     *,
-    nesterov: bool = False,
-    use_clipping: bool = True,
-    clip_value_fn: ScalarOrSchedule = FOURTH_ROOT,
+    nesterov: Flag = False,
+    use_clipping: Flag = True,
+    clip_value_fn: Rate = FOURTH_ROOT,
 ) -> GradientTransformation:
     """ADOPT's direction: m ← b1·m + (1 - b1)·g / max(√v, eps), and then v ← b2·v + (1 - b2)·|g|².
 
@@ -78,15 +78,7 @@ def scale_by_adopt(
     >>> tx.update(grads, state)[0]
     [tensor([0.1000])]
     """
-    bound = checks.rate("clip_value_fn", clip_value_fn)
-    return Adopt(
-        checks.fraction("b1", b1),
-        checks.fraction("b2", b2),
-        checks.non_negative("eps", eps),
-        checks.dtype("mu_dtype", mu_dtype),
-        checks.flag("nesterov", nesterov),
-        bound if checks.flag("use_clipping", use_clipping) else None,
-    )
+    return Adopt(b1, b2, eps, mu_dtype, nesterov, clip_value_fn if use_clipping else None)
 
 
 @factory

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar
+from funcopt._base import numerics
+from funcopt._base.checks import Bound, NonNegative, Scalar
 from funcopt._base.numerics import root, squares
 from funcopt._core import GradientTransformation, Rule
 from funcopt._core.recipes import factory, frozen
@@ -24,7 +24,7 @@ class ClipByBlockRms(Rule):
 
 
 @factory
-def clip_by_block_rms(threshold: Scalar) -> GradientTransformation:
+def clip_by_block_rms(threshold: Bound) -> GradientTransformation:
     """Scale each leaf's update u by min(1, threshold / rms(u)).
 
     Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", 2018.
@@ -32,7 +32,7 @@ def clip_by_block_rms(threshold: Scalar) -> GradientTransformation:
     >>> fo.clip_by_block_rms(1.0).update([torch.tensor([1.0, 7.0])], fo.EmptyState())[0]
     [tensor([0.2000, 1.4000])]
     """
-    return ClipByBlockRms(checks.number("threshold", threshold, at_least=0, allow_inf=True))
+    return ClipByBlockRms(threshold)
 
 
 @frozen
@@ -48,22 +48,22 @@ class ParamScale(Rule):
 
 
 @factory
-def scale_by_param_block_norm(min_scale: Scalar = 1e-3) -> GradientTransformation:
+def scale_by_param_block_norm(min_scale: NonNegative = 1e-3) -> GradientTransformation:
     """Scale each leaf's update by max(‖p‖, min_scale).
 
     >>> params = [torch.tensor([3.0, 4.0])]
     >>> fo.scale_by_param_block_norm().update([torch.ones(2)], fo.EmptyState(), params)[0]
     [tensor([5., 5.])]
     """
-    return ParamScale(checks.non_negative("min_scale", min_scale), False)
+    return ParamScale(min_scale, False)
 
 
 @factory
-def scale_by_param_block_rms(min_scale: Scalar = 1e-3) -> GradientTransformation:
+def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> GradientTransformation:
     """Scale each leaf's update by max(rms(p), min_scale), as Adafactor's relative steps do.
 
     >>> params = [torch.tensor([1.0, 7.0])]
     >>> fo.scale_by_param_block_rms().update([torch.ones(2)], fo.EmptyState(), params)[0]
     [tensor([5., 5.])]
     """
-    return ParamScale(checks.non_negative("min_scale", min_scale), True)
+    return ParamScale(min_scale, True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import Bound, NonNegative, Scalar
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Properties, Stage, describe, global_norm
 from funcopt._core.recipes import factory, frozen
@@ -27,13 +27,13 @@ class Clip(PerElement):
 
 
 @factory
-def clip(max_delta: Scalar) -> GradientTransformation:
+def clip(max_delta: Bound) -> GradientTransformation:
     """Clip each element to [-max_delta, max_delta]; a complex one, in each of its two parts.
 
     >>> fo.clip(1.0).update([torch.tensor([-3.0, 0.5])], fo.EmptyState())[0]
     [tensor([-1.0000,  0.5000])]
     """
-    return Clip(checks.number("max_delta", max_delta, at_least=0, allow_inf=True))
+    return Clip(max_delta)
 
 
 @describe(grad_norm="record")
@@ -80,10 +80,10 @@ class ClipByGlobalNorm(Stage):
 
 @factory
 def clip_by_global_norm(
-    max_norm: Scalar,
+    max_norm: Bound,
     *,
     norm_type: float = 2.0,
-    eps: Scalar = 0.0,
+    eps: NonNegative = 0.0,
     sharded_over: Any = None,
     exclude: Any = None,
 ) -> GradientTransformation:
@@ -104,10 +104,4 @@ def clip_by_global_norm(
     >>> tx.update(grads, tx.init(grads))
     ([tensor([0.6000, 0.8000])], ClipByGlobalNormState(grad_norm=tensor(5.)))
     """
-    return ClipByGlobalNorm(
-        checks.number("max_norm", max_norm, at_least=0, allow_inf=True),
-        checks.norm_type(norm_type),
-        checks.non_negative("eps", eps),
-        sharded_over,
-        exclude,
-    )
+    return ClipByGlobalNorm(max_norm, checks.norm_type(norm_type), eps, sharded_over, exclude)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import Flag, Rate
 from funcopt._core import GradientTransformation, describe, masked
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import CONTRACTS, RESHAPES, PerElement
@@ -63,7 +63,7 @@ class ScheduledCautiousDecay(CautiousDecay, ScheduledDecay):
 
 @factory
 def add_decayed_weights(
-    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None, *, cautious: bool = False
+    weight_decay: Rate = 0.0, mask: Any = None, *, cautious: Flag = False
 ) -> GradientTransformation:
     """Add `weight_decay` times each parameter to its update.
 
@@ -78,10 +78,13 @@ def add_decayed_weights(
     >>> fo.add_decayed_weights(0.1).update([torch.zeros(1)], fo.EmptyState(), [torch.ones(1)])[0]
     [tensor([0.1000])]
     """
-    rate = checks.rate("weight_decay", weight_decay)
     stage: Decay
-    if checks.flag("cautious", cautious):
-        stage = ScheduledCautiousDecay(rate) if callable(rate) else CautiousDecay(rate)
+    if cautious:
+        stage = (
+            ScheduledCautiousDecay(weight_decay)
+            if callable(weight_decay)
+            else CautiousDecay(weight_decay)
+        )
     else:
-        stage = ScheduledDecay(rate) if callable(rate) else Decay(rate)
+        stage = ScheduledDecay(weight_decay) if callable(weight_decay) else Decay(weight_decay)
     return stage if mask is None else masked(stage, mask)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, NonNegative, Real, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     add_scaled,
     bias_correction,
@@ -68,11 +68,11 @@ class Adan(Moments):
 
 @factory
 def scale_by_adan(
-    b1: Scalar = 0.98,
-    b2: Scalar = 0.92,
-    b3: Scalar = 0.99,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
+    b1: Decay = 0.98,
+    b2: Decay = 0.92,
+    b3: Decay = 0.99,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
     *,
     extrapolation: Scalar | None = None,
 ) -> GradientTransformation:
@@ -89,10 +89,8 @@ def scale_by_adan(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([ 1.0000, -1.0000])]
     """
-    decays = checks.decay("b1", b1), checks.decay("b2", b2), checks.decay("b3", b3)
-    pads = checks.non_negative("eps", eps), checks.non_negative("eps_root", eps_root)
     ahead = checks.non_negative("extrapolation", b2 if extrapolation is None else extrapolation)
-    return Adan(*decays, *pads, ahead)
+    return Adan(b1, b2, b3, eps, eps_root, ahead)
 
 
 @describe(is_initial_step="shared")
@@ -138,7 +136,7 @@ class Optimistic(Stage):
 
 
 @factory
-def scale_by_optimistic_gradient(alpha: Scalar = 1.0, beta: Scalar = 1.0) -> GradientTransformation:
+def scale_by_optimistic_gradient(alpha: Real = 1.0, beta: Real = 1.0) -> GradientTransformation:
     """The optimistic gradient, alpha·g + beta·(g - the last g). On the first step it is alpha·g.
 
     Mokhtari, Ozdaglar and Pattathil, "A Unified Analysis of Extra-gradient and Optimistic Gradient
@@ -149,7 +147,7 @@ def scale_by_optimistic_gradient(alpha: Scalar = 1.0, beta: Scalar = 1.0) -> Gra
     >>> tx.update([torch.tensor([3.0])], state)[0]
     [tensor([5.])]
     """
-    return Optimistic(checks.number("alpha", alpha), checks.number("beta", beta))
+    return Optimistic(alpha, beta)
 
 
 @factory

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
+from funcopt._base import numerics
 from funcopt._base.checks import Scalar
 from funcopt._core import Field
 from funcopt._core.recipes import frozen
-from funcopt._stages.adam import Adam, adam_fields
+from funcopt._stages.adam import Adam
 from funcopt._stages.common import statistic
 from funcopt._stages.matrices import MatrixRule
 from funcopt._stages.orthogonal import gram_of
@@ -139,19 +139,3 @@ def settled(
         failures = failures + (~flag).sum().to(failures.dtype)
     factors = [torch.where(flag, factor, 0) for flag, factor in zip(sound, factors)]
     return factors, [torch.where(*row) for row in zip(taken, new, old)], taken, failures
-
-
-def kronecker_fields(
-    b1: Scalar, b2: Scalar, eps: Scalar, decay: Any, every: int, largest: int, group: Any
-) -> tuple[Any, ...]:
-    b1, b2, eps, *_ = adam_fields(b1, b2, eps, 0.0, None, False)
-    return (
-        None,
-        checks.process_group("group", group),
-        b1,
-        b2,
-        eps,
-        b2 if decay is None else checks.decay("factor_decay", decay),
-        checks.integer("precondition_every", every, at_least=1),
-        checks.integer("max_factor_size", largest, at_least=1),
-    )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import Fraction, NonNegative, Rate, Scalar, ScalarOrSchedule
 from funcopt._core import GradientTransformation, Rule, chain, masked
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
@@ -35,7 +35,7 @@ class TrustRatio(Rule):
 
 @factory
 def scale_by_trust_ratio(
-    min_norm: Scalar = 0.0, trust_coefficient: Scalar = 1.0, eps: Scalar = 0.0
+    min_norm: NonNegative = 0.0, trust_coefficient: NonNegative = 1.0, eps: NonNegative = 0.0
 ) -> GradientTransformation:
     """Scale each leaf's update u by trust_coefficient·‖p‖ / (‖u‖ + eps), or by 1 if a norm is 0.
 
@@ -46,11 +46,7 @@ def scale_by_trust_ratio(
     >>> fo.scale_by_trust_ratio().update(grads, fo.EmptyState(), params)[0]
     [tensor([6., 8.])]
     """
-    return TrustRatio(
-        checks.non_negative("min_norm", min_norm),
-        checks.non_negative("trust_coefficient", trust_coefficient),
-        checks.non_negative("eps", eps),
-    )
+    return TrustRatio(min_norm, trust_coefficient, eps)
 
 
 @factory
@@ -88,7 +84,7 @@ def lars(
     trust_coefficient: Scalar = 0.001,
     eps: Scalar = 0.0,
     trust_ratio_mask: Any = True,
-    momentum: Scalar = 0.9,
+    momentum: Fraction = 0.9,
     nesterov: bool = False,
 ) -> GradientTransformation:
     """LARS: momentum on -rate·trust_coefficient·‖p‖·u / (‖u‖ + eps), with u = g + weight_decay·p.
@@ -104,7 +100,7 @@ def lars(
         add_decayed_weights(weight_decay, weight_decay_mask),
         masked(scale_by_trust_ratio(0.0, trust_coefficient, eps), trust_ratio_mask),
         descend(learning_rate),
-        trace(checks.number("momentum", momentum, at_least=0, at_most=1), nesterov),
+        trace(momentum, nesterov),
     )
 
 
@@ -127,7 +123,7 @@ class Shrink(ReadsSchedules, PerElement):
 
 
 @factory
-def fromage(learning_rate: ScalarOrSchedule, min_norm: Scalar = 1e-6) -> GradientTransformation:
+def fromage(learning_rate: Rate, min_norm: Scalar = 1e-6) -> GradientTransformation:
     """Fromage: each leaf becomes (p - rate·‖p‖·g / ‖g‖) / √(1 + rate²).
 
     Both norms are first raised to `min_norm`. Bernstein, Vahdat, Yue and Liu, "On the distance
@@ -137,5 +133,4 @@ def fromage(learning_rate: ScalarOrSchedule, min_norm: Scalar = 1e-6) -> Gradien
     >>> fo.step(tx, params, [torch.tensor([0.0, 1.0])], tx.init(params))[0]
     [tensor([ 4., -3.])]
     """
-    rate = checks.rate("learning_rate", learning_rate)
-    return chain(scale_by_trust_ratio(min_norm), descend(rate), Shrink(rate))
+    return chain(scale_by_trust_ratio(min_norm), descend(learning_rate), Shrink(learning_rate))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from funcopt import tree
-from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import ScalarOrSchedule
+from funcopt._base import numerics, pytrees
+from funcopt._base.checks import Flag, PositiveInt, ScalarOrSchedule
 from funcopt._base.descriptions import Stacked
 from funcopt._base.numerics import root
 from funcopt._base.pytrees import Params, Updates
@@ -151,7 +151,7 @@ class LBFGS(Stage):
 
 @factory
 def scale_by_lbfgs(
-    memory_size: int = 10, scale_init_precond: bool = True, *, sharded_over: Any = None
+    memory_size: PositiveInt = 10, scale_init_precond: Flag = True, *, sharded_over: Any = None
 ) -> GradientTransformation:
     """Multiply the gradient by L-BFGS's estimate H of the inverse Hessian.
 
@@ -170,11 +170,7 @@ def scale_by_lbfgs(
     >>> tx.update([torch.tensor([4.0])], state, [torch.tensor([1.0])])[0]  # Newton's step
     [tensor([1.])]
     """
-    return LBFGS(
-        checks.integer("memory_size", memory_size, at_least=1),
-        checks.flag("scale_init_precond", scale_init_precond),
-        sharded_over,
-    )
+    return LBFGS(memory_size, scale_init_precond, sharded_over)
 
 
 _ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")

@@ -6,8 +6,17 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import (
+    Decay,
+    Flag,
+    Fraction,
+    NonNegative,
+    Rate,
+    Real,
+    Scalar,
+    ScalarOrSchedule,
+)
 from funcopt._base.numerics import bias_correction, moving_average, scalar_for, widen
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Field, GradientTransformation, Stage, describe
@@ -147,11 +156,11 @@ class MomoAdam(Momo):
 
 @factory
 def momo(
-    learning_rate: ScalarOrSchedule = 1.0,
-    beta: Scalar = 0.9,
-    lower_bound: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
-    adapt_lower_bound: bool = False,
+    learning_rate: Rate = 1.0,
+    beta: Fraction = 0.9,
+    lower_bound: Real = 0.0,
+    weight_decay: NonNegative = 0.0,
+    adapt_lower_bound: Flag = False,
     *,
     sharded_over: Any = None,
 ) -> GradientTransformation:
@@ -175,25 +184,18 @@ def momo(
     >>> fo.step(tx, params, [torch.tensor([6.0])], tx.init(params), value=9.0)[0]
     [tensor([1.5000])]
     """
-    return Momo(
-        checks.rate("learning_rate", learning_rate),
-        checks.fraction("beta", beta),
-        checks.number("lower_bound", lower_bound),
-        checks.non_negative("weight_decay", weight_decay),
-        checks.flag("adapt_lower_bound", adapt_lower_bound),
-        sharded_over,
-    )
+    return Momo(learning_rate, beta, lower_bound, weight_decay, adapt_lower_bound, sharded_over)
 
 
 @factory
 def momo_adam(
-    learning_rate: ScalarOrSchedule = 1e-2,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    lower_bound: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
-    adapt_lower_bound: bool = False,
+    learning_rate: Rate = 1e-2,
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    eps: NonNegative = 1e-8,
+    lower_bound: Real = 0.0,
+    weight_decay: NonNegative = 0.0,
+    adapt_lower_bound: Flag = False,
     *,
     sharded_over: Any = None,
 ) -> GradientTransformation:
@@ -208,12 +210,5 @@ def momo_adam(
     [tensor([1.5000])]
     """
     return MomoAdam(
-        checks.rate("learning_rate", learning_rate),
-        checks.decay("b1", b1),
-        checks.number("lower_bound", lower_bound),
-        checks.non_negative("weight_decay", weight_decay),
-        checks.flag("adapt_lower_bound", adapt_lower_bound),
-        sharded_over,
-        checks.decay("b2", b2),
-        checks.non_negative("eps", eps),
+        learning_rate, b1, lower_bound, weight_decay, adapt_lower_bound, sharded_over, b2, eps
     )

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import (
+    Decay,
+    Dtype,
+    Flag,
+    Group,
+    NonNegative,
+    PositiveInt,
+    Rate,
+    Scalar,
+    ScalarOrSchedule,
+)
 from funcopt._base.numerics import moving_average
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import EmptyState, GradientTransformation, Stage, chain, describe
@@ -141,18 +151,18 @@ class Muon(Stage):
 @factory
 def scale_by_muon(
     ns_coeffs: Any = STANDARD,
-    ns_steps: int = 5,
-    beta: Scalar = 0.95,
-    eps: Scalar = 1e-8,
-    mu_dtype: torch.dtype | None = None,
+    ns_steps: PositiveInt = 5,
+    beta: Decay = 0.95,
+    eps: NonNegative = 1e-8,
+    mu_dtype: Dtype = None,
     *,
-    nesterov: bool = True,
-    adaptive: bool = False,
+    nesterov: Flag = True,
+    adaptive: Flag = False,
     preconditioning: str = "frobenius",
     weight_dimension_numbers: Any = None,
-    group: Any = None,
+    group: Group = None,
     ns_dtype: torch.dtype | None = None,
-    debias: bool = True,
+    debias: Flag = True,
 ) -> GradientTransformation:
     """Muon's direction: each matrix's momentum, with its singular values brought near 1.
 
@@ -184,20 +194,19 @@ def scale_by_muon(
     tensor([[0.7000, 0.0000],
             [0.0000, 0.7000]])
     """
-    steps = checks.integer("ns_steps", ns_steps, at_least=1)
     return Muon(
-        coefficients_of(ns_coeffs, steps),
-        steps,
-        checks.decay("beta", beta),
-        checks.non_negative("eps", eps),
-        checks.dtype("mu_dtype", mu_dtype),
-        checks.flag("nesterov", nesterov),
-        checks.flag("adaptive", adaptive),
+        coefficients_of(ns_coeffs, ns_steps),
+        ns_steps,
+        beta,
+        eps,
+        mu_dtype,
+        nesterov,
+        adaptive,
         checks.choice("preconditioning", preconditioning, PRECONDITIONINGS),
         by_name(weight_dimension_numbers),
-        checks.process_group("group", group),
+        group,
         iteration_dtype(ns_dtype),
-        checks.flag("debias", debias),
+        debias,
     )
 
 
@@ -205,6 +214,7 @@ def scale_by_muon(
 class ScaleByShape(Stage):
     rms: Scalar | None
     layout: Any
+    floor: float = 1.0
     State = EmptyState
     properties = PER_LEAF
 
@@ -212,7 +222,7 @@ class ScaleByShape(Stage):
         def scaled(grad: Tensor, layout: Matrices) -> Tensor:
             fan_in, fan_out = layout.fans(grad.shape)
             if self.rms is None:
-                return tree.scale(math.sqrt(max(1, fan_out / max(fan_in, 1))), grad)
+                return tree.scale(math.sqrt(max(self.floor, fan_out / max(fan_in, 1))), grad)
             return tree.scale(self.rms * math.sqrt(max(fan_in, fan_out)), grad)
 
         layout = pytrees.unflatten(pytrees.flatten(updates)[1], matrices_of(self.layout, updates))
@@ -233,13 +243,13 @@ def muon(
     nesterov: bool = True,
     adaptive: bool = False,
     preconditioning: str = "frobenius",
-    adam_b1: Scalar = 0.9,
-    adam_b2: Scalar = 0.999,
-    adam_eps_root: Scalar = 0.0,
-    adam_weight_decay: ScalarOrSchedule = 0.0,
+    adam_b1: Decay = 0.9,
+    adam_b2: Decay = 0.999,
+    adam_eps_root: NonNegative = 0.0,
+    adam_weight_decay: Rate = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
     muon_weight_dimension_numbers: Any = None,
-    consistent_rms: Scalar | None = None,
+    consistent_rms: NonNegative | None = None,
     group: Any = None,
     ns_dtype: torch.dtype | None = None,
     debias: bool = True,
@@ -266,8 +276,6 @@ def muon(
     tensor([[0.8900, 0.0000],
             [0.0000, 0.8900]])
     """
-    if consistent_rms is not None:
-        consistent_rms = checks.non_negative("consistent_rms", consistent_rms)
     options: Any = {"nesterov": nesterov, "adaptive": adaptive, "preconditioning": preconditioning}
     options |= {"ns_dtype": ns_dtype, "debias": debias}
     matrices = chain(
@@ -279,12 +287,12 @@ def muon(
     rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     others = adamw(
         checks.rate("adam_learning_rate", rate),
-        checks.decay("adam_b1", adam_b1),
-        checks.decay("adam_b2", adam_b2),
+        adam_b1,
+        adam_b2,
         eps,
-        checks.non_negative("adam_eps_root", adam_eps_root),
+        adam_eps_root,
         mu_dtype,
-        checks.rate("adam_weight_decay", adam_weight_decay),
+        adam_weight_decay,
         nesterov=nesterov,
     )
     return routed("muon", matrices, others, muon_weight_dimension_numbers, "dimension_numbers")

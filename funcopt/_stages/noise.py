@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import NonNegative, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
@@ -45,7 +45,11 @@ class AnnealedNoise(Stage):
 
 @factory
 def add_noise(
-    eta: Scalar, gamma: Scalar, key: int | Tensor | None = None, *, seed: int | None = None
+    eta: NonNegative,
+    gamma: NonNegative,
+    key: int | Tensor | None = None,
+    *,
+    seed: int | None = None,
 ) -> GradientTransformation:
     """Add Gaussian noise of variance eta / t^gamma at step t, which counts from 1.
 
@@ -65,11 +69,7 @@ def add_noise(
     if key is not None and seed is not None:
         raise ValueError("`seed` is another name for `key`. Pass only `key`.")
     key = key if seed is None else seed
-    return AnnealedNoise(
-        checks.non_negative("eta", eta),
-        checks.non_negative("gamma", gamma),
-        checks.random_key("key", 0 if key is None else key),
-    )
+    return AnnealedNoise(eta, gamma, checks.random_key("key", 0 if key is None else key))
 
 
 @factory

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import Decay, Group, NonNegative, PositiveInt, Scalar, ScalarOrSchedule
 from funcopt._core import Field, GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
@@ -52,20 +52,20 @@ class NorMuon(Orthogonalize):
 def normuon(
     learning_rate: ScalarOrSchedule,
     layout: Any = None,
-    b1: Scalar = 0.95,
-    b2: Scalar = 0.95,
-    eps: Scalar = 1e-8,
+    b1: Decay = 0.95,
+    b2: Decay = 0.95,
+    eps: NonNegative = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     *,
     nesterov: bool = False,
-    rms: Scalar = 0.2,
+    rms: NonNegative = 0.2,
     ns_coeffs: Any = STANDARD,
-    ns_steps: int = 5,
+    ns_steps: PositiveInt = 5,
     ns_dtype: torch.dtype | None = None,
-    adam_b1: Scalar = 0.9,
-    adam_b2: Scalar = 0.95,
-    group: Any = None,
+    adam_b1: Decay = 0.9,
+    adam_b2: Decay = 0.95,
+    group: Group = None,
 ) -> GradientTransformation:
     """NorMuon for the matrices, and AdamW for the other leaves, at one rate.
 
@@ -86,21 +86,20 @@ def normuon(
     [tensor([[-0.2000, -0.2000],
             [-0.2000,  0.2000]])]
     """
-    steps = checks.integer("ns_steps", ns_steps, at_least=1)
     rule = NorMuon(
         layout=None,
-        group=checks.process_group("group", group),
-        coefficients=coefficients_of(ns_coeffs, steps),
-        steps=steps,
-        eps=checks.non_negative("eps", eps),
+        group=group,
+        coefficients=coefficients_of(ns_coeffs, ns_steps),
+        steps=ns_steps,
+        eps=eps,
         adaptive=False,
         preconditioning="frobenius",
         dtype=iteration_dtype(ns_dtype),
-        b2=checks.decay("b2", b2),
-        rms=checks.non_negative("rms", rms),
+        b2=b2,
+        rms=rms,
     )
-    matrices = chain(trace(checks.decay("b1", b1), nesterov), rule)
-    others = scale_by_adam(checks.decay("adam_b1", adam_b1), checks.decay("adam_b2", adam_b2), eps)
+    matrices = chain(trace(b1, nesterov), rule)
+    others = scale_by_adam(adam_b1, adam_b2, eps)
     return chain(
         routed("normuon", matrices, others, layout),
         add_decayed_weights(weight_decay, mask),

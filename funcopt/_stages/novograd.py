@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import Dtype, Fraction, NonNegative, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import add_scaled, complement, squares, widen
 from funcopt._core import GradientTransformation, Rule, chain, describe
 from funcopt._core.recipes import factory, frozen
@@ -58,12 +58,12 @@ class Novograd(Rule):
 
 @factory
 def scale_by_novograd(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.25,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
-    mu_dtype: torch.dtype | None = None,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.25,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    weight_decay: NonNegative = 0.0,
+    mu_dtype: Dtype = None,
 ) -> GradientTransformation:
     """NovoGrad's direction: m ← b1·m + g / (√(v + eps_root) + eps) + weight_decay·p.
 
@@ -75,14 +75,7 @@ def scale_by_novograd(
     >>> tx.update(grads, tx.init(grads), grads)[0]
     [tensor([0.6000, 0.8000])]
     """
-    return Novograd(
-        checks.number("b1", b1, at_least=0, at_most=1),
-        checks.number("b2", b2, at_least=0, at_most=1),
-        checks.non_negative("eps", eps),
-        checks.non_negative("eps_root", eps_root),
-        checks.non_negative("weight_decay", weight_decay),
-        checks.dtype("mu_dtype", mu_dtype),
-    )
+    return Novograd(b1, b2, eps, eps_root, weight_decay, mu_dtype)
 
 
 @factory

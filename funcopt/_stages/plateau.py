@@ -1,14 +1,14 @@
 """Shrinking the updates when a loss stops falling."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import Decay, Fraction, NonNegative, NonNegativeInt, PositiveInt, Scalar
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, describe
 from funcopt._core.recipes import factory, frozen
@@ -80,13 +80,13 @@ class Plateau(Stage):
 
 @factory
 def reduce_on_plateau(
-    factor: Scalar = 0.1,
-    patience: int = 10,
-    rtol: Scalar = 1e-4,
-    atol: Scalar = 0.0,
-    cooldown: int = 0,
-    accumulation_size: int = 1,
-    min_scale: Scalar = 0.0,
+    factor: Annotated[Scalar, checks.within(above=0, below=1)] = 0.1,
+    patience: PositiveInt = 10,
+    rtol: Decay = 1e-4,
+    atol: NonNegative = 0.0,
+    cooldown: NonNegativeInt = 0,
+    accumulation_size: PositiveInt = 1,
+    min_scale: Fraction = 0.0,
 ) -> GradientTransformation:
     """Scale the updates by a number that begins at 1 and shrinks whenever the loss stalls.
 
@@ -107,12 +107,4 @@ def reduce_on_plateau(
     >>> tx.update(grads, state, value=3.0)[0]
     [tensor([0.5000])]
     """
-    return Plateau(
-        checks.number("factor", factor, above=0, below=1),
-        checks.integer("patience", patience, at_least=1),
-        checks.decay("rtol", rtol),
-        checks.non_negative("atol", atol),
-        checks.integer("cooldown", cooldown, at_least=0),
-        checks.integer("accumulation_size", accumulation_size, at_least=1),
-        checks.number("min_scale", min_scale, at_least=0, at_most=1),
-    )
+    return Plateau(factor, patience, rtol, atol, cooldown, accumulation_size, min_scale)

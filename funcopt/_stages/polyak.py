@@ -1,12 +1,12 @@
 """Scaling all updates by one number, which comes from their global norm."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Bound, NonNegative, Rate, Real, Scalar
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import EmptyState, GradientTransformation, Stage, chain
 from funcopt._core.recipes import factory, frozen
@@ -29,7 +29,7 @@ class Normalize(Stage):
 
 @factory
 def normalize_by_update_norm(
-    scale_factor: Scalar = 1.0, eps: Scalar = 1e-6, *, sharded_over: Any = None
+    scale_factor: Real = 1.0, eps: NonNegative = 1e-6, *, sharded_over: Any = None
 ) -> GradientTransformation:
     """Scale all updates by scale_factor / (norm + eps), where norm is their `global_norm`.
 
@@ -38,8 +38,7 @@ def normalize_by_update_norm(
     >>> fo.normalize_by_update_norm(-1.0).update([torch.tensor([3.0, 4.0])], fo.EmptyState())[0]
     [tensor([-0.6000, -0.8000])]
     """
-    factor = checks.number("scale_factor", scale_factor)
-    return Normalize(factor, checks.non_negative("eps", eps), sharded_over)
+    return Normalize(scale_factor, eps, sharded_over)
 
 
 NormalizeState = EmptyState
@@ -86,10 +85,10 @@ class Polyak(Stage):
 
 @factory
 def scale_by_polyak(
-    f_min: Scalar = 0.0,
-    max_learning_rate: Scalar = 1.0,
-    eps: Scalar = 0.0,
-    variant: str = "sps",
+    f_min: Real = 0.0,
+    max_learning_rate: Bound = 1.0,
+    eps: NonNegative = 0.0,
+    variant: Annotated[str, checks.one_of("sps", "sps+")] = "sps",
     *,
     sharded_over: Any = None,
 ) -> GradientTransformation:
@@ -109,19 +108,13 @@ def scale_by_polyak(
     >>> fo.scale_by_polyak().update([torch.tensor([3.0, 4.0])], fo.EmptyState(), value=5.0)[0]
     [tensor([0.6000, 0.8000])]
     """
-    return Polyak(
-        checks.number("f_min", f_min),
-        checks.number("max_learning_rate", max_learning_rate, at_least=0, allow_inf=True),
-        checks.non_negative("eps", eps),
-        checks.choice("variant", variant, ("sps", "sps+")) == "sps+",
-        sharded_over,
-    )
+    return Polyak(f_min, max_learning_rate, eps, variant == "sps+", sharded_over)
 
 
 @factory
 def polyak_sgd(
     max_learning_rate: Scalar = 1.0,
-    scaling: ScalarOrSchedule = 1.0,
+    scaling: Rate = 1.0,
     f_min: Scalar = 0.0,
     eps: Scalar = 0.0,
     variant: str = "sps",
@@ -139,6 +132,6 @@ def polyak_sgd(
     [tensor([1.5000])]
     """
     return chain(
-        sgd(checks.rate("scaling", scaling)),
+        sgd(scaling),
         scale_by_polyak(f_min, max_learning_rate, eps, variant, sharded_over=sharded_over),
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Flag, Fraction, NonNegative, Positive, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import (
     abs2,
     corrected_root,
@@ -47,7 +47,7 @@ class Rss(Moments):
 
 @factory
 def scale_by_rss(
-    initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7
+    initial_accumulator_value: NonNegative = 0.1, eps: NonNegative = 1e-7
 ) -> GradientTransformation:
     """Adagrad's direction: g / √(s + eps), where s ← s + |g|².
 
@@ -58,10 +58,7 @@ def scale_by_rss(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([0.6000])]
     """
-    return Rss(
-        checks.non_negative("initial_accumulator_value", initial_accumulator_value),
-        checks.non_negative("eps", eps),
-    )
+    return Rss(initial_accumulator_value, eps)
 
 
 class ScaleByRmsState(NamedTuple):
@@ -227,7 +224,7 @@ class Adadelta(Moments):
 
 
 @factory
-def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> GradientTransformation:
+def scale_by_adadelta(rho: Fraction = 0.9, eps: Positive = 1e-6) -> GradientTransformation:
     """Adadelta's direction: u = g·√((E[u²] + eps) / (E[g²] + eps)).
 
     Both means are moving averages with decay `rho`, and E[u²] leaves out this step. `eps` sets
@@ -238,7 +235,7 @@ def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> GradientTransfor
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([2.4000])]
     """
-    return Adadelta(checks.fraction("rho", rho), checks.number("eps", eps, above=0))
+    return Adadelta(rho, eps)
 
 
 @factory
@@ -264,7 +261,7 @@ def rmsprop(
     eps: Scalar = 1e-8,
     initial_scale: Scalar = 0.0,
     eps_in_sqrt: bool = True,
-    centered: bool = False,
+    centered: Flag = False,
     momentum: Scalar | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
@@ -281,7 +278,7 @@ def rmsprop(
     """
     if momentum is None and checks.flag("nesterov", nesterov):
         raise ValueError("`nesterov` needs momentum. Pass momentum=0.9, say.")
-    direction = scale_by_stddev if checks.flag("centered", centered) else scale_by_rms
+    direction = scale_by_stddev if centered else scale_by_rms
     return chain(
         direction(decay, eps, initial_scale, eps_in_sqrt, bias_correction),
         descend(learning_rate),

@@ -1,13 +1,13 @@
 """Multiplying updates by a constant, a schedule or the learning rate."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Flag, Real, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import EmptyState, GradientTransformation, Properties, Stage, describe, identity
 from funcopt._core.recipes import factory, frozen
@@ -36,13 +36,13 @@ class Scale(Stage):
 
 
 @factory
-def scale(step_size: Scalar) -> GradientTransformation:
+def scale(step_size: Real) -> GradientTransformation:
     """Multiply the updates by a constant.
 
     >>> fo.scale(-2.0).update([torch.ones(1)], fo.EmptyState())[0]
     [tensor([-2.])]
     """
-    return Scale(checks.number("step_size", step_size))
+    return Scale(step_size)
 
 
 @describe(schedule_count="counter", learning_rate="record")
@@ -81,7 +81,7 @@ def _record(rate: Scalar, dtype: Any, count: Tensor) -> Tensor:
 
 @factory
 def scale_by_learning_rate(
-    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: Flag = True
 ) -> GradientTransformation:
     """Multiply the updates by minus the learning rate, so that adding them goes downhill.
 
@@ -95,10 +95,9 @@ def scale_by_learning_rate(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([-1.])]
     """
-    downhill = checks.flag("flip_sign", flip_sign)
     if learning_rate is None:
         return identity()
-    return ScaleByRate(checks.rate("learning_rate", learning_rate), downhill)
+    return ScaleByRate(checks.rate("learning_rate", learning_rate), flip_sign)
 
 
 def descend(learning_rate: ScalarOrSchedule) -> GradientTransformation:
@@ -107,11 +106,11 @@ def descend(learning_rate: ScalarOrSchedule) -> GradientTransformation:
 
 
 @factory
-def scale_by_schedule(step_size_fn: Any) -> GradientTransformation:
+def scale_by_schedule(step_size_fn: Annotated[Any, checks.function]) -> GradientTransformation:
     """Multiply the updates by a schedule's value, with no change of sign.
 
     >>> tx = fo.scale_by_schedule(fo.constant_schedule(0.5))
     >>> tx.update([torch.ones(1)], tx.init([torch.ones(1)]))[0]
     [tensor([0.5000])]
     """
-    return ScaleByRate(checks.function("step_size_fn", step_size_fn), False)
+    return ScaleByRate(step_size_fn, False)

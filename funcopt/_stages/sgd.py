@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Dtype, Flag, Fraction, Scalar, ScalarOrSchedule
 from funcopt._core import GradientTransformation, chain, identity
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import PerElement
@@ -36,7 +36,7 @@ class Trace(PerElement):
 
 @factory
 def trace(
-    decay: Scalar, nesterov: bool = False, accumulator_dtype: torch.dtype | None = None
+    decay: Fraction, nesterov: Flag = False, accumulator_dtype: Dtype = None
 ) -> GradientTransformation:
     """Momentum: t ← g + decay·t. The update is t, or g + decay·t with `nesterov`.
 
@@ -48,11 +48,7 @@ def trace(
     >>> tx.update(grads, state)[0]
     [tensor([1.5000])]
     """
-    return Trace(
-        checks.number("decay", decay, at_least=0, at_most=1),
-        checks.flag("nesterov", nesterov),
-        checks.dtype("accumulator_dtype", accumulator_dtype),
-    )
+    return Trace(decay, nesterov, accumulator_dtype)
 
 
 @factory

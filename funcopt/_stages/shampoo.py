@@ -1,12 +1,20 @@
 """Shampoo: each side of a matrix preconditioned by a root of its factor."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import (
+    Decay,
+    Group,
+    NonNegative,
+    Positive,
+    PositiveInt,
+    Scalar,
+    ScalarOrSchedule,
+)
 from funcopt._core import GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
@@ -17,7 +25,6 @@ from funcopt._stages.kronecker import (
     FACTORS,
     Kronecker,
     eigh,
-    kronecker_fields,
     normalized,
     on_sides,
     settled,
@@ -98,18 +105,18 @@ class Shampoo(Kronecker):
 def shampoo(
     learning_rate: ScalarOrSchedule,
     layout: Any = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.95,
-    eps: Scalar = 1e-8,
+    b1: Decay = 0.9,
+    b2: Decay = 0.95,
+    eps: NonNegative = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     *,
-    precondition_every: int = 10,
-    factor_decay: Scalar | None = None,
-    max_factor_size: int = 8192,
-    matrix_eps: Scalar = 1e-6,
-    graft: str | None = "adam",
-    group: Any = None,
+    precondition_every: PositiveInt = 10,
+    factor_decay: Decay | None = None,
+    max_factor_size: PositiveInt = 8192,
+    matrix_eps: Positive = 1e-6,
+    graft: Annotated[str | None, checks.one_of("adam", "sgd", None)] = "adam",
+    group: Group = None,
 ) -> GradientTransformation:
     """Shampoo for the matrices, and AdamW for the other leaves, at one rate.
 
@@ -133,13 +140,20 @@ def shampoo(
     >>> tx.update(params, tx.init(params), params)[0][0].diag()
     tensor([-0.1000, -0.1000])
     """
-    fields: Any = (
-        *kronecker_fields(b1, b2, eps, factor_decay, precondition_every, max_factor_size, group),
-        checks.number("matrix_eps", matrix_eps, above=0),
-        checks.choice("graft", graft, ("adam", "sgd", None)),
+    rule = Shampoo(
+        None,
+        group,
+        b1,
+        b2,
+        eps,
+        b2 if factor_decay is None else factor_decay,
+        precondition_every,
+        max_factor_size,
+        matrix_eps,
+        graft,
     )
     return chain(
-        routed("shampoo", Shampoo(*fields), scale_by_adam(b1, b2, eps), layout),
+        routed("shampoo", rule, scale_by_adam(b1, b2, eps), layout),
         add_decayed_weights(weight_decay, mask),
         descend(learning_rate),
     )

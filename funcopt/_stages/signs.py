@@ -1,12 +1,12 @@
 """Rules that keep only a sign: signSGD, Lion and Rprop."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Dtype, Fraction, NonNegative, Positive, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import moving_average, sign
 from funcopt._core import GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
@@ -72,12 +72,14 @@ class Lion(PerElement):
 
 @factory
 def scale_by_lion(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
-    mu_dtype: torch.dtype | None = None,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.99,
+    mu_dtype: Dtype = None,
     *,
-    mode: Literal["hard", "smooth", "refined"] = "hard",
-    smooth_beta: Scalar = 1.0,
+    mode: Annotated[
+        Literal["hard", "smooth", "refined"], checks.one_of("hard", "smooth", "refined")
+    ] = "hard",
+    smooth_beta: Positive = 1.0,
 ) -> GradientTransformation:
     """Lion's direction: the sign of c = b1·m + (1 - b1)·g. Then m ← b2·m + (1 - b2)·g.
 
@@ -95,13 +97,7 @@ def scale_by_lion(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([ 1., -1.])]
     """
-    return Lion(
-        checks.fraction("b1", b1),
-        checks.fraction("b2", b2),
-        checks.dtype("mu_dtype", mu_dtype),
-        checks.choice("mode", mode, ("hard", "smooth", "refined")),
-        checks.number("smooth_beta", smooth_beta, above=0),
-    )
+    return Lion(b1, b2, mu_dtype, mode, smooth_beta)
 
 
 class ScaleByRpropState(NamedTuple):
@@ -140,9 +136,9 @@ class Rprop(PerElement):
 @factory
 def scale_by_rprop(
     learning_rate: Scalar,
-    eta_minus: Scalar = 0.5,
-    eta_plus: Scalar = 1.2,
-    min_step_size: Scalar = 1e-6,
+    eta_minus: Annotated[Scalar, checks.within(above=0, at_most=1)] = 0.5,
+    eta_plus: Annotated[Scalar, checks.within(at_least=1)] = 1.2,
+    min_step_size: NonNegative = 1e-6,
     max_step_size: Scalar = 50.0,
 ) -> GradientTransformation:
     """Rprop's direction: the gradient's sign, times a step size that each element adapts.
@@ -162,13 +158,12 @@ def scale_by_rprop(
             "`learning_rate` is only Rprop's first step size, so it cannot be a schedule. Pass a "
             "number, and chain scale_by_schedule after it."
         )
-    smallest = checks.non_negative("min_step_size", min_step_size)
-    floor = 0 if isinstance(smallest, Tensor) else smallest
+    floor = 0 if isinstance(min_step_size, Tensor) else min_step_size
     return Rprop(
         checks.non_negative("learning_rate", learning_rate),
-        checks.number("eta_minus", eta_minus, above=0, at_most=1),
-        checks.number("eta_plus", eta_plus, at_least=1),
-        smallest,
+        eta_minus,
+        eta_plus,
+        min_step_size,
         checks.number("max_step_size", max_step_size, at_least=floor, allow_inf=True),
     )
 
@@ -190,7 +185,7 @@ def sign_sgd(learning_rate: ScalarOrSchedule) -> GradientTransformation:
 @factory
 def signum(
     learning_rate: ScalarOrSchedule,
-    beta: Scalar = 0.9,
+    beta: Fraction = 0.9,
     accumulator_dtype: torch.dtype | None = None,
 ) -> GradientTransformation:
     """Signum: the update is -rate·sign(m), where m ← beta·m + (1 - beta)·g.
@@ -203,7 +198,7 @@ def signum(
     >>> fo.step(tx, params, [torch.tensor([-1.0])], state)[0]
     [tensor([0.8000])]
     """
-    average = ema(checks.fraction("beta", beta), False, accumulator_dtype)
+    average = ema(beta, False, accumulator_dtype)
     return chain(average, scale_by_sign(), descend(learning_rate))
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Fraction, NonNegative, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import add_product, moving_average, safe_sqrt
 from funcopt._core import Field, GradientTransformation, Rule, chain, describe
 from funcopt._core.recipes import factory, frozen
@@ -67,7 +66,9 @@ def _is_one(weight: Scalar) -> bool:
 
 
 @factory
-def scale_by_sm3(b1: Scalar = 0.9, b2: Scalar = 1.0, eps: Scalar = 1e-8) -> GradientTransformation:
+def scale_by_sm3(
+    b1: Fraction = 0.9, b2: Fraction = 1.0, eps: NonNegative = 1e-8
+) -> GradientTransformation:
     """SM3's direction: a moving average, with decay b1, of g / √(s + eps).
 
     A leaf keeps one accumulator for each index of each axis. s is |g|² plus the least of those that
@@ -79,16 +80,12 @@ def scale_by_sm3(b1: Scalar = 0.9, b2: Scalar = 1.0, eps: Scalar = 1e-8) -> Grad
     >>> tx.update(grads, tx.init(grads))[1].mu
     [[tensor([4., 9.]), tensor([9., 4.])]]
     """
-    return SM3(
-        checks.number("b1", b1, at_least=0, at_most=1),
-        checks.number("b2", b2, at_least=0, at_most=1),
-        checks.non_negative("eps", eps),
-    )
+    return SM3(b1, b2, eps)
 
 
 @factory
 def sm3(
-    learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9, eps: Scalar = 1e-8
+    learning_rate: ScalarOrSchedule, momentum: Fraction = 0.9, eps: Scalar = 1e-8
 ) -> GradientTransformation:
     """SM3: Adagrad with one accumulator for each index of each axis. See `scale_by_sm3`.
 
@@ -98,5 +95,4 @@ def sm3(
     >>> fo.step(tx, params, [torch.tensor([[3.0, -4.0]])], tx.init(params))[0]
     [tensor([[0.9000, 1.1000]])]
     """
-    momentum = checks.number("momentum", momentum, at_least=0, at_most=1)
     return chain(scale_by_sm3(momentum, eps=eps), descend(learning_rate))

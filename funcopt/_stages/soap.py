@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, Group, NonNegative, PositiveInt, ScalarOrSchedule
 from funcopt._core import GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
@@ -17,7 +17,6 @@ from funcopt._stages.kronecker import (
     Kronecker,
     eigh,
     identity_like,
-    kronecker_fields,
     normalized,
     on_sides,
     settled,
@@ -108,16 +107,16 @@ class Soap(Kronecker):
 def soap(
     learning_rate: ScalarOrSchedule,
     layout: Any = None,
-    b1: Scalar = 0.95,
-    b2: Scalar = 0.95,
-    eps: Scalar = 1e-8,
+    b1: Decay = 0.95,
+    b2: Decay = 0.95,
+    eps: NonNegative = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     *,
-    precondition_every: int = 10,
-    factor_decay: Scalar | None = None,
-    max_factor_size: int = 8192,
-    group: Any = None,
+    precondition_every: PositiveInt = 10,
+    factor_decay: Decay | None = None,
+    max_factor_size: PositiveInt = 8192,
+    group: Group = None,
 ) -> GradientTransformation:
     """SOAP for the matrices, and AdamW for the other leaves, at one rate.
 
@@ -141,7 +140,14 @@ def soap(
     tensor(-0.2000)
     """
     rule = Soap(
-        *kronecker_fields(b1, b2, eps, factor_decay, precondition_every, max_factor_size, group)
+        None,
+        group,
+        b1,
+        b2,
+        eps,
+        b2 if factor_decay is None else factor_decay,
+        precondition_every,
+        max_factor_size,
     )
     return chain(
         routed("soap", rule, scale_by_adam(b1, b2, eps), layout),

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import NonNegative, Scalar
 from funcopt._base.numerics import root, squares, widen
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import EmptyState, GradientTransformation, Rule, Stage
@@ -80,7 +80,9 @@ class AdaptiveClip(Stage):
 
 @factory
 def adaptive_grad_clip(
-    clipping: Scalar, eps: Scalar = 1e-3, axis: int | Sequence[int] | None = None
+    clipping: NonNegative,
+    eps: NonNegative = 1e-3,
+    axis: Annotated[int | Sequence[int], checks.axes] | None = None,
 ) -> GradientTransformation:
     """Clip each unit's gradient to the norm clipping·max(‖p‖, eps), where p is that unit's weights.
 
@@ -99,9 +101,5 @@ def adaptive_grad_clip(
     [tensor([[0.3000, 0.4000],
             [0.1000, 0.0000]])]
     """
-    rule = ClipUnits(
-        checks.non_negative("clipping", clipping),
-        checks.non_negative("eps", eps),
-        None if axis is None else checks.axes("axis", axis),
-    )
+    rule = ClipUnits(clipping, eps, axis)
     return AdaptiveClip(rule)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._stages.adam import Adam, AdamWithMaximum
+from funcopt._stages.adam import Adam, AdamWithMaximum, Corrections
 from funcopt._stages.decay import Decay
 from funcopt._stages.rms import PlainRms, Rss
 from funcopt._stages.sgd import Trace
@@ -78,12 +78,12 @@ class AdamFormula(Formula):
         return rule(given["b1"], given["b2"], given["eps"], 0.0, None, False)
 
     def shared(self, options: Values, count: Tensor) -> Values:
-        _, (gain, eps, _) = self._rule(options).shared(count)
-        return options | {"gain": gain, "eps": eps}
+        terms = self._rule(options).shared(count)
+        return options | {"gain": terms.gain, "eps": terms.eps}
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
         gain, eps = (numerics.scalar_for(given[k], grad) for k in ("gain", "eps"))
-        shared = (None, None), (gain, eps, 0)
+        shared = Corrections(gain, eps, 0)
         return self._rule(given, "amsgrad" in form).update_leaf(grad, None, shared, *slots)
 
 

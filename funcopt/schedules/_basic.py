@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import NonNegative, NonNegativeInt, PositiveInt, Real, Scalar
 from funcopt._core.recipes import factory, frozen
 from funcopt.schedules._base import Schedule, value_at
 
@@ -23,13 +23,13 @@ class Constant(Schedule):
 
 
 @factory
-def constant_schedule(value: Scalar) -> Schedule:
+def constant_schedule(value: Real) -> Schedule:
     """The same value at every step.
 
     >>> fo.constant_schedule(0.1)(7)
     0.1
     """
-    return Constant(checks.number("value", value))
+    return Constant(value)
 
 
 def _power(base: Tensor, exponent: Scalar) -> Tensor:
@@ -53,11 +53,11 @@ class Polynomial(Schedule):
 
 @factory
 def polynomial_schedule(
-    init_value: Scalar,
-    end_value: Scalar,
-    power: Scalar,
-    transition_steps: int,
-    transition_begin: int = 0,
+    init_value: Real,
+    end_value: Real,
+    power: NonNegative,
+    transition_steps: NonNegativeInt,
+    transition_begin: NonNegativeInt = 0,
 ) -> Schedule:
     """end + (init - end)·(1 - t/T)^power, for T steps from `transition_begin`; flat outside them.
 
@@ -66,13 +66,7 @@ def polynomial_schedule(
     >>> fo.polynomial_schedule(1.0, 0.0, 2, 10)(5)
     0.25
     """
-    return Polynomial(
-        checks.number("init_value", init_value),
-        checks.number("end_value", end_value),
-        checks.non_negative("power", power),
-        checks.integer("transition_steps", transition_steps, at_least=0),
-        checks.integer("transition_begin", transition_begin, at_least=0),
-    )
+    return Polynomial(init_value, end_value, power, transition_steps, transition_begin)
 
 
 @factory
@@ -101,7 +95,10 @@ class Cosine(Schedule):
 
 @factory
 def cosine_decay_schedule(
-    init_value: Scalar, decay_steps: int, alpha: Scalar = 0.0, exponent: Scalar = 1.0
+    init_value: Real,
+    decay_steps: PositiveInt,
+    alpha: NonNegative = 0.0,
+    exponent: NonNegative = 1.0,
 ) -> Schedule:
     """init·(α + (1 - α)·((1 + cos(πt/T))/2)^exponent), which stays at init·α after T steps.
 
@@ -110,13 +107,7 @@ def cosine_decay_schedule(
     >>> fo.cosine_decay_schedule(1.0, 10)(5)
     0.5
     """
-    start = checks.number("init_value", init_value)
-    return Cosine(
-        start,
-        start * checks.non_negative("alpha", alpha),
-        checks.integer("decay_steps", decay_steps, at_least=1),
-        checks.non_negative("exponent", exponent),
-    )
+    return Cosine(init_value, init_value * alpha, decay_steps, exponent)
 
 
 @frozen
@@ -160,24 +151,23 @@ def warmed_up(init_value: Scalar, peak_value: Scalar, warmup_steps: int, rest: A
 
 
 @factory
-def warmup_constant_schedule(init_value: Scalar, peak_value: Scalar, warmup_steps: int) -> Schedule:
+def warmup_constant_schedule(init_value: Scalar, peak_value: Real, warmup_steps: int) -> Schedule:
     """A straight line up to `peak_value`, which then stays. With no warm-up it starts there.
 
     >>> [fo.warmup_constant_schedule(0.0, 1.0, 2)(t) for t in range(4)]
     [0.0, 0.5, 1.0, 1.0]
     """
-    peak = checks.number("peak_value", peak_value)
-    return warmed_up(init_value, peak, warmup_steps, Constant(peak))
+    return warmed_up(init_value, peak_value, warmup_steps, Constant(peak_value))
 
 
 @factory
 def warmup_cosine_decay_schedule(
     init_value: Scalar,
-    peak_value: Scalar,
-    warmup_steps: int,
-    decay_steps: int,
-    end_value: Scalar = 0.0,
-    exponent: Scalar = 1.0,
+    peak_value: Real,
+    warmup_steps: NonNegativeInt,
+    decay_steps: Annotated[int, checks.integer],
+    end_value: Real = 0.0,
+    exponent: NonNegative = 1.0,
 ) -> Schedule:
     """A straight line up to `peak_value`, then a cosine down to `end_value`.
 
@@ -187,27 +177,26 @@ def warmup_cosine_decay_schedule(
     >>> [fo.warmup_cosine_decay_schedule(0.0, 1.0, 2, 6)(t) for t in (0, 1, 2, 4, 6)]
     [0.0, 0.5, 1.0, 0.5, 0.0]
     """
-    warmup = checks.integer("warmup_steps", warmup_steps, at_least=0)
-    total = checks.integer("decay_steps", decay_steps)
-    if total < warmup:
+    if decay_steps < warmup_steps:
         raise ValueError(
-            f"`decay_steps` is {total}, less than the {warmup} `warmup_steps`. It counts the "
-            "warm-up too: pass the total number of steps."
+            f"`decay_steps` is {decay_steps}, less than the {warmup_steps} `warmup_steps`. "
+            "It counts the warm-up too: pass the total number of steps."
         )
-    peak = checks.number("peak_value", peak_value)
-    end = checks.number("end_value", end_value)
-    exponent = checks.non_negative("exponent", exponent)
-    decay = Cosine(peak, end, total - warmup, exponent) if total > warmup else Constant(end)
-    return warmed_up(init_value, peak, warmup, decay)
+    decay = (
+        Cosine(peak_value, end_value, decay_steps - warmup_steps, exponent)
+        if decay_steps > warmup_steps
+        else Constant(end_value)
+    )
+    return warmed_up(init_value, peak_value, warmup_steps, decay)
 
 
 @factory
 def warmup_stable_decay_schedule(
-    peak_value: Scalar,
+    peak_value: Real,
     warmup_steps: int,
-    stable_steps: int,
-    decay_steps: int,
-    end_value: Scalar = 0.0,
+    stable_steps: NonNegativeInt,
+    decay_steps: NonNegativeInt,
+    end_value: Real = 0.0,
 ) -> Schedule:
     """A straight line from 0 up to `peak_value`, a flat stretch, and a line down to `end_value`.
 
@@ -217,11 +206,12 @@ def warmup_stable_decay_schedule(
     >>> [fo.warmup_stable_decay_schedule(1.0, 2, 1, 2)(t) for t in range(7)]
     [0.0, 0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
     """
-    peak, end = checks.number("peak_value", peak_value), checks.number("end_value", end_value)
-    stable = checks.integer("stable_steps", stable_steps, at_least=0)
-    steps = checks.integer("decay_steps", decay_steps, at_least=0)
-    decay = linear_schedule(peak, end, steps) if steps else Constant(end)
-    return warmed_up(0.0, peak, warmup_steps, Joined((Constant(peak), decay), (stable,)))
+    decay = (
+        linear_schedule(peak_value, end_value, decay_steps) if decay_steps else Constant(end_value)
+    )
+    return warmed_up(
+        0.0, peak_value, warmup_steps, Joined((Constant(peak_value), decay), (stable_steps,))
+    )
 
 
 @factory

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from funcopt._base import checks
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import Flag, NonNegativeInt, Positive, Real, Scalar
 from funcopt._core.recipes import factory, frozen
 from funcopt.schedules._base import Schedule
 from funcopt.schedules._basic import Constant, warmed_up
@@ -33,12 +32,12 @@ class Exponential(Schedule):
 
 @factory
 def exponential_decay(
-    init_value: Scalar,
-    transition_steps: int,
-    decay_rate: Scalar,
-    transition_begin: int = 0,
-    staircase: bool = False,
-    end_value: Scalar | None = None,
+    init_value: Real,
+    transition_steps: NonNegativeInt,
+    decay_rate: Positive,
+    transition_begin: NonNegativeInt = 0,
+    staircase: Flag = False,
+    end_value: Real | None = None,
 ) -> Schedule:
     """init·decay_rate^(t/T), where t counts from `transition_begin` and T is `transition_steps`.
 
@@ -49,12 +48,7 @@ def exponential_decay(
     [1.0, 0.5, 0.25, 0.2]
     """
     decay = Exponential(
-        checks.number("init_value", init_value),
-        checks.integer("transition_steps", transition_steps, at_least=0),
-        checks.number("decay_rate", decay_rate, above=0),
-        checks.integer("transition_begin", transition_begin, at_least=0),
-        checks.flag("staircase", staircase),
-        None if end_value is None else checks.number("end_value", end_value),
+        init_value, transition_steps, decay_rate, transition_begin, staircase, end_value
     )
     return decay if decay.steps else Constant(decay.start)
 
@@ -62,7 +56,7 @@ def exponential_decay(
 @factory
 def warmup_exponential_decay_schedule(
     init_value: Scalar,
-    peak_value: Scalar,
+    peak_value: Real,
     warmup_steps: int,
     transition_steps: int,
     decay_rate: Scalar,
@@ -77,8 +71,7 @@ def warmup_exponential_decay_schedule(
     >>> [fo.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)(t) for t in range(5)]
     [0.0, 0.5, 1.0, 0.5, 0.25]
     """
-    peak = checks.number("peak_value", peak_value)
     decay = exponential_decay(
-        peak, transition_steps, decay_rate, transition_begin, staircase, end_value
+        peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
     )
-    return warmed_up(init_value, peak, warmup_steps, decay)
+    return warmed_up(init_value, peak_value, warmup_steps, decay)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ def piecewise_constant_schedule(
 
 @factory
 def piecewise_interpolate_schedule(
-    interpolate_type: Literal["linear", "cosine"],
+    interpolate_type: Annotated[Literal["linear", "cosine"], checks.one_of("linear", "cosine")],
     init_value: Scalar,
     boundaries_and_scales: Mapping[int, Scalar] | None = None,
 ) -> Schedule:
@@ -76,8 +76,7 @@ def piecewise_interpolate_schedule(
     >>> [fo.piecewise_interpolate_schedule("linear", 1.0, {2: 3.0})(t) for t in range(4)]
     [1.0, 2.0, 3.0, 3.0]
     """
-    shape = checks.choice("interpolate_type", interpolate_type, ("linear", "cosine"))
-    return Piecewise(shape, _knots(init_value, boundaries_and_scales))
+    return Piecewise(interpolate_type, _knots(init_value, boundaries_and_scales))
 
 
 def _cycle(steps: Any, peak: Any, pct_start: Any, div: Any, final_div: Any) -> list[Knot]:

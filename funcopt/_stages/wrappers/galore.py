@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import PositiveInt, Real, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, Rule, chain, cond, describe
 from funcopt._core.protocol import Context
@@ -238,9 +238,9 @@ class GaLore(Wrapper):
 
 @factory
 def scale_by_galore(
-    rank: int = 128,
-    update_proj_gap: int = 200,
-    scale: Scalar = 1.0,
+    rank: PositiveInt = 128,
+    update_proj_gap: PositiveInt = 200,
+    scale: Real = 1.0,
     base_optimizer: GradientTransformation | None = None,
     weight_dimension_numbers: Any = None,
 ) -> GradientTransformation:
@@ -279,13 +279,7 @@ def scale_by_galore(
         )
     if not callable(weight_dimension_numbers):
         _as_leaves(weight_dimension_numbers)
-    return GaLore(
-        inner,
-        checks.integer("rank", rank, at_least=1),
-        checks.integer("update_proj_gap", update_proj_gap, at_least=1),
-        checks.number("scale", scale),
-        weight_dimension_numbers,
-    )
+    return GaLore(inner, rank, update_proj_gap, scale, weight_dimension_numbers)
 
 
 @factory
