@@ -1,6 +1,7 @@
 """The functions of `funcopt.tree`, under optax's longer names."""
 
 from funcopt import tree as _tree
+from funcopt._base import exports as _exports
 
 tree_add = _tree.add
 tree_add_scale = _tree.add_scale
@@ -37,39 +38,5 @@ tree_vdot = _tree.vdot
 tree_where = _tree.where
 tree_zeros_like = _tree.zeros_like
 
-__all__ = [
-    "tree_add",
-    "tree_add_scale",
-    "tree_allclose",
-    "tree_batch_shape",
-    "tree_bias_correction",
-    "tree_cast",
-    "tree_cast_like",
-    "tree_clip",
-    "tree_conj",
-    "tree_div",
-    "tree_dtype",
-    "tree_full_like",
-    "tree_get",
-    "tree_get_all_with_path",
-    "tree_map_params",
-    "tree_max",
-    "tree_min",
-    "tree_mul",
-    "tree_norm",
-    "tree_ones_like",
-    "tree_random_like",
-    "tree_real",
-    "tree_scale",
-    "tree_set",
-    "tree_size",
-    "tree_split_key_like",
-    "tree_sub",
-    "tree_sum",
-    "tree_update_infinity_moment",
-    "tree_update_moment",
-    "tree_update_moment_per_elem_norm",
-    "tree_vdot",
-    "tree_where",
-    "tree_zeros_like",
-]
+
+_exports.list_exports(globals())

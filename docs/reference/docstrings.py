@@ -1,5 +1,6 @@
 """Prepare the docstrings for the reference. mkdocs.yml loads this."""
 
+import importlib
 import re
 
 import griffe
@@ -14,6 +15,11 @@ class Docstrings(griffe.Extension):
             obj.docstring = None
         if obj.docstring:
             obj.docstring.value = DOCTEST.sub(r"\1```pycon\n\g<0>\n\1```", obj.docstring.value)
+
+    def on_module_members(self, *, mod: griffe.Module, **kwargs: object) -> None:
+        """A public module works out its `__all__` when it is imported."""
+        if "._" not in mod.path:
+            mod.exports = list(importlib.import_module(mod.path).__all__)
 
     def on_class_members(self, *, cls: griffe.Class, **kwargs: object) -> None:
         """List a named tuple's fields, which are the names that `tree.get` takes."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 from funcopt._base.checks import Check
+from funcopt._base.exports import list_exports
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -114,8 +115,9 @@ def changed(stage: Any, **fields: Any) -> Any:
     return new
 
 
-def publish(namespace: dict[str, Any]) -> None:
-    """Give what a package exports its public path, so that pickles outlive a move of its files."""
+def publish(namespace: dict[str, Any], *lazy: str) -> None:
+    """List a package's exports, and give them its path, so that pickles outlive a file's move."""
+    list_exports(namespace, *lazy)
     for name in namespace["__all__"]:
         value = namespace.get(name)
         if getattr(value, "__qualname__", None) == name and "._" in value.__module__:

@@ -7,21 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from funcopt.interop._arrays import from_jax, to_jax
-    from funcopt.interop._from_optax import from_optax
-    from funcopt.interop._live import from_torch_optim
-    from funcopt.interop._state import state_from_optax, state_to_optax
-    from funcopt.interop._to_optax import to_optax
+    from funcopt.interop._arrays import from_jax as from_jax, to_jax as to_jax
+    from funcopt.interop._from_optax import from_optax as from_optax
+    from funcopt.interop._live import from_torch_optim as from_torch_optim
+    from funcopt.interop._state import (
+        state_from_optax as state_from_optax,
+        state_to_optax as state_to_optax,
+    )
+    from funcopt.interop._to_optax import to_optax as to_optax
 
-__all__ = [
-    "from_jax",
-    "from_optax",
-    "from_torch_optim",
-    "state_from_optax",
-    "state_to_optax",
-    "to_jax",
-    "to_optax",
-]
 
 _HOMES = {
     "from_jax": "_arrays",
@@ -34,6 +28,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = [*_HOMES]
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

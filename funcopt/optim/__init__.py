@@ -5,10 +5,14 @@ import typing as _typing
 import torch as _torch
 
 from funcopt._core import recipes as _recipes
-from funcopt.optim._classes import SGD, Adagrad, Adam, AdamW, RMSprop
-from funcopt.optim._muon import MuonAdamW
-
-__all__ = ["Adagrad", "Adam", "AdamW", "MuonAdamW", "RMSprop", "SGD"]
+from funcopt.optim._classes import (
+    SGD as SGD,
+    Adagrad as Adagrad,
+    Adam as Adam,
+    AdamW as AdamW,
+    RMSprop as RMSprop,
+)
+from funcopt.optim._muon import MuonAdamW as MuonAdamW
 
 
 def __getattr__(name: str) -> _typing.Any:
