@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt._base import checks, compat, pytrees
 from funcopt._base.compat.engine import under_forward_ad
 from funcopt._base.pytrees import Tree
+from funcopt._core import per_element
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import step
 from funcopt._engine import spent, streams
@@ -72,6 +73,8 @@ class FusedStep:
     ) -> tuple[Params, Tree]:
         if compat.is_compiling():
             return self._traced(params, grads, state, extra)
+        if not self._traces:  # FSDP1 may have wrapped the model since `init`
+            per_element.check(self._tx, params)
         noted: list[spent.Spent] = []
         results = self._step(
             (params, grads, spent.current(params, state) if spent.known else state, extra),

@@ -25,6 +25,7 @@ from funcopt.optim._groups import Tie
 from funcopt.optim._in_backward import Opened
 from funcopt.optim._misfiled import Held, check_rates
 from funcopt.optim._modes import TRAINING_WEIGHTS, Mode, Parts
+from funcopt.optim._partitions import Partitions
 from funcopt.optim._reports import ReportingGroup, reported
 from funcopt.optim._stepper import Closure
 
@@ -38,12 +39,13 @@ class Chained:
         self, tx: GradientTransformation, backend: str | None, ties: list[Tie], binding: Binding
     ) -> None:
         self.tx, self.backend, self.ties, self.binding = tx, backend, ties, binding
-        self._extras = tx._extras()
+        self._extras, self._partitions = tx._extras(), Partitions()
         self._signature: list[Any] = []
         self._shown_in: Any = None
         self._has_counted = self._has_warned = False
 
     def attach(self, optimizer: Base) -> None:
+        self._partitions.check_stages(optimizer.param_groups, [self.tx])
         optimizer.param_groups[:] = map(ReportingGroup, optimizer.param_groups)
         for tie, group in zip(self.ties, optimizer.param_groups):
             group.report = functools.partial(self._report, tie)  # type: ignore[attr-defined]
@@ -176,6 +178,7 @@ class Chained:
         if untouched and not anew and not any(map(wants_training, old.frozen)):
             return old
         check_not_swapped(optimizer, self._shown_in)
+        self._partitions.check_stages(groups, [self.tx])
         if [len(g["params"]) for g in groups] != [len(t.names) for t in self.ties]:
             raise RuntimeError(
                 "`param_groups` has gained or lost parameters. Build a new funcopt.Optimizer, or "

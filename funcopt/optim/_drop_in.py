@@ -21,6 +21,7 @@ from funcopt.optim._counted import Counted, Scaled, Stored
 from funcopt.optim._formulas import Form, Formula, in_range
 from funcopt.optim._group_checks import Group, parameter_name
 from funcopt.optim._in_backward import InBackward, Opened, unhook
+from funcopt.optim._partitions import Partitions
 from funcopt.optim._storage import CARRIES, Storage, Uncast, slots_in
 from funcopt.optim._table import Numbers, Table
 from funcopt.optim._torch_state import Members, each_once, grad_of, misfit
@@ -45,7 +46,7 @@ class _Run:
         self.fused: FusedStep | None = None
         self.fused_for: Any = None
         self.record: Any = EmptyState()
-        self.is_written = False
+        self.is_written, self.partitions = False, Partitions()
 
     def name_of(self, position: int) -> str:
         group, column = divmod(position, len(self.columns))
@@ -135,6 +136,7 @@ class _Run:
         if members is None or not (self.members_fit and members.fit(optimizer)):
             members = self.regroup(optimizer)
         if not self.fused_is_current or self.max_norm is not optimizer.max_grad_norm:
+            self.partitions.check_clip(optimizer.param_groups, optimizer.max_grad_norm)
             self.compile(members, optimizer.max_grad_norm, optimizer._backend)
         return members
 
@@ -232,6 +234,7 @@ class DropIn(torch.optim.Optimizer):
         if any(group["differentiable"] for group in self.param_groups):
             raise not_differentiable()
         self._check_storage(in_backward := checks.flag("in_backward", in_backward))
+        self._run.partitions.check_clip(self.param_groups, self.max_grad_norm)
         for p in filter(numerics.is_narrow, self.state):  # Adagrad has made its sums, and rounded
             self.state[p]["sum"] = self._formula.first_slot(p, self.defaults, torch.float32)
         self._fit_state()

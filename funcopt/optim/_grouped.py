@@ -25,6 +25,7 @@ from funcopt.optim._factory import Factory, Settings, Share, SideBySide
 from funcopt.optim._group_checks import Group, is_plain, parameter_name
 from funcopt.optim._in_backward import Opened
 from funcopt.optim._modes import Parts
+from funcopt.optim._partitions import Partitions
 from funcopt.optim._pauses import Pauses
 from funcopt.optim._stepper import Closure, Named, Stepper
 from funcopt.optim._table import Numbers, Table
@@ -66,7 +67,7 @@ class Grouped:
         self._stepper: Stepper | None = None
         self._stepper_for: Any = None
         self._is_hooked = self._needs_all = False
-        self._pauses = Pauses()
+        self._pauses, self._partitions = Pauses(), Partitions()
         self._snapshot: list[Any] = []
         self._shown_in: Any = None
         self._entries: list[dict[str, Any]] = []
@@ -168,6 +169,7 @@ class Grouped:
     ) -> Arrangement:
         """The cohorts of `states`. It changes nothing."""
         groups, params = optimizer.param_groups, Named()
+        self._partitions.check_stages(groups, self.stages(optimizer))
         searches = "value_fn" in self.takes(optimizer)
         # If a noise waited for gradients, a weight that stood still would tell of the data.
         self._needs_all = searches or any(

@@ -98,7 +98,7 @@ class Members:
         all_at_once |= self.joinings > 1
         before = {} if old is None else {id(m.param): m for m in old.members}
         self.members: list[Member] = []
-        steps = []
+        steps: list[Any] = []
         for number, position, p in each_once(optimizer.param_groups):
             held, names = slots_in(optimizer.state.get(p) or {}), formula.slots(forms[number])
             # Ranks whose gradients differ must still agree on the collectives.
@@ -131,10 +131,10 @@ class Members:
         # As torch counts in place, whoever holds a "step" sees it advance.
         free = {id(x) for x in steps if type(x) is Tensor and not x.is_inference()}
         counts = _entries(self._counts) if self.shows_step else ()
-        for member, held, step in zip(self.members, steps, counts):
-            if id(held) in free and _kind(held) == _kind(step):
-                free.remove(id(held))
-                held.data, step = step, held
+        for member, given, step in zip(self.members, steps, counts):
+            if id(given) in free and _kind(given) == _kind(step):
+                free.remove(id(given))
+                given.data, step = step, given
             member.own["step"] = step
         self.unshown = {i for i, member in enumerate(self.members) if member.own}
         self._entries: list[dict[str, Any]] = []
