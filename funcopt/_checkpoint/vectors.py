@@ -1,13 +1,16 @@
 """The vectors of `flatten`, which hold all the leaves one after another and have no names in them.
 
 Vectors are saved in the sorted order of the names, less wrappers' names. An `OrderedDict` is joined
-in its own order. Where the two differ, the state keeps the order in the classes of its named
-tuples, so that it outlasts every step and copy, and shows in no field.
+in its own order. The state keeps its leaves' names and sizes, and that order where it differs, in
+the classes of its named tuples, so that they outlast every step and copy, and show in no field.
+A checkpoint has a digest of the names and sizes.
 """
 
 import functools
+import hashlib
+import operator
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -16,18 +19,30 @@ from torch import Tensor
 from funcopt._base import compat, pytrees
 from funcopt._base.descriptions import Stacked, field_of
 from funcopt._base.pytrees import Tree
-from funcopt._checkpoint.keys import unwrapped
+from funcopt._checkpoint.keys import Place, unwrapped
 
 # For each leaf in the vector's order: its place in the sorted order, and its size.
 Order: TypeAlias = tuple[tuple[int, int], ...]
+# For each leaf that has elements, in the sorted order: its name and its size.
+Leaves: TypeAlias = tuple[tuple[str, int], ...]
+
+_DIGEST = "/[leaves]"
+OTHER_LEAVES = (
+    "The state of `flatten` was made for parameters of other names or sizes, so its vectors would "
+    "give one leaf the values of another. Use it with the parameters that it was made for."
+)
 
 
-def order_of(tree: Tree, sizes: list[int]) -> Order | None:
-    """The order in which a tree's leaves are joined, unless it is the sorted one."""
+def contents_of(tree: Tree, sizes: list[int]) -> tuple[Order | None, Leaves]:
+    """The order in which a tree's leaves are joined, unless it is the sorted one, and `Leaves`."""
     numbers = list(range(len(sizes)))
-    by_place = pytrees.leaves(_sorted(pytrees.unflatten(pytrees.flatten(tree)[1], numbers)))
+    ordered = _sorted(pytrees.unflatten(pytrees.flatten(tree)[1], numbers))
+    by_place = pytrees.leaves(ordered)
+    named = zip(pytrees.key_paths(ordered), by_place)
+    leaves = [(pytrees.dotted(keys), operator.index(sizes[n])) for keys, n in named if sizes[n]]
     places = {number: place for place, number in enumerate(by_place)}
-    return None if by_place == numbers else tuple([(places[n], sizes[n]) for n in numbers])
+    order = None if by_place == numbers else tuple([(places[n], sizes[n]) for n in numbers])
+    return order, tuple(leaves)
 
 
 def _sorted(node: Any) -> Any:
@@ -46,37 +61,82 @@ def _saved_names(*names: str) -> tuple[str, ...]:
     return tuple(unwrapped(list(names)))
 
 
-def with_order(state: Tree, order: Order | None) -> Tree:
-    """The same state, in classes that remember the order of its vectors."""
+def with_order(state: Tree, order: Order | None, leaves: Leaves | None = None) -> Tree:
+    """The same state, in classes that remember what its vectors hold; with None, in plain ones."""
     below = pytrees.children(state)
-    if order is None or below is None or not below[0]:
+    if below is None or not below[0]:
         return state
-    values = [with_order(child, order) for child in below[1]]
+    values = [with_order(child, order, leaves) for child in below[1]]
     if not pytrees.is_named_tuple(state):
         return below[2](values)
-    return _class_with(getattr(type(state), "_plain", type(state)), order)(*values)
+    plain: Any = getattr(type(state), "_plain", type(state))
+    return (plain if order is None and leaves is None else _class_with(plain, order, leaves))(
+        *values
+    )
+
+
+torch.serialization.add_safe_globals([with_order])
 
 
 @compat.constant_result
-def _class_with(cls: type, order: Order) -> type:
-    return _subclass(cls, order)
+def _class_with(cls: type, order: Order | None, leaves: Leaves | None) -> type:
+    return _subclass(cls, order, leaves)
 
 
 @functools.cache
-def _subclass(cls: type, order: Order) -> type:
+def _subclass(cls: type, order: Order | None, leaves: Leaves | None) -> type:
     def reduce(state: Any) -> Any:
-        return with_order, (cls(*state), order)
+        return with_order, (cls(*state), order, leaves)
 
-    members = {"_plain": cls, "_order": order, "__reduce__": reduce, "__slots__": ()}
-    return type(cls.__name__, (cls,), members | {"__module__": cls.__module__})
+    members = {"_plain": cls, "_order": order, "_leaves": leaves, "__reduce__": reduce}
+    return type(cls.__name__, (cls,), members | {"__slots__": (), "__module__": cls.__module__})
+
+
+def _known(state: Tree, what: str) -> Any:
+    if hasattr(type(state), what):
+        return getattr(type(state), what)
+    below = pytrees.children(state)
+    known = [] if below is None else [_known(child, what) for child in below[1]]
+    return next(iter([x for x in known if x is not None]), None)
 
 
 def known_order(state: Tree) -> Order | None:
-    if hasattr(type(state), "_order"):
-        return type(state)._order
+    return _known(state, "_order")  # type: ignore[no-any-return]
+
+
+def known_leaves(state: Tree) -> Leaves | None:
+    return _known(state, "_leaves")  # type: ignore[no-any-return]
+
+
+def sizes_in(state: Tree) -> list[int]:
+    """The sizes of the leaves of each stage that keeps vectors, for a reader that has the names."""
     below = pytrees.children(state)
-    known = [] if below is None else [known_order(child) for child in below[1]]
-    return next(iter([order for order in known if order is not None]), None)
+    if below is None or hasattr(type(state), "_leaves"):
+        return [size for _, size in getattr(state, "_leaves", None) or ()]
+    return [size for child in below[1] for size in sizes_in(child)]
+
+
+def digests(places: list[Place]) -> dict[str, Tensor]:
+    """What a checkpoint holds beside these places: a number for each stage that keeps vectors."""
+    found = {}
+    for place in places:
+        holder = place.holders[0] if place.holders else None
+        leaves = holder and getattr(holder.node, "_leaves", None)
+        if holder and leaves and getattr(place.value, "ndim", 0) and not place.is_in("record"):
+            digest = hashlib.sha256(ascii(leaves).encode()).digest()
+            number = int.from_bytes(digest[:4], "little", signed=True)
+            found[holder.key + _DIGEST] = torch.tensor(number, dtype=torch.int32, device="cpu")
+    return found
+
+
+def is_digest(key: Any) -> bool:
+    return str(key).endswith(_DIGEST)
+
+
+def differences(places: list[Place], flat: Mapping[str, Any]) -> list[str]:
+    """A line if the checkpoint's vectors are of other leaves. One with no digest cannot tell."""
+    own = digests(places)
+    return [OTHER_LEAVES] * any(int(flat[key]) != int(x) for key, x in own.items() if key in flat)
 
 
 def to_sorted(state: Tree) -> Tree:

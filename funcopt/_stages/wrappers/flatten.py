@@ -74,7 +74,7 @@ class Flatten(Wrapper):
     def _init(self, params: Tree) -> Tree:
         leaves = pytrees.leaves(params)
         state = self.inner._init(_joined(leaves, leaves))
-        return vectors.with_order(state, vectors.order_of(params, _sizes(leaves)))
+        return vectors.with_order(state, *vectors.contents_of(params, _sizes(leaves)))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = pytrees.flatten(updates)
@@ -85,12 +85,15 @@ class Flatten(Wrapper):
             )
         like = grads if params is None else pytrees.leaves(params)
         sizes = _sizes(like)
-        order = vectors.order_of(updates, sizes)
+        order, names = vectors.contents_of(updates, sizes)
+        if (known := vectors.known_leaves(state)) not in (None, names):
+            raise ValueError(vectors.OTHER_LEAVES)
         if vectors.known_order(state) not in (None, order):
             raise ValueError(
                 f"The state of {self!r} was made for leaves in another order. Keep that order, or "
                 "move the state with load_state_dict(tx.init(params), state_dict(state))."
             )
+        state = vectors.with_order(state, None)
         grad = _leafwise.callback(_REASON, _joined, grads, like)
         param = None if params is None else _leafwise.callback(_REASON, _joined, like, like)
         update, new = ctx.run(self.inner, grad, state, param)
@@ -100,7 +103,7 @@ class Flatten(Wrapper):
         elif not all(stepped):
             new = _leafwise.callback("", lambda n, o: _restored(n, o, sizes, stepped), new, state)
         leaves = _leafwise.callback(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
-        return pytrees.unflatten(spec, leaves), vectors.with_order(new, order)
+        return pytrees.unflatten(spec, leaves), vectors.with_order(new, order, known)
 
 
 @factory
