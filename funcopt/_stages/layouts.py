@@ -1,8 +1,10 @@
 """Which axes of a weight make its matrices, and viewing a weight as those matrices."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +14,24 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.pytrees import Tree
 
 T = TypeVar("T")
+
+
+class _Convention(threading.local):
+    inputs_first = False
+
+
+convention = _Convention()
+"""The order of the axes of a weight that was given none. torch has its outputs first."""
+
+
+@contextlib.contextmanager
+def inputs_first() -> Iterator[None]:
+    """Within this, such a weight is taken for one of Flax's, as optax takes it."""
+    before, convention.inputs_first = convention.inputs_first, True
+    try:
+        yield
+    finally:
+        convention.inputs_first = before
 
 
 class MuonDimensionNumbers(NamedTuple):
@@ -205,18 +225,20 @@ def by_name(layout: Any) -> Any:
     )
 
 
-def _as_leaves(node: Any, name: str) -> Any:
+def as_leaves(node: Any, name: str) -> Any:
     if pytrees.is_named_tuple(node) and node._fields == MuonDimensionNumbers._fields:  # or optax's
         return MatrixAxes(node[0], node[1])
     if node is None or isinstance(node, (Matrices, MatrixAxes, bool)):
         return node
     below = pytrees.children(node)
     if below is None:
+        held = node if isinstance(node, int) else f"a {type(node).__name__}"
         raise TypeError(
-            f"`{name}` holds a {type(node).__name__}. Give each weight a MuonDimensionNumbers, or "
-            "None to leave it to Adam, or pass a mask or contrib.matrix_layout(model)."
+            f"`{name}` holds {held}. Give each matrix its dimension numbers, such "
+            "as MuonDimensionNumbers(), and other leaves None; or pass a mask or "
+            "contrib.matrix_layout(model)."
         )
-    return below[2]([_as_leaves(child, name) for child in below[1]])
+    return below[2]([as_leaves(child, name) for child in below[1]])
 
 
 def matrices_of(layout: Any, tree: Tree, name: str = "dimension_numbers") -> list[Any]:
@@ -225,8 +247,9 @@ def matrices_of(layout: Any, tree: Tree, name: str = "dimension_numbers") -> lis
     given: Any = [True] * len(leaves)
     if layout is not None:
         is_tree = isinstance(layout, dict) or not callable(layout)  # Dynamo cannot ask a dict
-        given = _as_leaves(layout if is_tree else layout(tree), name)
+        given = as_leaves(layout if is_tree else layout(tree), name)
         given = pytrees.broadcast_prefix(given, tree, name)
+    usual = Matrices((0,), (1,)) if convention.inputs_first else Matrices((1,), (0,))
     found: list[Any] = []
     for index, (axes, x) in enumerate(zip(given, leaves)):
         if not numerics.is_inexact(x):
@@ -237,5 +260,5 @@ def matrices_of(layout: Any, tree: Tree, name: str = "dimension_numbers") -> lis
         elif isinstance(axes, Matrices):
             found.append(axes)
         else:
-            found.append(Matrices((1,), (0,)) if axes is True and x.ndim == 2 else None)
+            found.append(usual if axes is True and x.ndim == 2 else None)
     return found

@@ -14,6 +14,7 @@ from funcopt._base.pytrees import Params, Updates
 from funcopt._core import EmptyState, GradientTransformation, Rule, Stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import CONTRACTS, at_least, other_axes
+from funcopt._stages.layouts import convention
 
 
 @frozen
@@ -51,6 +52,8 @@ class ClipUnits(Rule):
     def update_leaf(self, grad: Tensor, param: Tensor, shared: None) -> Tensor:
         is_vector = sum([size != 1 for size in grad.shape]) <= 1
         unit = other_axes(grad) if is_vector else other_axes(grad, 0)
+        if convention.inputs_first and not is_vector:  # three axes are inputs, heads and outputs
+            unit = (0,) if grad.ndim == 3 else other_axes(grad, grad.ndim - 1)
         unit = unit if self.axes is None else self.axes
         norm, size = [
             root(squares(x).sum(unit, keepdim=True) if unit else squares(x)) for x in (grad, param)
@@ -93,8 +96,8 @@ def adaptive_grad_clip(
         clipping: The greatest ratio of the two norms.
         eps: The least norm that weights are taken to have, so that zeros can move.
         axis: The axes that one unit spans. By default all but the first, which is the output axis
-            of `nn.Linear` and `nn.Conv2d`, and a vector is one unit. (optax expects Flax's layout,
-            with the output axis last.)
+            of `nn.Linear` and `nn.Conv2d`, and a vector is one unit. Under `to_optax` the default
+            is optax's, for Flax's kernels.
 
     >>> grads, params = [torch.tensor([[3.0, 4.0], [0.1, 0.0]])], [torch.eye(2)]
     >>> fo.adaptive_grad_clip(0.5).update(grads, fo.EmptyState(), params)[0]

@@ -13,6 +13,7 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._core.protocol import ANY_EXTRA, GradientTransformation, check_stage
+from funcopt._stages.layouts import inputs_first
 from funcopt._stages.wrappers.lookahead import LookaheadParams
 from funcopt.interop import _x64
 from funcopt.interop._arrays import is_key, to_numpy
@@ -26,6 +27,7 @@ def to_optax(tx: GradientTransformation) -> optax.GradientTransformationExtraArg
     The stages' own torch code runs when JAX traces, and each torch operation is answered with JAX
     ones, so nothing calls torch from a jitted step. It works under `jit`, `grad`, `vmap` and
     `lax.scan`, on any JAX tree, and on sharded arrays. Extras that no stage takes are ignored.
+    A weight that is given no axes has its inputs first, as in Flax and optax.
 
     Args:
         tx: Any chain, your own stages included. An operation that cannot be translated raises
@@ -121,7 +123,7 @@ def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> T
 
     def on_arrays(*arrays: Any) -> list[Any]:
         tensors = dict(zip(inputs, map(wrap, arrays)))
-        with translating():
+        with translating(), inputs_first():
             result = fn(*pytrees.unflatten(spec, [tensors.get(i, x) for i, x in enumerate(leaves)]))
         result = plain(result, lambda path, x: _stored(x, path, wide))
         traced.extend(pytrees.flatten(result))

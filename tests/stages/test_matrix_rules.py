@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt.contrib import MatrixAxes, muon, normuon, scale_by_muon, shampoo, soap
+from tests.support.optimizers import WithoutBfloat16
 
 RULES = [normuon, soap, shampoo]
 WAYS = ["step", "cpp", "torch"]
@@ -198,7 +199,7 @@ def test_muon_beside_torchs(shape, scaling, rms):
         return run_torch(lambda p: torch.optim.Muon([p], 0.1, adjust_lr_fn=scaling), grads)
 
     assert_near(run(ours(ns_dtype=torch.bfloat16), grads, "cpp")[0], theirs(), 0.02)
-    with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):
+    with WithoutBfloat16():
         assert_near(run(ours(), grads)[0], theirs(), 1e-5)
 
 
