@@ -193,7 +193,7 @@ def lbfgs(
         memory_size: As for `scale_by_lbfgs`.
         scale_init_precond: As for `scale_by_lbfgs`.
         linesearch: By default `scale_by_zoom_linesearch(20, initial_guess_strategy="one")`. With
-            None, η is 1.
+            None, η is 1. On several ranks, pass one that has a `group`.
 
     >>> def rosenbrock(p):
     ...     return (1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2

@@ -1,7 +1,7 @@
 """MoMo: momentum with Polyak's step, on a model that averages the loss's tangent planes."""
 
 import sys
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,9 @@ from funcopt._base.checks import (
 )
 from funcopt._base.numerics import bias_correction, moving_average, scalar_for, widen
 from funcopt._base.pytrees import Params, Tree, Updates
-from funcopt._core import Field, GradientTransformation, Stage, describe
+from funcopt._core import Field, GradientTransformation, Stage, describe, replicas
 from funcopt._core.recipes import factory, frozen
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.common import (
     APPLIES_RATE,
     at_least,
@@ -77,6 +78,7 @@ class Momo(ReadsSchedules, Stage):
     weight_decay: Scalar
     adapts: bool
     sharded_over: Any
+    group: Any
     State: ClassVar[Any] = MomoState
     needs_params = True
     properties = APPLIES_RATE
@@ -109,7 +111,8 @@ class Momo(ReadsSchedules, Stage):
         # A leaf with no gradient keeps its momentum, as if that were its gradient.
         latest = (1 - beta) * dot(filled(updates, old), params, self.sharded_over, params)
         past, gamma = dot(old, params, self.sharded_over, params), widen(state.gamma)
-        loss = beta * widen(state.barf) + (1 - beta) * loss_value(value, gamma)
+        value = replicas.mean_loss(self, loss_value(value, gamma), params)
+        loss = beta * widen(state.barf) + (1 - beta) * value
         model = loss + beta * (past - gamma)  # `latest` is in both ⟨m, p⟩ and γ, and cancels
 
         rate = scalar_for(value_at(self.rate, state.count), gamma)
@@ -163,6 +166,7 @@ def momo(
     adapt_lower_bound: Flag = False,
     *,
     sharded_over: Any = None,
+    group: Annotated[Any, checked_group] = LEFT_OUT,
 ) -> GradientTransformation:
     """SGD with momentum m, at the rate min(max(h - lower_bound, 0) / ‖m‖², learning_rate).
 
@@ -179,12 +183,15 @@ def momo(
             for that.
         adapt_lower_bound: Estimate the bound during the run, never below `lower_bound`.
         sharded_over: As for `global_norm`.
+        group: As for `scale_by_polyak`.
 
     >>> tx, params = fo.contrib.momo(), [torch.tensor([3.0])]  # the loss is p²
     >>> fo.step(tx, params, [torch.tensor([6.0])], tx.init(params), value=9.0)[0]
     [tensor([1.5000])]
     """
-    return Momo(learning_rate, beta, lower_bound, weight_decay, adapt_lower_bound, sharded_over)
+    return Momo(
+        learning_rate, beta, lower_bound, weight_decay, adapt_lower_bound, sharded_over, group
+    )
 
 
 @factory
@@ -198,6 +205,7 @@ def momo_adam(
     adapt_lower_bound: Flag = False,
     *,
     sharded_over: Any = None,
+    group: Annotated[Any, checked_group] = LEFT_OUT,
 ) -> GradientTransformation:
     """Adam's direction u, at the rate min(max(h - lower_bound, 0) / ⟨m̂, u⟩, learning_rate).
 
@@ -210,5 +218,13 @@ def momo_adam(
     [tensor([1.5000])]
     """
     return MomoAdam(
-        learning_rate, b1, lower_bound, weight_decay, adapt_lower_bound, sharded_over, b2, eps
+        learning_rate,
+        b1,
+        lower_bound,
+        weight_decay,
+        adapt_lower_bound,
+        sharded_over,
+        group,
+        b2,
+        eps,
     )

@@ -10,8 +10,9 @@ from funcopt import tree
 from funcopt._base import checks, numerics
 from funcopt._base.checks import Decay, Fraction, NonNegative, NonNegativeInt, PositiveInt, Scalar
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import GradientTransformation, Stage, describe
+from funcopt._core import GradientTransformation, Stage, describe, replicas
 from funcopt._core.recipes import factory, frozen
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.common import RESHAPES, loss_value, new_scalars
 
 
@@ -43,6 +44,7 @@ class Plateau(Stage):
     cooldown: int
     size: int
     min_scale: Scalar
+    group: Any
     State = ReduceLROnPlateauState
     properties = RESHAPES
 
@@ -56,6 +58,7 @@ class Plateau(Stage):
         if value is None:
             raise TypeError(f"{self!r} needs the loss to watch. Pass value=loss to the step.")
         value = loss_value(value, state.avg_value).detach()
+        value = replicas.mean_loss(self, value, updates if params is None else params)
         count = state.count + 1
         mean = (state.count * state.avg_value + value) / count
         full = count >= self.size
@@ -87,11 +90,13 @@ def reduce_on_plateau(
     cooldown: NonNegativeInt = 0,
     accumulation_size: PositiveInt = 1,
     min_scale: Fraction = 0.0,
+    *,
+    group: Annotated[Any, checked_group] = LEFT_OUT,
 ) -> GradientTransformation:
     """Scale the updates by a number that begins at 1 and shrinks whenever the loss stalls.
 
-    Chain it after an optimizer, and pass `value=loss` at every step. On several ranks, pass the
-    same value on each. A mean counts as better if it is below best - rtol·|best| - atol.
+    Chain it after an optimizer, and pass `value=loss` at every step. A mean counts as better if
+    it is below best - rtol·|best| - atol.
 
     Args:
         factor: What the scale is multiplied by, between 0 and 1.
@@ -101,10 +106,11 @@ def reduce_on_plateau(
         cooldown: How many means to pass over after the scale shrinks.
         accumulation_size: How many values make one mean.
         min_scale: The scale goes no lower.
+        group: As for `scale_by_polyak`.
 
     >>> tx, grads = fo.contrib.reduce_on_plateau(factor=0.5, patience=1), [torch.ones(1)]
     >>> _, state = tx.update(grads, tx.init(grads), value=3.0)
     >>> tx.update(grads, state, value=3.0)[0]
     [tensor([0.5000])]
     """
-    return Plateau(factor, patience, rtol, atol, cooldown, accumulation_size, min_scale)
+    return Plateau(factor, patience, rtol, atol, cooldown, accumulation_size, min_scale, group)

@@ -8,8 +8,9 @@ from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Bound, NonNegative, Rate, Real, Scalar
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import EmptyState, GradientTransformation, Stage, chain
+from funcopt._core import EmptyState, GradientTransformation, Stage, chain, replicas
 from funcopt._core.recipes import factory, frozen
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.common import RESHAPES, loss_value, require, scaled_by_ratio
 from funcopt._stages.sgd import sgd
 
@@ -63,6 +64,7 @@ class Polyak(Stage):
     eps: Scalar
     never_uphill: bool
     sharded_over: Any
+    group: Any
     State = EmptyState
     properties = RESHAPES
 
@@ -73,7 +75,8 @@ class Polyak(Stage):
         squared = tree.norm(
             updates, squared=True, sharded_over=self.sharded_over, like=params, wide=True
         )
-        gap = loss_value(value, squared) - self.f_min
+        like = updates if params is None else params
+        gap = replicas.mean_loss(self, loss_value(value, squared), like) - self.f_min
         gap = gap.clamp_min(0) if self.never_uphill else gap
         squared = squared + self.eps
         flat = squared <= torch.finfo(numerics.record_dtype(pytrees.leaves(updates))).eps
@@ -91,6 +94,7 @@ def scale_by_polyak(
     variant: Annotated[str, checks.one_of("sps", "sps+")] = "sps",
     *,
     sharded_over: Any = None,
+    group: Annotated[Any, checked_group] = LEFT_OUT,
 ) -> GradientTransformation:
     """Scale all updates u by min((value - f_min) / (‖u‖² + eps), max_learning_rate).
 
@@ -104,11 +108,13 @@ def scale_by_polyak(
         eps: Added to the squared norm.
         variant: `"sps+"` takes no step where the loss is below `f_min`.
         sharded_over: As for `global_norm`.
+        group: The data-parallel ranks, over which `value` is averaged. In a job of several ranks
+            it is needed, unless placements and `sharded_over` span the job.
 
     >>> fo.scale_by_polyak().update([torch.tensor([3.0, 4.0])], fo.EmptyState(), value=5.0)[0]
     [tensor([0.6000, 0.8000])]
     """
-    return Polyak(f_min, max_learning_rate, eps, variant == "sps+", sharded_over)
+    return Polyak(f_min, max_learning_rate, eps, variant == "sps+", sharded_over, group)
 
 
 @factory
@@ -120,6 +126,7 @@ def polyak_sgd(
     variant: str = "sps",
     *,
     sharded_over: Any = None,
+    group: Annotated[Any, checked_group] = LEFT_OUT,
 ) -> GradientTransformation:
     """SGD with Polyak's step: -min((value - f_min) / (‖u‖² + eps), max_learning_rate)·u.
 
@@ -133,5 +140,7 @@ def polyak_sgd(
     """
     return chain(
         sgd(scaling),
-        scale_by_polyak(f_min, max_learning_rate, eps, variant, sharded_over=sharded_over),
+        scale_by_polyak(
+            f_min, max_learning_rate, eps, variant, sharded_over=sharded_over, group=group
+        ),
     )
