@@ -1,5 +1,6 @@
 """What each field of a state is. Checkpoints, guards, `Optimizer` and `tree.set` all read this."""
 
+import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,9 +32,15 @@ class Field:
         spread: Split a `Rule`'s slot among all the ranks that split its leaf, whatever its shape.
             It suits a large slot of a rule that needs whole leaves, such as a covariance.
         exact: Keep a slot in floats under `compact`, as one that holds weights or a sum needs.
+        unbiased: Nothing is divided by this slot, so few bits may round it to zero. Any other is
+            rounded up to the smallest value, as a second moment must be.
+        secret: A key of int32 words that is never saved or pickled, and is drawn anew on loading.
+        raw: Whether it holds something of the gradients as they come in. Before or around a stage
+            with a secret key, such a field is saved as zeros, or stops the saving if it is a
+            wrapper's slot and is not zero. By default, records and wrappers' slots are raw.
 
-    >>> fo.Field("key", rewinds=False)
-    Field(kind='key', rewinds=False, on_cpu=False, whole=False, exact=False, spread=False)
+    >>> fo.Field("key", rewinds=False).rewinds
+    False
     """
 
     kind: Kind
@@ -42,16 +49,24 @@ class Field:
     whole: bool = field(default=False, kw_only=True)
     exact: bool = field(default=False, kw_only=True)
     spread: bool = field(default=False, kw_only=True)
+    unbiased: bool = field(default=False, kw_only=True)
+    secret: bool = field(default=False, kw_only=True)
+    raw: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
         checks.flag("rewinds", self.rewinds)
         checks.flag("whole", self.whole)
         checks.flag("exact", self.exact)
+        checks.flag("unbiased", self.unbiased)
         if checks.flag("spread", self.spread) and self.whole:
             raise ValueError("A slot cannot be both `whole` and `spread`. Leave one out.")
         if checks.flag("on_cpu", self.on_cpu) and self.kind != "counter":
             raise ValueError(f"`on_cpu` is for a counter, not a {self.kind}. Leave it out.")
+        if checks.flag("secret", self.secret) and self.kind != "key":
+            raise ValueError(f"`secret` is for a key, not a {self.kind}. Leave it out.")
+        if self.raw is not None:
+            checks.flag("raw", self.raw)
 
 
 class Stacked(Field):
@@ -73,7 +88,8 @@ def describe(**fields: Field | Kind) -> Callable[[T], T]:
     """Decorate the `NamedTuple` class of a state, to say what its fields are.
 
     Each argument is a `Field`, or just its kind. A field that is left out is a slot, unless it has
-    one of optax's names: `count` is a counter, `hyperparams` are settings, `rng_key` is a key, and
+    one of optax's names: `count` is a counter, `hyperparams` are settings, `rng_key` is a key,
+    `mu` and `trace` (and torch's `exp_avg` and `momentum_buffer`) are `unbiased`, and
     a name that ends in `state` or `states` is an inner state if it holds named tuples.
 
     >>> from typing import NamedTuple
@@ -94,12 +110,31 @@ def describe(**fields: Field | Kind) -> Callable[[T], T]:
             )
         cls._described = {**getattr(cls, "_described", {}), **given}  # type: ignore[attr-defined]
         _RECORDS.update((stage_name(cls), n) for n, x in given.items() if x.kind == "record")
+        if any(x.secret or x.kind == "inner" for x in given.values()):
+            for name, method in {"__reduce__": _reduce, **COPIES}.items():
+                if name not in vars(cls):
+                    setattr(cls, name, method)
         return cls
 
     return decorate
 
 
-_OPTAX_NAMES = {"count": COUNTER, "hyperparams": SETTING, "rng_key": KEY}
+def _reduce(state: Any) -> Any:
+    from funcopt._base import secrecy  # which reads descriptions
+
+    return secrecy.reduce(state)
+
+
+# For a class whose pickles leave something out. Without these, its copies would too.
+COPIES: dict[str, Any] = {
+    "__copy__": lambda state: state._make(state),
+    "__deepcopy__": lambda state, memo: state._make([copy.deepcopy(x, memo) for x in state]),
+}
+
+
+UNBIASED = Field("slot", unbiased=True)
+_FIRST_MOMENTS = dict.fromkeys(("mu", "trace", "exp_avg", "momentum_buffer"), UNBIASED)
+_OPTAX_NAMES = {"count": COUNTER, "hyperparams": SETTING, "rng_key": KEY, **_FIRST_MOMENTS}
 
 
 def field_of(cls: type, name: str) -> Field:
@@ -121,6 +156,11 @@ def never_rewound(cls: type) -> tuple[str, ...]:
 
 
 @compat.constant_result
+def secrets_of(cls: Any) -> tuple[str, ...]:
+    return tuple(name for name, x in getattr(cls, "_described", {}).items() if x.secret)
+
+
+@compat.constant_result
 def is_on_cpu(cls: type, name: str) -> bool:
     return field_of(cls, name).on_cpu
 
@@ -128,6 +168,11 @@ def is_on_cpu(cls: type, name: str) -> bool:
 @compat.constant_result
 def is_whole(cls: type, name: str) -> bool:
     return field_of(cls, name).whole
+
+
+@compat.constant_result
+def is_unbiased(cls: type, name: str) -> bool:
+    return field_of(cls, name).unbiased
 
 
 @compat.constant_result

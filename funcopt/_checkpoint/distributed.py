@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, pytrees
+from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import packed
@@ -149,7 +149,7 @@ class Checkpoint:
             if key in names
         }
         self.read({names[key]: x for key, x in buffers.items()})
-        return _flat.rebuilt(like, wanted, sources, known | buffers)
+        return secrecy.redrawn(_flat.rebuilt(like, wanted, sources, known | buffers))
 
 
 def _reader(checkpoint: Any) -> Any:

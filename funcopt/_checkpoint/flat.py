@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, pytrees
+from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import agreement, keys, packed, vectors, windows
 from funcopt._core.protocol import GradientTransformation
@@ -70,7 +70,8 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     """Copies of a state's leaves, keyed by stage, field and parameter, with a format version.
 
     The result suits `torch.save`, safetensors and `torch.distributed.checkpoint`. DTensors stay
-    sharded. Nothing is communicated unless `check_across` is given.
+    sharded. Nothing is communicated unless `check_across` is given. Of a private chain, whatever
+    would undo its secret noise is left blank, and saving inside a window around it is refused.
 
     Args:
         state: What a chain's `init` or a step returned.
@@ -82,7 +83,7 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     ['scale_by_adam.0/count', 'scale_by_adam.0/mu/w', 'scale_by_adam.0/nu/w']
     """
     checks.process_group("check_across", check_across)
-    found = entries(vectors.to_sorted(state), "state")
+    found = entries(vectors.to_sorted(secrecy.withheld(state)), "state")
     has_vectors = vectors.known_order(state) or any(entry.place.is_nameless for entry in found)
     has_codes = any(packed.slot_of(entry.key) for entry in found)
     version = SORTED_VECTORS if has_vectors or has_codes else VERSION
@@ -98,7 +99,8 @@ def load_state_dict(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
     """A new state with the values of `flat`, and the structure, devices and layouts of `like`.
 
     Neither argument is changed. One error lists whatever keys, shapes and dtypes differ.
-    Records need not fit, and hyperparameters that are not in the state are not compared.
+    Records need not fit, and hyperparameters that are not in the state are not compared. A secret
+    key, as of `privacy.add_noise`, is drawn anew.
 
     Args:
         like: A fresh `init` of the same chain.
@@ -110,6 +112,11 @@ def load_state_dict(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
     >>> fo.tree.get(fo.load_state_dict(tx.init(params), fo.state_dict(state)), "count")
     tensor(1, dtype=torch.int32)
     """
+    return secrecy.redrawn(restored(like, flat))
+
+
+def restored(like: Tree, flat: Mapping[str, Tensor]) -> Tree:
+    """`load_state_dict` for a run that goes on in memory, and so keeps its secret keys."""
     check_version(flat)
     wanted = entries(like, "like")
     flat = packed.converted({entry.key: entry.tensor for entry in wanted}, flat)
@@ -126,8 +133,11 @@ def rebuilt(
     """The loaded state, once the checkpoint is known to fit."""
     leaves, spec = pytrees.flatten(windows.portable(like))
     for entry, parts in zip(wanted, sources):
-        fresh = [entry.tensor] if entry.is_record else []
-        value = loaded(entry.tensor, [flat[key] for key in parts] or fresh)
+        saved = [flat[key] for key in parts]
+        is_withheld = entry.place.is_in("key") and any(map(secrecy.is_blank, saved))
+        if is_withheld or (entry.is_record and not saved):
+            saved = [entry.tensor]
+        value = loaded(entry.tensor, saved)
         leaves[entry.position] = (
             value if isinstance(leaves[entry.position], Tensor) else value.item()
         )

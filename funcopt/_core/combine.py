@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from funcopt._base import checks, pytrees
+from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.descriptions import describe
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import skipping
@@ -20,10 +20,17 @@ class Chain(Wrapper):
     stages: tuple[GradientTransformation, ...]
     State: ClassVar[Any] = tuple
     _minds_none, _per_leaf = False, True
+    _noise_is_later = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any([stage.properties.needs_sum for stage in self.stages[1:]]):
+            object.__setattr__(self, "_noise_is_later", True)
 
     def _init(self, params: Tree) -> Tree:
         self._check_order(params)
-        return self._pack([stage._init(params) for stage in self.stages])
+        states = [stage._init(params) for stage in self.stages]
+        return self._pack(secrecy.marked(states) if self._noise_is_later else states)
 
     def _pack(self, states: list[Any]) -> Tree:
         return tuple(states)
@@ -44,7 +51,7 @@ class Chain(Wrapper):
             states.append(new)
             if ctx.keep is not None and stage._windows():
                 ctx = ctx.unguarded()  # what leaves a window is already free of dropped gradients
-        return updates, self._pack(states)
+        return updates, self._pack(secrecy.marked(states) if self._noise_is_later else states)
 
 
 @frozen

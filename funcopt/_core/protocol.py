@@ -11,7 +11,7 @@ from funcopt._base import checks, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.loans import show
 from funcopt._base.pytrees import Tree
-from funcopt._core import skipping, stalls
+from funcopt._core import skipping, stalls, sums
 from funcopt._core.properties import RESHAPES, UNSTATED, Properties, check_properties, combined
 from funcopt._core.recipes import Recipe
 from funcopt.tree import _leafwise, _validate
@@ -118,6 +118,7 @@ class GradientTransformation:
             if not isinstance(params, dict) and hasattr(params, "_as_gradients"):
                 updates = params._as_gradients(updates)
             leaves, spec = _validate.gradients(updates, params, "grads")
+            sums.check(self, params, leaves, spec, state)
             updates = pytrees.unflatten(spec, _leafwise.promoted(leaves))
             return self._run(updates, state, params, Context(extra))
 

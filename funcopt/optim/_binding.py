@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics, pytrees
+from funcopt._base import numerics, pytrees, secrecy
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
@@ -128,7 +128,7 @@ class Binding:
         """The small fields that belong to no parameter and to no one rank."""
         return {
             entry.key: entry.tensor
-            for entry in _flat.entries(self.state, "state")
+            for entry in _flat.entries(secrecy.withheld(self.state), "state")
             if self.split(entry.key)[0] is None or entry.place.is_in("setting")
             if entry.sum is None and not entry.is_record
             if type(entry.tensor) is Tensor and entry.tensor.numel() <= _SMALL
@@ -137,15 +137,18 @@ class Binding:
 
     def lend(self) -> dict[str, Tensor]:
         """The state's own tensors, which the caller may fill from a checkpoint."""
+        own = by_key(secrecy.withheld(self.state))
+        if secrecy.must_withhold(self.state):  # or a count could go back while the key stays
+            own = {k: x.clone() if self.split(k)[0] is None else x for k, x in own.items()}
         self._forget_rates()
         # A window's ranks describe this run, whatever ranks the checkpoint had.
-        return {k: x.clone() if "/ranks/" in k else x for k, x in by_key(self.state).items()}
+        return {k: x.clone() if "/ranks/" in k else x for k, x in own.items()}
 
     def load(
         self,
         saved: Mapping[str, Any],
         fresh: set[str],
-        loader: Callable[[Tree, Any], Tree] = _flat.load_state_dict,
+        loader: Callable[[Tree, Any], Tree] = _flat.restored,
     ) -> None:
         """Copy the values of a checkpoint, which lacks the parameters in `fresh`."""
         first = {k: x for k, x in by_key(self.state).items() if self.split(k)[0] in fresh}

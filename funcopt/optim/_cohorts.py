@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import pytrees
+from funcopt._base import pytrees, secrecy
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
@@ -132,6 +132,8 @@ class Cohort:
             value = states[source][key]
             if not isinstance(like, Tensor) or not isinstance(value, Tensor):
                 leaves.append(torch.full_like(like, value) if isinstance(like, Tensor) else value)
+            elif place.is_in("key") and secrecy.is_blank(value):
+                leaves.append(like)
             elif value.is_meta or (value.shape != like.shape and name is None and not loading):
                 leaves.append(like)  # such as a flag for each leaf, when the leaves have changed
             elif value.shape != like.shape:
@@ -147,7 +149,8 @@ class Cohort:
             else:
                 leaves.append(_flat.loaded(like, [value]))
         new = copy.copy(self)
-        new.keep(pytrees.unflatten(pytrees.flatten(self.state)[1], leaves))
+        state = pytrees.unflatten(pytrees.flatten(self.state)[1], leaves)
+        new.keep(secrecy.redrawn(state) if loading else state)
         new.started, new._flag = started, torch.tensor(started, device="cpu")
         return new
 

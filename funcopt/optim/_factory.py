@@ -14,6 +14,7 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import VERSION_KEY
+from funcopt._core.combine import identity, partition
 from funcopt._core.protocol import Context, GradientTransformation, check_stage
 from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
@@ -231,6 +232,18 @@ class SideBySide(Wrapper):
             moves.update(own)
             states.append(new)
         return moves, tuple(states)
+
+    def _as_built(self, state: Tree) -> GradientTransformation:
+        """The stages that the next step will build."""
+        stages, labels = [], {}
+        for number, (names, settings, start) in enumerate(self.shares):
+            live = dict(zip(settings.live, self.values[start : start + len(settings.live)]))
+            stages.append(self.factory.build(settings.fixed | live))
+            labels |= dict.fromkeys(names, number)
+        return partition(
+            {**dict(enumerate(stages)), -1: identity()},
+            lambda tree: {name: labels.get(name, -1) for name in tree},
+        )
 
     def _on_share(self, settings: Settings, *args: Any) -> tuple[Tree, Tree]:
         def run(live: Sequence[Tensor], ctx: Context, *trees: Tree) -> tuple[Tree, Tree]:

@@ -1,15 +1,16 @@
 """The checkpoint of an `Optimizer` with a factory. Each parameter has a copy of what it shares."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcopt._base import pytrees
+from funcopt._base import pytrees, secrecy
 from funcopt._checkpoint.flat import VERSION_KEY
-from funcopt.optim._cohorts import is_shared
+from funcopt.optim._cohorts import States, is_shared
 from funcopt.optim._group_checks import aligned, is_plain
 from funcopt.optim._grouped import Grouped
 from funcopt.optim._matching import delivered
@@ -27,12 +28,28 @@ def written(run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode) -> dict[
         options = {k: x if is_plain(x) else _NOT_SAVED for k, x in group.items() if k != "params"}
         listed = [numbers.setdefault(p, len(numbers)) for p in group["params"]]
         groups.append(options | {"params": listed, VERSION_KEY: Stamp.of(notes, {})})
-    state = {}
+    state, states = {}, withheld(run, optimizer)
     for p, number in numbers.items():
-        if entries := optimizer.state.get(p):
+        if entries := states.get(p):
             state[number] = {k: _own(k, x) for k, x in entries.items()}
             state[number] |= {TRAINING_WEIGHTS: kept[p]} if p in kept else {}
     return {"state": state, "param_groups": groups}
+
+
+def withheld(run: Grouped, optimizer: torch.optim.Optimizer) -> States:
+    """`optimizer.state` as it may be saved."""
+    arrangement = run.current(optimizer)
+    cohorts, before = arrangement.all(), arrangement.before
+    side_by_side = {i: cohort.state for i, (_, cohort) in enumerate(arrangement.cohorts)}
+    whole = None if before is None else before.state, side_by_side
+    if not secrecy.must_withhold(whole):
+        return optimizer.state
+    first, others = secrecy.withheld(whole)
+    states = defaultdict(dict, {p: dict(entries) for p, entries in optimizer.state.items()})
+    for cohort, state in zip(cohorts, [*others.values(), first]):
+        (saved := copy.copy(cohort)).keep(state)
+        saved.show(states)
+    return states
 
 
 def _own(key: str, value: Any) -> Any:

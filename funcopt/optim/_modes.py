@@ -12,7 +12,7 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.compat.optim import drop_gathered_weights
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
-from funcopt._core import GradientTransformation, describe
+from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
 from funcopt._core.step import add_update
@@ -29,7 +29,7 @@ TRAINING_WEIGHTS = "training_weights"  # their key in a checkpoint from eval mod
 Parts = list[tuple[Tree, Named]]  # each state, and the parameters that it is for
 
 
-@describe(inner_state="inner")
+@describe(slow=Field("slot", raw=False), inner_state="inner")
 class SlowWeightsState(NamedTuple):
     slow: Any
     inner_state: Any

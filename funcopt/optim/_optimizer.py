@@ -1,17 +1,19 @@
 """The optimizer class."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from funcopt._base import checks
+from funcopt._base import checks, secrecy
 from funcopt._base.compat.optim import hooks, never_compiled
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint.distributed import Checkpoint
-from funcopt._core import chain
+from funcopt._core import chain, sums
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._engine.backends.choice import NAMES
 from funcopt.optim import _grouped_saving, _later
@@ -109,6 +111,8 @@ class Optimizer(torch.optim.Optimizer):
                 )
             tx = tx if before is None else chain(before, tx)
             self._with_chain(params, tx, backend if fused else None)
+        if any(stage.properties.needs_sum for stage in self._run.stages(self)):
+            sums.watch(p for group in self.param_groups for p in group["params"])
         if in_backward:
             self._hook()
         else:
@@ -259,7 +263,8 @@ class Optimizer(torch.optim.Optimizer):
         """The state and the groups, in torch's layout.
 
         As in torch, the tensors are the optimizer's own. Save or `copy.deepcopy` the result before
-        the next step, which may overwrite them.
+        the next step, which may overwrite them. A private chain is saved as by
+        `funcopt.state_dict`.
         """
         self._check_closed("state_dict()")
         for hook in hooks(self, "state_dict_pre"):
@@ -323,7 +328,8 @@ class Optimizer(torch.optim.Optimizer):
         run, mode = self._run, (self._mode.evaluating, self._mode.kept)
         if isinstance(run, Grouped):
             own: dict[str, Any] = {
-                "_factory": (_later.whole(run.factory.make), run.before, run.backend)
+                "_factory": (_later.whole(run.factory.make), run.before, run.backend),
+                "state": _grouped_saving.withheld(run, self),
             }
         else:
             binding = run.current(self)
@@ -334,9 +340,11 @@ class Optimizer(torch.optim.Optimizer):
                     run.ties,
                     binding.params,
                     binding.trained,
-                    binding.state,
+                    secrecy.withheld(binding.state),
                 )
             }
+            if secrecy.must_withhold(binding.state):
+                own["state"] = defaultdict(dict)  # which only repeats the binding's
         return {**super().__getstate__(), **own, "_eval": mode, "_hooked": self._hooks is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -352,14 +360,28 @@ class Optimizer(torch.optim.Optimizer):
                 if k not in (_flat.VERSION_KEY, "differentiable")
             }
             self._run = Grouped(Factory(_later.narrowed(make, defaults), defaults), before, backend)
+            if any(stage.properties.needs_sum for stage in self._run.stages(self)):
+                self._run.set_chain_state(self, secrecy.redrawn(self._run.chain_state(self)))
         else:
             tx, backend, ties, params, trained, chain_state = state["_own"]
             backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused`
             self._run = Chained(tx, backend, ties, binding := Binding(tx, params, trained, backend))
-            binding.inherit(chain_state, [])
+            binding.inherit(secrecy.without_keys(chain_state), [])
             self._run.attach(self)
         if state.get("_hooked"):
             self._hook()
+
+    def __copy__(self) -> Self:
+        return self._copied(lambda state: state, {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._copied(lambda state: copy.deepcopy(state, memo), memo)
+
+    def _copied(self, change: Callable[[Any], Any], memo: dict[int, Any]) -> Self:
+        new = memo[id(self)] = object.__new__(type(self))
+        with secrecy.copying():
+            new.__setstate__(change(self.__getstate__()))
+        return new
 
 
 def _unless_none(result: Any, given: Any) -> Any:

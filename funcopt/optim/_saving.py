@@ -1,7 +1,6 @@
 """torch's layout of an optimizer's checkpoint: writing it, and taking up its state."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -86,19 +85,18 @@ class Saved(NamedTuple):
         own = {id(x) for x in old.leaves}
         in_place = any(id(x) in own for state in self.states.values() for x in state.values())
         kept = dropped & old.trained if in_place else set()
+        if self._has_notes and (lost := _with_slots(dropped - kept, old)):
+            raise ValueError(
+                f"{pytrees.some(sorted(lost))} had state when this checkpoint was saved, "
+                "but it did not arrive. torch's set_state_dict drops that of a frozen parameter. "
+                "Freeze after loading, or read the checkpoint with "
+                "Optimizer.load_distributed_checkpoint."
+            )
         fresh = old.trained - given - kept
         binding = old.anew(old.params, had) if fresh or not had <= old.trained else old
         self._check_vectors(binding)
         still = {k: x for k, x in by_key(old.state).items() if old.split(k)[0] in kept}
         binding.load(still | self._flat(binding), binding.trained - given - kept, loader)
-        if had and self._has_notes and dropped - kept:
-            warnings.warn(
-                f"{pytrees.some(sorted(dropped - kept))} had state when this checkpoint was saved, "
-                "but it did not arrive, and starts afresh. torch's set_state_dict drops that of a "
-                "frozen parameter. To keep it, freeze after loading, or read the checkpoint with "
-                "Optimizer.load_distributed_checkpoint.",
-                stacklevel=4,
-            )
         return binding
 
     def _flat(self, binding: Binding) -> dict[str, Any]:
@@ -130,6 +128,13 @@ class Saved(NamedTuple):
                 "The chain keeps one vector for all the trained parameters, in the order of their "
                 "names. Load it with the same names, and with the same parameters frozen."
             )
+
+
+def _with_slots(names: set[str], binding: Binding) -> set[str]:
+    """Those for which the chain keeps anything while they are trained."""
+    if not names <= binding.trained:
+        binding = binding.anew(binding.params, names)
+    return names.intersection(binding.owners)
 
 
 def notes_of(group: Group) -> dict[str, Any]:

@@ -12,11 +12,13 @@ from torch import Tensor
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.compat.privacy import backward, outside_dynamo, runs_python, transform_level
 from funcopt._base.pytrees import Spec
+from funcopt._core import sums
 from funcopt.privacy import _inputs, _looped
 from funcopt.privacy._batched import Batched, Diverged, Leaf
-from funcopt.privacy._factors import ExampleGradients
+from funcopt.privacy._factors import ExampleGradients, has_coarse_products
 from funcopt.privacy._guards import Guard
 from funcopt.privacy._looped import Looped
+from funcopt.privacy._rerun import Witness
 from funcopt.privacy._taps import is_tap
 from funcopt.privacy._watch import Watch
 
@@ -45,7 +47,8 @@ def clipped_grad(
     Σ g · min(1, max_norm / ‖g‖) over the examples, and ‖g‖ is taken over all of `params`.
     `aux.losses` and `aux.norms` hold each example's loss and ‖g‖. An example whose loss or norm
     is not finite adds nothing. A loss that changes a parameter, a buffer or a tensor that it
-    captures is refused, and what it wrote is put back.
+    captures is refused, and what it wrote is put back. If it reads a value on the host, one example
+    is run again after the rest, and must give what it gave before.
 
     Args:
         loss_fn: `loss_fn(params, example)` returns a scalar. `example` is the batch, cut to one
@@ -156,6 +159,9 @@ class _Call:
         self.looped = Looped(self.memory, params.leaves)
         # A loss may be constant for the examples that take some branch, but for no other reason.
         self.expects_gradient = False
+        self.coarse = set(filter(has_coarse_products, {value.device for value in params.values}))
+        self.witness = Witness(params.values)
+        self.read_on_host = False
 
     def run(self) -> tuple[Any, Aux]:
         size = self.batch.size
@@ -165,6 +171,11 @@ class _Call:
                 with self._full_precision():
                     self._clip(part)
                 self.watch.check()
+        if self.read_on_host and self.witness.row is not None:
+            with self.witness.same_draws():
+                again = self._single(self.witness.row, self._leaves())
+            self.watch.check()
+            self.witness.check(again.losses, again.gradients)
         self.watch.finish()
         if self.expects_gradient and all(total is None for total in self.sums):
             raise ValueError(
@@ -177,6 +188,8 @@ class _Call:
             else total
             for value, total in zip(self.params.values, self.sums)
         ]
+        for total in grads:
+            sums.note(total, self.options.max_norm)
         return self.params.gradient_tree(grads), Aux(self.losses, self.norms)
 
     def report(self) -> "_Report":
@@ -210,7 +223,12 @@ class _Call:
         else:
             self.watch.before_loop()
             leaves = self._leaves()
-            yield from (self._single(i, leaves) for i in indices.tolist())
+            for i in indices.tolist():
+                self.witness.before(i)
+                part = self._single(i, leaves)
+                self.witness.after(part.losses, part.gradients)
+                self.read_on_host |= self.memory.escaped or self.memory.branched
+                yield part
 
     def _fall_back(self, error: Exception, first: int) -> None:
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
@@ -306,7 +324,7 @@ class _Call:
             handling["loop" if self.loop_reason and gradient.reached else how] = None
             if gradient.reached:
                 square, margin = gradient.squared_norms()
-                squares += square.to(squares.device)
+                squares += square.to(squares)
                 if margin is not None:
                     margin = margin.to(squares)
                     margins = margin if margins is None else margins + margin
@@ -328,7 +346,9 @@ class _Call:
         while part.gradients:  # Each leaf's factors are freed as its sum is made.
             gradient = part.gradients.pop()
             if gradient.reached:
-                i, total = len(part.gradients), gradient.weighted_sum(weights, clean)
+                i = len(part.gradients)
+                is_coarse = self.params.values[i].device in self.coarse
+                total = gradient.weighted_sum(weights, clean, is_coarse)
                 before = self.sums[i]
                 self.sums[i] = total if before is None else before.add_(total)
         self.losses[part.rows], self.norms[part.rows] = losses, norms

@@ -9,6 +9,7 @@ The leaf is seen as a matrix, with its first axis for rows. Example b's gradient
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +18,13 @@ from funcopt._base import numerics
 
 Pair = tuple[Tensor, Tensor]
 
-# Tokens' gradients can cancel, which leaves a Gram sum with an error of a few eps · S², where S
-# adds up the norms of the tokens' own gradients. Clipping allows for this many.
+# Tokens' gradients can cancel, so errors go by S, the sum of the norms of their own gradients.
+# A Gram sum of n terms is off by at most n · eps · S², in any order of adding, which is too much to
+# allow for in float32. So it is taken in float64. The weighted sum rounds each token's gradient
+# too, and for that, clipping adds this many eps · S² to the squared norm.
 ROUNDING_MARGIN = 8
+
+_WIDE_ELEMENTS = 2**17  # in float64 at one time, which fit in a CPU's cache
 
 
 class ExampleGradients:
@@ -85,18 +90,26 @@ class ExampleGradients:
             left, right = pairs[0]
             squares = _squared_rows(right[:, 0])
             return squares * _squared_rows(left[:, 0]) if _is_real(left) else squares, None
-        terms = [_gram(left, left).mul(_gram(right, right)) for left, right in pairs]
-        squares = torch.stack([term.sum((1, 2)) for term in terms]).sum(0)
-        spread = torch.cat([term.diagonal(dim1=1, dim2=2) for term in terms], 1).sqrt().sum(1)
-        if len(pairs) == 2:
-            (left, right), (ids, looked_up) = pairs
-            squares = squares + 2 * (_gram(left, ids) * _gram(right, looked_up)).sum((1, 2))
-        return squares.clamp(min=0), ROUNDING_MARGIN * torch.finfo(self.dtype).eps * spread**2
+        factors = [x for pair in pairs for x in pair]
+        each = max(self.tokens**2, *(x[0].numel() for x in factors))
+        size = max(1, _budget(factors[0]) // each)
+        parts = [
+            _gram_sums([(left[i : i + size], right[i : i + size]) for left, right in pairs])
+            for i in range(0, len(factors[0]), size)
+        ]
+        squares, spread = (torch.cat(column) for column in zip(*parts))
+        terms = self.shape[0] + self.shape[1:].numel() + self.tokens**2
+        margin = ROUNDING_MARGIN * torch.finfo(self.dtype).eps
+        margin += terms * torch.finfo(squares.dtype).eps
+        return squares.clamp(min=0), margin * spread**2
 
-    def weighted_sum(self, weights: Tensor, clean: Callable[[Tensor], Tensor]) -> Tensor:
+    def weighted_sum(
+        self, weights: Tensor, clean: Callable[[Tensor], Tensor], is_coarse: bool
+    ) -> Tensor:
         """Σ weights[b] · gradient[b]. `clean` zeroes the examples that may hold a NaN."""
+        product = _wide_product if is_coarse else torch.matmul
         if self.dense is not None:
-            return (weights.to(self.dense) @ clean(self.dense)).view(self.shape)
+            return product(weights.to(self.dense), clean(self.dense)).view(self.shape)
         total = None
         for left, right in self.products:
             left, right, scale = clean(left), clean(right), weights.to(right)[:, None, None]
@@ -104,7 +117,7 @@ class ExampleGradients:
                 left = left * scale
             else:
                 right = right * scale
-            total = left.flatten(0, 1).T @ right.flatten(0, 1)
+            total = product(left.flatten(0, 1).T, right.flatten(0, 1))
         for ids, right in self.lookups:
             if total is None:
                 total = right.new_zeros(self.shape[0], right.shape[2])
@@ -139,10 +152,52 @@ def _is_real(factor: Tensor) -> bool:
     return factor.is_floating_point()
 
 
+def has_coarse_products(device: torch.device) -> bool:
+    """Whether a float32 product may round its factors to bfloat16 or TF32, and so lengthen them."""
+    backend: Any = torch.backends.mkldnn if device.type in ("cpu", "xpu") else torch.backends.cuda
+    if backend.matmul.fp32_precision not in ("none", "ieee"):
+        return True
+    if device.type != "cpu":
+        return False
+    # The environment can ask oneDNN for it too. Smaller products never go there.
+    x = torch.full((32, 32), 1 + 2**-15, dtype=torch.float32, device=device)
+    with torch.autocast("cpu", enabled=False):
+        return (x @ x)[0, 0].item() == 32
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    wide = torch.promote_types(b.dtype, numerics.widest_dtype(b.device))
+    columns = b.split(max(1024, _budget(b) // len(b)), 1)
+    a = a.to(wide)
+    return torch.cat([(a @ x.to(wide)).to(b.dtype) for x in columns], -1)
+
+
+def _budget(x: Tensor) -> int:
+    """An accelerator gains more from few launches."""
+    return _WIDE_ELEMENTS if x.is_cpu else 128 * _WIDE_ELEMENTS
+
+
+def _gram_sums(pairs: list[Pair]) -> Pair:
+    """Each example's squared norm, and its S."""
+    terms = [_gram(left, left).mul(_gram(right, right)) for left, right in pairs]
+    squares = torch.stack([term.sum((1, 2)) for term in terms]).sum(0)
+    spread = torch.cat([term.diagonal(dim1=1, dim2=2) for term in terms], 1).sqrt().sum(1)
+    if len(pairs) == 2:
+        (left, right), (ids, looked_up) = pairs
+        squares = squares + 2 * (_gram(left, ids) * _gram(right, looked_up)).sum((1, 2))
+    return squares, spread
+
+
 def _gram(a: Tensor, b: Tensor) -> Tensor:
     """Inner products of each token of `a` with each of `b`. An id stands for a one-hot row."""
     if _is_real(b):
-        return a @ b.mT
+        width, total = max(256, _budget(a) // a.shape[:2].numel()), None
+        for x, y in zip(a.split(width, 2), b.split(width, 2)):
+            x = numerics.widen(x)
+            y = x if a is b else numerics.widen(y)
+            total = x @ y.mT if total is None else total.baddbmm_(x, y.mT)
+        assert total is not None
+        return total
     if _is_real(a):
         return a.gather(2, b[:, None].expand(-1, a.shape[1], -1))
     return a[:, :, None] == b[:, None]

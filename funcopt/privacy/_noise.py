@@ -3,36 +3,40 @@
 import math
 import secrets
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcopt import tree
-from funcopt._base import checks, compat, numerics, pytrees
+from funcopt._base import checks, compat, numerics, pytrees, secrecy
 from funcopt._base.checks import Scalar
 from funcopt._base.compat.privacy import is_batched
-from funcopt._base.descriptions import Field, describe
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Stage
+from funcopt._core import sums as _sums
 from funcopt._core.properties import Properties
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.recipes import factory, frozen
 from funcopt._distributed import groups, layout
+from funcopt.privacy import _states
 from funcopt.privacy._inputs import is_frozen
+from funcopt.tree._norms import across
 
 _REFUSED = -1  # in place of a digest
 
 
-@describe(draws=Field("counter", rewinds=False), noise_key="key")
-class PrivateNoiseState(NamedTuple):
-    """The noise's secret key, and how many times it has been drawn from."""
+class PrivateNoiseState:
+    """What the pickles of funcopt 0.1 name. They hold the key, and do not say whose it is.
 
-    draws: Tensor
-    noise_key: Tensor
+    One with two words of zeros was chosen. Any other is taken for a secret, and a stage that has a
+    key of its own makes that again.
+    """
 
-    def __repr__(self) -> str:
-        return f"PrivateNoiseState(draws={self.draws!r}, noise_key=<secret>)"
+    def __new__(cls, draws: Tensor, noise_key: Tensor) -> Any:
+        if not noise_key[..., 2:].any():
+            return _states.PrivateNoiseState(draws, noise_key)
+        return secrecy.redrawn(_states.SecretNoiseState(draws, noise_key))
 
 
 @frozen
@@ -42,7 +46,7 @@ class PrivateNoise(Stage):
     expected_batch_size: Scalar
     key: int | Tensor | None
     group: Any
-    State = PrivateNoiseState
+    State = _states.PrivateNoiseState
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
@@ -51,26 +55,47 @@ class PrivateNoise(Stage):
             keeps_updates=False,
             needs_sum=True,
             fills_none=True,
-            differs_by_rank=self.key is None and self.group is None,
+            differs_by_rank=self.key is None
+            and (self.group is None or self.group is groups.LEFT_OUT),
         )
 
     def init(self, params: Params) -> Any:
         leaves, spec = pytrees.flatten(params)
-        for index, leaf in enumerate(leaves):
-            if problem := self._problem(leaf):
-                if self.group is not None:  # whose other ranks may have found none, and are waiting
-                    _exchanged(_secret_key(numerics.device_of(leaves)), _REFUSED, self.group)
-                raise ValueError(f"{pytrees.leaf_name('params', spec, index)} {problem}")
+        group = None if self.group is groups.LEFT_OUT else self.group
         device = numerics.device_of(leaves)
+        for index, leaf in enumerate(leaves):
+            if problem := self._problem(leaf, group):
+                if group is not None:  # whose other ranks may have found none, and are waiting
+                    _exchanged(_secret_key(device), _REFUSED, group)
+                raise ValueError(f"{pytrees.leaf_name('params', spec, index)} {problem}")
+        self._check_group()
+        _sums.watch(leaves)
         key = _secret_key(device) if self.key is None else numerics.as_key(self.key, device)
         # Stages that have one key and other leaves, as in a partition, must not share noise.
         digest = _digest(params)
         key = key ^ numerics.as_key(digest, device)
-        if self.group is not None:
-            key = _shared(key, digest, self.group)
-        return self.State(numerics.zero_count(device), key)
+        if group is not None:
+            key = _shared(key, digest, group)
+        State = _states.SecretNoiseState if self.key is None else self.State
+        return State(numerics.zero_count(device), key)
 
-    def _problem(self, leaf: Any) -> str | None:
+    def _check_group(self) -> Any:
+        if self.key is not None:  # which is the same on all ranks already
+            return None
+        why = "Each would draw its own noise in privacy.add_noise, and replicas would drift apart."
+        return groups.given_group("group", self.group, why)
+
+    def _key(self, state: Any, updates: Updates) -> Tensor:
+        key, group = state.noise_key, self._check_group()
+        if not isinstance(state, _states.SecretNoiseState):
+            return key
+        if self.key is not None:
+            device = key.device
+            return numerics.as_key(self.key, device) ^ numerics.as_key(_digest(updates), device)
+        # Loading draws a key on each rank, and knows no group. The first rank's is the one.
+        return key if group is None else across(key * int(group.rank() == 0), "sum", group)
+
+    def _problem(self, leaf: Any, group: Any) -> str | None:
         if is_frozen(leaf) and numerics.is_inexact(leaf):
             return (
                 "has requires_grad=False, but add_noise moves every leaf that it is given. Pass "
@@ -81,10 +106,8 @@ class PrivateNoise(Stage):
                 "is under vmap, where every member would get the same noise key. Call init once "
                 "for each member, and stack the states."
             )
-        if layout.is_sharded(leaf) and (self.key is None or self.group is not None):
-            ranks = (
-                [] if self.group is None else torch.distributed.get_process_group_ranks(self.group)
-            )
+        if layout.is_sharded(leaf) and (self.key is None or group is not None):
+            ranks = [] if group is None else torch.distributed.get_process_group_ranks(group)
             if not set(leaf.device_mesh.mesh.flatten().tolist()) <= set(ranks):
                 return (
                     "is a DTensor, whose ranks must all have one noise key. Pass add_noise a "
@@ -104,9 +127,10 @@ class PrivateNoise(Stage):
                 deviation = deviation * math.sqrt(2)
             return (total + deviation * noise) * share
 
-        noise = tree.random_like(state.noise_key, sums, draw=state.draws)
+        key = self._key(state, updates if params is None else params)
+        noise = tree.random_like(key, sums, draw=state.draws)
         updates = pytrees.unflatten(spec, tree.map(privatized, sums, noise, elementwise=True))
-        return updates, self.State(state.draws + 1, state.noise_key)
+        return updates, type(state)(state.draws + 1, state.noise_key)
 
     def _with_zeros(self, sums: list[Any], params: Tree) -> list[Any]:
         """Zeros for each missing gradient, since whether one is missing can depend on the data."""
@@ -166,7 +190,7 @@ def add_noise(
     noise_multiplier: Scalar,
     expected_batch_size: Scalar,
     key: int | Tensor | None = None,
-    group: Any = None,
+    group: Any = groups.LEFT_OUT,
 ) -> GradientTransformation:
     """Make a sum of clipped gradients private, and turn it into a mean.
 
@@ -176,14 +200,16 @@ def add_noise(
     whose `Properties` say that they keep the bound may come before it.
 
     Args:
-        max_norm: The bound that `clipped_grad` was given.
+        max_norm: The bound that `clipped_grad` was given. A sum that it clipped to a larger one
+            is refused, as is a gradient from `backward()`.
         noise_multiplier: As `calibrate_noise` gives it.
         expected_batch_size: The sample rate times the number of examples, over all ranks.
         key: An int, for repeatable noise. Whoever knows it can take the noise off. Each
             `init` on the same tree starts the same sequence. By default, each `init` draws 128
-            bits from the operating system.
+            bits from the operating system, which are never saved: loading draws others.
         group: Ranks that hold the same logical parameters. They share the first one's key, so
-            replicas get the same noise. It does not sum gradients: `accumulate` does.
+            replicas get the same noise. It does not sum gradients: `accumulate` does. With
+            no `key` in a job of several ranks it must be given. None means this rank alone.
 
     >>> tx = fo.privacy.add_noise(2.0, noise_multiplier=1.0, expected_batch_size=4)
     >>> sums = [torch.zeros(100_000)]
@@ -195,5 +221,5 @@ def add_noise(
         checks.non_negative("noise_multiplier", noise_multiplier),
         checks.number("expected_batch_size", expected_batch_size, above=0),
         None if key is None else checks.random_key("key", key),
-        checks.process_group("group", group),
+        groups.checked_group("group", group),
     )

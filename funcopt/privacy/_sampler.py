@@ -9,8 +9,11 @@ import numpy as np
 from torch.utils.data import Sampler, default_collate
 
 from funcopt._base import checks
+from funcopt._distributed import groups
 from funcopt.privacy import _inputs
 from funcopt.privacy._empty import empty_batch
+
+_WHY_A_GROUP = "PoissonSampler would draw from all the data on each, and spend more than `epsilon`."
 
 
 class PoissonSampler(Sampler[list[int]]):
@@ -24,10 +27,11 @@ class PoissonSampler(Sampler[list[int]]):
         sample_rate: The expected batch size divided by `num_examples`.
         steps: Batches in one pass. The default, `round(1 / sample_rate)`, is one epoch.
         key: An int, for repeatable batches. Keep it as secret as the data. The default is 128
-            bits from the operating system.
+            bits from the operating system, which are drawn anew for a pickle.
         start: The batches that a run resumed with the same `key` has already used.
         group: Data-parallel ranks. Each samples from its own share of the examples, so that
-            their batches together are one Poisson batch.
+            their batches together are one Poisson batch. In a job of several ranks it must be
+            given. None means this rank alone.
 
     Example:
         >>> from torch.utils.data import DataLoader, TensorDataset
@@ -38,6 +42,8 @@ class PoissonSampler(Sampler[list[int]]):
         torch.Size([0, 3])
     """
 
+    _is_secret = _group_left_out = False
+
     def __init__(
         self,
         num_examples: int | Sized,
@@ -46,7 +52,7 @@ class PoissonSampler(Sampler[list[int]]):
         *,
         key: int | None = None,
         start: int = 0,
-        group: Any = None,
+        group: Any = groups.LEFT_OUT,
     ) -> None:
         if isinstance(num_examples, Sized) and not isinstance(num_examples, str):
             num_examples = len(num_examples)
@@ -58,14 +64,25 @@ class PoissonSampler(Sampler[list[int]]):
             raise ValueError("`key` must be an int of 0 or more, or None for a secret one.")
         self._key = secrets.randbits(128) if key is None else int(key)
         self._drawn = checks.integer("start", start, at_least=0)
-        group = checks.process_group("group", group)
+        self._is_secret, self._group_left_out = key is None, group is groups.LEFT_OUT
+        group = groups.given_group("group", group, _WHY_A_GROUP)
         self._rank: int = 0 if group is None else group.rank()
         self._ranks: int = 1 if group is None else group.size()
 
     def __len__(self) -> int:
         return self.steps
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"_key": None} if self._is_secret else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_key"] is None:
+            self._key = secrets.randbits(128)
+
     def __iter__(self) -> Iterator[list[int]]:
+        if self._group_left_out:  # The ranks may have met since.
+            groups.given_group("group", groups.LEFT_OUT, _WHY_A_GROUP)
         share = len(range(self._rank, self.num_examples, self._ranks))
         for _ in range(self.steps):
             seed = np.random.SeedSequence(self._key, spawn_key=(self._rank, self._drawn))

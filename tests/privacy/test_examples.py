@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tests.support.language_model import saved_gpt2
+
 
 def test_digits_are_learned_as_well_as_by_opacus(capsys):
     import private_digits
@@ -30,14 +32,7 @@ def test_a_missing_package_is_named_before_any_work(script, missing, remedy, mon
 
 @pytest.fixture
 def tiny_model(tmp_path):
-    from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
-
-    vocabulary = {byte: i for i, byte in enumerate(sorted(ByteLevel.alphabet()))}
-    GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path / "model")
-    config = GPT2Config(vocab_size=257, n_positions=32, n_embd=16, n_layer=1, n_head=2)
-    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
-    return ["--model", str(tmp_path / "model")]
+    return saved_gpt2(tmp_path / "model")
 
 
 def test_fine_tuning_learns_within_its_budget_and_saves(tiny_model, tmp_path):

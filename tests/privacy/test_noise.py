@@ -118,8 +118,8 @@ def test_a_skipped_step_uses_up_its_draw(path, guard):
     assert_independent([first["w"], params["w"]])
 
 
-def test_a_resumed_run_continues_the_secret_sequence():
-    tx = add_noise(1.0, 1.0, 1)
+def test_a_run_with_its_own_key_resumes_the_sequence():
+    tx = add_noise(1.0, 1.0, 1, key=3**80)
     state, draws, saved = tx.init(ZEROS), [], None
     for i in range(4):
         saved = fo.state_dict(state) if i == 2 else saved

@@ -1,5 +1,7 @@
 """Private training on real gloo ranks."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,7 +29,7 @@ def test_data_parallel_ranks_take_the_steps_of_one_process(fused):
     tx = fo.accumulate(noisy, every=2, loss="sum", group=group)
     step = fo.fuse(tx) if fused else lambda *args: fo.step(tx, *args)
     params, state = start, tx.init(start)
-    alone = add_noise(1.0, 1.0, 2.2)
+    alone = add_noise(1.0, 1.0, 2.2, group=None)
     wanted, alone_state, sizes = start, state.inner_opt_state, []
     for own in PoissonSampler(len(data), 0.2, steps=8, key=0, group=group):
         for part in data[own].tensor_split(2):
@@ -63,6 +65,35 @@ def test_noise_is_the_same_on_replicas_and_independent_across_shards():
     assert_close([sharded.full_tensor(), plain], tx.update([whole, whole], state)[0])
     shards = torch.stack(gathered(sharded.to_local().flatten()))
     assert torch.equal(shards[:2], shards[2:]) and shards[:2].corrcoef()[0, 1].abs() < 0.06
+
+
+@ranks.on(2)
+def test_a_group_that_is_left_out_is_refused():
+    params = {"w": torch.ones(4)}
+    with pytest.raises(ValueError, match="left out.*more than `epsilon`.*group=None"):
+        PoissonSampler(10, 0.5)
+    with pytest.raises(ValueError, match="left out.*drift apart.*group=None"):
+        add_noise(1.0, 1.0, 1).init(params)
+    state = add_noise(1.0, 1.0, 1, group=None).init(params)
+    with pytest.raises(ValueError, match="left out"):
+        add_noise(1.0, 1.0, 1).update(params, state)
+    assert next(iter(PoissonSampler(4, 1.0, group=None))) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.full)])
+@ranks.on(2)
+def test_a_key_that_is_drawn_on_loading_is_shared(fused):
+    params, noisy = {"w": torch.zeros(50)}, add_noise(1.0, 1.0, 1, group=dist.group.WORLD)
+    step = fo.fuse(noisy) if fused else lambda *args: fo.step(noisy, *args)
+    state = noisy.init(params)
+    loaded = fo.load_state_dict(state, fo.state_dict(state))
+    unpickled = pickle.loads(gathered(pickle.dumps(state))[0])
+    optimizer = fo.Optimizer({"w": (w := torch.zeros(50).requires_grad_())}, noisy, fused=fused)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    noises = [*(step(params, params, x)[0]["w"] for x in (state, loaded, unpickled)), w.detach()]
+    assert_close(*gathered(noises), rtol=0, atol=0)
+    assert len(torch.cat(noises).unique()) == 200
 
 
 @ranks.on(2)

@@ -66,8 +66,7 @@ def undeclared(to: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-def add_to(to: torch.Tensor, x: torch.Tensor):
-    to.add_(x)
+SCRIPTED = torch.jit.CompilationUnit("def add_to(to: Tensor, x: Tensor):\n    to.add_(x)\n")
 
 
 class Remembers(torch.autograd.Function):
@@ -126,7 +125,7 @@ WRITES = {
     "observer": ("mean", observer),
     "custom-op": ("mean", lambda m, x: declared(m.mean, x)),
     "custom-op-undeclared": ("mean", lambda m, x: undeclared(m.mean, x)),
-    "scripted": ("mean", lambda m, x: torch.jit.script(add_to)(m.mean, x)),
+    "scripted": ("mean", lambda m, x: SCRIPTED.add_to(m.mean, x)),
     "rebound": ("mean", lambda m, x: setattr(m, "mean", 0.9 * m.mean + x)),
     "rebound-unsaved": ("unsaved", lambda m, x: setattr(m, "unsaved", m.unsaved + x)),
     "rebound-plain": ("plain", lambda m, x: setattr(m, "plain", 0.9 * m.plain + x)),
@@ -284,7 +283,13 @@ def before_a_weight(module):
     return lambda params, x: (params * module(x)).sin().sum()
 
 
-@pytest.mark.parametrize("form", FORMS)
+def forms(*names):
+    lacks = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script")
+    jitted = ("scripted", "reloaded", "traced")
+    return [pytest.param(name, marks=[lacks] if name in jitted else []) for name in names]
+
+
+@pytest.mark.parametrize("form", forms(*FORMS))
 def test_batch_norm_in_any_form(form):
     x = torch.randn(3, 4, 5)
     training, frozen = (FORMS[form](nn.BatchNorm1d(4).train(on), x[:1]) for on in (True, False))
@@ -305,7 +310,7 @@ class Averages(nn.Module):
         return x - self.mean
 
 
-@pytest.mark.parametrize("form", ["scripted", "reloaded", "exported", "compiled"])
+@pytest.mark.parametrize("form", forms("scripted", "reloaded", "exported", "compiled"))
 def test_rebinding_in_any_form(form):
     module = FORMS[form](Averages(), rows(1))
     for mode in MODES:

@@ -67,6 +67,13 @@ class Injected(Wrapper):
             stage = finish(stage)
         return stage
 
+    def _as_built(self, whole: Tree) -> GradientTransformation:
+        """The stage that the next step will build, if `whole` has one state that can be ours."""
+        found = [x for x in _states_in(whole) if x.hyperparams.keys() == self.injected.keys()]
+        if len(found) != 1:
+            return self
+        return self._build({name: self._value(name, found[0], ()) for name in self.injected})
+
     def _init(self, params: Tree) -> Tree:
         leaves = pytrees.leaves(params)
         count = numerics.zero_count(numerics.device_of(leaves))
@@ -106,6 +113,12 @@ class Injected(Wrapper):
         if callable(self.injected[name]):
             return value_at(self.injected[name], state.count).to(kept.dtype)
         return kept
+
+
+def _states_in(node: Tree) -> list[Any]:
+    below = pytrees.children(node)
+    inside = [] if below is None else [x for child in below[1] for x in _states_in(child)]
+    return [node, *inside] if isinstance(node, InjectStatefulHyperparamsState) else inside
 
 
 # These pick a formula or a shape, or are functions that are no schedules.

@@ -9,7 +9,7 @@ from torch import Tensor
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import Tree
-from funcopt._core import EmptyState, GradientTransformation, MaskedNode, describe
+from funcopt._core import EmptyState, Field, GradientTransformation, MaskedNode, describe
 from funcopt._core.protocol import ANY_EXTRA, BaseStage, Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._distributed import layout as _layout
@@ -148,7 +148,7 @@ def measure_with_ema(
     return Measure(checks.function("measure", measure), ema(decay, debias, accumulator_dtype))
 
 
-@describe(measurements="record", measure_states="inner")
+@describe(measurements="record", measure_states=Field("inner", raw=True))
 class MonitorState(NamedTuple):
     """The last measurements by name, which are zeros before the first step, and their states."""
 

@@ -10,7 +10,7 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar, ScalarOrSchedule
 from funcopt._base.numerics import cast, promote, scalar_for
 from funcopt._base.pytrees import Tree
-from funcopt._core import GradientTransformation, Properties, chain, describe
+from funcopt._core import Field, GradientTransformation, Properties, chain, describe
 from funcopt._core.properties import combined
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
@@ -33,7 +33,8 @@ _WINDOW_STATES = [cls.__name__ for cls in (AccumulateState, ApplyEvery, MultiSte
 
 
 @describe(
-    b1="record",
+    b1=Field("record", raw=False),
+    z=Field("slot", raw=False),
     weight_sum="shared",
     step_count="counter",
     max_lr="shared",
