@@ -73,6 +73,10 @@ class Stacked(Field):
     """Each leaf has several tensors like itself here, along a new first axis."""
 
 
+class Added(Field):
+    """A saved state may lack this field, which then loads as zeros."""
+
+
 class Tally(Field):
     """Each rank of an accumulation window holds its own part of this field's sum."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
-from funcopt._checkpoint import packed
+from funcopt._checkpoint import packed, vectors
 from funcopt._core import codes
 from funcopt._distributed import groups as _groups
 
@@ -130,6 +130,7 @@ class Checkpoint:
         flat = self._converted({entry.key: entry.tensor for entry in wanted}, flat)
         names = {key: x for key, x in flat.items() if isinstance(x, str)}
         headers = {_flat.VERSION_KEY, *(k for e in wanted if e.sum for k in e.sum.header_keys())}
+        headers |= set(filter(vectors.is_digest, names))
         header = self.values(names[key] for key in sorted(headers & set(names)))
         # One element stands for each saved tensor, so that nothing is read unless all of it fits.
         known: dict[str, Any] = dict(flat)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, pytrees, secrecy
+from funcopt._base.descriptions import Added
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import agreement, keys, packed, vectors, windows
 from funcopt._core.protocol import GradientTransformation
@@ -36,9 +37,15 @@ class Entry(NamedTuple):
     def is_record(self) -> bool:
         return self.place.is_in("record")
 
+    @property
+    def is_optional(self) -> bool:
+        return self.is_record or any(isinstance(x.description, Added) for x in self.place.holders)
+
     def sources(self, flat: Mapping[str, Tensor]) -> list[str]:
         """The keys of the checkpoint whose sum is this rank's value."""
-        if self.is_record and (self.key not in flat or _unlike(flat[self.key], self)):
+        if self.is_optional and self.key not in flat:
+            return []
+        if self.is_record and _unlike(flat[self.key], self):
             return []
         return [self.key] if self.sum is None else self.sum.sources(flat)
 
@@ -90,6 +97,7 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     flat = {VERSION_KEY: torch.tensor(version, dtype=torch.int32, device="cpu")}
     for entry in found:
         flat[entry.own_key] = entry.tensor.detach().clone(memory_format=torch.contiguous_format)
+    flat |= vectors.digests([entry.place for entry in found])
     if check_across is not None:
         agreement.check(flat, check_across)
     return flat
@@ -188,7 +196,7 @@ def unused(wanted: list[Entry], saved: Iterable[Any]) -> list[Any]:
     known = {VERSION_KEY, *(entry.key for entry in wanted)}
     sums = {entry.key for entry in wanted if entry.sum is not None}
     others = [k for k in saved if k not in known and windows.split_key(str(k))[0] not in sums]
-    return [key for key in others if not keys.names_a_record(str(key))]
+    return [key for key in others if not (keys.names_a_record(str(key)) or vectors.is_digest(key))]
 
 
 def differences(
@@ -198,7 +206,7 @@ def differences(
     missing, unlike, foreign = [], [], []
     present = {windows.split_key(str(key))[0] for key in flat}
     for entry, parts in zip(wanted, sources):
-        for key in parts if entry.key in present or entry.is_record else [entry.key]:
+        for key in parts if entry.key in present or entry.is_optional else [entry.key]:
             if key not in flat:
                 missing.append(key)
             elif (problem := _unlike(flat[key], entry)) is not None:
@@ -209,7 +217,7 @@ def differences(
     missing = [key for key in missing if windows.split_key(key)[0] not in present]
     lines = [f"It lacks {pytrees.some(missing, 12)}."] if missing else []
     lines += [f"It also has {pytrees.some(extra, 12)}."] if extra else []
-    lines += unlike[:12]
+    lines += unlike[:12] + vectors.differences([entry.place for entry in wanted], flat)
     lines += [f"{len(unlike) - 12} more leaves differ likewise."] if len(unlike) > 12 else []
     if foreign:
         lines.append(

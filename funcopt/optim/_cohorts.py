@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees, secrecy
+from funcopt._base.descriptions import Added
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
@@ -125,7 +126,12 @@ class Cohort:
             if source is None:
                 owners = self.params.values() if name is None else [self.params[name]]
                 owner = next((p for p in owners if states.get(p)), None)
-                if loading and owner is not None and like is not None and not place.is_in("record"):
+                is_added = any(isinstance(x.description, Added) for x in place.holders)
+                if is_added and owner is not None and not all(map(is_shared, states[owner])):
+                    like = torch.zeros_like(like)
+                elif (
+                    loading and owner is not None and like is not None and not place.is_in("record")
+                ):
                     raise refuse(owner, f"lacks {key!r}")
                 leaves.append(like)
                 continue

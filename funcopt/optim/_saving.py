@@ -9,6 +9,7 @@ import torch
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
+from funcopt._checkpoint import vectors
 from funcopt._stages.wrappers.flatten import Flatten
 from funcopt.optim._binding import Binding, by_key
 from funcopt.optim._group_checks import Group
@@ -34,13 +35,14 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group], mode: Mode) 
         state[numbers[name]] |= {TRAINING_WEIGHTS: kept[p]} if p in kept else {}
     # set_state_dict drops the state of a parameter that is frozen at loading, even the owner's.
     shared = {key: x.clone() for key, x in binding.small_shared().items()}
-    saved = []
+    saved, sizes = [], vectors.sizes_in(binding.state)
     for tie, group in zip(ties, groups):
         notes = {
             "lr_is_record": not tie.is_driven(binding.rates),
             "frozen": [i for i, name in enumerate(tie.names) if name not in binding.trained],
             "owner": tie.names.index(binding.owner) if binding.owner in tie.names else None,
         } | ({"eval": True} if mode.evaluating else {})
+        notes |= {"sizes": sizes} if sizes else {}
         listed = {"params": [numbers[name] for name in tie.names], "param_names": list(tie.names)}
         saved.append(settings(group) | listed | {_flat.VERSION_KEY: Stamp.of(notes, shared)})
     return {"state": state, "param_groups": saved}
@@ -123,10 +125,13 @@ class Saved(NamedTuple):
             return
         in_order = [self.names[name] for name in sorted(self.names)] == sorted(binding.params)
         frozen = set(binding.params) - binding.trained
+        sizes = vectors.sizes_in(binding.state)
+        if any(notes_of(x).get("sizes", sizes) != sizes for x in filter(None, self.groups)):
+            in_order = False
         if not in_order or (self._has_notes and frozen != self._listed("frozen")):
             raise ValueError(
                 "The chain keeps one vector for all the trained parameters, in the order of their "
-                "names. Load it with the same names, and with the same parameters frozen."
+                "names. Load it with the same names and sizes, and with the same parameters frozen."
             )
 
 
