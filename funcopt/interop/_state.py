@@ -8,7 +8,7 @@ import optax
 import torch
 from torch import Tensor
 
-from funcopt._base import pytrees
+from funcopt._base import pytrees, secrecy
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
 from funcopt._core.protocol import EmptyState
@@ -65,7 +65,7 @@ def state_to_optax(state: Tree, like: Tree) -> Tree:
         placed = isinstance(like, jax.Array) and like.committed
         return jax.device_put(to_numpy(x), like.sharding if placed else None)
 
-    return _carry(state, like, leaf)
+    return _carry(secrecy.redrawn(secrecy.withheld(state)), like, leaf)
 
 
 def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
@@ -101,7 +101,7 @@ def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
             return _layout.scatter(x.to(like.device, copy=True), _layout.layout_of(like))
         return torch.empty_like(like).copy_(x)
 
-    return _carry(optax_state, like, leaf)
+    return secrecy.redrawn(_carry(optax_state, like, leaf))
 
 
 def _check_side(tree: Tree, name: str, in_torch: bool) -> None:
