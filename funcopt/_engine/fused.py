@@ -10,7 +10,7 @@ from torch import Tensor
 from funcopt._base import checks, compat, pytrees
 from funcopt._base.compat.engine import under_forward_ad
 from funcopt._base.pytrees import Tree
-from funcopt._core import per_element
+from funcopt._core import per_element, sums
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import step
 from funcopt._engine import spent, streams
@@ -47,6 +47,7 @@ class FusedStep:
         self._traces = 0
         self._may_use_placeholders = not any(stage._minds_none for stage in tx._walk())
         self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
+        self._needs_sum = tx.properties.needs_sum
         self._placeholders: Placeholders | None = None
         self._captured: set[Plan] = set()  # a graph goes on using their memory
 
@@ -86,6 +87,8 @@ class FusedStep:
 
     def _step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
         """A donated step calls `keep(state)` as one of its writes, if that is a new object."""
+        if self._needs_sum:
+            sums.check(self._tx, trees[0], *pytrees.flatten(trees[1], "grads"), trees[2])
         grad_mode = torch.is_grad_enabled()
         try:
             return self._planned(trees, keep)

@@ -134,15 +134,15 @@ def test_any_orders_groups_frozen_sets_and_prefixes(way, seed, tmp_path):
     }
 
     dropped = set(frozen[1]) - set(frozen[0]) if way in TORCHS else set()
-    with pytest.warns(match="did not arrive") if dropped else contextlib.nullcontext():
+    before = contents(loading)
+    with pytest.raises(ValueError, match="did not arrive") if dropped else contextlib.nullcontext():
         # Flattened, a parameter that was frozen has no entry, which a strict torch 2.16 refuses.
         strict = way != "memory flat" or set(frozen[0]) <= set(frozen[1])
         carry(way, (models[0], saving), (models[1], loading), tmp_path, strict)
-    assert contents(loading) == (
-        {k: x for k, x in moments.items() if k not in dropped},
-        counts,
-        rates,
-    )
+    if not dropped:
+        assert contents(loading) == (moments, counts, rates)
+    elif "memory" in way:  # `dcp.load` has filled the optimizer's own tensors by then
+        assert contents(loading) == before
     assert counts == {2}
 
 
