@@ -13,6 +13,7 @@ from funcopt._stages.adam import adam, adamw
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import scale
 from funcopt._stages.sgd import sgd
+from funcopt.optim._formulas import in_range
 from funcopt.optim._groups import WithEmptyGroups
 from funcopt.optim._naming import named
 from funcopt.tree import _fields
@@ -83,7 +84,9 @@ def _members(optimizer: Any, group: dict[str, Any], params: dict[str, Tensor]) -
                 f"The optimizer has a parameter of shape {tuple(p.shape)} that `named_params` "
                 "lacks. Pass the very tensors that it was built on, not copies or a state_dict."
             )
-    return {names[id(p)]: (p, optimizer.state.get(p, {})) for p in group["params"]}
+    return {
+        names[id(p)]: (p, in_range(p, optimizer.state.get(p, {}), group)) for p in group["params"]
+    }
 
 
 def _prepared(group: dict[str, Any], decay: float, *stages: Any) -> GradientTransformation:
