@@ -20,7 +20,13 @@ from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.routing import routed
 from funcopt.optim._optimizer import Optimizer
 
-_SCALINGS = {"match_rms_adamw": 0.2, "original": None, None: None}
+# For each, the RMS of an update, or else the least ratio of outputs to inputs.
+_SCALINGS = {
+    "match_rms_adamw": (0.2, 1.0),
+    "original": (None, 1.0),
+    "spectral_unclamped": (None, 0.0),
+    None: (None, 1.0),
+}
 
 
 class MuonAdamW(Optimizer):
@@ -34,7 +40,7 @@ class MuonAdamW(Optimizer):
         model: The model, with any adapters and sharding already applied.
         weight_decay: Decoupled. As in torch it acts on every parameter, unless there is a `mask`.
         ns_coefficients: As `ns_coeffs` of `contrib.scale_by_muon`, such as `"polar_express"`.
-        adjust_lr_fn: `"match_rms_adamw"` or `"original"`.
+        adjust_lr_fn: `"match_rms_adamw"`, `"original"` or `"spectral_unclamped"`.
         betas: AdamW's, and so is `adamw_eps`.
         mask: The parameters to decay, such as `~match("*bias", "*norm*")`.
         split: As for `contrib.matrix_layout`.
@@ -129,13 +135,12 @@ class MuonAdamW(Optimizer):
         group: Any,
     ) -> GradientTransformation:
         options: Any = {"nesterov": nesterov, "group": group, "ns_dtype": ns_dtype, "debias": False}
+        rms, floor = _SCALINGS[checks.choice("adjust_lr_fn", adjust_lr_fn, tuple(_SCALINGS))]
         matrices = chain(
             scale_by_muon(
                 ns_coefficients, ns_steps, checks.decay("momentum", momentum), eps, **options
             ),
-            ScaleByShape(
-                _SCALINGS[checks.choice("adjust_lr_fn", adjust_lr_fn, tuple(_SCALINGS))], None
-            ),
+            ScaleByShape(rms, None, floor),
         )
         others = scale_by_adam(b1, b2, checks.non_negative("adamw_eps", adamw_eps))
         return chain(
