@@ -1,9 +1,8 @@
 """What all tests share, the examples in docstrings too."""
 
 import collections
+import gc
 import os
-import re
-import zlib
 
 import pytest
 import torch
@@ -12,41 +11,53 @@ import funcopt
 
 if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# JAX's programs here run a few times on a few numbers, so optimising them never pays.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
-
-# Tests that start processes, train models or wait for a slow compiler.
-SLOW = re.compile(
-    r"^tests/(distributed|examples|interop)/|example|ranks|sharded|fsdp|distributed|trainers"
-    r"|offloaded|big_batch|machine_check|test_(docs|process|cache|triton|cpp)|compil|inductor|dynamo"
-)
+MARKERS = {
+    "full": "one of a wide or costly sweep; runs only with --full",
+    "slow": "starts processes, trains or compiles; not in --quick",
+    "torch_version": "rests on what torch changes between releases; --quick runs every case",
+}
+STRIDE = 10  # of the cases of any other test, --quick runs one in so many
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="run a sample of the fast tests")
-    parser.addoption("--full", action="store_true", help="also run the exhaustive tests")
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
+    parser.addoption("--full", action="store_true", help="also run the tests marked full")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: exhaustive and slow; runs only with --full")
-    config.addinivalue_line("markers", "slow: starts processes, trains or compiles; not in --quick")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
         torch.set_num_threads(1)
 
 
-def sample(items):
-    """A tenth of the cases of each fast test, and at least one; the same in every run."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests live to the end, so the garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def quick(items):
     cases = collections.defaultdict(list)
-    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        if not SLOW.search(item.nodeid):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    return {item for each in cases.values() for item in each[: max(1, len(each) // 10)]}
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases[item.parent, getattr(item, "originalname", item.name)].append(item)
+    thinned = {item for each in cases.values() for item in each[::STRIDE]}
+    return thinned | {item for item in items if item.get_closest_marker("torch_version")}
 
 
 def pytest_collection_modifyitems(config, items):
-    kept = {i for i in items if config.getoption("--full") or not i.get_closest_marker("full")}
-    if config.getoption("--quick"):
-        kept = sample(kept)
+    kept = [i for i in items if config.getoption("--full") or not i.get_closest_marker("full")]
+    kept = quick(kept) if config.getoption("--quick") else set(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

@@ -26,8 +26,9 @@ from tests import registry
 from tests.support import ranks
 from tests.support.sharding import spread, stepper
 from tests.support.simulator import SYNC, UPLOAD, Accelerator
-from tests.support.trees import CASES
-from tests.tree.test_tree_sharded import OTHERS
+from tests.support.trees import CASES, OTHERS
+
+pytestmark = pytest.mark.slow
 
 ENTRIES = {entry.name: entry for entry in registry.entries("sharded")}
 # Their own functions add up DTensors with torch's operations, which hand NCCL the CPU's shards.
@@ -119,21 +120,18 @@ def test_every_state_starts_with_its_shards():
             assert_close(fo.state_dict(found), fo.state_dict(expected), equal_nan=True)
 
 
-def chosen(able, count, named=COMMUNICATING):
-    rest = registry.sampled([entry for entry in able if entry.name not in named], count)
-    return [*[pytest.param(entry, id=entry.name) for entry in able if entry.name in named], *rest]
-
-
 def backend_for(entry):
     return "gloo" if entry.name in MEASURING else "nccl"
 
 
-@pytest.mark.parametrize("entry", chosen(ENTRIES.values(), 6))
+@pytest.mark.parametrize("entry", registry.tiered(ENTRIES.values(), *COMMUNICATING))
 def test_eager(entry):
     ranks.run(2, follows, entry.name, "step", backend_for(entry))
 
 
-@pytest.mark.parametrize("entry", chosen(registry.entries("sharded", "fuse"), 1, COMMUNICATING[:4]))
+@pytest.mark.parametrize(
+    "entry", registry.tiered(registry.entries("sharded", "fuse"), *COMMUNICATING[:4])
+)
 def test_fused(entry):
     ranks.run(2, follows, entry.name, "torch", backend_for(entry))
 

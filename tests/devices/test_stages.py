@@ -6,7 +6,7 @@ import torch
 import funcopt as fo
 from funcopt._base import numerics
 from funcopt.tree import _leafwise
-from tests.registry import Entry, entries, sampled
+from tests.registry import Entry, entries, tiered
 from tests.support.devices import WAYS, WithTensors, assert_close, check, misplaced
 from tests.support.simulator import CPU, SYNC, Accelerator, DeviceError
 from tests.support.trees import CASES
@@ -17,50 +17,52 @@ ALL = [entry for entry in entries() if entry is not SPECTRAL]
 # These entries' own functions, the loss and the measure, add leaves up where they lie.
 ADD_ACROSS_LEAVES = ("snapshot", "monitor", "measure_with_ema")
 ADD_ACROSS_LEAVES += ("contrib.sophia", "contrib.hutchinson_estimator_diag_hessian")
+# For the rarer circumstances: those that make scalars, constants and flags on the device.
+FEW = ("adamw:masked", "chain", "adafactor:factored", "contrib.prodigy", "accumulate:counted")
 SPREADABLE = [
     entry for entry in entries("device") if entry in ALL and entry.name not in ADD_ACROSS_LEAVES
 ]
 
 
-@pytest.mark.parametrize("entry", ALL, ids=str)
+@pytest.mark.parametrize("entry", tiered(ALL))
 def test_eagerly_with_missing_gradients_and_cpu_extras(entry):
     check(Accelerator(), entry, missing=(1, 2), cpu_extras=True)
 
 
-@pytest.mark.parametrize("entry", sampled(ALL, 60, seed=4))
+@pytest.mark.parametrize("entry", tiered(ALL, *FEW))
 def test_fused(entry):
     check(Accelerator(), entry, "fused")
 
 
-@pytest.mark.parametrize("entry", ALL, ids=str)
+@pytest.mark.parametrize("entry", tiered(ALL))
 def test_donated_with_missing_gradients_and_cpu_extras(entry):
     check(Accelerator(), entry, "donated", missing=range(99), cpu_extras=True)
 
 
-@pytest.mark.parametrize("entry", sampled(ALL, 60, seed=5))
+@pytest.mark.parametrize("entry", tiered(ALL))
 def test_cpu_tensors_as_hyperparameters_on_a_device_with_no_float64(entry):
     check(Accelerator(float64=False), entry, lib=WithTensors(torch.float32), steps=2)
 
 
 @pytest.mark.parametrize("way", ["eager", "donated"])
-@pytest.mark.parametrize("entry", sampled(ALL, 8))
+@pytest.mark.parametrize("entry", tiered(ALL, *FEW))
 def test_cpu_tensors_as_hyperparameters(entry, way):
     check(Accelerator(), entry, way, lib=WithTensors(torch.float64))
 
 
 @pytest.mark.parametrize("way", ["eager", "donated"])
-@pytest.mark.parametrize("entry", sampled(ALL, 8, seed=1))
+@pytest.mark.parametrize("entry", tiered(ALL, *FEW))
 def test_with_no_float64(entry, way):
     check(Accelerator(float64=False), entry, way, missing=(1,), lib=WithTensors(torch.float32))
 
 
-@pytest.mark.parametrize("entry", sampled([e for e in entries("complex") if e in ALL], 8, seed=2))
+@pytest.mark.parametrize("entry", tiered([e for e in entries("complex") if e in ALL], *FEW))
 def test_complex_leaves(entry):
     check(Accelerator(), entry, dtype=torch.complex64)
 
 
 @pytest.mark.parametrize("way", ["eager", "donated"])
-@pytest.mark.parametrize("entry", sampled(SPREADABLE, 8, seed=3))
+@pytest.mark.parametrize("entry", tiered(SPREADABLE, *FEW))
 def test_leaves_on_two_devices(entry, way):
     check(Accelerator(2), entry, way, missing=(1,))
 

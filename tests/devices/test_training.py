@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 import funcopt as fo
-from tests.registry import Entry, entries, sampled
+from tests.registry import Entry, entries, tiered
 from tests.registry.shaped import MIXED
 from tests.support.devices import (
     assert_close,
@@ -139,16 +139,7 @@ def test_an_optimizers_state_follows_its_parameters_to_the_device():
     assert_close(got, expected, 0)
 
 
-def named_or_sampled(chosen, names, count):
-    named = [pytest.param(entry, id=entry.name) for entry in chosen if entry.name in names]
-    assert len(named) == len(names)
-    return [*named, *sampled([entry for entry in chosen if entry.name not in names], count)]
-
-
-WITH_POSITIONS = ("accumulate:counted", "dynamic_loss_scale:around_a_window", "lookahead")
-
-
-@pytest.mark.parametrize("entry", named_or_sampled(entries(), WITH_POSITIONS, 20))
+@pytest.mark.parametrize("entry", tiered(entries()))
 def test_a_checkpoint_loads_to_where_the_fresh_state_is(entry):
     tx, params = entry.make(), entry.params()
     ((_, state),) = entry.run(lambda *a, **k: fo.step(tx, *a, **k), params, tx.init(params), [0])
@@ -219,7 +210,7 @@ COMMUNICATING = ("chain", "lamb", "adafactor:factored", "sm3", "contrib.muon", "
 
 
 @pytest.mark.parametrize("way", ["eager", "donated"])
-@pytest.mark.parametrize("entry", named_or_sampled(SHARDED, COMMUNICATING, 2))
+@pytest.mark.parametrize("entry", tiered(SHARDED, *COMMUNICATING))
 def test_sharded_leaves_step_without_waiting(entry, way, monkeypatch):
     """The other rank is not there, so the values mean nothing."""
     backend = types.SimpleNamespace(device_count=lambda: 2)  # DTensor's cost model asks

@@ -16,7 +16,10 @@ from tests.support import ranks
 from tests.support.checkpoints import assert_same
 from tests.support.sharding import layouts, spread, stepper, whole
 
+pytestmark = pytest.mark.slow
+
 ENTRIES = {entry.name: entry for entry in registry.entries("sharded")}
+COMMUNICATING = ("chain", "lamb", "adafactor:factored", "contrib.muon", "flatten", "noisy_sgd")
 
 
 def on_a_line(index, x):
@@ -77,12 +80,12 @@ def follows(name, path, place, dtype):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=10 * entry.tolerance(dtype))
 
 
-@pytest.mark.parametrize("name", ENTRIES)
-def test_eager_on_two_ranks(name):
-    ranks.run(2, follows, name, "step", on_a_line, torch.float64)
+@pytest.mark.parametrize("entry", registry.tiered(ENTRIES.values()))
+def test_eager_on_two_ranks(entry):
+    ranks.run(2, follows, entry.name, "step", on_a_line, torch.float64)
 
 
-@pytest.mark.parametrize("entry", registry.sampled(list(ENTRIES.values()), 25))
+@pytest.mark.parametrize("entry", registry.tiered(ENTRIES.values(), *COMMUNICATING))
 def test_eager_on_a_grid(entry):
     # Their own functions add up leaves with torch's operations, which refuse two meshes.
     measures = entry.name in ("snapshot", "monitor", "measure_with_ema")
@@ -90,12 +93,14 @@ def test_eager_on_a_grid(entry):
     ranks.run(4, follows, entry.name, "step", place, torch.float64)
 
 
-@pytest.mark.parametrize("entry", registry.sampled(registry.entries("sharded", "fuse"), 6))
+@pytest.mark.parametrize(
+    "entry", registry.tiered(registry.entries("sharded", "fuse"), *COMMUNICATING)
+)
 def test_fused(entry):
     ranks.run(2, follows, entry.name, "fuse", on_a_line, torch.float32)
 
 
-@pytest.mark.parametrize("entry", registry.sampled(registry.entries("sharded", "compile"), 1))
+@pytest.mark.parametrize("entry", registry.tiered(registry.entries("sharded", "compile"), "chain"))
 def test_compiled(entry):
     ranks.run(2, follows, entry.name, "compile", on_a_line, torch.float32)
 

@@ -4,8 +4,8 @@ import pytest
 
 import funcopt as fo
 from funcopt._engine import fused
-from tests.registry import entries, sampled
-from tests.testing.test_stages import check
+from tests.registry import entries, tiered
+from tests.support.contract import check
 
 # What no trace can stand for, with the words of `explain()`. Nothing else may fall back.
 AS_WRITTEN = {
@@ -18,15 +18,16 @@ AS_WRITTEN = {
 }
 
 
-@pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
 @pytest.mark.parametrize("entry", entries("fuse"), ids=str)
 def test_entry(entry, backend, monkeypatch):
     assert_fused(entry, backend, monkeypatch)
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 24))  # the interpreter is slow
-def test_entry_in_triton(entry, backend, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpp", "triton"], indirect=True)
+@pytest.mark.parametrize("entry", tiered(entries("fuse")))
+def test_entry_in_a_compiled_kernel(entry, backend, monkeypatch):
     assert_fused(entry, backend, monkeypatch)
 
 

@@ -12,7 +12,7 @@ import torch
 import funcopt as fo
 from funcopt._base import pytrees
 from funcopt.interop import from_optax, state_from_optax, to_jax, to_optax
-from tests.registry import Entry, loss, sampled
+from tests.registry import Entry, loss, tiered
 from tests.support import ranks
 from tests.support.interop import assert_close, jax_step, recipe, run_in_jax
 
@@ -69,7 +69,7 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("entry", [*sampled(ALWAYS, 4), *sampled(OTHERS, 3)])
+@pytest.mark.parametrize("entry", tiered(ALWAYS + OTHERS, "old key", *map(str, ALWAYS)))
 def test_follows_native_optax_across_a_checkpoint(entry):
     theirs, params = entry.make(), entry.params()
     native = jax_step(theirs, jit=entry.extras is None)

@@ -9,7 +9,7 @@ import torch
 
 import funcopt as fo
 from funcopt.interop import state_from_optax, state_to_optax, to_jax, to_optax
-from tests.registry import entries, sampled
+from tests.registry import entries, tiered
 from tests.support.interop import assert_close, jax_step, run_in_jax
 
 
@@ -17,7 +17,7 @@ def run_in_torch(entry, params, state, steps):
     return list(entry.run(functools.partial(fo.step, entry.make()), params, state, steps))[-1]
 
 
-@pytest.mark.parametrize("entry", sampled(entries("to_optax"), 24))
+@pytest.mark.parametrize("entry", tiered(entries("to_optax")))
 def test_to_optax_gives_torchs_steps_and_state(entry):
     """In float32 with JAX's 64-bit types off, and then on in torch from the state that JAX left."""
     params, tx, theirs = entry.params(), entry.make(), to_optax(entry.make())
@@ -38,9 +38,11 @@ def test_to_optax_gives_torchs_steps_and_state(entry):
 # Their oracles are other chains with the same updates, so the states do not correspond.
 OTHER_CHAIN = ("accumulate", "adaptive_grad_clip", "compensate_rounding", "round_stochastically")
 TWINS = [entry for entry in entries("optax") if entry.name not in OTHER_CHAIN]
+# Their states differ in shape from optax's, or hold more than slots and a count.
+STATES = ("chain", "adafactor:factored", "partition", "inject_hyperparams", "MultiSteps")
 
 
-@pytest.mark.parametrize("entry", sampled(TWINS, 12, seed=1))
+@pytest.mark.parametrize("entry", tiered(TWINS, *STATES))
 def test_a_run_passes_through_native_optax(entry):
     # A line search interpolates between nearly equal losses, which magnifies float32's rounding.
     searches = "value_fn" in entry.make()._extras()

@@ -24,6 +24,39 @@ CHECKS = (*fo.testing.CHECKS, "optax", "sharded", "to_optax")
 # Names are in sorted order, so that JAX and funcopt number the leaves alike.
 SHAPES = {"bias": (5,), "gain": (), "kernel": (3, 4, 2), "weight": (6, 5)}
 
+# One entry for each way in which a stage uses the library. By default these stand for the rest in
+# the checks that are slow: on ranks and devices, in JAX, and in C++ and Triton. A stage that needs
+# something new of the engine, the sharding layer or the bridge gets a line here.
+MECHANISMS = {
+    "a per-element rule, with a mask and a schedule": "adamw:masked",
+    "a norm of the whole tree": "chain",
+    "a norm of each leaf": "lamb",
+    "means along axes": "adafactor:factored",
+    "maxima along axes": "sm3",
+    "sums over the tree that feed a scalar state": "contrib.prodigy",
+    "the loss as an extra": "polyak_sgd",
+    "products of whole matrices": "contrib.muon",
+    "a factorisation that is refreshed": "contrib.soap",
+    "a stage run on projections": "contrib.galore",
+    "a history of steps": "lbfgs:rate",
+    "a line search": "scale_by_backtracking_linesearch",
+    "derivatives of a user's loss": "contrib.sophia",
+    "a user's function of the updates": "snapshot",
+    "random draws": "noisy_sgd",
+    "private noise": "privacy.add_noise",
+    "routing by label": "partition",
+    "hyperparameters in the state": "inject_hyperparams",
+    "leaves joined in one vector": "flatten",
+    "a window that branches": "accumulate:counted",
+    "a window that does not branch": "MultiSteps",
+    "a guard": "apply_if_finite",
+    "a loss scale": "dynamic_loss_scale:around_a_window",
+    "a second set of weights": "lookahead",
+    "an average of the weights": "average_weights:after_a_window",
+    "a carry": "compensate_rounding",
+    "compact state": "compact",
+}
+
 
 class Call(NamedTuple):
     """One step, as `Entry.extras` sees it. Trees hold JAX arrays if `lib` is optax."""
@@ -128,6 +161,18 @@ def entries(*checks):
     """The entries that are exempt from none of `checks`."""
     assert set(checks) <= set(CHECKS), checks
     return [entry for entry in _gathered() if not set(checks) & set(entry.exempt)]
+
+
+def tiered(chosen, *always):
+    """Parameters for pytest. Those named, or else `MECHANISMS`, always run; the rest with --full."""
+    import pytest
+
+    assert set(always) <= {entry.name for entry in chosen}, always
+    always = always or MECHANISMS.values()
+    return [
+        pytest.param(entry, id=entry.name, marks=() if entry.name in always else pytest.mark.full)
+        for entry in chosen
+    ]
 
 
 def sampled(chosen, count, seed=0):

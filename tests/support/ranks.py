@@ -28,6 +28,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -63,7 +64,7 @@ def run(world, function, *args, **kwargs):
 
 
 def on(world):
-    """Decorate a test so that its body runs on each of `world` ranks."""
+    """Decorate a test so that its body runs on each of `world` ranks, and mark it as slow."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -71,7 +72,7 @@ def on(world):
             run(world, body, *args, **kwargs)
 
         test.on_a_rank = body
-        return test
+        return pytest.mark.slow(test)
 
     return decorate
 

@@ -1,5 +1,9 @@
 """A call of each tree function, on two trees `x` and `y`, for funcopt's `tree` or optax's."""
 
+import torch
+
+import funcopt as fo
+
 ON_ANY = {
     "add": lambda t, x, y: t.add(x, y, x),
     "add_scale": lambda t, x, y: t.add_scale(x, 0.3, y),
@@ -31,3 +35,10 @@ ON_REAL = {
     "min": lambda t, x, y: [t.min(x), t.min(t.clip(x, min_value=9.0))],
 }
 CASES = ON_ANY | ON_REAL
+
+# These are not for optax.
+OTHERS = {
+    "random_like": lambda t, x, y: [t.random_like(3, x), t.random_like(3, x, "uniform")],
+    "incremental_update": lambda t, x, y: fo.incremental_update(x, y, 0.3),
+    "periodic_update": lambda t, x, y: fo.periodic_update(x, y, torch.tensor(4), 2),
+}

@@ -6,21 +6,12 @@ import pytest
 import torch
 
 import funcopt as fo
-from funcopt._base import pytrees
-from tests.registry import Entry, entries, sampled
+from tests.registry import Entry, entries, tiered
+from tests.support.edges import RUNS, calls, floats, is_finite
 
 LAST = 2**31 - 1
 COUNTS = ("count", "count_m2", "schedule_count", "step_count", "gradient_step", "step", "t")
-FALLING = [10.0**-k for k in (0, 4, 10, 16, 19, 22, 30, 38, 41, 44)]
 
-# The sizes of the parameters and of the gradients, at each step.
-RUNS = {
-    "converging": [(size, size) for size in (*FALLING, 0, 0)],
-    "flattening": [(1, size) for size in (1, 1e-16, 1e-30, 1e-41, 0, 0)],
-    "zero": [(0, 0), (1, 0), (0, 1)],
-    "spike": [(1, 1), (1, 1e30), (1, 1)],
-    **{f"{size:g}": [(1, size)] * 2 for size in (1e20, 1e30, 1e-20, 1e-30, 1e-40)},
-}
 
 # Runs that are only held to be finite, by the start of an entry's name.
 FINITE_ONLY = {
@@ -38,47 +29,11 @@ FINITE_ONLY = {
 }
 
 
-def floats(tree):
-    return [
-        x for x in pytrees.leaves(tree) if isinstance(x, torch.Tensor) and x.is_floating_point()
-    ]
-
-
-def is_finite(tree):
-    return bool(torch.cat([x.float().flatten() for x in floats(tree)]).isfinite().all())
-
-
 def overflows(state):
     """Whether a float64 state has a value that float32 lacks. L-BFGS rescales its own."""
     values = torch.cat([torch.zeros(0), *[x.flatten() for x in floats(state)]])
     too_large = (values.isfinite() & values.float().isinf()).any()
     return bool(too_large) and fo.tree.get(state, "weights_memory") is None
-
-
-@functools.cache
-def inputs(shapes, noise, step, size, slope):
-    """Parameters and gradients in float32, which are in line but for the noise."""
-    entry = Entry("", None, shapes=dict(shapes))
-    base, draws = entry.params(torch.float64), entry._normal(1 + step, torch.float64)
-    base = {name: x * (1 + 0.5**step) for name, x in base.items()}
-    params = {name: (x * size).float() for name, x in base.items()}
-    return params, {name: ((x + noise * draws[name]) * slope).float() for name, x in base.items()}
-
-
-def bowl(curvature, shift, params):
-    return sum((x * curvature * x).sum() for x in params.values()) / 2 + shift
-
-
-def calls(entry, sizes, dtype, shift=0.0):
-    for step, (size, slope) in enumerate(sizes):
-        trees = inputs(tuple(entry.shapes.items()), entry.noise, step, size, slope)
-        params, grads = [{name: x.to(dtype) for name, x in tree.items()} for tree in trees]
-        extra, loss = entry.extra(params, grads, step), functools.partial(bowl, 1.0, shift)
-        if "value_fn" in extra:
-            extra["value_fn"] = loss = functools.partial(bowl, slope / (size or 1), shift)
-        if "value" in extra:
-            extra["value"] = loss(params)
-        yield params, grads, extra
 
 
 def eagerly(tx):
@@ -154,14 +109,15 @@ def test_eagerly(entry):
     check_last_counts(entry, eagerly(entry.make()))
 
 
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 4, seed=5))
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", tiered(entries("fuse"), "chain", "lamb", "adafactor:factored"))
 def test_fused(entry):
     update = fused(entry.make())
     check_runs(entry, update)
     check_last_counts(entry, update)
 
 
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 1, seed=6))
+@pytest.mark.parametrize("entry", tiered(entries("fuse"), "adam"))
 def test_momentum_decays_through_the_subnormals(entry):
     update = fused(entry.make())
     first, still = calls(entry, [(100, 1e-30), (100, 0)], torch.float32)

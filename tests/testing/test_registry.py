@@ -3,7 +3,7 @@
 import inspect
 
 import funcopt as fo
-from tests.registry import entries
+from tests.registry import MECHANISMS, entries
 from tests.testing.support_table import PAGE, current_page
 
 
@@ -17,6 +17,10 @@ def test_every_public_stage_has_an_entry():
     covered = [public.get(entry.name.partition(":")[0]) for entry in entries()]
     assert len(public) > 80
     assert [name for name, value in public.items() if value not in covered] == []
+
+
+def test_each_mechanism_has_an_entry_of_its_own():
+    assert len(set(MECHANISMS.values()) & {entry.name for entry in entries()}) == len(MECHANISMS)
 
 
 def test_the_support_table_is_current():

@@ -1,26 +1,14 @@
-"""Every entry of the registry keeps the contract. tests/engine fuses each on every back end."""
+"""Every entry of the registry keeps the contract. tests/engine fuses each."""
 
 import pytest
 
 import funcopt as fo
-from tests.registry import entries, sampled
+from tests.registry import entries, tiered
+from tests.support.contract import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*estimates its rate")  # in half precision
 
 SLOW = ("compile", "fuse")
-
-
-def check(entry, *only):
-    fo.testing.check_transform(
-        entry.make(),
-        entry.params(),
-        grads=entry.grads,
-        extras=entry.extra,
-        steps=entry.steps,
-        slack=entry.slack,
-        only=only,
-        skip=[name for name in entry.exempt if name in fo.testing.CHECKS],
-    )
 
 
 @pytest.mark.parametrize("entry", entries(), ids=str)
@@ -28,6 +16,7 @@ def test_eager_contract(entry):
     check(entry, *[name for name in fo.testing.CHECKS if name not in SLOW])
 
 
-@pytest.mark.parametrize("entry", sampled(entries("compile"), 5, seed=1))
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", tiered(entries("compile"), "chain", "sm3", "contrib.prodigy"))
 def test_compiled(entry):
     check(entry, "compile")

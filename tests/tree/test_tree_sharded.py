@@ -7,13 +7,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support import ranks
-from tests.support.trees import CASES
-
-OTHERS = {
-    "random_like": lambda t, x, y: [t.random_like(3, x), t.random_like(3, x, "uniform")],
-    "incremental_update": lambda t, x, y: fo.incremental_update(x, y, 0.3),
-    "periodic_update": lambda t, x, y: fo.periodic_update(x, y, torch.tensor(4), 2),
-}
+from tests.support.trees import CASES, OTHERS
 
 
 def spread(whole, rows):
