@@ -46,6 +46,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def quick(items):
     cases = collections.defaultdict(list)
     for item in items:

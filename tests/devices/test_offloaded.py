@@ -24,7 +24,7 @@ from funcopt._base import pytrees
 from funcopt._distributed import layout
 from tests import registry
 from tests.support import ranks
-from tests.support.sharding import spread, stepper
+from tests.support.sharding import alone, spread, stepper
 from tests.support.simulator import SYNC, UPLOAD, Accelerator
 from tests.support.trees import CASES, OTHERS
 
@@ -102,7 +102,8 @@ def follows(name, path, backend):
             ours = {key: sharded if value is grads else value for key, value in extra.items()}
             ours |= {"value_fn": whole_loss} if "value_fn" in extra else {}
             params, state = step(params, sharded, state, **ours)
-            plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)
+            with alone():
+                plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)
         for key, x in gathered(params).items():
             bound = entry.tolerance(dtype) * plain[key].abs().max()
             assert_close(x, plain[key], rtol=0, atol=bound)
@@ -163,7 +164,7 @@ PARTLY = [e for e in ENTRIES.values() if e.extras is None and e.name not in MEAS
 
 
 @pytest.mark.parametrize(("path", "parity"), [("step", 0), ("torch", 1)])
-@pytest.mark.parametrize("entry", chosen(PARTLY, 0, ("chain", "sm3")))
+@pytest.mark.parametrize("entry", registry.tiered(PARTLY, "chain", "sm3"))
 def test_a_model_that_is_partly_offloaded(entry, path, parity):
     ranks.run(2, partly_follows, entry.name, path, parity)
 

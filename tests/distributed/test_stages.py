@@ -14,7 +14,7 @@ from funcopt._distributed import layout
 from tests import registry
 from tests.support import ranks
 from tests.support.checkpoints import assert_same
-from tests.support.sharding import layouts, spread, stepper, whole
+from tests.support.sharding import alone, layouts, spread, stepper, whole
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +64,8 @@ def follows(name, path, place, dtype):
         if "value_fn" in extra:
             ours["value_fn"] = whole_loss
         params, state = step(params, sharded, state, **ours)
-        plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)
+        with alone():
+            plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)
         assert layouts((params, state)) == before
     for key, x in whole(params).items():
         bound = entry.tolerance(dtype) * plain[key].abs().max()
@@ -73,10 +74,11 @@ def follows(name, path, place, dtype):
     flat = fo.state_dict(state)
     assert_same(fo.load_state_dict(tx.init(params), flat), state)
     gathered = fo.load_state_dict(tx.init(plain), flat)
-    (ours, _), (theirs, _) = (
-        next(entry.run(functools.partial(fo.step, tx), plain, s, [entry.steps - 1]))
-        for s in (gathered, plain_state)
-    )
+    with alone():
+        (ours, _), (theirs, _) = (
+            next(entry.run(functools.partial(fo.step, tx), plain, s, [entry.steps - 1]))
+            for s in (gathered, plain_state)
+        )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=10 * entry.tolerance(dtype))
 
 
@@ -123,7 +125,11 @@ def test_a_compiled_step_meets_a_second_shape():
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-@pytest.mark.parametrize("name", ["chain", "apply_if_finite", "lamb", "sm3", "noisy_sgd"])
+@pytest.mark.parametrize(
+    "name",
+    ["chain", "sm3"]
+    + [pytest.param(x, marks=pytest.mark.full) for x in ("apply_if_finite", "lamb", "noisy_sgd")],
+)
 def test_the_other_back_ends(name, backend):
     interprets = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
     if backend == "triton" and not interprets:

@@ -164,7 +164,7 @@ def entries(*checks):
 
 
 def tiered(chosen, *always):
-    """Parameters for pytest. Those named, or else `MECHANISMS`, always run; the rest with --full."""
+    """Parameters for pytest. Those named, or else `MECHANISMS`, run without --full too."""
     import pytest
 
     assert set(always) <= {entry.name for entry in chosen}, always

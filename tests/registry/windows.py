@@ -44,7 +44,7 @@ ENTRIES = [
     ),
     Entry(
         "accumulate:counted",
-        lambda lib: lib.accumulate(lib.adam(0.05), 3, loss="sum", target="mean"),
+        lambda lib: lib.accumulate(lib.adam(0.05), 3, loss="sum", target="mean", group=None),
         extras=ragged,
         exempt=OWN,
     ),

@@ -15,6 +15,7 @@ from funcopt._distributed import groups, layout
 from funcopt._stages import muon
 from tests.support import ranks
 from tests.support.grid import LEAVES, gathered, spread, wholes
+from tests.support.sharding import alone
 
 pytestmark = pytest.mark.slow
 
@@ -95,8 +96,8 @@ def matrices_worked_on(placement):
         grads = [x.redistribute(placements=[placement]) for x in copies]
     with mock.patch.object(muon, "orthogonalized", wraps=muon.orthogonalized) as work:
         updates, _ = tx.update(grads, tx.init(grads))
-    alone = fo.contrib.scale_by_muon()
-    assert_close(gathered(updates), alone.update(plain, alone.init(plain))[0])
+    unshared = fo.contrib.scale_by_muon()
+    assert_close(gathered(updates), unshared.update(plain, unshared.init(plain))[0])
     return work.call_count
 
 
@@ -130,4 +131,6 @@ def test_lbfgs_searches_along_dtensors():
             params, state = fo.step(tx, params, grad, state, value=value, grad=grad, value_fn=loss)
         return gathered(params)
 
-    assert_close(run(spread(wholes(0))), run(wholes(0)))
+    with alone():
+        expected = run(wholes(0))
+    assert_close(run(spread(wholes(0))), expected)
