@@ -252,13 +252,26 @@ def moves_in_float32(name):
     return moves(run.finish())
 
 
+def secret_key(case):
+    """Loading draws another. A run that is given this one back must go on as the release's did."""
+    expected = read(case, "expected.pt")
+    saved = (expected[0] if isinstance(expected, list) else expected)["saved"]
+    return next((x for path, x in saved.items() if is_secret(case, path)), None)
+
+
+def is_secret(case, path):
+    return "keyless" in case and path.endswith("/noise_key")
+
+
 def check_record(case, got, expected):
     name, saved = Path(case).name.partition(".")[0], expected["saved"]
     if name.startswith("optim"):  # the classes now hold float32 moments beside 16-bit weights
         saved = saved | {
             path: x.float() for path, x in saved.items() if path.startswith("/state") and is_half(x)
         }
-    assert_has(got["saved"], saved, exactly=True)
+    assert_has(
+        got["saved"], {k: x for k, x in saved.items() if not is_secret(case, k)}, exactly=True
+    )
     if "bits" not in name and "float16" not in name:
         return assert_has(got["end"], expected["end"])
     # It rounds otherwise than the release did, but strays from float32 about as little.
@@ -274,7 +287,8 @@ def is_half(x):
 
 @pytest.mark.parametrize("case", cases("runs"))
 def test_a_pickled_run(case):
-    check_record(case, runs.Run(*read(case, "whole.pkl")).finish(), read(case, "expected.pt"))
+    run = runs.Run(*read(case, "whole.pkl"))
+    check_record(case, run.finish(secret_key(case)), read(case, "expected.pt"))
 
 
 @pytest.mark.parametrize("case", cases("runs"))
@@ -282,7 +296,7 @@ def test_a_runs_state_dicts(case):
     run = runs.Run.of(Path(case).name, seed=1)
     for part, saved in zip(run, read(case, "state_dicts.pt")):
         part.load_state_dict(saved)
-    check_record(case, run.finish(), read(case, "expected.pt"))
+    check_record(case, run.finish(secret_key(case)), read(case, "expected.pt"))
 
 
 def jobs():
@@ -302,5 +316,5 @@ def test_a_runs_distributed_checkpoint(case, world, reader, tmp_path):
     name, form, _ = Path(case).name.split(".")
     arguments = name, form == "flat", unpacked(case, tmp_path), reader == "dcp.load"
     expected = read(case, "expected.pt")
-    for rank, got in enumerate(program.on(world, runs.resume_job, *arguments)):
+    for rank, got in enumerate(program.on(world, runs.resume_job, *arguments, secret_key(case))):
         check_record(case, got, expected[rank % len(expected)])

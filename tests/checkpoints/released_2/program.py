@@ -242,9 +242,11 @@ class Run(NamedTuple):
         if name.endswith("eval"):
             self.optimizer.eval()
 
-    def finish(self):
+    def finish(self, noise_key=None):
         """The record as it stands, that of the end, and the weights to evaluate at the end."""
         saved, has_modes = self.record(), hasattr(self.optimizer, "eval")
+        if noise_key is not None:
+            fo.tree.get(self.optimizer.chain_state, "noise_key").copy_(noise_key)
         if has_modes:
             self.optimizer.train()
         self.train(AFTER)
@@ -296,12 +298,12 @@ def save_job(name, flat, path):
     return run.finish()
 
 
-def resume_job(name, flat, path, by_template):
+def resume_job(name, flat, path, by_template, noise_key=None):
     run = Run.of(name, seed=1)
     if not by_template:
         dcp.load({"model": run.model.state_dict()}, checkpoint_id=path)
         run.optimizer.load_distributed_checkpoint(path, "optimizer")
-        return run.finish()
+        return run.finish(noise_key)
     dcp.load(contents := run.contents(flat), checkpoint_id=path)
     if isinstance(run.optimizer, Functional):
         run.optimizer.load_state_dict(contents["optimizer"])
@@ -312,4 +314,4 @@ def resume_job(name, flat, path, by_template):
             optim_state_dict=contents["optimizer"],
             options=layout(flat),
         )
-    return run.finish()
+    return run.finish(noise_key)
