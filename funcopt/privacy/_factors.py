@@ -24,7 +24,7 @@ Pair = tuple[Tensor, Tensor]
 # too, and for that, clipping adds this many eps · S² to the squared norm.
 ROUNDING_MARGIN = 8
 
-_WIDE_ELEMENTS = 2**17  # in float64 at one time, which fit in a CPU's cache
+_WIDE_ELEMENTS = 2**18  # in float64 at one time, which fit in a CPU's cache
 
 
 class ExampleGradients:
@@ -174,7 +174,7 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _budget(x: Tensor) -> int:
     """An accelerator gains more from few launches."""
-    return _WIDE_ELEMENTS if x.is_cpu else 128 * _WIDE_ELEMENTS
+    return _WIDE_ELEMENTS if x.is_cpu else 64 * _WIDE_ELEMENTS
 
 
 def _gram_sums(pairs: list[Pair]) -> Pair:

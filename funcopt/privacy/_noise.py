@@ -3,7 +3,7 @@
 import math
 import secrets
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from funcopt import tree
 from funcopt._base import checks, compat, numerics, pytrees, secrecy
 from funcopt._base.checks import Scalar
 from funcopt._base.compat.privacy import is_batched
+from funcopt._base.descriptions import Field, describe
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Stage
 from funcopt._core import sums as _sums
@@ -19,11 +20,32 @@ from funcopt._core.properties import Properties
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.recipes import factory, frozen
 from funcopt._distributed import groups, layout
-from funcopt.privacy import _states
 from funcopt.privacy._inputs import is_frozen
 from funcopt.tree._norms import across
 
 _REFUSED = -1  # in place of a digest
+
+
+@describe(draws=Field("counter", rewinds=False), noise_key="key")
+class KeyedNoiseState(NamedTuple):
+    """The noise's key, and how many times it has been drawn from."""
+
+    draws: Tensor
+    noise_key: Tensor
+
+    def __repr__(self) -> str:
+        return f"PrivateNoiseState(draws={self.draws!r}, noise_key=<secret>)"
+
+
+@describe(noise_key=Field("key", secret=True))
+class SecretNoiseState(KeyedNoiseState):
+    """The same, with a key from the operating system."""
+
+    __slots__ = ()
+
+
+# A checkpoint's keys are made of this name. Pickles go by `__qualname__`.
+KeyedNoiseState.__name__ = SecretNoiseState.__name__ = "PrivateNoiseState"
 
 
 class PrivateNoiseState:
@@ -35,8 +57,8 @@ class PrivateNoiseState:
 
     def __new__(cls, draws: Tensor, noise_key: Tensor) -> Any:
         if not noise_key[..., 2:].any():
-            return _states.PrivateNoiseState(draws, noise_key)
-        return secrecy.redrawn(_states.SecretNoiseState(draws, noise_key))
+            return KeyedNoiseState(draws, noise_key)
+        return secrecy.redrawn(SecretNoiseState(draws, noise_key))
 
 
 @frozen
@@ -46,7 +68,7 @@ class PrivateNoise(Stage):
     expected_batch_size: Scalar
     key: int | Tensor | None
     group: Any
-    State = _states.PrivateNoiseState
+    State = KeyedNoiseState
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
@@ -76,7 +98,7 @@ class PrivateNoise(Stage):
         key = key ^ numerics.as_key(digest, device)
         if group is not None:
             key = _shared(key, digest, group)
-        State = _states.SecretNoiseState if self.key is None else self.State
+        State = SecretNoiseState if self.key is None else self.State
         return State(numerics.zero_count(device), key)
 
     def _check_group(self) -> Any:
@@ -87,7 +109,7 @@ class PrivateNoise(Stage):
 
     def _key(self, state: Any, updates: Updates) -> Tensor:
         key, group = state.noise_key, self._check_group()
-        if not isinstance(state, _states.SecretNoiseState):
+        if not isinstance(state, SecretNoiseState):
             return key
         if self.key is not None:
             device = key.device
