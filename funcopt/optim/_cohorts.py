@@ -155,8 +155,7 @@ class Cohort:
             else:
                 leaves.append(_flat.loaded(like, [value]))
         new = copy.copy(self)
-        state = pytrees.unflatten(pytrees.flatten(self.state)[1], leaves)
-        new.keep(secrecy.redrawn(state) if loading else state)
+        new.keep(pytrees.unflatten(pytrees.flatten(self.state)[1], leaves))
         new.started, new._flag = started, torch.tensor(started, device="cpu")
         return new
 

@@ -235,7 +235,7 @@ class SideBySide(Wrapper):
 
     def _as_built(self, state: Tree) -> GradientTransformation:
         """The stages that the next step will build."""
-        stages, labels = [], {}
+        stages, labels = [], dict[str, int]()
         for number, (names, settings, start) in enumerate(self.shares):
             live = dict(zip(settings.live, self.values[start : start + len(settings.live)]))
             stages.append(self.factory.build(settings.fixed | live))

@@ -92,7 +92,10 @@ def load(
     kept = {p: own.pop(TRAINING_WEIGHTS) for p, own in states.items() if TRAINING_WEIGHTS in own}
     loaded = Mode.loaded(notes.get("eval", False), kept)
     loaded.check_arrived(run.parts(optimizer), {p for p, own in states.items() if own})
-    run.adopt(optimizer, run.arranged(optimizer, states, loading=True), states)
+    arrangement = run.arranged(optimizer, states, loading=True)
+    for cohort in arrangement.all():
+        cohort.keep(secrecy.redrawn(cohort.state))
+    run.adopt(optimizer, arrangement, states)
     vars(mode).update(vars(loaded))
     for group, own in zip(optimizer.param_groups, options):
         group.update(own)

@@ -96,6 +96,18 @@ def test_a_key_that_is_drawn_on_loading_is_shared(fused):
     assert len(torch.cat(noises).unique()) == 200
 
 
+@pytest.mark.full
+@ranks.on(2)
+def test_a_compiled_window_shares_the_key_too():
+    group, params = dist.group.WORLD, {"w": torch.zeros(5)}
+    tx = fo.accumulate(add_noise(1.0, 1.0, 1, group=group), 1, loss="sum", group=group)
+    state = fo.load_state_dict(like := tx.init(params), fo.state_dict(like))
+    step = torch.compile(lambda *args: fo.step(tx, *args), backend="aot_eager", fullgraph=True)
+    moved = step(params, params, state)[0]
+    assert_close(moved, fo.step(tx, params, params, state)[0])
+    assert_close(*gathered(moved), rtol=0, atol=0)
+
+
 @ranks.on(2)
 def test_other_layouts_are_refused():
     params = {"w": distribute_tensor(torch.ones(4), ranks.mesh(), [Shard(0)])}

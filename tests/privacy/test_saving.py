@@ -219,6 +219,15 @@ def test_an_optimizer_with_its_own_key_is_exact(kind):
     assert torch.equal(move_of(optimizer), wanted) and torch.equal(move_of(read(pickled)), wanted)
 
 
+@every_kind
+def test_a_template_that_is_filled_and_never_loaded_repeats_no_noise(kind, tmp_path):
+    model, optimizer = optimizer_of(kind)
+    dcp.save(get_state_dict(model, optimizer)[1], checkpoint_id=tmp_path)
+    first = move_of(optimizer)
+    dcp.load(get_state_dict(model, optimizer)[1], checkpoint_id=tmp_path)
+    assert (move_of(optimizer) != first).all()
+
+
 def test_an_optimizer_is_not_saved_inside_a_window():
     _, optimizer = optimizer_of("chain", every=2)
     move_of(optimizer)

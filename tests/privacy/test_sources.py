@@ -73,6 +73,18 @@ def test_only_a_sum_within_the_bound_is_taken(start):
     assert all(map(torch.equal, before, params.values()))
 
 
+@pytest.mark.full
+def test_the_check_breaks_no_graph():
+    params, x = problem()
+    tx = fo.partition({"x": make(), "y": make(max_norm=0.05)}, {"a": "x", "b": "y"})
+    grads = clipped_grad(loss, 0.05)(params, x)[0] | {
+        "a": clipped_grad(loss, 0.1)(params, x)[0]["a"]
+    }
+    step = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
+    arguments = params, grads, tx.init(params)
+    torch.testing.assert_close(step(*arguments), fo.step(tx, *arguments))
+
+
 def test_a_leaf_that_gets_no_noise_may_come_from_anywhere():
     params, x = problem()
     tx = fo.partition({"private": make(), "public": fo.sgd(1.0)}, {"a": "private", "b": "public"})
