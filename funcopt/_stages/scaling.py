@@ -9,7 +9,15 @@ from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Flag, Real, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import EmptyState, GradientTransformation, Properties, Stage, describe, identity
+from funcopt._core import (
+    EmptyState,
+    Field,
+    GradientTransformation,
+    Properties,
+    Stage,
+    describe,
+    identity,
+)
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import APPLIES_RATE
 from funcopt.schedules._base import ReadsSchedules, value_at
@@ -45,7 +53,7 @@ def scale(step_size: Real) -> GradientTransformation:
     return Scale(step_size)
 
 
-@describe(schedule_count="counter", learning_rate="record")
+@describe(schedule_count="counter", learning_rate=Field("record", raw=False))
 class ScaleByScheduleState(NamedTuple):
     """The steps taken, and the rate last used (before any step, the first rate)."""
 
