@@ -38,6 +38,7 @@ class Field:
         raw: Whether it holds something of the gradients as they come in. Before or around a stage
             with a secret key, such a field is saved as zeros, or stops the saving if it is a
             wrapper's slot and is not zero. By default, records and wrappers' slots are raw.
+        position: Say that a counter is the place in a window, which is 0 between windows.
 
     >>> fo.Field("key", rewinds=False).rewinds
     False
@@ -52,6 +53,7 @@ class Field:
     unbiased: bool = field(default=False, kw_only=True)
     secret: bool = field(default=False, kw_only=True)
     raw: bool | None = field(default=None, kw_only=True)
+    position: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
@@ -61,8 +63,9 @@ class Field:
         checks.flag("unbiased", self.unbiased)
         if checks.flag("spread", self.spread) and self.whole:
             raise ValueError("A slot cannot be both `whole` and `spread`. Leave one out.")
-        if checks.flag("on_cpu", self.on_cpu) and self.kind != "counter":
-            raise ValueError(f"`on_cpu` is for a counter, not a {self.kind}. Leave it out.")
+        for name in ("on_cpu", "position"):
+            if checks.flag(name, getattr(self, name)) and self.kind != "counter":
+                raise ValueError(f"`{name}` is for a counter, not a {self.kind}. Leave it out.")
         if checks.flag("secret", self.secret) and self.kind != "key":
             raise ValueError(f"`secret` is for a key, not a {self.kind}. Leave it out.")
         if self.raw is not None:
@@ -83,6 +86,10 @@ class Tally(Field):
 
 class Summed(Field):
     """The same, but only while the window's gradients are not synced."""
+
+
+class Skips(Field):
+    """It counts the steps that a guard has skipped."""
 
 
 SLOT, COUNTER, RECORD, KEY, SETTING, SHARED, INNER = [Field(kind) for kind in get_args(Kind)]
@@ -165,6 +172,16 @@ def secrets_of(cls: Any) -> tuple[str, ...]:
 
 
 @compat.constant_result
+def positions(cls: type) -> tuple[str, ...]:
+    return tuple(name for name in getattr(cls, "_fields", ()) if field_of(cls, name).position)
+
+
+@compat.constant_result
+def is_of_guard(cls: type) -> bool:
+    return any(isinstance(field_of(cls, name), Skips) for name in getattr(cls, "_fields", ()))
+
+
+@compat.constant_result
 def is_on_cpu(cls: type, name: str) -> bool:
     return field_of(cls, name).on_cpu
 
@@ -205,12 +222,5 @@ def only_records(state: Any) -> bool:
 
 def leaves_of_kind(state: Any, kind: Kind) -> list[Any]:
     """The leaves of all fields of this kind, in a state and the states within it."""
-    below = pytrees.children(state)
-    if below is None:
-        return []
-    own = fields_of(type(state), kind) if pytrees.is_named_tuple(state) else ()
-    return [
-        leaf
-        for key, child in zip(below[0], below[1])
-        for leaf in (pytrees.leaves(child) if key in own else leaves_of_kind(child, kind))
-    ]
+    nodes = [node for _, node in pytrees.walk(state) if pytrees.is_named_tuple(node)]
+    return pytrees.leaves([getattr(x, name) for x in nodes for name in fields_of(type(x), kind)])

@@ -87,6 +87,27 @@ def children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any
     return list(entries), below, lambda values: build(metadata, values)
 
 
+def walk(node: Any, keys: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
+    """Each container and leaf of a state with its keys, a container before what it holds."""
+    found = [(keys, node)]
+    if (below := children(node)) is not None:
+        for key, child in zip(below[0], below[1]):
+            found += walk(child, (*keys, key))
+    return found
+
+
+def map_fields(fn: Callable[..., Any], node: Any, *others: Any) -> Any:
+    """A container with `fn(key, child, *theirs)` for each child. A leaf stays as it is.
+
+    `theirs` is what each of `others` holds under that key, or None. To go deeper, `fn` recurses.
+    """
+    if (below := children(node)) is None:
+        return node
+    tables = [dict(zip(*(children(other) or ([], []))[:2])) for other in others]
+    rows = zip(below[0], below[1])
+    return below[2]([fn(key, child, *[table.get(key) for table in tables]) for key, child in rows])
+
+
 class _TracedSpec:
     """What we use of optree's `PyTreeSpec`, in Python that `torch.compile` can follow.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
-from funcopt._base.descriptions import Summed, Tally, field_of
+from funcopt._base.descriptions import Summed, Tally, field_of, positions
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.keys import Holder, Place
 
@@ -23,10 +23,7 @@ def _is_window(node: Any) -> bool:
 
 def _map_windows(fn: Callable[[Any, Any], Any], node: Any, like: Any) -> Any:
     """`node` with `fn(window, the same window in like)` in place of each window."""
-    below, theirs = pytrees.children(node), pytrees.children(like)
-    if below is None or theirs is None:
-        return node
-    node = below[2]([_map_windows(fn, a, b) for a, b in zip(below[1], theirs[1])])
+    node = pytrees.map_fields(lambda _, a, b: _map_windows(fn, a, b), node, like)
     return fn(node, like) if _is_window(node) else node
 
 
@@ -71,6 +68,7 @@ class Sum(NamedTuple):
 
     key: str
     window: str
+    position: str  # the window's field that says whether it is open
     index: int  # type: ignore[assignment]
     size: int
     is_tally: bool
@@ -84,7 +82,9 @@ class Sum(NamedTuple):
         return not self.is_own or rank % self.size == self.index
 
     def header_keys(self) -> list[str]:
-        return [f"{self.window}/{field}" for field in ("ranks/size", "ranks/own_sums", "mini_step")]
+        return [
+            f"{self.window}/{field}" for field in ("ranks/size", "ranks/own_sums", self.position)
+        ]
 
     def sources(self, flat: Mapping[str, Tensor]) -> list[str]:
         """The keys to add up, given how the checkpoint describes its window."""
@@ -105,7 +105,9 @@ def sum_at(place: Place, everywhere: list[Place]) -> Sum | None:
         return None
     index, size = _about(holder, "index"), _about(holder, "size")
     is_own = is_tally or bool(_about(holder, "own_sums"))
-    return Sum(place.key, holder.key, index, size, is_tally, is_own)
+    return Sum(
+        place.key, holder.key, positions(type(holder.node))[0], index, size, is_tally, is_own
+    )
 
 
 def _about(window: Holder, name: str) -> int:

@@ -7,30 +7,43 @@ from typing import Any, ClassVar, NamedTuple
 from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.descriptions import describe
 from funcopt._base.pytrees import MaskedNode, Tree
-from funcopt._core import skipping
-from funcopt._core.properties import PASSES
+from funcopt._core import reports, skipping
+from funcopt._core.properties import TRANSPARENT, Properties
 from funcopt._core.protocol import BaseStage, Context, GradientTransformation, check_stage
 from funcopt._core.recipes import factory, frozen
+from funcopt._core.reports import Report
 from funcopt._core.wrapper import Visit, Wrapper, masked_visits
 from funcopt.tree import _leafwise, _masks, _validate
+
+_ROLES = (
+    ("_trackers", "tracks_params"),
+    ("_fillers", "fills_none"),
+    ("_holders", "accumulates"),
+    ("_noisy", "needs_sum"),
+)
 
 
 @frozen
 class Chain(Wrapper):
     stages: tuple[GradientTransformation, ...]
     State: ClassVar[Any] = tuple
-    _minds_none, _per_leaf = False, True
-    _noise_is_later = False
+    _before = TRANSPARENT
+    _trackers: ClassVar[Any] = ()  # the places of the stages that listen to reports
+    _fillers: ClassVar[Any] = ()  # and of those that give a leaf with no gradient an update
+    _holders: ClassVar[Any] = ()  # and of the windows, which give it one if it had any before
+    _noisy: ClassVar[Any] = ()  # and of those that add a privacy noise
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if any([stage.properties.needs_sum for stage in self.stages[1:]]):
-            object.__setattr__(self, "_noise_is_later", True)
+        self._check_order(None)
+        stated = [stage._stated() for stage in self.stages]
+        for name, flag in _ROLES:
+            places = [i for i, own in enumerate(stated) if any([getattr(p, flag) for p in own])]
+            object.__setattr__(self, name, tuple(places))
 
     def _init(self, params: Tree) -> Tree:
         self._check_order(params)
         states = [stage._init(params) for stage in self.stages]
-        return self._pack(secrecy.marked(states) if self._noise_is_later else states)
+        return self._pack(secrecy.marked(states) if any(self._noisy) else states)
 
     def _pack(self, states: list[Any]) -> Tree:
         return tuple(states)
@@ -45,13 +58,22 @@ class Chain(Wrapper):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         if pytrees.is_named_tuple(state) and not state:
             state = self._in_place_of(state, updates if params is None else params)
+        if self._trackers and ctx.log is None:
+            ctx = ctx.logging([])
         states = []
-        for stage, old in zip(self.stages, self._unpack(state)):
-            updates, new = ctx.run(stage, updates, old, params)
-            states.append(new)
+        for i, (stage, old) in enumerate(zip(self.stages, self._unpack(state))):
+            moves, new = ctx.run(stage, updates, old, params)
+            if i in self._fillers or i in self._holders:
+                asked = i not in self._fillers and i + 1 < len(self.stages)
+                present = reports.presence(updates, moves) if asked else None
+                ctx = Context(ctx.extra, ctx.keep, ctx.keep_window, ctx.log, present)
+            elif ctx.present:
+                moves, new = reports.where_present(ctx.present, moves, new, old)
             if ctx.keep is not None and stage._windows():
-                ctx = ctx.unguarded()  # what leaves a window is already free of dropped gradients
-        return updates, self._pack(secrecy.marked(states) if self._noise_is_later else states)
+                ctx = ctx.guarded(None, None)  # what leaves a window holds no dropped gradients
+            updates = moves
+            states.append(new)
+        return updates, self._pack(secrecy.marked(states) if any(self._noisy) else states)
 
 
 @frozen
@@ -147,8 +169,13 @@ def _run_on(
             name: _only(value, picked) if _is_like(value, updates) else value
             for name, value in ctx.extra.items()
         }
-        ctx = Context(extra, ctx.keep, ctx.keep_window)
-    part, inner = ctx.run(stage, _only(updates, picked), state.inner_state, _only(params, picked))
+        ctx = ctx.with_extra(extra)
+    given = _only(updates, picked), state.inner_state, _only(params, picked)
+    if ctx.log is None:
+        part, inner = ctx.run(stage, *given)
+    else:
+        part, inner, log = ctx.follow(stage, *given)
+        ctx.report(*reports.limited(log, given[0]))
     results = pytrees.line_up(spec, part, "updates")
     merged = [new if pick else old for new, old, pick in zip(results, leaves, picked)]
     return pytrees.unflatten(spec, merged), MaskedState(inner)
@@ -158,6 +185,9 @@ def _passed_through(picked: list[bool], updates: Tree, ctx: Context) -> Tree:
     """Under a guard, leaves that no stage handles must not carry dropped gradients on."""
     if ctx.keep is None:
         return updates
+    if ctx.log is not None:
+        others = _only(updates, [not pick for pick in picked])
+        ctx.report(*reports.limited([Report(None, ctx.keep)], others))
     return skipping.mask_updates([None if pick else ctx.keep for pick in picked], updates)
 
 
@@ -167,7 +197,7 @@ class Masked(Wrapper):
     mask: Any
     mask_extras: bool = False
     State = MaskedState
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         part = None if params is None else _only(params, _masks.picks(self.mask, params))
@@ -213,7 +243,7 @@ class Partition(Wrapper):
     labels: Any
     mask_extras: bool = False
     State = PartitionState
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def _labels(self, tree: Tree) -> list[Any]:
         return _masks.per_leaf(self.labels, tree, "param_labels")
@@ -285,8 +315,9 @@ multi_transform = partition
 
 @frozen
 class SetToZero(BaseStage):
-    properties = PASSES
-    _minds_none, _per_leaf = False, True
+    properties = Properties(
+        keeps_bound=True, keeps_updates=True, linear=True, skips_none=True, per_leaf=True
+    )
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         leaves, spec = pytrees.flatten(updates)
@@ -315,8 +346,7 @@ def identity() -> GradientTransformation:
 
 @frozen
 class Identity(BaseStage):
-    properties = PASSES
-    _minds_none, _per_leaf = False, True
+    properties = TRANSPARENT
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return updates, state

@@ -43,7 +43,7 @@ def check(tx: Any, params: Tree, *, all_are_shards: bool = False) -> None:
 def _remedy(stage: Any, leaves: list[Any], spec: Spec, shards: list[int]) -> str | None:
     if hasattr(stage, "sharded_over"):
         return flat_shards.NAME_THE_RANKS if stage.sharded_over is None else None
-    if getattr(stage, "elementwise", None) or getattr(stage, "_builds_inner", False):
+    if getattr(stage, "elementwise", None):
         return None
     if stage._children() or not stage.properties.needs_sum:  # or all shards would get one noise
         alone = _own_work(stage)

@@ -1,5 +1,6 @@
 """The protocol: a transformation is a pure `init` and a pure `update`."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -11,9 +12,17 @@ from funcopt._base import checks, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.loans import show
 from funcopt._base.pytrees import Tree
-from funcopt._core import skipping, stalls, sums
-from funcopt._core.properties import RESHAPES, UNSTATED, Properties, check_properties, combined
-from funcopt._core.recipes import Recipe
+from funcopt._core import per_element, reports, skipping, stalls, sums
+from funcopt._core.properties import (
+    RESHAPES,
+    UNSTATED,
+    Properties,
+    check_properties,
+    combined,
+    read_through,
+)
+from funcopt._core.recipes import Recipe, changed
+from funcopt._core.reports import Flag, Report, both
 from funcopt.tree import _leafwise, _validate
 
 ANY_EXTRA = "**"
@@ -26,31 +35,84 @@ class EmptyState(NamedTuple):
 class Context(NamedTuple):
     """What flows down a chain beside the updates.
 
-    A guard sets the flags, which are 0-d boolean tensors. If `keep` is false this call's gradients
-    are dropped. If `keep_window` is false, an accumulation window that closes takes no step.
+    Attributes:
+        extra: The keyword arguments of the step.
+        keep: A guard's flag. If it is false, this call's gradients are dropped.
+        keep_window: Another. If it is false, an accumulation window that closes takes no step.
+        log: What earlier windows and guards have reported, or None if nothing listens.
+        present: By path, whether a leaf's update stands for a gradient, and not for None.
     """
 
     extra: dict[str, Any]
-    keep: Tensor | None = None
-    keep_window: Tensor | None = None
+    keep: Flag = None
+    keep_window: Flag = None
+    log: list[Report] | None = None
+    present: dict[tuple[Any, ...], Tensor] | None = None
 
     def run(
         self, stage: "GradientTransformation", updates: Tree, state: Tree, params: Tree
     ) -> tuple[Tree, Tree]:
         """Run a stage, and undo it if the flags say so. A window reads the flags itself."""
         keep = both(self.keep, self.keep_window)
-        if keep is None or stage._windows():
-            return stage._run(updates, state, params, self)
-        updates, new_state = stage._run(updates, state, params, self.unguarded())
-        return skipping.mask_updates(keep, updates), skipping.rewind(keep, new_state, state)
+        if keep is not None and not stage._windows():
+            updates, new = self.guarded(None, None).run(stage, updates, state, params)
+            self.report(Report(None, keep))
+            return skipping.mask_updates(keep, updates), skipping.rewind(keep, new, state)
+        updates, new = stage._run(updates, state, params, self)
+        if self.log is not None and not stage._children():
+            stated, is_traced = stage.properties, isinstance(stage, BaseStage)
+            if stated.tracks_params:
+                return updates, reports.held(self.log, updates, new, state)
+            self.report(*reports.of_stage(stage, stated, is_traced, updates, state, new))
+        return updates, new
 
-    def unguarded(self) -> "Context":
-        return Context(self.extra)
+    def follow(
+        self, stage: "GradientTransformation", updates: Tree, state: Tree, params: Tree
+    ) -> tuple[Tree, Tree, list[Report]]:
+        """`run`, but the stage's reports are returned, and not logged."""
+        log = list(self.log or ())
+        known = len(log)
+        updates, state = self.logging(log).run(stage, updates, state, params)
+        return updates, state, log[known:]
 
+    def relay(
+        self, stage: "GradientTransformation", updates: Tree, state: Tree, params: Tree
+    ) -> tuple[Tree, Tree, tuple[Any, Any]]:
+        """`run` within a `cond` or a callback, from which only tensors come back.
 
-def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    """The conjunction of two flags, where None stands for true."""
-    return b if a is None else a if b is None else a & b
+        The third result is the stage's outcome, for `relayed`. `(None, None)` is a plain step.
+        """
+        if self.log is None:
+            return *self.run(stage, updates, state, params), (None, None)
+        moves, state, log = self.follow(stage, updates, state, params)
+        closed, kept = reports.outcome(log, updates)[:2]
+        return moves, state, (reports.from_branch(closed), reports.from_branch(kept))
+
+    def relayed(self, stage: "GradientTransformation", outcome: tuple[Any, Any]) -> Report:
+        """The report in what `relay` returned for this stage."""
+        closed, kept = [None if failed is None else failed == 0 for failed in outcome]
+        return Report(closed, kept, None, len(stage._windows()) > 0)
+
+    def report(self, *said: Report) -> None:
+        if self.log is not None:
+            self.log.extend(said)
+
+    # Dynamo cannot follow `_replace`.
+
+    def guarded(self, keep: Flag, keep_window: Flag) -> "Context":
+        return Context(self.extra, keep, keep_window, self.log, self.present)
+
+    def logging(self, log: list[Report] | None) -> "Context":
+        return Context(self.extra, self.keep, self.keep_window, log, self.present)
+
+    def with_extra(self, extra: dict[str, Any]) -> "Context":
+        return Context(extra, self.keep, self.keep_window, self.log, self.present)
+
+    def within_window(
+        self, extra: dict[str, Any], keep: Flag, keep_window: Flag = None
+    ) -> "Context":
+        """For a window's inner stage, to which what happened in this one call means nothing."""
+        return Context(extra, keep, keep_window, None if self.log is None else [])
 
 
 class GradientTransformation:
@@ -74,8 +136,6 @@ class GradientTransformation:
     """
 
     properties: Properties = UNSTATED
-    _minds_none: ClassVar[bool] = True  # may do more with a None gradient than leave the leaf out
-    _per_leaf: ClassVar[bool] = False  # as in `Properties`, but leaving out the stages it wraps
 
     def __init__(
         self,
@@ -91,13 +151,14 @@ class GradientTransformation:
         if inherited or (
             isinstance(wrapped, BaseStage) and update == wrapped.update
         ):  # as in `*tx`
-            self._keywords, self.properties = wrapped._extras(), combined([wrapped.properties])
+            self._keywords, self.properties = wrapped._extras(), restated(wrapped)
         if properties is not None:
             self.properties = check_properties("properties", properties)
 
     def init(self, params: Tree) -> Tree:
         """The whole state for these parameters, before the first step."""
         _validate.parameters(params)
+        per_element.check(self, params)
         return stalls.checked_init(self._init, params)
 
     if TYPE_CHECKING:  # so that a `Stage` may name its extras
@@ -119,6 +180,7 @@ class GradientTransformation:
                 updates = params._as_gradients(updates)
             leaves, spec = _validate.gradients(updates, params, "grads")
             sums.check(self, params, leaves, spec, state)
+            per_element.check(self, updates if params is None else params)
             updates = pytrees.unflatten(spec, _leafwise.promoted(leaves))
             return self._run(updates, state, params, Context(extra))
 
@@ -172,9 +234,26 @@ class GradientTransformation:
     def _own_extras(self) -> tuple[str, ...]:
         return self._keywords
 
+    def _with_children(self, change: Callable[[Any], Any]) -> "GradientTransformation":
+        if not (children := tuple([change(child) for child in self._children()])):
+            return self
+        fields = {"inner": children[0]} if hasattr(self, "inner") else {"stages": children}
+        return changed(self, **fields)
+
+    def _stated(self) -> list[Properties]:
+        """What this stage and each that it wraps say of themselves. It is quick to find."""
+        return [self.properties]
+
     @property
-    def _calls_user_code(self) -> bool:
-        return True
+    def _known(self) -> Properties:
+        """Its properties, with what its class and its extras show."""
+        stated, shown = self.properties, self._shown()
+        if stated.reads is None:
+            shown["reads"] = read_through([x for x in self._extras() if x != ANY_EXTRA])
+        return dataclasses.replace(stated, **shown)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"skips_none": False, "calls_user_code": True}
 
     def _walk(self) -> list["GradientTransformation"]:
         """This stage, and all that it wraps."""
@@ -257,10 +336,13 @@ class BaseStage(Recipe, GradientTransformation):
     def _own_extras(self) -> tuple[str, ...]:
         return self._takes
 
-    @property
-    def _calls_user_code(self) -> bool:
-        """Whether a function of the user's, which may hold anything in its closure, runs here."""
-        return False
+    def _shown(self) -> dict[str, Any]:
+        return {}
+
+
+def restated(stage: GradientTransformation) -> Properties:
+    """The properties of a stage that runs this one, on the same state."""
+    return dataclasses.replace(combined([stage._known]), stepped=stage.properties.stepped)
 
 
 def check_stage(name: str, value: Any) -> GradientTransformation:

@@ -14,7 +14,7 @@ from funcopt._base.compat.engine import alone
 from funcopt._base.descriptions import field_of, fields_of, is_on_cpu, is_spread, is_whole
 from funcopt._base.pytrees import Tree
 from funcopt._core import shards, sharing
-from funcopt._core.properties import UNSTATED, Properties
+from funcopt._core.properties import PROMISES, UNSTATED, Properties
 from funcopt._core.protocol import BaseStage, Context
 from funcopt._core.recipes import changed
 from funcopt._core.whole_numbers import WholeNumbers
@@ -64,7 +64,6 @@ class Rule(BaseStage):
     elementwise: ClassVar[bool | None] = None
     needs_real: ClassVar[bool] = False
     properties = UNSTATED
-    _per_leaf = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -77,11 +76,12 @@ class Rule(BaseStage):
                 "and slots or records for each leaf. For more, write a Stage."
             )
         if isinstance(stated := cls.properties, Properties):
-            promises = {"keeps_bound": stated.keeps_bound, "keeps_updates": stated.keeps_updates}
+            promises = {name: getattr(stated, name) for name in PROMISES}
             if "properties" not in vars(cls) and "update_leaf" in vars(cls):
                 promises = dict.fromkeys(promises)  # they were made of another formula
             if set(kinds) - {"counter", "record"}:  # it remembers gradients
-                promises = {name: bool(kept) for name, kept in promises.items()}
+                for name in ("keeps_bound",) if stated.tracks_params else PROMISES[:2]:
+                    promises[name] = bool(promises[name])
             cls.properties = dataclasses.replace(stated, **promises)  # type: ignore[arg-type]
 
     if TYPE_CHECKING:  # so that a subclass may name its slots
@@ -131,11 +131,10 @@ class Rule(BaseStage):
         """
         return shape.numel() * min(shape, default=1)
 
-    def _rules(self, tree: Tree) -> tuple[list["Rule"], list[int]]:
+    def _rules(self, tree: Tree, spec: Any) -> tuple[list["Rule"], list[int]]:
         """The distinct copies that run, and each leaf's place among them."""
-        leaves, spec = pytrees.flatten(tree)
         if (given := self.for_leaves(tree)) is None:
-            return [self], [0] * len(leaves)
+            return [self], [0] * spec.num_leaves
         rules: list[Any] = [self]
         places = []
         for index, rule in enumerate(pytrees.line_up(spec, given, "for_leaves(params)")):
@@ -150,9 +149,9 @@ class Rule(BaseStage):
             rules += [] if known else [rule]
         return rules, places
 
-    @property
-    def _minds_none(self) -> bool:  # type: ignore[override]
-        return self.elementwise is False or type(self)._update is not Rule._update
+    def _shown(self) -> dict[str, Any]:
+        is_traced = self.elementwise is not False and type(self)._update is Rule._update
+        return {"per_leaf": True, "skips_none": is_traced}
 
     def _counter(self) -> str | None:
         counters = fields_of(self.State, "counter")
@@ -170,7 +169,7 @@ class Rule(BaseStage):
                     f"{pytrees.leaf_name('params', spec, index)} is complex, but {self!r} needs "
                     "real leaves. Wrap the optimizer in contrib.split_real_and_imaginary."
                 )
-        fields, (rules, places) = {}, self._rules(params)
+        fields, (rules, places) = {}, self._rules(params, spec)
         for name in self.State._fields:
             if name == self._counter():
                 fields[name] = numerics.zero_count(
@@ -209,7 +208,7 @@ class Rule(BaseStage):
         if (counter := self._counter()) is not None:
             fields[counter] = numerics.safe_increment(getattr(state, counter))
         shared = self.shared(fields.get(counter))
-        rules, places = self._rules(updates if params is None else params)
+        rules, places = self._rules(updates if params is None else params, spec)
         try:
             rows = self._results(rules, places, shared, grads, weights, *slots)
             results = pytrees.unzip(rows, 1 + len(names))

@@ -41,37 +41,26 @@ def rewind(keep: Tensor, new: Tree, old: Tree) -> Tree:
 
 def _advanced(new: Any, old: Any) -> Any:
     """`old`, with the fields that are described as never rewinding taken from `new`."""
-    below = pytrees.children(old)
-    if below is None:
-        return old
-    keys, values, rebuild = below
-    newer = pytrees.children(new)
-    if newer is None or len(newer[0]) != len(keys):
-        return old  # `select` names the mismatch
-    by_key = dict(zip(newer[0], newer[1]))
     forward = never_rewound(type(old)) if pytrees.is_named_tuple(old) else ()
-    return rebuild(
-        [by_key[k] if k in forward else _advanced(by_key.get(k), v) for k, v in zip(keys, values)]
+    return pytrees.map_fields(
+        lambda key, was, now: now if key in forward else _advanced(now, was), old, new
     )
 
 
 def select_per_leaf(template: Tree, flags: Sequence[Any], new: Tree, old: Tree) -> Tree:
     """Choose each leaf's part of a state by that leaf's flag. Shared fields come from `new`."""
+    if new is old:
+        return new
     if pytrees.mirrors(template, new) and _states_in(new) <= _states_in(template):
         by_leaf = pytrees.unflatten(pytrees.flatten(template)[1], flags)
         return _select_mirrored(by_leaf, new, old)
-    below, older = pytrees.children(new), pytrees.children(old)
-    if below is None or older is None:
-        return new
-    return below[2]([select_per_leaf(template, flags, n, o) for n, o in zip(below[1], older[1])])
+    return pytrees.map_fields(lambda _, n, o: select_per_leaf(template, flags, n, o), new, old)
 
 
-def _states_in(node: Any) -> int:
+def _states_in(tree: Any) -> int:
     """The named tuples in a tree. They tell the state of a chain from a list of leaves as long."""
-    below = pytrees.children(node)
-    if below is None or pytrees.is_masked(node):
-        return 0
-    return int(pytrees.is_named_tuple(node)) + sum([_states_in(child) for child in below[1]])
+    nodes = [node for _, node in pytrees.walk(tree) if pytrees.is_named_tuple(node)]
+    return len([node for node in nodes if not pytrees.is_masked(node)])
 
 
 def _select_mirrored(flags: Tree, new: Tree, old: Tree) -> Tree:

@@ -69,10 +69,6 @@ class Stage(BaseStage):
         """
         return super().update(updates, state, *args, **extra)
 
-    @property
-    def _minds_none(self) -> bool:  # type: ignore[override]
-        return not self.properties.skips_none
-
     def _own_init(self, params: Tree) -> Tree:
         return EmptyState()
 
@@ -111,9 +107,8 @@ class Pure(Recipe, GradientTransformation):
         self._functions, self._keywords = tx._functions, tx._keywords
         self.properties = tx.properties
 
-    @property
-    def _calls_user_code(self) -> bool:
-        return False
+    def _shown(self) -> dict[str, Any]:
+        return {"skips_none": False, "calls_user_code": False}
 
     def _init(self, params: Tree) -> Tree:
         return _first_state(self._functions[0](params), params)

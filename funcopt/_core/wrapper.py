@@ -1,35 +1,15 @@
-"""The base of stages that run other stages, and the check of the order in which they do.
+"""The base of stages that run other stages."""
 
-The check admits only what is known to be right. A stage that `needs_sum` may follow only stages
-that keep the bound, and one that `comes_last` may precede only stages that keep the updates.
-One that `tracks_params` may precede only stages that do not even zero an update.
-"""
-
-import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
-from funcopt._base import compat, pytrees
+from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import idle
-from funcopt._core.properties import PASSES, Properties, combined
-from funcopt._core.protocol import BaseStage, Context, GradientTransformation
-from funcopt._core.recipes import changed, frozen
-
-# These only look at the updates. Others that keep the updates, such as `freeze`, may zero them.
-_ONLOOKERS = ("Identity", "Monitor", "Snapshot")
-
-
-class Visit(NamedTuple):
-    """One piece of work on the updates.
-
-    `leaves` is None if it gets all of them. Otherwise it holds their paths, and is empty while
-    the parameters, and so the masks' values, are not known.
-    """
-
-    stage: GradientTransformation
-    properties: Properties
-    leaves: Any = None
+from funcopt._core import order
+from funcopt._core.order import Visit
+from funcopt._core.properties import TRANSPARENT, WATCHES, Properties, combined
+from funcopt._core.protocol import BaseStage, GradientTransformation
+from funcopt._core.recipes import frozen
 
 
 @frozen
@@ -37,27 +17,25 @@ class Wrapper(BaseStage):
     """Subclasses keep their stages in a field named `inner` or `stages`, and call `ctx.run`.
 
     `_before` and `_after` say what the wrapper itself does to the updates on their way in and out.
+    Its extras are optional, so what they read is not inferred from their names.
     """
 
-    _before = PASSES
-    _after = PASSES
-    _builds_inner = False  # at each step, so that `inner` only describes what runs
-    _trackers: ClassVar[tuple[type, ...]] = ()  # the `State` of each stage that `tracks_params`
+    _before = WATCHES
+    _after = TRANSPARENT
 
     def __post_init__(self) -> None:
         self._check_order(None)
-        if hasattr(self, "stages") and self.State in (tuple, dict):  # a chain
-            found = [s for s in self._walk() if not s._children() and s.properties.tracks_params]
-            if found:
-                object.__setattr__(self, "_trackers", tuple([idle.state_of(s) for s in found]))
-
-    def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        updates, new = BaseStage._run(self, updates, state, params, ctx)
-        return updates, idle.held(self._trackers, new, state, ctx) if self._trackers else new
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
-        return combined([self._before, *[s.properties for s in self._children()], self._after])
+        return combined([self._before, *[s._known for s in self._children()], self._after])
+
+    @property
+    def _known(self) -> Properties:
+        return self.properties
+
+    def _stated(self) -> list[Properties]:
+        return [self._before, *[p for s in self._children() for p in s._stated()], self._after]
 
     def _children(self) -> tuple[GradientTransformation, ...]:
         inner = getattr(self, "inner", None)
@@ -71,36 +49,37 @@ class Wrapper(BaseStage):
         return [[Visit(self, self._before)], *self._turns(params), [Visit(self, self._after)]]
 
     def _check_order(self, params: Tree) -> None:
-        """Check the pairs from different turns. Two masked stages wait for `params`."""
-        stages = self._walk()
-        if not any([_is_demanding(s.properties) for s in stages if not isinstance(s, Wrapper)]):
+        reads = any([len(s._own_extras()) > 0 for s in self._walk() if not isinstance(s, Wrapper)])
+        if reads or any([order.is_demanding(p) for p in self._stated()]):
+            order.check(self, self._all_turns(params), params is not None)
+
+    def _check_extras(self, extra: dict[str, Any]) -> None:
+        """Optional extras show only in a call, so that is where they are kept from the noise."""
+        BaseStage._check_extras(self, extra)
+        if not any([p.needs_sum for p in self._stated()]):
             return
-        earlier: list[Visit] = []
-        doubts: list[str] = []
-        for turn in self._all_turns(params):
-            own: list[Visit] = []
-            for second in turn:
-                for first in [x for x in earlier if _meet(x, second, params)]:
-                    doubts += _doubts(first, second)
-                earlier += _spread(earlier, second, params)
-                own += [*_spread(own, second, params), second]
-            earlier += own
-        if doubts and not compat.is_compiling():
-            warnings.warn(" ".join(dict.fromkeys(doubts)), stacklevel=5)
+        path = visits(self, None)
+        noise = [visit.properties.needs_sum for visit in path].index(True)
+        for_windows = [name for window in self._windows() for name in window._own_extras()]
+        for visit in [x for x in path[noise + 1 :] if x.properties.reads is None]:
+            named = visit.stage._own_extras()
+            taken = [x for x in visit.stage._taken(extra) if x in named or x not in for_windows]
+            if taken := [name for name in taken if name != "flush"]:
+                raise ValueError(
+                    f"{visit.stage!r} would get the extra {taken[0]!r}, which may come from the "
+                    f"data and does not pass {path[noise].stage!r}. Leave it out. A stage whose "
+                    "extras are public says Properties(reads=())."
+                )
 
 
 def rebuilt(stage: Any, change: Callable[[Any], Any]) -> Any:
     """The chain with `change` applied to each stage, children first."""
-    if stage._children() and not (isinstance(stage, Wrapper) and stage._builds_inner):
-        children = tuple([rebuilt(child, change) for child in stage._children()])
-        fields = {"inner": children[0]} if hasattr(stage, "inner") else {"stages": children}
-        stage = changed(stage, **fields)
-    return change(stage)
+    return change(stage._with_children(lambda child: rebuilt(child, change)))
 
 
 def visits(stage: GradientTransformation, params: Tree) -> list[Visit]:
     if not isinstance(stage, Wrapper):
-        return [Visit(stage, stage.properties)]
+        return [Visit(stage, stage._known)]
     return [visit for turn in stage._all_turns(params) for visit in turn]
 
 
@@ -116,67 +95,3 @@ def masked_visits(stage: GradientTransformation, part: Tree) -> list[Visit]:
 def repacked_visits(stage: GradientTransformation) -> list[Visit]:
     """The visits of a stage that gets another tree, in which any leaf may be any of ours."""
     return [Visit(v.stage, v.properties) for v in visits(stage, None)]
-
-
-def _is_demanding(properties: Properties) -> bool:
-    return properties.needs_sum or properties.comes_last or properties.tracks_params
-
-
-def _meet(first: Visit, second: Visit, params: Tree) -> bool:
-    if first.leaves is None or second.leaves is None:
-        return params is None  # each pair is checked once
-    return bool(set(first.leaves) & set(second.leaves))
-
-
-def _spread(earlier: list[Visit], visit: Visit, params: Tree) -> list[Visit]:
-    """A stage that combines leaves, as a global clip does, passes a lost bound on to all of its."""
-    if visit.stage._per_leaf or visit.properties.per_leaf:
-        return []
-    lost = {
-        id(x.stage): x
-        for x in earlier
-        if x.leaves is not None and not x.properties.keeps_bound and _meet(x, visit, params)
-    }
-    return [
-        Visit(x.stage, Properties(keeps_bound=x.properties.keeps_bound), visit.leaves)
-        for x in lost.values()
-    ]
-
-
-def _may_replace(visit: Visit) -> bool:
-    """Of one that keeps the updates, whether it may put a zero or the like in their place."""
-    if isinstance(visit.stage, Wrapper):
-        return visit.properties.fills_none  # as `lookahead` does
-    return not (visit.properties.tracks_params or type(visit.stage).__name__ in _ONLOOKERS)
-
-
-def _doubts(first: Visit, second: Visit) -> list[str]:
-    """Raise if `first` must not come before `second`, and say so if that is not known."""
-    doubts = []
-    if second.properties.needs_sum and not first.properties.keeps_bound:
-        need = f"{second.stage!r} needs a sum that one example moves by at most `max_norm`"
-        if first.properties.keeps_bound is not None:
-            raise ValueError(
-                f"{need}, but it gets that sum through {first.stage!r}, which does not keep the "
-                "bound. Put the noise first in the chain, and this stage after it."
-            )
-        doubts.append(
-            f"{need}, but {first.stage!r} comes first and does not say that it keeps that bound, "
-            "so the run may not be private. Put the noise first in the chain, or give that stage "
-            "Properties(keeps_bound=True)."
-        )
-    tracks = first.properties.tracks_params
-    if tracks and second.properties.keeps_updates and _may_replace(second):
-        raise ValueError(
-            f"{first.stage!r} needs the final update, which {second.stage!r} may replace. Put it "
-            "last in the chain, after that stage."
-        )
-    if (tracks or first.properties.comes_last) and not second.properties.keeps_updates:
-        need = f"{first.stage!r} needs the final update"
-        if second.properties.keeps_updates is not None:
-            raise ValueError(f"{need}, which {second.stage!r} changes. Put it last in the chain.")
-        doubts.append(
-            f"{need}, but {second.stage!r} comes later and does not say that it keeps the updates. "
-            "Put it last in the chain, or give that stage Properties(keeps_updates=True)."
-        )
-    return doubts

@@ -45,8 +45,8 @@ class FusedStep:
         self._signatures: list[Signature] = []  # the most recently used first
         self._last: Plan | str = "It has not run yet."
         self._traces = 0
-        self._may_use_placeholders = not any(stage._minds_none for stage in tx._walk())
-        self._may_keep_params = any(stage._calls_user_code for stage in tx._walk())
+        self._may_use_placeholders = tx._known.skips_none
+        self._may_keep_params = tx._known.calls_user_code
         self._needs_sum = tx.properties.needs_sum
         self._placeholders: Placeholders | None = None
         self._captured: set[Plan] = set()  # a graph goes on using their memory

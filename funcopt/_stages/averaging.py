@@ -128,21 +128,15 @@ def average_weights(decay: ScalarOrSchedule) -> GradientTransformation:
 
 def averages_in(node: Any) -> list[Tree]:
     """The average of each `average_weights` in a state, in the order of the stages."""
-    if isinstance(node, AverageWeightsState):
-        return [node.average]
-    below = pytrees.children(node)
-    return [] if below is None else [x for child in below[1] for x in averages_in(child)]
+    return [x.average for _, x in pytrees.walk(node) if isinstance(x, AverageWeightsState)]
 
 
 def _merged(first: Tree, second: Tree) -> Tree:
     if pytrees.is_masked(first) or pytrees.is_masked(second):
         return first if pytrees.is_masked(second) else second
-    ours, theirs = pytrees.children(first), pytrees.children(second)
-    if ours is None or theirs is None:
-        return second
-    if ours[0] != theirs[0] and isinstance(first, dict):  # an `Optimizer`'s groups
+    if isinstance(first, dict) and isinstance(second, dict):  # an `Optimizer`'s groups differ
         return first | {k: _merged(first[k], x) if k in first else x for k, x in second.items()}
-    return ours[2]([_merged(a, b) for a, b in zip(ours[1], theirs[1], strict=True)])
+    return pytrees.map_fields(lambda _, later, earlier: _merged(earlier, later), second, first)
 
 
 def averaged_params(state: Tree) -> Params:

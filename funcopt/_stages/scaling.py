@@ -31,10 +31,11 @@ class Scale(Stage):
     @property
     def properties(self) -> Properties:  # type: ignore[override]
         if isinstance(self.factor, Tensor):  # which may change, and is never read
-            return Properties(skips_none=True, per_leaf=True)
+            return Properties(linear=True, skips_none=True, per_leaf=True)
         return Properties(
             keeps_bound=abs(self.factor) <= 1,
             keeps_updates=self.factor in (0, 1),
+            linear=True,
             skips_none=True,
             per_leaf=True,
         )

@@ -18,6 +18,7 @@ from funcopt._base.pytrees import MaskedNode, Spec, Tree
 from funcopt._core.properties import Properties
 from funcopt._core.protocol import ANY_EXTRA, BaseStage, Context, GradientTransformation
 from funcopt._core.recipes import factory, frozen
+from funcopt._core.reports import both
 from funcopt._distributed import layout as _layout
 from funcopt._stages.wrappers.lookahead import LookaheadParams
 from funcopt.interop import _x64
@@ -31,12 +32,13 @@ class FromOptax(BaseStage):
     theirs: Any
     init_arrays: Callable[..., Any]
     update_arrays: Callable[..., Any]
+    accumulates: bool = False
+    guards: bool = False
     State = object
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
-        owner = getattr(self.theirs.update, "__self__", None)
-        return Properties(accumulates=isinstance(owner, optax.MultiSteps))
+        return Properties(accumulates=self.accumulates, guards=self.guards, stepped=_stepped)
 
     def __repr__(self) -> str:
         made_by = getattr(self.theirs.update, "__qualname__", "").partition(".")[0]
@@ -70,6 +72,28 @@ class FromOptax(BaseStage):
         results = iter(results)
         updates = [None if grad is None else next(results) for grad in grads]
         return pytrees.unflatten(spec, updates), new
+
+
+def _stepped(before: Tree, after: Tree) -> Tensor | None:
+    """What optax's windows and guards report, as their `has_updated` and `last_finite` do."""
+    flag = None
+    for (_, old), (_, new) in zip(pytrees.walk(before), pytrees.walk(after)):
+        if isinstance(new, optax.MultiStepsState):
+            flag = both(flag, new.gradient_step != old.gradient_step)
+        elif isinstance(new, optax.ApplyEvery):
+            flag = both(flag, new.count == 0)
+        elif isinstance(new, optax.ApplyIfFiniteState):
+            flag = both(flag, new.last_finite)
+    return flag
+
+
+def _holds(theirs: Any, *kinds: type) -> bool:
+    """Whether its state has one of these, as far as a tree of one leaf can show."""
+    try:
+        state = jax.eval_shape(theirs.init, jax.ShapeDtypeStruct((2, 2), jnp.float32))
+    except Exception:  # a mask or a label of the user's needs their own tree
+        return isinstance(getattr(theirs.update, "__self__", None), kinds)
+    return any(isinstance(node, kinds) for _, node in pytrees.walk(state))
 
 
 def _uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -242,4 +266,6 @@ def from_optax(optax_tx: Any) -> GradientTransformation:
         else:
             remedy = "Pass one, such as optax.adam(1e-3)."
         raise TypeError(f"`optax_tx` is {optax_tx!r}, not an optax transformation. {remedy}")
-    return FromOptax(optax_tx, _jit(_init, optax_tx), _jit(_update, optax_tx))
+    accumulates = _holds(optax_tx, optax.MultiSteps, optax.MultiStepsState, optax.ApplyEvery)
+    guards = _holds(optax_tx, optax.ApplyIfFiniteState)
+    return FromOptax(optax_tx, _jit(_init, optax_tx), _jit(_update, optax_tx), accumulates, guards)

@@ -14,6 +14,7 @@ from funcopt import tree
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import GradientTransformation, Properties, Stage, describe
+from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
 from funcopt._core.wrapper import Wrapper
@@ -85,7 +86,7 @@ class Stored(Wrapper):
     inner: Counted
     storage: Storage
     State = CountedState
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def __repr__(self) -> str:
         return f"{self.inner!r}(state_bits={self.storage.bits}, rounding={self.storage.rounding!r})"
@@ -114,7 +115,7 @@ class Scaled(Wrapper):
     stages: tuple[GradientTransformation, GradientTransformation]
     State = tuple
     _takes = ("grad_scale", "found_inf")
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def __repr__(self) -> str:
         return f"chain{self.stages!r}"

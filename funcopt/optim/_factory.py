@@ -15,6 +15,7 @@ from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._core.combine import identity, partition
+from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, GradientTransformation, check_stage
 from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
@@ -212,7 +213,7 @@ class SideBySide(Wrapper):
     values: Tensor
     State = tuple
     elementwise = True
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def __repr__(self) -> str:
         return f"{self.factory} on sets of {[len(share.names) for share in self.shares]} leaves"
@@ -228,7 +229,8 @@ class SideBySide(Wrapper):
         for share, old in zip(self.shares, state):
             grads, weights = ({name: x[name] for name in share.names} for x in (updates, params))
             live = entries[share.start : share.start + len(share.settings.live)]
-            own, new = self._on_share(share.settings, live, ctx, grads, old, weights)
+            alone = ctx.logging(None if ctx.log is None else list(ctx.log))  # they share no leaf
+            own, new = self._on_share(share.settings, live, alone, grads, old, weights)
             moves.update(own)
             states.append(new)
         return moves, tuple(states)
@@ -251,7 +253,7 @@ class SideBySide(Wrapper):
                 self.factory.build(settings.fixed | dict(zip(settings.live, live))), *trees
             )
 
-        if settings.live and any([stage._calls_user_code for stage in settings.stage._walk()]):
+        if settings.live and settings.stage._known.calls_user_code:
             return _leafwise.callback(
                 "an option may be in the closure of a user's function", run, *args
             )

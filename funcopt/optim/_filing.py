@@ -36,5 +36,5 @@ def ages_slots(place: _keys.Place) -> bool:
     if not place.is_in("counter"):
         return False
     state = type(place.holders[-1].node)
-    is_window = state.__name__ == "ApplyEvery"
-    return bool(fields_of(state, "slot")) and not fields_of(state, "inner") and not is_window
+    has_slots = bool(fields_of(state, "slot")) and not fields_of(state, "inner")
+    return has_slots and not place.holders[-1].description.position

@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat.optim import writes_to
 from funcopt._base.pytrees import Tree
+from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, GradientTransformation
 from funcopt._core.recipes import frozen
 from funcopt._core.wrapper import Wrapper
@@ -131,7 +132,7 @@ class WithEmptyGroups(Wrapper):
     inner: GradientTransformation
     rates: dict[int, float]
     State = object
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def __repr__(self) -> str:
         return repr(self.inner)

@@ -40,9 +40,9 @@ class Opened(NamedTuple):
 
 def check_per_leaf(tx: GradientTransformation) -> None:
     def culprit(stage: GradientTransformation) -> GradientTransformation | None:
-        if not (stage._per_leaf or stage.properties.per_leaf):
-            return stage
-        return next(filter(None, map(culprit, stage._children())), None)
+        if stage._known.per_leaf:
+            return None
+        return next(filter(None, map(culprit, stage._children())), stage)
 
     if (stage := culprit(tx)) is not None:
         raise ValueError(

@@ -1,7 +1,6 @@
 """Putting the weights to evaluate into a model, and the weights to train back."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from funcopt._engine.interrupts import uninterrupted
 from funcopt._stages.averaging import averages_in
 from funcopt._stages.common import each, slot_tree
 from funcopt._stages.wrappers.lookahead import Lookahead, LookaheadParams
-from funcopt._stages.wrappers.schedule_free import ScheduleFreeState, schedule_free_eval_params
+from funcopt._stages.wrappers.schedule_free import is_schedule_free, schedule_free_eval_params
 from funcopt.optim._stepper import Named
 from funcopt.tree import _leafwise
 
@@ -66,36 +65,47 @@ def with_slow_weights(tx: GradientTransformation) -> GradientTransformation:
     return rebuilt(tx, lambda stage: SlowWeights(stage) if isinstance(stage, Lookahead) else stage)
 
 
-def _states(node: Any, kind: type) -> Iterator[Any]:
-    if type(node).__name__ == kind.__name__:  # or optax's, under `from_optax`
-        yield node
-    for child in (pytrees.children(node) or ((), ()))[1]:
-        yield from _states(child, kind)
-
-
 def _with_b1(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if type(node).__name__ == ScheduleFreeState.__name__:
+    if is_schedule_free(node):
         return node._replace(b1=change(node.b1))
-    below = pytrees.children(node)
-    return node if below is None else below[2]([_with_b1(child, change) for child in below[1]])
+    return pytrees.map_fields(lambda _, child: _with_b1(child, change), node)
 
 
-def _moving_averages(parts: Parts, warn: bool = False) -> dict[Tensor, Tensor]:
-    """For each parameter, the slot of its last `average_weights`."""
-    found: dict[Tensor, Tensor] = {}
-    for state, params in parts:
-        for average in averages_in(state):
-            if pytrees.mirrors(params, average):
-                found |= {
-                    p: average[n] for n, p in params.items() if isinstance(average[n], Tensor)
-                }
-            elif warn:
-                warnings.warn(
-                    "eval() cannot find the weights of an average_weights inside flatten or the "
-                    "like, and leaves them. Put average_weights after that wrapper.",
-                    stacklevel=5,
-                )
+def _evaluation_slots(state: Tree) -> list[tuple[str, Tree]]:
+    """Each slot that holds a second set of weights, with its stage's name."""
+    found = [("average_weights", average) for average in averages_in(state)]
+    for _, node in pytrees.walk(state):
+        if is_schedule_free(node):
+            found.append(("schedule_free", node.z))
+        elif isinstance(node, SlowWeightsState):
+            found.append(("lookahead", node.slow))
     return found
+
+
+def _by_parameter(parts: Parts, stage: str) -> list[tuple[Tensor, Tensor]]:
+    return [
+        (p, slot[n])
+        for state, params in parts
+        for name, slot in _evaluation_slots(state)
+        if name == stage and pytrees.mirrors(params, slot)
+        for n, p in params.items()
+        if isinstance(slot[n], Tensor)
+    ]
+
+
+def _check_reachable(parts: Parts) -> None:
+    for state, params in parts:
+        for name, slot in _evaluation_slots(state):
+            if not pytrees.mirrors(params, slot):
+                raise ValueError(
+                    f"eval() cannot find the weights that {name} keeps inside flatten or the like. "
+                    f"Put {name} outside that wrapper."
+                )
+
+
+def _moving_averages(parts: Parts) -> dict[Tensor, Tensor]:
+    """For each parameter, the slot of its last `average_weights`."""
+    return dict(_by_parameter(parts, "average_weights"))
 
 
 def _wider(averages: dict[Tensor, Tensor]) -> list[Tensor]:
@@ -107,14 +117,7 @@ def _averages(parts: Parts, undo: bool = False) -> dict[Tensor, Tensor]:
     """Schedule-free's x from its y. With 1 / b1 for b1, the same formula gives y from x."""
     found = {}
     for state, params in parts:
-        for own in _states(state, ScheduleFreeState):
-            if not pytrees.mirrors(params, own.z):
-                warnings.warn(
-                    "eval() cannot find the averaged weights of a schedule_free inside flatten or "
-                    "the like, and leaves them. Put schedule_free outside that wrapper.",
-                    stacklevel=4,
-                )
-                continue
+        for own in [node for _, node in pytrees.walk(state) if is_schedule_free(node)]:
             new = schedule_free_eval_params(
                 _with_b1(own, torch.reciprocal) if undo else own, params
             )
@@ -122,24 +125,11 @@ def _averages(parts: Parts, undo: bool = False) -> dict[Tensor, Tensor]:
     return found
 
 
-def _slow_weights(parts: Parts) -> list[tuple[Tensor, Tensor]]:
-    found = [
-        (own.slow, params) for state, params in parts for own in _states(state, SlowWeightsState)
-    ]
-    found = [(slow, params) for slow, params in found if pytrees.mirrors(params, slow)]
-    return [
-        (p, slow[n])
-        for slow, params in found
-        for n, p in params.items()
-        if isinstance(slow[n], Tensor)
-    ]
-
-
 def _swapped(
     parts: Parts, moving: dict[Tensor, Tensor], kept: Collection[Tensor]
 ) -> list[tuple[Tensor, Tensor]]:
     """The weights that change places with a slot. A moving average comes last, so it wins."""
-    slow = [(p, slot) for p, slot in _slow_weights(parts) if p not in moving]
+    slow = [(p, slot) for p, slot in _by_parameter(parts, "lookahead") if p not in moving]
     return slow + [(p, slot) for p, slot in moving.items() if p not in kept]
 
 
@@ -226,7 +216,8 @@ class Mode:
     @torch.inference_mode(False)
     @torch.no_grad()
     def eval(self, parts: Parts) -> None:
-        moving = _moving_averages(parts, warn=True)
+        _check_reachable(parts)
+        moving = _moving_averages(parts)
         averages = {p: x for p, x in _averages(parts).items() if p not in moving}
         averages |= {p: moving[p].to(p.dtype) for p in _wider(moving)}
         pairs = _swapped(parts, moving, averages)

@@ -49,9 +49,10 @@ def is_user_code(value: Any) -> bool:
 class ReadsSchedules:
     """Marks a stage whose fields may be a user's functions, which a trace cannot stand for."""
 
-    @property
-    def _calls_user_code(self) -> bool:
-        return any([is_user_code(value) for value in compat.attributes(self).values()])
+    def _shown(self) -> dict[str, Any]:
+        shown = super()._shown()  # type: ignore[misc]
+        calls = any([is_user_code(value) for value in compat.attributes(self).values()])
+        return {**shown, "calls_user_code": calls}
 
 
 def value_at(value: Any, count: Tensor) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, compat, loans, numerics, pytrees
-from funcopt._base.descriptions import fields_of
+from funcopt._base.descriptions import Kind, fields_of
 from funcopt._base.pytrees import Tree
 
 Path = tuple[Any, ...]
@@ -20,21 +20,21 @@ class _Hit(NamedTuple):
     kind: str  # "field", "record", "settings", "hyperparameter" for one of those, or "key"
 
 
-def _walk(node: Any, key: Any, path: Path = (), in_settings: bool = False) -> Iterator[_Hit]:
-    below = pytrees.children(node)
-    if below is None:
-        return
-    named = pytrees.is_named_tuple(node)
-    settings = fields_of(type(node), "setting") if named else ()
-    if named and type(node).__name__ == key:
-        yield _Hit(path, node, "field")
-    for name, child in zip(below[0], below[1]):
-        if name == key and named:
-            kind = "record" if name in fields_of(type(node), "record") else "field"
-            yield _Hit((*path, name), child, "settings" if name in settings else kind)
-        elif name == key and isinstance(node, dict):
-            yield _Hit((*path, name), child, "hyperparameter" if in_settings else "key")
-        yield from _walk(child, key, (*path, name), name in settings)
+def _hits(tree: Tree, key: Any) -> Iterator[_Hit]:
+    nodes = dict(pytrees.walk(tree))
+
+    def is_field(path: Path, kind: Kind) -> bool:
+        return len(path) > 0 and path[-1] in fields_of(type(nodes[path[:-1]]), kind)
+
+    for path, node in nodes.items():
+        parent = nodes[path[:-1]] if path and path[-1] == key else None
+        if pytrees.is_named_tuple(parent):
+            kind = "record" if is_field(path, "record") else "field"
+            yield _Hit(path, node, "settings" if is_field(path, "setting") else kind)
+        elif isinstance(parent, dict):
+            yield _Hit(path, node, "hyperparameter" if is_field(path[:-1], "setting") else "key")
+        if pytrees.is_named_tuple(node) and type(node).__name__ == key:
+            yield _Hit(path, node, "field")
 
 
 def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
@@ -43,7 +43,7 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
             f"`tree` is a {type(tree).__name__}, not a state. Pass `optimizer.chain_state`, or "
             "the state that `init` or a step returned."
         )
-    hits = [h for h in _walk(tree, key) if filtering is None or filtering(h.path, h.value)]
+    hits = [h for h in _hits(tree, key) if filtering is None or filtering(h.path, h.value)]
     if any(hit.kind != "key" for hit in hits):  # a parameter may be called "count" too
         hits = [hit for hit in hits if hit.kind != "key"]
     owners = [hit.path[:-2] for hit in hits if hit.kind == "hyperparameter"]
@@ -174,10 +174,8 @@ def _fits(value: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _replace(node: Any, path: Path, value: Any) -> Any:
-    below = pytrees.children(node)
-    if not path or below is None:
+    if not path:
         return value
-    keys, values, rebuild = below
-    return rebuild(
-        [_replace(v, path[1:], value) if k == path[0] else v for k, v in zip(keys, values)]
+    return pytrees.map_fields(
+        lambda k, x: _replace(x, path[1:], value) if k == path[0] else x, node
     )

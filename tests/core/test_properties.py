@@ -11,8 +11,6 @@ from torch.testing import assert_close
 import funcopt as fo
 from tests import registry
 
-pytestmark = pytest.mark.filterwarnings("error:.*does not say")
-
 PARAMS = {"a": torch.ones(2, 2), "b": torch.ones(2, 2)}
 A, B = fo.match("a"), fo.match("b")
 NOISE = fo.privacy.add_noise(1.0, 1.0, 8, key=0)
@@ -105,12 +103,11 @@ class Declared(Halve):
 
 
 @pytest.mark.parametrize("nest", NESTINGS.values(), ids=NESTINGS)
-def test_a_users_stage_declares_or_is_warned_of(nest):
+def test_a_users_stage_declares_or_is_refused(nest):
     for silent in (Halve(), fo.GradientTransformation(nothing, halve), fo.scale(torch.tensor(0.5))):
-        with pytest.warns(match="does not say that it keeps that bound.*keeps_bound=True"):
-            tx = fo.chain(nest(silent), fo.masked(NOISE, A))
-            assert fo.tree.get(fo.step(tx, PARAMS, PARAMS, tx.init(PARAMS))[1], "draws") == 1
-        with pytest.warns(match="keeps_updates=True"):
+        with pytest.raises(ValueError, match="does not say that it keeps that.*keeps_bound=True"):
+            fo.chain(nest(silent), fo.masked(NOISE, A)).init(PARAMS)
+        with pytest.raises(ValueError, match="keeps_updates=True"):
             fo.chain(ROUND, nest(silent))
     stated = fo.GradientTransformation(nothing, halve, properties=Declared.properties)
     for declared in (Declared(), pickle.loads(pickle.dumps(stated))):
@@ -122,7 +119,7 @@ def test_a_promise_is_not_inherited_by_another_formula_or_implied_by_silence():
         def update_leaf(self, grad, param, shared):
             return 100 * grad
 
-    with pytest.warns(match="does not say"):
+    with pytest.raises(ValueError, match="does not say"):
         fo.chain(Magnify(), NOISE)
     with pytest.raises(ValueError, match="does not keep the bound"):
         fo.chain(subclass(State=fo.TraceState, properties=fo.Properties(rate="lr"))(), NOISE)
@@ -142,7 +139,7 @@ def test_a_stage_that_is_taken_apart_keeps_its_properties_and_extras():
 
 
 def test_a_promise_never_rests_on_an_injected_value():
-    with pytest.warns(match="does not say"):
+    with pytest.raises(ValueError, match="does not say"):
         fo.chain(fo.inject_hyperparams(fo.scale)(0.5), NOISE)
     assert fo.chain(fo.inject_hyperparams(fo.clip)(0.5), NOISE).properties.needs_sum
 

@@ -152,9 +152,8 @@ class LineSearch(BaseStage):
     needs_params = True
     _takes = (*NEEDED, ANY_EXTRA)
 
-    @property
-    def _calls_user_code(self) -> bool:
-        return True
+    def _shown(self) -> dict[str, Any]:
+        return {"calls_user_code": True}
 
     def _search(self, line: Line, state: Any) -> Any:
         """The new state, whose `learning_rate` is the step."""

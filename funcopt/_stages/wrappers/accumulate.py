@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt._base import checks, compat, numerics, pytrees
 from funcopt._base.descriptions import Summed, Tally
 from funcopt._base.pytrees import Spec, Tree
-from funcopt._core import GradientTransformation, cond, describe
+from funcopt._core import Field, GradientTransformation, cond, describe
 from funcopt._core.protocol import Context, both, check_stage
 from funcopt._core.recipes import changed, factory, frozen
 from funcopt._core.skipping import found_inf_of
@@ -24,7 +24,7 @@ _SPOILED = -(2**20)  # stays negative when later micro-steps, or other ranks' co
 
 
 @describe(
-    mini_step="counter",
+    mini_step=Field("counter", position=True),
     gradient_step="counter",
     inner_opt_state="inner",
     acc_grads=Summed("slot"),
@@ -150,11 +150,13 @@ class Accumulate(Wrapper):
             _mark_seen(state.seen, grads, sums),
             state.ranks,
         )
-        return cond(
+        updates, new, outcome = cond(
             closes,
             lambda: self._close(closes, grads, sums, spec, filled, params, ctx),
-            lambda: (pytrees.unflatten(spec, no_updates(grads)), filled),
+            lambda: (pytrees.unflatten(spec, no_updates(grads)), filled, (None, None)),
         )
+        _window.report(ctx, self, closes, outcome)
+        return updates, new
 
     def _need_group(self, why: str) -> None:
         if self.group_left_out and _groups.job_size() > 1:
@@ -201,7 +203,7 @@ class Accumulate(Wrapper):
         state: Any,
         params: Tree,
         ctx: Context,
-    ) -> tuple[Tree, Tree]:
+    ) -> tuple[Tree, Tree, Any]:
         totals, absent = _window.tensors_of(sums), _window.absent_leaves(grads, sums)
         count, kept, seen, keep = state.window_count, state.window_kept, state.seen, ctx.keep_window
         kept, spoiled = kept != 0, kept < 0
@@ -224,11 +226,11 @@ class Accumulate(Wrapper):
             extra = {**ctx.extra, "count": count}
         if self._guards_inside():
             extra["found_inf"] = spoiled
-        inner_ctx, old = Context(extra, keep), state.inner_opt_state
-        updates, new = _window.step_on_window(
+        inner_ctx, old = ctx.within_window(extra, keep), state.inner_opt_state
+        updates, new, outcome = _window.step_on_window(
             self.inner, totals, spec, absent, seen, old, params, inner_ctx
         )
-        return updates, AccumulateState(
+        emptied = AccumulateState(
             torch.zeros_like(state.mini_step),
             numerics.safe_increment(state.gradient_step),
             new,
@@ -238,6 +240,7 @@ class Accumulate(Wrapper):
             torch.zeros_like(state.seen),
             state.ranks,
         )
+        return updates, emptied, outcome
 
     def _tally(self, count: Tensor, *flags: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the ranks' counts, and the flags that any rank has set, in one collective."""

@@ -1,5 +1,6 @@
 """Cautious optimizers: only the part of an update that goes downhill."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from funcopt._core import EmptyState, GradientTransformation, Rule
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
-from funcopt._stages.common import RESHAPES
+from funcopt._stages.common import PER_LEAF
 from funcopt._stages.wrappers.stepping import stepping_stage
 
 LEAST_SHARE = 1e-3
@@ -35,8 +36,8 @@ class Downhill(Rule):
 class Cautious(Wrapper):
     inner: GradientTransformation
     State = object
-    _before = _after = RESHAPES  # it reads the gradients that `inner` gets, whatever that adds
-    _per_leaf = True
+    # It reads the gradients that `inner` gets, whatever that adds, but only for their signs.
+    _before, _after = replace(PER_LEAF, read_only=True), PER_LEAF
 
     def _init(self, params: Tree) -> Tree:
         return self.inner._init(params)

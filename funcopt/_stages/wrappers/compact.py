@@ -13,6 +13,7 @@ from funcopt._checkpoint import packed
 from funcopt._core import GradientTransformation, Rule, codes, describe
 from funcopt._core.codes import Path
 from funcopt._core.lazy_fills import LazyFills, fill_of
+from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import changed, factory, frozen
 from funcopt._core.wrapper import Wrapper, rebuilt
@@ -67,7 +68,7 @@ class Coded(Wrapper):
     bits: int
     min_size: int
     State = object
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def __post_init__(self) -> None:
         pass
@@ -134,7 +135,7 @@ class Coded(Wrapper):
 class Compact(Wrapper):
     inner: GradientTransformation  # with each of its stages in a `Coded`
     State = object
-    _minds_none, _per_leaf = False, True
+    _before = TRANSPARENT
 
     def _init(self, params: Tree) -> Tree:
         return self.inner._init(params)

@@ -59,7 +59,9 @@ class SplitParts(Wrapper):
         spec = pytrees.flatten(updates)[1]
         picked = _complex_leaves(updates if params is None else params)
         parts = None if params is None else _split(params, picked)
-        updates, inner = ctx.run(self.inner, _split(updates, picked), state.inner_state, parts)
+        given = _split(updates, picked)
+        updates, inner, outcome = ctx.relay(self.inner, given, state.inner_state, parts)
+        ctx.report(ctx.relayed(self.inner, outcome))
         results = pytrees.line_up(spec, updates, "updates")
         real, imaginary = [
             [x[k] if pick else None for x, pick in zip(results, picked)] for k in (0, 1)

@@ -8,12 +8,21 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics
 from funcopt._base.pytrees import Tree
-from funcopt._core import GradientTransformation, Properties, cond, describe, skipping
-from funcopt._core.protocol import Context, check_stage
+from funcopt._core import (
+    GradientTransformation,
+    Properties,
+    cond,
+    describe,
+    replicas,
+    reports,
+    skipping,
+)
+from funcopt._core.protocol import ANY_EXTRA, Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import layout as _layout
-from funcopt._stages.common import PASSES, no_updates
+from funcopt._distributed.groups import LEFT_OUT, checked_group
+from funcopt._stages.common import no_updates
 from funcopt._stages.wrappers.functions import keywords_after, only
 from funcopt.tree import _leafwise
 
@@ -39,16 +48,18 @@ class ConditionallyTransform(Wrapper):
     inner: GradientTransformation
     condition: Callable[..., Any]
     keywords: tuple[str, ...]
+    group: Any
     State: ClassVar[Any] = ConditionallyTransformState
-
-    @property
-    def _calls_user_code(self) -> bool:
-        return True
 
     @property
     def _before(self) -> Properties:  # type: ignore[override]
         """A condition that reads extras, such as the loss, may depend on the data."""
-        return Properties(keeps_updates=True) if self.keywords else PASSES
+        return Properties(
+            keeps_bound=None if self.keywords else True,
+            read_only=True,
+            reads=("loss",) if self.keywords and ANY_EXTRA not in self.keywords else None,
+            calls_user_code=True,
+        )
 
     def _own_extras(self) -> tuple[str, ...]:
         return self.keywords
@@ -72,26 +83,35 @@ class ConditionallyTransform(Wrapper):
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         flag = _leafwise.callback("", self._flag, state.step, only(self.keywords, ctx.extra))
-        result, inner = cond(
+        if self.keywords:
+            flag = replicas.unanimous(self, flag, updates if params is None else params)
+        result, inner, outcome = cond(
             flag,
-            lambda: ctx.run(self.inner, updates, state.inner_state, params),
-            lambda: (self._otherwise(updates, ctx), state.inner_state),
+            lambda: ctx.relay(self.inner, updates, state.inner_state, params),
+            lambda: (self._otherwise(updates, ctx), state.inner_state, (None, None)),
         )
+        if ctx.log is not None:
+            closed, kept, _, reads_flags = ctx.relayed(self.inner, outcome)
+            if self.inner._known.accumulates:
+                closed = reports.both(closed, flag)
+            kept = reports.both(kept, flag) if self._after.guards else kept
+            ctx.report(reports.Report(closed, kept, None, reads_flags))
         return result, self.State(inner_state=inner, step=numerics.safe_increment(state.step))
 
 
 @frozen
 class ConditionallyMask(ConditionallyTransform):
     State = ConditionallyMaskState
+    _after = Properties(keeps_bound=True, keeps_updates=True, linear=True, guards=True)
 
     def _otherwise(self, updates: Tree, ctx: Context) -> Tree:
         return no_updates(updates)
 
 
-def _fields(inner: Any, condition: Any, forward: Any) -> tuple[Any, ...]:
+def _fields(inner: Any, condition: Any, forward: Any, group: Any) -> tuple[Any, ...]:
     checks.function("should_transform_fn", condition)
     keywords = keywords_after(1, condition) if checks.flag("forward_extra_args", forward) else ()
-    return check_stage("inner", inner), condition, keywords
+    return check_stage("inner", inner), condition, keywords, checked_group("group", group)
 
 
 @factory
@@ -99,6 +119,8 @@ def conditionally_transform(
     inner: GradientTransformation,
     should_transform_fn: Callable[..., Any],
     forward_extra_args: bool = False,
+    *,
+    group: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Run `inner` at the steps that a function picks. At the others, updates pass through.
 
@@ -107,13 +129,16 @@ def conditionally_transform(
         should_transform_fn: Gets the step as a 0-d tensor, 0 first, and returns a bool or a 0-d
             bool tensor. If that is not on the CPU, `inner` always runs and its result is selected.
         forward_extra_args: Also pass the function those extras that it takes.
+        group: The data-parallel ranks. If the function takes extras, `inner` runs only when it
+            holds on all of them. In a job of several ranks it is then needed, unless the parameters
+            are DTensors that span the job.
 
     >>> tx = fo.conditionally_transform(fo.scale(2.0), lambda step: step >= 1)
     >>> first, state = tx.update([torch.ones(1)], tx.init([torch.ones(1)]))
     >>> first, tx.update([torch.ones(1)], state)[0]
     ([tensor([1.])], [tensor([2.])])
     """
-    stage = ConditionallyTransform(*_fields(inner, should_transform_fn, forward_extra_args))
+    stage = ConditionallyTransform(*_fields(inner, should_transform_fn, forward_extra_args, group))
     if stage.properties.needs_sum:
         raise ValueError(
             f"`inner` is {inner!r}, so at the other steps the gradients would pass with no noise. "
@@ -127,6 +152,8 @@ def conditionally_mask(
     inner: GradientTransformation,
     should_transform_fn: Callable[..., Any],
     forward_extra_args: bool = False,
+    *,
+    group: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """As `conditionally_transform`, but the updates are zeros when `inner` does not run.
 
@@ -135,4 +162,4 @@ def conditionally_mask(
     >>> fo.step(tx, params, [torch.ones(1)], tx.init(params), loss=torch.tensor(99.0))[0]
     [tensor([1.])]
     """
-    return ConditionallyMask(*_fields(inner, should_transform_fn, forward_extra_args))
+    return ConditionallyMask(*_fields(inner, should_transform_fn, forward_extra_args, group))

@@ -3,13 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from funcopt._base import checks, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import EmptyState, GradientTransformation
+from funcopt._core import EmptyState, GradientTransformation, Properties
+from funcopt._core.properties import TRANSPARENT, UNSTATED, check_properties
 from funcopt._core.protocol import ANY_EXTRA, Context, check_stage
 from funcopt._core.recipes import Recipe, factory, frozen
 from funcopt._core.wrapper import Wrapper
@@ -27,8 +29,9 @@ def only(keywords: tuple[str, ...], extra: dict[str, Any]) -> dict[str, Any]:
 
 
 class Stateless(Recipe, GradientTransformation):
-    def __init__(self, fn: Callable[[Tree, Tree], Tree]) -> None:
+    def __init__(self, fn: Callable[[Tree, Tree], Tree], properties: Properties | None) -> None:
         self._functions = _no_state, functools.partial(_apply, fn)
+        self.properties = check_properties("properties", properties or UNSTATED)
         self._keywords = ()
 
 
@@ -49,7 +52,9 @@ def _map(fn: Callable[[Tensor, Any], Tensor], updates: Tree, params: Tree) -> Tr
 
 
 @factory
-def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
+def stateless(
+    f: Callable[[Tree, Tree], Tree], *, properties: Properties | None = None
+) -> GradientTransformation:
     """A stage with no state, whose updates are `f(updates, params)`. `fuse` runs it as written.
 
     A leaf with no gradient is None in `updates`, and `params` is None if the caller gave none.
@@ -58,11 +63,13 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     >>> tx.update([torch.ones(1)], fo.EmptyState(), [torch.ones(1)])[0]
     [tensor([2.])]
     """
-    return Stateless(checks.function("f", f))
+    return Stateless(checks.function("f", f), properties)
 
 
 @factory
-def stateless_with_tree_map(f: Callable[[Tensor, Any], Tensor]) -> GradientTransformation:
+def stateless_with_tree_map(
+    f: Callable[[Tensor, Any], Tensor], *, properties: Properties | None = None
+) -> GradientTransformation:
     """`stateless`, with `f(update, param)` called on each leaf that has a gradient.
 
     `f` may reduce or reshape, so `fuse` runs it as written. To be fused, subclass `Rule`.
@@ -71,7 +78,7 @@ def stateless_with_tree_map(f: Callable[[Tensor, Any], Tensor]) -> GradientTrans
     >>> tx.update([torch.tensor([1.0, 4.0]), None], fo.EmptyState())[0]
     [tensor([0.2500, 1.0000]), None]
     """
-    return Stateless(functools.partial(_map, checks.function("f", f)))
+    return Stateless(functools.partial(_map, checks.function("f", f)), properties)
 
 
 @frozen
@@ -79,6 +86,7 @@ class WithExtras(Wrapper):
     inner: GradientTransformation
     State = object
     _takes = (ANY_EXTRA,)
+    _before = _after = replace(TRANSPARENT, reads=())
 
     def _init(self, params: Tree) -> Tree:
         return self.inner._init(params)

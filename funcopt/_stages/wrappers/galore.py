@@ -17,10 +17,10 @@ from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
 from funcopt._stages.adam import scale_by_adam
-from funcopt._stages.common import RESHAPES, slot_tree, statistic
+from funcopt._stages.common import PER_LEAF, slot_tree, statistic
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
-from funcopt._stages.wrappers.stepping import stepping_stage
+from funcopt._stages.wrappers.stepping import first_state, stepping_stage
 
 
 class GaLoreDimensionNumbers(NamedTuple):
@@ -192,8 +192,7 @@ class GaLore(Wrapper):
     scale: Scalar
     numbers: Any
     State = GaLoreState
-    _before = _after = RESHAPES
-    _per_leaf = True
+    _before = _after = PER_LEAF
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         return [repacked_visits(self.inner)]
@@ -205,7 +204,7 @@ class GaLore(Wrapper):
             made = Factored(kind, self.rank)._init(pytrees.unflatten(spec, alike))
             bases = _merged(spec, made.projector, bases, alike)
             lows = _merged(spec, made.low, lows, alike)
-        inner = self.inner._init(pytrees.unflatten(spec, lows))
+        inner = first_state(self.inner, pytrees.unflatten(spec, lows), "galore")
         return self.State(numerics.zero_count("cpu"), inner, pytrees.unflatten(spec, bases))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:

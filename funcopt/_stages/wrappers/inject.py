@@ -5,6 +5,7 @@ import inspect
 import numbers
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import GradientTransformation, describe
+from funcopt._core import GradientTransformation, Properties, describe
+from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import frozen, show_call
 from funcopt._core.wrapper import Visit, Wrapper, visits
@@ -42,8 +44,7 @@ class Injected(Wrapper):
     inner: GradientTransformation  # built from the arguments as given; it shows the extras
     finishes: tuple[Callable[[Any], Any], ...] = ()  # what wrappers do to each stage that it builds
     State = InjectStatefulHyperparamsState
-    _builds_inner = True
-    _minds_none, _per_leaf = False, True
+    elementwise = True
 
     def __repr__(self) -> str:
         return show_call(repr(self.injector), *self.arguments)
@@ -52,8 +53,13 @@ class Injected(Wrapper):
         return functools.partial(self.injector, *self.arguments[0], **self.arguments[1]), ()
 
     @property
-    def _calls_user_code(self) -> bool:
-        return any(is_user_code(value) for value in self.injected.values())
+    def _before(self) -> Properties:  # type: ignore[override]
+        calls = any([is_user_code(value) for value in self.injected.values()])
+        return replace(TRANSPARENT, calls_user_code=calls)
+
+    def _with_children(self, change: Callable[[Any], Any]) -> GradientTransformation:
+        """`inner` only describes what is built at each step, so changing it would do nothing."""
+        return self
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         """With tensors, as in a step, since a promise must not rest on a value that may change."""
@@ -92,15 +98,16 @@ class Injected(Wrapper):
             )
         values = {name: self._value(name, state, updates) for name in self.injected}
 
-        def run(values: dict[str, Any], ctx: Context, *args: Tree) -> tuple[Tree, Tree]:
-            return ctx.run(self._build(values), *args)
+        def relay(values: dict[str, Any], ctx: Context, *args: Tree) -> tuple[Tree, Tree, Any]:
+            return ctx.relay(self._build(values), *args)
 
-        args = (values, ctx, updates, state.inner_state, params)
-        if any([stage._calls_user_code for stage in self.inner._walk()]):
+        args = (updates, state.inner_state, params)
+        if _leafwise.tracer() is not None and self.inner._known.calls_user_code:
             reason = "an injected hyperparameter may be in the closure of a user's function"
-            updates, inner = _leafwise.callback(reason, run, *args)
+            updates, inner, outcome = _leafwise.callback(reason, relay, values, ctx, *args)
+            ctx.report(ctx.relayed(self.inner, outcome))
         else:
-            updates, inner = run(*args)
+            updates, inner = ctx.run(self._build(values), *args)
         return updates, self.State(numerics.safe_increment(state.count), values, {}, inner)
 
     def _value(self, name: str, state: Any, updates: Tree) -> Tensor:

@@ -1,5 +1,6 @@
 """Lookahead: fast weights that explore, and slow weights that follow them."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import Tree
-from funcopt._core import GradientTransformation, Properties, cond, describe, skipping
+from funcopt._core import GradientTransformation, Properties, cond, describe, reports, skipping
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
@@ -39,7 +40,7 @@ class LookaheadParams(NamedTuple):
 
 @describe(fast_state="inner", steps_since_sync="counter")
 class LookaheadState(NamedTuple):
-    """The fast optimizer's state, and its steps since the weights last met, on the CPU."""
+    """The fast optimizer's state, and its steps since the weights last met."""
 
     fast_state: Any
     steps_since_sync: Tensor
@@ -55,14 +56,17 @@ class Lookahead(Wrapper):
     needs_params = True
     # It moves the slow weights, which have no gradients. Between meetings it changes no update.
     _after = Properties(keeps_bound=False, keeps_updates=True, fills_none=True)
-    _before = CONTRACTS
+    _before = replace(CONTRACTS, read_only=True)
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         return [repacked_visits(self.inner)]
 
     def _init(self, params: Tree) -> Tree:
         fast = params.fast if isinstance(params, LookaheadParams) else params
-        return self.State(self.inner._init(fast), numerics.zero_count("cpu"))
+        # Whether a window or a guard has stepped may be known only on the leaves' device.
+        may_skip = any([p.accumulates or p.guards for p in self.inner._stated()])
+        device = numerics.device_of(pytrees.leaves(fast)) if may_skip else "cpu"
+        return self.State(self.inner._init(fast), numerics.zero_count(device))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         if not isinstance(params, LookaheadParams):
@@ -70,10 +74,12 @@ class Lookahead(Wrapper):
                 f"{self!r} needs both sets of weights, but `params` is a {type(params).__name__}. "
                 "Pass LookaheadParams.init_synced(params)."
             )
-        updates, inner = ctx.run(self.inner, updates.fast, state.fast_state, params.fast)
+        updates, inner, log = ctx.follow(self.inner, updates.fast, state.fast_state, params.fast)
+        ctx.report(outcome := reports.outcome(log, updates))
         steps, spec = pytrees.flatten(updates)
         slow = pytrees.line_up(spec, params.slow, "params.slow", "params.fast")
-        since = state.steps_since_sync
+        stepped, since = reports.stepped(outcome), state.steps_since_sync
+        since = since + (1 if stepped is None else numerics.moved(stepped, since.device))
 
         def meet(step: Tensor, fast: Tensor, slow: Tensor) -> list[Tensor]:
             lead = numerics.promote(fast) - numerics.promote(slow)
@@ -89,9 +95,9 @@ class Lookahead(Wrapper):
             return moves, self.State(new, torch.zeros_like(since))
 
         return cond(
-            since >= self.period - 1,
+            since >= self.period,
             sync,
-            lambda: (both(steps, no_updates(steps)), self.State(inner, since + 1)),
+            lambda: (both(steps, no_updates(steps)), self.State(inner, since)),
         )
 
     def _reset(self, state: Tree, fast: Tree, updates: Tree) -> Tree:
@@ -113,7 +119,9 @@ def lookahead(
 
     That point is slow + slow_step_size·(fast - slow). The parameters and the updates are
     `LookaheadParams`, and the gradients are those of the fast weights. With `reset_state`, the fast
-    optimizer starts afresh at each meeting. Zhang, Lucas, Hinton and Ba, "Lookahead Optimizer: k
+    optimizer starts afresh at each meeting. A call that it skips or holds back is no step.
+
+    Zhang, Lucas, Hinton and Ba, "Lookahead Optimizer: k
     steps forward, 1 step back", 2019.
 
     >>> tx = fo.lookahead(fo.sgd(1.0), sync_period=2, slow_step_size=0.25)

@@ -1,6 +1,7 @@
 """Dynamic loss scaling, for float16 gradients."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +10,15 @@ from torch import Tensor
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
-from funcopt._base.descriptions import Tally
+from funcopt._base.descriptions import Skips, Tally
 from funcopt._base.pytrees import Tree
-from funcopt._core import Field, GradientTransformation, cond, describe
+from funcopt._core import Field, GradientTransformation, Properties, cond, describe
 from funcopt._core.protocol import Context, both, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.skipping import all_finite
 from funcopt._core.wrapper import Wrapper
 from funcopt._stages.common import RESHAPES
-from funcopt._stages.wrappers.accumulate import Accumulate, AccumulateState, as_count
+from funcopt._stages.wrappers.accumulate import Accumulate, as_count
 from funcopt.tree import _norms
 
 
@@ -25,7 +26,7 @@ from funcopt.tree import _norms
 @describe(
     loss_scale=Field("shared", rewinds=False),
     growth_tracker=Field("counter", rewinds=False),
-    total_overflows=Field("counter", rewinds=False),
+    total_overflows=Skips("counter", rewinds=False),
     window_overflowed=Tally("shared"),
     inner_state="inner",
 )
@@ -47,16 +48,6 @@ class DynamicLossScaleState(NamedTuple):
     inner_state: Any
 
 
-def _all_closed(state: Any) -> Tensor | None:
-    """Whether the outermost windows in a state are all empty. None if it has no windows."""
-    if isinstance(state, AccumulateState):
-        return state.mini_step == 0
-    closed, below = None, pytrees.children(state)
-    for child in [] if below is None else below[1]:
-        closed = both(closed, _all_closed(child))
-    return closed
-
-
 @frozen
 class DynamicLossScale(Wrapper):
     inner: GradientTransformation
@@ -67,7 +58,8 @@ class DynamicLossScale(Wrapper):
     growth_interval: int
     State = DynamicLossScaleState
     _takes = ("found_inf",)
-    _before = RESHAPES
+    _before = replace(RESHAPES, unscales=True)
+    _after = Properties(keeps_bound=True, keeps_updates=True, guards=True)
 
     def _init(self, params: Tree) -> Tree:
         leaves = pytrees.leaves(params)
@@ -85,7 +77,7 @@ class DynamicLossScale(Wrapper):
         finite = all_finite(updates, params, self.sharded_over, ctx.extra, state.loss_scale.device)
         keep, windows = both(ctx.keep, finite), self.inner._windows()
         if not windows:
-            guarded = Context(ctx.extra, keep, ctx.keep_window)
+            guarded = ctx.guarded(keep, ctx.keep_window)
             updates, inner = guarded.run(self.inner, updates, state.inner_state, params)
             return updates, self._adapted(state, ~finite, inner)
 
@@ -93,14 +85,16 @@ class DynamicLossScale(Wrapper):
         if count is not None and all(window.synced is None for window in windows):
             overflows = overflows & (as_count(count, state.loss_scale) > 0)  # else it is discarded
         overflowed = state.window_overflowed | overflows
-        guarded = Context(ctx.extra, keep, both(ctx.keep_window, ~overflowed))
-        updates, inner = guarded.run(self.inner, updates, state.inner_state, params)
-        closed = _all_closed(inner)
-        assert closed is not None
+        guarded = ctx.guarded(keep, both(ctx.keep_window, ~overflowed))
+        updates, inner, log = guarded.follow(self.inner, updates, state.inner_state, params)
+        ctx.report(*log)
+        closed = None
+        for report in [x for x in log if x.reads_flags]:
+            closed = both(closed, report.closed)
         scale, streak, total = state[:3]
         held = self.State(scale, streak, total, overflowed, ())
         scale, streak, total, remembered, _ = cond(
-            closed,
+            True if closed is None else closed,
             lambda: self._adapted(state, _on_any_rank(overflowed, windows), ()),
             lambda: held,
         )

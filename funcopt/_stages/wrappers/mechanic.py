@@ -1,6 +1,7 @@
 """Mechanic: learning the scale of another optimizer's steps."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
 from funcopt._stages.common import RESHAPES, dot, each, new_scalars, slot_tree
-from funcopt._stages.wrappers.stepping import stepping_stage
+from funcopt._stages.wrappers.stepping import if_stepped, stepping_stage
 from funcopt.tree import _validate
 
 
@@ -55,7 +56,8 @@ class Mechanic(Wrapper):
     sharded_over: Any
     State = MechanicState
     needs_params = True
-    _before = _after = RESHAPES  # it reads the gradients that `inner` gets, whatever that adds
+    # It reads the gradients that `inner` gets, whatever that adds or takes off.
+    _before, _after = replace(RESHAPES, read_only=True, linear=False), RESHAPES
 
     def _init(self, params: Tree) -> Tree:
         count, zero, first = new_scalars(params, 0.0, self.first)
@@ -90,7 +92,7 @@ class Mechanic(Wrapper):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = pytrees.flatten(updates)
         held = _validate.slots(state, "x0", grads, spec)
-        steps, inner = ctx.run(self.inner, updates, state.base_optimizer_state, params)
+        steps, inner, log = ctx.follow(self.inner, updates, state.base_optimizer_state, params)
         is_first = state.count == 0
         starts = each(
             lambda start, p: torch.where(scalar_for(is_first, start), promote(p), start),
@@ -110,7 +112,8 @@ class Mechanic(Wrapper):
 
         x0 = pytrees.unflatten(spec, pytrees.overlay(starts, held))
         count = numerics.safe_increment(state.count)
-        return each(move, steps, back), self.State(inner, count, r, m, v, s, x0)
+        new, idle = self.State(inner, count, r, m, v, s, x0), self.State(inner, *state[1:])
+        return if_stepped(ctx, log, each(move, steps, back), new, idle)
 
 
 @factory

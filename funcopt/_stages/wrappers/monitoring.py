@@ -10,11 +10,12 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import Tree
 from funcopt._core import EmptyState, Field, GradientTransformation, MaskedNode, describe
+from funcopt._core.properties import WATCHES
 from funcopt._core.protocol import ANY_EXTRA, BaseStage, Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._distributed import layout as _layout
 from funcopt._stages.averaging import ema
-from funcopt._stages.common import PASSES, as_gradients
+from funcopt._stages.common import as_gradients
 from funcopt._stages.wrappers.functions import only
 from funcopt.tree import _leafwise
 
@@ -51,9 +52,8 @@ def _recorded(name: str, measurement: Tree, old: Tree) -> Tree:
 
 
 class _Measuring(BaseStage):
-    @property
-    def _calls_user_code(self) -> bool:
-        return True
+    def _shown(self) -> dict[str, Any]:
+        return {"calls_user_code": True}
 
 
 @describe(measurement="record")
@@ -68,7 +68,7 @@ class Snapshot(_Measuring):
     name: str
     measure: Callable[[Tree], Tree]
     State = SnapshotState
-    properties = PASSES
+    properties = WATCHES
 
     def _init(self, params: Tree) -> Tree:
         return self.State({self.name: _map(_copy, self.measure(as_gradients(params)))})
@@ -170,7 +170,10 @@ class Monitor(_Measuring):
     stages: tuple[GradientTransformation, ...]
     measure_names: tuple[str, ...]
     State = MonitorState
-    properties = PASSES  # the results of its stages go only into the state
+    properties = WATCHES  # the results of its stages go only into the state
+
+    def _own_extras(self) -> tuple[str, ...]:
+        return tuple([name for stage in self.stages for name in stage._extras()])
 
     def _children(self) -> tuple[GradientTransformation, ...]:
         return self.stages

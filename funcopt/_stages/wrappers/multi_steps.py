@@ -1,6 +1,7 @@
 """optax's two ways of accumulating, which weigh all micro-steps alike."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from funcopt._base.checks import Scalar
 from funcopt._base.pytrees import Params, Spec, Tree, Updates
 from funcopt._core import (
     EmptyState,
+    Field,
     GradientTransformation,
     Rule,
     Stage,
@@ -22,7 +24,9 @@ from funcopt._core import (
 )
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
+from funcopt._core.reports import Report
 from funcopt._core.wrapper import Wrapper
+from funcopt._distributed.groups import job_size
 from funcopt._stages.common import as_gradients, each, no_updates
 from funcopt._stages.wrappers import window as _window
 from funcopt.schedules._base import is_user_code, value_at
@@ -30,7 +34,10 @@ from funcopt.tree import _leafwise, _validate
 
 
 @describe(
-    mini_step="counter", gradient_step="counter", inner_opt_state="inner", skip_state="record"
+    mini_step=Field("counter", position=True),
+    gradient_step="counter",
+    inner_opt_state="inner",
+    skip_state="record",
 )
 class MultiStepsState(NamedTuple):
     """The position in the window, the windows closed, the inner state and the open window.
@@ -130,8 +137,11 @@ class MultiSteps(Wrapper):
         given = {name: value for name, value, default in options if value is not default}
         self._call = (type(self), (opt, every), given)
         # Skipping a whole micro-batch for one example's sake moves the sum by any amount.
-        self._before = (
-            _window.ADDS_UP if skip is None or skip is skip_not_finite else _window.HOLDS_BACK
+        self._before = replace(
+            _window.ADDS_UP if skip is None or skip is skip_not_finite else _window.HOLDS_BACK,
+            linear=skip is None,
+            guards=skip is not None,
+            calls_user_code=skip is not None or is_user_code(every),
         )
         self._check_order(None)
 
@@ -148,11 +158,13 @@ class MultiSteps(Wrapper):
         """This same object, which is a stage already."""
         return self
 
-    @property
-    def _calls_user_code(self) -> bool:
-        return self._skip is not None or is_user_code(self._every)
-
     def _init(self, params: Tree) -> Tree:
+        inner = self.inner.properties
+        if inner.needs_sum and not inner.differs_by_rank and job_size() > 1:
+            raise ValueError(
+                f"{self!r} knows nothing of ranks, so it would leave one noise on each rank's own "
+                "sum, which gives it away. Use accumulate(..., loss='sum', group=...)."
+            )
         device = numerics.device_of(pytrees.leaves(params))
         position, closed = numerics.zero_count(device), numerics.zero_count(device)
         report = ()
@@ -181,6 +193,7 @@ class MultiSteps(Wrapper):
         keep = ~numerics.moved(skip, state.mini_step.device)
         position, closed, inner, sums, _ = skipping.rewind(keep, new, state)
         new = self.State(position, closed, inner, sums, report)
+        ctx.report(Report(None, keep))
         return skipping.mask_updates(keep, updates), new
 
     def _advance(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
@@ -197,32 +210,38 @@ class MultiSteps(Wrapper):
 
         totals = each(add, _window.tensors_of(sums), grads)
 
-        def hold() -> tuple[Tree, Tree]:
+        def hold() -> tuple[Tree, Tree, Any]:
             kept = each(lambda x, old: numerics.cast(x, old.dtype), totals, sums)
-            return pytrees.unflatten(spec, no_updates(grads)), self.State(
+            new = self.State(
                 position,
                 state.gradient_step,
                 state.inner_opt_state,
                 pytrees.unflatten(spec, pytrees.overlay(kept, sums)),
                 state.skip_state,
             )
+            return pytrees.unflatten(spec, no_updates(grads)), new, (None, None)
 
-        def close() -> tuple[Tree, Tree]:
+        def close() -> tuple[Tree, Tree, Any]:
             absent = _window.absent_leaves(grads, sums)
             seen, old = _nonzero(totals, absent), state.inner_opt_state
             window = totals if self._dtype is None else _in_precision(totals, grads, params)
-            updates, new = _window.step_on_window(
-                self.inner, window, spec, absent, seen, old, params, ctx
+            inside = ctx.within_window(ctx.extra, ctx.keep, ctx.keep_window)
+            updates, new, outcome = _window.step_on_window(
+                self.inner, window, spec, absent, seen, old, params, inside
             )
-            return updates, self.State(
+            new = self.State(
                 torch.zeros_like(position),
                 numerics.safe_increment(state.gradient_step),
                 new,
                 pytrees.unflatten(spec, _window.emptied(sums)),
                 state.skip_state,
             )
+            return updates, new, outcome
 
-        return cond(position >= value_at(self._every, state.gradient_step), close, hold)
+        closes = position >= value_at(self._every, state.gradient_step)
+        updates, new, outcome = cond(closes, close, hold)
+        _window.report(ctx, self, closes, outcome)
+        return updates, new
 
 
 def skip_not_finite(updates: Tree, gradient_step: Any, params: Tree) -> tuple[Tensor, Tree]:
@@ -255,7 +274,7 @@ def skip_large_updates(
     }
 
 
-@describe(count="counter")
+@describe(count=Field("counter", position=True))
 class ApplyEvery(NamedTuple):
     """The position in the window, and the sum of its updates so far."""
 
@@ -263,11 +282,15 @@ class ApplyEvery(NamedTuple):
     grad_acc: Any
 
 
+def _has_closed(before: ApplyEvery, after: ApplyEvery) -> Tensor:
+    return after.count == 0
+
+
 @frozen
 class EveryKth(Stage):
     k: int
     State = ApplyEvery
-    properties = _window.HOLDS_BACK
+    properties = replace(_window.HOLDS_BACK, stepped=_has_closed)
 
     def init(self, params: Params) -> Any:
         count = numerics.zero_count(numerics.device_of(pytrees.leaves(params)))

@@ -1,8 +1,8 @@
 """Sharpness-aware minimisation: stepping on the gradient from a worse point nearby."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,23 +14,26 @@ from funcopt._core import (
     Field,
     GradientTransformation,
     MaskedNode,
+    Properties,
     apply_updates,
     cond,
     describe,
+    replicas,
+    reports,
     skipping,
 )
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
-from funcopt._distributed import groups as _groups
+from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.common import RESHAPES, each, slot_tree
 from funcopt._stages.linesearch.line import evaluate
-from funcopt._stages.wrappers.stepping import stepping_stage
+from funcopt._stages.wrappers.stepping import first_state, if_stepped, stepping_stage
 from funcopt.tree import _leafwise, _validate
 
 
 @describe(
-    steps_since_sync=Field("counter", on_cpu=True),
+    steps_since_sync=Field("counter", on_cpu=True, position=True),
     opt_state="inner",
     adv_state="inner",
     cache=Field("slot", exact=True),
@@ -57,21 +60,20 @@ class SharpnessAware(Wrapper):
     resets: bool
     State = SAMState
     needs_params = True
-    _before = RESHAPES  # the adversary reads the gradients that `inner` gets, whatever that adds
+    _reads: ClassVar[Any] = ()
 
     @property
-    def _calls_user_code(self) -> bool:
-        return any([stage._calls_user_code for stage in self.adversary._walk()])
+    def _before(self) -> Properties:  # type: ignore[override]
+        """The adversary reads the gradients that `inner` gets, whatever that adds or takes off."""
+        own = self.adversary._known
+        calls = own.calls_user_code or len(self._reads) > 0
+        return replace(RESHAPES, reads=(*self._reads, *(own.reads or ())), calls_user_code=calls)
 
     def _own_extras(self) -> tuple[str, ...]:
         return (*self._takes, *self.adversary._extras())
 
-    def _first_state(self, params: Tree, cache: Tree) -> SAMState:
-        states = self.inner._init(params), self.adversary._init(params)
-        return SAMState(numerics.zero_count("cpu"), *states, cache)
-
     def _uphill(self, grads: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        moves, state = ctx.run(self.adversary, grads, state, params)
+        moves, state = Context(ctx.extra).run(self.adversary, grads, state, params)
         return each(torch.neg, moves), state
 
     def _after_sync(self, state: Tree, params: Tree) -> Tree:
@@ -83,19 +85,22 @@ class SharpnessAware(Wrapper):
 
 
 def _without_grad_fn(ctx: Context) -> Context:
-    return Context({name: x for name, x in ctx.extra.items() if name != "grad_fn"})
+    return ctx.with_extra({name: x for name, x in ctx.extra.items() if name != "grad_fn"})
 
 
 @frozen
 class Transparent(SharpnessAware):
-    # A leaf that went uphill comes back, even if it has no gradient there.
-    _after = dataclasses.replace(RESHAPES, fills_none=True)
     _takes = ("grad_fn",)
 
+    @property
+    def _after(self) -> Properties:  # type: ignore[override]
+        """A leaf that went uphill comes back, even if it has no gradient there."""
+        return replace(RESHAPES, reads=(), fills_none=True, accumulates=self.period > 1)
+
     def _init(self, params: Tree) -> Tree:
-        return self._first_state(
-            params, slot_tree(lambda p: numerics.state_copy(p, p.dtype), params)
-        )
+        states = [first_state(stage, params, "sam") for stage in (self.inner, self.adversary)]
+        cache = slot_tree(lambda p: numerics.state_copy(p, p.dtype), params)
+        return SAMState(numerics.zero_count("cpu"), states[0], states[1], cache)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = pytrees.flatten(updates)
@@ -114,7 +119,7 @@ class Transparent(SharpnessAware):
 
         def descend() -> tuple[Tree, Tree]:
             start = pytrees.unflatten(spec, pytrees.overlay(cached, weights))
-            steps, inner = ctx.run(self.inner, updates, state.opt_state, start)
+            steps, inner = Context(ctx.extra).run(self.inner, updates, state.opt_state, start)
             back = each(lambda x, p: promote(x) - promote(p), cached, weights)
             moves = pytrees.overlay(each(torch.add, pytrees.leaves(steps), back), back)
             adversary = self._after_sync(state.adv_state, params)
@@ -124,7 +129,9 @@ class Transparent(SharpnessAware):
         if self.period == 1:
             moves, inner = ctx.run(self.inner, updates, state.opt_state, params)
             return moves, SAMState(since, inner, state.adv_state, cache_of_params())
-        return cond(since >= self.period - 1, descend, climb)
+        descends = since >= self.period - 1
+        ctx.report(reports.Report(descends))
+        return cond(descends, descend, climb)
 
 
 @frozen
@@ -132,13 +139,11 @@ class Opaque(SharpnessAware):
     group: Any
     _after = RESHAPES
     _takes = ("grad_fn", "value_fn", "grad")  # `Optimizer` makes the last two from a closure
-
-    @property
-    def _calls_user_code(self) -> bool:
-        return True
+    _reads = ("gradients",)
 
     def _init(self, params: Tree) -> Tree:
-        return self._first_state(params, MaskedNode())
+        states = self.inner._init(params), self.adversary._init(params)
+        return SAMState(numerics.zero_count("cpu"), *states, MaskedNode())
 
     def _gradient(self, grad_fn: Any, value_fn: Any, point: Tree, number: int) -> list[Any]:
         if grad_fn is None:
@@ -147,11 +152,10 @@ class Opaque(SharpnessAware):
             with torch.enable_grad():
                 found = checks.function("grad_fn", grad_fn)(point, number)
         grads = _validate.gradients(found, point, "grad_fn's result")[0]
-        if self.group is None:
+        from_closure = grad_fn is None and hasattr(value_fn, "syncs_as_the_loop_does")
+        if from_closure and self.group is LEFT_OUT:
             return grads
-        given = [promote(x) for x in grads if x is not None]
-        sums = iter(_groups.sum_in_buckets(given, self.group))
-        return [None if x is None else next(sums) / self.group.size() for x in grads]
+        return replicas.mean_derivatives(self, each(promote, grads), point, "batch_axis_name")
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         functions: list[Callable[..., Any] | None] = [ctx.extra.get(x) for x in self._takes[:2]]
@@ -168,9 +172,9 @@ class Opaque(SharpnessAware):
             found = _leafwise.callback("", self._gradient, *functions, point, number)
             grads = [None if given is None else x for x, given in zip(found, first)]
             updates = pytrees.unflatten(spec, each(promote, grads))
-        moves, inner = ctx.run(self.inner, updates, state.opt_state, params)
-        adversary = self._after_sync(adversary, params)
-        return moves, SAMState(state.steps_since_sync, inner, adversary, state.cache)
+        moves, inner, log = ctx.follow(self.inner, updates, state.opt_state, params)
+        new = SAMState(state[0], inner, self._after_sync(adversary, params), state.cache)
+        return if_stepped(ctx, log, moves, new, SAMState(state[0], inner, *state[2:]))
 
 
 @factory
@@ -180,7 +184,7 @@ def sam(
     sync_period: int = 2,
     reset_state: bool = True,
     opaque_mode: bool = False,
-    batch_axis_name: Any = None,
+    batch_axis_name: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Go uphill with `adv_optimizer`, and step from the start on the gradient that is found there.
 
@@ -192,8 +196,7 @@ def sam(
     the step. Repeat a batch for all of them, and evaluate only after the last. In opaque mode one
     call does it all, with the extra `grad_fn(params, i)` for the gradient after move i. It may
     instead be given `value_fn(params)`, the loss, as an `Optimizer`'s `step(closure)` does. Those
-    gradients pass no stage before this one: put a clip or a guard inside `optimizer`, and expect no
-    privacy from a noise.
+    gradients would pass no stage before this one, so a clip belongs inside `optimizer`.
 
     Args:
         optimizer: A whole optimizer. `Optimizer` shows only this one's rate to schedulers.
@@ -202,7 +205,8 @@ def sam(
         reset_state: Start `adv_optimizer` afresh after each step.
         opaque_mode: Take all of a step's moves in one call.
         batch_axis_name: A process group over which opaque mode averages the gradients that it asks
-            for. DDP and FSDP2 do that themselves.
+            for, or None if they come averaged. In a job of several ranks it is needed, unless the
+            parameters are DTensors that span the job, or the gradients come from `step(closure)`.
 
     >>> tx, params = fo.contrib.sam(fo.sgd(0.1), fo.sgd(0.5)), [torch.ones(1)]
     >>> state = tx.init(params)
@@ -216,7 +220,7 @@ def sam(
     if adversary.properties.needs_sum:
         raise ValueError(
             f"`adv_optimizer` is {adversary!r}, so `optimizer` would get the gradients with no "
-            "noise. Put the noise before sam."
+            "noise. Put the noise before sam, without `opaque_mode`."
         )
     fields = (
         stepping_stage("optimizer", optimizer, "sam"),
@@ -224,6 +228,6 @@ def sam(
         checks.integer("sync_period", sync_period, at_least=1),
         checks.flag("reset_state", reset_state),
     )
-    group = checks.process_group("batch_axis_name", batch_axis_name)
+    group = checked_group("batch_axis_name", batch_axis_name)
     is_opaque = checks.flag("opaque_mode", opaque_mode)
     return Opaque(*fields, group) if is_opaque else Transparent(*fields)

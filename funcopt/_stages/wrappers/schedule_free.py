@@ -1,6 +1,6 @@
 """Schedule-free training: averaging the iterates takes the place of a decaying rate."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,24 +12,21 @@ from funcopt._base.numerics import cast, promote, scalar_for
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, Properties, chain, describe
 from funcopt._core.properties import combined
-from funcopt._core.protocol import Context, check_stage
+from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
-from funcopt._stages.common import CONTRACTS, RESHAPES, each, new_scalars, slot_tree
+from funcopt._stages.common import CONTRACTS, PER_LEAF, each, new_scalars, slot_tree
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.rms import scale_by_rms
 from funcopt._stages.rounding import nearest
 from funcopt._stages.scaling import descend
 from funcopt._stages.sgd import sgd
-from funcopt._stages.wrappers.accumulate import AccumulateState
-from funcopt._stages.wrappers.multi_steps import ApplyEvery, MultiStepsState
-from funcopt.schedules._base import ReadsSchedules, value_at
+from funcopt._stages.wrappers.stepping import if_stepped, stepping_stage
+from funcopt.schedules._base import is_user_code, value_at
 from funcopt.schedules._basic import warmup_constant_schedule
 from funcopt.tree import _validate
 
 Params = TypeVar("Params")
-
-_WINDOW_STATES = [cls.__name__ for cls in (AccumulateState, ApplyEvery, MultiStepsState)]
 
 
 @describe(
@@ -58,7 +55,7 @@ def _held(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @frozen
-class ScheduleFree(ReadsSchedules, Wrapper):
+class ScheduleFree(Wrapper):
     inner: GradientTransformation
     rate: ScalarOrSchedule
     b1: Scalar
@@ -66,8 +63,11 @@ class ScheduleFree(ReadsSchedules, Wrapper):
     dtype: torch.dtype | None
     State = ScheduleFreeState
     needs_params = True
-    _before, _after = CONTRACTS, RESHAPES
-    _per_leaf = True
+    _before = replace(CONTRACTS, read_only=True, per_leaf=True)
+
+    @property
+    def _after(self) -> Properties:  # type: ignore[override]
+        return replace(PER_LEAF, calls_user_code=is_user_code(self.rate))
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
@@ -76,10 +76,7 @@ class ScheduleFree(ReadsSchedules, Wrapper):
     def _init(self, params: Tree) -> Tree:
         count, b1, total, rate = new_scalars(params, self.b1, 0.0, 0.0)
         z = slot_tree(lambda p: numerics.state_copy(p, self.dtype), params)
-        inner = self.inner._init(params)
-        if _has_window(inner):
-            raise _holds_back(self.inner)
-        return self.State(b1, total, count + 1, rate, inner, z)
+        return self.State(b1, total, count + 1, rate, self.inner._init(params), z)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         dtype, device = state.max_lr.dtype, state.max_lr.device
@@ -101,11 +98,11 @@ class ScheduleFree(ReadsSchedules, Wrapper):
             update = (z - promote(y)) * scalar_for(share, z) + step * scalar_for(gain, z)
             return cast(update, numerics.working_dtype(y.dtype)), cast(new, old.dtype)
 
-        updates, inner = ctx.run(self.inner, updates, state.base_optimizer_state, params)
+        updates, inner, log = ctx.follow(self.inner, updates, state.base_optimizer_state, params)
         steps, spec = pytrees.flatten(updates)
         old = _validate.slots(state, "z", steps, spec)
         moves, z = pytrees.unzip(each(move, steps, pytrees.leaves(params), old), 2)
-        return pytrees.unflatten(spec, moves), self.State(
+        new = self.State(
             numerics.as_scalar(self.b1, dtype, device),
             total,
             numerics.safe_increment(state.step_count),
@@ -113,21 +110,8 @@ class ScheduleFree(ReadsSchedules, Wrapper):
             inner,
             pytrees.unflatten(spec, pytrees.overlay(z, old)),
         )
-
-
-def _holds_back(inner: GradientTransformation) -> ValueError:
-    return ValueError(
-        f"`base_optimizer` is {inner!r}, which holds gradients back, so the average would move "
-        "between its steps. Put the accumulation outside schedule_free."
-    )
-
-
-def _has_window(state: Any) -> bool:
-    """The state shows what a stage from optax, or a user's wrapper around ours, does not say."""
-    if type(state).__name__ in _WINDOW_STATES:
-        return True
-    below = pytrees.children(state)
-    return below is not None and any([_has_window(child) for child in below[1]])
+        idle = self.State(*state[:4], inner, state.z)
+        return if_stepped(ctx, log, pytrees.unflatten(spec, moves), new, idle)
 
 
 @factory
@@ -159,11 +143,8 @@ def schedule_free(
     >>> fo.step(tx, params, [torch.ones(1)], state)[0]
     [tensor([0.8450])]
     """
-    inner = check_stage("base_optimizer", base_optimizer)
-    if inner.properties.accumulates:
-        raise _holds_back(inner)
     return ScheduleFree(
-        inner,
+        stepping_stage("base_optimizer", base_optimizer, "schedule_free"),
         checks.rate("learning_rate", learning_rate),
         checks.number("b1", b1, above=0, at_most=1),
         checks.non_negative("weight_lr_power", weight_lr_power),
@@ -171,12 +152,9 @@ def schedule_free(
     )
 
 
-def _states(node: Any) -> Iterator[ScheduleFreeState]:
-    if type(node).__name__ == ScheduleFreeState.__name__:  # or optax's, under `from_optax`
-        yield node
-    elif (below := pytrees.children(node)) is not None:
-        for child in below[1]:
-            yield from _states(child)
+def is_schedule_free(node: Any) -> bool:
+    """It goes by the fields, since the state may be optax's, under `from_optax`."""
+    return pytrees.is_named_tuple(node) and node._fields == ScheduleFreeState._fields
 
 
 def _average(b1: Tensor, zs: list[Any], ys: list[Any]) -> list[Any]:
@@ -201,7 +179,7 @@ def schedule_free_eval_params(state: Tree, params: Params) -> Params:
     >>> fo.contrib.schedule_free_eval_params(state, params)
     [tensor([0.8500])]
     """
-    found = list(_states(state))
+    found = [node for _, node in pytrees.walk(state) if is_schedule_free(node)]
     if not found:
         raise ValueError(
             f"`state` is a {type(state).__name__} with no ScheduleFreeState in it. Pass the state "

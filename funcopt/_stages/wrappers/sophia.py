@@ -79,9 +79,8 @@ class Hutchinson(BaseStage):
     needs_params = True
     _takes = ("obj_fn",)
 
-    @property
-    def _calls_user_code(self) -> bool:
-        return True
+    def _shown(self) -> dict[str, Any]:
+        return {"calls_user_code": True}
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = pytrees.flatten(params)
@@ -198,9 +197,8 @@ class Sophia(BaseStage):
     State = SophiaState
     needs_params = True
 
-    @property
-    def _calls_user_code(self) -> bool:
-        return any([stage._calls_user_code for stage in self.estimator._walk()])
+    def _shown(self) -> dict[str, Any]:
+        return {"calls_user_code": self.estimator._known.calls_user_code}
 
     def _own_extras(self) -> tuple[str, ...]:
         return self.estimator._extras()
@@ -223,7 +221,9 @@ class Sophia(BaseStage):
             cond(due, lambda: self._report(count, steps, params), lambda: ())
 
         def refresh() -> tuple[Tree, Tree]:
-            found, estimator = ctx.run(self.estimator, updates, state.hessian_fn_state, params)
+            found, estimator = ctx.logging(None).run(
+                self.estimator, updates, state.hessian_fn_state, params
+            )
             grads, spec = pytrees.flatten(updates)
             olds = pytrees.line_up(spec, state.nu, "state")
             wanted = [None if g is None else x for x, g in zip(pytrees.leaves(found), grads)]
@@ -289,9 +289,7 @@ def scale_by_sophia(
     if isinstance(estimator, Hutchinson):
         group = estimator.group if group is LEFT_OUT else group
         estimator = changed(estimator, group=None)
-    elif group is LEFT_OUT and not (
-        estimator._extras() or any([x._calls_user_code for x in estimator._walk()])
-    ):
+    elif group is LEFT_OUT and not (estimator._extras() or estimator._known.calls_user_code):
         group = None  # it reads only the gradients and the parameters
     if clip_threshold is not None:
         clip_threshold = checks.number("clip_threshold", clip_threshold, above=0, allow_inf=True)

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Spec, Tree
-from funcopt._core import GradientTransformation, Properties, cond, skipping
+from funcopt._core import GradientTransformation, Properties, cond, reports, skipping
 from funcopt._core.protocol import Context
 from funcopt._stages.common import each, slot_tree
 
 # A window passes on several steps' gradients at once, so an example may be in it several times.
 HOLDS_BACK = Properties(keeps_bound=False, keeps_updates=False, accumulates=True)
-ADDS_UP = Properties(keeps_bound=True, keeps_updates=False, accumulates=True)
-RELEASES = Properties(keeps_bound=False, keeps_updates=True)
+ADDS_UP = Properties(keeps_bound=True, keeps_updates=False, linear=True, accumulates=True)
+RELEASES = Properties(keeps_bound=False, keeps_updates=True, reads=(), accumulates=True)
 
 
 def zero_sums(params: Tree, dtype: torch.dtype | None = None) -> Tree:
@@ -67,15 +67,16 @@ def step_on_window(
     state: Tree,
     params: Tree,
     ctx: Context,
-) -> tuple[Tree, Tree]:
+) -> tuple[Tree, Tree, Any]:
     """Run `inner` on a window's gradients, and undo it for the absent leaves never seen.
 
-    `seen` has a flag for each tensor in `totals`, and is needed only if a leaf is absent.
+    `seen` has a flag for each tensor in `totals`, and is needed only if a leaf is absent. The
+    third result is `inner`'s outcome, for `report`.
     """
     window = pytrees.unflatten(spec, totals)
-    updates, new_state = ctx.run(inner, window, state, params)
+    updates, new_state, outcome = ctx.relay(inner, window, state, params)
     if not any(absent) or inner.properties.fills_none:
-        return updates, new_state
+        return updates, new_state, outcome
     entries = numerics.moved(seen, numerics.device_of(totals)).unbind()
     by_index = dict(zip(with_sums(list(range(len(totals))), totals), entries))
     flags = [by_index[i] if is_absent else None for i, is_absent in enumerate(absent)]
@@ -86,7 +87,14 @@ def step_on_window(
     updates = cond(
         (seen & asked).any(), lambda: skipping.mask_updates(flags, updates), lambda: left_out
     )
-    return updates, new_state
+    return updates, new_state, outcome
+
+
+def report(ctx: Context, window: GradientTransformation, closes: Tensor, outcome: Any) -> None:
+    """Say whether the window closed, and whether its inner stage then stepped."""
+    if ctx.log is not None:
+        inside = ctx.relayed(window, outcome)
+        ctx.report(reports.Report(closes, reports.stepped(inside), None, inside.reads_flags))
 
 
 def refuse_averaging(inner: GradientTransformation, remedy: str) -> None:
