@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
-from funcopt._base.descriptions import COPIES, Field, field_of, secrets_of
+from funcopt._base.descriptions import COPIES, Field, field_of, positions, secrets_of
 from funcopt._base.pytrees import Tree
 
 _BLANK = 2**31 - 1  # in each word of a key
@@ -128,7 +128,7 @@ def _check_closed(wrapper: Any, name: str) -> None:
     """The position counts too, so that neither the data nor the rank decides."""
     leaves = pytrees.leaves(getattr(wrapper, name))
     sums = [x for x in leaves if numerics.is_inexact(x) or hasattr(x, "__array_namespace__")]
-    for x in (getattr(wrapper, "mini_step", None), *sums):
+    for x in (*[getattr(wrapper, field) for field in positions(type(wrapper))], *sums):
         if hasattr(x, "any") and not getattr(x, "is_meta", False) and _any(x):
             raise ValueError(
                 f"{type(wrapper).__name__}.{name} holds a sum with no noise, which a saved state "
