@@ -6,9 +6,9 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.stages.test_ranks import gathered, spread, wholes
 from tests.support import ranks
 from tests.support import sharding as common
+from tests.support.grid import gathered, spread, wholes
 from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
 
 pytestmark = pytest.mark.slow

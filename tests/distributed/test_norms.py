@@ -12,11 +12,13 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt._distributed import layout
 from tests.support import ranks
-from tests.support.sharding import PATHS, collectives, layouts, spread, stepper, whole
+from tests.support.sharding import collectives, layouts, spread, stepper, whole
 
 pytestmark = pytest.mark.slow
 
-every_path = pytest.mark.parametrize("path", PATHS)
+every_path = pytest.mark.parametrize(
+    "path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)]
+)
 
 
 def t(*values):
@@ -175,7 +177,7 @@ def test_any_norm_of_a_mixture_is_exact_and_equal_on_all_ranks(dtype):
         assert len(set(map(float, everyone))) == 1
 
 
-@pytest.mark.parametrize("path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)])
+@every_path
 @ranks.on(4)
 def test_clipping_a_mixture(path):
     tree, logical, options = mixture()

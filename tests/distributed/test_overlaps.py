@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support import ranks
-from tests.support.sharding import PATHS, collectives, spread, stepper, whole
+from tests.support.sharding import collectives, spread, stepper, whole
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ STAGES = {
 }
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)])
 @ranks.on(4)
 def test_a_diagonal_of_the_mesh_is_refused_before_any_collective(path):
     error = Exception if path == "compile" else ValueError  # Dynamo wraps it in one of its own

@@ -138,6 +138,7 @@ def micro_steps():
         yield grads, {"count": torch.tensor(i % 4), "flush": torch.tensor(i == 4)}
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_every_position_and_count():
     graphs = []
 

@@ -18,8 +18,8 @@ from funcopt import contrib
 from tests.registry import Entry, loss
 from tests.registry.curvature import with_objective, with_slope
 from tests.support import ranks
-from tests.support.sharding import spread, whole
-from tests.testing.test_optax import follow_optax, to_jax
+from tests.support.oracle import follow_optax, to_jax
+from tests.support.sharding import alone, spread, whole
 
 BOTH_WAYS = pytest.mark.parametrize("fused", [False, True])
 
@@ -229,6 +229,7 @@ def test_sam_with_a_period_of_one_is_its_optimizer_where_optax_steps_from_stale_
     assert (run(fo, start), run(optax, to_jax(start))) == (-4, -2)
 
 
+@pytest.mark.slow
 @ranks.on(2)
 def test_sam_averages_the_gradients_that_it_asks_for_over_a_group():
     group, params = torch.distributed.group.WORLD, [torch.ones(2)]
@@ -284,6 +285,7 @@ def test_sophia_in_a_torch_loop_calls_each_steps_loss_only_when_an_estimate_is_d
     assert calls == [0, 0, 3, 3, 6, 6]
 
 
+@pytest.mark.slow
 @ranks.on(2)
 def test_hutchinson_on_shards_gives_the_whole_estimate():
     def objective(p):
@@ -292,7 +294,9 @@ def test_hutchinson_on_shards_gives_the_whole_estimate():
     shapes = {"down": (4, 3), "linear": (2,), "unused": (2,), "up": (5, 4)}
     tx, plain = contrib.hutchinson_estimator_diag_hessian(), Entry("", None, shapes=shapes).params()
     params = {name: spread(x, ranks.mesh(), Shard(0)) for name, x in plain.items()}
-    wanted, found = [tx.update(p, tx.init(p), p, obj_fn=objective)[0] for p in (plain, params)]
+    with alone():
+        wanted = tx.update(plain, tx.init(plain), plain, obj_fn=objective)[0]
+    found = tx.update(params, tx.init(params), params, obj_fn=objective)[0]
     assert_close(whole(found), wanted)
     assert all(x.placements == (Shard(0),) for x in found.values())
 
