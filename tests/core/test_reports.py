@@ -39,7 +39,7 @@ def run(tx, params, grads, path="step"):
     return params, state
 
 
-PATHS = ["step", "fuse", "vmap", pytest.param("compile", marks=pytest.mark.slow)]
+PATHS = ["step", "fuse", "vmap", pytest.param("compile", marks=pytest.mark.full)]
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -133,6 +133,8 @@ UNSAFE = {
     "peak": Peak,
     "peak-scripted": lambda: Sealed(torch.jit.script(Peak())),
 }
+if not hasattr(torch.jit, "script"):  # newer releases of torch have none
+    SAFE, UNSAFE = ({k: x for k, x in own.items() if "scripted" not in k} for own in (SAFE, UNSAFE))
 
 
 @pytest.mark.filterwarnings("ignore")

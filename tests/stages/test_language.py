@@ -49,22 +49,24 @@ EXCEPTIONS = [
         "_distributed.stacks.* _base.descriptions.Stacked",
     ),
     (
-        "A stage that runs others passes on a guard's flags and the extras, as `chain` does, and "
-        "shows its stages to the check of their order.",
+        "A stage that runs others passes on a guard's flags, the extras and its stages' reports, "
+        "as `chain` does, and shows its stages to the check of their order.",
         "wrappers/*",
         "_core.wrapper.* _core.protocol.* _core.combine.Partition "
-        "_core.skipping.* _core.properties.combined _base.descriptions.fields_of",
+        "_core.skipping.* _core.reports.* _core.properties.* _base.descriptions.fields_of "
+        "_base.descriptions.Skips",
     ),
     (
         "These call a user's function or loss on real tensors, as a plain stage would.",
         "wrappers/* linesearch/line.py",
-        "tree._leafwise.callback _core.protocol.* _distributed.layout.* "
+        "tree._leafwise.callback tree._leafwise.tracer _core.protocol.* _distributed.layout.* "
         "_base.compat.under_torch_func",
     ),
     (
         "A window adds up the ranks' gradients and counts, and a checkpoint their parts.",
-        "wrappers/accumulate.py wrappers/loss_scale.py",
-        "_distributed.groups.* _distributed.overlaps.* tree._norms.across "
+        "wrappers/accumulate.py wrappers/loss_scale.py wrappers/multi_steps.py",
+        "_distributed.groups.* _distributed.overlaps.* _distributed.flat_shards.* "
+        "tree._norms.across "
         "_base.compat.is_compiling _base.descriptions.Summed _base.descriptions.Tally",
     ),
     (
@@ -74,9 +76,10 @@ EXCEPTIONS = [
         "_base.compat.optim.never_compiled _checkpoint.packed.by_slot",
     ),
     (
-        "SAM averages the gradients that it asks for.",
-        "wrappers/sam.py",
-        "_distributed.groups.sum_in_buckets",
+        "A stage that reads its own rank's batch averages that over `group`.",
+        "polyak.py momo.py plateau.py linesearch/* wrappers/sophia.py wrappers/sam.py "
+        "wrappers/conditional.py",
+        "_core.replicas.* _distributed.groups.LEFT_OUT _distributed.groups.checked_group",
     ),
     (
         "A Hessian's product is placed as its leaf is.",
