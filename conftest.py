@@ -1,4 +1,8 @@
-"""What all tests share, the examples in docstrings too."""
+"""What all tests share, the examples in docstrings too.
+
+The markers below choose the tiers. With arguments, as in `pytest.mark.full(backend="triton")`, one
+marks only the cases that have those parameters.
+"""
 
 import collections
 import gc
@@ -50,17 +54,25 @@ def pytest_unconfigure():
     gc.unfreeze()  # or Triton reports its objects as leaked
 
 
+def has(item, marker):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return any(
+        all(name in params and params[name] == value for name, value in mark.kwargs.items())
+        for mark in item.iter_markers(marker)
+    )
+
+
 def quick(items):
     cases = collections.defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("slow"):
+        if not has(item, "slow"):
             cases[item.parent, getattr(item, "originalname", item.name)].append(item)
     thinned = {item for each in cases.values() for item in each[::STRIDE]}
-    return thinned | {item for item in items if item.get_closest_marker("torch_version")}
+    return thinned | {item for item in items if has(item, "torch_version")}
 
 
 def pytest_collection_modifyitems(config, items):
-    kept = [i for i in items if config.getoption("--full") or not i.get_closest_marker("full")]
+    kept = [i for i in items if config.getoption("--full") or not has(i, "full")]
     kept = quick(kept) if config.getoption("--quick") else set(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]

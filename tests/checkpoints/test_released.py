@@ -165,9 +165,11 @@ def test_an_optimizers_state_dict(case):
     check_training(case, run)
 
 
-def tier(world, written_by):
-    """By default, two ranks read only what two ranks wrote. One process reads it all."""
-    return () if world == 1 else pytest.mark.slow if written_by == 2 else pytest.mark.full
+def tier(case, world):
+    """One process reads it all. By default, two ranks read only the nested dicts that two wrote."""
+    if world == 1:
+        return ()
+    return pytest.mark.slow if case.endswith(".2") and "flat." not in case else pytest.mark.full
 
 
 def resumptions():
@@ -178,7 +180,7 @@ def resumptions():
             # the state that 0.1.0 filed under wrong names, which 0.1.0 could not load either.
             is_moved = world != written_by and name.endswith(("window", "own_sums"))
             misfiled = "interleaved" in name and case.startswith("released_1")
-            marks = tier(world, written_by)
+            marks = tier(case, world)
             if not is_moved and not misfiled:
                 yield pytest.param(case, world, "dcp.load", marks=marks)
             yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
@@ -265,6 +267,7 @@ def is_secret(case, path):
 
 def check_record(case, got, expected):
     name, saved = Path(case).name.partition(".")[0], expected["saved"]
+    assert not any(torch.equal(got["saved"][k], saved[k]) for k in saved if is_secret(case, k))
     if name.startswith("optim"):  # the classes now hold float32 moments beside 16-bit weights
         saved = saved | {
             path: x.float() for path, x in saved.items() if path.startswith("/state") and is_half(x)
@@ -305,7 +308,7 @@ def jobs():
         for world in (1, 2):
             if "private" in name and world != int(written_by):  # it would be another run
                 continue
-            marks = tier(world, int(written_by))
+            marks = tier(case, world)
             yield pytest.param(case, world, "dcp.load", marks=marks)
             if name.startswith(("chain", "functional")):  # the others are read as torch's are
                 yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)

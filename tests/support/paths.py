@@ -8,7 +8,10 @@ import torch
 import funcopt as fo
 
 PATHS = ["step", "fuse", "donated", "compile", "Optimizer"]
-on_every_path = pytest.mark.parametrize("path", PATHS)
+# Dynamo takes seconds for each case. By default, tests/testing/test_stages.py stands for these.
+on_every_path = pytest.mark.parametrize(
+    "path", [pytest.param(x, marks=pytest.mark.full) if x == "compile" else x for x in PATHS]
+)
 
 
 def tensors(dtype=torch.float32, **values):

@@ -9,6 +9,7 @@ from tests.support.contract import check
 pytestmark = pytest.mark.filterwarnings("ignore:.*estimates its rate")  # in half precision
 
 SLOW = ("compile", "fuse")
+BRANCHING = ("accumulate:counted", "apply_if_finite", "lookahead", "average_weights:after_a_window")
 
 
 @pytest.mark.parametrize("entry", entries(), ids=str)
@@ -17,6 +18,6 @@ def test_eager_contract(entry):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", tiered(entries("compile"), "chain", "sm3", "contrib.prodigy"))
+@pytest.mark.parametrize("entry", tiered(entries("compile"), *BRANCHING, "chain", "sm3"))
 def test_compiled(entry):
     check(entry, "compile")
