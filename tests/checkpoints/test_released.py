@@ -217,6 +217,7 @@ def whole(case, folder):
     return torch.load(folder / "whole.pt", weights_only=True)
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("through_torch", [False, True])
 def test_state_under_wrong_names_is_recovered_from_a_whole_dict(through_torch, tmp_path):
     case = "released_1/distributed/optimizer_interleaved.1"

@@ -66,6 +66,7 @@ def kill_while_saving(folder):
         launcher.wait()
 
 
+@pytest.mark.full
 def test_a_run_killed_while_saving_ends_as_if_it_never_was(tmp_path):
     expected = ranks.run(2, finish, tmp_path / "undisturbed")[0]
     killed, copy = tmp_path / "killed", tmp_path / "copy"

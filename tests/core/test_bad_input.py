@@ -207,6 +207,7 @@ def test_faulty_user_stage(update, words):
         fo.step(tx, tree(), tree(), tx.init(tree()))
 
 
+@pytest.mark.slow
 def test_compiled_steps_report_the_path_too():
     torch.compiler.reset()
     step = torch.compile(lambda *args: fo.step(TX, *args), backend="eager")

@@ -110,6 +110,7 @@ def follow_changing_hyperparameters(step, state):
         torch.testing.assert_close(params, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "tx"), [(step_with_tensors, fo.adam(0.1)), (step_injected, INJECTED)]
 )
@@ -172,6 +173,7 @@ eager_and_compiled = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @eager_and_compiled
 def test_meta_gradient_at_zero(wrap):
     tx = fo.adam(0.1)
@@ -182,6 +184,7 @@ def test_meta_gradient_at_zero(wrap):
     torch.testing.assert_close(wrap(torch.func.grad(total))(torch.ones(2)), torch.ones(2))
 
 
+@pytest.mark.slow
 @eager_and_compiled
 def test_ensembles(wrap):
     def member(p, grad, rate):

@@ -8,8 +8,8 @@ from torch.optim import SGD, Adam, AdamW
 
 import funcopt as fo
 from tests.registry import Entry
+from tests.support.oracle import follow_optax
 from tests.support.paths import PATHS, Run
-from tests.testing.test_optax import follow_optax
 
 STEPS = 50
 SHAPES = {"bias": (5,), "empty": (0, 3), "gain": (), "weight": (6, 5)}
@@ -88,6 +88,8 @@ def recipe(lib, mask, **clip):
     return lib.chain(lib.clip_by_global_norm(5.0, **clip), adamw)
 
 
+@pytest.mark.slow
+@pytest.mark.full(path="compile", dtype=torch.float64)
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 @pytest.mark.parametrize("path", PATHS)
 def test_the_usual_recipe_follows_torch(path, dtype):
@@ -112,6 +114,8 @@ CHAINS = {
 }
 
 
+@pytest.mark.full(dtype=torch.float32)
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*REAL, rarely(torch.complex128)], ids=str)
 @pytest.mark.parametrize("name", CHAINS)
 def test_optax(name, dtype):

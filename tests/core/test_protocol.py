@@ -181,6 +181,7 @@ def test_a_rule_that_keeps_its_gradient_keeps_a_copy():
     fo.testing.check_transform(Remember(), skip=("compile", "fuse"))
 
 
+@pytest.mark.slow
 def test_importing_is_light():
     heavy = ("torch._dynamo", "torch._inductor", "torch.distributed.tensor", "jax", "sympy")
     code = f"import sys, funcopt; print([name for name in {heavy} if name in sys.modules])"

@@ -23,6 +23,7 @@ def run(tx, backend, shapes=SHAPES, dtype=torch.float32, **options):
     return follow(tx, draw(), draw, backend=backend, **CLOSE, **options).explain()
 
 
+@pytest.mark.slow(backend="cpp")
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
 @pytest.mark.parametrize("name", REDUCING | SIGNED | WHOLE)
 def test_a_formula_is_traced_once_and_gives_the_eager_values(name, backend):
@@ -31,6 +32,7 @@ def test_a_formula_is_traced_once_and_gives_the_eager_values(name, backend):
     assert "Traced 1 time" in told and "fallback" not in told
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cautious", "both", "row extremes", "gram"])
 def test_on_triton(name):
     pytest.importorskip("triton")
@@ -91,6 +93,7 @@ class Counting(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_products_of_one_shape_are_batched():
     params, step = [torch.randn(4, 6) for _ in range(9)], fo.fuse(Of(WHOLE["gram"]))
     step(params, params, None)
@@ -124,6 +127,7 @@ def test_a_counter_on_the_cpu_branches_beside_leaves_that_are_elsewhere():
     assert state.count == 6 and seen.names.count("_linalg_svd") == 2
 
 
+@pytest.mark.slow
 def test_a_compiled_refresh_is_a_branch():
     graphs, tx, params = [], Galore(), [torch.randn(6, 4)]
 
@@ -210,6 +214,7 @@ def test_a_rule_that_opts_out_is_named_and_runs_at_every_step():
     assert "fallback" in told and "Written has `elementwise = False`" in told and len(calls) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [RowAdam(), Of(REDUCING["cautious"])], ids=["rows", "cautious"])
 def test_it_passes_the_contract(tx):
     fo.testing.check_transform(tx, skip=("complex", "half"))

@@ -21,6 +21,7 @@ def stage(update, init=lambda params: fo.EmptyState()):
     return fo.pure(fo.GradientTransformation(init, update))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
 @pytest.mark.parametrize("ported", [False, True])
 def test_a_stage_is_fused_with_its_neighbours(backend, ported):
@@ -45,6 +46,7 @@ TREE_FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TREE_FUNCTIONS)
 def test_the_tree_functions_fuse(name):
     tx = fo.chain(stage(lambda u, s, p: (TREE_FUNCTIONS[name](u, p), s)), fo.scale(1e-3))
@@ -52,6 +54,7 @@ def test_the_tree_functions_fuse(name):
     assert "fallback" not in told and "Traced 1 time" in told
 
 
+@pytest.mark.slow
 def test_it_passes_the_contract_and_pickles():
     fo.testing.check_transform(
         Trust(), extras={"gain": torch.tensor(0.5)}, skip=("complex", "half")
@@ -141,6 +144,7 @@ def test_a_flag_that_takes_a_pass_has_a_plan_for_each_branch(backend):
     assert "Traced 2 times" in fused.explain() and "fallback" not in fused.explain()
 
 
+@pytest.mark.slow
 def test_one_branch_runs_on_the_cpu_and_both_where_the_flag_cannot_be_read():
     calls = []
 

@@ -89,6 +89,7 @@ def test_autocast_and_the_default_dtype_change_nothing():
     torch.testing.assert_close(result, wanted, rtol=0, atol=0)
 
 
+@pytest.mark.torch_version
 def test_a_whole_training_step_is_one_graph():
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
     tx = recipe(fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 6))

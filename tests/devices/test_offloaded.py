@@ -112,6 +112,7 @@ def follows(name, path, backend):
         assert_close(fo.state_dict(gathered(loaded)), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.full
 @ranks.on(2)
 def test_every_state_starts_with_its_shards():
     with machine("gloo"):
@@ -174,6 +175,7 @@ def test_groups_that_take_cpu_tensors_get_them(path):
     ranks.run(2, follows, "chain", path, "gloo")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
 )

@@ -177,6 +177,7 @@ def test_a_move_to_the_device_can_be_differentiated_and_batched():
     torch.testing.assert_close(slope, torch.tensor(-3.0))
 
 
+@pytest.mark.slow
 def test_dynamo_traces_the_moves_to_a_device():
     """On bare `meta` tensors, since Dynamo has stand-ins of its own."""
     inner = fo.chain(fo.clip_by_global_norm(1.0), fo.adam(0.1, torch.tensor(0.9)))

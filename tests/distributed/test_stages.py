@@ -107,6 +107,7 @@ def test_compiled(entry):
     ranks.run(2, follows, entry.name, "compile", on_a_line, torch.float32)
 
 
+@pytest.mark.full
 @ranks.on(2)
 def test_a_compiled_step_meets_a_second_shape():
     tx, mesh = fo.chain(fo.clip_by_global_norm(1.0), fo.adam(0.1)), ranks.mesh()
@@ -124,6 +125,7 @@ def test_a_compiled_step_meets_a_second_shape():
         torch.testing.assert_close([found.full_tensor()], wanted)
 
 
+@pytest.mark.full(name="sm3", backend="triton")
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize(
     "name",

@@ -10,6 +10,8 @@ import pytest
 import torch
 import train_gpt
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--width=16", "--layers=1", "--context=16", "--batch-size=8", "--steps=40"]
 
 

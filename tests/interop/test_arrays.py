@@ -126,6 +126,7 @@ def test_from_jax_names_a_bad_leaf():
         from_jax({"w": gone})
 
 
+@pytest.mark.slow
 def test_without_jax_the_package_imports_and_says_what_to_install():
     code = """
 import sys, funcopt.interop

@@ -14,6 +14,8 @@ import torch
 import funcopt as fo
 from funcopt.interop import to_jax
 
+pytestmark = pytest.mark.slow
+
 NAN = math.nan
 RAISES = "raises"
 

@@ -16,6 +16,8 @@ from tests.registry import Entry, loss, tiered
 from tests.support import ranks
 from tests.support.interop import assert_close, jax_step, recipe, run_in_jax
 
+pytestmark = pytest.mark.slow
+
 SHAPES = {"bias": (3,), "kernel": (4, 3)}
 contrib = optax.contrib
 

@@ -12,6 +12,8 @@ import funcopt as fo
 from funcopt.interop import to_jax, to_optax
 from tests.support.interop import assert_close
 
+pytestmark = pytest.mark.slow
+
 X = torch.tensor([[0.5, -1.5, 2.0], [0.0, 0.25, -0.75]])
 
 

@@ -12,6 +12,8 @@ from funcopt.interop import state_from_optax, state_to_optax, to_jax, to_optax
 from tests.registry import entries, tiered
 from tests.support.interop import assert_close, jax_step, run_in_jax
 
+pytestmark = pytest.mark.slow
+
 
 def run_in_torch(entry, params, state, steps):
     return list(entry.run(functools.partial(fo.step, entry.make()), params, state, steps))[-1]

@@ -14,6 +14,8 @@ from funcopt.interop import from_jax, from_optax, state_from_optax, state_to_opt
 from tests.registry import Entry
 from tests.support.interop import assert_close, jax_step, recipe, run_in_jax
 
+pytestmark = pytest.mark.slow
+
 SHAPES = {"bias": (3,), "kernel": (4, 3)}
 PARAMS = {name: torch.ones(shape) for name, shape in SHAPES.items()}
 

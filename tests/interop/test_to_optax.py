@@ -20,6 +20,8 @@ import funcopt as fo
 from funcopt.interop import from_jax, to_jax, to_optax
 from tests.support.interop import assert_close, jax_step, recipe
 
+pytestmark = pytest.mark.slow
+
 PARAMS = {"bias": torch.tensor([1.0, -2.0]), "kernel": torch.tensor([[0.5, 3.0], [-1.0, 0.25]])}
 
 
@@ -234,6 +236,7 @@ def test_flax_linen_follows_native_optax(boxed):
         assert_close(ours.params, theirs.params, 5e-5)
 
 
+@pytest.mark.full
 def test_arrays_sharded_over_four_devices():
     """JAX fixes its devices once, so this needs a process of its own."""
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}

@@ -20,6 +20,8 @@ from funcopt.testing import _cuda, _timing
 from funcopt.testing._catalogue import catalogue
 from funcopt.testing._compare import compare
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 CASES = catalogue(CPU)
 USUAL = "clip with a schedule"

@@ -64,6 +64,7 @@ def test_power_iteration_takes_optaxs_steps():
     assert_close((value, vector["a"].abs()), (torch.tensor(-3.0), torch.ones(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "p", "rounds"), [(4, 4, 100), full(4, 2, 3), full(1, 2, 100)])
 def test_the_inverse_root_takes_optaxs_steps(rows, p, rounds):
     def call(lib, a):

@@ -58,6 +58,7 @@ def with_gradients(case, x, a, s):
     return leaves(result) + [0 * v if g is None else g for g, v in zip(grads, leaves(given))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLE)
 def test_values_and_gradients_are_optaxs(name):
     import jax

@@ -134,6 +134,7 @@ def own_clipped_adam(grads, state, params):
     return tree.map(lambda g, m, v: m / (v.sqrt() + 1e-8), grads, *hats), Moments(count, mu, nu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_user_s_stage_made_of_tree_functions(compiled):
     def init(params):
