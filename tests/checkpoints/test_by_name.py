@@ -110,6 +110,7 @@ OURS = ["state_dict", "straight", "ours", "ours flat", "ours numbered"]
 TORCHS = ["memory", "memory flat", "dcp partial", "dcp partial flat", "dcp", "dcp flat"]
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("way", OURS + TORCHS)
 @pytest.mark.parametrize("seed", range(12))
 def test_any_orders_groups_frozen_sets_and_prefixes(way, seed, tmp_path):
@@ -175,6 +176,7 @@ def test_a_layer_that_was_frozen_in_the_run_keeps_its_moments(way, tmp_path):
 
 
 @pytest.mark.parametrize("way", TORCHS)
+@pytest.mark.torch_version
 def test_a_parameter_that_has_no_slots_is_not_missed(way, tmp_path):
     tx = fo.partition({True: fo.adam(0.1), False: fo.sgd(0.1)}, fo.match("a", "c"))
     source, target = [(model := net(), eager(model, tx)) for _ in range(2)]
@@ -259,6 +261,7 @@ def as_version_1(optimizer, order=NAMES):
     return optimizer
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("way", [*OURS, "memory", "memory flat"])
 @pytest.mark.parametrize("one_adam", [False, True])
 @pytest.mark.parametrize("fast", ["ab", "cde", "ace", "ae", "b"])

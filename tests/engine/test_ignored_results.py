@@ -8,7 +8,7 @@ import torch
 
 import funcopt as fo
 from funcopt._engine import spent
-from tests.registry import entries, sampled
+from tests.registry import entries, tiered
 from tests.support.donation import Trace, as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_same, assert_unchanged
 
@@ -29,7 +29,7 @@ def test_a_warm_up_from_zero_trains(path):
     assert counts == list(range(20))
 
 
-@pytest.mark.parametrize("entry", sampled(entries("fuse"), 25))
+@pytest.mark.parametrize("entry", tiered(entries("fuse")))
 def test_entry(entry):
     tx, params = entry.make(), entry.params(torch.float64)
     state, step = tx.init(params), fo.fuse(tx, donate=True, backend="torch")
@@ -195,6 +195,7 @@ def test_an_older_state_and_another_fused_step_go_on_from_the_newest():
     assert fo.tree.get(first, "count") == fo.tree.get(first, "steps") == 4
 
 
+@pytest.mark.slow
 def test_a_compiled_function_may_make_the_state_that_it_donates():
     tx, params, grads = fo.adam(0.1), make(), make()
     fused, expected = fo.fuse(tx, donate=True), fo.step(tx, params, grads, tx.init(params))

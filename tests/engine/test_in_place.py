@@ -95,6 +95,7 @@ def test_many_leaves_of_no_axes_share_a_program(backend):
     assert "Between" not in sources[0].explain() and "fallback" not in sources[0].explain()
 
 
+@pytest.mark.slow
 def test_a_schedule_of_many_parts(backend):
     rate = fo.piecewise_constant_schedule(0.1, dict.fromkeys(range(1, 300), 0.9))
     assert "Between" not in follow(fo.sgd(rate), make(), make, steps=3).explain()

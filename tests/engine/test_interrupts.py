@@ -114,6 +114,7 @@ def fused_run(tx, backend, change=lambda params: params, warm=True):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_fused_step(backend, warm):
     tx = fo.sgd(0.1, momentum=0.5) if backend == "triton" else scheduled()

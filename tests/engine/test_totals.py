@@ -7,7 +7,6 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import follow, tree
-from tests.support.kernels import triton_in_full
 
 # Runs and counts below, at and across a block and a piece, and axes that no kernel takes.
 SHAPES = [(3, 5), (16, 32), (17, 33), (300, 250), (2, 70001), (70001, 2), (129, 1031), (1, 40)]
@@ -29,6 +28,8 @@ def make(_=None, dtype=torch.float32, shapes=SHAPES):
     return tree(dtype, shapes=dict(enumerate(shapes)))
 
 
+@pytest.mark.full(backend="triton", name="maxima")
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=FULL)])
 @pytest.mark.parametrize("name", ["maxima", "sums", "means", pytest.param("norms", marks=FULL)])
 def test_any_shape_gives_steps_values(backend, name, dtype):
@@ -39,7 +40,7 @@ def test_any_shape_gives_steps_values(backend, name, dtype):
     assert " along axes" in fused.explain()
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 def test_transposed_leaves_and_nan_and_gaps():
     def grads(i):
         made = {k: x.mT.contiguous().mT for k, x in make(shapes=SHAPES[:4]).items()}

@@ -107,6 +107,7 @@ def steady_work(device, tx, count, fresh=False, dtype=None, size=4):
     return device.work
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("guarded", [False, True])
 @pytest.mark.parametrize(
     "rule",
@@ -122,7 +123,8 @@ def test_a_steady_step_is_three_launches_and_nothing_else(device, rule, guarded)
     assert steady_work(device, fo.apply_if_finite(tx) if guarded else tx, 3) == ["launch"] * 3
 
 
-@pytest.mark.parametrize("bits", [pytest.param(8, marks=pytest.mark.full), 4])
+@pytest.mark.full
+@pytest.mark.parametrize("bits", [8, 4])
 def test_compact_state_and_rounding_add_no_launch(device, bits):
     tx = fo.compact(fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(RATE)), bits, min_size=0)
     assert steady_work(device, tx, 3, size=16) == ["launch"] * 3

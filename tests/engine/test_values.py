@@ -16,7 +16,7 @@ from tests.support.engine import (
     follow,
     tree,
 )
-from tests.support.kernels import Formula, triton_in_full
+from tests.support.kernels import Formula
 
 pytestmark = pytest.mark.usefixtures("backend")
 both_modes = pytest.mark.parametrize("donate", [False, True])
@@ -49,7 +49,7 @@ def test_a_layout_that_changes_between_steps():
     follow(clipped_adamw(), [LAYOUTS["contiguous"]()], lambda i: [makers[i % 7]()], steps=14)
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 @both_modes
 def test_sizes_round_the_edges_of_blocks_and_pieces(donate):
     sizes = [*range(1, 35), 2**15 - 1, 2**15, 2**15 + 1, 3 * 2**15 + 17]
@@ -83,7 +83,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
     assert_unchanged(results[2], results[0])
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 def test_a_replay_is_bit_equal_to_a_fresh_trace():
     tx = clipped_adamw(fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9))
     params, warm = tree(), fo.fuse(tx)
@@ -96,7 +96,7 @@ def test_a_replay_is_bit_equal_to_a_fresh_trace():
     assert "Traced 1 time " in warm.explain()
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 @both_modes
 @pytest.mark.parametrize("guarded", [False, True])
 def test_none_gradients_that_come_and_go_stop_causing_traces(donate, guarded):
@@ -121,7 +121,7 @@ def test_a_leaf_without_a_gradient_keeps_its_version():
         assert [p._version == v for p, v in zip(params, versions)] == [g is None for g in grads]
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -187,7 +187,7 @@ def test_a_tensor_hyperparameter_is_read_at_every_step():
     assert "Traced 1 time " in follow(clipped_adamw(rate), tree(), grads).explain()
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 def test_python_extras_and_schedules_cause_no_new_trace():
     def update(updates, state, params, *, gain):
         return fo.tree.map(lambda u: gain * u, updates), state + 1
@@ -206,7 +206,7 @@ def test_python_extras_and_schedules_cause_no_new_trace():
     assert state[0] == 5 and "Traced 1 time " in fused.explain()
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 @both_modes
 def test_a_users_stage_may_keep_the_parameters_or_gradients_it_is_given(donate):
     def update(updates, state, params):
@@ -231,7 +231,7 @@ def everything(grad, param, count, average):
     return update + (0.1 * param if param.ndim > 1 else 0), average
 
 
-@triton_in_full
+@pytest.mark.full(backend="triton")
 def test_a_users_rule_is_one_kernel_with_its_neighbours():
     shapes = {name: SHAPES[name] for name in ("big", "matrix")}
     tx = fo.chain(Formula(everything), fo.scale(-0.1))

@@ -181,6 +181,7 @@ def test_a_parameter_grows_and_is_pruned_as_in_gaussian_splatting(make):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch has no way to swap state in")
+@pytest.mark.torch_version
 def test_state_that_is_swapped_in_advances_in_place():
     def run(make):
         train(model := mlp(), optimizer := make(model.parameters()), range(2))
@@ -444,6 +445,7 @@ def test_a_dict_from_get_state_dict_loads_by_its_names(make):
         on(model, "ac", "b").load_state_dict(saved)
 
 
+@pytest.mark.torch_version
 def test_the_rest_of_torch_optim():
     assert fo.optim.lr_scheduler is lr_scheduler and fo.optim.Optimizer is torch.optim.Optimizer
     with pytest.raises(AttributeError, match="Keep torch.optim.NAdam"):

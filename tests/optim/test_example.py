@@ -17,6 +17,7 @@ def run(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_it_learns_and_resumes(run, tmp_path):
     before, after = run("--steps=8")
     assert after < before - 0.5

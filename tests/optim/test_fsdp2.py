@@ -48,6 +48,7 @@ def save_and_resume(path, flatten):
     expect_six_steps(resumed[0], chain())
 
 
+@pytest.mark.torch_version
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("flatten", [False, True])
 def test_a_distributed_checkpoint_resumes_on_two_ranks_and_on_one(tmp_path, flatten):

@@ -134,6 +134,7 @@ def test_other_chains_step_in_eval_mode(build):
     assert_same_weights(model, twin)
 
 
+@pytest.mark.full(fused=True)
 @pytest.mark.slow
 @pytest.mark.parametrize("given", [fo.lbfgs(), fo.lbfgs], ids=["chain", "factory"])
 @pytest.mark.parametrize("fused", [True, False])

@@ -31,6 +31,7 @@ def train(model, optimizers, steps, after=lambda: None):
     return model.state_dict()
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize(
     ("scaling", "nesterov"),
     [("match_rms_adamw", True), ("original", False), ("spectral_unclamped", True)],

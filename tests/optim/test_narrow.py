@@ -91,6 +91,7 @@ def test_a_run_resumes_exactly(name, way, tmp_path):
 @pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")  # torch's does
 @EACH_CLASS
 @EACH_DTYPE
+@pytest.mark.torch_version
 def test_checkpoints_go_both_ways(name, dtype):
     theirs, ours, again = (built(x, name, dtype) for x in (torch.optim, fo.optim, torch.optim))
     step(*theirs, [0.5, -1.0, 2.0, 3.0])
@@ -127,6 +128,7 @@ def test_squares_that_a_float16_checkpoint_has_lost_are_estimated(way, tmp_path)
 
 @pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("keeps", [None, False, True])
+@pytest.mark.torch_version
 def test_a_checkpoint_in_another_dtype(keeps):
     source, (p, optimizer) = (built(fo.optim, "Adam", x) for x in (torch.float64, torch.float32))
     step(*source, 1.0)

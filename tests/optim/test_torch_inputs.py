@@ -11,6 +11,8 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 
 import funcopt as fo
 
+pytestmark = pytest.mark.torch_version
+
 INFOS = [info for info in optim_db if info.optim_cls.__name__ in fo.optim.__all__]
 CONFIGURATIONS = [
     pytest.param(info.optim_cls, given.kwargs, id=f"{info.optim_cls.__name__}-{i}-{given.desc}")

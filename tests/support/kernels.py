@@ -4,16 +4,10 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import pytest
 import torch
 
 import funcopt as fo
 from tests.support.engine import follow
-
-# For a test that takes seconds in Triton's interpreter.
-triton_in_full = pytest.mark.parametrize(
-    "backend", ["cpp", pytest.param("triton", marks=pytest.mark.full), "torch"], indirect=True
-)
 
 
 class Slots(NamedTuple):
