@@ -5,15 +5,11 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
 from tests.support.engine import assert_unchanged, copied, follow, tree
+from tests.support.tracing import CLOSE, SHAPES, Counting
 from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, RowState
-
-SHAPES = {"matrix": (5, 7), "twin": (5, 7), "stack": (2, 3, 4), "bias": (3,), "scalar": ()}
-SHAPES |= {"empty": (0, 2), "thin": (1, 6)}
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 def run(tx, backend, shapes=SHAPES, dtype=torch.float32, **options):
@@ -81,16 +77,6 @@ def test_leaves_with_no_gradient_keep_their_slots():
         return found | {list(SHAPES)[step % 4]: None}
 
     follow(RowAdam(), tree(shapes=SHAPES), grads, steps=8, **CLOSE)
-
-
-class Counting(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.append(op.overloadpacket.__name__)
-        return op(*args, **(kwargs or {}))
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.core.test_rule import CLOSE, SHAPES, Counting
 from tests.support.engine import assert_unchanged, copied, follow, tree
+from tests.support.tracing import CLOSE, SHAPES, Counting
 from tests.support.users_stages import Of, Spikes, Trust, TrustState
 
 

@@ -189,7 +189,7 @@ ENTRIES = [
         lambda lib: lib.polyak_sgd(0.5, 0.7, 90.0, 0.1, "sps+"),
         extras=with_value,
     ),
-    Entry("scale_by_polyak", lambda lib: lib.scale_by_polyak(120.0, 0.3), extras=with_value),
+    Entry("scale_by_polyak", lambda lib: lib.scale_by_polyak(100.0, 0.3), extras=with_value),
     Entry("centralize", lambda lib: lib.centralize()),
     Entry("adaptive_grad_clip", lambda lib: lib.adaptive_grad_clip(0.8), clip_by_rows),
     Entry(
