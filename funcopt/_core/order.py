@@ -94,12 +94,14 @@ def _of_noise(first: Visit, second: Visit) -> str | None:
             f"{need}, but it gets that sum through {first.stage!r}, which does not keep the bound. "
             "Put the noise first in the chain, and this stage after it."
         )
-    if first.properties.needs_sum and second.properties.reads:
-        return (
-            f"{second.stage!r} {_READ[second.properties.reads[0]]}, so the data would move the "
-            f"weights without passing {first.stage!r}. After the noise, use stages that see only "
-            "updates and parameters. One whose extras are public says Properties(reads=())."
-        )
+    looks = first.properties.read_only
+    for noise, other, only_looks in ((first, second, False), (second, first, looks)):
+        if noise.properties.needs_sum and other.properties.reads and not only_looks:
+            return (
+                f"{other.stage!r} {_READ[other.properties.reads[0]]}, so the data would move the "
+                f"weights without passing {noise.stage!r}. With a noise, use stages that see only "
+                "updates and parameters. One whose extras are public says Properties(reads=())."
+            )
     return None
 
 

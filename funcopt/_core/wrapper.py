@@ -61,7 +61,10 @@ class Wrapper(BaseStage):
         path = visits(self, None)
         noise = [visit.properties.needs_sum for visit in path].index(True)
         for_windows = [name for window in self._windows() for name in window._own_extras()]
-        for visit in [x for x in path[noise + 1 :] if x.properties.reads is None]:
+        earlier = [
+            x for x in path[:noise] if not (x.properties.read_only or x.properties.accumulates)
+        ]
+        for visit in [x for x in (*earlier, *path[noise + 1 :]) if x.properties.reads is None]:
             named = visit.stage._own_extras()
             taken = [x for x in visit.stage._taken(extra) if x in named or x not in for_windows]
             if taken := [name for name in taken if name != "flush"]:

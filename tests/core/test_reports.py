@@ -145,6 +145,12 @@ def test_nothing_after_the_noise_reads_the_data(stage):
         fo.chain(NOISE, stage)
 
 
+def test_nor_does_one_before_it_that_keeps_the_bound_of_each_call():
+    stage = fo.GradientTransformation(*ByLoss(), properties=fo.Properties(keeps_bound=True))
+    with pytest.raises(ValueError, match="without passing add_noise"):
+        fo.chain(stage, NOISE)
+
+
 def test_a_public_extra_may_come_after_the_noise():
     tx = fo.chain(NOISE, ByPublicGain())
     assert fo.step(tx, ONE, ONE, tx.init(ONE), loss=0.0)[0]["w"] == 1

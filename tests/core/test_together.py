@@ -241,7 +241,7 @@ def test_no_wrapper_lets_the_data_past_the_noise(name):
             fo.chain(build([name], "momentum"), noise)
         return
     for core in READERS:
-        with pytest.raises(ValueError, match="Put |Drop |Train in|Pass |After the noise"):
+        with pytest.raises(ValueError, match="Put |Drop |Train in|Pass |With a noise"):
             fo.chain(noise, build([name], core))
     if name != "loss_scale":
         fo.chain(noise, build([name], "momentum"))

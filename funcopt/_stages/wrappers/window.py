@@ -84,10 +84,8 @@ def step_on_window(
     asked = numerics.constants(with_sums(absent, totals), torch.bool, seen.device)
     given = zip(pytrees.line_up(spec, updates, "updates"), absent)
     left_out = pytrees.unflatten(spec, [None if is_absent else u for u, is_absent in given])
-    updates = cond(
-        (seen & asked).any(), lambda: skipping.mask_updates(flags, updates), lambda: left_out
-    )
-    return updates, new_state, outcome
+    masked = skipping.mask_updates(flags, updates)  # not in a branch, which takes no two views
+    return cond((seen & asked).any(), lambda: masked, lambda: left_out), new_state, outcome
 
 
 def report(ctx: Context, window: GradientTransformation, closes: Tensor, outcome: Any) -> None:
