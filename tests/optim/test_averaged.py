@@ -133,9 +133,9 @@ def test_it_wins_on_its_leaves_over_another_second_set(inner):
     same(weights(model), training)
 
 
-def test_an_average_inside_flatten_is_left_with_a_warning():
+def test_an_average_inside_flatten_is_refused_by_eval():
     optimizer = fo.Optimizer(mlp(), fo.flatten(averaged(0.1)), fused=False)
-    with pytest.warns(UserWarning, match="Put average_weights after that wrapper"):
+    with pytest.raises(ValueError, match="Put average_weights outside that wrapper"):
         optimizer.eval()
 
 
