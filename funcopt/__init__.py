@@ -18,6 +18,7 @@ from funcopt._checkpoint.distributed import (
     load_distributed_checkpoint as load_distributed_checkpoint,
 )
 from funcopt._checkpoint.flat import load_state_dict as load_state_dict, state_dict as state_dict
+from funcopt._checkpoint.vectors import _flattened_state  # noqa: F401
 from funcopt._core import (
     EmptyState as EmptyState,
     Field as Field,

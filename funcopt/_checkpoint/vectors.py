@@ -63,19 +63,20 @@ def _saved_names(*names: str) -> tuple[str, ...]:
 
 def with_order(state: Tree, order: Order | None, leaves: Leaves | None = None) -> Tree:
     """The same state, in classes that remember what its vectors hold; with None, in plain ones."""
-    below = pytrees.children(state)
-    if below is None or not below[0]:
+    state = pytrees.map_fields(lambda _, child: with_order(child, order, leaves), state)
+    if not pytrees.is_named_tuple(state) or len(state) == 0:
         return state
-    values = [with_order(child, order, leaves) for child in below[1]]
-    if not pytrees.is_named_tuple(state):
-        return below[2](values)
-    plain: Any = getattr(type(state), "_plain", type(state))
-    return (plain if order is None and leaves is None else _class_with(plain, order, leaves))(
-        *values
-    )
+    cls: Any = getattr(type(state), "_plain", type(state))
+    return (cls if order is None and leaves is None else _class_with(cls, order, leaves))(*state)
 
 
-torch.serialization.add_safe_globals([with_order])
+def _flattened_state(state: Tree, order: Order | None, leaves: Leaves | None) -> Tree:
+    """What a pickle calls, by a path that outlives a move of this file."""
+    return with_order(state, order, leaves)
+
+
+_flattened_state.__module__ = "funcopt"
+torch.serialization.add_safe_globals([_flattened_state])
 
 
 @compat.constant_result
@@ -86,34 +87,28 @@ def _class_with(cls: type, order: Order | None, leaves: Leaves | None) -> type:
 @functools.cache
 def _subclass(cls: type, order: Order | None, leaves: Leaves | None) -> type:
     def reduce(state: Any) -> Any:
-        return with_order, (cls(*state), order, leaves)
+        return _flattened_state, (cls(*state), order, leaves)
 
     members = {"_plain": cls, "_order": order, "_leaves": leaves, "__reduce__": reduce}
     return type(cls.__name__, (cls,), members | {"__slots__": (), "__module__": cls.__module__})
 
 
-def _known(state: Tree, what: str) -> Any:
-    if hasattr(type(state), what):
-        return getattr(type(state), what)
-    below = pytrees.children(state)
-    known = [] if below is None else [_known(child, what) for child in below[1]]
-    return next(iter([x for x in known if x is not None]), None)
+def _known(state: Tree, what: str) -> list[Any]:
+    found = [getattr(type(node), what, None) for _, node in pytrees.walk(state)]
+    return [x for x in found if x is not None]
 
 
 def known_order(state: Tree) -> Order | None:
-    return _known(state, "_order")  # type: ignore[no-any-return]
+    return next(iter(_known(state, "_order")), None)
 
 
 def known_leaves(state: Tree) -> Leaves | None:
-    return _known(state, "_leaves")  # type: ignore[no-any-return]
+    return next(iter(_known(state, "_leaves")), None)
 
 
 def sizes_in(state: Tree) -> list[int]:
-    """The sizes of the leaves of each stage that keeps vectors, for a reader that has the names."""
-    below = pytrees.children(state)
-    if below is None or hasattr(type(state), "_leaves"):
-        return [size for _, size in getattr(state, "_leaves", None) or ()]
-    return [size for child in below[1] for size in sizes_in(child)]
+    """The sizes of the leaves in each of its vectors, for a reader that has the names."""
+    return [size for leaves in dict.fromkeys(_known(state, "_leaves")) for _, size in leaves]
 
 
 def digests(places: list[Place]) -> dict[str, Tensor]:
@@ -162,17 +157,16 @@ def _rearranged(
     first_axis: int = 0,
 ) -> Any:
     """Arrange each axis of a slot that runs over all the leaves. A matrix may have two."""
-    below = pytrees.children(node)
-    if below is None:
-        if order is not None and isinstance(node, Tensor):
-            for axis in range(first_axis, node.ndim):
-                if node.shape[axis] == sum(size for _, size in order):
-                    node = torch.cat(arrange(node, axis, order), axis)
-        return node
-    if not pytrees.is_named_tuple(node):
-        return below[2]([_rearranged(arrange, child, order, first_axis) for child in below[1]])
-    fields, values = [field_of(type(node), name) for name in below[0]], []
-    for field, child in zip(fields, below[1]):
+    if order is not None and isinstance(node, Tensor):
+        for axis in range(first_axis, node.ndim):
+            if node.shape[axis] == sum(size for _, size in order):
+                node = torch.cat(arrange(node, axis, order), axis)
+
+    def below(name: Any, child: Any) -> Any:
+        if not pytrees.is_named_tuple(node):
+            return _rearranged(arrange, child, order, first_axis)
+        field = field_of(type(node), name)
         own = getattr(node, "_order", None) if field.kind in ("slot", "inner") else None
-        values.append(_rearranged(arrange, child, own, int(isinstance(field, Stacked))))
-    return below[2](values)
+        return _rearranged(arrange, child, own, int(isinstance(field, Stacked)))
+
+    return pytrees.map_fields(below, node)

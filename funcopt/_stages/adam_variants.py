@@ -147,9 +147,9 @@ def scale_by_belief(
     Zhuang and others, "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed
     Gradients", 2020.
 
-    >>> tx, grads = fo.scale_by_belief(b1=0.5), [torch.tensor([3.0])]
+    >>> tx, grads = fo.scale_by_belief(b1=0.7), [torch.tensor([3.0])]
     >>> tx.update(grads, tx.init(grads))[0]
-    [tensor([2.])]
+    [tensor([1.4286])]
     """
     return Belief(b1, b2, eps, eps_root, None, nesterov)
 

@@ -3,19 +3,22 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import numerics
 from funcopt._base.checks import Scalar
-from funcopt._core import Field
+from funcopt._base.pytrees import Params, Updates
+from funcopt._core import Field, Stage, describe
 from funcopt._core.recipes import frozen
 from funcopt._stages.adam import Adam
-from funcopt._stages.common import statistic
+from funcopt._stages.common import PER_LEAF, statistic
 from funcopt._stages.matrices import MatrixRule
 from funcopt._stages.orthogonal import gram_of
+from funcopt._stages.refreshes import needs_of, stamps_like
 
 COUNT, FACTORS = Field("counter", on_cpu=True), Field("slot", exact=True, spread=True)
 
@@ -68,9 +71,19 @@ def normalized(factor: Tensor) -> tuple[Tensor, Tensor]:
     return factor / largest.masked_fill(largest == 0, 1), largest
 
 
+@describe(count=COUNT, factors=FACTORS, solved=FACTORS)
+class _Slots(NamedTuple):
+    count: Tensor  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+    factors: Any
+    solved: Any  # the bases or the roots
+    failures: Any
+
+
 @frozen
 class Kronecker(MatrixRule):
-    """Its slots are Adam's `mu` and `nu`, the `factors`, what is made of them, and `failures`."""
+    """`first` and `due` are the lists of `Needs`, and in a leaf's copy, that leaf's flags."""
 
     b1: Scalar
     b2: Scalar
@@ -78,7 +91,13 @@ class Kronecker(MatrixRule):
     factor_decay: Scalar
     every: int
     max_factor_size: int
+    first: Any = field(default=None, kw_only=True, repr=False)
+    due: Any = field(default=None, kw_only=True, repr=False)
+    State = _Slots
     needs_real = True
+
+    def flags_of(self, index: int) -> dict[str, Any]:
+        return {} if self.due is None else {"first": self.first[index], "due": self.due[index]}
 
     def adam(self) -> Adam:
         return Adam(self.b1, self.b2, self.eps, 0.0, None, False)
@@ -104,9 +123,6 @@ class Kronecker(MatrixRule):
         zeros = [statistic(param, *sizes[:-2], sizes[s], sizes[s]) for s in self.sides(param.shape)]
         return zeros if name == "factors" else [x + identity_like(x) for x in zeros]
 
-    def is_due(self, count: Tensor) -> Tensor:
-        return (count - 1) % self.every == 0
-
     def grams(self, matrices: Tensor, sides: list[int]) -> list[Tensor]:
         return [gram_of(matrices if side == -2 else matrices.mT) for side in sides]
 
@@ -115,6 +131,28 @@ class Kronecker(MatrixRule):
     ) -> list[Tensor]:
         pairs = zip(factors, self.grams(matrices, sides))
         return [numerics.moving_average(old, new, self.factor_decay) for old, new in pairs]
+
+
+@frozen
+class Refreshing(Stage):
+    """Runs the rule, and keeps beside its slots when each matrix was refreshed."""
+
+    rule: Kronecker
+    layout: Any = None
+
+    @property
+    def properties(self) -> Any:  # type: ignore[override]
+        return replace(PER_LEAF, replicas=self.rule.group)
+
+    def init(self, params: Params) -> Any:
+        slots = replace(self.rule, layout=self.layout).init(params)
+        return self.State(*slots, stamps_like(slots.failures))
+
+    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
+        needs = needs_of(updates, state.refreshed, state.count, self.rule.every)
+        rule = replace(self.rule, layout=self.layout, first=needs.first, due=needs.due)
+        updates, slots = rule.update(updates, _Slots(*state[:-1]), params)
+        return updates, self.State(*slots, needs.refreshed)
 
 
 def on_sides(x: Tensor, sides: list[int], squares: list[Tensor], back: bool = False) -> Tensor:

@@ -115,7 +115,13 @@ class Matrices:
         batch = [math.prod([*others, *self.blocks])] if stacked else []
         return *batch, *self._in_order(*self.fans(whole))
 
+    def is_plain(self, x: Tensor) -> bool:
+        """Whether the leaf is its one matrix as it stands."""
+        return x.ndim == 2 and len(self.inputs) == len(self.outputs) == 1 and self.blocks == (1, 1)
+
     def view(self, x: Tensor) -> Tensor:
+        if self.is_plain(x):
+            return x
         shape, arranged = self.shape(x.shape), x.permute(self._order(x.ndim))
         down, across = self._in_order(self.blocks[1], self.blocks[0])
         if across > 1:
@@ -124,6 +130,8 @@ class Matrices:
 
     def restore(self, matrices: Tensor, like: Tensor) -> Tensor:
         """The reverse of `view`."""
+        if self.is_plain(like):
+            return matrices
         order = self._order(like.ndim)
         down, across = self._in_order(self.blocks[1], self.blocks[0])
         if across > 1:
@@ -230,15 +238,14 @@ def as_leaves(node: Any, name: str) -> Any:
         return MatrixAxes(node[0], node[1])
     if node is None or isinstance(node, (Matrices, MatrixAxes, bool)):
         return node
-    below = pytrees.children(node)
-    if below is None:
+    if pytrees.children(node) is None:
         held = node if isinstance(node, int) else f"a {type(node).__name__}"
         raise TypeError(
-            f"`{name}` holds {held}. Give each matrix its dimension numbers, such "
-            "as MuonDimensionNumbers(), and other leaves None; or pass a mask or "
+            f"`{name}` holds {held}. Give each weight a MuonDimensionNumbers (in galore, a "
+            "GaLoreDimensionNumbers), or None if it is no matrix, or pass a mask or "
             "contrib.matrix_layout(model)."
         )
-    return below[2]([as_leaves(child, name) for child in below[1]])
+    return pytrees.map_fields(lambda _, child: as_leaves(child, name), node)
 
 
 def matrices_of(layout: Any, tree: Tree, name: str = "dimension_numbers") -> list[Any]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Params, Tree
@@ -24,13 +25,19 @@ class MatrixRule(Rule):
     def properties(self) -> Any:  # type: ignore[override]
         return replace(RESHAPES, replicas=self.group)
 
+    def flags_of(self, index: int) -> dict[str, Any]:
+        """The other fields that a leaf's copy has for itself."""
+        return {}
+
     def for_leaves(self, params: Params) -> Tree:
         copies: dict[Any, Any] = {None: None}
         keys = []
-        for own in matrices_of(self.layout, params):
-            keys.append(None if own is None else (own.inputs, own.outputs, own.blocks))
+        for index, own in enumerate(matrices_of(self.layout, params)):
+            flags = self.flags_of(index)
+            marks = [(index,) if isinstance(x, Tensor) else x for x in flags.values()]
+            keys.append(None if own is None else (own.inputs, own.outputs, own.blocks, *marks))
             if keys[-1] not in copies:
-                copies[keys[-1]] = replace(self, layout=own)
+                copies[keys[-1]] = replace(self, layout=own, **flags)
         return pytrees.unflatten(pytrees.flatten(params)[1], [copies[key] for key in keys])
 
     def cost(self, shape: torch.Size) -> float:

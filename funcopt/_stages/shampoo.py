@@ -24,20 +24,26 @@ from funcopt._stages.kronecker import (
     COUNT,
     FACTORS,
     Kronecker,
+    Refreshing,
     eigh,
     normalized,
     on_sides,
     settled,
 )
+from funcopt._stages.refreshes import REFRESHED, stamps_optional
 from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.routing import routed
 from funcopt.tree._cond import cond
 
 
-@describe(count=COUNT, factors=FACTORS, roots=FACTORS)
+@stamps_optional(like="failures")
+@describe(count=COUNT, factors=FACTORS, roots=FACTORS, refreshed=REFRESHED)
 class ShampooState(NamedTuple):
     """The steps taken, and for each matrix: Adam's moments, each side's factor and inverse root,
-    and the number of factorisations that failed. `nu` is 0-d unless the step is grafted on Adam."""
+    the number of factorisations that failed, and the step of its last refresh.
+
+    `nu` is 0-d unless the step is grafted on Adam.
+    """
 
     count: Tensor  # type: ignore[assignment]
     mu: Any
@@ -45,17 +51,21 @@ class ShampooState(NamedTuple):
     factors: Any
     roots: Any
     failures: Any
+    refreshed: Any
 
 
 def _lengths(matrices: Tensor) -> Tensor:
     return numerics.root(numerics.squares(matrices).sum((-2, -1), keepdim=True))
 
 
+class ShampooStage(Refreshing):
+    State = ShampooState
+
+
 @frozen
 class Shampoo(Kronecker):
     matrix_eps: Scalar
     graft: str | None
-    State = ShampooState
 
     def has_adam(self, leaf: Tensor) -> bool:
         return self.graft == "adam" or not self.sides(leaf.shape)
@@ -66,10 +76,10 @@ class Shampoo(Kronecker):
 
     def shared(self, count: Tensor) -> Any:
         corrections = [numerics.bias_correction(x, count) for x in (self.b1, self.factor_decay)]
-        return self.adam().shared(count), *corrections, self.is_due(count)
+        return self.adam().shared(count), *corrections
 
     def update_leaf(self, grad: Tensor, param: None, shared: Any, *slots: Any) -> Any:
-        (scalars, of_mu, of_factors, is_due), (mu, nu, factors, roots, failures) = shared, slots
+        (scalars, of_mu, of_factors), (mu, nu, factors, roots, failures) = shared, slots
         if self.has_adam(grad):
             model, mu, nu = self.adam().update_leaf(grad, None, scalars, mu, nu)
         else:
@@ -79,7 +89,7 @@ class Shampoo(Kronecker):
             return model, mu, nu, factors, roots, failures
         view = self.layout.view
         rest = self.accumulated(factors, view(grad), sides), roots, failures
-        rest = cond(is_due, lambda: self.refreshed(of_factors, *rest), lambda: rest)
+        rest = cond(self.due, lambda: self.refreshed(of_factors, *rest), lambda: rest)
         direction = on_sides(view(mu), sides, rest[1])
         if self.graft is None:
             return self.layout.restore(direction / of_mu, grad), mu, nu, *rest
@@ -121,7 +131,7 @@ def shampoo(
     """Shampoo for the matrices, and AdamW for the other leaves, at one rate.
 
     The factors L and R are bias-corrected moving averages of G·Gᵀ and Gᵀ·G, and the direction is
-    L^(-1/4)·m̂·R^(-1/4). The roots are taken at the first step, and then at each refresh. A
+    L^(-1/4)·m̂·R^(-1/4). The roots are taken at a matrix's first gradient and each refresh. A
     factorisation that fails or is not finite leaves the last root, and adds one to the state's
     `failures`. Derivatives take the roots as constants. Gupta et al., "Shampoo: Preconditioned
     Stochastic Tensor Optimization", 2018; Anil et al., "Scalable Second Order Optimization for Deep
@@ -153,7 +163,7 @@ def shampoo(
         graft,
     )
     return chain(
-        routed("shampoo", rule, scale_by_adam(b1, b2, eps), layout),
+        routed("shampoo", ShampooStage(rule), scale_by_adam(b1, b2, eps), layout),
         add_decayed_weights(weight_decay, mask),
         descend(learning_rate),
     )

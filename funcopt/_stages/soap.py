@@ -8,19 +8,21 @@ from torch import Tensor
 from funcopt._base import numerics
 from funcopt._base.checks import Decay, Group, NonNegative, PositiveInt, ScalarOrSchedule
 from funcopt._core import GradientTransformation, chain, describe
-from funcopt._core.recipes import factory, frozen
+from funcopt._core.recipes import factory
 from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.kronecker import (
     COUNT,
     FACTORS,
     Kronecker,
+    Refreshing,
     eigh,
     identity_like,
     normalized,
     on_sides,
     settled,
 )
+from funcopt._stages.refreshes import REFRESHED, stamps_optional
 from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.routing import routed
 from funcopt.tree._cond import cond
@@ -29,10 +31,11 @@ from funcopt.tree._cond import cond
 _TIE_BREAK = 3e-8  # of the largest entry, which is below what float32 resolves
 
 
-@describe(count=COUNT, factors=FACTORS, bases=FACTORS)
+@stamps_optional(like="failures")
+@describe(count=COUNT, factors=FACTORS, bases=FACTORS, refreshed=REFRESHED)
 class SoapState(NamedTuple):
     """The steps taken, and for each matrix: Adam's moments in the rotated axes, each side's factor
-    and basis, and the number of factorisations that failed."""
+    and basis, the number of factorisations that failed, and the step of its last refresh."""
 
     count: Tensor  # type: ignore[assignment]
     mu: Any
@@ -40,6 +43,7 @@ class SoapState(NamedTuple):
     factors: Any
     bases: Any
     failures: Any
+    refreshed: Any
 
 
 def _untied(factor: Tensor) -> Tensor:
@@ -48,15 +52,16 @@ def _untied(factor: Tensor) -> Tensor:
     return normalized(factor)[0] + identity_like(factor) * (_TIE_BREAK * ramp)
 
 
-@frozen
-class Soap(Kronecker):
+class SoapStage(Refreshing):
     State = SoapState
 
+
+class Soap(Kronecker):
     def shared(self, count: Tensor) -> Any:
-        return self.adam().shared((count - 1).clamp_min(1)), count == 1, self.is_due(count)
+        return self.adam().shared((count - 1).clamp_min(1))
 
     def update_leaf(self, grad: Tensor, param: None, shared: Any, *slots: Any) -> Any:
-        (scalars, is_first, is_due), (mu, nu, factors, bases, failures) = shared, slots
+        mu, nu, factors, bases, failures = slots
         if not grad.numel():
             return grad, *slots
         sides, view = self.sides(grad.shape), self.layout.view
@@ -64,21 +69,20 @@ class Soap(Kronecker):
         factors = self.accumulated(factors, matrices, sides)
 
         def start() -> Any:
-            grams = self.grams(numerics.widen(matrices), sides)
+            # A copy, or torch.compile passes a float64 matrix's `.mT` as a second, aliased input.
+            grams = self.grams(numerics.widen(matrices).clone(), sides)
             found = [eigh(_untied(gram))[1].flip(-1).to(grad.dtype) for gram in grams]
             kept, new, _, failed = settled(factors, bases, found, failures)
             return matrices * 0, view(mu), view(nu), kept, new, failed
 
         def step() -> Any:
             rotated = on_sides(matrices, sides, bases)
-            direction, *moments = self.adam().update_leaf(
-                rotated, None, scalars, view(mu), view(nu)
-            )
+            direction, *moments = self.adam().update_leaf(rotated, None, shared, view(mu), view(nu))
             rest = (*moments, factors, bases, failures)
-            rest = cond(is_due, lambda: self.refreshed(sides, *rest), lambda: rest)
+            rest = cond(self.due, lambda: self.refreshed(sides, *rest), lambda: rest)
             return on_sides(direction, sides, bases, back=True), *rest
 
-        *shaped, factors, bases, failures = cond(is_first, start, step)
+        *shaped, factors, bases, failures = cond(self.first, start, step)
         return *[self.layout.restore(x, grad) for x in shaped], factors, bases, failures
 
     def refreshed(self, sides: list[int], mu: Tensor, nu: Tensor, *slots: Any) -> Any:
@@ -121,15 +125,16 @@ def soap(
     """SOAP for the matrices, and AdamW for the other leaves, at one rate.
 
     The factors L and R are moving averages of G·Gᵀ and Gᵀ·G, and A and B hold their eigenvectors.
-    The direction is A·adam(Aᵀ·G·B)·Bᵀ. The first step only finds the bases, and later ones are
-    refreshed by a round of power iteration. A factorisation that fails or is not finite leaves the
-    last basis, and adds one to the state's `failures`. Derivatives take the bases as constants.
+    The direction is A·adam(Aᵀ·G·B)·Bᵀ. A matrix's first gradient only finds its bases, which are
+    then refreshed by rounds of power iteration. A factorisation that fails or is not finite leaves
+    the last basis, and adds one to the state's `failures`. Derivatives take the bases as constants.
     Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", 2024.
 
     Args:
         layout: Pass `matrix_layout(model)`. None takes every leaf with two axes.
         mask: The leaves to decay. None decays all.
-        precondition_every: The steps between refreshes.
+        precondition_every: The steps between refreshes. A matrix that has no gradient at one
+            is refreshed at its next gradient.
         factor_decay: The decay of L and R. By default, `b2`.
         max_factor_size: A side that is longer gets no factor, and is not rotated.
         group: Ranks that hold equal plain tensors, as under DDP. They share out the matrices.
@@ -150,7 +155,7 @@ def soap(
         max_factor_size,
     )
     return chain(
-        routed("soap", rule, scale_by_adam(b1, b2, eps), layout),
+        routed("soap", SoapStage(rule), scale_by_adam(b1, b2, eps), layout),
         add_decayed_weights(weight_decay, mask),
         descend(learning_rate),
     )

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees, secrecy
-from funcopt._base.descriptions import fields_of
+from funcopt._base.descriptions import Added, field_of, fields_of
 from funcopt._base.pytrees import Tree
+from funcopt._checkpoint import vectors
 from funcopt._core.protocol import EmptyState
 from funcopt._distributed import layout as _layout
 from funcopt._stages.decay import WeightDecaySchedule
@@ -151,6 +152,8 @@ def _adapt(source: Any, like: Any) -> Any:
     """`source` with the fields of `like`, where the two libraries are known to differ."""
     if _keeps_nothing_for(source, like) or _keeps_nothing_for(like, source):
         return _fresh(like)
+    if len({getattr(type(x), "_leaves", None) for x in (source, like)} - {None}) > 1:
+        raise ValueError(vectors.OTHER_LEAVES)
     twins = type(source) is not type(like) and type(source).__name__ == type(like).__name__
     if not (twins and pytrees.is_named_tuple(source) and pytrees.is_named_tuple(like)):
         return source
@@ -166,13 +169,19 @@ def _adapt(source: Any, like: Any) -> Any:
     for name, other in (("count", "schedule_count"), ("schedule_count", "count")):
         if name in given and other in like._fields:
             given[other] = given.pop(name)
-    dropped = set(_records(source)) - set(like._fields)
+    for name in set(_added(like)) - set(given):
+        given[name] = plain(getattr(like, name), lambda *_: np.int32(0))
+    dropped = {*_records(source), *_added(source)} - set(like._fields)
     kept = {name: value for name, value in given.items() if name not in dropped}
     return {name: _fresh(getattr(like, name)) for name in _records(like)} | kept
 
 
 def _records(state: Any) -> tuple[str, ...]:
     return fields_of(type(state), "record")
+
+
+def _added(state: Any) -> list[str]:
+    return [name for name in state._fields if isinstance(field_of(type(state), name), Added)]
 
 
 def _keeps_nothing_for(theirs: Any, ours: Any) -> bool:

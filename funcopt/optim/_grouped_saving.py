@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcopt._base import pytrees, secrecy
 from funcopt._checkpoint.flat import VERSION_KEY
+from funcopt.optim import _added
 from funcopt.optim._cohorts import States, is_shared
 from funcopt.optim._group_checks import aligned, is_plain
 from funcopt.optim._grouped import Grouped
@@ -27,12 +28,16 @@ def written(run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode) -> dict[
     for group in optimizer.param_groups:
         options = {k: x if is_plain(x) else _NOT_SAVED for k, x in group.items() if k != "params"}
         listed = [numbers.setdefault(p, len(numbers)) for p in group["params"]]
-        groups.append(options | {"params": listed, VERSION_KEY: Stamp.of(notes, {})})
+        groups.append(options | {"params": listed})
     state, states = {}, withheld(run, optimizer)
     for p, number in numbers.items():
         if entries := states.get(p):
             state[number] = {k: _own(k, x) for k, x in entries.items()}
             state[number] |= {TRAINING_WEIGHTS: kept[p]} if p in kept else {}
+    added = _added.ids_in(cohort.state for cohort in run.current(optimizer).all())
+    for group in groups:
+        own = _added.taken([state.get(number, {}) for number in group["params"]], added)
+        group[VERSION_KEY] = Stamp.of(notes | own, {})
     return {"state": state, "param_groups": groups}
 
 
@@ -89,6 +94,9 @@ def load(
             )
         for key, p in zip(theirs["params"], ours["params"]):
             states[p] = delivered(saved["state"].get(key, {}))
+        names = [x.get("param_names", ()) for x in (state_dict["param_groups"][number], ours)]
+        for p, added in zip(ours["params"], _added.restored(notes, *names)):
+            states[p] |= added if states[p] else {}
     kept = {p: own.pop(TRAINING_WEIGHTS) for p, own in states.items() if TRAINING_WEIGHTS in own}
     loaded = Mode.loaded(notes.get("eval", False), kept)
     loaded.check_arrived(run.parts(optimizer), {p for p, own in states.items() if own})

@@ -11,6 +11,7 @@ from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import vectors
 from funcopt._stages.wrappers.flatten import Flatten
+from funcopt.optim import _added
 from funcopt.optim._binding import Binding, by_key
 from funcopt.optim._group_checks import Group
 from funcopt.optim._groups import Tie
@@ -27,6 +28,7 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group], mode: Mode) 
     # torch takes the numbers to run through the groups in order.
     numbers = {name: n for n, name in enumerate(name for tie in ties for name in tie.names)}
     state: dict[int, Any] = {number: {} for number in numbers.values()}
+    added = _added.ids_in([binding.state])
     for key, value in binding.lend().items():
         name, key = binding.split(key)
         state[numbers[binding.owner if name is None else name]][key] = value
@@ -43,6 +45,7 @@ def written(binding: Binding, ties: list[Tie], groups: list[Group], mode: Mode) 
             "owner": tie.names.index(binding.owner) if binding.owner in tie.names else None,
         } | ({"eval": True} if mode.evaluating else {})
         notes |= {"sizes": sizes} if sizes else {}
+        notes |= _added.taken([state[numbers[name]] for name in tie.names], added)
         listed = {"params": [numbers[name] for name in tie.names], "param_names": list(tie.names)}
         saved.append(settings(group) | listed | {_flat.VERSION_KEY: Stamp.of(notes, shared)})
     return {"state": state, "param_groups": saved}
@@ -115,6 +118,9 @@ class Saved(NamedTuple):
                     found[join(name, key)] = value
         dtypes = {key: x.dtype for key, x in by_key(binding.state).items()}
         for group in filter(None, self.groups):
+            for name, own in zip(group["param_names"], _added.restored(notes_of(group))):
+                filed = {join(self.names[name], key): x for key, x in own.items()}
+                found |= {key: x for key, x in filed.items() if key in dtypes}
             for key, value in notes_of(group).get("shared", {}).items():
                 if key not in found or not owners:
                     found[key] = torch.as_tensor(value, dtype=dtypes.get(key))

@@ -123,6 +123,14 @@ CASES = [
     case("contrib.momo_adam", fo.contrib.momo_adam, with_value),
     plain("contrib.soap", 0.1, precondition_every=2, max_factor_size=2),
     plain("contrib.shampoo", 0.1, precondition_every=2, matrix_eps=0.01),
+    plain("contrib.galore:refreshed", 0.1, 1, 2),
+    plain("contrib.soap:refreshed", 0.1, precondition_every=2, max_factor_size=2),
+    plain("contrib.shampoo:refreshed", 0.1, precondition_every=2, matrix_eps=0.01),
+    case(
+        "contrib.sophia:refreshed",
+        lambda: fo.contrib.sophia(0.1, update_interval=2),
+        lambda call: {"obj_fn": call.loss},
+    ),
 ]
 
 
@@ -145,7 +153,8 @@ def run(entry, params, state, steps):
 def test_an_old_checkpoint_goes_on_as_it_did(entry):
     params, flat = stored(entry, "params"), stored(entry, "state")
     state = fo.load_state_dict(entry.make().init(params), flat)
-    assert_same(fo.state_dict(state), flat)
+    again = fo.state_dict(state)
+    assert_same({k: x for k, x in again.items() if k in flat or "/refreshed/" not in k}, flat)
     params, _ = run(entry, params, state, range(SAVED_AFTER, STEPS))
     torch.testing.assert_close(params, stored(entry, "later"), rtol=1e-4, atol=1e-5)
 

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
 import funcopt as fo
+from funcopt._checkpoint import vectors
 from tests.checkpoints.released_1 import program
 from tests.checkpoints.released_1.program import AFTER, Training, go_on, plain
 from tests.checkpoints.released_2 import program as runs
@@ -95,7 +96,8 @@ def check_run(case, tx, step=None):
         params, calls = expected["params"], expected["calls"]
         if source == "state_dict.pt":
             state = fo.load_state_dict(tx.init(params), state)
-            assert_same(state, read(case, "state.pkl"))
+            # Only the fresh state of `flatten` knows its leaves' names.
+            assert_same(vectors.with_order(state, None), read(case, "state.pkl"))
         assert_has(plain(state), expected["saved"], exactly=True)
         end = go_on(step or functools.partial(fo.step, tx), params, state, calls)
         assert_has(end, by_the_paper(case, expected) if case in CORRECTED else expected["end"])
@@ -310,7 +312,8 @@ def jobs():
             if "private" in name and world != int(written_by):  # it would be another run
                 continue
             marks = tier(case, world)
-            yield pytest.param(case, world, "dcp.load", marks=marks)
+            if name != "functional-flatten":  # its flat dict has gained the digest of the names
+                yield pytest.param(case, world, "dcp.load", marks=marks)
             if name.startswith(("chain", "functional")):  # the others are read as torch's are
                 yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from funcopt._stages.layouts import inputs_first
 from funcopt.interop import state_from_optax, state_to_optax, to_jax, to_optax
 from tests.registry import entries, tiered
 from tests.support.interop import assert_close, jax_step, run_in_jax
@@ -20,6 +21,7 @@ def run_in_torch(entry, params, state, steps):
 
 
 @pytest.mark.parametrize("entry", tiered(entries("to_optax")))
+@inputs_first()  # so that torch takes the weights' axes as `to_optax` does
 def test_to_optax_gives_torchs_steps_and_state(entry):
     """In float32 with JAX's 64-bit types off, and then on in torch from the state that JAX left."""
     params, tx, theirs = entry.params(), entry.make(), to_optax(entry.make())

@@ -15,8 +15,8 @@ from funcopt import contrib
 from tests.registry import Entry
 from tests.registry.shaped import with_value
 from tests.support import ranks
-from tests.testing.test_edges import RUNS, calls, is_finite
-from tests.testing.test_optax import follow_optax
+from tests.support.edges import RUNS, calls, is_finite
+from tests.support.oracle import follow_optax
 
 RATES = {"acprop": [0.01], "madgrad": [0.01], "simplified_ademamix": [0.01]}
 REDUCING = ["dadapt_adamw", "dog", "dowg", "momo", "momo_adam", "normalize"]
@@ -47,6 +47,7 @@ def both_updates(build, *grads):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dadapt_adamw", "dog", "dowg"])
 def test_defaults_that_the_registry_lacks_follow_optax(name):
     follow_optax(Entry(name, functools.partial(make, name)), torch.float64)
@@ -66,6 +67,7 @@ def adapting(name, lib=fo):
     return make(name, lib, learning_rate=5.0, lower_bound=-50.0, adapt_lower_bound=True)
 
 
+@pytest.mark.slow
 def test_momos_bound_follows_optax_down_a_falling_loss():
     def falling(call):
         return {"value": with_value(call)["value"] * 0.2**call.step}
@@ -85,6 +87,7 @@ def test_a_bound_above_the_loss_drops_to_half_of_it(name):
 # Departures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dadapt_adamw", "normalize"])
 def test_zero_gradients_take_no_step_where_optax_gives_nan(name):
     theirs, ours = both_updates(functools.partial(make, name), 0.0, 0.0)
@@ -245,6 +248,7 @@ def test_with_the_rounding_carried_it_trains(name):
 # With the rest of the library
 
 
+@pytest.mark.slow
 @ranks.on(2)
 def test_sharded_over_joins_the_parts_that_ranks_hold():
     rank = dist.get_rank()

@@ -86,6 +86,11 @@ EXCEPTIONS = [
         "wrappers/sophia.py",
         "tree._leafwise.placed_like",
     ),
+    (
+        "Where the host can read a flag, as `cond` does, leaves that differ in it part ways.",
+        "refreshes.py wrappers/window.py",
+        "tree._leafwise.decide tree._cond.select_leaves _base.descriptions.Added",
+    ),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]
 

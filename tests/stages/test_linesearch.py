@@ -56,6 +56,7 @@ def iterations(one, params, state, tolerance):
     raise AssertionError("It did not converge.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
     [(np.float64, 1e-7), pytest.param(np.float32, 1e-3, marks=pytest.mark.full)],
@@ -86,6 +87,7 @@ def wavy(xp, w):
     return (xp.sin(3 * w) + 0.1 * w**2 - 0.1 * xp.log(6 - w)).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "search",
     [
@@ -177,6 +179,7 @@ def test_complex_parameters_descend():
     assert_close(w, centre)
 
 
+@pytest.mark.slow
 def test_a_donating_step_trains_a_module_and_follows_the_eager_one():
     torch.manual_seed(0)
     model, x, y = torch.nn.Linear(3, 1).double(), *torch.randn(9, 4).double().split(3, 1)

@@ -12,6 +12,8 @@ import funcopt as fo
 from funcopt.contrib import MatrixAxes, muon, normuon, scale_by_muon, shampoo, soap
 from tests.support.optimizers import WithoutBfloat16
 
+pytestmark = pytest.mark.slow(way="cpp")
+
 RULES = [normuon, soap, shampoo]
 WAYS = ["step", "cpp", "torch"]
 
@@ -164,6 +166,7 @@ def peers():
     return pytest.importorskip("pytorch_optimizer")
 
 
+@pytest.mark.slow
 def test_soap_beside_pytorch_optimizers(peers):
     grads = gradients((6, 5), 25)
     wanted = run_torch(lambda p: peers.SOAP([p], 1.0, weight_decay=0.0, eps=1e-12), grads)
@@ -189,6 +192,7 @@ def test_normuon_beside_pytorch_optimizers(peers):
     assert_near(run(normuon(1.0, nesterov=True), grads)[0], wanted, 0.03)  # it is in bfloat16
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize(("scaling", "rms"), [("original", None), ("match_rms_adamw", 0.2)])
 @pytest.mark.parametrize("shape", [(20, 8), (8, 20)], ids=str)
 def test_muon_beside_torchs(shape, scaling, rms):
@@ -281,6 +285,7 @@ def rotated_bowl(rows, columns):
     return lambda w: (left.T.float() @ (w - target.float()) @ right.float()).square().sum()
 
 
+@pytest.mark.slow
 def test_they_beat_adam_on_an_ill_conditioned_quadratic():
     loss, steps = rotated_bowl(12, 10), 150
 
@@ -321,6 +326,7 @@ def test_rounding_does_not_pick_soaps_first_basis():
     assert_near(run(soap(1.0), [g * 1.0001 for g in grads])[0], run(soap(1.0), grads)[0], 1e-3)
 
 
+@pytest.mark.full(way="cpp", field="bases")
 @pytest.mark.parametrize("way", ["step", "cpp"])
 @pytest.mark.parametrize(("make", "field"), [(soap, "bases"), (shampoo, "roots")])
 def test_a_factor_that_overflows_keeps_the_last_and_starts_again(make, field, way):
@@ -374,6 +380,7 @@ def test_autocast_does_not_reach_the_products(make, way):
     assert torch.equal(found, run(make(0.1), grads, way)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", RULES)
 def test_compact_packs_the_moments_and_leaves_the_factors(make):
     grads = gradients((64, 64), dtype=torch.float32)

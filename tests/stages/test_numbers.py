@@ -361,6 +361,7 @@ def test_an_integer_tensor_does_not_round_an_injected_schedule():
     assert tx.update(grad, state)[0] == -0.5
 
 
+@pytest.mark.full
 def test_inductor_weighs_a_huge_gradient_before_it_squares_it():
     tx, params = fo.adam(0.1), [torch.zeros(1)]
     step = torch.compile(lambda *args: fo.step(tx, *args), fullgraph=True)

@@ -71,6 +71,7 @@ def check(model, wanted):
         ), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_hugging_faces_models(name):
     model = pretrained_kind(name)
@@ -149,6 +150,7 @@ def test_gpt2s_transposed_matrices_step_as_linear_ones_would():
         assert_close(found[key], torch.cat(update(None, parts, parts)).T)
 
 
+@pytest.mark.slow
 def test_a_layout_fits_the_model_once_it_is_wrapped_and_the_reverse():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -178,6 +180,7 @@ def test_roles_label_a_partition_and_a_layout_passes_through_masks_and_groups():
     assert has_bases == [axes is not None for axes in layout.values()]
 
 
+@pytest.mark.slow
 def test_a_compiled_step_takes_a_layout():
     model = nn.Sequential(nn.Conv1d(2, 4, 2), nn.Linear(3, 4, bias=False), nn.Linear(4, 2))
     tx = fo.contrib.normuon(0.1, matrix_layout(model, split={"1.weight": 2}), ns_steps=1)

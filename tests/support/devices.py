@@ -22,11 +22,11 @@ ON_CPU = {
     "ConditionallyMaskState": ("step",),
     "ConditionallyTransformState": ("step",),
     "LookaheadState": ("steps_since_sync",),
-    "GaLoreState": ("count",),
+    "GaLoreState": ("count", "refreshed"),
     "SAMState": ("steps_since_sync",),
-    "SophiaState": ("count",),
-    "ShampooState": ("count",),
-    "SoapState": ("count",),
+    "SophiaState": ("count", "refreshed"),
+    "ShampooState": ("count", "refreshed"),
+    "SoapState": ("count", "refreshed"),
 }
 
 

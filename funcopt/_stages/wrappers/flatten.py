@@ -44,19 +44,14 @@ def _split(vector: Tensor, sizes: list[int], grads: Sequence[Any]) -> list[Any]:
 
 def _restored(new: Any, old: Any, sizes: list[int], stepped: list[bool]) -> Any:
     """A state with the old values in the parts of its vectors whose leaves had no gradient."""
-    below = pytrees.children(new)
-    if below is None:
-        if not isinstance(new, Tensor) or new.shape[-1:] != (sum(sizes),):
-            return new
+    if isinstance(new, Tensor) and new.shape[-1:] == (sum(sizes),):
         parts = zip(stepped, new.split(sizes, -1), old.split(sizes, -1))
         return torch.cat([a if step else b for step, a, b in parts], -1)
     named = pytrees.is_named_tuple(new)
     whole = fields_of(type(new), "counter", "key", "setting", "shared") if named else ()
-    older = pytrees.children(old)
-    assert older is not None
-    olds = dict(zip(older[0], older[1]))
-    rows = zip(below[0], below[1])
-    return below[2]([x if k in whole else _restored(x, olds[k], sizes, stepped) for k, x in rows])
+    return pytrees.map_fields(
+        lambda key, x, y: x if key in whole else _restored(x, y, sizes, stepped), new, old
+    )
 
 
 def _sizes(leaves: Sequence[Any]) -> list[int]:

@@ -1,24 +1,24 @@
 """GaLore: running an optimizer on a low-rank projection of each matrix's gradient."""
 
-import functools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics, pytrees
+from funcopt._base import numerics, pytrees
 from funcopt._base.checks import PositiveInt, Real, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Tree
-from funcopt._core import Field, GradientTransformation, Rule, chain, cond, describe
+from funcopt._core import Field, GradientTransformation, chain, cond, describe
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
 from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.common import PER_LEAF, slot_tree, statistic
 from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.layouts import MatrixAxes, as_leaves, by_name, matrices_of
+from funcopt._stages.matrices import MatrixRule
+from funcopt._stages.refreshes import REFRESHED, needs_of, stamps_like, stamps_optional
 from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.stepping import first_state, stepping_stage
 
@@ -39,66 +39,44 @@ class GaLoreDimensionNumbers(NamedTuple):
     output_axis: Sequence[int] | int = 0
 
 
+@stamps_optional(like="projector")
 @describe(
     count=Field("counter", on_cpu=True),
     base_optimizer_state="inner",
     projector=Field("slot", exact=True),
+    refreshed=REFRESHED,
 )
 class GaLoreState(NamedTuple):
     """The steps taken, on the CPU, the base optimizer's state, and each matrix's projector.
 
-    A leaf that is not projected has a projector of shape (0, 0).
+    `refreshed` has the step of each one's last SVD. A leaf that is not projected has a projector
+    of shape (0, 0).
     """
 
     count: Tensor  # type: ignore[assignment]
     base_optimizer_state: Any
     projector: Any
+    refreshed: Any
 
 
-@dataclass(frozen=True)
-class _Sides:
-    """Dimension numbers as one leaf of a tree."""
-
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-    def sizes(self, x: Tensor) -> list[int]:
-        return [math.prod([x.shape[axis] for axis in side]) for side in (self.inputs, self.outputs)]
+_NAME = "weight_dimension_numbers"
 
 
-def _as_leaves(node: Any) -> Any:
-    if pytrees.is_named_tuple(node) and node._fields == GaLoreDimensionNumbers._fields:
-        return _Sides(checks.axes("reduction_axis", node[0]), checks.axes("output_axis", node[1]))
-    if node is None or isinstance(node, bool):
-        return node
-    below = pytrees.children(node)
-    if below is None:
-        raise TypeError(
-            f"`weight_dimension_numbers` holds {node!r}. Give each weight a "
-            "GaLoreDimensionNumbers, or None to leave it whole, or pass a mask."
-        )
-    return below[2]([_as_leaves(child) for child in below[1]])
-
-
-def _sides_of(numbers: Any, tree: Tree) -> list[Any]:
-    """Each leaf's axes, counted from the front, or None for a leaf that is not projected."""
-    name, (leaves, spec) = "weight_dimension_numbers", pytrees.flatten(tree)
-    given = True if numbers is None else _as_leaves(numbers(tree) if callable(numbers) else numbers)
-    found: list[Any] = []
-    for index, (x, sides) in enumerate(zip(leaves, pytrees.broadcast_prefix(given, tree, name))):
-        if not numerics.is_inexact(x) or (isinstance(given, _Sides) and x.ndim < 2):
-            found.append(None)
-        elif not isinstance(sides, _Sides):
-            found.append(_Sides((1,), (0,)) if sides and x.ndim == 2 else None)
-        else:
-            leaf = functools.partial(pytrees.leaf_name, "params", spec, index)
-            axes = checks.axes_of_leaf(name, (*sides.inputs, *sides.outputs), x, leaf)
-            if len(axes) < x.ndim:
-                raise ValueError(
-                    f"{leaf()} has shape {tuple(x.shape)}, but `{name}` names only its axes "
-                    f"{axes}. Make each axis an input or an output, or give the leaf None."
-                )
-            found.append(_Sides(axes[: len(sides.inputs)], axes[len(sides.inputs) :]))
+def _layout_of(numbers: Any, tree: Tree) -> list[Any]:
+    """Each leaf's `Matrices`, which are just one, or None for a leaf that is not projected."""
+    leaves, spec = pytrees.flatten(tree)
+    is_tree = isinstance(numbers, dict) or not callable(numbers)  # Dynamo cannot ask a dict
+    given = True if numbers is None else as_leaves(numbers if is_tree else numbers(tree), _NAME)
+    if isinstance(given, MatrixAxes):
+        given = pytrees.unflatten(spec, [x is not None and x.ndim > 1 and given for x in leaves])
+    found = matrices_of(lambda _: given, tree, _NAME)
+    for index, (x, own) in enumerate(zip(leaves, found)):
+        if own is not None and not own.is_plain(x) and len(own.shape(x.shape)) > 2:
+            raise ValueError(
+                f"{pytrees.leaf_name('params', spec, index)} has shape {tuple(x.shape)}, but "
+                f"`{_NAME}` names only its axes {own.inputs + own.outputs}, or cuts it into "
+                "blocks. Make each whole axis an input or an output, or give the leaf None."
+            )
     return found
 
 
@@ -111,10 +89,9 @@ class _Factors(NamedTuple):
 
 
 @frozen
-class Factored(Rule):
+class Factored(MatrixRule):
     """A rule on matrices of inputs by outputs, whose longer side is the projected one."""
 
-    sides: _Sides
     rank: int
     State = _Factors
     needs_real = True
@@ -122,12 +99,17 @@ class Factored(Rule):
     def __repr__(self) -> str:
         return "galore"
 
-    def init_slot(self, name: str, param: Tensor) -> Tensor:
-        rows, columns = self.sides.sizes(param)
-        rank = min(self.rank, rows, columns)
+    def blank(self, name: str, fans: tuple[int, int], like: Tensor) -> Tensor:
+        (rows, columns), rank = fans, min(self.rank, *fans)
         if name == "projector":
-            return statistic(param, max(rows, columns), rank)
-        return statistic(param, *((rank, columns) if rows >= columns else (rows, rank)))
+            return statistic(like, max(rows, columns), rank)
+        return statistic(like, *((rank, columns) if rows >= columns else (rows, rank)))
+
+    def init_slot(self, name: str, param: Tensor) -> Tensor:
+        return self.blank(name, self.layout.fans(param.shape), param)
+
+    def turned(self, matrix: Tensor) -> Tensor:
+        return matrix if self.layout.inputs_first else matrix.t()
 
 
 def _leading_vectors(tall: Tensor, rank: int) -> Tensor:
@@ -144,14 +126,20 @@ def _leading_vectors(tall: Tensor, rank: int) -> Tensor:
 
 @frozen
 class Project(Factored):
-    refreshes: bool
+    due: Any = None  # a flag for each leaf, and in a leaf's copy, its own
 
-    def update_leaf(self, grad: Tensor, param: None, _: None, basis: Tensor, low: Tensor) -> Any:
-        rows, columns = self.sides.sizes(grad)
-        matrix = grad.permute([*self.sides.inputs, *self.sides.outputs]).reshape(rows, columns)
-        if self.refreshes and grad.numel():
-            basis = _leading_vectors(matrix if rows >= columns else matrix.t(), self.rank)
-        return grad, basis, basis.t() @ matrix if rows >= columns else matrix @ basis
+    def flags_of(self, index: int) -> dict[str, Any]:
+        return {} if self.due is None else {"due": self.due[index]}
+
+    def update_leaf(self, grad: Tensor, param: None, _: None, old: Tensor, low: Tensor) -> Any:
+        matrix = self.turned(self.layout.view(grad))
+        is_tall = matrix.shape[0] >= matrix.shape[1]
+
+        def refresh() -> Tensor:
+            return _leading_vectors(matrix if is_tall else matrix.t(), self.rank)
+
+        basis = cond(self.due, refresh, lambda: old)
+        return grad, basis, basis.t() @ matrix if is_tall else matrix @ basis
 
 
 @frozen
@@ -162,26 +150,18 @@ class ProjectBack(Factored):
         return self.scale
 
     def update_leaf(self, grad: Tensor, param: None, scale: Any, basis: Tensor, low: Tensor) -> Any:
-        rows, columns = self.sides.sizes(grad)
+        rows, columns = self.layout.fans(grad.shape)
         matrix = basis @ low if rows >= columns else low @ basis.t()
-        order = [*self.sides.inputs, *self.sides.outputs]
-        arranged = matrix.reshape([grad.shape[axis] for axis in order])
-        update = arranged.permute([order.index(axis) for axis in range(grad.ndim)])
-        return update * scale, basis, low
+        return self.layout.restore(self.turned(matrix), grad) * scale, basis, low
 
 
-def _by_sides(sides: list[Any], leaves: list[Any]) -> list[tuple[_Sides, list[Any]]]:
-    """Each choice of axes, and the column with only the leaves that have it."""
-    kinds = {(x.inputs, x.outputs): x for x in sides if x is not None}.values()
-    return [
-        (kind, [x if own is not None and own == kind else None for x, own in zip(leaves, sides)])
-        for kind in kinds
-    ]
+def _only(leaves: list[Any], layout: list[Any]) -> list[Any]:
+    return [None if own is None else x for x, own in zip(leaves, layout)]
 
 
-def _merged(spec: Any, new: Tree, old: list[Any], taken: list[Any]) -> list[Any]:
-    news = pytrees.line_up(spec, new, "state")
-    return [y if mark is None else x for x, y, mark in zip(news, old, taken)]
+def _merged(spec: Any, new: Tree, old: Tree, taken: list[Any]) -> Tree:
+    news, olds = [pytrees.line_up(spec, x, "state") for x in (new, old)]
+    return pytrees.unflatten(spec, pytrees.overlay(_only(news, taken), olds))
 
 
 @frozen
@@ -198,41 +178,30 @@ class GaLore(Wrapper):
         return [repacked_visits(self.inner)]
 
     def _init(self, params: Tree) -> Tree:
-        lows, spec = pytrees.flatten(params)
-        bases = pytrees.line_up(spec, slot_tree(lambda p: statistic(p, 0, 0), params), "state")
-        for kind, alike in _by_sides(_sides_of(self.numbers, params), lows):
-            made = Factored(kind, self.rank)._init(pytrees.unflatten(spec, alike))
-            bases = _merged(spec, made.projector, bases, alike)
-            lows = _merged(spec, made.low, lows, alike)
-        inner = first_state(self.inner, pytrees.unflatten(spec, lows), "galore")
-        return self.State(numerics.zero_count("cpu"), inner, pytrees.unflatten(spec, bases))
+        leaves, spec = pytrees.flatten(params)
+        found = _layout_of(self.numbers, params)
+        layout, matrices = [pytrees.unflatten(spec, x) for x in (found, _only(leaves, found))]
+        made = Project(lambda _: layout, None, self.rank)._init(matrices)
+        unused = slot_tree(lambda p: statistic(p, 0, 0), params)
+        bases = _merged(spec, made.projector, unused, found)
+        inner = first_state(self.inner, _merged(spec, made.low, params, found), "galore")
+        return self.State(numerics.zero_count("cpu"), inner, bases, stamps_like(bases))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         grads, spec = pytrees.flatten(updates)
-        groups = _by_sides(_sides_of(self.numbers, updates if params is None else params), grads)
-
-        # The gradients come back too, which shows a compiled `cond` that it works on DTensors.
-        def project(refreshes: bool) -> tuple[Tree, Tree, Tree]:
-            bases, lows, seen = state.projector, grads, []
-            for kind, alike in groups:
-                rule = Project(kind, self.rank, refreshes)
-                blanks = [None if x is None else rule.init_slot("low", x) for x in alike]
-                given = _Factors(bases, pytrees.unflatten(spec, blanks))
-                same, (bases, low) = ctx.run(rule, pytrees.unflatten(spec, alike), given, None)
-                lows = _merged(spec, low, lows, alike)
-                seen.append(same)
-            return bases, pytrees.unflatten(spec, lows), seen
-
-        is_due = state.count % self.gap == 0
-        bases, lows, _ = cond(is_due, lambda: project(True), lambda: project(False))
+        found = _only(_layout_of(self.numbers, updates if params is None else params), grads)
+        layout, matrices = [pytrees.unflatten(spec, x) for x in (found, _only(grads, found))]
+        needs = needs_of(matrices, state.refreshed, state.count, self.gap)
+        rule = Project(lambda _: layout, None, self.rank, needs.due)
+        blanks = [own and rule.blank("low", own.fans(x.shape), x) for x, own in zip(grads, found)]
+        given = _Factors(state.projector, pytrees.unflatten(spec, blanks))
+        _, (bases, lows) = ctx.run(rule, matrices, given, None)
+        lows = _merged(spec, lows, updates, found)
         steps, inner = ctx.run(self.inner, lows, state.base_optimizer_state, None)
-        moves = pytrees.leaves(steps)
-        for kind, alike in groups:
-            rule = ProjectBack(kind, self.rank, self.scale)
-            full, _ = ctx.run(rule, pytrees.unflatten(spec, alike), _Factors(bases, steps), None)
-            moves = _merged(spec, full, moves, alike)
+        back = ProjectBack(lambda _: layout, None, self.rank, self.scale)
+        moves, _ = ctx.run(back, matrices, _Factors(bases, steps), None)
         count = numerics.safe_increment(state.count)
-        return pytrees.unflatten(spec, moves), self.State(count, inner, bases)
+        return _merged(spec, moves, steps, found), self.State(count, inner, bases, needs.refreshed)
 
 
 @factory
@@ -249,12 +218,13 @@ def scale_by_galore(
     inputs if G is square. Other leaves go to the base optimizer whole, and are not scaled. Zhao et
     al., "GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection", 2024.
 
-    A matrix with no gradient at a refresh keeps its P, which is zero before the first. Each matrix
-    of DTensors is worked on by one rank of its mesh, and its small state is whole on all of them.
+    Each matrix of DTensors is worked on by one rank of its mesh, and its small state is whole on
+    all of them.
 
     Args:
         rank: The columns of P, at most.
-        update_proj_gap: The steps from one SVD to the next. The first step takes one.
+        update_proj_gap: The steps from one SVD to the next. The first step takes one. A matrix
+            that has no gradient then takes it at its next gradient.
         scale: Multiplies the updates of the projected leaves.
         base_optimizer: A stage that does not read the parameters; by default `scale_by_adam()`.
         weight_dimension_numbers: A `GaLoreDimensionNumbers` for all leaves with two axes or more; a
@@ -277,8 +247,8 @@ def scale_by_galore(
             "to galore itself."
         )
     if not callable(weight_dimension_numbers):
-        _as_leaves(weight_dimension_numbers)
-    return GaLore(inner, rank, update_proj_gap, scale, weight_dimension_numbers)
+        as_leaves(weight_dimension_numbers, _NAME)
+    return GaLore(inner, rank, update_proj_gap, scale, by_name(weight_dimension_numbers))
 
 
 @factory

@@ -20,6 +20,7 @@ from funcopt._distributed.groups import LEFT_OUT, checked_group
 from funcopt._stages.adam import corrected_mean, mean_weights
 from funcopt._stages.common import PerElement, at_least, each, require
 from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.refreshes import REFRESHED, needs_of, stamps_like, stamps_optional
 from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.stepping import stepping_stage
 from funcopt.tree import _leafwise
@@ -136,14 +137,17 @@ def hutchinson_estimator_diag_hessian(
 HUTCHINSON = hutchinson_estimator_diag_hessian()
 
 
-@describe(count=Field("counter", on_cpu=True), hessian_fn_state="inner")
+@stamps_optional(like="nu")
+@describe(count=Field("counter", on_cpu=True), hessian_fn_state="inner", refreshed=REFRESHED)
 class SophiaState(NamedTuple):
-    """The steps taken, on the CPU, the momentum, the diagonal, and the estimator's state."""
+    """The steps taken, on the CPU, the momentum, the diagonal, the estimator's state, and the step
+    of each leaf's last estimate."""
 
     count: Tensor  # type: ignore[assignment]
     mu: Any
     nu: Any
     hessian_fn_state: Any
+    refreshed: Any
 
 
 @describe(count=Field("counter", on_cpu=True))
@@ -206,7 +210,7 @@ class Sophia(BaseStage):
     def _init(self, params: Tree) -> Tree:
         estimator = self.estimator._init(params)
         count, mu, nu = self.newton._init(params)
-        return self.State(count, mu, nu, estimator)
+        return self.State(count, mu, nu, estimator, stamps_like(nu))
 
     def _report(self, count: Tensor, steps: Tree, params: Tree) -> tuple[()]:
         bound = self.newton.bound
@@ -220,21 +224,23 @@ class Sophia(BaseStage):
             due = count % self.report_every == 0
             cond(due, lambda: self._report(count, steps, params), lambda: ())
 
+        needs = needs_of(updates, state.refreshed, state.count, self.interval)
+
         def refresh() -> tuple[Tree, Tree]:
             found, estimator = ctx.logging(None).run(
                 self.estimator, updates, state.hessian_fn_state, params
             )
-            grads, spec = pytrees.flatten(updates)
+            spec = pytrees.flatten(updates)[1]
             olds = pytrees.line_up(spec, state.nu, "state")
-            wanted = [None if g is None else x for x, g in zip(pytrees.leaves(found), grads)]
+            wanted = [
+                None if due is False else x for x, due in zip(pytrees.leaves(found), needs.due)
+            ]
             wanted = replicas.mean_derivatives(self, wanted, params)
             news = each(lambda x, nu: moving_average(nu, cast(x, nu.dtype), self.b2), wanted, olds)
-            return pytrees.unflatten(spec, pytrees.overlay(news, olds)), estimator
+            return pytrees.unflatten(spec, needs.chosen(news, olds)), estimator
 
-        nu, estimator = cond(
-            state.count % self.interval == 0, refresh, lambda: (state.nu, state.hessian_fn_state)
-        )
-        return steps, self.State(count, mu, nu, estimator)
+        nu, estimator = cond(needs.any_due(), refresh, lambda: (state.nu, state.hessian_fn_state))
+        return steps, self.State(count, mu, nu, estimator, needs.refreshed)
 
 
 @factory
@@ -264,7 +270,8 @@ def scale_by_sophia(
         eps: The least divisor.
         gamma: Multiplies h. The larger it is, the fewer elements are clipped.
         clip_threshold: The largest size of an element, or None.
-        update_interval: The steps from one estimate to the next. The first step takes one.
+        update_interval: The steps from one estimate to the next. The first step takes one. A leaf
+            that has no gradient then gets its own at its next gradient.
         hessian_diagonal_fn: A stage that turns the gradients, the parameters and its extras into an
             estimate. The default needs the extra `obj_fn=`.
         mu_dtype: The dtype in which the momentum is stored.

@@ -10,6 +10,7 @@ from funcopt._base.pytrees import Spec, Tree
 from funcopt._core import GradientTransformation, Properties, cond, reports, skipping
 from funcopt._core.protocol import Context
 from funcopt._stages.common import each, slot_tree
+from funcopt.tree import _leafwise
 
 # A window passes on several steps' gradients at once, so an example may be in it several times.
 HOLDS_BACK = Properties(keeps_bound=False, keeps_updates=False, accumulates=True)
@@ -74,18 +75,20 @@ def step_on_window(
     third result is `inner`'s outcome, for `report`.
     """
     window = pytrees.unflatten(spec, totals)
-    updates, new_state, outcome = ctx.relay(inner, window, state, params)
     if not any(absent) or inner.properties.fills_none:
-        return updates, new_state, outcome
-    entries = numerics.moved(seen, numerics.device_of(totals)).unbind()
-    by_index = dict(zip(with_sums(list(range(len(totals))), totals), entries))
+        return ctx.relay(inner, window, state, params)
+    asked = numerics.constants(with_sums(absent, totals), torch.bool, seen.device)
+    if _leafwise.decide(any_seen := (seen & asked).any()) is False:  # nothing is to be undone
+        present = [None if is_absent else x for x, is_absent in zip(totals, absent)]
+        return ctx.relay(inner, pytrees.unflatten(spec, present), state, params)
+    updates, new_state, outcome = ctx.relay(inner, window, state, params)
+    by_index = dict(zip(with_sums(list(range(len(totals))), totals), seen.unbind()))
     flags = [by_index[i] if is_absent else None for i, is_absent in enumerate(absent)]
     new_state = skipping.select_per_leaf(window, flags, new_state, state)
-    asked = numerics.constants(with_sums(absent, totals), torch.bool, seen.device)
     given = zip(pytrees.line_up(spec, updates, "updates"), absent)
     left_out = pytrees.unflatten(spec, [None if is_absent else u for u, is_absent in given])
     masked = skipping.mask_updates(flags, updates)  # not in a branch, which takes no two views
-    return cond((seen & asked).any(), lambda: masked, lambda: left_out), new_state, outcome
+    return cond(any_seen, lambda: masked, lambda: left_out), new_state, outcome
 
 
 def report(ctx: Context, window: GradientTransformation, closes: Tensor, outcome: Any) -> None:

@@ -51,7 +51,9 @@ class Run:
         return self.params["w"].detach().clone()
 
 
-@pytest.fixture(params=["step", "fuse", "compile", "Optimizer"])
+@pytest.fixture(
+    params=["step", "fuse", pytest.param("compile", marks=pytest.mark.full), "Optimizer"]
+)
 def on_each_path(request):
     return functools.partial(Run, request.param)
 

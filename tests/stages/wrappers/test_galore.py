@@ -11,7 +11,7 @@ import funcopt as fo
 from funcopt.contrib import GaLoreDimensionNumbers, galore, scale_by_galore
 from tests.registry import Entry
 from tests.registry.shaped import MIXED
-from tests.testing.test_optax import follow_optax, to_jax
+from tests.support.oracle import follow_optax, to_jax
 
 PROBLEM = Entry("", None, shapes=MIXED)
 
@@ -27,6 +27,7 @@ def test_it_follows_optax_as_it_is_where_signs_do_not_matter():
     follow_optax(Entry("", build, shapes=MIXED, steps=4, slack=1e5), torch.float64)  # its SVD's
 
 
+@pytest.mark.slow
 def test_by_default_it_gives_a_torch_weight_what_optax_gives_its_transpose():
     grads = PROBLEM.params()
     flax = to_jax({name: x.t() for name, x in grads.items()})

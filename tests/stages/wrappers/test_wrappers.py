@@ -39,6 +39,7 @@ PATHS = {
 }
 
 
+@pytest.mark.full(path="compiled")
 @pytest.mark.parametrize(
     ("path", "reset"), [("eager", False), ("eager", True), ("fused", True), ("compiled", True)]
 )
