@@ -9,7 +9,7 @@ from tests.support.contract import check
 pytestmark = pytest.mark.filterwarnings("ignore:.*estimates its rate")  # in half precision
 
 SLOW = ("compile", "fuse")
-BRANCHING = ("accumulate:counted", "apply_if_finite", "lookahead", "average_weights:after_a_window")
+BRANCHING = ("apply_if_finite", "lookahead", "average_weights:after_a_window")
 
 
 @pytest.mark.parametrize("entry", entries(), ids=str)
