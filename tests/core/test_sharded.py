@@ -29,6 +29,7 @@ def compare(tx, path, steps=2, dtype=torch.float64, tolerance=1e-9):
     return step
 
 
+@pytest.mark.full(path="step")
 @pytest.mark.parametrize("path", ["step", "torch"])
 @ranks.on(4)
 def test_formulas_on_a_mesh(path):
@@ -43,6 +44,7 @@ def test_formulas_on_a_mesh(path):
         compare(Of(formula), path)
 
 
+@pytest.mark.full(path="fuse")
 @pytest.mark.parametrize("path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)])
 @ranks.on(4)
 def test_slots_and_stages_on_a_mesh(path):

@@ -44,6 +44,8 @@ def trained(bits, place, fused):
     return params, state
 
 
+@pytest.mark.full(bits=4, fused=True)
+@pytest.mark.full(bits=8, fused=False)
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("fused", [False, True])
 @ranks.on(2)

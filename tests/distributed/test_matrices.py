@@ -67,6 +67,7 @@ KINDS = ["ddp", "fsdp", "tp", "hsdp", "fsdp x tp"]
 ALWAYS = {*zip([*NAMES, "soap"], ["ddp", "tp", "fsdp", "hsdp", "fsdp x tp"])}
 
 
+@pytest.mark.full(name="soap", kind="fsdp x tp")
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -95,6 +96,7 @@ def resume(name, kind, folder):
     assert_close(run.train(range(2, 5)), Run(name, "alone").train(range(5)), rtol=0, atol=1e-7)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
     "name",
@@ -157,6 +159,7 @@ def with_empty_shards(name, path):
     assert dist.get_rank() < 3 or layout.local(params["short"]).numel() == 0
 
 
+@pytest.mark.full(path="fuse")
 @pytest.mark.parametrize("path", ["step", "fuse"])
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_ranks_whose_shard_is_empty(name, path):

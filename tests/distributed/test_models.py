@@ -92,6 +92,7 @@ def test_clip_and_adamw(kind):
     ranks.run(WORLDS[kind], follows, kind, "step")
 
 
+@pytest.mark.full(kind="fsdp x tp")
 @pytest.mark.parametrize("path", ["fuse", pytest.param("step", marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", WORLDS)
 def test_with_accumulation_and_the_guard(kind, path):

@@ -45,8 +45,8 @@ STAGES = {
 
 
 def loss_on(*batches):
-    def loss(params):
-        w = whole(params)["w"]
+    def loss(params, gathers=True):
+        w = (whole(params) if gathers else params)["w"]
         return sum((1 + 3 * b) * (w - b).pow(4).sum() / 4 for b in batches) / len(batches)
 
     return loss
@@ -62,7 +62,8 @@ def trained(tx, loss, path="step", place=torch.clone):
 
     for _ in range(4):
         grads = gradient(loss_on(0, 1), params)
-        extra = {"obj_fn": loss, "value_fn": loss, "value": loss(params), "grad": grads}
+        extra = {"value_fn": loss, "value": loss(params), "grad": grads}
+        extra["obj_fn"] = lambda point: loss(point, gathers=False)
         extra["grad_fn"] = lambda point, number: gradient(loss, point)
         extra = {name: x for name, x in extra.items() if name in tx._extras()}
         params, state = step(params, grads, state, **extra)
