@@ -43,7 +43,7 @@ def show(value: Any) -> str:
     return value.__name__ if inspect.isfunction(value) else repr(value)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[T]) -> type[T]:
     # Making dataclasses is half of the time to import funcopt. One with no new field needs none.
     if dataclasses.is_dataclass(cls) and not inspect.get_annotations(cls):
@@ -70,7 +70,7 @@ def _take_checks(hints: dict[str, Any]) -> dict[str, Check]:
     """Take the checks out of `Annotated` types, so that `help` and `inspect` see plain ones."""
     found = {}
     for name, hint in hints.items():
-        options = getattr(hint, "__args__", ())
+        options: Any = getattr(hint, "__args__", ())
         if hasattr(hint, "__metadata__"):
             hints[name], found[name] = options[0], hint.__metadata__[0]
         elif options[1:] == (type(None),) and hasattr(options[0], "__metadata__"):

@@ -44,10 +44,8 @@ class Amsgrad(Adam):
         of_mu = 1 / bias_correction(self.b1, count) if self.correct_mu else 1.0
         return of_mu, 1 / bias_correction(self.b2, count) if self.correct_nu else 1.0
 
-    def update_leaf(
-        self, grad: Tensor, param: Any, shared: Any, mu: Tensor, nu: Tensor, nu_max: Tensor
-    ) -> Any:
-        of_mu, of_nu = shared
+    def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
+        (of_mu, of_nu), (mu, nu, nu_max) = shared, slots
         mu = moving_average(mu, grad, self.b1)
         nu = mean_square(nu, grad, self.b2)
         nu_max = torch.maximum(nu_max, nu * of_nu)

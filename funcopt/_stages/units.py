@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -85,7 +85,7 @@ class AdaptiveClip(Stage):
 def adaptive_grad_clip(
     clipping: NonNegative,
     eps: NonNegative = 1e-3,
-    axis: Annotated[int | Sequence[int], checks.axes] | None = None,
+    axis: int | Sequence[int] | None = None,
 ) -> GradientTransformation:
     """Clip each unit's gradient to the norm clipping·max(‖p‖, eps), where p is that unit's weights.
 
@@ -104,5 +104,5 @@ def adaptive_grad_clip(
     [tensor([[0.3000, 0.4000],
             [0.1000, 0.0000]])]
     """
-    rule = ClipUnits(clipping, eps, axis)
+    rule = ClipUnits(clipping, eps, None if axis is None else checks.axes("axis", axis))
     return AdaptiveClip(rule)
