@@ -137,6 +137,7 @@ if not hasattr(torch.jit, "script"):  # newer releases of torch have none
     SAFE, UNSAFE = ({k: x for k, x in own.items() if "scripted" not in k} for own in (SAFE, UNSAFE))
 
 
+@pytest.mark.torch_version
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 12))]
