@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import funcopt as fo
 from tests.support import ranks
-from tests.support.checkpoints import assert_same, stepped
+from tests.support.checkpoints import assert_same, stepped, uneven_window
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -93,6 +93,8 @@ def resume(kind, path, start, by_template=False):
     return whole(job.run(params, state, range(start, MICRO_STEPS))[0])
 
 
+@pytest.mark.full(stop=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 4], ids=["between windows", "mid-window"])
 @pytest.mark.parametrize(
     ("world", "kind"), [(4, "fsdp"), (4, "local"), (4, "local x tp"), (2, "local"), (1, "alone")]
@@ -112,18 +114,6 @@ def test_a_template_never_silently_loses_a_ranks_part(kind, tmp_path):
     on(2, train_and_save, kind, tmp_path / "open", 4)
     with pytest.raises(ValueError, match="window_count@1.*load_distributed_checkpoint"):
         resume(kind, tmp_path / "open", 4, by_template=True)
-
-
-def uneven_window(flat=None):
-    """Export a window that holds (8, 1) on rank 0 and (0, 3) on rank 1, or load and close one."""
-    tx = fo.accumulate(fo.sgd(1.0), 4, loss="sum", target="mean", group=dist.group.WORLD)
-    params = [torch.zeros(())]
-    if flat is None:
-        grad, count = [(8.0, 1), (0.0, 3)][dist.get_rank()]
-        state = tx.update([torch.tensor(grad)], tx.init(params), params, count=count)[1]
-        return fo.state_dict(state)
-    state = fo.load_state_dict(tx.init(params), flat)
-    return -tx.update([None], state, params, count=0, flush=True)[0][0].item()
 
 
 def test_the_ranks_exports_merge_into_one():

@@ -48,6 +48,7 @@ def test_every_stage_resumes_bit_for_bit_after_any_step(entry):
         assert_same((params, state), expected)
 
 
+@pytest.mark.slow
 def test_donated_steps_resume_bit_for_bit_in_a_new_fused_step():
     rate = fo.warmup_cosine_decay_schedule(0.0, 0.1, 3, 40, 0.01)
     inner = fo.apply_if_finite(fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(rate)))

@@ -14,9 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import funcopt as fo
 from tests import registry
-from tests.checkpoints.test_distributed import uneven_window
 from tests.support import ranks
-from tests.support.checkpoints import assert_same
+from tests.support.checkpoints import assert_same, uneven_window
 
 FIXTURES = [Path(__file__).with_name(f"version_{n}.safetensors") for n in (1, 2)]
 SHAPES = {"b": (2,), "fc.w": (3, 2)}

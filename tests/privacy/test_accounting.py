@@ -5,6 +5,8 @@ import pytest
 
 from funcopt.privacy import calibrate_noise, epsilon
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore:Optimal order")
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.language_model import saved_gpt2
 
+pytestmark = pytest.mark.slow
+
 
 def test_digits_are_learned_as_well_as_by_opacus(capsys):
     import private_digits

@@ -13,8 +13,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from funcopt.privacy import _reach, clipped_grad
-from tests.privacy.test_writes import Layer, refused, rows
-from tests.support.privacy import MODES, Untouched, output_loss, trainable
+from tests.support.privacy import MODES, Layer, Untouched, output_loss, refused, rows, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 every_mode = pytest.mark.parametrize("mode", MODES)
@@ -99,6 +98,7 @@ def test_a_cache_of_a_size_that_an_example_sets(size, mode):
         assert_close(*(grad_fn(trainable(model), part)[1].norms[-2:] for part in (x, x[1:])))
 
 
+@pytest.mark.slow
 @auto_and_loop
 def test_a_captured_prefix_cache(mode):
     from transformers import GPT2Config, GPT2LMHeadModel

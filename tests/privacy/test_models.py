@@ -6,7 +6,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
-from tests.support.privacy import MODES, check, output_loss, randn, trainable
+from tests.support.privacy import (
+    MODES,
+    SMALL,
+    check,
+    next_token_loss,
+    output_loss,
+    randn,
+    tokens,
+    trainable,
+)
 
 
 def test_mlp():
@@ -87,29 +96,6 @@ def test_transformer_encoder_layer(training):
 def test_transformer_decoder_layer():
     layer = nn.TransformerDecoderLayer(8, 2, 12, dropout=0, batch_first=True).double()
     check(output_loss(layer), trainable(layer), (randn(3, 4, 8), randn(3, 5, 8)))
-
-
-def tokens(padded):
-    batch = {"input_ids": torch.randint(1, 50, (4, 6))}
-    batch["labels"] = batch["input_ids"]
-    if padded:
-        batch["attention_mask"] = (torch.arange(6) < torch.tensor([6, 4, 6, 3])[:, None]).long()
-        batch["labels"] = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
-    return batch
-
-
-def next_token_loss(model):
-    """The models' own losses round their logits to float32."""
-
-    def loss(params, batch):
-        inputs = {name: x for name, x in batch.items() if name != "labels"}
-        logits = functional_call(model, params, (), inputs).logits
-        return F.cross_entropy(logits[0, :-1], batch["labels"][0, 1:])
-
-    return loss
-
-
-SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 @pytest.mark.parametrize("padded", [False, True])

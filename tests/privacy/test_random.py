@@ -12,6 +12,7 @@ from funcopt.tree import _random
 KEY = numerics.as_key(0, "cpu")
 
 
+@pytest.mark.slow
 def test_the_cipher_is_jaxs_threefry():
     from jax.extend.random import threefry_2x32
 

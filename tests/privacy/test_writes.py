@@ -15,44 +15,24 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from funcopt.privacy import clipped_grad
-from tests.privacy.test_models import SMALL, next_token_loss, tokens
 from tests.support.privacy import (
     MODES,
+    SMALL,
+    Layer,
     Untouched,
     check,
     example_gradients,
     flat,
+    next_token_loss,
     output_loss,
+    refused,
+    rows,
+    tokens,
     trainable,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 every_mode = pytest.mark.parametrize("mode", MODES)
-
-
-def rows(size=3):
-    return torch.rand(size, 4) + 1
-
-
-class Layer(nn.Linear):
-    """Calls `act` with itself and its input, before it computes."""
-
-    def __init__(self, act):
-        super().__init__(4, 4)
-        self.act, self.ready, self.slot, self.plain = act, False, None, torch.zeros(4)
-        self.register_buffer("mean", torch.zeros(4))
-        self.register_buffer("unsaved", torch.zeros(4), persistent=False)
-        self.register_buffer("sparse", torch.eye(4).to_sparse())
-        self.frozen = nn.Parameter(torch.ones(4), requires_grad=False)
-
-    def forward(self, x):
-        extra = self.act(self, x[0].detach())
-        return super().forward(x - self.mean + (extra if isinstance(extra, torch.Tensor) else 0))
-
-
-def refused(model, x, message="the examples share", loss=None, **options):
-    with Untouched(model), pytest.raises(ValueError, match=message):
-        clipped_grad(loss or output_loss(model), **options)(trainable(model), x)
 
 
 @torch.library.custom_op("funcopt_tests::declared", mutates_args=["to"])
@@ -141,6 +121,7 @@ WRITES = {
 }
 
 
+@pytest.mark.torch_version
 @every_mode
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write_is_refused_and_undone(name, mode):
@@ -289,6 +270,7 @@ def forms(*names):
     return [pytest.param(name, marks=[lacks] if name in jitted else []) for name in names]
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("form", forms(*FORMS))
 def test_batch_norm_in_any_form(form):
     x = torch.randn(3, 4, 5)
@@ -310,6 +292,7 @@ class Averages(nn.Module):
         return x - self.mean
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("form", forms("scripted", "reloaded", "exported", "compiled"))
 def test_rebinding_in_any_form(form):
     module = FORMS[form](Averages(), rows(1))
@@ -517,6 +500,7 @@ def test_a_log_keeps_one_entry_for_each_example_and_dropout_is_undisturbed():
     assert_close(torch.stack(log), run(None)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
 def test_rotary_tables_that_follow_the_length(kind, padded):

@@ -2,6 +2,7 @@
 
 import optree
 import torch
+import torch.distributed as dist
 
 import funcopt as fo
 
@@ -25,3 +26,15 @@ def stepped(tx, params, steps=1):
         for _ in range(steps):
             state = fo.step(tx, params, params, state)[1]
     return state
+
+
+def uneven_window(flat=None):
+    """Export a window that holds (8, 1) on rank 0 and (0, 3) on rank 1, or load and close one."""
+    tx = fo.accumulate(fo.sgd(1.0), 4, loss="sum", target="mean", group=dist.group.WORLD)
+    params = [torch.zeros(())]
+    if flat is None:
+        grad, count = [(8.0, 1), (0.0, 3)][dist.get_rank()]
+        state = tx.update([torch.tensor(grad)], tx.init(params), params, count=count)[1]
+        return fo.state_dict(state)
+    state = fo.load_state_dict(tx.init(params), flat)
+    return -tx.update([None], state, params, count=0, flush=True)[0][0].item()

@@ -1,7 +1,10 @@
 """The slow, plain way to clip, which every mode must agree with."""
 
 import optree
+import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
 
@@ -82,3 +85,51 @@ class Untouched:
         after = self.tensors()
         assert_close(after, self.values, rtol=0, atol=0, equal_nan=True)
         assert all(after[name] is x for name, x in self.before.items())
+
+
+def tokens(padded):
+    batch = {"input_ids": torch.randint(1, 50, (4, 6))}
+    batch["labels"] = batch["input_ids"]
+    if padded:
+        batch["attention_mask"] = (torch.arange(6) < torch.tensor([6, 4, 6, 3])[:, None]).long()
+        batch["labels"] = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
+    return batch
+
+
+def next_token_loss(model):
+    """The models' own losses round their logits to float32."""
+
+    def loss(params, batch):
+        inputs = {name: x for name, x in batch.items() if name != "labels"}
+        logits = functional_call(model, params, (), inputs).logits
+        return F.cross_entropy(logits[0, :-1], batch["labels"][0, 1:])
+
+    return loss
+
+
+SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def rows(size=3):
+    return torch.rand(size, 4) + 1
+
+
+class Layer(nn.Linear):
+    """Calls `act` with itself and its input, before it computes."""
+
+    def __init__(self, act):
+        super().__init__(4, 4)
+        self.act, self.ready, self.slot, self.plain = act, False, None, torch.zeros(4)
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("unsaved", torch.zeros(4), persistent=False)
+        self.register_buffer("sparse", torch.eye(4).to_sparse())
+        self.frozen = nn.Parameter(torch.ones(4), requires_grad=False)
+
+    def forward(self, x):
+        extra = self.act(self, x[0].detach())
+        return super().forward(x - self.mean + (extra if isinstance(extra, torch.Tensor) else 0))
+
+
+def refused(model, x, message="the examples share", loss=None, **options):
+    with Untouched(model), pytest.raises(ValueError, match=message):
+        clipped_grad(loss or output_loss(model), **options)(trainable(model), x)
