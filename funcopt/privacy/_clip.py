@@ -138,6 +138,7 @@ class _Part(NamedTuple):
     rows: slice | Tensor
     losses: Tensor
     gradients: list[ExampleGradients]
+    is_doubled: bool = False  # It has one example twice, and only the first counts.
 
 
 class _Call:
@@ -206,7 +207,12 @@ class _Call:
         taken = None
         if self.loop_reason is None:
             try:
-                part = self._batched(rows, len(indices))
+                # Products have other kernels for a lone example, which would round its gradient
+                # otherwise than when it has company.
+                if len(indices) == 1 and self.options.microbatch_size != 1:
+                    part = self._batched(indices.repeat(2), 2)._replace(rows=rows, is_doubled=True)
+                else:
+                    part = self._batched(rows, len(indices))
             except Exception as error:  # The loop raises it again, unless vmap was the cause.
                 self.watch.abandon()
                 if isinstance(error, Diverged) and splits:
@@ -335,6 +341,8 @@ class _Call:
         if self.batch.mask is not None:
             mask = self.batch.mask[part.rows].to(weights.device)
             weights, losses, norms = (torch.where(mask, x, 0) for x in (weights, losses, norms))
+        if part.is_doubled:
+            weights[1:], losses, norms = 0, losses[:1], norms[:1]
         # A weight of 0 does not remove a NaN. Only on the CPU is it free to ask if there is one.
         all_finite = finite.is_cpu and bool(finite.all())
 

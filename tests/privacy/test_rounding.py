@@ -65,3 +65,19 @@ def test_tokens_that_cancel(mode, machine, dtype):
             grad, _ = grad_fn(torch.zeros(8, 4096, dtype=dtype), batch)
         largest = max(largest, grad.double().norm().item())
     assert 0.999 < largest <= 1 + 1e-6
+
+
+@pytest.mark.parametrize(("microbatch_size", "sizes"), [(2, [2, 2]), (1, [1, 1, 1])])
+def test_no_example_runs_alone_unless_all_do(microbatch_size, sizes):
+    seen = []
+
+    class Sizes(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.linear:
+                seen.append(len(args[0]))
+            return func(*args, **(kwargs or {}))
+
+    grad_fn = clipped_grad(lambda w, x: F.linear(x, w).sum(), 9.0, "ghost", microbatch_size)
+    with Sizes():
+        grad, aux = grad_fn(torch.ones(1, 1), torch.tensor([[1.0], [2.0], [4.0]]))
+    assert seen == sizes and grad.item() == 7 and aux.norms.tolist() == [1, 2, 4]
