@@ -36,7 +36,8 @@ class _SumOfShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
         ctx.group = group
-        return _groups.all_reduce(x.detach(), "sum", group)
+        # Dynamo in torch 2.11 gives no gradient to a result that was written in place.
+        return _groups.all_reduce(x.detach(), "sum", group).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

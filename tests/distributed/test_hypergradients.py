@@ -75,6 +75,14 @@ def test_the_rate_of_sgd(compiled):
     assert_close(rate.grad, torch.tensor(-54.0))
 
 
+@pytest.mark.full
+@ranks.on(2)
+def test_a_compiled_norm():
+    w = spread([3.0, 4.0], ranks.mesh(), Shard(0)).requires_grad_()
+    torch.compile(fo.global_norm, backend="aot_eager", fullgraph=True)([w]).backward()
+    assert_close(w.grad.full_tensor(), torch.tensor([0.6, 0.8]))
+
+
 @pytest.mark.parametrize("name", CHAINS)
 @ranks.on(2)
 def test_any_chain_on_uneven_and_empty_shards(name):
