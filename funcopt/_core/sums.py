@@ -19,7 +19,8 @@ _watched = WeakIdKeyDictionary()
 
 def note(total: Tensor, bound: Any) -> None:
     if (known := _number(bound)) is not None:
-        total._funcopt_bound = known  # type: ignore[attr-defined]
+        # As text, since torch.compile would make a symbol of a float that changes.
+        total._funcopt_bound = repr(known)  # type: ignore[attr-defined]
 
 
 def watch(params: Iterable[Any]) -> None:
@@ -48,7 +49,7 @@ def check(tx: Any, params: Tree, leaves: list[Any], spec: Spec, state: Tree) -> 
     """Refuse a gradient that reaches a stage with `needs_sum`, and may exceed its `max_norm`."""
     if compat.is_compiling() and not tx.properties.needs_sum:
         return  # with no guard on any leaf
-    bounds = [getattr(x, "_funcopt_bound", 0.0) for x in leaves]
+    bounds = [float(getattr(x, "_funcopt_bound", 0)) for x in leaves]
     if not (any(bounds) and tx.properties.needs_sum):
         return
     from funcopt._core.wrapper import rebuilt, visits  # whose stages call this
