@@ -35,8 +35,7 @@ def test_a_chain_pickles_by_public_paths(tx):
 
 def test_every_state_pickles_by_public_paths():
     paths = {x for entry in entries() for x in private_paths(entry.make().init(entry.params()))}
-    # The noise's state is not exported, and flatten's is rebuilt by a function. Neither may move.
-    assert paths == {"funcopt.privacy._noise", "funcopt._checkpoint.vectors"}
+    assert paths == {"funcopt.privacy._noise"}  # its state's class is not exported
 
 
 @pytest.mark.slow
