@@ -10,6 +10,7 @@ from funcopt._core import codes
 from funcopt._core.codes import SCALES
 
 _CODES = re.compile(r"[84]-bit codes of b?float\d\d \d+(x\d+)*")
+_FIELD = re.compile(r"(?<=\.\d)/\w+")
 
 
 def slot_of(key: Any) -> str | None:
@@ -69,9 +70,8 @@ def differs(like: Any, saved: Any) -> bool:
     ) != codes.form_of(saved)
 
 
-def in_form_of(like: Any, saved: Any) -> Any:
-    value = codes.as_floats(saved) if codes.is_packed(saved) else saved
-    return codes.packed_like(like, value) if codes.is_packed(like) else value.to(like.dtype)
+def in_floats(slot: Any) -> Tensor:
+    return codes.as_floats(slot) if codes.is_packed(slot) else slot
 
 
 def converted(like: Mapping[str, Any], flat: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -79,9 +79,13 @@ def converted(like: Mapping[str, Any], flat: Mapping[str, Any]) -> Mapping[str, 
     if not any(map(slot_of, (*like, *flat))):
         return flat
     own, saved = by_slot(like), by_slot(flat)
-    return by_part(
-        {
-            key: in_form_of(own[key], x) if differs(own.get(key), x) else x
-            for key, x in saved.items()
-        }
-    )
+    together: dict[Any, list[str]] = {}  # the slots that one stage has for one parameter
+    for key in [key for key, x in saved.items() if differs(own.get(key), x)]:
+        if codes.is_packed(own[key]):
+            together.setdefault((_FIELD.sub("", key, 1), codes.form_of(own[key])), []).append(key)
+        else:
+            saved[key] = in_floats(saved[key]).to(own[key].dtype)
+    for keys in together.values():
+        values = [in_floats(saved[key]) for key in keys]
+        saved.update(zip(keys, codes.packed_like([own[key] for key in keys], values, "any")))
+    return by_part(saved)

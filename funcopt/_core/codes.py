@@ -3,21 +3,24 @@
 A code stands for (z - 1) / (top - 1) of its block's largest magnitude, where z is a float from 1 to
 `top` with four bits of mantissa, or one. So codes are evenly spaced near zero and in proportion
 further out, and a shift converts them. A block with no negative value, as of a second moment, gives
-its sign bit to the range, and rounds nothing but zero to zero. Its scale is stored negated.
+its sign bit to the range. Its scale is stored negated.
 
 Rounding is stochastic. To the nearest code, a slot that moves by a thousandth would never move.
+A slot that may be a divisor has a floor: in such a block, it rounds nothing but zero to zero.
 """
 
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
+from funcopt._base.descriptions import is_unbiased
 from funcopt._base.pytrees import Tree
+from funcopt._core.narrow import VANISHING
 from funcopt._distributed import layout as _layout
 from funcopt._distributed.cuts import cuts
 from funcopt.tree import _blocks, _dither, _leafwise
@@ -27,11 +30,16 @@ from funcopt.tree._blocks import BLOCKS, LARGEST, NIBBLES, Grid
 # not, and as a key it is fixed under every transformation of a tree.
 Packed: TypeAlias = dict[str, Tensor]
 Path: TypeAlias = tuple[Any, ...]
+# What a step may do with a slot: never divide by it, divide by its root, or anything.
+Use: TypeAlias = Literal["factor", "square", "any"]
 SCALES = "block scales"
 
 _ONE = 0x3F800000
 _SHIFTS = {8: 19, 4: 22}
+_LIKE_SIGNED = {8: 64, 4: 6}  # the code with no sign that is about as large as code 1 with one
+_SQUARES = ("nu", "nu_max", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "v", "n", "e_g")
 _SMALLEST_SCALE = 2.0**-100  # so that the first code is a normal number
+_LARGEST = torch.finfo(torch.float32).max
 _NARROWEST = 8  # a shorter row would take as many bytes as in bfloat16
 _LONG_VECTOR = 2**16
 
@@ -89,6 +97,10 @@ def form_for(x: Tensor, bits: int, dtype: torch.dtype) -> Form | None:
     return Form(bits, dtype, shape, axis, width // size)
 
 
+def use_of(cls: type, name: str) -> Use:
+    return "factor" if is_unbiased(cls, name) else "square" if name in _SQUARES else "any"
+
+
 def map_slots(fn: Callable[[Path, Any], Any], node: Tree, path: Path = ()) -> Tree:
     """Apply `fn` to each leaf of a state, where a packed slot is one leaf."""
     below = None if is_packed(node) else pytrees.children(node)
@@ -107,19 +119,21 @@ def slots_of(state: Tree) -> dict[Path, Any]:
 
 
 def _top(bits: int, unsigned: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest code of a magnitude, and z - 1 for it."""
+    """The largest code of a magnitude, and its level."""
     code = unsigned.to(torch.int32) * 2 ** (bits - 1) + (2 ** (bits - 1) - 1)
     return code, _level(bits, code)
 
 
 def _level(bits: int, code: Tensor) -> Tensor:
-    return ((code << _SHIFTS[bits]) + _ONE).view(torch.float32) - 1
+    """32·(z - 1), so that every level but 0 is at least 2."""
+    return ((code << _SHIFTS[bits]) + (_ONE + (5 << 23))).view(torch.float32) - 32
 
 
 def _decoded(bits: int, dtype: torch.dtype, code: Tensor, scale: Tensor) -> Tensor:
     mask, top = _top(bits, scale < 0)
     code = code.to(torch.int32)
-    size = _level(bits, code & mask) * (scale.abs() / top)
+    # Under a scale of -inf, the code 0 is still zero, and all others overflow.
+    size = _level(bits, code & mask) * (scale / top).clamp_min(-_LARGEST).abs()
     signed = size.view(torch.int32) | ((code & ~mask) << (32 - bits))
     return numerics.cast(signed.view(torch.float32), dtype)
 
@@ -131,18 +145,35 @@ def _orders(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _encoded(
-    bits: int, x: Tensor, largest: Tensor, signs: Tensor, noise: Any
+    bits: int, x: Tensor, largest: Tensor, signs: Tensor, noise: Any, floor: Any
 ) -> tuple[Tensor, Tensor]:
-    """A NaN or an infinity becomes the scale, so its whole block shows it."""
+    """`floor` is a code, or None. A NaN or an infinity becomes the scale, so its block shows it."""
     x, unsigned, shift = numerics.cast(x, torch.float32), signs < 0, _SHIFTS[bits]
     scale = largest.view(torch.float32).clamp_min(_SMALLEST_SCALE)
+    unsigned = unsigned & (scale <= _LARGEST) if floor is None else unsigned  # code 0 would hide it
     most, top = _top(bits, unsigned)
     size = _orders(x)[0]
-    z = torch.addcmul(torch.ones_like(scale), size.view(torch.float32), top / scale)
+    z = torch.addcmul(torch.ones_like(scale), size.view(torch.float32), top * (1 / 32) / scale)
     code = torch.minimum((z.view(torch.int32) + noise + (2 ** (shift - 1) - _ONE)) >> shift, most)
-    code = torch.maximum(code, torch.minimum(size, unsigned.to(torch.int32)))
+    if floor is None:
+        code = code.clamp_min(0)  # for a NaN
+    else:
+        code = torch.maximum(code, torch.minimum(size, unsigned.to(torch.int32) * floor))
     code = code | ((x.view(torch.int32) >> (32 - bits)) & 2 ** (bits - 1))
     return code.to(torch.uint8), torch.where(unsigned, -scale, scale)
+
+
+def _floor_among(bits: int, at_random: bool, values: Sequence[Tensor], signs: Any) -> Tensor:
+    """The floor of a slot of any use, from all the slots of its element.
+
+    A signed one may be rounded up to its first code. Its divisor must then be as large, since it
+    may be no square.
+    """
+    size = functools.reduce(torch.maximum, [_orders(x)[0] for x in values])
+    signed = (functools.reduce(torch.maximum, signs) >= 0).to(torch.int32)
+    return (size.view(torch.float32) > VANISHING) * (
+        1 + signed * (_LIKE_SIGNED[bits] - 1) * at_random
+    )
 
 
 # Whole slots.
@@ -190,29 +221,54 @@ def decoded(slots: Sequence[Opened]) -> list[Tensor]:
 
 
 def encoded(
-    olds: Sequence[Opened], values: Sequence[Tensor], *seeds: Sequence[Tensor]
+    olds: Sequence[Opened],
+    values: Sequence[Tensor],
+    uses: Sequence[Use],
+    owners: Sequence[Any],
+    *seeds: Sequence[Tensor],
 ) -> list[Packed]:
-    """Slots of one width, like `olds`. With no `seeds` for `dither`, it rounds to the nearest."""
+    """Slots of one width, like `olds`. With no `seeds` for `dither`, it rounds to the nearest.
+
+    Slots with equal `owners` are those of one parameter.
+    """
     if not olds:
         return []
     bits, shards = olds[0].form.bits, [_layout.local(x) for x in values]
     orders = pytrees.unzip(_leafwise.map_elements(_orders, shards), 2)
-    maxima = [
+    largest, signs = [
         [_blocks.block_max(x, old.grid, old.scales) for x, old in zip(own, olds)] for own in orders
     ]
     positions = [[_layout.local(x) for x in _leafwise.element_indices(values)]] if seeds else []
+    together: dict[Any, list[int]] = {}
+    for index, owner in enumerate(owners):
+        together.setdefault(owner, []).append(index)
+    peers = [
+        together[k] if use == "any" and together[k][1:] else [] for use, k in zip(uses, owners)
+    ]
+    kinds = [(use != "factor", len(own)) for use, own in zip(uses, peers)]
 
-    def encode(x: Tensor, largest: Tensor, signs: Tensor, *drawn: Tensor) -> Any:
-        drawn = tuple([numerics.scalar_for(word, x) for word in drawn])
+    def encode(floored: bool, n: int, x: Tensor, largest: Tensor, signs: Tensor, *rest: Any) -> Any:
+        drawn = [numerics.scalar_for(word, x) for word in rest[2 * n :]]
         noise = _dither.dither(*drawn, _SHIFTS[bits]) if drawn else 0  # type: ignore[call-arg, arg-type]
-        return _encoded(bits, x, largest, signs, noise)
+        floor = _floor_among(bits, bool(drawn), rest[:n], rest[n : 2 * n]) if n else 1
+        return _encoded(bits, x, largest, signs, noise, floor if floored else None)
 
     def stored(old: Opened, key: str, kind: str | None, x: Tensor) -> Tensor:
         if kind is not None:
             x = _blocks.collect(x, kind, old.grid, _layout.local(old.slot[key]).shape, old.scales)
         return old.whole(x if _leafwise.tracer() else x.contiguous(), old.slot[key].shape)
 
-    rows = _leafwise.map_elements(encode, shards, *maxima, *positions, *seeds)
+    rows: list[Any] = [None] * len(olds)
+    for kind in dict.fromkeys(kinds):
+        alike = [x if own == kind else None for x, own in zip(shards, kinds)]
+        beside = [
+            [None if x is None else column[own[i]] for x, own in zip(alike, peers)]
+            for column in (shards, signs)
+            for i in range(kind[1])
+        ]
+        columns: Any = alike, largest, signs, *beside, *positions, *seeds
+        new = _leafwise.map_elements(functools.partial(encode, *kind), *columns)
+        rows = pytrees.overlay(new, rows)
     return [
         {
             old.form.key: stored(old, old.form.key, NIBBLES if bits == 4 else None, codes),
@@ -225,7 +281,7 @@ def encoded(
 def filled(form: Form, like: Tensor, value: Tensor) -> Packed:
     """A slot laid out as `like` is, that holds one value throughout."""
     shard = _layout.local(like.detach())
-    code, scale = _encoded(form.bits, value, *_orders(value), 0)
+    code, scale = _encoded(form.bits, value, *_orders(value), 0, 1)
     grid = form.grid(form.shape[form.axis] // shard.shape[form.axis])
 
     def full(x: Tensor, kind: str | None) -> Tensor:
@@ -241,8 +297,10 @@ def as_floats(slot: Packed) -> Tensor:
     return decoded([opened(slot)])[0]
 
 
-def packed_like(like: Packed, value: Tensor) -> Packed:
-    """`value`, whole or sharded in any way, in the form and the layout of `like`."""
-    old = opened(like)
-    shard = _layout.part_of(value.detach(), _layout.layout_of(old.whole(old.scales)))
-    return encoded([old], [old.whole(shard.to(old.scales.device))])[0]
+def packed_like(likes: Sequence[Packed], values: Sequence[Tensor], use: Use) -> list[Packed]:
+    """One parameter's slots, whole or sharded in any way, in the forms and layouts of `likes`."""
+    olds, own = [opened(like) for like in likes], []
+    for old, value in zip(olds, values):
+        shard = _layout.part_of(value.detach(), _layout.layout_of(old.whole(old.scales)))
+        own.append(old.whole(shard.to(old.scales.device)))
+    return encoded(olds, own, [use] * len(olds), [None] * len(olds))

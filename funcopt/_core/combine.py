@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.descriptions import describe
 from funcopt._base.pytrees import MaskedNode, Tree
-from funcopt._core import reports, skipping
+from funcopt._core import narrow, reports, skipping
 from funcopt._core.properties import TRANSPARENT, Properties
 from funcopt._core.protocol import BaseStage, Context, GradientTransformation, check_stage
 from funcopt._core.recipes import factory, frozen
@@ -34,6 +34,7 @@ class Chain(Wrapper):
     _noisy: ClassVar[Any] = ()  # and of those that add a privacy noise
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "stages", narrow.rounded_once(self.stages))
         self._check_order(None)
         stated = [stage._stated() for stage in self.stages]
         for name, flag in _ROLES:

@@ -12,7 +12,7 @@ from funcopt._base import checks, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.loans import show
 from funcopt._base.pytrees import Tree
-from funcopt._core import per_element, reports, skipping, stalls, sums
+from funcopt._core import per_element, reports, skipping, sums
 from funcopt._core.properties import (
     RESHAPES,
     UNSTATED,
@@ -159,7 +159,7 @@ class GradientTransformation:
         """The whole state for these parameters, before the first step."""
         _validate.parameters(params)
         per_element.check(self, params)
-        return stalls.checked_init(self._init, params)
+        return self._init(params)
 
     if TYPE_CHECKING:  # so that a `Stage` may name its extras
 

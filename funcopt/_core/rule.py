@@ -11,9 +11,16 @@ from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat.engine import alone
-from funcopt._base.descriptions import field_of, fields_of, is_on_cpu, is_spread, is_whole
+from funcopt._base.descriptions import (
+    field_of,
+    fields_of,
+    is_on_cpu,
+    is_spread,
+    is_unbiased,
+    is_whole,
+)
 from funcopt._base.pytrees import Tree
-from funcopt._core import shards, sharing
+from funcopt._core import narrow, shards, sharing
 from funcopt._core.properties import PROMISES, UNSTATED, Properties
 from funcopt._core.protocol import BaseStage, Context
 from funcopt._core.recipes import changed
@@ -380,6 +387,9 @@ class Rule(BaseStage):
                     f"{tuple(new.shape)}, in {_place_of(type(self).update_leaf)}. Keep its shape, "
                     "as with keepdim=True, or give it this one in `init_slot`."
                 )
+            if old.dtype == torch.float16 and new.is_floating_point():
+                unbiased = is_unbiased(self.State, self._slot_names()[place - 1])
+                new = narrow.within_float16(new, old, unbiased, _flat(results[1:]))
             exact = whole is not None and whole.has(new) and not new.is_complex()
             new = new.to(old.dtype) if exact else self._stored(new, old.dtype, place)
             for other in (grad, param, *kept):

@@ -83,6 +83,7 @@ class Adamax(Moments):
     eps: Scalar
     State = ScaleByAdamState
     real_slots = ("nu",)
+    linear_slots = ("nu",)  # it is no square, whatever its name
 
     def shared(self, count: Any) -> Any:
         return 1 / bias_correction(self.b1, count), self.b2

@@ -19,13 +19,13 @@ from funcopt._base.numerics import (
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.common import PER_LEAF, Moments
+from funcopt._stages.common import PER_LEAF, UNBIASED, Moments
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 from funcopt.schedules._base import ReadsSchedules, value_at
 
 
-@describe(count="counter", count_m2="counter")
+@describe(count="counter", count_m2="counter", m1=UNBIASED, m2=UNBIASED)
 class ScaleByAdemamixState(NamedTuple):
     """The steps taken, the step that the schedules read, both means, and the second moment."""
 
@@ -36,6 +36,7 @@ class ScaleByAdemamixState(NamedTuple):
     nu: Any
 
 
+@describe(m1=UNBIASED)
 class _Slots(NamedTuple):
     count: Tensor  # type: ignore[assignment]
     m1: Any
@@ -147,7 +148,7 @@ def ademamix(
     )
 
 
-@describe(t="counter")
+@describe(t="counter", m=UNBIASED)
 class ScaleBySimplifiedAdEMAMixState(NamedTuple):
     """The steps taken, the momentum, and the second moment."""
 

@@ -11,12 +11,12 @@ from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Field, GradientTransformation, Properties, Stage, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import PerElement, each, slot_tree
-from funcopt._stages.rounding import nearest
+from funcopt._stages.rounding import nearest, neighbour, phase
 from funcopt.schedules._base import ReadsSchedules, value_at
 from funcopt.tree import _validate
 
 
-@describe(count="counter")
+@describe(count="counter", ema=Field("slot", unbiased=True))
 class EmaState(NamedTuple):
     """The steps taken, and the moving average before its bias correction."""
 
@@ -35,11 +35,14 @@ class Ema(PerElement):
         return self.dtype
 
     def shared(self, count: Any) -> Any:
-        return 1 / numerics.bias_correction(self.decay, count) if self.debias else None
+        gain = 1 / numerics.bias_correction(self.decay, count) if self.debias else None
+        return gain, phase(count) if self.dtype in (torch.bfloat16, torch.float16) else None
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, average: Tensor) -> Any:
         average = numerics.moving_average(average, grad, self.decay)
-        return average * shared if self.debias else average, average
+        gain, drawn = shared  # to the nearest in 16 bits, a slow average would stand still
+        kept = average if drawn is None else neighbour(average, self.dtype, drawn)
+        return average * gain if self.debias else average, kept
 
 
 @factory

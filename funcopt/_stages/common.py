@@ -12,13 +12,14 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
 from funcopt._base.numerics import root, squares
 from funcopt._base.pytrees import Params, Tree, Updates
-from funcopt._core import EmptyState, MaskedNode, Properties, Rule, set_to_zero
+from funcopt._core import EmptyState, Field, MaskedNode, Properties, Rule, set_to_zero
 
 RESHAPES = Properties(keeps_bound=False, keeps_updates=False)
 CONTRACTS = Properties(keeps_bound=True, keeps_updates=False)
 PASSES = Properties(keeps_bound=True, keeps_updates=True)
 PER_LEAF = replace(RESHAPES, per_leaf=True)
 APPLIES_RATE = replace(RESHAPES, rate="rate")
+UNBIASED = Field("slot", unbiased=True)
 
 _REACH = 2.0**100
 

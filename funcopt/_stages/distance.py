@@ -19,7 +19,6 @@ from funcopt._core import (
     describe,
     global_norm,
     identity,
-    stalls,
 )
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import (
@@ -35,7 +34,7 @@ from funcopt._stages.common import (
     times_ratio,
 )
 from funcopt._stages.decay import add_decayed_weights
-from funcopt._stages.estimating import slots_for
+from funcopt._stages.estimating import slots_for, visible
 from funcopt._stages.scaling import descend
 
 
@@ -55,7 +54,8 @@ class DistanceRule(Rule):
     param_dtype: torch.dtype | None
     global_scale: Scalar
     State = ScaleByDistanceOverGradientsState
-    needs_params = True
+    needs_params = sees_rounding = True
+    properties = RESHAPES
 
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.param_dtype if name == "init_params" else None
@@ -63,7 +63,7 @@ class DistanceRule(Rule):
     def init_slot(self, name: str, param: Tensor) -> Tensor:
         if name == "max_dist":
             first = self.reps_rel * (1 + global_norm(numerics.state_copy(param), wide=True))
-            return first.to(numerics.real_dtype(param.dtype))
+            return visible(first.to(numerics.real_dtype(param.dtype)), param, None, whole=True)
         if name == "grad_sum_of_squares":
             return statistic(param, 1)
         dtype = self.param_dtype
@@ -79,23 +79,6 @@ class DistanceRule(Rule):
         return times_ratio(grad, rate), reach, total.reshape(1), start
 
 
-@frozen
-class DistanceOverGradients(Stage):
-    """The rule, with a warning if rounding would keep it from starting."""
-
-    rule: DistanceRule
-    State = ScaleByDistanceOverGradientsState
-    needs_params = True
-    properties = RESHAPES
-
-    def init(self, params: Params) -> Any:
-        stalls.starts_small(self, params, "reps_rel", self.rule.reps_rel)
-        return self.rule.init(params)
-
-    def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
-        return self.rule.update(updates, state, params)
-
-
 @factory
 def scale_by_distance_over_gradients(
     reps_rel: Scalar = 1e-6,
@@ -109,20 +92,18 @@ def scale_by_distance_over_gradients(
     is at least reps_rel·(1 + ‖p₀‖). Follow it with `scale(-1)`. Ivgi, Hinder and Carmon, "DoG is
     SGD's Best Friend: A Parameter-Free Dynamic Step Size Schedule", 2023.
 
-    bfloat16 and float16 parameters round the first steps away. Raise `reps_rel`, or end the chain
-    with `compensate_rounding()`; `init` warns if neither is done.
+    For a 16-bit leaf, r starts no lower than where a step changes its last place.
 
     >>> tx, params = fo.scale_by_distance_over_gradients(0.1), [torch.zeros(2)]
     >>> tx.update([torch.tensor([3.0, 4.0])], tx.init(params), params)[0]
     [tensor([0.0600, 0.0800])]
     """
-    rule = DistanceRule(
+    return DistanceRule(
         checks.non_negative("reps_rel", reps_rel),
         checks.non_negative("eps", eps),
         checks.dtype("param_dtype", param_dtype),
         checks.number("global_scale", global_scale),
     )
-    return DistanceOverGradients(rule)
 
 
 @frozen
@@ -132,7 +113,7 @@ class FromTheStart(Stage):
     first: Scalar
     eps: Scalar
     sharded_over: Any
-    needs_params = True
+    needs_params = sees_rounding = True
     properties = RESHAPES
 
     def squared_norm(self, x: Tree, params: Params) -> Tensor:
@@ -142,11 +123,6 @@ class FromTheStart(Stage):
         """A leaf with no gradient at this step counts too, since it may have moved before."""
         starts = slots_for(updates, state, "init_params")
         return self.squared_norm(each(lambda x, p: x - numerics.promote(p), starts, params), params)
-
-    def starts_with_length(self, params: Params, name: str, length: Scalar) -> None:
-        """Note a first step of this length, which all the elements share."""
-        size = tree.size(params) or 1
-        stalls.starts_small(self, params, f"{name} / sqrt({size})", length / size**0.5)
 
 
 @describe(
@@ -173,15 +149,12 @@ class DoG(FromTheStart):
         starts = slot_tree(numerics.state_copy, params)
         _, reach, total = new_scalars(params, 0 if self.kind == "learning_rate" else self.first, 0)
         state = self.State(torch.ones_like(total, dtype=torch.bool), starts, reach, total)
-        if self.kind == "distance":
-            self.starts_with_length(params, "init_step[1]", self.first)
-        else:
-            stalls.starts_small(self, params, "init_step[1]", self.first)
-        if self.kind != "heuristic":
-            return state
-        weights = slots_for(as_gradients(params), state, "init_params")
-        size = numerics.root(self.squared_norm(weights, params))
-        return state._replace(max_dist=(reach * (1 + size)).to(reach.dtype))
+        if self.kind == "heuristic":
+            weights = slots_for(as_gradients(params), state, "init_params")
+            reach = (reach * (1 + numerics.root(self.squared_norm(weights, params)))).to(
+                reach.dtype
+            )
+        return state._replace(max_dist=visible(reach, params, self.sharded_over, whole=True))
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         distance = numerics.root(self.squared_distance(updates, state, params))
@@ -216,8 +189,7 @@ def dog(
     r is the greatest distance so far from p₀, the parameters that `init` was given. Ivgi, Hinder
     and Carmon, "DoG is SGD's Best Friend: A Parameter-Free Dynamic Step Size Schedule", 2023.
 
-    bfloat16 and float16 parameters round the first steps away, so that r never grows. Chain
-    `compensate_rounding()` after it; `init` warns if that is missing.
+    On 16-bit weights, r starts no lower than where a step changes their last place.
 
     Args:
         learning_rate: Usually 1, or a schedule that peaks at 1.
@@ -226,7 +198,8 @@ def dog(
         eps: Added to the sum of squares.
         weight_decay: This times p is added to g.
         mask: The leaves to decay, as for `masked`.
-        sharded_over: As for `global_norm`. With `"heuristic"`, all its ranks must call `init`.
+        sharded_over: As for `global_norm`. With `"heuristic"` or 16-bit weights, all its ranks
+            must call `init`.
 
     >>> tx, params = fo.contrib.dog(init_step=("distance", 0.1)), [torch.zeros(2)]
     >>> fo.step(tx, params, [torch.tensor([3.0, 4.0])], tx.init(params))[0]
@@ -259,7 +232,8 @@ class DoWG(FromTheStart):
 
     def init(self, params: Params) -> Any:
         _, total, reach = new_scalars(params, 0, self.first)
-        self.starts_with_length(params, "sqrt(init_estim_sq_dist)", self.first**0.5)
+        least = visible(total, params, self.sharded_over, whole=True)
+        reach = torch.maximum(reach, least * least)
         return self.State(slot_tree(numerics.state_copy, params), total, reach)
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
@@ -285,8 +259,7 @@ def dowg(
     Khaled, Mishchenko and Jin, "DoWG Unleashed: An Efficient Universal Parameter-Free Gradient
     Descent Method", 2023.
 
-    bfloat16 and float16 parameters round the first steps away, so that r never grows. Chain
-    `compensate_rounding()` after it; `init` warns if that is missing.
+    On 16-bit weights, r starts no lower than where a step changes their last place.
 
     Args:
         learning_rate: Usually 1, or a schedule that peaks at 1.
@@ -294,7 +267,7 @@ def dowg(
         eps: Added to the root.
         weight_decay: This times p is added to g.
         mask: The leaves to decay, as for `masked`.
-        sharded_over: As for `global_norm`.
+        sharded_over: As for `global_norm`. On 16-bit weights, all its ranks must call `init`.
 
     >>> tx, params = fo.contrib.dowg(init_estim_sq_dist=0.01), [torch.zeros(2)]
     >>> fo.step(tx, params, [torch.tensor([30.0, 40.0])], tx.init(params))[0]

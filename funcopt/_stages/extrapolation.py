@@ -19,7 +19,7 @@ from funcopt._base.pytrees import Params, Updates
 from funcopt._core import GradientTransformation, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
-from funcopt._stages.common import PER_LEAF, Moments, PerElement, new_scalars, zero_slots
+from funcopt._stages.common import PER_LEAF, UNBIASED, Moments, PerElement, new_scalars, zero_slots
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 
@@ -28,7 +28,7 @@ def _change(grad: Tensor, previous: Tensor, is_first: Tensor) -> Tensor:
     return torch.where(is_first, 0.0, grad - previous)
 
 
-@describe(t="counter")
+@describe(t="counter", m=UNBIASED, v=UNBIASED, g=UNBIASED)
 class ScaleByAdanState(NamedTuple):
     """Adan's three moving averages, the last gradient, and the steps taken."""
 
@@ -93,7 +93,7 @@ def scale_by_adan(
     return Adan(b1, b2, b3, eps, eps_root, ahead)
 
 
-@describe(is_initial_step="shared")
+@describe(is_initial_step="shared", previous_gradient=UNBIASED)
 class ScaleByOptimisticGradientState(NamedTuple):
     """Whether no step has been taken, and the last gradient."""
 

@@ -11,15 +11,22 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar, ScalarOrSchedule
 from funcopt._base.numerics import bias_correction, moving_average, scalar_for
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import GradientTransformation, Stage, describe, stalls
+from funcopt._core import Field, GradientTransformation, Stage, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import APPLIES_RATE, dot, each, new_scalars, slot_tree, zero_slots
 from funcopt._stages.decay import add_decayed_weights
+from funcopt._stages.estimating import visible
+from funcopt._stages.rounding import landed_at_random
 from funcopt.schedules._base import ReadsSchedules, value_at
 from funcopt.tree import _validate
 
 
-@describe(estim_lr="shared", numerator_weighted="shared", count="counter")
+@describe(
+    grad_sum=Field("slot", unbiased=True),
+    estim_lr="shared",
+    numerator_weighted="shared",
+    count="counter",
+)
 class ProdigyState(NamedTuple):
     """Adam's moments of d·g, the sum s, the first parameters, d, the sum r, and the steps taken."""
 
@@ -44,20 +51,20 @@ class Prodigy(ReadsSchedules, Stage):
     safeguard: bool
     decay: GradientTransformation
     sharded_over: Any
+    rounds_weights: bool = True  # until a later stage of the chain takes that on
     State = ProdigyState
-    needs_params = True
+    needs_params = sees_rounding = True
     properties = APPLIES_RATE
 
     def init(self, params: Params) -> Any:
         count, first, numerator = new_scalars(params, self.first, 0.0)
         self.decay.init(params)  # checks the mask
-        stalls.starts_small(self, params, "estim_lr0", self.first)
         return self.State(
             zero_slots(params),
             zero_slots(params, real=True),
             zero_slots(params),
             slot_tree(numerics.state_copy, params),
-            first,
+            visible(first, params, self.sharded_over, steps=32),
             numerator,
             count,
         )
@@ -98,7 +105,10 @@ class Prodigy(ReadsSchedules, Stage):
         )
         updates, _ = self.decay.update(pytrees.unflatten(spec, directions), None, params)
         trees = [pytrees.unflatten(spec, field) for field in fields]
-        return tree.scale(-rate, updates), self.State(
+        moves = tree.scale(-rate, updates)
+        if self.rounds_weights:  # or d would see no progress
+            moves = landed_at_random(moves, params, count, 4)
+        return moves, self.State(
             exp_avg=trees[0],
             exp_avg_sq=trees[1],
             grad_sum=trees[2],
@@ -129,20 +139,19 @@ def prodigy(
     s ← beta3·s + γ·d²·g, and d ← max(d, estim_lr_coef·r / ‖s‖₁). Mishchenko and Defazio, "Prodigy:
     An Expeditiously Adaptive Parameter-Free Learner", 2024.
 
-    bfloat16 and float16 parameters round the first steps away, so that d never grows. Chain
-    `compensate_rounding()` after it; `init` warns if that is missing.
+    16-bit parameters are rounded stochastically, unless the chain ends in a rounding stage.
 
     Args:
         learning_rate: Usually 1, or a schedule that peaks at 1.
         betas: The decays of Adam's moments.
         beta3: The decay of r and s; by default the root of the second beta.
         eps: Added, times d, to the root of the second moment.
-        estim_lr0: The first d.
+        estim_lr0: The first d. On 16-bit weights it is at least 1/32 of a typical last place.
         estim_lr_coef: Multiplies each estimate.
         weight_decay: Decoupled decay, as in AdamW.
         safeguard_warmup: Leave γ out of s, so that a warm-up does not inflate d.
         weight_decay_mask: The leaves to decay, as for `masked`.
-        sharded_over: As for `global_norm`.
+        sharded_over: As for `global_norm`. On 16-bit weights, all its ranks must call `init`.
 
     >>> tx, params = fo.contrib.prodigy(), [torch.zeros(1)]
     >>> state = tx.init(params)

@@ -17,7 +17,7 @@ from funcopt._base.numerics import (
 )
 from funcopt._core import Field, GradientTransformation, chain, describe, identity
 from funcopt._core.recipes import factory, frozen
-from funcopt._stages.common import Moments
+from funcopt._stages.common import UNBIASED, Moments
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import descend
 from funcopt._stages.sgd import trace
@@ -203,6 +203,7 @@ def scale_by_stddev(
     return _rms(rules, decay, eps, initial_scale, eps_in_sqrt, bias_correction)
 
 
+@describe(e_x=UNBIASED)
 class ScaleByAdaDeltaState(NamedTuple):
     """Moving averages of the squared gradient and of the squared update."""
 

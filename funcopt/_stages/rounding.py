@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.numerics import is_narrow
-from funcopt._base.pytrees import Params, Updates
+from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import (
     Field,
     GradientTransformation,
@@ -16,7 +16,6 @@ from funcopt._core import (
     Properties,
     Stage,
     describe,
-    stalls,
 )
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import each
@@ -25,16 +24,22 @@ from funcopt.tree import _leafwise, _validate
 _FLOAT32 = torch.finfo(torch.float32)
 _EXPONENT = 0x7F800000
 _CARRY_UNITS = 254  # in a last place, so that half of one either way fits an int8
+_GOLDEN = -0x61C88647  # 2^32 over the golden ratio
 _LAST = Properties(
     keeps_bound=False, keeps_updates=False, comes_last=True, skips_none=True, per_leaf=True
 )
 
 
-@describe(carry=Field("slot", exact=True))
+# `draws` only seeds the rounding, so any value will do. It is a record: a checkpoint may lack it.
+@describe(carry=Field("slot", exact=True), draws="record")
 class CompensateRoundingState(NamedTuple):
-    """What each half-precision parameter is still owed. Wider leaves have a `MaskedNode`."""
+    """What each half-precision parameter is still owed. Wider leaves have a `MaskedNode`.
+
+    `draws` counts the steps if a carry is narrower than float32, and so is itself rounded.
+    """
 
     carry: Any
+    draws: Any = MaskedNode()
 
 
 def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -59,22 +64,59 @@ def _binade(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.detach().abs().clamp_min(least).view(torch.int32) & _EXPONENT
 
 
-def _compensate(update: Tensor, param: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
-    weight, owed = numerics.promote(param), carry.to(torch.float32)
-    unit = torch.finfo(param.dtype).eps / _CARRY_UNITS
-    if carry.dtype == torch.int8:
-        owed = owed * unit * _binade(weight, param.dtype).view(torch.float32)
-    owed = update + owed
+def phase(count: Tensor) -> Tensor:
+    """16 bits that fill their range evenly as `count` rises, so that errors of rounding cancel."""
+    return ((count.to(torch.int32) * _GOLDEN) >> 16) & 0xFFFF
+
+
+def neighbour(x: Tensor, dtype: Any, phase: Tensor) -> Tensor:
+    """A value with the digits of `dtype` on either side of `x`. Over the phases, the mean is x."""
+    x, places = numerics.cast(x, torch.float32), int(torch.finfo(dtype).eps / _FLOAT32.eps)
+    cut = (x.detach().view(torch.int32) + (phase >> (17 - places.bit_length()))) & -places
+    return torch.where(x.abs() < 2.0**127, x - (x.detach() - cut.view(torch.float32)), x)
+
+
+def _owed(carry: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A carry in float32."""
+    if carry.dtype != torch.int8:
+        return carry.to(torch.float32)
+    unit = torch.finfo(dtype).eps / _CARRY_UNITS
+    return carry.to(torch.float32) * unit * _binade(weight, dtype).view(torch.float32)
+
+
+def _units(owed: Tensor, weight: Tensor, dtype: torch.dtype, offset: Any = 0.5) -> Tensor:
+    """What an int8 carry holds for `owed`: the floor of its units plus `offset`."""
+    inverse = (0x7F000000 - _binade(weight, dtype)).view(torch.float32)
+    units = owed.detach() * inverse * (_CARRY_UNITS / torch.finfo(dtype).eps)
+    return ((units + (offset + 128)).to(torch.int32) - 128).clamp_max(127)
+
+
+def carry_as(dtype: torch.dtype, carry: Tensor, param: Tensor) -> Tensor:
+    """The same carry of `param`, in another dtype."""
+
+    def converted(carry: Tensor, weight: Tensor) -> Tensor:
+        owed = _owed(carry, weight := weight.float(), param.dtype)
+        return _units(owed, weight, param.dtype).clamp_min(-127) if dtype == torch.int8 else owed
+
+    return carry if carry.dtype == dtype else each(converted, carry, param.detach()).to(dtype)
+
+
+def _compensate(update: Tensor, param: Tensor, carry: Tensor, count: Tensor | None = None) -> Any:
+    weight = numerics.promote(param)
+    owed = update + _owed(carry, weight, param.dtype)
     target = weight + owed
     rounded = nearest(target, param.dtype)
     paid = rounded - weight
     # A skipped or an accumulating step arrives as zeros, and must change nothing.
     moves = (update != 0) & (target.abs() < 2.0**100)
     rest = owed - paid
+    # To the nearest, a narrow carry would lose a small update just as the parameter does.
+    drawn = None if count is None else phase(numerics.scalar_for(count, weight))
     if carry.dtype == torch.int8:
-        inverse = (0x7F000000 - _binade(rounded, param.dtype)).view(torch.float32)
-        units = torch.where(moves, rest.detach() * inverse * (1 / unit), 0.0)
-        rest = units.round()
+        offset = 0.5 if drawn is None else drawn.to(torch.float32) * 2.0**-16
+        rest = _units(torch.where(moves, rest, 0.0), rounded, param.dtype, offset)
+    elif carry.dtype == torch.bfloat16 and drawn is not None:
+        rest = ((rest.detach().view(torch.int32) + drawn) >> 16).to(torch.int16).view(carry.dtype)
     return torch.where(moves, paid, update), torch.where(
         moves, numerics.cast(rest, carry.dtype), carry
     )
@@ -91,24 +133,32 @@ def _on_narrow(updates: list[Any], weights: list[Any]) -> list[Any]:
 class CompensateRounding(Stage):
     dtype: torch.dtype
     State = CompensateRoundingState
-    needs_params = True
+    needs_params = sees_rounding = True
     properties = _LAST
 
     def init(self, params: Params) -> Any:
-        stalls.carries(params)
         leaves, spec = pytrees.flatten(params)
         carries = [
             torch.zeros_like(p, dtype=self.dtype) if is_narrow(p) else MaskedNode() for p in leaves
         ]
-        return self.State(pytrees.unflatten(spec, carries))
+        state = self.State(pytrees.unflatten(spec, carries))
+        if self.dtype == torch.float32 or not any([is_narrow(p) for p in leaves]):
+            return state
+        return self.State(state.carry, numerics.zero_count(numerics.device_of(leaves)))
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         given, spec = pytrees.flatten(updates)
         weights = pytrees.leaves(params)
         narrow = _on_narrow(given, weights)
         carries = _validate.slots(state, "carry", narrow, spec)
-        paid, rest = pytrees.unzip(each(_compensate, narrow, weights, carries), 2)
-        new_state = self.State(pytrees.unflatten(spec, pytrees.overlay(rest, carries)))
+        draws, counts = state.draws, []
+        if isinstance(draws, Tensor):  # one count, or one for each leaf
+            draws, counts = (
+                draws + 1,
+                [list(draws.unbind()) if draws.ndim else [draws] * len(given)],
+            )
+        paid, rest = pytrees.unzip(each(_compensate, narrow, weights, carries, *counts), 2)
+        new_state = self.State(pytrees.unflatten(spec, pytrees.overlay(rest, carries)), draws)
         return pytrees.unflatten(spec, pytrees.overlay(paid, given)), new_state
 
 
@@ -122,8 +172,8 @@ def compensate_rounding(*, carry_dtype: torch.dtype = torch.float32) -> Gradient
 
     Args:
         carry_dtype: `torch.bfloat16` saves two bytes a parameter, and `torch.int8`, which holds a
-            fraction of the parameter's last place, three. With bfloat16 parameters, both lose
-            updates below about 1e-5 of the parameter.
+            fraction of the parameter's last place, three. Both are rounded so that they are right
+            on average.
 
     >>> tx, params = fo.compensate_rounding(), [torch.ones(1, dtype=torch.bfloat16)]
     >>> state = tx.init(params)
@@ -146,7 +196,8 @@ class RoundStochasticallyState(NamedTuple):
 
 def _round_at_random(update: Tensor, param: Tensor, draw: Tensor) -> Tensor:
     """Add a random fraction of the last place to the magnitude, and cut off all below it."""
-    narrow, target = torch.finfo(param.dtype), (numerics.promote(param) + update).detach()
+    narrow = torch.finfo(param.dtype)
+    target = numerics.cast((numerics.promote(param) + update).detach(), torch.float32)
     places = int(narrow.eps / _FLOAT32.eps)
     lifted, moves = target, target.abs() < narrow.max
     if narrow.tiny != _FLOAT32.tiny:  # subnormal numbers are as far apart as the next binade's
@@ -157,25 +208,31 @@ def _round_at_random(update: Tensor, param: Tensor, draw: Tensor) -> Tensor:
     return torch.where(moves, update - (target - rounded), update)
 
 
+def landed_at_random(updates: Updates, params: Tree, count: Any, key: int | Tensor) -> Updates:
+    """Updates that take each 16-bit leaf to a value that it holds, and on average are `updates`."""
+    (given, spec), weights = pytrees.flatten(updates), pytrees.leaves(params)
+    narrow = _on_narrow(given, weights)
+    if not any([u is not None for u in narrow]):
+        return updates
+    draws = tree.random_like(key, narrow, "hashed", draw=count)
+    landed = each(_round_at_random, narrow, weights, draws)
+    return pytrees.unflatten(spec, pytrees.overlay(landed, given))
+
+
 @frozen
 class RoundStochastically(Stage):
     key: int | Tensor
     State = RoundStochasticallyState
-    needs_params = True
+    needs_params = sees_rounding = True
     properties = _LAST
 
     def init(self, params: Params) -> Any:
-        stalls.carries(params)
         device = numerics.device_of(pytrees.leaves(params))
         return self.State(numerics.zero_count(device), numerics.as_key(self.key, device))
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
-        (given, spec), weights = pytrees.flatten(updates), pytrees.leaves(params)
-        narrow, (count, key) = _on_narrow(given, weights), state
-        if any([u is not None for u in narrow]):
-            draws = tree.random_like(key, narrow, "hashed", draw=count)
-            given = pytrees.overlay(each(_round_at_random, narrow, weights, draws), given)
-        return pytrees.unflatten(spec, given), self.State(count + 1, key)
+        count, key = state
+        return landed_at_random(updates, params, count, key), self.State(count + 1, key)
 
 
 @factory

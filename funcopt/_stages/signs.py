@@ -8,7 +8,7 @@ from torch import Tensor
 from funcopt._base import checks
 from funcopt._base.checks import Dtype, Fraction, NonNegative, Positive, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import moving_average, sign
-from funcopt._core import GradientTransformation, chain, describe
+from funcopt._core import Field, GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.averaging import ema
 from funcopt._stages.common import RESHAPES, PerElement, magnitudes
@@ -100,6 +100,7 @@ def scale_by_lion(
     return Lion(b1, b2, mu_dtype, mode, smooth_beta)
 
 
+@describe(step_sizes=Field("slot", exact=True), prev_updates=Field("slot", exact=True))
 class ScaleByRpropState(NamedTuple):
     """Each element's step size, and its last update."""
 

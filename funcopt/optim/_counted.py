@@ -99,8 +99,8 @@ class Stored(Wrapper):
             seed = RoundStochasticallyState(draws, numerics.as_key(0, draws.device))
             updates, _ = ctx.run(round_stochastically(0), updates, seed, params)
         elif (carry := self.storage.carry) in new.slots:
-            owed = CompensateRoundingState(new.slots[carry])
-            updates, (carries,) = ctx.run(compensate_rounding(), updates, owed, params)
+            owed = CompensateRoundingState(new.slots[carry], state.counts)
+            updates, (carries, _) = ctx.run(compensate_rounding(), updates, owed, params)
             new = CountedState(new.counts, new.slots | {carry: carries})
         return updates, new
 

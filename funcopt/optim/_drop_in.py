@@ -258,14 +258,14 @@ class DropIn(torch.optim.Optimizer):
         for number, _, p in each_once(self.param_groups):
             if not (entries := self.state.get(p)):
                 continue
-            for name in CARRIES.keys() - {self._storage.carry}:
+            for name in () if self._storage.carry else CARRIES:  # a step converts another kind
                 entries.pop(name, None)  # it is under half a last place, and would go stale
             loaded = {k: x.tensor.to(p.device) for k, x in entries.items() if isinstance(x, Uncast)}
             own = slots_in(in_range(p, entries | loaded, self.param_groups[number]))
             for name in own.keys() & names:
                 if name in loaded and p.is_floating_point() and not keeps_saved_dtypes():
                     own[name] = own[name].to(numerics.working_dtype(p.dtype))
-                own[name] = self._storage.fitted(own[name], p)
+                own[name] = self._storage.fitted(own[name], p, name)
             entries.clear()
             entries.update(packed.by_part(own))
 

@@ -13,6 +13,7 @@ from funcopt._base import checks, numerics
 from funcopt._checkpoint import packed
 from funcopt._core import codes
 from funcopt._core.lazy_fills import LazyFills, fill_of
+from funcopt._stages.rounding import carry_as
 from funcopt._stages.wrappers.compact import MIN_SIZE, check_bits
 from funcopt.optim._formulas import Formula, Values
 
@@ -59,8 +60,11 @@ class Storage(NamedTuple):
     def carry_of(self, p: Tensor, held: Mapping[str, Any]) -> dict[str, Tensor]:
         if self.carry is None or not numerics.is_narrow(p):
             return {}
-        dtype, kept = CARRIES[self.carry], held.get(self.carry)
-        return {self.carry: torch.zeros_like(p, dtype=dtype) if kept is None else kept.to(dtype)}
+        dtype = CARRIES[self.carry]
+        for name in (self.carry, *CARRIES):
+            if held.get(name) is not None:
+                return {self.carry: carry_as(dtype, held[name].to(CARRIES[name]), p)}
+        return {self.carry: torch.zeros_like(p, dtype=dtype)}
 
     def check_group(self, number: int, group: Mapping[str, Any], in_backward: bool) -> None:
         own = {"state_bits": self.bits, "rounding": self.rounding, "in_backward": in_backward}
@@ -75,7 +79,7 @@ class Storage(NamedTuple):
                 f"moments and would be lost in {self.bits} bits. Drop it, or drop `state_bits`."
             )
 
-    def fitted(self, slot: Any, p: Tensor) -> Any:
+    def fitted(self, slot: Any, p: Tensor, name: str = "") -> Any:
         """A slot in any form, in ours. One that does not fit `p` is left for the checks."""
         if packed.logical_shape(slot) != tuple(p.shape) or p.is_complex():
             return slot
@@ -86,7 +90,8 @@ class Storage(NamedTuple):
         if form is None:
             return codes.as_floats(slot).to(self._dtype(p))
         zero = torch.zeros((), device=p.device)
-        return packed.in_form_of(codes.filled(form, p, zero), slot)
+        like, use = codes.filled(form, p, zero), codes.use_of(dict, name)
+        return codes.packed_like([like], [packed.in_floats(slot)], use)[0]
 
 
 def slots_in(entries: Mapping[str, Any]) -> dict[str, Any]:

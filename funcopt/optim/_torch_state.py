@@ -17,7 +17,7 @@ from funcopt._distributed import layout as _layout
 from funcopt.optim._counted import CountedState
 from funcopt.optim._formulas import Form, Formula
 from funcopt.optim._group_checks import Group, parameter_name
-from funcopt.optim._storage import Storage, slots_in
+from funcopt.optim._storage import CARRIES, Storage, slots_in
 
 grad_of = operator.attrgetter("grad")
 _kind = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -115,7 +115,7 @@ class Members:
                 own[name] = (
                     storage.first(formula, p, optimizer.defaults)
                     if x is None
-                    else storage.fitted(x, p)
+                    else storage.fitted(x, p, name)
                 )
             own |= storage.carry_of(p, held)
             self.members.append(Member(p, number, position, own))
@@ -162,7 +162,8 @@ class Members:
             param, *_, own = self.members[i]
             first = {"step": None} if self.shows_step else {}  # torch's order
             entries, new = optimizer.state[param], first | packed.by_part(own)
-            for key in [k for k in entries if (packed.slot_of(k) or k) in own and k not in new]:
+            ours = own.keys() | CARRIES.keys()
+            for key in [k for k in entries if (packed.slot_of(k) or k) in ours and k not in new]:
                 del entries[key]  # the same slot in another form
             entries.update(new)
             self.unshown.discard(i)

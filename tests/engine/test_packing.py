@@ -9,8 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.stages.wrappers.test_compact import BITS, SHAPES, small
+from tests.support.codes import BITS, SHAPES, small
 from tests.support.engine import assert_unchanged, clipped_adamw, copied, tree
+
+pytestmark = pytest.mark.slow
 
 
 def agree(ours, theirs):
@@ -37,6 +39,7 @@ def passes(fused):
     return len(re.findall(r"^Pass \d", fused.explain(), re.MULTILINE))
 
 
+@pytest.mark.full(backend="triton", donate=False)
 @BITS
 @pytest.mark.parametrize("donate", [False, True])
 def test_adamw(backend, bits, donate):
@@ -47,6 +50,8 @@ def test_adamw(backend, bits, donate):
     assert passes(compact) == passes(floats) > 0
 
 
+@pytest.mark.full(bits=4, backend="cpp")
+@pytest.mark.full(backend="triton")
 @BITS
 @pytest.mark.parametrize("make", [fo.lamb, fo.contrib.muon, fo.adafactor, fo.novograd])
 def test_rules_that_reduce(backend, bits, make):
@@ -64,6 +69,7 @@ def test_leaves_of_many_pieces_and_other_layouts(backend, bits):
     follow(small(fo.adam(0.01), bits), leaves(), leaves)
 
 
+@pytest.mark.full(backend="triton")
 @BITS
 def test_a_guard_and_missing_gradients_leave_codes_bit_equal(backend, bits):
     tx, params = fo.apply_if_finite(small(fo.adam(0.1), bits), 9), tree(shapes=SHAPES)

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.optim.test_fsdp2 import load, save
 from tests.support import ranks
+from tests.support.optimizers import load, save
 
 
 def wide(dtype=torch.float32):
@@ -85,6 +85,7 @@ def test_bfloat16_keeps_small_steps_and_resumes_bit_equal(bits, rounding):
     assert 0.8 < (expected - start).dot(move) / move.dot(move) < 1.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("saved", "bits"), [(8, 8), (32, 8), (8, 32), (4, 8)])
 def test_a_checkpoint_loads_in_any_bits(kind, saved, bits):
@@ -141,6 +142,7 @@ def stepped(make, p, saved=None):
     return optimizer
 
 
+@pytest.mark.slow
 def test_a_carry_is_never_read_in_other_units():
     def compensated(bits):
         return functools.partial(fo.optim.AdamW, state_bits=bits, rounding="compensated")
@@ -178,3 +180,18 @@ def test_moments_that_cancel_are_not_packed():
 def test_a_group_has_no_memory_options_of_its_own(option):
     with pytest.raises(ValueError, match="Group 0 has its own"):
         fo.optim.AdamW([{"params": [torch.nn.Parameter(torch.ones(2))], **option}])
+
+
+@pytest.mark.parametrize(("saved", "bits"), [(32, 8), (8, 32)])
+def test_a_carry_of_another_kind_is_converted(saved, bits):
+    def make(bits):
+        return functools.partial(fo.optim.SGD, state_bits=bits, rounding="compensated")
+
+    p = torch.nn.Parameter(torch.ones(8, dtype=torch.bfloat16))
+    optimizer = stepped(make(saved), p)
+    for _ in range(2):
+        optimizer.step()
+    assert (p == 1).all()  # three steps of 0.0005 are owed, and the fourth tips it
+    optimizer = stepped(make(bits), p, optimizer.state_dict())
+    assert (p == 1 - 2.0**-8).all()
+    assert len([key for key in optimizer.state[p] if "carry" in key]) == 1

@@ -1,7 +1,6 @@
 """The smaller optimizers of contrib: their defaults, their departures, and what optax cannot do."""
 
 import functools
-import warnings
 
 import jax.numpy as jnp
 import optax
@@ -185,42 +184,20 @@ def test_dadapts_estimate_does_not_jump_when_a_large_leaf_rests():
 # Half precision
 
 
-def stall_warnings(tx, params):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        tx.init(params)
-    return [str(w.message) for w in caught if "compensate_rounding" in str(w.message)]
-
-
 def distance_left(tx, steps):
     """From 1 to 2, in bfloat16."""
     params = torch.ones(4096, dtype=torch.bfloat16)
-    with warnings.catch_warnings(action="ignore"):
-        state = tx.init(params)
+    state = tx.init(params)
     for _ in range(steps):
         params, state = fo.step(tx, params, params - 2, state)
     return (params.float() - 2).abs().mean()
 
 
 @pytest.mark.parametrize(
-    ("tx", "name"),
-    [
-        (contrib.dog(), "init_step[1]"),
-        (contrib.dog(init_step=("learning_rate", 1e-4)), "init_step[1]"),
-        (contrib.dog(init_step=("distance", 0.01)), "init_step[1] / sqrt(4096)"),
-        (contrib.dowg(), "sqrt(init_estim_sq_dist) / sqrt(4096)"),
-    ],
-)
-def test_a_rate_that_cannot_start_warns(tx, name):
-    params, carried = torch.ones(4096, dtype=torch.bfloat16), fo.chain(tx, fo.compensate_rounding())
-    (message,) = stall_warnings(tx, params)
-    assert f"raise `{name}` to 0.008" in message
-    assert distance_left(tx, 10) == 1
-    assert not stall_warnings(tx, params.float()) and not stall_warnings(carried, params)
-
-
-@pytest.mark.parametrize(
     "tx",
     [
+        contrib.dog(),
+        contrib.dowg(),
         contrib.dog(init_step=("heuristic", 0.008)),
         contrib.dog(init_step=("learning_rate", 0.008)),
         contrib.dog(init_step=("distance", 0.008 * 64)),
@@ -231,8 +208,7 @@ def test_a_rate_that_cannot_start_warns(tx, name):
     ],
     ids=repr,
 )
-def test_what_does_not_warn_starts(tx):
-    assert not stall_warnings(tx, torch.ones(4096, dtype=torch.bfloat16))
+def test_it_starts_in_bfloat16(tx):
     assert distance_left(tx, 60) < 0.9
 
 

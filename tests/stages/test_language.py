@@ -34,9 +34,9 @@ EXCEPTIONS = [
         "schedules._base.*",
     ),
     (
-        "Two stages that cannot meet give one warning, of steps that rounding would lose.",
-        "distance.py prodigy.py rounding.py wrappers/mechanic.py",
-        "_core.stalls.*",
+        "The stages inside see how the weights are rounded, and their counts seed a rounding.",
+        "wrappers/flatten.py wrappers/lookahead.py",
+        "_core.narrow.seen_as _base.descriptions.leaves_of_kind",
     ),
     (
         "On a window's idle step, the carry needs no pass over memory.",

@@ -1,7 +1,6 @@
 """Small cases at the edges of the numbers, with values that are worked out by hand."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -181,56 +180,14 @@ def dog(*args):
     return fo.chain(fo.scale_by_distance_over_gradients(*args), fo.scale(-1.0))
 
 
-def stall_warnings(start):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        start()
-    return [w for w in caught if "compensate_rounding" in str(w.message)]
-
-
-@on_every_path
-def test_a_rate_that_cannot_start_warns_once(path):
-    params = tensors(torch.bfloat16, a=[0.03], b=[0.03])
-    runs = []
-    started = stall_warnings(lambda: runs.append(Run(path, PRODIGY, params)))
-    assert len(started) == 1 + (path == "Optimizer")  # `Run` calls `init` itself too
-    assert not stall_warnings(lambda: [runs[0](params) for _ in range(2)])
-
-
-@HALVES
-@pytest.mark.parametrize(
-    ("tx", "warns"),
-    [
-        (dog(), True),
-        (fo.flatten(PRODIGY), True),
-        (fo.inject_hyperparams(contrib.prodigy)(), True),
-        (fo.partition({True: PRODIGY, False: CARRY}, fo.match("half")), True),
-        (fo.GradientTransformation(*PRODIGY), True),
-        (fo.chain(fo.GradientTransformation(*PRODIGY), CARRY), False),
-        (fo.chain(fo.flatten(PRODIGY), CARRY), False),
-        (fo.masked(PRODIGY, fo.match("full")), False),
-        (fo.adam(0.1), False),
-    ],
-)
-def test_the_warning_follows_each_leaf(tx, warns, dtype):
-    params = {"full": torch.ones(2), "half": torch.ones(2, dtype=dtype)}
-    caught = stall_warnings(lambda: tx.init(params))
-    assert [w.filename for w in caught] == [__file__] * warns
-
-
-def test_frozen_half_precision_weights_do_not_warn():
-    params = {"base": torch.ones(2).bfloat16(), "adapter": torch.ones(2, requires_grad=True)}
-    assert not stall_warnings(lambda: PRODIGY.init(params))
-
-
 @HALVES
 @pytest.mark.parametrize(
     "tx",
     [fo.chain(PRODIGY, CARRY), fo.chain(dog(), CARRY), contrib.prodigy(estim_lr0=8e-3), dog(8e-3)],
     ids=["prodigy", "dog", "prodigy_from_afar", "dog_from_afar"],
 )
-def test_with_a_remedy_it_trains_and_does_not_warn(tx, dtype):
+def test_a_rate_starts_on_small_weights(tx, dtype):
     params = (0.03 * torch.randn(64)).to(dtype)
-    assert not stall_warnings(lambda: tx.init(params))
     state = tx.init(params)
     for _ in range(400):
         params, state = fo.step(tx, params, params - 0.5, state)

@@ -69,7 +69,7 @@ def test_a_carry_in_one_byte_follows_the_sum(dtype):
     size = param.float().abs() * torch.finfo(dtype).eps
     updates = (torch.randn(200, 500) * 0.1 + 0.05) * size
     tx = fo.compensate_rounding(carry_dtype=torch.int8)
-    assert fo.tree.nbytes(tx.init([param])) == 500
+    assert fo.tree.nbytes(tx.init([param]).carry) == 500
     error = run(tx, param, updates).double() - (param.double() + updates.double().sum(0))
     assert (error.abs() <= 0.6 * size.clamp_min(2.0**-24) * 1.1).all()
 

@@ -45,19 +45,31 @@ def _is_loose(cls: Any, name: str) -> bool:
     return field.kind in ("slot", "inner") and not field.exact
 
 
-def _may_pack(state: Any, path: Path) -> bool:
-    """Whether all the fields that lead there are slots that need not be exact."""
+def _holders(state: Any, path: Path) -> list[tuple[Any, Any]]:
+    """Each node on the way to a slot, and the key under which it holds the next."""
+    found = []
     for key in path:
+        found.append((state, key))
         if pytrees.is_named_tuple(state):
-            if not _is_loose(type(state), key):
-                return False
             state = getattr(state, key)
         elif isinstance(state, dict | list | tuple):
             state = state[key]
         else:
             keys, values, _ = pytrees.children(state) or ([], [], None)
             state = values[keys.index(key)]
-    return True
+    return found
+
+
+def _may_pack(state: Any, path: Path) -> bool:
+    """Whether all the fields that lead there are slots that need not be exact."""
+    holders = _holders(state, path)
+    return all([_is_loose(type(x), key) for x, key in holders if pytrees.is_named_tuple(x)])
+
+
+def _use(stage: Any, state: Any, field: Path) -> codes.Use:
+    names = [(type(x), key) for x, key in _holders(state, field) if isinstance(key, str)]
+    known = names and names[-1][1] not in getattr(stage, "linear_slots", ())
+    return codes.use_of(*names[-1]) if known else "any"
 
 
 @frozen
@@ -117,9 +129,12 @@ class Coded(Wrapper):
         fields = {path: path[: len(path) - len(owner)] for path, owner in owners.items()}
         streams = list(dict.fromkeys(fields.values()))
         numbers = _dither.numbers(max(len(leaves), len(streams)), state.draws.device)
+        uses = {field: _use(self.inner, state.inner_state, field) for field in streams}
         encoded = codes.encoded(
             [olds[path] for path in paths],
             [news[path] for path in paths],
+            [uses[fields[path]] for path in paths],
+            [(owners[path], olds[path].form) for path in paths],
             [state.draws for _ in paths],
             [numbers[leaves[owners[path]]] for path in paths],
             [numbers[streams.index(fields[path])] for path in paths],

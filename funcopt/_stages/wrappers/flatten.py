@@ -10,7 +10,7 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import vectors
-from funcopt._core import GradientTransformation
+from funcopt._core import GradientTransformation, narrow
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
@@ -66,9 +66,13 @@ class Flatten(Wrapper):
     def _turns(self, params: Tree) -> list[list[Visit]]:
         return [repacked_visits(self.inner)]
 
+    def _weights(self, leaves: list[Any]) -> Tensor:
+        vector = _joined(leaves, leaves)
+        return numerics.cast(vector, narrow.seen_as(self.inner, leaves) or vector.dtype)
+
     def _init(self, params: Tree) -> Tree:
         leaves = pytrees.leaves(params)
-        state = self.inner._init(_joined(leaves, leaves))
+        state = self.inner._init(self._weights(leaves))
         return vectors.with_order(state, *vectors.contents_of(params, _sizes(leaves)))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
@@ -90,7 +94,7 @@ class Flatten(Wrapper):
             )
         state = vectors.with_order(state, None)
         grad = _leafwise.callback(_REASON, _joined, grads, like)
-        param = None if params is None else _leafwise.callback(_REASON, _joined, like, like)
+        param = None if params is None else _leafwise.callback(_REASON, self._weights, like)
         update, new = ctx.run(self.inner, grad, state, param)
         stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
         if self.inner.properties.fills_none:

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
+from funcopt._base.descriptions import leaves_of_kind
 from funcopt._base.pytrees import Tree
 from funcopt._core import GradientTransformation, Properties, cond, describe, reports, skipping
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
 from funcopt._stages.common import CONTRACTS, each, no_updates
+from funcopt._stages.rounding import landed_at_random
 from funcopt.tree import _leafwise
 
 
@@ -83,14 +86,16 @@ class Lookahead(Wrapper):
 
         def meet(step: Tensor, fast: Tensor, slow: Tensor) -> list[Tensor]:
             lead = numerics.promote(fast) - numerics.promote(slow)
-            follow = (lead + step) * numerics.scalar_for(self.slow_step, step)
-            return [follow - lead, follow]
+            return [lead, (lead + step) * numerics.scalar_for(self.slow_step, step)]
 
         def both(*columns: Any) -> LookaheadParams:
             return LookaheadParams(*[pytrees.unflatten(spec, column) for column in columns])
 
         def sync() -> tuple[Tree, Tree]:
-            moves = both(*pytrees.unzip(each(meet, steps, pytrees.leaves(params.fast), slow), 2))
+            leads, follow = pytrees.unzip(each(meet, steps, pytrees.leaves(params.fast), slow), 2)
+            if any([numerics.is_narrow(x) for x in slow]):  # a share of a short lead would be lost
+                follow = landed_at_random(follow, slow, self._draw(inner, steps), 3)
+            moves = both(each(torch.sub, follow, leads), follow)
             new = self._reset(inner, params.fast, updates) if self.resets else inner
             return moves, self.State(new, torch.zeros_like(since))
 
@@ -99,6 +104,11 @@ class Lookahead(Wrapper):
             sync,
             lambda: (both(steps, no_updates(steps)), self.State(inner, since)),
         )
+
+    def _draw(self, state: Tree, steps: Tree) -> Any:
+        """A number that differs from one meeting to the next."""
+        counts = [] if self.resets else [x for x in leaves_of_kind(state, "counter") if not x.ndim]
+        return sum(counts) if counts else tree.sum(steps).detach().float().view(torch.int32)
 
     def _reset(self, state: Tree, fast: Tree, updates: Tree) -> Tree:
         """A fresh state, but for idle leaves and what never rewinds, such as a count of draws."""

@@ -12,11 +12,13 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Scalar
 from funcopt._base.numerics import promote, scalar_for, wide_scalar_for, widen
 from funcopt._base.pytrees import Tree
-from funcopt._core import Field, GradientTransformation, describe, stalls
+from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
 from funcopt._stages.common import RESHAPES, dot, each, new_scalars, slot_tree
+from funcopt._stages.estimating import visible
+from funcopt._stages.rounding import landed_at_random
 from funcopt._stages.wrappers.stepping import if_stepped, stepping_stage
 from funcopt.tree import _validate
 
@@ -55,13 +57,13 @@ class Mechanic(Wrapper):
     size: int
     sharded_over: Any
     State = MechanicState
-    needs_params = True
+    needs_params = sees_rounding = True
     # It reads the gradients that `inner` gets, whatever that adds or takes off.
     _before, _after = replace(RESHAPES, read_only=True, linear=False), RESHAPES
 
     def _init(self, params: Tree) -> Tree:
         count, zero, first = new_scalars(params, 0.0, self.first)
-        stalls.starts_small(self, params, "s_init", self.first)
+        first = visible(first, params, self.sharded_over, steps=64)
         r, m, v, s = [x.repeat(self.size) for x in (zero, zero, zero, first)]
         start = slot_tree(numerics.state_copy, params)
         return self.State(self.inner._init(params), count, r, m, v, s, start)
@@ -77,13 +79,15 @@ class Mechanic(Wrapper):
         decay, eps = [wide_scalar_for(x, scale) for x in (self.decay, self.eps)]
         return of_loss + decay * scale * length / (size + eps) * of_decay
 
-    def _tuned(self, state: Any, h: Tensor) -> list[Tensor]:
+    def _tuned(self, state: Any, h: Tensor, is_narrow: bool) -> list[Tensor]:
         """The new r, m, v and s."""
         r, m, v, s = [widen(x) for x in (state.r, state.m, state.v, state.s)]
         first, eps = [wide_scalar_for(x, s) for x in (self.first, self.eps)]
         betas = 1 - 0.1 ** torch.ones_like(s).cumsum(0)
         r = betas * r + torch.minimum(torch.maximum(h, -m), m) * s
         m = torch.maximum(betas * m, h.abs() + eps)
+        if is_narrow:  # a first scale above `first` is kept as a reward
+            r = torch.where((v == 0) & (s > 2 * first), s * m, r)
         v = betas * betas * v + h * h
         tuned = (first / self.size * m + r.clamp_min(0)) / (numerics.root(v) + eps)
         s = torch.where(v == math.inf, s, tuned)  # its stored value has overflowed
@@ -102,7 +106,10 @@ class Mechanic(Wrapper):
         back = each(lambda x, p: x - promote(p), pytrees.unflatten(spec, starts), params)
         scale = widen(state.s).sum()
         padded = scale + wide_scalar_for(self.eps, scale)
-        r, m, v, s = self._tuned(state, self._slope(updates, params, back, scale) / padded)
+        h = self._slope(updates, params, back, scale) / padded
+        r, m, v, s = self._tuned(
+            state, h, any([numerics.is_narrow(p) for p in pytrees.leaves(params)])
+        )
         new_scale = widen(s).sum()
         undone = 1 - new_scale / padded
 
@@ -113,7 +120,8 @@ class Mechanic(Wrapper):
         x0 = pytrees.unflatten(spec, pytrees.overlay(starts, held))
         count = numerics.safe_increment(state.count)
         new, idle = self.State(inner, count, r, m, v, s, x0), self.State(inner, *state[1:])
-        return if_stepped(ctx, log, each(move, steps, back), new, idle)
+        moves = landed_at_random(each(move, steps, back), params, count, 1)
+        return if_stepped(ctx, log, moves, new, idle)
 
 
 @factory
@@ -133,16 +141,16 @@ def mechanize(
     s ← (s_init·m / num_betas + max(r, 0)) / √v. Cutkosky, Defazio and Mehta, "Mechanic: A Learning
     Rate Tuner", 2023.
 
-    Δ is worked out from how far the parameters have moved since the first step, so keep them in
-    float32. `init` warns where rounding would lose the first steps.
+    Δ is worked out from how far the parameters have moved since the first step. So 16-bit ones
+    are rounded stochastically, and no step is too small to show.
 
     Args:
         base_optimizer: A whole optimizer, with a rate of 1 or a schedule that peaks at 1.
         weight_decay: In h alone, g gains weight_decay·Σs·‖g‖·p / ‖p‖, which holds the scale down.
         eps: Added to each divisor, and to |h| in m.
-        s_init: The scale of the first step.
+        s_init: The scale of the first step. It is raised to what 16-bit weights can show.
         num_betas: How many of the decays 0.9, 0.99, 0.999, ... are used.
-        sharded_over: As for `global_norm`.
+        sharded_over: As for `global_norm`. On 16-bit weights, all its ranks must call `init`.
 
     >>> tx, params = fo.contrib.mechanize(fo.adam(1.0)), [torch.zeros(1)]
     >>> state = tx.init(params)

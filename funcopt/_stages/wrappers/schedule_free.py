@@ -18,7 +18,7 @@ from funcopt._core.wrapper import Wrapper
 from funcopt._stages.common import CONTRACTS, PER_LEAF, each, new_scalars, slot_tree
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.rms import scale_by_rms
-from funcopt._stages.rounding import nearest
+from funcopt._stages.rounding import landed_at_random
 from funcopt._stages.scaling import descend
 from funcopt._stages.sgd import sgd
 from funcopt._stages.wrappers.stepping import if_stepped, stepping_stage
@@ -48,12 +48,6 @@ class ScheduleFreeState(NamedTuple):
     z: Any
 
 
-def _held(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as a slot of `dtype` will hold it."""
-    narrow = dtype in (torch.bfloat16, torch.float16)
-    return nearest(cast(x, torch.float32), dtype) if narrow else cast(x, dtype)
-
-
 @frozen
 class ScheduleFree(Wrapper):
     inner: GradientTransformation
@@ -61,8 +55,9 @@ class ScheduleFree(Wrapper):
     b1: Scalar
     power: Scalar
     dtype: torch.dtype | None
+    rounds_weights: bool = True  # until a later stage of the chain takes that on
     State = ScheduleFreeState
-    needs_params = True
+    needs_params = sees_rounding = True
     _before = replace(CONTRACTS, read_only=True, per_leaf=True)
 
     @property
@@ -71,7 +66,7 @@ class ScheduleFree(Wrapper):
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
-        return combined([super().properties], follows_rate="rate")
+        return combined([self._before, self.inner._known, self._after], follows_rate="rate")
 
     def _init(self, params: Tree) -> Tree:
         count, b1, total, rate = new_scalars(params, self.b1, 0.0, 0.0)
@@ -93,7 +88,7 @@ class ScheduleFree(Wrapper):
             z = promote(old)
             new = z + step
             if old.dtype != step.dtype:  # move by what z can hold, so that x stays its average
-                new = _held(new, old.dtype)
+                new = cast(new, z.dtype)
                 step = new - z
             update = (z - promote(y)) * scalar_for(share, z) + step * scalar_for(gain, z)
             return cast(update, numerics.working_dtype(y.dtype)), cast(new, old.dtype)
@@ -101,7 +96,13 @@ class ScheduleFree(Wrapper):
         updates, inner, log = ctx.follow(self.inner, updates, state.base_optimizer_state, params)
         steps, spec = pytrees.flatten(updates)
         old = _validate.slots(state, "z", steps, spec)
-        moves, z = pytrees.unzip(each(move, steps, pytrees.leaves(params), old), 2)
+        weights, count = pytrees.leaves(params), state.step_count
+        steps = landed_at_random(
+            steps, [x if isinstance(x, Tensor) else None for x in old], count, 1
+        )
+        moves, z = pytrees.unzip(each(move, steps, weights, old), 2)
+        if self.rounds_weights:  # x is worked out from y, and goes uphill if y stays while z moves
+            moves = landed_at_random(moves, weights, count, 2)
         new = self.State(
             numerics.as_scalar(self.b1, dtype, device),
             total,
@@ -129,7 +130,8 @@ def schedule_free(
     `schedule_free_eval_params` gives. Defazio and others, "The Road Less Scheduled", 2024.
 
     z begins as a copy of the parameters, so load any weights before `init`. To differentiate
-    through that copy, use torch.func, or give `init` a `clone()` of each parameter.
+    through that copy, use torch.func, or give `init` a `clone()` of each parameter. 16-bit
+    parameters are rounded stochastically, unless the chain ends in a rounding stage of your choice.
 
     Args:
         base_optimizer: A whole optimizer, with its rate and with no momentum.

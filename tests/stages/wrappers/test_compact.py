@@ -11,13 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
-
-BITS = pytest.mark.parametrize("bits", [8, 4])
-SHAPES = {"conv": (5, 3, 3, 3), "odd": (3, 301), "rows": (6, 128), "vector": (333,), "tiny": (3,)}
-
-
-def small(tx, bits=8):
-    return fo.compact(tx, bits, min_size=8)
+from tests.support.codes import BITS, SHAPES, small
 
 
 def tree(shapes=SHAPES, dtype=torch.float32):
@@ -202,6 +196,8 @@ def test_any_chain_follows_its_float_twin(make):
     )
 
 
+@pytest.mark.full(bits=4)
+@pytest.mark.slow
 @BITS
 def test_compiled(bits):
     tx, params, grads = small(fo.adam(0.1), bits), tree({"w": (4, 131)}), tree({"w": (4, 131)})

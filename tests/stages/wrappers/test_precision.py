@@ -99,6 +99,7 @@ def test_small_updates_are_not_lost(on_each_path):
     assert (run.w.float() + run.state.carry["w"]).item() == pytest.approx(exact, abs=1e-6)
 
 
+@pytest.mark.full
 def test_inductor_keeps_the_rounding():
     tx, params = fo.compensate_rounding(), [torch.ones(2, dtype=torch.bfloat16)]
     arguments = tx, params, [torch.tensor([0.001, 0.01])], tx.init(params)

@@ -1,0 +1,63 @@
+"""What the core does about 16-bit slots and weights."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import numerics
+from funcopt._core.recipes import changed
+from funcopt._core.wrapper import rebuilt
+
+# A sum of gradients whose squares underflow is less. Where all of an element's slots are, none is
+# rounded up, since that could put a first moment over a second that is zero.
+VANISHING = 2.0**-55
+_FLOAT16 = torch.finfo(torch.float16)
+_LEAST = _FLOAT16.tiny * _FLOAT16.eps
+
+
+def within_float16(new: Tensor, old: Tensor, unbiased: bool, peers: list[Tensor]) -> Tensor:
+    """A slot's next value, such that the short range of float16 makes no step larger.
+
+    What may be a divisor does not underflow to zero. A first moment does not overflow, and does not
+    stop short of zero as it decays, while its divisor goes on. `peers` are all the new slots.
+    """
+    size, before = new.detach().abs(), old.detach().abs().to(new.dtype)
+    if not unbiased:
+        shows = [x.detach().abs() > VANISHING for x in peers if x.shape == new.shape]
+        raised = (size > 0) & (size < _LEAST) & functools.reduce(torch.logical_or, shows)
+        return torch.where(raised, new.detach().sign() * _LEAST, new)
+    decays = (size < before) & (before < _FLOAT16.tiny)
+    most = torch.where(decays, before - _LEAST, _FLOAT16.max)
+    return torch.where((size > most) & (size < torch.inf), new.detach().sign() * most, new)
+
+
+def rounded_once(stages: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A chain's stages, of which none rounds the weights if a later one is there to do so."""
+
+    def rounds(stage: Any) -> bool:
+        return getattr(stage, "rounds_weights", False)
+
+    def relieved(stage: Any) -> Any:
+        return changed(stage, rounds_weights=False) if rounds(stage) else stage
+
+    if not any([not s._children() and s.properties.comes_last for s in stages]):
+        return stages
+    return tuple(
+        [rebuilt(s, relieved) if any([rounds(x) for x in s._walk()]) else s for s in stages]
+    )
+
+
+def seen_as(stage: Any, leaves: list[Any]) -> torch.dtype | None:
+    """The dtype in which `stage` must get these weights as one vector, if it is not the widest."""
+    dtypes = {p.dtype for p in leaves if numerics.is_inexact(p)}
+    if not any([numerics.is_narrow(p) for p in leaves]):
+        return None
+    found = [s for s in stage._walk() if getattr(s, "sees_rounding", False)]
+    if found and len(dtypes) > 1:
+        raise ValueError(
+            f"{found[0]!r} must see how each parameter is rounded, but one vector cannot have the "
+            f"dtypes {sorted(map(str, dtypes))}. Put that stage outside `flatten`."
+        )
+    return dtypes.pop() if found else None
