@@ -231,7 +231,8 @@ def test_sharded_over_joins_the_parts_that_ranks_hold():
     for name in REDUCING:
         whole, options = normal(6), {"learning_rate": 9.0} if "momo" in name else {}
         part = whole.chunk(2)[rank]
-        plain, tx = make(name, **options), make(name, sharded_over=dist.group.WORLD, **options)
+        plain = make(name, **options, **({"group": None} if "momo" in name else {}))
+        tx = make(name, sharded_over=dist.group.WORLD, **options)
         state, own = plain.init(whole), tx.init(part)
         for step in range(5):
             grads, extra = whole + normal(6, 1 + step) / 4, extras(name, 1.0)

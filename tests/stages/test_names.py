@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from funcopt._distributed.groups import LEFT_OUT
 from tests.registry import entries
 
 NAMES = """
@@ -65,6 +66,7 @@ DEPARTURES = {
     ("contrib.GaLoreDimensionNumbers", "output_axis"): 0,
     ("contrib.MuonDimensionNumbers", "reduction_axis"): 1,
     ("contrib.MuonDimensionNumbers", "output_axis"): 0,
+    ("contrib.sam", "batch_axis_name"): LEFT_OUT,  # None, said aloud, means this rank alone
     ("apply_if_finite", "max_consecutive_errors"): None,  # never gives up
     ("MultiSteps", "accumulator_dtype"): None,  # the leaf's, but at least float32
 }
