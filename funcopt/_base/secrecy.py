@@ -77,11 +77,8 @@ def drawn_like(key: Any) -> Any:
 def _with_keys(change: Callable[[Any], Any], node: Tree) -> Tree:
     if not must_withhold(node):
         return node
-    names, values, rebuild = pytrees.children(node)  # type: ignore[misc]
     own = secrets_of(type(node))
-    return rebuild(
-        [change(x) if k in own else _with_keys(change, x) for k, x in zip(names, values)]
-    )
+    return pytrees.map_fields(lambda k, x: change(x) if k in own else _with_keys(change, x), node)
 
 
 def _without_data(node: Tree, exposed: bool) -> Tree:
@@ -163,11 +160,8 @@ def marked(states: list[Tree]) -> list[Tree]:
 
 def mark(node: Tree) -> Tree:
     """Pickles name this function."""
-    below = pytrees.children(node)
-    if below is None or not below[0]:
-        return node
-    values = [mark(child) for child in below[1]]
-    return _marked_class(type(node))(*values) if pytrees.is_named_tuple(node) else below[2](values)
+    node = pytrees.map_fields(lambda _, child: mark(child), node)
+    return _marked_class(type(node))(*node) if pytrees.is_named_tuple(node) and len(node) else node
 
 
 @compat.constant_result

@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from funcopt._base import checks, pytrees, secrecy
+from funcopt._base import pytrees, secrecy
+from funcopt._base.checks import Flag
 from funcopt._base.descriptions import describe
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import narrow, reports, skipping
@@ -215,7 +216,7 @@ class Masked(Wrapper):
 
 @factory
 def masked(
-    inner: GradientTransformation, mask: Any, *, mask_compatible_extra_args: bool = False
+    inner: GradientTransformation, mask: Any, *, mask_compatible_extra_args: Flag = False
 ) -> GradientTransformation:
     """Run `inner` on the leaves that `mask` picks. The others' updates pass through unchanged.
 
@@ -233,8 +234,7 @@ def masked(
     >>> tx.update(grads, tx.init(grads))[0]
     {'a': tensor([2.]), 'b': tensor([1.])}
     """
-    extras = checks.flag("mask_compatible_extra_args", mask_compatible_extra_args)
-    return Masked(check_stage("inner", inner), mask, extras)
+    return Masked(check_stage("inner", inner), mask, mask_compatible_extra_args)
 
 
 @frozen
@@ -289,7 +289,7 @@ def partition(
     transforms: Mapping[Any, GradientTransformation],
     param_labels: Any,
     *,
-    mask_compatible_extra_args: bool = False,
+    mask_compatible_extra_args: Flag = False,
 ) -> GradientTransformation:
     """Give each leaf the stage that its label names, as parameter groups do in torch.optim.
 
@@ -307,8 +307,7 @@ def partition(
     if not isinstance(transforms, Mapping):
         raise TypeError(f"`transforms` is {transforms!r}. Pass a dict from labels to stages.")
     stages = tuple([check_stage(f"transforms[{k!r}]", v) for k, v in transforms.items()])
-    extras = checks.flag("mask_compatible_extra_args", mask_compatible_extra_args)
-    return Partition(stages, tuple(transforms), param_labels, extras)
+    return Partition(stages, tuple(transforms), param_labels, mask_compatible_extra_args)
 
 
 multi_transform = partition

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base import numerics
+from funcopt._base.checks import Decay, NonNegative, Rate, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import add_product, add_scaled, plus, scalar_for
 from funcopt._core import Field, GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
@@ -63,7 +63,7 @@ class Cocob(Moments):
 
 
 @factory
-def scale_by_cocob(alpha: Scalar = 100.0, eps: Scalar = 1e-8) -> GradientTransformation:
+def scale_by_cocob(alpha: NonNegative = 100.0, eps: NonNegative = 1e-8) -> GradientTransformation:
     """COCOB's step, which takes each weight to p₀ - (1 + R / L)·Σg / max(Σ|g| + L, alpha·L).
 
     L is the largest |g| so far, and at least `eps`, and R ← max(R + g·(p₀ - p), 0). The first step
@@ -74,12 +74,12 @@ def scale_by_cocob(alpha: Scalar = 100.0, eps: Scalar = 1e-8) -> GradientTransfo
     >>> tx.update([torch.tensor([0.1, -50.0])], tx.init(params), params)[0]
     [tensor([-0.0100,  0.0100])]
     """
-    return Cocob(checks.non_negative("alpha", alpha), checks.non_negative("eps", eps))
+    return Cocob(alpha, eps)
 
 
 @factory
 def cocob(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: Rate = 1.0,
     alpha: Scalar = 100.0,
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
@@ -97,7 +97,7 @@ def cocob(
     """
     return chain(
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(checks.rate("learning_rate", learning_rate), flip_sign=False),
+        scale_by_learning_rate(learning_rate, flip_sign=False),
         scale_by_cocob(alpha, eps),
     )
 
@@ -140,7 +140,7 @@ class Madgrad(ReadsSchedules, Moments):
 
 @factory
 def scale_by_madgrad(
-    learning_rate: ScalarOrSchedule, momentum: Scalar = 0.9, eps: Scalar = 1e-6
+    learning_rate: Rate, momentum: Decay = 0.9, eps: NonNegative = 1e-6
 ) -> GradientTransformation:
     """MADGRAD's step: (1 - momentum)·(z - p), where z = p₀ - Σλ·g / (∛(Σλ·|g|²) + eps).
 
@@ -152,11 +152,7 @@ def scale_by_madgrad(
     >>> tx.update([torch.tensor([8.0])], tx.init(params), params)[0]
     [tensor([-0.2000])]
     """
-    return Madgrad(
-        checks.rate("learning_rate", learning_rate),
-        checks.decay("momentum", momentum),
-        checks.non_negative("eps", eps),
-    )
+    return Madgrad(learning_rate, momentum, eps)
 
 
 @factory

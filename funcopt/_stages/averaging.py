@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Dtype, Flag, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Field, GradientTransformation, Properties, Stage, describe
 from funcopt._core.recipes import factory, frozen
@@ -47,7 +47,7 @@ class Ema(PerElement):
 
 @factory
 def ema(
-    decay: Scalar, debias: bool = True, accumulator_dtype: torch.dtype | None = None
+    decay: Scalar, debias: Flag = True, accumulator_dtype: Dtype = None
 ) -> GradientTransformation:
     """An exponential moving average: e ← decay·e + (1 - decay)·g.
 
@@ -58,11 +58,10 @@ def ema(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([0.2500])]
     """
-    debias = checks.flag("debias", debias)
     return Ema(
         checks.decay("decay", decay) if debias else checks.fraction("decay", decay),
         debias,
-        checks.dtype("accumulator_dtype", accumulator_dtype),
+        accumulator_dtype,
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import NonNegative, Positive, Rate, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import bias_correction, moving_average, scalar_for, widen
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import Field, GradientTransformation, Stage, describe
@@ -87,11 +87,11 @@ class DAdaptAdamW(ReadsSchedules, Stage):
 
 @factory
 def dadapt_adamw(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: Rate = 1.0,
     betas: tuple[Scalar, Scalar] = (0.9, 0.999),
-    eps: Scalar = 1e-8,
-    estim_lr0: Scalar = 1e-6,
-    weight_decay: Scalar = 0.0,
+    eps: NonNegative = 1e-8,
+    estim_lr0: Positive = 1e-6,
+    weight_decay: NonNegative = 0.0,
     weight_decay_mask: Any = None,
     *,
     sharded_over: Any = None,
@@ -124,11 +124,11 @@ def dadapt_adamw(
     if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         raise TypeError(f"`betas` is {betas!r}. Pass two numbers, such as (0.9, 0.999).")
     return DAdaptAdamW(
-        checks.rate("learning_rate", learning_rate),
+        learning_rate,
         checks.decay("betas", betas[0]),
         checks.decay("betas", betas[1]),
-        checks.non_negative("eps", eps),
-        checks.number("estim_lr0", estim_lr0, above=0),
-        (checks.non_negative("weight_decay", weight_decay), weight_decay_mask),
+        eps,
+        estim_lr0,
+        (weight_decay, weight_decay_mask),
         sharded_over,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Dtype, NonNegative, Real, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import scalar_for, squares, widen
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import (
@@ -81,10 +81,10 @@ class DistanceRule(Rule):
 
 @factory
 def scale_by_distance_over_gradients(
-    reps_rel: Scalar = 1e-6,
-    eps: Scalar = 1e-8,
-    param_dtype: torch.dtype | None = torch.float32,
-    global_scale: Scalar = 1.0,
+    reps_rel: NonNegative = 1e-6,
+    eps: NonNegative = 1e-8,
+    param_dtype: Dtype = torch.float32,
+    global_scale: Real = 1.0,
 ) -> GradientTransformation:
     """Layer-wise DoG: scale each leaf's gradient by global_scale·r / √(Σ‖g‖² + eps).
 
@@ -98,12 +98,7 @@ def scale_by_distance_over_gradients(
     >>> tx.update([torch.tensor([3.0, 4.0])], tx.init(params), params)[0]
     [tensor([0.0600, 0.0800])]
     """
-    return DistanceRule(
-        checks.non_negative("reps_rel", reps_rel),
-        checks.non_negative("eps", eps),
-        checks.dtype("param_dtype", param_dtype),
-        checks.number("global_scale", global_scale),
-    )
+    return DistanceRule(reps_rel, eps, param_dtype, global_scale)
 
 
 @frozen
@@ -178,7 +173,7 @@ def _between_decay_and_rate(
 def dog(
     learning_rate: ScalarOrSchedule = 1.0,
     init_step: tuple[str, Scalar] = ("heuristic", 1e-6),
-    eps: Scalar = 1e-8,
+    eps: NonNegative = 1e-8,
     weight_decay: ScalarOrSchedule | None = None,
     mask: Any = None,
     *,
@@ -211,7 +206,7 @@ def dog(
         )
     kind = checks.choice("init_step[0]", init_step[0], ("heuristic", "distance", "learning_rate"))
     first = checks.number("init_step[1]", init_step[1], above=0)
-    stage = DoG(first, checks.non_negative("eps", eps), sharded_over, kind)
+    stage = DoG(first, eps, sharded_over, kind)
     return _between_decay_and_rate(stage, learning_rate, weight_decay, mask)
 
 
@@ -248,7 +243,7 @@ class DoWG(FromTheStart):
 def dowg(
     learning_rate: ScalarOrSchedule = 1.0,
     init_estim_sq_dist: Scalar | None = None,
-    eps: Scalar = 1e-4,
+    eps: NonNegative = 1e-4,
     weight_decay: ScalarOrSchedule | None = None,
     mask: Any = None,
     *,
@@ -273,7 +268,6 @@ def dowg(
     >>> fo.step(tx, params, [torch.tensor([30.0, 40.0])], tx.init(params))[0]
     [tensor([-0.0600, -0.0800])]
     """
-    eps = checks.non_negative("eps", eps)
     if init_estim_sq_dist is None and not isinstance(eps, Tensor) and eps == 0:
         raise ValueError(
             "`eps` is 0, and is also the first squared distance, so no step would ever be taken. "

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import (
+    Flag,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    ScalarOrSchedule,
+)
 from funcopt._base.numerics import bias_correction, moving_average, scalar_for
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import Field, GradientTransformation, Stage, describe
@@ -121,14 +129,14 @@ class Prodigy(ReadsSchedules, Stage):
 
 @factory
 def prodigy(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: Rate = 1.0,
     betas: tuple[Scalar, Scalar] = (0.9, 0.999),
-    beta3: Scalar | None = None,
-    eps: Scalar = 1e-8,
-    estim_lr0: Scalar = 1e-6,
-    estim_lr_coef: Scalar = 1.0,
-    weight_decay: Scalar = 0.0,
-    safeguard_warmup: bool = False,
+    beta3: Fraction | None = None,
+    eps: NonNegative = 1e-8,
+    estim_lr0: Positive = 1e-6,
+    estim_lr_coef: NonNegative = 1.0,
+    weight_decay: NonNegative = 0.0,
+    safeguard_warmup: Flag = False,
     weight_decay_mask: Any = None,
     *,
     sharded_over: Any = None,
@@ -164,14 +172,14 @@ def prodigy(
         raise TypeError(f"`betas` is {betas!r}. Pass two numbers, such as (0.9, 0.999).")
     b1, b2 = [checks.decay("betas", beta) for beta in betas]
     return Prodigy(
-        checks.rate("learning_rate", learning_rate),
+        learning_rate,
         b1,
         b2,
-        b2**0.5 if beta3 is None else checks.number("beta3", beta3, at_least=0, at_most=1),
-        checks.non_negative("eps", eps),
-        checks.number("estim_lr0", estim_lr0, above=0),
-        checks.non_negative("estim_lr_coef", estim_lr_coef),
-        checks.flag("safeguard_warmup", safeguard_warmup),
-        add_decayed_weights(checks.non_negative("weight_decay", weight_decay), weight_decay_mask),
+        b2**0.5 if beta3 is None else beta3,
+        eps,
+        estim_lr0,
+        estim_lr_coef,
+        safeguard_warmup,
+        add_decayed_weights(weight_decay, weight_decay_mask),
         sharded_over,
     )

@@ -1,6 +1,6 @@
 """Two ways not to lose the part of an update that a half-precision parameter would round away."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -236,7 +236,7 @@ class RoundStochastically(Stage):
 
 
 @factory
-def round_stochastically(key: int | Tensor) -> GradientTransformation:
+def round_stochastically(key: Annotated[int | Tensor, checks.random_key]) -> GradientTransformation:
     """Round each bfloat16 or float16 parameter up or down, with the odds that make it unbiased.
 
     Put it last in the chain. It keeps nothing for a leaf, and leaves wider ones alone. A draw
@@ -251,4 +251,4 @@ def round_stochastically(key: int | Tensor) -> GradientTransformation:
     >>> params[0].float().mean().round(decimals=3)
     tensor(1.0010)
     """
-    return RoundStochastically(checks.random_key("key", key))
+    return RoundStochastically(key)

@@ -3,14 +3,14 @@
 import math
 import secrets
 import zlib
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, compat, numerics, pytrees, secrecy
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import NonNegative, Positive, Scalar
 from funcopt._base.compat.privacy import is_batched
 from funcopt._base.descriptions import Field, describe
 from funcopt._base.pytrees import Params, Tree, Updates
@@ -208,10 +208,10 @@ def _shared(key: Tensor, digest: int, group: Any) -> Tensor:
 
 @factory
 def add_noise(
-    max_norm: Scalar,
-    noise_multiplier: Scalar,
-    expected_batch_size: Scalar,
-    key: int | Tensor | None = None,
+    max_norm: Positive,
+    noise_multiplier: NonNegative,
+    expected_batch_size: Positive,
+    key: Annotated[int | Tensor, checks.random_key] | None = None,
     group: Any = groups.LEFT_OUT,
 ) -> GradientTransformation:
     """Make a sum of clipped gradients private, and turn it into a mean.
@@ -239,9 +239,5 @@ def add_noise(
     0.5
     """
     return PrivateNoise(
-        checks.number("max_norm", max_norm, above=0),
-        checks.non_negative("noise_multiplier", noise_multiplier),
-        checks.number("expected_batch_size", expected_batch_size, above=0),
-        None if key is None else checks.random_key("key", key),
-        groups.checked_group("group", group),
+        max_norm, noise_multiplier, expected_batch_size, key, groups.checked_group("group", group)
     )

@@ -1,13 +1,13 @@
 """Shortening a step until the loss falls enough."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import Flag, Fraction, NonNegative, NonNegativeInt, Scalar
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.recipes import factory, frozen
@@ -77,15 +77,15 @@ class Backtracking(LineSearch):
 
 @factory
 def scale_by_backtracking_linesearch(
-    max_backtracking_steps: int,
-    slope_rtol: Scalar = 1e-4,
-    decrease_factor: Scalar = 0.8,
-    increase_factor: Scalar = 1.5,
-    max_learning_rate: Scalar = 1.0,
-    atol: Scalar = 0.0,
-    rtol: Scalar = 0.0,
-    store_grad: bool = False,
-    verbose: bool = False,
+    max_backtracking_steps: NonNegativeInt,
+    slope_rtol: Fraction = 1e-4,
+    decrease_factor: Annotated[Scalar, checks.within(above=0, at_most=1)] = 0.8,
+    increase_factor: Annotated[Scalar, checks.within(above=0, allow_inf=True)] = 1.5,
+    max_learning_rate: Annotated[Scalar, checks.within(above=0, allow_inf=True)] = 1.0,
+    atol: NonNegative = 0.0,
+    rtol: NonNegative = 0.0,
+    store_grad: Flag = False,
+    verbose: Flag = False,
     *,
     sharded_over: Any = None,
     group: Any = LEFT_OUT,
@@ -117,15 +117,15 @@ def scale_by_backtracking_linesearch(
     [tensor([0.])]
     """
     return Backtracking(
-        checks.flag("verbose", verbose),
+        verbose,
         sharded_over,
         checked_group("group", group),
-        checks.integer("max_backtracking_steps", max_backtracking_steps, at_least=0),
-        checks.number("slope_rtol", slope_rtol, at_least=0, at_most=1),
-        checks.number("decrease_factor", decrease_factor, above=0, at_most=1),
-        checks.number("increase_factor", increase_factor, above=0, allow_inf=True),
-        checks.number("max_learning_rate", max_learning_rate, above=0, allow_inf=True),
-        checks.non_negative("atol", atol),
-        checks.non_negative("rtol", rtol),
-        checks.flag("store_grad", store_grad),
+        max_backtracking_steps,
+        slope_rtol,
+        decrease_factor,
+        increase_factor,
+        max_learning_rate,
+        atol,
+        rtol,
+        store_grad,
     )

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from funcopt._base import checks
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import Bound, Flag, Fraction, NonNegative, PositiveInt, Scalar
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, describe
 from funcopt._core.recipes import factory, frozen
@@ -139,16 +139,16 @@ class Zoom(LineSearch):
 
 @factory
 def scale_by_zoom_linesearch(
-    max_linesearch_steps: int,
+    max_linesearch_steps: PositiveInt,
     max_learning_rate: Scalar | None = None,
-    tol: Scalar = 0.0,
-    increase_factor: Scalar = 2.0,
-    slope_rtol: Scalar = 1e-4,
-    curv_rtol: Scalar = 0.9,
-    approx_dec_rtol: Scalar | None = 1e-6,
-    stepsize_precision: Scalar = 1e-5,
-    initial_guess_strategy: str = "keep",
-    verbose: bool = False,
+    tol: NonNegative = 0.0,
+    increase_factor: Annotated[Scalar, checks.within(above=1)] = 2.0,
+    slope_rtol: Fraction = 1e-4,
+    curv_rtol: Bound = 0.9,
+    approx_dec_rtol: NonNegative | None = 1e-6,
+    stepsize_precision: NonNegative = 1e-5,
+    initial_guess_strategy: Annotated[str, checks.one_of("one", "keep")] = "keep",
+    verbose: Flag = False,
     *,
     sharded_over: Any = None,
     group: Any = LEFT_OUT,
@@ -187,19 +187,17 @@ def scale_by_zoom_linesearch(
     [tensor([0.])]
     """
     longest = math.inf if max_learning_rate is None else max_learning_rate
-    if approx_dec_rtol is not None:
-        approx_dec_rtol = checks.non_negative("approx_dec_rtol", approx_dec_rtol)
     return Zoom(
-        checks.flag("verbose", verbose),
+        verbose,
         sharded_over,
         checked_group("group", group),
-        checks.integer("max_linesearch_steps", max_linesearch_steps, at_least=1),
+        max_linesearch_steps,
         checks.number("max_learning_rate", longest, above=0, allow_inf=True),
-        checks.non_negative("tol", tol),
-        checks.number("increase_factor", increase_factor, above=1),
-        checks.number("slope_rtol", slope_rtol, at_least=0, at_most=1),
-        checks.number("curv_rtol", curv_rtol, at_least=0, allow_inf=True),
+        tol,
+        increase_factor,
+        slope_rtol,
+        curv_rtol,
         approx_dec_rtol,
-        checks.non_negative("stepsize_precision", stepsize_precision),
-        checks.choice("initial_guess_strategy", initial_guess_strategy, ("one", "keep")) == "keep",
+        stepsize_precision,
+        initial_guess_strategy == "keep",
     )

@@ -1,6 +1,6 @@
 """Accumulating micro-batches into the gradient of one big batch."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -303,7 +303,7 @@ def accumulate(
     loss: str = "mean",
     target: str | None = None,
     group: Any = _groups.LEFT_OUT,
-    synced: str | None = None,
+    synced: Annotated[str | None, checks.one_of(None, "mean", "sum")] = None,
 ) -> GradientTransformation:
     """Step `inner` once in `every` micro-steps, on the gradient that one big batch would give.
 
@@ -335,7 +335,7 @@ def accumulate(
     """
     loss, left_out = checks.choice("loss", loss, ("mean", "sum")), group is _groups.LEFT_OUT
     group = None if left_out else checks.process_group("group", group)
-    if checks.choice("synced", synced, (None, "mean", "sum")) is not None and group is None:
+    if synced is not None and group is None:
         raise ValueError(
             f"synced={synced!r} needs `group`, to add up the ranks' counts. Pass the data-parallel "
             "group, such as torch.distributed.group.WORLD."

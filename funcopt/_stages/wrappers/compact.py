@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import NonNegativeInt
 from funcopt._base.compat.optim import never_compiled
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Tree
@@ -187,7 +188,7 @@ def check_bits(name: str, bits: Any, choices: tuple[int, ...]) -> int:
 
 @factory
 def compact(
-    inner: GradientTransformation, bits: int = 8, *, min_size: int = MIN_SIZE
+    inner: GradientTransformation, bits: int = 8, *, min_size: NonNegativeInt = MIN_SIZE
 ) -> GradientTransformation:
     """Store the slots of `inner`, such as Adam's moments, in 8 or 4 bits. Arithmetic stays float32.
 
@@ -209,9 +210,7 @@ def compact(
     >>> round(fo.tree.nbytes(state) / 256**2, 2)
     2.06
     """
-    coder = _Coder(
-        check_bits("bits", bits, (8, 4)), checks.integer("min_size", min_size, at_least=0)
-    )
+    coder = _Coder(check_bits("bits", bits, (8, 4)), min_size)
     return Compact(coder(check_stage("inner", inner)))
 
 
@@ -228,5 +227,5 @@ def expand(state: Tree) -> Tree:
         return expand(state.inner_state)
     if codes.is_packed(state):
         return codes.as_floats(state)
-    below = pytrees.children(packed.by_slot(state) if type(state) is dict else state)
-    return state if below is None else below[2]([expand(child) for child in below[1]])
+    slots = packed.by_slot(state) if type(state) is dict else state
+    return pytrees.map_fields(lambda _, child: expand(child), slots)

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
@@ -53,7 +53,9 @@ def _map(fn: Callable[[Tensor, Any], Tensor], updates: Tree, params: Tree) -> Tr
 
 @factory
 def stateless(
-    f: Callable[[Tree, Tree], Tree], *, properties: Properties | None = None
+    f: Annotated[Callable[[Tree, Tree], Tree], checks.function],
+    *,
+    properties: Properties | None = None,
 ) -> GradientTransformation:
     """A stage with no state, whose updates are `f(updates, params)`. `fuse` runs it as written.
 
@@ -63,12 +65,14 @@ def stateless(
     >>> tx.update([torch.ones(1)], fo.EmptyState(), [torch.ones(1)])[0]
     [tensor([2.])]
     """
-    return Stateless(checks.function("f", f), properties)
+    return Stateless(f, properties)
 
 
 @factory
 def stateless_with_tree_map(
-    f: Callable[[Tensor, Any], Tensor], *, properties: Properties | None = None
+    f: Annotated[Callable[[Tensor, Any], Tensor], checks.function],
+    *,
+    properties: Properties | None = None,
 ) -> GradientTransformation:
     """`stateless`, with `f(update, param)` called on each leaf that has a gradient.
 
@@ -78,7 +82,7 @@ def stateless_with_tree_map(
     >>> tx.update([torch.tensor([1.0, 4.0]), None], fo.EmptyState())[0]
     [tensor([0.2500, 1.0000]), None]
     """
-    return Stateless(functools.partial(_map, checks.function("f", f)), properties)
+    return Stateless(functools.partial(_map, f), properties)
 
 
 @frozen

@@ -123,9 +123,7 @@ class Injected(Wrapper):
 
 
 def _states_in(node: Tree) -> list[Any]:
-    below = pytrees.children(node)
-    inside = [] if below is None else [x for child in below[1] for x in _states_in(child)]
-    return [node, *inside] if isinstance(node, InjectStatefulHyperparamsState) else inside
+    return [x for _, x in pytrees.walk(node) if isinstance(x, InjectStatefulHyperparamsState)]
 
 
 # These pick a formula or a shape, or are functions that are no schedules.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from funcopt import tree
-from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar
+from funcopt._base import numerics, pytrees
+from funcopt._base.checks import Flag, NonNegative, PositiveInt, Scalar
 from funcopt._base.descriptions import leaves_of_kind
 from funcopt._base.pytrees import Tree
 from funcopt._core import GradientTransformation, Properties, cond, describe, reports, skipping
@@ -121,9 +121,9 @@ class Lookahead(Wrapper):
 @factory
 def lookahead(
     fast_optimizer: GradientTransformation,
-    sync_period: int,
-    slow_step_size: Scalar,
-    reset_state: bool = False,
+    sync_period: PositiveInt,
+    slow_step_size: NonNegative,
+    reset_state: Flag = False,
 ) -> GradientTransformation:
     """Step the fast weights, and after every `sync_period` steps move both sets to one point.
 
@@ -143,8 +143,5 @@ def lookahead(
     LookaheadParams(fast=tensor([-1.5000]), slow=tensor([-0.5000]))
     """
     return Lookahead(
-        check_stage("fast_optimizer", fast_optimizer),
-        checks.integer("sync_period", sync_period, at_least=1),
-        checks.number("slow_step_size", slow_step_size, at_least=0),
-        checks.flag("reset_state", reset_state),
+        check_stage("fast_optimizer", fast_optimizer), sync_period, slow_step_size, reset_state
     )

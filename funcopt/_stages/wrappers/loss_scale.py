@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import PositiveInt, Scalar
 from funcopt._base.descriptions import Skips, Tally
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, Properties, cond, describe
@@ -131,9 +131,9 @@ def dynamic_loss_scale(
     *,
     sharded_over: Any = None,
     init_scale: Scalar = 2.0**16,
-    growth_factor: Scalar = 2.0,
-    backoff_factor: Scalar = 0.5,
-    growth_interval: int = 2000,
+    growth_factor: Annotated[Scalar, checks.within(above=1)] = 2.0,
+    backoff_factor: Annotated[Scalar, checks.within(above=0, below=1)] = 0.5,
+    growth_interval: PositiveInt = 2000,
 ) -> GradientTransformation:
     """Unscale the gradients, skip a step that overflowed and adapt the scale, as `GradScaler` does.
 
@@ -163,7 +163,7 @@ def dynamic_loss_scale(
         check_stage("inner", inner),
         sharded_over,
         checks.number("init_scale", init_scale, above=0, at_most=torch.finfo(torch.float32).max),
-        checks.number("growth_factor", growth_factor, above=1),
-        checks.number("backoff_factor", backoff_factor, above=0, below=1),
-        checks.integer("growth_interval", growth_interval, at_least=1),
+        growth_factor,
+        backoff_factor,
+        growth_interval,
     )

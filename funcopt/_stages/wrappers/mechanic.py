@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from funcopt import tree
-from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar
+from funcopt._base import numerics, pytrees
+from funcopt._base.checks import NonNegative, Positive, PositiveInt, Scalar
 from funcopt._base.numerics import promote, scalar_for, wide_scalar_for, widen
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, describe
@@ -127,10 +127,10 @@ class Mechanic(Wrapper):
 @factory
 def mechanize(
     base_optimizer: GradientTransformation,
-    weight_decay: Scalar = 1e-2,
-    eps: Scalar = 1e-8,
-    s_init: Scalar = 1e-6,
-    num_betas: int = 6,
+    weight_decay: NonNegative = 1e-2,
+    eps: Positive = 1e-8,
+    s_init: Positive = 1e-6,
+    num_betas: PositiveInt = 6,
     *,
     sharded_over: Any = None,
 ) -> GradientTransformation:
@@ -161,9 +161,9 @@ def mechanize(
     """
     return Mechanic(
         stepping_stage("base_optimizer", base_optimizer, "mechanize"),
-        checks.non_negative("weight_decay", weight_decay),
-        checks.number("eps", eps, above=0),
-        checks.number("s_init", s_init, above=0),
-        checks.integer("num_betas", num_betas, at_least=1),
+        weight_decay,
+        eps,
+        s_init,
+        num_betas,
         sharded_over,
     )

@@ -1,7 +1,7 @@
 """Stages that change no update, and keep measurements of them in the state."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,7 +88,9 @@ def _check_name(name: str, value: Any) -> str:
 
 
 @factory
-def snapshot(measure_name: str, measure: Callable[[Tree], Tree]) -> GradientTransformation:
+def snapshot(
+    measure_name: str, measure: Annotated[Callable[[Tree], Tree], checks.function]
+) -> GradientTransformation:
     """Keep `measure(updates)` in the state, where `tree.get(state, measure_name)` finds it.
 
     Before the first step it holds the measure of the parameters.
@@ -98,7 +100,7 @@ def snapshot(measure_name: str, measure: Callable[[Tree], Tree]) -> GradientTran
     >>> fo.tree.get(state, "size")
     tensor(5.)
     """
-    return Snapshot(_check_name("measure_name", measure_name), checks.function("measure", measure))
+    return Snapshot(_check_name("measure_name", measure_name), measure)
 
 
 @frozen
@@ -131,7 +133,7 @@ class Measure(_Measuring):
 
 @factory
 def measure_with_ema(
-    measure: Callable[[Tree], Tree],
+    measure: Annotated[Callable[[Tree], Tree], checks.function],
     decay: Scalar,
     debias: bool = True,
     accumulator_dtype: torch.dtype | None = None,
@@ -145,7 +147,7 @@ def measure_with_ema(
     >>> state.measurements
     {'size': tensor(4.)}
     """
-    return Measure(checks.function("measure", measure), ema(decay, debias, accumulator_dtype))
+    return Measure(measure, ema(decay, debias, accumulator_dtype))
 
 
 @describe(measurements="record", measure_states=Field("inner", raw=True))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar
+from funcopt._base.checks import PositiveInt, Scalar
 from funcopt._base.pytrees import Params, Spec, Tree, Updates
 from funcopt._core import (
     EmptyState,
@@ -324,7 +324,7 @@ class EveryKth(Stage):
 
 
 @factory
-def apply_every(k: int = 1) -> GradientTransformation:
+def apply_every(k: PositiveInt = 1) -> GradientTransformation:
     """Add up the updates and release their sum at every k-th step.
 
     The other stages of the chain still run at every step, so this is no larger batch. For that,
@@ -335,4 +335,4 @@ def apply_every(k: int = 1) -> GradientTransformation:
     >>> tx.update(grads, state)[0]
     [tensor([2.])]
     """
-    return EveryKth(checks.integer("k", k, at_least=1))
+    return EveryKth(k)

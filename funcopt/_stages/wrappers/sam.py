@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
+from funcopt._base.checks import Flag, PositiveInt
 from funcopt._base.numerics import promote
 from funcopt._base.pytrees import Tree
 from funcopt._core import (
@@ -181,9 +182,9 @@ class Opaque(SharpnessAware):
 def sam(
     optimizer: GradientTransformation,
     adv_optimizer: GradientTransformation,
-    sync_period: int = 2,
-    reset_state: bool = True,
-    opaque_mode: bool = False,
+    sync_period: PositiveInt = 2,
+    reset_state: Flag = True,
+    opaque_mode: Flag = False,
     batch_axis_name: Any = LEFT_OUT,
 ) -> GradientTransformation:
     """Go uphill with `adv_optimizer`, and step from the start on the gradient that is found there.
@@ -225,9 +226,8 @@ def sam(
     fields = (
         stepping_stage("optimizer", optimizer, "sam"),
         adversary,
-        checks.integer("sync_period", sync_period, at_least=1),
-        checks.flag("reset_state", reset_state),
+        sync_period,
+        reset_state,
     )
     group = checked_group("batch_axis_name", batch_axis_name)
-    is_opaque = checks.flag("opaque_mode", opaque_mode)
-    return Opaque(*fields, group) if is_opaque else Transparent(*fields)
+    return Opaque(*fields, group) if opaque_mode else Transparent(*fields)

@@ -1,13 +1,13 @@
 """Schedule-free training: averaging the iterates takes the place of a decaying rate."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, Dtype, NonNegative, Rate, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import cast, promote, scalar_for
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, Properties, chain, describe
@@ -111,17 +111,18 @@ class ScheduleFree(Wrapper):
             inner,
             pytrees.unflatten(spec, pytrees.overlay(z, old)),
         )
-        idle = self.State(*state[:4], inner, state.z)
+        b1, total, count, max_lr = state[:4]
+        idle = self.State(b1, total, count, max_lr, inner, state.z)
         return if_stepped(ctx, log, pytrees.unflatten(spec, moves), new, idle)
 
 
 @factory
 def schedule_free(
     base_optimizer: GradientTransformation,
-    learning_rate: ScalarOrSchedule,
-    b1: Scalar = 0.9,
-    weight_lr_power: Scalar = 2.0,
-    state_dtype: torch.dtype | None = None,
+    learning_rate: Rate,
+    b1: Annotated[Scalar, checks.within(above=0, at_most=1)] = 0.9,
+    weight_lr_power: NonNegative = 2.0,
+    state_dtype: Dtype = None,
 ) -> GradientTransformation:
     """Train with no decay of the rate, by averaging the iterates of `base_optimizer`.
 
@@ -147,10 +148,10 @@ def schedule_free(
     """
     return ScheduleFree(
         stepping_stage("base_optimizer", base_optimizer, "schedule_free"),
-        checks.rate("learning_rate", learning_rate),
-        checks.number("b1", b1, above=0, at_most=1),
-        checks.non_negative("weight_lr_power", weight_lr_power),
-        checks.dtype("state_dtype", state_dtype),
+        learning_rate,
+        b1,
+        weight_lr_power,
+        state_dtype,
     )
 
 
@@ -234,7 +235,7 @@ def schedule_free_adamw(
     learning_rate: ScalarOrSchedule = 0.0025,
     warmup_steps: int | None = None,
     b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b2: Decay = 0.999,
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     weight_lr_power: Scalar = 2.0,
@@ -251,7 +252,7 @@ def schedule_free_adamw(
     """
     rate = _rate(learning_rate, warmup_steps)
     base = chain(
-        scale_by_rms(checks.decay("b2", b2), eps, eps_in_sqrt=False, bias_correction=True),
+        scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True),
         add_decayed_weights(weight_decay),
         descend(rate),
     )

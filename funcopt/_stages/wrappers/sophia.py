@@ -2,14 +2,24 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Scalar, ScalarOrSchedule
+from funcopt._base.checks import (
+    Decay,
+    Dtype,
+    Flag,
+    Fraction,
+    NonNegative,
+    NonNegativeInt,
+    PositiveInt,
+    Scalar,
+    ScalarOrSchedule,
+)
 from funcopt._base.numerics import cast, moving_average, scalar_for
 from funcopt._base.pytrees import Tree
 from funcopt._core import Field, GradientTransformation, chain, cond, describe, replicas
@@ -245,16 +255,16 @@ class Sophia(BaseStage):
 
 @factory
 def scale_by_sophia(
-    b1: Scalar = 0.965,
-    b2: Scalar = 0.99,
-    eps: Scalar = 1e-8,
-    gamma: Scalar = 0.01,
-    clip_threshold: Scalar | None = 1.0,
-    update_interval: int = 10,
+    b1: Decay = 0.965,
+    b2: Fraction = 0.99,
+    eps: NonNegative = 1e-8,
+    gamma: NonNegative = 0.01,
+    clip_threshold: Annotated[Scalar, checks.within(above=0, allow_inf=True)] | None = 1.0,
+    update_interval: PositiveInt = 10,
     hessian_diagonal_fn: GradientTransformation = HUTCHINSON,
-    mu_dtype: torch.dtype | None = None,
-    verbose: bool = False,
-    print_win_rate_every_n_steps: int = 0,
+    mu_dtype: Dtype = None,
+    verbose: Flag = False,
+    print_win_rate_every_n_steps: NonNegativeInt = 0,
     *,
     group: Any = LEFT_OUT,
 ) -> GradientTransformation:
@@ -298,22 +308,13 @@ def scale_by_sophia(
         estimator = changed(estimator, group=None)
     elif group is LEFT_OUT and not (estimator._extras() or estimator._known.calls_user_code):
         group = None  # it reads only the gradients and the parameters
-    if clip_threshold is not None:
-        clip_threshold = checks.number("clip_threshold", clip_threshold, above=0, allow_inf=True)
-    every = checks.integer("print_win_rate_every_n_steps", print_win_rate_every_n_steps, at_least=0)
-    newton = ClippedNewton(
-        checks.decay("b1", b1),
-        checks.non_negative("eps", eps),
-        checks.non_negative("gamma", gamma),
-        clip_threshold,
-        checks.dtype("mu_dtype", mu_dtype),
-    )
+    newton = ClippedNewton(b1, eps, gamma, clip_threshold, mu_dtype)
     return Sophia(
         newton,
-        checks.fraction("b2", b2),
-        checks.integer("update_interval", update_interval, at_least=1),
+        b2,
+        update_interval,
         estimator,
-        every if checks.flag("verbose", verbose) and clip_threshold is not None else 0,
+        print_win_rate_every_n_steps if verbose and clip_threshold is not None else 0,
         checked_group("group", group),
     )
 
