@@ -312,8 +312,9 @@ def jobs():
             if "private" in name and world != int(written_by):  # it would be another run
                 continue
             marks = tier(case, world)
-            if name != "functional-flatten":  # its flat dict has gained the digest of the names
-                yield pytest.param(case, world, "dcp.load", marks=marks)
+            # Their dicts have gained a key: the digest of the names, and the count of draws.
+            reader = "partial dcp.load" if name.endswith(("flatten", "carry8")) else "dcp.load"
+            yield pytest.param(case, world, reader, marks=marks)
             if name.startswith(("chain", "functional")):  # the others are read as torch's are
                 yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
 
@@ -321,7 +322,7 @@ def jobs():
 @pytest.mark.parametrize(("case", "world", "reader"), list(jobs()))
 def test_a_runs_distributed_checkpoint(case, world, reader, tmp_path):
     name, form, _ = Path(case).name.split(".")
-    arguments = name, form == "flat", unpacked(case, tmp_path), reader == "dcp.load"
+    arguments = name, form == "flat", unpacked(case, tmp_path), reader
     expected = read(case, "expected.pt")
     for rank, got in enumerate(program.on(world, runs.resume_job, *arguments, secret_key(case))):
         check_record(case, got, expected[rank % len(expected)])

@@ -8,7 +8,6 @@ docs/stages.md. Importing this package does not import JAX.
 import functools
 import importlib
 import pkgutil
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -171,17 +170,5 @@ def tiered(chosen, *always):
     always = always or MECHANISMS.values()
     return [
         pytest.param(entry, id=entry.name, marks=() if entry.name in always else pytest.mark.full)
-        for entry in chosen
-    ]
-
-
-def sampled(chosen, count, seed=0):
-    """Parameters for pytest: a seeded sample of `count` always runs, and the rest with --full."""
-    import pytest
-
-    # Each name draws its own lot, so a new entry displaces at most one of the sample.
-    always = sorted(chosen, key=lambda entry: random.Random(f"{seed} {entry}").random())[:count]
-    return [
-        pytest.param(entry, id=entry.name, marks=() if entry in always else pytest.mark.full)
         for entry in chosen
     ]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.registry import SHAPES, Entry, entries, tiered
-from tests.support.oracle import follow_optax, to_jax  # noqa: F401
+from tests.support.oracle import follow_optax
 
 
 @pytest.mark.parametrize("entry", entries("optax"), ids=str)

@@ -6,8 +6,6 @@ import funcopt as fo
 from tests.registry import entries, tiered
 from tests.support.contract import check
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*estimates its rate")  # in half precision
-
 SLOW = ("compile", "fuse")
 BRANCHING = ("apply_if_finite", "lookahead", "average_weights:after_a_window")
 

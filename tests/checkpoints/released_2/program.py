@@ -298,13 +298,14 @@ def save_job(name, flat, path):
     return run.finish()
 
 
-def resume_job(name, flat, path, by_template, noise_key=None):
+def resume_job(name, flat, path, reader, noise_key=None):
     run = Run.of(name, seed=1)
-    if not by_template:
+    if reader == "load_distributed_checkpoint":
         dcp.load({"model": run.model.state_dict()}, checkpoint_id=path)
         run.optimizer.load_distributed_checkpoint(path, "optimizer")
         return run.finish(noise_key)
-    dcp.load(contents := run.contents(flat), checkpoint_id=path)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=reader == "partial dcp.load")
+    dcp.load(contents := run.contents(flat), checkpoint_id=path, planner=planner)
     if isinstance(run.optimizer, Functional):
         run.optimizer.load_state_dict(contents["optimizer"])
     else:
