@@ -49,6 +49,8 @@ def _advanced(new: Any, old: Any) -> Any:
 
 def select_per_leaf(template: Tree, flags: Sequence[Any], new: Tree, old: Tree) -> Tree:
     """Choose each leaf's part of a state by that leaf's flag. Shared fields come from `new`."""
+    if pytrees.is_masked(new):
+        return new
     if pytrees.mirrors(template, new) and _states_in(new) <= _states_in(template):
         by_leaf = pytrees.unflatten(pytrees.flatten(template)[1], flags)
         return _select_mirrored(by_leaf, new, old)

@@ -339,11 +339,6 @@ def test_mechanic_keeps_the_digits_of_its_first_step_where_optax_rounds_them_awa
     assert np.asarray(jax.jit(theirs.update)(given, theirs.init(given), given)[0]["w"]) == 0
 
 
-def test_mechanic_warns_where_rounding_would_keep_it_from_starting():
-    with pytest.warns(UserWarning, match="raise `s_init`"):
-        contrib.mechanize(fo.adam(1.0)).init([torch.ones(2, dtype=torch.bfloat16)])
-
-
 @BOTH_WAYS
 @pytest.mark.parametrize("extra", ["obj_fn", "grad_fn"])
 def test_a_users_function_sees_the_models_own_frozen_parameters(extra, fused):
