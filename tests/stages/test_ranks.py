@@ -98,7 +98,7 @@ def matrices_worked_on(placement):
         updates, _ = tx.update(grads, tx.init(grads))
     unshared = fo.contrib.scale_by_muon()
     assert_close(gathered(updates), unshared.update(plain, unshared.init(plain))[0])
-    return work.call_count
+    return sum(type(call.args[0]) is torch.Tensor for call in work.call_args_list)  # no stand-in
 
 
 @pytest.mark.parametrize("placement", [Shard(0), Replicate(), None], ids=str)
