@@ -204,6 +204,7 @@ def resume(name, path, reader):
     return job.train(AFTER)
 
 
+@pytest.mark.full(world=2, reader="load_distributed_checkpoint")
 @pytest.mark.parametrize(("case", "world", "reader"), list(resumptions()))
 def test_a_distributed_checkpoint(case, world, reader, tmp_path):
     ends = program.on(world, resume, Path(case).stem, unpacked(case, tmp_path), reader)
@@ -319,6 +320,7 @@ def jobs():
                 yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
 
 
+@pytest.mark.full(world=2, reader="load_distributed_checkpoint")
 @pytest.mark.parametrize(("case", "world", "reader"), list(jobs()))
 def test_a_runs_distributed_checkpoint(case, world, reader, tmp_path):
     name, form, _ = Path(case).name.split(".")

@@ -67,6 +67,7 @@ KINDS = ["ddp", "fsdp", "tp", "hsdp", "fsdp x tp"]
 ALWAYS = {*zip([*NAMES, "soap"], ["ddp", "tp", "fsdp", "hsdp", "fsdp x tp"])}
 
 
+@pytest.mark.full(name="shampoo", kind="hsdp")
 @pytest.mark.full(name="soap", kind="fsdp x tp")
 @pytest.mark.parametrize(
     ("name", "kind"),

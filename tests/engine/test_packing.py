@@ -39,6 +39,7 @@ def passes(fused):
     return len(re.findall(r"^Pass \d", fused.explain(), re.MULTILINE))
 
 
+@pytest.mark.full(backend="triton", bits=8)
 @pytest.mark.full(backend="triton", donate=False)
 @BITS
 @pytest.mark.parametrize("donate", [False, True])

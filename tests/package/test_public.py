@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.package import public_api
 
 ROOT = Path(__file__).parents[2]
@@ -16,6 +18,7 @@ def test_public_names_and_signatures_are_as_pinned():
     assert not current - pinned, "pin what is new: python -m tests.package.public_api"
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy():
     script = (
         "import sys, torch; known = set(sys.modules); import funcopt; "

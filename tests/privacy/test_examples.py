@@ -37,6 +37,7 @@ def tiny_model(tmp_path):
     return saved_gpt2(tmp_path / "model")
 
 
+@pytest.mark.full
 def test_fine_tuning_learns_within_its_budget_and_saves(tiny_model, tmp_path):
     import private_finetune
 

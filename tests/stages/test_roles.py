@@ -180,6 +180,7 @@ def test_roles_label_a_partition_and_a_layout_passes_through_masks_and_groups():
     assert has_bases == [axes is not None for axes in layout.values()]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_compiled_step_takes_a_layout():
     model = nn.Sequential(nn.Conv1d(2, 4, 2), nn.Linear(3, 4, bias=False), nn.Linear(4, 2))

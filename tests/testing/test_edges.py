@@ -103,7 +103,7 @@ def parent(state, path):
     return state
 
 
-@pytest.mark.parametrize("entry", entries(), ids=str)
+@pytest.mark.parametrize("entry", tiered(entries()))
 def test_eagerly(entry):
     check_runs(entry, eagerly(entry.make()))
     check_last_counts(entry, eagerly(entry.make()))

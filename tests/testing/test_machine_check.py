@@ -90,7 +90,8 @@ def test_the_catalogue_has_every_public_optimizer():
     assert [name for name in public if name.split(".")[-1] not in repr(CASES[name].tx)] == []
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("cpp", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["torch", "cpp"])
 def test_the_whole_catalogue_passes(run, backend):
     code, rows = run(f"--backend={backend}", cases=CASES)
     assert {name: rows[name][1] for name in CASES} == dict.fromkeys(CASES, "ok") and code == 0

@@ -15,7 +15,7 @@ def test_alone_in_float64(entry):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", tiered(entries("optax")))
+@pytest.mark.parametrize("entry", tiered(entries("optax"), "adamw:masked", "chain", "contrib.muon"))
 def test_alone_in_float32(entry):
     follow_optax(entry, torch.float32)
 

@@ -7,7 +7,7 @@ from tests.registry import entries, tiered
 from tests.support.contract import check
 
 SLOW = ("compile", "fuse")
-BRANCHING = ("apply_if_finite", "lookahead", "average_weights:after_a_window")
+BRANCHING = ("apply_if_finite", "lookahead")
 
 
 @pytest.mark.parametrize("entry", entries(), ids=str)
