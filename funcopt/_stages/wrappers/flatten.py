@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
-from funcopt._base.descriptions import fields_of
+from funcopt._base.descriptions import fields_of, positions
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import vectors
 from funcopt._core import GradientTransformation, narrow
@@ -42,11 +42,28 @@ def _split(vector: Tensor, sizes: list[int], grads: Sequence[Any]) -> list[Any]:
     return [None if g is None else leaf(x, g) for x, g in zip(vector.split(sizes), grads)]
 
 
-def _restored(new: Any, old: Any, sizes: list[int], stepped: list[bool]) -> Any:
+def _chosen(new: Tensor, old: Tensor, sizes: list[int], flags: list[Any]) -> Tensor:
+    """Each leaf's part by its flag, a bool or a tensor."""
+    parts = zip(flags, new.split(sizes, -1), old.split(sizes, -1))
+    return torch.cat(
+        [torch.where(x, a, b) if isinstance(x, Tensor) else a if x else b for x, a, b in parts], -1
+    )
+
+
+def _in_window(state: Tree, sizes: list[int], stepped: list[bool]) -> list[Any]:
+    """`stepped`, but for a leaf with no gradient now, whether a window holds an earlier one."""
+    nodes = [x for _, x in pytrees.walk(state) if pytrees.is_named_tuple(x) and positions(type(x))]
+    slots = pytrees.leaves([getattr(x, name) for x in nodes for name in fields_of(type(x), "slot")])
+    sums = [x != 0 for x in slots if numerics.is_inexact(x) and x.shape == (sum(sizes),)]
+    if not sums:
+        return stepped
+    return [step or x.any() for step, x in zip(stepped, torch.stack(sums).split(sizes, -1))]
+
+
+def _restored(new: Any, old: Any, sizes: list[int], stepped: list[Any]) -> Any:
     """A state with the old values in the parts of its vectors whose leaves had no gradient."""
     if isinstance(new, Tensor) and new.shape[-1:] == (sum(sizes),):
-        parts = zip(stepped, new.split(sizes, -1), old.split(sizes, -1))
-        return torch.cat([a if step else b for step, a, b in parts], -1)
+        return _chosen(new, old, sizes, stepped)
     named = pytrees.is_named_tuple(new)
     whole = fields_of(type(new), "counter", "key", "setting", "shared") if named else ()
     return pytrees.map_fields(
@@ -93,15 +110,26 @@ class Flatten(Wrapper):
                 "move the state with load_state_dict(tx.init(params), state_dict(state))."
             )
         state = vectors.with_order(state, None)
-        grad = _leafwise.callback(_REASON, _joined, grads, like)
+        stated = self.inner.properties
+        is_bare = stated.accumulates and all([g is None for g in grads])  # as in a last `flush`
+        grad = None if is_bare else _leafwise.callback(_REASON, _joined, grads, like)
         param = None if params is None else _leafwise.callback(_REASON, self._weights, like)
         update, new = ctx.run(self.inner, grad, state, param)
         stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
-        if self.inner.properties.fills_none:
+
+        def without_absent(update: Any, new: Tree, old: Tree) -> tuple[Any, Tree]:
+            flags = _in_window(old, sizes, stepped)
+            if stated.accumulates and update is not None:
+                update = _chosen(update, torch.full_like(update, -0.0), sizes, flags)
+            return update, _restored(new, old, sizes, flags)
+
+        if not (all(stepped) or stated.fills_none):
+            update, new = _leafwise.callback("", without_absent, update, new, state)
+        if update is not None and (stated.fills_none or stated.accumulates):
             grads = [g if step else p for g, p, step in zip(grads, as_gradients(like), stepped)]
-        elif not all(stepped):
-            new = _leafwise.callback("", lambda n, o: _restored(n, o, sizes, stepped), new, state)
-        leaves = _leafwise.callback(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
+        leaves = grads
+        if update is not None:
+            leaves = _leafwise.callback(_REASON, lambda u, g: _split(u, sizes, g), update, grads)
         return pytrees.unflatten(spec, leaves), vectors.with_order(new, order, known)
 
 
@@ -110,7 +138,8 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
     """Run `inner` on one vector of all the leaves, so that a per-leaf rule sees them as one.
 
     It is no way to go faster; `fuse` is. DTensors are gathered, so each rank keeps the whole state.
-    `inner` sees zeros for a None gradient, and that leaf's part of each state vector is put back.
+    `inner` sees zeros for a None gradient, and that leaf's part of each state vector is put back,
+    unless a window in `inner` holds an earlier gradient of that leaf.
 
     >>> tx, grads = fo.flatten(fo.clip_by_block_rms(1.0)), [torch.ones(1), torch.tensor([7.0])]
     >>> tx.update(grads, tx.init(grads))[0]

@@ -1,0 +1,35 @@
+"""A window inside `flatten` loses no gradient to a later None."""
+
+import pytest
+import torch
+
+import funcopt as fo
+from tests.support.paths import Run, on_every_path, tensors
+
+INNER = fo.chain(fo.add_decayed_weights(0.1), fo.sgd(1.0, momentum=0.5))
+WINDOWS = {
+    "accumulate": fo.accumulate(INNER, 2),
+    "MultiSteps": fo.MultiSteps(INNER, 2),
+    "apply_every": fo.apply_every(2),
+}
+
+
+def assert_same_steps(path, tx, calls):
+    params, later = tensors(a=[1.0], b=[2.0, 3.0]), fo.add_decayed_weights(0.25)
+    plain = Run("step", fo.chain(tx, later), params)
+    flat = Run(path, fo.chain(fo.flatten(tx), later), params)
+    for a, b, extra in calls:
+        torch.testing.assert_close(*[run(tensors(a=a, b=b), **extra) for run in (flat, plain)])
+
+
+@on_every_path
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_leaf_steps_if_any_micro_step_gave_it_a_gradient(path, name):
+    given = [[4.0], None, None, [2.0], None, None, [1.0], [1.0]]
+    assert_same_steps(path, WINDOWS[name], [(a, [1.0, 2.0], {}) for a in given])
+
+
+@on_every_path
+def test_a_bare_flush_closes_the_window(path):
+    calls = [([4.0], None, {}), (None, None, {"flush": True}), (None, None, {"flush": True})]
+    assert_same_steps(path, fo.accumulate(INNER, 3), calls)
