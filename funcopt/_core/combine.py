@@ -8,7 +8,7 @@ from funcopt._base import pytrees, secrecy
 from funcopt._base.checks import Flag
 from funcopt._base.descriptions import describe
 from funcopt._base.pytrees import MaskedNode, Tree
-from funcopt._core import narrow, reports, skipping
+from funcopt._core import narrow, reports, skipping, sums
 from funcopt._core.properties import TRANSPARENT, Properties
 from funcopt._core.protocol import BaseStage, Context, GradientTransformation, check_stage
 from funcopt._core.recipes import factory, frozen
@@ -46,6 +46,13 @@ class Chain(Wrapper):
         self._check_order(params)
         states = [stage._init(params) for stage in self.stages]
         return self._pack(secrecy.marked(states) if any(self._noisy) else states)
+
+    def _check_unsaid_noise(self, state: Tree) -> None:
+        """At the front, and with no stage that reads the data, there is nothing to check."""
+        states = self._unpack(state)
+        if sums.shows_noise(states[1:]) or self.properties.reads:
+            Wrapper._check_unsaid_noise(self, state)
+        self.stages[0]._check_unsaid_noise(states[0])
 
     def _pack(self, states: list[Any]) -> Tree:
         return tuple(states)

@@ -1,7 +1,7 @@
 """What a stage says about itself, for the code that combines, checks and drives stages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, get_args
 
 from funcopt._base import checks
@@ -162,6 +162,13 @@ def combined(parts: Sequence[Properties], follows_rate: str | None = None) -> Pr
     fields["read_only"] = bool(fields["read_only"])  # or one stage's tracking would imply it
     reads = tuple([x for x in _SOURCES if any([x in (p.reads or ()) for p in parts])])
     return Properties(**fields, reads=reads, follows_rate=follows_rate)
+
+
+def amended(known: Properties, given: Properties) -> Properties:
+    """`given`, and what is known where it says nothing. So no promise makes a need go away."""
+    unsaid = [name for name in (*PROMISES, "reads", "stepped") if getattr(given, name) is None]
+    needs = [name for name in _OF_ANY if getattr(known, name)]
+    return replace(given, **{name: getattr(known, name) for name in (*unsaid, *needs)})
 
 
 def _all(promises: list[bool | None]) -> bool | None:

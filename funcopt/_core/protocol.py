@@ -17,6 +17,7 @@ from funcopt._core.properties import (
     RESHAPES,
     UNSTATED,
     Properties,
+    amended,
     check_properties,
     combined,
     read_through,
@@ -126,7 +127,8 @@ class GradientTransformation:
         update: `update(updates, state, params) -> (updates, state)`. A leaf with no gradient is
             None. Its keyword-only parameters are the extras that it takes; with `**kwargs` it
             takes all of them.
-        properties: What the stage is, such as that it may come before a privacy noise.
+        properties: What the stage is, such as that it may come before a privacy noise. Given the
+            two functions of another stage, they add to what that one says.
 
     >>> def update(updates, state, params, *, gain):
     ...     return fo.tree.map(lambda u: gain * u, updates), state
@@ -153,13 +155,18 @@ class GradientTransformation:
         ):  # as in `*tx`
             self._keywords, self.properties = wrapped._extras(), restated(wrapped)
         if properties is not None:
-            self.properties = check_properties("properties", properties)
+            self.properties = amended(self.properties, check_properties("properties", properties))
 
     def init(self, params: Tree) -> Tree:
         """The whole state for these parameters, before the first step."""
         _validate.parameters(params)
         per_element.check(self, params)
-        return self._init(params)
+        state = self._init(params)
+        if sums.has_noise(self):
+            sums.watch(pytrees.leaves(params))
+        elif any([x.keeps_bound is None for x in self._stated()]) and sums.shows_noise(state):
+            self._check_unsaid_noise(state)
+        return state
 
     if TYPE_CHECKING:  # so that a `Stage` may name its extras
 
@@ -188,6 +195,8 @@ class GradientTransformation:
         return iter((self.init, self.update))
 
     def __repr__(self) -> str:
+        if isinstance(wrapped := getattr(self._functions[1], "__self__", None), Recipe):
+            return f"{type(self).__name__}(*{wrapped!r})"
         init, update = (getattr(f, "__qualname__", None) or repr(f) for f in self._functions)
         return f"{type(self).__name__}({init}, {update})"
 
@@ -198,6 +207,9 @@ class GradientTransformation:
         views = {x: x.view_as(x) for x in leaves if _is_plain(x)}
         leaves = [views[x] if _is_plain(x) else x for x in leaves]
         return pytrees.unflatten(spec, leaves) if views else state
+
+    def _check_unsaid_noise(self, state: Tree) -> None:
+        """`state` has a noise that no stage declares. A stage that wraps none answers for it."""
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         """`update` on checked trees: in the parameters' order and at least float32."""

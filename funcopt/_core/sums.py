@@ -6,15 +6,22 @@ other operation says nothing, and is taken on trust.
 
 import math
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt._base import compat, pytrees
+from funcopt._base.descriptions import Field, field_of
 from funcopt._base.pytrees import Spec, Tree
 
 _watched = WeakIdKeyDictionary()
+_admitted = WeakIdKeyDictionary()  # by chain, a bound that suits it at every step
+
+
+class Draws(Field):
+    """It counts the draws of a privacy noise."""
 
 
 def note(total: Tensor, bound: Any) -> None:
@@ -45,26 +52,57 @@ def _number(bound: Any) -> float | None:
     return float(bound.detach()) if compat.is_readable(bound) else None
 
 
+def has_noise(tx: Any) -> bool:
+    return any([stated.needs_sum for stated in tx._stated()])
+
+
+def shows_noise(state: Tree) -> bool:
+    """Whether a noise keeps its state in this one, whatever the stages say."""
+    return any([_is_noise(type(x)) for _, x in pytrees.walk(state) if pytrees.is_named_tuple(x)])
+
+
+@compat.constant_result
+def _is_noise(cls: Any) -> bool:
+    return any(isinstance(field_of(cls, name), Draws) for name in cls._fields)
+
+
 def check(tx: Any, params: Tree, leaves: list[Any], spec: Spec, state: Tree) -> None:
     """Refuse a gradient that reaches a stage with `needs_sum`, and may exceed its `max_norm`."""
-    if compat.is_compiling() and not tx.properties.needs_sum:
+    is_compiling = compat.is_compiling()
+    if is_compiling and not has_noise(tx):
         return  # with no guard on any leaf
-    bounds = [float(getattr(x, "_funcopt_bound", 0)) for x in leaves]
-    if not (any(bounds) and tx.properties.needs_sum):
+    bounds = [getattr(x, "_funcopt_bound", "0") for x in leaves]
+    largest = max([0.0] + [float(x) for x in set(bounds)])
+    if not largest or (not is_compiling and largest <= _admitted.get(tx, 0)):
         return
     from funcopt._core.wrapper import rebuilt, visits  # whose stages call this
 
-    if not compat.is_compiling():  # A wrapper may build its stages from values that change.
-        tx = rebuilt(tx, lambda x: x._as_built(state) if hasattr(x, "_as_built") else x)
-    noises = [x for x in tx._walk() if not x._children() and x.properties.needs_sum]
-    if not any([_exceeds(max(bounds), noise) for noise in noises]):
+    def as_built(stage: Any) -> Any:
+        """A wrapper may build its noise from values that change, which are then tensors."""
+        return stage._as_built(state) if hasattr(stage, "_as_built") and has_noise(stage) else stage
+
+    built = tx if is_compiling else rebuilt(tx, as_built)
+    noises = [x for x in built._walk() if not x._children() and x.properties.needs_sum]
+    if not any([_exceeds(largest, noise) for noise in noises]):
+        varies = any([isinstance(getattr(x, "max_norm", 0), Tensor) for x in noises])
+        if not (varies or is_compiling):
+            _admitted[tx] = largest
         return
     paths = pytrees.key_paths(grads := pytrees.unflatten(spec, leaves))
-    for visit in visits(tx, grads if params is None else params):
-        for index, (path, bound) in enumerate(zip(paths, bounds)):
+    for visit in visits(built, grads if params is None else params):
+        for index, (path, bound) in enumerate(zip(paths, map(float, bounds))):
             reaches = visit.properties.needs_sum and (visit.leaves is None or path in visit.leaves)
             if reaches and _exceeds(bound, visit.stage):
                 raise _unclipped(pytrees.leaf_name("grads", spec, index), bound, visit.stage)
+
+
+def check_tree(tx: Any, params: Tree, grads: Tree, state: Tree) -> None:
+    """`check`, but a steady step on a flat dict only reads each leaf's note."""
+    if type(grads) is dict:
+        notes = set(map(getattr, grads.values(), repeat("_funcopt_bound"), repeat("inf")))
+        if len(notes) == 1 and float(notes.pop()) <= _admitted.get(tx, 0) < math.inf:
+            return
+    check(tx, params, *pytrees.flatten(grads, "grads"), state)
 
 
 def _exceeds(bound: float, noise: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import order
+from funcopt._core import order, sums
 from funcopt._core.order import Visit
 from funcopt._core.properties import TRANSPARENT, WATCHES, Properties, combined
 from funcopt._core.protocol import BaseStage, GradientTransformation
@@ -53,10 +53,17 @@ class Wrapper(BaseStage):
         if reads or any([order.is_demanding(p) for p in self._stated()]):
             order.check(self, self._all_turns(params), params is not None)
 
+    def _check_unsaid_noise(self, state: Tree) -> None:
+        raise ValueError(
+            f"A stage in {self!r} calls privacy.add_noise and does not say so, so the stages "
+            "before and around it cannot be checked. Give it `properties=inner.properties`, where "
+            "`inner` is the chain that it calls, or Properties(needs_sum=True)."
+        )
+
     def _check_extras(self, extra: dict[str, Any]) -> None:
         """Optional extras show only in a call, so that is where they are kept from the noise."""
         BaseStage._check_extras(self, extra)
-        if not any([p.needs_sum for p in self._stated()]):
+        if not sums.has_noise(self):
             return
         path = visits(self, None)
         noise = [visit.properties.needs_sum for visit in path].index(True)

@@ -88,7 +88,7 @@ class FusedStep:
     def _step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
         """A donated step calls `keep(state)` as one of its writes, if that is a new object."""
         if self._needs_sum:
-            sums.check(self._tx, trees[0], *pytrees.flatten(trees[1], "grads"), trees[2])
+            sums.check_tree(self._tx, *trees[:3])
         grad_mode = torch.is_grad_enabled()
         try:
             return self._planned(trees, keep)

@@ -15,10 +15,10 @@ from funcopt._base.compat.privacy import is_batched
 from funcopt._base.descriptions import Field, describe
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Stage
-from funcopt._core import sums as _sums
 from funcopt._core.properties import Properties
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.recipes import factory, frozen
+from funcopt._core.sums import Draws
 from funcopt._distributed import groups, layout
 from funcopt.privacy._inputs import is_frozen
 from funcopt.tree._norms import across
@@ -26,7 +26,7 @@ from funcopt.tree._norms import across
 _REFUSED = -1  # in place of a digest
 
 
-@describe(draws=Field("counter", rewinds=False), noise_key="key")
+@describe(draws=Draws("counter", rewinds=False), noise_key="key")
 class KeyedNoiseState(NamedTuple):
     """The noise's key, and how many times it has been drawn from."""
 
@@ -91,7 +91,6 @@ class PrivateNoise(Stage):
                     _exchanged(_secret_key(device), _REFUSED, group)
                 raise ValueError(f"{pytrees.leaf_name('params', spec, index)} {problem}")
         self._check_group()
-        _sums.watch(leaves)
         key = _secret_key(device) if self.key is None else numerics.as_key(self.key, device)
         # Stages that have one key and other leaves, as in a partition, must not share noise.
         digest = _digest(params)

@@ -43,7 +43,7 @@ def eagerly(tx):
 def fused(tx):
     """The updates of a fused step, which tiny ones would not show in the parameters."""
     if tx.properties.comes_last or tx.properties.tracks_params:  # this trace changes no update
-        tx = fo.pure(fo.GradientTransformation(*tx, properties=fo.Properties()))
+        tx = fo.pure(fo.GradientTransformation(tx.init, functools.partial(tx.update)))
     step = fo.fuse(fo.chain(tx, fo.trace(0.0)), backend="cpp")
 
     def update(params, grads, state, **extra):
