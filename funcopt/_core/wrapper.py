@@ -67,13 +67,14 @@ class Wrapper(BaseStage):
             return
         path = visits(self, None)
         noise = [visit.properties.needs_sum for visit in path].index(True)
-        for_windows = [name for window in self._windows() for name in window._own_extras()]
         earlier = [
             x for x in path[:noise] if not (x.properties.read_only or x.properties.accumulates)
         ]
         for visit in [x for x in (*earlier, *path[noise + 1 :]) if x.properties.reads is None]:
             named = visit.stage._own_extras()
-            taken = [x for x in visit.stage._taken(extra) if x in named or x not in for_windows]
+            around = [x for x in self._windows() if any([y is visit.stage for y in x._walk()])]
+            used_up = [name for window in around for name in window._own_extras()]
+            taken = [x for x in visit.stage._taken(extra) if x in named or x not in used_up]
             if taken := [name for name in taken if name != "flush"]:
                 raise ValueError(
                     f"{visit.stage!r} would get the extra {taken[0]!r}, which may come from the "

@@ -80,3 +80,16 @@ def test_a_bound_that_changes_is_read_at_each_step():
     bound.fill_(0.5)
     with pytest.raises(ValueError, match="clipped to max_norm=1"):
         fo.step(tx, PARAMS, clipped(1.0), state)
+
+
+def test_a_count_reaches_no_stage_after_the_window():
+    def update(updates, state, params, **extra):
+        return fo.tree.scale(extra.get("count", 1), updates), state
+
+    takes_all = fo.GradientTransformation(lambda params: (), update)
+    inside = fo.accumulate(fo.chain(private(), takes_all), 1, loss="sum")
+    moved, _ = fo.step(inside, PARAMS, clipped(1.0), inside.init(PARAMS), count=1000)
+    torch.testing.assert_close(moved["w"], torch.tensor([-0.6, -0.8]))
+    after = fo.chain(fo.accumulate(private(), 1, loss="sum"), takes_all)
+    with pytest.raises(ValueError, match="would get the extra 'count'"):
+        fo.step(after, PARAMS, clipped(1.0), after.init(PARAMS), count=1000)
