@@ -74,8 +74,7 @@ class Chain(Wrapper):
             moves, new = ctx.run(stage, updates, old, params)
             if i in self._fillers or i in self._holders:
                 asked = i not in self._fillers and i + 1 < len(self.stages)
-                present = reports.presence(updates, moves) if asked else None
-                ctx = Context(ctx.extra, ctx.keep, ctx.keep_window, ctx.log, present)
+                ctx = ctx.with_present(reports.presence(updates, moves) if asked else None)
             elif ctx.present:
                 moves, new = reports.where_present(ctx.present, moves, new, old)
             if ctx.keep is not None and stage._windows():

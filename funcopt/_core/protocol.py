@@ -106,6 +106,9 @@ class Context(NamedTuple):
     def logging(self, log: list[Report] | None) -> "Context":
         return Context(self.extra, self.keep, self.keep_window, log, self.present)
 
+    def with_present(self, present: dict[tuple[Any, ...], Tensor] | None) -> "Context":
+        return Context(self.extra, self.keep, self.keep_window, self.log, present)
+
     def with_extra(self, extra: dict[str, Any]) -> "Context":
         return Context(extra, self.keep, self.keep_window, self.log, self.present)
 
@@ -138,6 +141,7 @@ class GradientTransformation:
     """
 
     properties: Properties = UNSTATED
+    _joins_leaves: ClassVar[bool] = False  # so that only it can undo one leaf's part of its state
 
     def __init__(
         self,

@@ -50,14 +50,15 @@ def _chosen(new: Tensor, old: Tensor, sizes: list[int], flags: list[Any]) -> Ten
     )
 
 
-def _in_window(state: Tree, sizes: list[int], stepped: list[bool]) -> list[Any]:
+def _in_window(state: Tree, sizes: list[int], stepped: list[Any]) -> list[Any]:
     """`stepped`, but for a leaf with no gradient now, whether a window holds an earlier one."""
     nodes = [x for _, x in pytrees.walk(state) if pytrees.is_named_tuple(x) and positions(type(x))]
     slots = pytrees.leaves([getattr(x, name) for x in nodes for name in fields_of(type(x), "slot")])
     sums = [x != 0 for x in slots if numerics.is_inexact(x) and x.shape == (sum(sizes),)]
     if not sums:
         return stepped
-    return [step or x.any() for step, x in zip(stepped, torch.stack(sums).split(sizes, -1))]
+    parts = torch.stack(sums).split(sizes, -1)
+    return [step is True or x.any() | step for step, x in zip(stepped, parts)]
 
 
 def _restored(new: Any, old: Any, sizes: list[int], stepped: list[Any]) -> Any:
@@ -79,6 +80,7 @@ def _sizes(leaves: Sequence[Any]) -> list[int]:
 class Flatten(Wrapper):
     inner: GradientTransformation
     State = object
+    _joins_leaves = True
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         return [repacked_visits(self.inner)]
@@ -114,17 +116,20 @@ class Flatten(Wrapper):
         is_bare = stated.accumulates and all([g is None for g in grads])  # as in a last `flush`
         grad = None if is_bare else _leafwise.callback(_REASON, _joined, grads, like)
         param = None if params is None else _leafwise.callback(_REASON, self._weights, like)
-        update, new = ctx.run(self.inner, grad, state, param)
+        update, new = ctx.with_present(None).run(self.inner, grad, state, param)
         stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
+        paths = pytrees.key_paths(updates) if ctx.present else []
+        present = [(ctx.present or {}).get(path) for path in paths]
 
-        def without_absent(update: Any, new: Tree, old: Tree) -> tuple[Any, Tree]:
-            flags = _in_window(old, sizes, stepped)
+        def without_absent(update: Any, new: Tree, old: Tree, present: Any) -> tuple[Any, Tree]:
+            flags = pytrees.overlay(present, stepped) if present else stepped
+            flags = _in_window(old, sizes, flags)
             if stated.accumulates and update is not None:
                 update = _chosen(update, torch.full_like(update, -0.0), sizes, flags)
             return update, _restored(new, old, sizes, flags)
 
-        if not (all(stepped) or stated.fills_none):
-            update, new = _leafwise.callback("", without_absent, update, new, state)
+        if (present or not all(stepped)) and not stated.fills_none:
+            update, new = _leafwise.callback("", without_absent, update, new, state, present)
         if update is not None and (stated.fills_none or stated.accumulates):
             grads = [g if step else p for g, p, step in zip(grads, as_gradients(like), stepped)]
         leaves = grads

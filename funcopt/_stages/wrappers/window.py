@@ -81,9 +81,12 @@ def step_on_window(
     if _leafwise.decide(any_seen := (seen & asked).any()) is False:  # nothing is to be undone
         present = [None if is_absent else x for x, is_absent in zip(totals, absent)]
         return ctx.relay(inner, pytrees.unflatten(spec, present), state, params)
-    updates, new_state, outcome = ctx.relay(inner, window, state, params)
     by_index = dict(zip(with_sums(list(range(len(totals))), totals), seen.unbind()))
     flags = [by_index[i] if is_absent else None for i, is_absent in enumerate(absent)]
+    if any([stage._joins_leaves for stage in inner._walk()]):
+        rows = zip(pytrees.key_paths(window), flags)
+        ctx = ctx.with_present({path: flag for path, flag in rows if flag is not None})
+    updates, new_state, outcome = ctx.relay(inner, window, state, params)
     new_state = skipping.select_per_leaf(window, flags, new_state, state)
     given = zip(pytrees.line_up(spec, updates, "updates"), absent)
     left_out = pytrees.unflatten(spec, [None if is_absent else u for u, is_absent in given])

@@ -1,4 +1,4 @@
-"""A window inside `flatten` loses no gradient to a later None."""
+"""`flatten` keeps leaves with no gradient apart, inside a window and around one."""
 
 import pytest
 import torch
@@ -33,3 +33,19 @@ def test_a_leaf_steps_if_any_micro_step_gave_it_a_gradient(path, name):
 def test_a_bare_flush_closes_the_window(path):
     calls = [([4.0], None, {}), (None, None, {"flush": True}), (None, None, {"flush": True})]
     assert_same_steps(path, fo.accumulate(INNER, 3), calls)
+
+
+@on_every_path
+@pytest.mark.parametrize(
+    "window",
+    [
+        lambda x: fo.accumulate(x, 2),
+        lambda x: fo.chain(fo.accumulate(fo.identity(), 2), fo.masked(x, True)),
+    ],
+)
+def test_a_leaf_that_a_window_never_saw_keeps_its_part_of_the_state(path, window):
+    params = tensors(a=[1.0], b=[2.0], c=[3.0])
+    plain, flat = Run("step", window(INNER), params), Run(path, window(fo.flatten(INNER)), params)
+    for given in ("abc", "abc", "ac", "c", "abc", "abc"):
+        grads = tensors(**{name: [1.0] if name in given else None for name in params})
+        torch.testing.assert_close(flat(grads), plain(grads))
