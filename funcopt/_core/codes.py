@@ -37,7 +37,7 @@ SCALES = "block scales"
 _ONE = 0x3F800000
 _SHIFTS = {8: 19, 4: 22}
 _LIKE_SIGNED = {8: 64, 4: 6}  # the code with no sign that is about as large as code 1 with one
-_SQUARES = ("nu", "nu_max", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "v", "n", "e_g")
+_SQUARES = ("nu", "nu_max", "exp_avg_sq", "max_exp_avg_sq", "square_avg")
 _SMALLEST_SCALE = 2.0**-100  # so that the first code is a normal number
 _LARGEST = torch.finfo(torch.float32).max
 _NARROWEST = 8  # a shorter row would take as many bytes as in bfloat16
@@ -97,8 +97,10 @@ def form_for(x: Tensor, bits: int, dtype: torch.dtype) -> Form | None:
     return Form(bits, dtype, shape, axis, width // size)
 
 
-def use_of(cls: type, name: str) -> Use:
-    return "factor" if is_unbiased(cls, name) else "square" if name in _SQUARES else "any"
+def use_of(cls: type, name: str, squares: Sequence[str] | None = None) -> Use:
+    if is_unbiased(cls, name):
+        return "factor"
+    return "square" if name in (_SQUARES if squares is None else squares) else "any"
 
 
 def map_slots(fn: Callable[[Path, Any], Any], node: Tree, path: Path = ()) -> Tree:

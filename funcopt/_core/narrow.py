@@ -37,12 +37,14 @@ def rounded_once(stages: tuple[Any, ...]) -> tuple[Any, ...]:
     """A chain's stages, of which none rounds the weights if a later one is there to do so."""
 
     def rounds(stage: Any) -> bool:
-        return getattr(stage, "rounds_weights", False)
+        flag = stage.properties.rounds_while
+        return flag is not None and getattr(stage, flag)
 
     def relieved(stage: Any) -> Any:
-        return changed(stage, rounds_weights=False) if rounds(stage) else stage
+        return changed(stage, **{stage.properties.rounds_while: False}) if rounds(stage) else stage
 
-    if not any([not s._children() and s.properties.comes_last for s in stages]):
+    plain = [s.properties for s in stages if not s._children()]
+    if not any([p.comes_last and p.sees_rounding for p in plain]):
         return stages
     return tuple(
         [rebuilt(s, relieved) if any([rounds(x) for x in s._walk()]) else s for s in stages]
@@ -51,13 +53,13 @@ def rounded_once(stages: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def seen_as(stage: Any, leaves: list[Any]) -> torch.dtype | None:
     """The dtype in which `stage` must get these weights as one vector, if it is not the widest."""
-    dtypes = {p.dtype for p in leaves if numerics.is_inexact(p)}
-    if not any([numerics.is_narrow(p) for p in leaves]):
+    if not (any([numerics.is_narrow(p) for p in leaves]) and stage.properties.sees_rounding):
         return None
-    found = [s for s in stage._walk() if getattr(s, "sees_rounding", False)]
-    if found and len(dtypes) > 1:
+    dtypes = {p.dtype for p in leaves if numerics.is_inexact(p)}
+    if len(dtypes) > 1:
+        found = [s for s in stage._walk() if s.properties.sees_rounding]
         raise ValueError(
-            f"{found[0]!r} must see how each parameter is rounded, but one vector cannot have the "
+            f"{found[-1]!r} must see how each parameter is rounded, but one vector cannot have the "
             f"dtypes {sorted(map(str, dtypes))}. Put that stage outside `flatten`."
         )
-    return dtypes.pop() if found else None
+    return dtypes.pop()

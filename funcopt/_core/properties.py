@@ -17,6 +17,7 @@ _OF_ANY = (
     "accumulates",
     "guards",
     "unscales",
+    "sees_rounding",
     "fills_none",
     "differs_by_rank",
     "calls_user_code",
@@ -62,6 +63,12 @@ class Properties:
             a call, which returns a 0-d bool tensor. If it has none, it has stepped when any update
             that it returns is not zero.
         unscales: It takes a loss scale off the gradients, so all before it must be `linear`.
+        sees_rounding: It must see 16-bit weights in their own dtype, so `flatten` does not widen
+            them. With `comes_last`, it is a rounding stage.
+        rounds_while: The name of a flag under which it rounds 16-bit weights itself. A chain that
+            ends in a rounding stage turns that off.
+        squares: The slots that hold squares and are divided by under a root, which `compact` gives
+            more range. None takes `nu`, `nu_max` and torch's names of second moments.
         fills_none: It gives an update even to a leaf with no gradient.
         skips_none: All that a `Stage` does with such a leaf is leave it out, as a `Rule` does.
             `fuse` can then serve every pattern of None gradients from one trace.
@@ -104,6 +111,9 @@ class Properties:
     guards: bool = False
     stepped: Callable[[Any, Any], Any] | None = None
     unscales: bool = False
+    sees_rounding: bool = False
+    rounds_while: str | None = None
+    squares: tuple[str, ...] | None = None
     fills_none: bool = False
     skips_none: bool = False
     per_leaf: bool = False
@@ -119,7 +129,10 @@ class Properties:
             value = getattr(self, name)
             if not (isinstance(value, bool) or (value is None and name in PROMISES)):
                 object.__setattr__(self, name, checks.flag(name, value))
-        for name, value in (("rate", self.rate), ("follows_rate", self.follows_rate)):
+        if self.squares is not None and not isinstance(self.squares, tuple):
+            raise TypeError(f"`squares` is {self.squares!r}. Pass a tuple of slots' names.")
+        for name in ("rate", "follows_rate", "rounds_while"):
+            value = getattr(self, name)
             if value is not None and not isinstance(value, str):
                 raise TypeError(f"`{name}` is {value!r}. Pass the name under which it is kept.")
         if self.stepped is not None:

@@ -20,7 +20,7 @@ from funcopt._base.numerics import (
     wide_scalar_for,
     widen,
 )
-from funcopt._core import GradientTransformation, chain, describe
+from funcopt._core import GradientTransformation, Properties, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import (
     Adam,
@@ -83,7 +83,7 @@ class Adamax(Moments):
     eps: Scalar
     State = ScaleByAdamState
     real_slots = ("nu",)
-    linear_slots = ("nu",)  # it is no square, whatever its name
+    properties = Properties(squares=())
 
     def shared(self, count: Any) -> Any:
         return 1 / bias_correction(self.b1, count), self.b2

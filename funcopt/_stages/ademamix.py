@@ -17,7 +17,7 @@ from funcopt._base.numerics import (
     towards,
 )
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import GradientTransformation, Stage, chain, describe
+from funcopt._core import GradientTransformation, Properties, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import PER_LEAF, UNBIASED, Moments
 from funcopt._stages.decay import add_decayed_weights
@@ -165,6 +165,7 @@ class SimplifiedAdemamix(ReadsSchedules, Moments):
     eps: Scalar
     eps_root: Scalar
     State = ScaleBySimplifiedAdEMAMixState
+    properties = Properties(squares=("n",))
     real_slots = ("n",)
 
     def shared(self, count: Any) -> Any:

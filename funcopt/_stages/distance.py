@@ -1,5 +1,6 @@
 """DoG and DoWG: a rate from the distance moved, by each leaf or by the whole tree."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -54,8 +55,8 @@ class DistanceRule(Rule):
     param_dtype: torch.dtype | None
     global_scale: Scalar
     State = ScaleByDistanceOverGradientsState
-    needs_params = sees_rounding = True
-    properties = RESHAPES
+    needs_params = True
+    properties = replace(RESHAPES, sees_rounding=True)
 
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.param_dtype if name == "init_params" else None
@@ -108,8 +109,8 @@ class FromTheStart(Stage):
     first: Scalar
     eps: Scalar
     sharded_over: Any
-    needs_params = sees_rounding = True
-    properties = RESHAPES
+    needs_params = True
+    properties = replace(RESHAPES, sees_rounding=True)
 
     def squared_norm(self, x: Tree, params: Params) -> Tensor:
         return tree.norm(x, squared=True, sharded_over=self.sharded_over, like=params, wide=True)

@@ -16,7 +16,7 @@ from funcopt._base.numerics import (
     root_terms,
 )
 from funcopt._base.pytrees import Params, Updates
-from funcopt._core import GradientTransformation, Stage, chain, describe
+from funcopt._core import GradientTransformation, Properties, Stage, chain, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.common import PER_LEAF, UNBIASED, Moments, PerElement, new_scalars, zero_slots
@@ -48,6 +48,7 @@ class Adan(Moments):
     eps_root: Scalar
     ahead: Scalar
     State = ScaleByAdanState
+    properties = Properties(squares=("n",))
     real_slots = ("n",)
 
     def shared(self, count: Any) -> Any:

@@ -1,6 +1,7 @@
 """Prodigy: Adam that estimates its own learning rate."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +62,8 @@ class Prodigy(ReadsSchedules, Stage):
     sharded_over: Any
     rounds_weights: bool = True  # until a later stage of the chain takes that on
     State = ProdigyState
-    needs_params = sees_rounding = True
-    properties = APPLIES_RATE
+    needs_params = True
+    properties = replace(APPLIES_RATE, sees_rounding=True, rounds_while="rounds_weights")
 
     def init(self, params: Params) -> Any:
         count, first, numerator = new_scalars(params, self.first, 0.0)

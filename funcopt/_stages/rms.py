@@ -15,7 +15,7 @@ from funcopt._base.numerics import (
     padded_root,
     plus,
 )
-from funcopt._core import Field, GradientTransformation, chain, describe, identity
+from funcopt._core import Field, GradientTransformation, Properties, chain, describe, identity
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import UNBIASED, Moments
 from funcopt._stages.decay import add_decayed_weights
@@ -216,6 +216,7 @@ class Adadelta(Moments):
     rho: Scalar
     eps: Scalar
     State = ScaleByAdaDeltaState
+    properties = Properties(squares=("e_g",))
     real_slots = ("e_g", "e_x")
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, e_g: Tensor, e_x: Tensor) -> Any:

@@ -26,7 +26,12 @@ _EXPONENT = 0x7F800000
 _CARRY_UNITS = 254  # in a last place, so that half of one either way fits an int8
 _GOLDEN = -0x61C88647  # 2^32 over the golden ratio
 _LAST = Properties(
-    keeps_bound=False, keeps_updates=False, comes_last=True, skips_none=True, per_leaf=True
+    keeps_bound=False,
+    keeps_updates=False,
+    comes_last=True,
+    sees_rounding=True,
+    skips_none=True,
+    per_leaf=True,
 )
 
 
@@ -133,7 +138,7 @@ def _on_narrow(updates: list[Any], weights: list[Any]) -> list[Any]:
 class CompensateRounding(Stage):
     dtype: torch.dtype
     State = CompensateRoundingState
-    needs_params = sees_rounding = True
+    needs_params = True
     properties = _LAST
 
     def init(self, params: Params) -> Any:
@@ -223,7 +228,7 @@ def landed_at_random(updates: Updates, params: Tree, count: Any, key: int | Tens
 class RoundStochastically(Stage):
     key: int | Tensor
     State = RoundStochasticallyState
-    needs_params = sees_rounding = True
+    needs_params = True
     properties = _LAST
 
     def init(self, params: Params) -> Any:

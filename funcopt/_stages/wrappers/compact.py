@@ -69,8 +69,7 @@ def _may_pack(state: Any, path: Path) -> bool:
 
 def _use(stage: Any, state: Any, field: Path) -> codes.Use:
     names = [(type(x), key) for x, key in _holders(state, field) if isinstance(key, str)]
-    known = names and names[-1][1] not in getattr(stage, "linear_slots", ())
-    return codes.use_of(*names[-1]) if known else "any"
+    return codes.use_of(*names[-1], stage.properties.squares) if names else "any"
 
 
 @frozen

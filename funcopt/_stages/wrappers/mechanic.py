@@ -57,9 +57,10 @@ class Mechanic(Wrapper):
     size: int
     sharded_over: Any
     State = MechanicState
-    needs_params = sees_rounding = True
+    needs_params = True
     # It reads the gradients that `inner` gets, whatever that adds or takes off.
-    _before, _after = replace(RESHAPES, read_only=True, linear=False), RESHAPES
+    _before = replace(RESHAPES, read_only=True, linear=False)
+    _after = replace(RESHAPES, sees_rounding=True)
 
     def _init(self, params: Tree) -> Tree:
         count, zero, first = new_scalars(params, 0.0, self.first)

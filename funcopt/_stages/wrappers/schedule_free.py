@@ -57,16 +57,17 @@ class ScheduleFree(Wrapper):
     dtype: torch.dtype | None
     rounds_weights: bool = True  # until a later stage of the chain takes that on
     State = ScheduleFreeState
-    needs_params = sees_rounding = True
+    needs_params = True
     _before = replace(CONTRACTS, read_only=True, per_leaf=True)
 
     @property
     def _after(self) -> Properties:  # type: ignore[override]
-        return replace(PER_LEAF, calls_user_code=is_user_code(self.rate))
+        return replace(PER_LEAF, sees_rounding=True, calls_user_code=is_user_code(self.rate))
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]
-        return combined([self._before, self.inner._known, self._after], follows_rate="rate")
+        parts = [self._before, self.inner._known, self._after]
+        return replace(combined(parts, follows_rate="rate"), rounds_while="rounds_weights")
 
     def _init(self, params: Tree) -> Tree:
         count, b1, total, rate = new_scalars(params, self.b1, 0.0, 0.0)
