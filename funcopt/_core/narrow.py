@@ -1,7 +1,7 @@
 """What the core does about 16-bit slots and weights."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,31 @@ from funcopt._core.wrapper import rebuilt
 VANISHING = 2.0**-55
 _FLOAT16 = torch.finfo(torch.float16)
 _LEAST = _FLOAT16.tiny * _FLOAT16.eps
+_GOLDEN = -0x61C88647  # 2^32 over the golden ratio
+
+
+class Phased(NamedTuple):
+    """A rule's shared values, and the `phase` by which its slow 16-bit slots are rounded."""
+
+    shared: Any
+    phase: Tensor
+
+
+def is_slow(decay: Any) -> bool:
+    """Whether an average that is rounded to the nearest may stop well short of its mean."""
+    return not isinstance(decay, (int, float)) or decay > 0.9
+
+
+def phase(count: Tensor) -> Tensor:
+    """16 bits that fill their range evenly as `count` rises, so that errors of rounding cancel."""
+    return ((count.to(torch.int32) * _GOLDEN) >> 16) & 0xFFFF
+
+
+def neighbour(x: Tensor, dtype: Any, phase: Tensor) -> Tensor:
+    """A value with the digits of `dtype` on either side of `x`. Over the phases, the mean is x."""
+    x, places = numerics.cast(x, torch.float32), int(torch.finfo(dtype).eps * 2**23)
+    cut = (x.detach().view(torch.int32) + (phase >> (17 - places.bit_length()))) & -places
+    return torch.where(x.abs() < 2.0**127, x - (x.detach() - cut.view(torch.float32)), x)
 
 
 def within_float16(new: Tensor, old: Tensor, unbiased: bool, peers: list[Tensor]) -> Tensor:

@@ -122,6 +122,14 @@ class Rule(BaseStage):
         """The dtype in which a slot is stored. None means the leaf's, but at least float32."""
         return None
 
+    def slot_decay(self, name: str) -> float | Tensor | None:
+        """The decay of a slot that is a moving average, or None if that is not known.
+
+        A rule with a counter rounds a 16-bit slot without bias, so that it never stands still. If
+        this is a number up to 0.9, it rounds to the nearest.
+        """
+        return None
+
     def for_leaves(self, params: Tree) -> Tree:
         """A tree like `params` of copies of this rule, if a setting differs from leaf to leaf.
 
@@ -215,6 +223,9 @@ class Rule(BaseStage):
         if (counter := self._counter()) is not None:
             fields[counter] = numerics.safe_increment(getattr(state, counter))
         shared = self.shared(fields.get(counter))
+        slow = [x for name, x in zip(names, slots) if narrow.is_slow(self.slot_decay(name))]
+        if counter is not None and any([numerics.is_narrow(x) for own in slow for x in own]):
+            shared = narrow.Phased(shared, narrow.phase(fields[counter]))
         rules, places = self._rules(updates if params is None else params, spec)
         try:
             rows = self._results(rules, places, shared, grads, weights, *slots)
@@ -335,6 +346,7 @@ class Rule(BaseStage):
     def _apply(
         self, shared: Any, form: Form, grad: Tensor, param: Any, *slots: Tensor
     ) -> list[Tensor]:
+        shared, phase = shared if isinstance(shared, narrow.Phased) else (shared, None)
         weight = None if param is None else numerics.promote(param)
         given = [_for(slot, grad) for slot in slots]
         arguments: Any = grad, weight, shared, *_nested(form, given)
@@ -387,9 +399,13 @@ class Rule(BaseStage):
                     f"{tuple(new.shape)}, in {_place_of(type(self).update_leaf)}. Keep its shape, "
                     "as with keepdim=True, or give it this one in `init_slot`."
                 )
-            if old.dtype == torch.float16 and new.is_floating_point():
-                unbiased = is_unbiased(self.State, self._slot_names()[place - 1])
-                new = narrow.within_float16(new, old, unbiased, _flat(results[1:]))
+            if numerics.is_narrow(old) and new.is_floating_point():
+                name = self._slot_names()[place - 1]
+                if phase is not None and narrow.is_slow(self.slot_decay(name)):
+                    new = narrow.neighbour(new, old.dtype, phase)
+                if old.dtype == torch.float16:
+                    unbiased = is_unbiased(self.State, name)
+                    new = narrow.within_float16(new, old, unbiased, _flat(results[1:]))
             exact = whole is not None and whole.has(new) and not new.is_complex()
             new = new.to(old.dtype) if exact else self._stored(new, old.dtype, place)
             for other in (grad, param, *kept):

@@ -88,6 +88,9 @@ class Adam(Rule):
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.mu_dtype if name == "mu" else None
 
+    def slot_decay(self, name: str) -> Scalar:
+        return self.b1
+
     def init_slot(self, name: str, param: Tensor) -> Tensor:
         return super().init_slot(name, param) if name == "mu" else magnitudes(param)
 

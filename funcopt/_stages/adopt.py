@@ -39,6 +39,9 @@ class Adopt(ReadsSchedules, Moments):
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.mu_dtype if name == "mu" else None
 
+    def slot_decay(self, name: str) -> Scalar:
+        return self.b1
+
     def shared(self, count: Any) -> Any:
         """The weights in each moment, and the bounds. The first step only sets v."""
         begun = numerics.widen(count > 1)

@@ -11,7 +11,7 @@ from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Field, GradientTransformation, Properties, Stage, describe
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import PerElement, each, slot_tree
-from funcopt._stages.rounding import nearest, neighbour, phase
+from funcopt._stages.rounding import nearest
 from funcopt.schedules._base import ReadsSchedules, value_at
 from funcopt.tree import _validate
 
@@ -35,14 +35,11 @@ class Ema(PerElement):
         return self.dtype
 
     def shared(self, count: Any) -> Any:
-        gain = 1 / numerics.bias_correction(self.decay, count) if self.debias else None
-        return gain, phase(count) if self.dtype in (torch.bfloat16, torch.float16) else None
+        return 1 / numerics.bias_correction(self.decay, count) if self.debias else None
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, average: Tensor) -> Any:
         average = numerics.moving_average(average, grad, self.decay)
-        gain, drawn = shared  # to the nearest in 16 bits, a slow average would stand still
-        kept = average if drawn is None else neighbour(average, self.dtype, drawn)
-        return average * gain if self.debias else average, kept
+        return average * shared if self.debias else average, average
 
 
 @factory

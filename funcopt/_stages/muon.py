@@ -64,6 +64,9 @@ class Momentum(PerElement):
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.mu_dtype
 
+    def slot_decay(self, name: str) -> Scalar:
+        return self.beta
+
     def shared(self, count: Tensor) -> Any:
         if self.debias:
             return mean_weights(self.beta, count, self.nesterov)

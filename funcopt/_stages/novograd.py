@@ -37,6 +37,9 @@ class Novograd(Rule):
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.mu_dtype if name == "mu" else None
 
+    def slot_decay(self, name: str) -> Scalar:
+        return self.b1
+
     def init_slot(self, name: str, param: Tensor) -> Tensor:
         if name == "mu":
             return torch.zeros_like(param, dtype=numerics.stored_dtype(param, self.mu_dtype))

@@ -56,6 +56,9 @@ class Lion(PerElement):
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.mu_dtype
 
+    def slot_decay(self, name: str) -> Scalar:
+        return self.b2
+
     def shared(self, count: Any) -> Any:
         return self.smooth_beta
 

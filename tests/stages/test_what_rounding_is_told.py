@@ -81,3 +81,43 @@ def test_only_a_rounding_stage_takes_the_rounding_over(rounds):
     said = fo.Properties(comes_last=True, sees_rounding=rounds)
     tx = fo.chain(LastPlace(), fo.stateless(lambda updates, _: updates, properties=said))
     assert run(tx, torch.zeros(1), [torch.ones(1)])[0] == (1 if rounds else 2)
+
+
+class Mean(NamedTuple):
+    count: torch.Tensor
+    mu: Any
+
+
+class SlowMean(fo.Rule):
+    State = Mean
+
+    def init_slot(self, name, param):
+        return torch.zeros_like(param, dtype=BF16)
+
+    def update_leaf(self, grad, param, shared, mu):
+        mu = mu + 0.01 * (grad - mu)
+        return mu, mu
+
+
+SLOW = {
+    "adam": fo.adam(1.0, b1=0.99, mu_dtype=BF16),
+    "injected": fo.inject_hyperparams(fo.adam)(1.0, b1=0.99, mu_dtype=BF16),
+    "lion": fo.lion(1.0, mu_dtype=BF16),
+    "a user's": SlowMean(),
+}
+
+
+@pytest.mark.parametrize("name", SLOW)
+@pytest.mark.parametrize("backend", [None, "torch", pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_slow_moment_in_16_bits_reaches_its_mean(name, backend):
+    """To the nearest, it stops at 0.8."""
+    step = backend and fo.fuse(SLOW[name], backend=backend)
+    state = run(SLOW[name], torch.zeros(8), [torch.ones(8)] * 300, step)[1]
+    mu = fo.tree.get(state, "mu")
+    assert_close(mu.float(), torch.full((8,), 1 - 0.99**300), rtol=0, atol=0.02)
+
+
+def test_a_fast_moment_is_rounded_to_the_nearest():
+    grad = torch.linspace(1, 2, 64)
+    ours, wide = [run(fo.scale_by_adam(mu_dtype=x), grad, [grad])[1].mu for x in (BF16, None)]
+    assert torch.equal(ours, wide.to(BF16))

@@ -180,6 +180,9 @@ class ClippedNewton(PerElement):
     def slot_dtype(self, name: str) -> torch.dtype | None:
         return self.mu_dtype if name == "mu" else None
 
+    def slot_decay(self, name: str) -> Scalar:
+        return self.b1
+
     def shared(self, count: Tensor) -> Any:
         return mean_weights(self.b1, count, False), self.eps, self.gamma, self.bound
 
