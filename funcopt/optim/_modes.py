@@ -40,6 +40,7 @@ class SlowWeights(Wrapper):
 
     inner: GradientTransformation
     State = SlowWeightsState
+    elementwise = True
 
     def __repr__(self) -> str:
         return repr(self.inner)

@@ -88,6 +88,11 @@ def assert_trains_alike(model, make, make_whole=None):
         assert not torch.allclose(plain(x), network()(x))
 
 
+@ranks.on(2)
+def test_lookahead_works_element_by_element():
+    assert_trains_alike(wrapped(network()), running(fo.lookahead(fo.adam(0.1), 2, 0.5)))
+
+
 def running(tx):
     return lambda model: fo.Optimizer(model, tx, backend="torch")
 

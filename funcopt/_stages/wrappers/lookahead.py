@@ -56,7 +56,7 @@ class Lookahead(Wrapper):
     slow_step: Scalar
     resets: bool
     State = LookaheadState
-    needs_params = True
+    needs_params = elementwise = True
     # It moves the slow weights, which have no gradients. Between meetings it changes no update.
     _after = Properties(keeps_bound=False, keeps_updates=True, fills_none=True)
     _before = replace(CONTRACTS, read_only=True)
