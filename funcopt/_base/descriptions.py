@@ -1,6 +1,7 @@
 """What each field of a state is. Checkpoints, guards, `Optimizer` and `tree.set` all read this."""
 
 import copy
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -80,6 +81,10 @@ class Added(Field):
     """A saved state may lack this field, which then loads as zeros."""
 
 
+class Owed(Field):
+    """A saved state may lack this field's vector under `flatten`, which then loads as zeros."""
+
+
 class Tally(Field):
     """Each rank of an accumulation window holds its own part of this field's sum."""
 
@@ -125,6 +130,24 @@ def describe(**fields: Field | Kind) -> Callable[[T], T]:
             for name, method in {"__reduce__": _reduce, **COPIES}.items():
                 if name not in vars(cls):
                     setattr(cls, name, method)
+        return cls
+
+    return decorate
+
+
+def last_optional(make: Callable[[Any], Any], like: str) -> Callable[[T], T]:
+    """Let a state be unpickled without its last field, which is then made from the field `like`."""
+
+    def decorate(cls: Any) -> Any:
+        whole, size, place = cls.__new__, len(cls._fields), cls._fields.index(like)
+
+        @functools.wraps(whole)
+        def new(own: type, *fields: Any, **named: Any) -> Any:
+            if len(fields) == size - 1 and not named:
+                return whole(own, *fields, make(fields[place]))
+            return whole(own, *fields, **named)
+
+        cls.__new__ = staticmethod(new)
         return cls
 
     return decorate

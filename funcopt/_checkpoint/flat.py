@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, pytrees, secrecy
-from funcopt._base.descriptions import Added
+from funcopt._base.descriptions import Added, Owed
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import agreement, keys, packed, vectors, windows
 from funcopt._core.protocol import GradientTransformation
@@ -39,7 +39,8 @@ class Entry(NamedTuple):
 
     @property
     def is_optional(self) -> bool:
-        return self.is_record or any(isinstance(x.description, Added) for x in self.place.holders)
+        kinds = (Added, Owed) if self.place.is_nameless else Added
+        return self.is_record or any(isinstance(x.description, kinds) for x in self.place.holders)
 
     def sources(self, flat: Mapping[str, Tensor]) -> list[str]:
         """The keys of the checkpoint whose sum is this rank's value."""

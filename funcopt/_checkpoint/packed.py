@@ -10,7 +10,7 @@ from funcopt._core import codes
 from funcopt._core.codes import SCALES
 
 _CODES = re.compile(r"[84]-bit codes of b?float\d\d \d+(x\d+)*")
-_FIELD = re.compile(r"(?<=\.\d)/\w+")
+_FIELD = re.compile(r"(\.\d+)/\w+")
 
 
 def slot_of(key: Any) -> str | None:
@@ -82,7 +82,9 @@ def converted(like: Mapping[str, Any], flat: Mapping[str, Any]) -> Mapping[str, 
     together: dict[Any, list[str]] = {}  # the slots that one stage has for one parameter
     for key in [key for key, x in saved.items() if differs(own.get(key), x)]:
         if codes.is_packed(own[key]):
-            together.setdefault((_FIELD.sub("", key, 1), codes.form_of(own[key])), []).append(key)
+            together.setdefault((_FIELD.sub(r"\1", key, 1), codes.form_of(own[key])), []).append(
+                key
+            )
         else:
             saved[key] = in_floats(saved[key]).to(own[key].dtype)
     for keys in together.values():

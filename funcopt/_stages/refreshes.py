@@ -1,6 +1,5 @@
 """Work that is done every so many steps. A leaf that has no gradient then does it at its next."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
-from funcopt._base.descriptions import Added
+from funcopt._base.descriptions import Added, last_optional
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt.tree._cond import select_leaves
 from funcopt.tree._leafwise import decide
@@ -33,20 +32,7 @@ def stamps_like(tree: Tree, value: int = NEVER) -> Tree:
 
 def stamps_optional(like: str) -> Callable[[T], T]:
     """Let a state be unpickled without its last field, `refreshed`, which mirrors `like`."""
-
-    def decorate(cls: Any) -> Any:
-        whole, size, place = cls.__new__, len(cls._fields), cls._fields.index(like)
-
-        @functools.wraps(whole)
-        def new(own: type, *fields: Any, **named: Any) -> Any:
-            if len(fields) == size - 1 and not named:
-                return whole(own, *fields, stamps_like(fields[place], UNKNOWN))
-            return whole(own, *fields, **named)
-
-        cls.__new__ = staticmethod(new)
-        return cls
-
-    return decorate
+    return last_optional(lambda tree: stamps_like(tree, UNKNOWN), like)
 
 
 class Needs(NamedTuple):

@@ -7,16 +7,17 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
+from funcopt._base.descriptions import Added, Owed, last_optional
 from funcopt._base.numerics import is_narrow
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import (
-    Field,
     GradientTransformation,
     MaskedNode,
     Properties,
     Stage,
     describe,
 )
+from funcopt._core.narrow import phase
 from funcopt._core.recipes import factory, frozen
 from funcopt._stages.common import each
 from funcopt.tree import _leafwise, _validate
@@ -24,7 +25,6 @@ from funcopt.tree import _leafwise, _validate
 _FLOAT32 = torch.finfo(torch.float32)
 _EXPONENT = 0x7F800000
 _CARRY_UNITS = 254  # in a last place, so that half of one either way fits an int8
-_GOLDEN = -0x61C88647  # 2^32 over the golden ratio
 _LAST = Properties(
     keeps_bound=False,
     keeps_updates=False,
@@ -35,8 +35,14 @@ _LAST = Properties(
 )
 
 
+def _first_draws(carry: Tree) -> Any:
+    held = [x for x in pytrees.leaves(carry) if isinstance(x, Tensor) and x.dtype != torch.float32]
+    return numerics.zero_count(numerics.device_of(held)) if held else MaskedNode()
+
+
 # `draws` only seeds the rounding, so any value will do. It is a record: a checkpoint may lack it.
-@describe(carry=Field("slot", exact=True), draws="record")
+@last_optional(_first_draws, like="carry")
+@describe(carry=Owed("slot", exact=True), draws=Added("record"))
 class CompensateRoundingState(NamedTuple):
     """What each half-precision parameter is still owed. Wider leaves have a `MaskedNode`.
 
@@ -67,18 +73,6 @@ def _binade(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The bits of the power of two that sets the last place of `x` in `dtype`."""
     least = max(torch.finfo(dtype).tiny, 2.0**-100)
     return x.detach().abs().clamp_min(least).view(torch.int32) & _EXPONENT
-
-
-def phase(count: Tensor) -> Tensor:
-    """16 bits that fill their range evenly as `count` rises, so that errors of rounding cancel."""
-    return ((count.to(torch.int32) * _GOLDEN) >> 16) & 0xFFFF
-
-
-def neighbour(x: Tensor, dtype: Any, phase: Tensor) -> Tensor:
-    """A value with the digits of `dtype` on either side of `x`. Over the phases, the mean is x."""
-    x, places = numerics.cast(x, torch.float32), int(torch.finfo(dtype).eps / _FLOAT32.eps)
-    cut = (x.detach().view(torch.int32) + (phase >> (17 - places.bit_length()))) & -places
-    return torch.where(x.abs() < 2.0**127, x - (x.detach() - cut.view(torch.float32)), x)
 
 
 def _owed(carry: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -146,10 +140,7 @@ class CompensateRounding(Stage):
         carries = [
             torch.zeros_like(p, dtype=self.dtype) if is_narrow(p) else MaskedNode() for p in leaves
         ]
-        state = self.State(pytrees.unflatten(spec, carries))
-        if self.dtype == torch.float32 or not any([is_narrow(p) for p in leaves]):
-            return state
-        return self.State(state.carry, numerics.zero_count(numerics.device_of(leaves)))
+        return self.State(pytrees.unflatten(spec, carries), _first_draws(carries))
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         given, spec = pytrees.flatten(updates)
@@ -165,6 +156,22 @@ class CompensateRounding(Stage):
         paid, rest = pytrees.unzip(each(_compensate, narrow, weights, carries, *counts), 2)
         new_state = self.State(pytrees.unflatten(spec, pytrees.overlay(rest, carries)), draws)
         return pytrees.unflatten(spec, pytrees.overlay(paid, given)), new_state
+
+
+def with_carry(state: Tree, stage: Any, vector: Any) -> Tree:
+    """A state from a pickle of 0.1.0, whose `flatten` made no carry for 16-bit weights."""
+
+    def lacks(node: Any) -> bool:
+        return isinstance(node, CompensateRoundingState) and pytrees.is_masked(node.carry)
+
+    def filled(old: Any, fresh: Any) -> Any:
+        if lacks(old):
+            return fresh
+        return pytrees.map_fields(lambda _, a, b: filled(a, b), old, fresh)
+
+    if not (is_narrow(vector) and any([lacks(node) for _, node in pytrees.walk(state)])):
+        return state
+    return filled(state, stage._init(vector))
 
 
 @factory

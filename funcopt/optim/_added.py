@@ -1,7 +1,7 @@
 """Slots that are described as `Added`, which a checkpoint holds in its groups' notes.
 
 `dcp.load` fails on a key that a file lacks, so they cannot lie beside a parameter's other slots.
-Each is one int32 on the CPU.
+Each is one int32.
 """
 
 from collections.abc import Iterable, Sequence

@@ -10,6 +10,7 @@ from funcopt._base import numerics, pytrees, secrecy
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
+from funcopt._checkpoint import packed
 from funcopt._checkpoint.windows import part_key, split_key
 from funcopt._core.protocol import GradientTransformation
 from funcopt.optim._filing import OWN_NAME, Filing, ages_slots, names_no_parameter
@@ -162,7 +163,8 @@ class Binding:
 
     def inherit(self, state: Tree, dropped: list[str]) -> None:
         """Take over what an earlier binding's state has for this one, in this one's dtypes."""
-        old, new = by_key(state), by_key(self.state)
+        new = by_key(self.state)
+        old = packed.converted(new, by_key(state))
         gone = tuple(f"{key}/" for key in dropped)
         for key, first in new.items():
             if key in old and not old[key].is_meta and not f"{split_key(key)[0]}/".startswith(gone):

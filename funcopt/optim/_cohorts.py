@@ -146,6 +146,9 @@ class Cohort:
                 raise refuse(
                     source, f"has {key!r} of shape {tuple(value.shape)}, not {tuple(like.shape)}"
                 )
+            elif loading and (value.dtype == torch.int8) != (like.dtype == torch.int8):
+                # Such as a carry, which then counts other units.
+                raise refuse(source, f"has {key!r} in {value.dtype}, not {like.dtype}")
             elif _layout.is_foreign(value):
                 raise refuse(source, f"has only another rank's shard of {key!r}")
             elif value is like or (

@@ -24,7 +24,7 @@ def outline(checkpoint: Checkpoint, ours: list[str]) -> dict[str, Any]:
     # The file may hold the groups of other optimizers, or of other stages of a pipeline.
     wanted = {bare(name) for name in ours}
     others = [g for g in found if g["params"] and wanted.isdisjoint(_names(g))]
-    if len(others) < sum(bool(group["params"]) for group in found):
+    if ours and len(others) < sum(bool(group["params"]) for group in found):
         found = [group for group in found if all(group is not other for other in others)]
     keys = {str(key): key for group in found for key in group["params"]}
     tensors = {name: name for name in checkpoint.names if name.startswith(_STATE)}
@@ -38,9 +38,8 @@ def outline(checkpoint: Checkpoint, ours: list[str]) -> dict[str, Any]:
 
 
 def _names(group: Group) -> list[str]:
-    return [
-        bare(name) for name in (*group["param_names"], *group["params"]) if isinstance(name, str)
-    ]
+    names = (*group.get("param_names", ()), *group["params"])
+    return [bare(name) for name in names if isinstance(name, str)]
 
 
 def _by_id(values: dict[str, Any], prefix: str, ids: list[str]) -> dict[str, dict[str, Any]]:
@@ -59,6 +58,11 @@ def _unflattened(by_parameter: list[tuple[str, Group]]) -> list[Group]:
     """Flattening repeats a group's settings under each of its `params`, in their order."""
     groups: dict[tuple[str, ...], Group] = {}
     for key, settings in by_parameter:
+        if "param_names" not in settings:
+            raise ValueError(
+                "The checkpoint is flattened, and its groups have no names. Load it with torch's "
+                "get_state_dict, dcp.load and set_state_dict."
+            )
         group = groups.setdefault(tuple(settings["param_names"]), settings | {"params": []})
         group["params"].append(key)
         if len(group["params"]) > len(group["param_names"]):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees, secrecy
+from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._checkpoint.flat import VERSION_KEY
-from funcopt.optim import _added
+from funcopt.optim import _added, _distributed
 from funcopt.optim._cohorts import States, is_shared
 from funcopt.optim._group_checks import aligned, is_plain
 from funcopt.optim._grouped import Grouped
@@ -32,12 +33,13 @@ def written(run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode) -> dict[
     state, states = {}, withheld(run, optimizer)
     for p, number in numbers.items():
         if entries := states.get(p):
-            state[number] = {k: _own(k, x) for k, x in entries.items()}
+            state[number] = dict(entries)
             state[number] |= {TRAINING_WEIGHTS: kept[p]} if p in kept else {}
     added = _added.ids_in(cohort.state for cohort in run.current(optimizer).all())
     for group in groups:
         own = _added.taken([state.get(number, {}) for number in group["params"]], added)
         group[VERSION_KEY] = Stamp.of(notes | own, {})
+    state = {n: {k: _own(k, x) for k, x in entries.items()} for n, entries in state.items()}
     return {"state": state, "param_groups": groups}
 
 
@@ -60,6 +62,26 @@ def withheld(run: Grouped, optimizer: torch.optim.Optimizer) -> States:
 def _own(key: str, value: Any) -> Any:
     """`dcp.load` fills these in place, from a file in which they may differ."""
     return value.clone() if is_shared(key) and isinstance(value, Tensor) else value
+
+
+def load_distributed(
+    run: Grouped, optimizer: torch.optim.Optimizer, mode: Mode, opened: Checkpoint
+) -> None:
+    """A slot in its parameter's shape is read by shard, and all else whole."""
+    groups, into = optimizer.param_groups, {}
+    saved = _distributed.outline(opened, [n for x in groups for n in x.get("param_names", ())])
+    with opened.together():
+        lined_up = aligned(saved, groups)["param_groups"]
+    for theirs, ours in zip(lined_up, groups):
+        for key, p in zip(theirs["params"], ours["params"]):
+            for name in saved["state"].get(key, {}).values():
+                x = opened.tensors[name]
+                like, device = (p, None) if x.shape == p.shape else (x, "cpu")
+                into[name] = torch.empty_like(like, dtype=x.dtype, device=device)
+    read = opened.read(into)
+    state = {key: {k: read[x] for k, x in own.items()} for key, own in saved["state"].items()}
+    with opened.together():
+        load(run, optimizer, mode, saved | {"state": state})
 
 
 def load(

@@ -303,10 +303,10 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         """Go on from a `torch.distributed.checkpoint` of `get_state_dict` or of `state_dict`.
 
-        It is for a finished chain. `dcp.load` needs every key that this optimizer would save. This
-        asks the checkpoint what it holds, so other parameters may be frozen, records may be
-        missing, and an open window may move to another number of ranks. All ranks must call it.
-        If it fails, nothing changes.
+        `dcp.load` needs every key that this optimizer would save. This asks the checkpoint what it
+        holds, so other parameters may be frozen, records may be missing, compact state may have
+        another form, and an open window may move to another number of ranks. All ranks must call
+        it. If it fails, nothing changes.
 
         Args:
             checkpoint: The checkpoint's directory, or a `StorageReader`.
@@ -314,12 +314,11 @@ class Optimizer(torch.optim.Optimizer):
                 levels. None if it was that dict.
             group: The ranks that load together. By default all, or this process if there are none.
         """
+        opened = Checkpoint(checkpoint, key, group)
         if isinstance(self._run, Grouped):
-            raise TypeError(
-                "With a factory, each parameter's state stands alone, as in torch.optim. Load it "
-                "with torch's get_state_dict, dcp.load and set_state_dict."
-            )
-        self._run.load_distributed(self, self._mode, Checkpoint(checkpoint, key, group))
+            _grouped_saving.load_distributed(self._run, self, self._mode, opened)
+        else:
+            self._run.load_distributed(self, self._mode, opened)
         for hook in hooks(self, "load_state_dict_post"):
             hook(self)
 

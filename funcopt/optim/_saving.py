@@ -119,7 +119,10 @@ class Saved(NamedTuple):
         dtypes = {key: x.dtype for key, x in by_key(binding.state).items()}
         for group in filter(None, self.groups):
             for name, own in zip(group["param_names"], _added.restored(notes_of(group))):
-                filed = {join(self.names[name], key): x for key, x in own.items()}
+                filed = {
+                    key if binding.is_shared(key) else join(self.names[name], key): x
+                    for key, x in own.items()
+                }
                 found |= {key: x for key, x in filed.items() if key in dtypes}
             for key, value in notes_of(group).get("shared", {}).items():
                 if key not in found or not owners:

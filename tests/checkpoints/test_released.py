@@ -313,10 +313,11 @@ def jobs():
             if "private" in name and world != int(written_by):  # it would be another run
                 continue
             marks = tier(case, world)
-            # Their dicts have gained a key: the digest of the names, and the count of draws.
-            reader = "partial dcp.load" if name.endswith(("flatten", "carry8")) else "dcp.load"
+            # A flat dict has gained a key: the digest of the names, or the count of draws.
+            gained = name.startswith("functional") and name.endswith(("flatten", "carry8"))
+            reader = "partial dcp.load" if gained else "dcp.load"
             yield pytest.param(case, world, reader, marks=marks)
-            if name.startswith(("chain", "functional")):  # the others are read as torch's are
+            if name.startswith(("chain", "factory", "functional")):  # the rest are torch's
                 yield pytest.param(case, world, "load_distributed_checkpoint", marks=marks)
 
 

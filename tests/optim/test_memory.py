@@ -195,3 +195,17 @@ def test_a_carry_of_another_kind_is_converted(saved, bits):
     optimizer = stepped(make(bits), p, optimizer.state_dict())
     assert (p == 1 - 2.0**-8).all()
     assert len([key for key in optimizer.state[p] if "carry" in key]) == 1
+
+
+@pytest.mark.parametrize("dtypes", [(torch.int8, torch.float32), (torch.float32, torch.int8)])
+def test_a_factory_refuses_a_carry_in_other_units(dtypes):
+    def make(dtype):
+        def chain(learning_rate):
+            return fo.chain(fo.sgd(learning_rate), fo.compensate_rounding(carry_dtype=dtype))
+
+        return lambda params, lr: fo.Optimizer(params, chain, lr=lr, fused=False)
+
+    p = torch.nn.Parameter(torch.ones(8, dtype=torch.bfloat16))
+    with pytest.raises(ValueError, match="carry.*torch.int8"):
+        stepped(make(dtypes[1]), p, stepped(make(dtypes[0]), p).state_dict())
+    assert (p == 1).all()

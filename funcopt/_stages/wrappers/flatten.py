@@ -16,6 +16,7 @@ from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
 from funcopt._distributed import layout as _layout
 from funcopt._stages.common import as_gradients
+from funcopt._stages.rounding import with_carry
 from funcopt.tree import _leafwise
 
 _REASON = "flatten copies the leaves into one vector and back"
@@ -116,6 +117,8 @@ class Flatten(Wrapper):
         is_bare = stated.accumulates and all([g is None for g in grads])  # as in a last `flush`
         grad = None if is_bare else _leafwise.callback(_REASON, _joined, grads, like)
         param = None if params is None else _leafwise.callback(_REASON, self._weights, like)
+        if known is None:
+            state = with_carry(state, self.inner, param)
         update, new = ctx.with_present(None).run(self.inner, grad, state, param)
         stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
         paths = pytrees.key_paths(updates) if ctx.present else []
