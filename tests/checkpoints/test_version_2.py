@@ -100,7 +100,8 @@ def test_codes_keep_their_meaning():
         own = saved[bits]
         state = fo.load_state_dict(compact_step(bits)[1], own["flat"])
         assert_close(fo.expand(state)[0][0][1:], own["moments"])
-        assert_close(fo.state_dict(pickle.loads(own["pickled"].numpy().tobytes())), own["flat"])
+        flat = own["flat"] | {"compensate_rounding.0/draws": torch.zeros((), dtype=torch.int32)}
+        assert_close(fo.state_dict(pickle.loads(own["pickled"].numpy().tobytes())), flat)
         assert_close(compact_step(bits, lambda _, state=state: state)[0], own["later"])
     optimizer, p = compact_drop_in()
     optimizer.load_state_dict(saved["drop-in"])
