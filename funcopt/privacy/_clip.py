@@ -229,7 +229,10 @@ class _Call:
         else:
             self.watch.before_loop()
             leaves = self._leaves()
-            for i in indices.tolist():
+            order = indices.tolist()
+            if self.options.mode != "loop":  # which keeps the batch's order, for a user's log
+                order = self.witness.order(order, self.batch.tensors)
+            for i in order:
                 self.witness.before(i)
                 part = self._single(i, leaves)
                 self.witness.after(part.losses, part.gradients)

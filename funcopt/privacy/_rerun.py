@@ -22,6 +22,16 @@ class Witness:
         self._draws: Any = None
         self._results: list[Tensor | None] = []
 
+    def order(self, rows: list[int], batch: list[Tensor]) -> list[int]:
+        """An example of middling size goes first. The extreme one would not see a running peak."""
+        if self._is_telling:
+            return rows
+        sizes = torch.tensor(
+            [sum(float(x[i].sum().real) for x in batch) for i in rows], device="cpu"
+        )
+        typical = rows[int((sizes == sizes.nanmedian()).int().argmax())]
+        return [typical, *[row for row in rows if row != typical]]
+
     def before(self, row: int) -> None:
         if not self._is_telling:
             self._next = row, self._generators()

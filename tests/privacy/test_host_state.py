@@ -34,6 +34,20 @@ def test_a_running_mean_is_refused(mode, read, store, first):
         clipped_grad(loss, mode=mode)(torch.ones(()), torch.tensor([*first, 1e6] + [0.5] * 5))
 
 
+@pytest.mark.parametrize("place", [0, 3, 5])
+@pytest.mark.parametrize(("keep", "extreme"), [(max, 1e6), (min, 1e-6)])
+def test_a_running_peak_is_refused_wherever_it_comes(keep, extreme, place):
+    peak, batch = [0.5], torch.full((6,), 0.5)
+    batch[place] = extreme
+
+    def loss(w, x):
+        peak[0] = keep(peak[0], x.item())
+        return (w * x * peak[0]).sum()
+
+    with pytest.raises(ValueError, match="run again"):
+        clipped_grad(loss)(torch.ones(()), batch)
+
+
 def test_only_a_loss_that_reads_a_value_runs_again_and_its_draws_are_kept():
     def run(reads):
         calls = []
