@@ -90,12 +90,11 @@ class ExampleGradients:
             left, right = pairs[0]
             squares = _squared_rows(right[:, 0])
             return squares * _squared_rows(left[:, 0]) if _is_real(left) else squares, None
-        factors = [x for pair in pairs for x in pair]
-        each = max(self.tokens**2, *(x[0].numel() for x in factors))
-        size = max(1, _budget(factors[0]) // each)
+        first = pairs[0][1]
+        size = _examples(first, self.tokens**2)
         parts = [
             _gram_sums([(left[i : i + size], right[i : i + size]) for left, right in pairs])
-            for i in range(0, len(factors[0]), size)
+            for i in range(0, len(first), size)
         ]
         squares, spread = (torch.cat(column) for column in zip(*parts))
         terms = self.shape[0] + self.shape[1:].numel() + self.tokens**2
@@ -177,6 +176,12 @@ def _budget(x: Tensor) -> int:
     return _WIDE_ELEMENTS if x.is_cpu else 64 * _WIDE_ELEMENTS
 
 
+def _examples(x: Tensor, each: int) -> int:
+    """How many to take at a time, if each has so many elements. A CPU's threads share them out."""
+    threads = torch.get_num_threads() if x.is_cpu else 1
+    return max(1, _budget(x) // (each * threads)) * threads if each <= _budget(x) else 1
+
+
 def _gram_sums(pairs: list[Pair]) -> Pair:
     """Each example's squared norm, and its S."""
     terms = [_gram(left, left).mul(_gram(right, right)) for left, right in pairs]
@@ -191,13 +196,10 @@ def _gram_sums(pairs: list[Pair]) -> Pair:
 def _gram(a: Tensor, b: Tensor) -> Tensor:
     """Inner products of each token of `a` with each of `b`. An id stands for a one-hot row."""
     if _is_real(b):
-        width, total = max(256, _budget(a) // a.shape[:2].numel()), None
-        for x, y in zip(a.split(width, 2), b.split(width, 2)):
-            x = numerics.widen(x)
-            y = x if a is b else numerics.widen(y)
-            total = x @ y.mT if total is None else total.baddbmm_(x, y.mT)
-        assert total is not None
-        return total
+        size = _examples(a, max(1, a[0].numel(), b[0].numel()))
+        return torch.cat(
+            [_wide_gram(x, x if a is b else y) for x, y in zip(a.split(size), b.split(size))]
+        )
     if _is_real(a):
         return a.gather(2, b[:, None].expand(-1, a.shape[1], -1))
     return a[:, :, None] == b[:, None]
@@ -209,3 +211,13 @@ def _squared_rows(rows: Tensor) -> Tensor:
     if block >= 32:
         rows = torch.linalg.vector_norm(rows.unflatten(1, (-1, block)), dim=2)
     return numerics.abs2(rows).sum(1)
+
+
+def _wide_gram(a: Tensor, b: Tensor) -> Tensor:
+    width, total = max(256, _budget(a) // a.shape[1]), None
+    for x, y in zip(a.split(width, 2), b.split(width, 2)):
+        x = numerics.widen(x)
+        y = x if a is b else numerics.widen(y)
+        total = x @ y.mT if total is None else total.baddbmm_(x, y.mT)
+    assert total is not None
+    return total
