@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcopt._base import compat
+
 Shape = tuple[int, ...]
 
 
@@ -54,13 +56,19 @@ class Cut(NamedTuple):
         return torch.cat([run for block in zip(*by_rank) for run in block], self.axis)
 
 
+@compat.constant_result
+def _blocks(placement: Any) -> int:
+    """Dynamo cannot read this attribute of a strided shard."""
+    return getattr(placement, "split_factor", 1)
+
+
 def cuts(layout: Any) -> list[Cut]:
     """A cut for each mesh dimension, in the order in which they apply."""
     return [
         Cut(
             None if placement.is_replicate() else placement.dim,
             layout.mesh.size(dim),
-            getattr(placement, "split_factor", 1),
+            _blocks(placement),
         )
         for dim, placement in enumerate(layout.placements)
     ]

@@ -46,13 +46,18 @@ def test_formulas_on_a_mesh(path):
 
 @pytest.mark.full(path="fuse")
 @pytest.mark.parametrize("path", ["step", "fuse", pytest.param("compile", marks=pytest.mark.full)])
+@pytest.mark.parametrize("number", range(5))
 @ranks.on(4)
-def test_slots_and_stages_on_a_mesh(path):
-    for tx in (RowAdam(), RowAdam(keepdim=False), Trust(), Spikes(5.0), Of(torch.tanh)):
-        step = compare(tx, path, tolerance=1e-6)
-        assert path != "fuse" or "fallback" not in step.explain()
-    if path != "compile":
-        compare(fo.masked(Galore(), ~fo.match("thin")), path, steps=4)
+def test_slots_and_stages_on_a_mesh(path, number):
+    tx = (RowAdam(), RowAdam(keepdim=False), Trust(), Spikes(5.0), Of(torch.tanh))[number]
+    step = compare(tx, path, tolerance=1e-6)
+    assert path != "fuse" or "fallback" not in step.explain()
+
+
+@pytest.mark.parametrize("path", ["step", pytest.param("fuse", marks=pytest.mark.full)])
+@ranks.on(4)
+def test_a_rule_that_factorises_on_a_mesh(path):
+    compare(fo.masked(Galore(), ~fo.match("thin")), path, steps=4)
 
 
 @pytest.mark.parametrize("path", ["step", "fuse"])
@@ -112,3 +117,14 @@ class StartAtTheirSums(fo.Stage):
 def test_a_state_that_starts_as_a_reduction_of_its_leaf(path):
     compare(StartsAtItsSum(), path)
     compare(StartAtTheirSums(), path)
+
+
+@pytest.mark.full
+@ranks.on(4)
+def test_totals_along_the_rows_of_a_strided_shard_compile():
+    tx, whole = RowAdam(), {"strided": wholes(0)["strided"]}
+    params = {"strided": spread(wholes(0))["strided"]}
+    torch.compiler.reset()
+    step = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
+    wanted = fo.step(tx, whole, whole, tx.init(whole))[0]
+    assert_close(gathered(step(params, params, tx.init(params))[0]), wanted)

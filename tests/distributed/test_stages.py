@@ -63,6 +63,10 @@ def follows(name, path, place, dtype):
         ours = {name: sharded if value is grads else value for name, value in extra.items()}
         if "value_fn" in extra:
             ours["value_fn"] = whole_loss
+        if "obj_fn" in extra and torch.__version__ < "2.13":
+            with pytest.raises(RuntimeError, match="lose second derivatives"):
+                step(params, sharded, state, **ours)
+            return
         params, state = step(params, sharded, state, **ours)
         with alone():
             plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)

@@ -39,6 +39,16 @@ EXCEPTIONS = [
         "_core.narrow.seen_as _base.descriptions.leaves_of_kind",
     ),
     (
+        "A narrow carry is rounded as a rule's 16-bit slots are.",
+        "rounding.py",
+        "_core.narrow.phase",
+    ),
+    (
+        "States of earlier releases lack a field, and still load.",
+        "refreshes.py rounding.py",
+        "_base.descriptions.Added _base.descriptions.Owed _base.descriptions.last_optional",
+    ),
+    (
         "On a window's idle step, the carry needs no pass over memory.",
         "rounding.py",
         "tree._leafwise.is_no_update",
@@ -54,7 +64,7 @@ EXCEPTIONS = [
         "wrappers/*",
         "_core.wrapper.* _core.protocol.* _core.combine.Partition "
         "_core.skipping.* _core.reports.* _core.properties.* _base.descriptions.fields_of "
-        "_base.descriptions.Skips",
+        "_base.descriptions.Skips _base.descriptions.positions",
     ),
     (
         "These call a user's function or loss on real tensors, as a plain stage would.",
@@ -82,14 +92,14 @@ EXCEPTIONS = [
         "_core.replicas.* _distributed.groups.LEFT_OUT _distributed.groups.checked_group",
     ),
     (
-        "A Hessian's product is placed as its leaf is.",
+        "A Hessian's product is placed as its leaf is, or refused where torch would lose it.",
         "wrappers/sophia.py",
-        "tree._leafwise.placed_like",
+        "tree._leafwise.placed_like _base.compat.drops_curvature",
     ),
     (
         "Where the host can read a flag, as `cond` does, leaves that differ in it part ways.",
         "refreshes.py wrappers/window.py",
-        "tree._leafwise.decide tree._cond.select_leaves _base.descriptions.Added",
+        "tree._leafwise.decide tree._cond.select_leaves",
     ),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]

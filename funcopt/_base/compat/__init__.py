@@ -25,6 +25,16 @@ def is_compiling() -> bool:
     )
 
 
+def drops_curvature(loss: Tensor) -> bool:
+    """Whether a DTensor is taken apart on the way to `loss`, and gives one derivative only."""
+    pending, seen = [loss.grad_fn] if torch.__version__ < "2.13" else [], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return any(node.name() in ("_ToTorchTensorBackward", "RedistributeBackward") for node in seen)
+
+
 def hides_attributes(x: Any) -> bool:
     """Whether `vars(x)` would fail, as it does on a frozen dataclass in an older Dynamo."""
     return _OLD_DYNAMO and is_compiling() and hasattr(type(x), "__dataclass_fields__")

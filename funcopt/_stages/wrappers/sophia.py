@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt import tree
-from funcopt._base import checks, numerics, pytrees
+from funcopt._base import checks, compat, numerics, pytrees
 from funcopt._base.checks import (
     Decay,
     Dtype,
@@ -73,7 +73,12 @@ def _hessian_times(obj_fn: Callable[[Tree], Any], params: Tree, vector: list[Any
 def _by_autograd(loss: Callable[..., Tensor], point: list[Any], direction: list[Any]) -> Any:
     """torch.func cannot follow a DTensor that is redistributed, or taken apart."""
     point = [x.detach().requires_grad_() for x in point]
-    slopes = torch.autograd.grad(loss(point), point, create_graph=True, allow_unused=True)
+    if compat.drops_curvature(value := loss(point)):
+        raise RuntimeError(
+            "`obj_fn` calls full_tensor, to_local or redistribute, which lose second derivatives "
+            f"in torch {torch.__version__}. Use torch 2.13 or later."
+        )
+    slopes = torch.autograd.grad(value, point, create_graph=True, allow_unused=True)
     bent = [i for i, slope in enumerate(slopes) if slope is not None and slope.requires_grad]
     if not bent:
         return [torch.zeros_like(x) for x in point]
