@@ -2,7 +2,6 @@
 
 Apply one to the parameters after a step. They can be differentiated, and never make the host wait.
 A leaf keeps its floating dtype and its sharding, and None stays None and counts for nothing.
-A sum across ranks has no derivative, so gather DTensors to differentiate any but the boxes.
 """
 
 import functools

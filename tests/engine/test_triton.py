@@ -146,6 +146,7 @@ REDUCING = {
     "scale_by_trust_ratio": 5,
     "clip_by_block_rms": 5,
     "scale_by_sm3": 5,
+    "scale_by_distance_over_gradients": 5,
     "centralize": 6,
     "scale_by_factored_rms": 9,
 }

@@ -41,6 +41,7 @@ def test_to_optax_gives_torchs_steps_and_state(entry):
 
 # Their oracles are other chains with the same updates, so the states do not correspond.
 OTHER_CHAIN = ("accumulate", "adaptive_grad_clip", "compensate_rounding", "round_stochastically")
+OTHER_CHAIN += ("pure", "contrib.schedule_free_adamw:warmup")
 TWINS = [entry for entry in entries("optax") if entry.name not in OTHER_CHAIN]
 # Their states differ in shape from optax's, or hold more than slots and a count.
 STATES = ("chain", "adafactor:factored", "partition", "inject_hyperparams", "MultiSteps")

@@ -134,12 +134,8 @@ def test_sharded_is_unsharded():
         found = case(P, spread(x), spread(a), s)
         assert leaves(found)[-1].placements == (Shard(0),)
         assert_close({name: gathered(found)}, {name: case(P, x, a, s)})
-        if name in ("non_negative", "box", "hypercube", "linf_ball"):
-            found = with_gradients(case, spread(x), spread(a), s)
-            assert_close({name: gathered(found)}, {name: with_gradients(case, x, a, s)})
-        else:
-            with pytest.raises(RuntimeError, match="Gather the leaves first"):
-                with_gradients(case, spread(x), spread(a), s)
+        found = with_gradients(case, spread(x), spread(a), s)
+        assert_close({name: gathered(found)}, {name: with_gradients(case, x, a, s)})
         tx = projecting(case)
         found = fo.fuse(tx, backend="torch")(spread(x), spread(a), fo.EmptyState())[0]
         assert_close({name: gathered(found)}, {name: fo.step(tx, x, a, fo.EmptyState())[0]})
