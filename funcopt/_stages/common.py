@@ -141,7 +141,7 @@ def loss_value(value: Any, like: Tensor) -> Tensor:
     """The extra `value=` as a plain 0-d tensor with the dtype and device of `like`."""
     if not isinstance(value, float):  # a loss may be NaN, which `number` refuses
         value = checks.number("value", value, allow_inf=True)
-    if hasattr(value, "placements"):
+    if isinstance(value, Tensor) and hasattr(value, "placements"):
         value = tree.sum(value)
     return numerics.as_scalar(value, like.dtype, like.device)
 
