@@ -49,7 +49,7 @@ from funcopt._core.protocol import (
 )
 from funcopt._core.stage import pure as pure
 from funcopt._core.step import step as step
-from funcopt._engine.fused import FusedStep as FusedStep, fuse as fuse
+from funcopt._engine.runtime.fused import FusedStep as FusedStep, fuse as fuse
 from funcopt._stages.adafactor import (
     FactoredState as FactoredState,
     adafactor as adafactor,

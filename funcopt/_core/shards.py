@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from funcopt._base import compat, pytrees
-from funcopt._base.compat.engine import Hollow, Interceptor, alone, mutates
+from funcopt._base.compat.engine import FakeTensor, Interceptor, alone, mutates
 from funcopt._core import reductions
 from funcopt._distributed import derivatives, totals
 from funcopt._distributed import groups as _groups
@@ -63,7 +63,7 @@ class _Recorder(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def add(self, node: Node, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        x = Hollow.make(shape, dtype, device)
+        x = FakeTensor.make(shape, dtype, device)
         x.number, x.is_magnitude = len(self.nodes), node[0] == "abs.default"
         self.nodes.append(node)
         return x

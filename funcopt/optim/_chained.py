@@ -17,7 +17,7 @@ from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._checkpoint.keys import names_a_record
 from funcopt._checkpoint.windows import split_key
 from funcopt._core.protocol import GradientTransformation
-from funcopt._engine.interrupts import uninterrupted
+from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt.optim import _distributed, _matching, _saving
 from funcopt.optim._binding import Binding, by_key, wants_training
 from funcopt.optim._group_checks import check_not_swapped

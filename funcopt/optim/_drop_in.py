@@ -14,7 +14,7 @@ from funcopt._base.compat.optim import keeps_saved_dtypes, never_compiled, takes
 from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, identity
 from funcopt._engine.backends.choice import NAMES
-from funcopt._engine.fused import FusedStep, fuse
+from funcopt._engine.runtime.fused import FusedStep, fuse
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.optim import _group_checks
 from funcopt.optim._counted import Counted, Scaled, Stored

@@ -15,9 +15,9 @@ from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, GradientTransformation, chain, identity
 from funcopt._distributed import layout as _layout
-from funcopt._engine.interrupts import uninterrupted
-from funcopt._engine.plan import picker
-from funcopt._engine.untraceable import Untraceable
+from funcopt._engine.runtime.interrupts import uninterrupted
+from funcopt._engine.schedule.plan import picker
+from funcopt._engine.trace.errors import Untraceable
 from funcopt.optim import _cohorts, _group_checks
 from funcopt.optim._binding import wants_training
 from funcopt.optim._cohorts import BEFORE, STARTED, Cohort, States

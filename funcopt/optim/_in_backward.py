@@ -21,7 +21,7 @@ from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
 from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import layout as _layout
-from funcopt._engine.interrupts import uninterrupted
+from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt.optim._stepper import Stepper
 
 _hooks = WeakTensorKeyDictionary()  # so that a parameter's newest optimizer is its only one

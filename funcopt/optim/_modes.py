@@ -16,7 +16,7 @@ from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
 from funcopt._core.step import add_update
 from funcopt._core.wrapper import Wrapper, rebuilt
-from funcopt._engine.interrupts import uninterrupted
+from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._stages.averaging import averages_in
 from funcopt._stages.common import each, slot_tree
 from funcopt._stages.wrappers.lookahead import Lookahead, LookaheadParams

@@ -12,8 +12,8 @@ from funcopt._core import per_element
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 from funcopt._distributed import layout as _layout
-from funcopt._engine.fused import fuse
-from funcopt._engine.interrupts import uninterrupted
+from funcopt._engine.runtime.fused import fuse
+from funcopt._engine.runtime.interrupts import uninterrupted
 
 Closure = Callable[[], Any]
 Named = dict[str, Tensor]

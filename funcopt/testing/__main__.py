@@ -15,7 +15,7 @@ import torch
 
 from funcopt._engine.backends.base import Unavailable
 from funcopt._engine.backends.choice import NAMES
-from funcopt._engine.fused import fuse
+from funcopt._engine.runtime.fused import fuse
 from funcopt._stages.sgd import sgd
 from funcopt.testing import _machine, _timing
 from funcopt.testing._catalogue import catalogue

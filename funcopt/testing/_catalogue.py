@@ -10,7 +10,7 @@ from torch import Tensor
 from funcopt import contrib
 from funcopt._core.combine import chain, freeze
 from funcopt._core.protocol import GradientTransformation
-from funcopt._engine.fused import FusedStep
+from funcopt._engine.runtime.fused import FusedStep
 from funcopt._stages.adafactor import adafactor
 from funcopt._stages.adam import adam, adamw, nadam, nadamw
 from funcopt._stages.adam_variants import adabelief, adamax, adamaxw, amsgrad, radam, yogi

@@ -6,7 +6,7 @@ import torch
 
 from funcopt._base import pytrees
 from funcopt._core.step import step
-from funcopt._engine.fused import FusedStep, fuse
+from funcopt._engine.runtime.fused import FusedStep, fuse
 from funcopt.testing._catalogue import Case
 from funcopt.testing._trial import copied, each, expect, expect_close, expect_equal, normal_like
 

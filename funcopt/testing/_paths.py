@@ -14,7 +14,7 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import load_state_dict, state_dict
 from funcopt._core.step import step as eager_step
-from funcopt._engine import fused
+from funcopt._engine.runtime import fused
 from funcopt.testing._eager import without
 from funcopt.testing._trial import (
     Call,

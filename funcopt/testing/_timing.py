@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt._core.combine import chain
-from funcopt._engine.fused import fuse
+from funcopt._engine.runtime.fused import fuse
 from funcopt._stages.adam import adamw
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.testing._compare import ways

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import funcopt as fo
-from funcopt._engine import spent
+from funcopt._engine.runtime import spent
 from tests.registry import entries, tiered
 from tests.support.donation import Trace, as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_same, assert_unchanged

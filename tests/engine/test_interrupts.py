@@ -17,7 +17,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 import funcopt as fo
-from funcopt._engine.interrupts import uninterrupted
+from funcopt._engine.runtime.interrupts import uninterrupted
 from tests.support import ranks
 from tests.support.donation import as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_unchanged, clipped_adamw
@@ -154,7 +154,7 @@ def test_a_number_that_an_interrupt_kept_from_the_caller_is_not_lost():
         expected = fo.step(tx, expected[0], grads, expected[1])
 
     def profile(frame, event, argument):
-        if event == "call" and frame.f_code.co_name == "hand_over":
+        if event == "call" and frame.f_code.co_name == "alias":
             signal.raise_signal(signal.SIGINT)
 
     for _ in range(2):

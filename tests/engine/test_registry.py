@@ -3,7 +3,7 @@
 import pytest
 
 import funcopt as fo
-from funcopt._engine import fused
+from funcopt._engine.runtime import fused
 from tests.registry import entries, tiered
 from tests.support.contract import check
 

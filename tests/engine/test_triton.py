@@ -12,8 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
-from funcopt._engine import streams
-from funcopt._engine.backends import choice
+from funcopt._engine.backends import choice, streams
 from funcopt._engine.backends.triton import launch, source, tables
 from funcopt._engine.ir.nodes import Builder
 from funcopt._engine.ir.program import Input, Kernel, Output, Program, Row
@@ -311,7 +310,7 @@ def test_the_end_of_a_leaf_of_over_two_billion_elements(monkeypatch):
     del pieces[:-2]
     slots = [torch.from_numpy(np.zeros(size, np.uint8)), torch.tensor([20, 40])]
     slots[0][-1] = 1
-    launch._launch(made, [False], torch.device("cpu")).run(
+    launch._launch(made, [False], torch.device("cpu")).start()(
         slots, array("q", [x.data_ptr() for x in slots])
     )
     assert slots[0][[0, 2**31 - 1, 2**31, -2, -1]].tolist() == [0, 27, 48, 48, 49]

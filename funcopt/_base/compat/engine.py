@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch
 
 
-class Hollow(Tensor):
+class FakeTensor(Tensor):
     """A tensor with a shape, a dtype and a device, but no elements."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -34,11 +34,11 @@ class Hollow(Tensor):
         return f"<{self.dtype} tensor of shape {tuple(self.shape)}, traced by fuse>"
 
 
-def disguise(hollow: Tensor, real: Tensor) -> None:
-    """Make `hollow` answer as `real` does when asked for its class, flag or attributes."""
-    hollow.requires_grad_(real.requires_grad)
+def disguise(fake: Tensor, real: Tensor) -> None:
+    """Make `fake` answer as `real` does when asked for its class, flag or attributes."""
+    fake.requires_grad_(real.requires_grad)
     attributes = {**vars(real), "_is_param": isinstance(real, torch.nn.Parameter)}
-    vars(hollow).update(attributes | vars(hollow))
+    vars(fake).update(attributes | vars(fake))
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -8,6 +8,8 @@ import torch
 
 from funcopt._engine.ir.program import Pass
 
+Run = Callable[[list[Any], "array[int]"], None]
+
 
 class Unavailable(Exception):
     """The back end cannot serve. `reason` is a few words, and `detail` may be a compiler's."""
@@ -18,15 +20,16 @@ class Unavailable(Exception):
 
 
 class Launch(NamedTuple):
-    """Passes that are ready to run in order.
+    """Passes that are ready to run in order. Any number of steps may share it.
 
     Attributes:
-        run: `run(slots, addresses)` takes the step's tensors and their addresses, both by slot.
+        start: Makes a function with scratch memory of its own, and is quick. That function takes
+            the step's tensors and their addresses, both by slot.
         sources: The generated code.
-        atomic: Whether `run` writes in one native call, which no signal handler can split.
+        atomic: Whether the function writes in one native call, which no signal handler can split.
     """
 
-    run: Callable[[list[Any], "array[int]"], None]
+    start: Callable[[], Run]
     sources: Sequence[str]
     atomic: bool = False
 
@@ -39,5 +42,10 @@ class Backend(Protocol):
     def require(self, device: torch.device) -> None:
         """Raise `Unavailable` if it can be told at once that `device` cannot be served."""
 
-    def build(self, passes: Sequence[Pass], device: torch.device) -> Launch:
-        """Do all that may fail, and touch no tensor of the step. It may raise `Unavailable`."""
+    def build(
+        self, passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
+    ) -> Launch:
+        """Do all that may fail, and touch no tensor of the step. It may raise `Unavailable`.
+
+        `constants` has the first step's bits by slot, for a trial. Later steps may bring others.
+        """

@@ -44,13 +44,15 @@ class Choice:
             except Unavailable as error:
                 self._step_down(device, error)
 
-    def build(self, passes: Sequence[Pass], device: torch.device) -> Built:
+    def build(
+        self, passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
+    ) -> Built:
         backend = _backend(self._names.get(device, "torch"))
         try:
-            launch = backend.build(passes, device)
+            launch = backend.build(passes, device, constants)
         except Unavailable as error:
             self._step_down(device, error)
-            return self.build(passes, device)
+            return self.build(passes, device, constants)
         if (reason := self._reasons.get(device)) is not None:
             return Built(launch, f"fallback: fell back ({reason}) to {backend.TITLE}")
         return Built(launch, backend.TITLE)

@@ -37,9 +37,13 @@ class Trial:
     """
 
     def __init__(
-        self, passes: Sequence[Pass], shrunk: Callable[[int, int], tuple[int, int]]
+        self,
+        passes: Sequence[Pass],
+        constants: Sequence[int],
+        shrunk: Callable[[int, int], tuple[int, int]],
     ) -> None:
-        self._shrunk = shrunk
+        self._shrunk, self._given = shrunk, constants
+        self._constants: dict[int, int] = {}  # the bits in each of the trial's slots
         self._generator = torch.Generator().manual_seed(0)
         self._tensors: list[tuple[Tensor, int]] = []
         self._totals: dict[int, int] = {}  # the trial's slot for each real one that holds totals
@@ -92,6 +96,9 @@ class Trial:
                 place = slot, *_GRID
             elif kind == BROADCAST:
                 place = self._new(_COUNT, dtype), _RUN, _COUNT
+            elif kind == CONSTANT:
+                self._constants[slot := self._zeros(0)] = self._given[place[0]]
+                place = slot, 0, 0
             inputs.append(place)
         outputs: list[Place] = []
         for (action, node, along), (slot, a, b) in zip(program.outputs, model.outputs):
@@ -109,29 +116,21 @@ class Trial:
         return Row(size, inputs, outputs)
 
     def _results(self, launch: Launch, device: torch.device, nudge: int = 0) -> list[Tensor]:
+        """The tensors after a run, with every float that goes in moved by `nudge` last places."""
         given = [
             (_nudged(x, nudge * (-1) ** k), offset) for k, (x, offset) in enumerate(self._tensors)
         ]
         slots = [x.to(device, copy=True)[offset:] for x, offset in given]
-        launch.run(slots, array("q", [x.data_ptr() for x in slots]))
+        addresses = array("q", [x.data_ptr() for x in slots])
+        for slot, bits in self._constants.items():
+            addresses[slot] = bits + nudge * (-1) ** slot
+        launch.start()(slots, addresses)
         return [x.cpu() for x in slots]
-
-    def _expected(self, nudge: int) -> list[Tensor]:
-        """torch's results, with every float that goes in moved by `nudge` of its last places."""
-
-        def row(program: Program, given: Row) -> Row:
-            inputs = [
-                (slot, a + nudge * (-1) ** k * (kind == CONSTANT), b)
-                for k, ((kind, _), (slot, a, b)) in enumerate(zip(program.inputs, given.inputs))
-            ]
-            return given._replace(inputs=inputs)
-
-        passes = [[Kernel(p, [row(p, x) for x in rows]) for p, rows in own] for own in self.passes]
-        return self._results(foreach.build(passes, _CPU), _CPU, nudge)
 
     def mismatch(self, launch: Launch, device: torch.device) -> str | None:
         """What differs when `launch` runs the trial's passes, by more than rounding explains."""
-        references = zip(*[self._expected(nudge) for nudge in (0, _NUDGE, -_NUDGE)])
+        plain = foreach.build(self.passes, _CPU, ())
+        references = zip(*[self._results(plain, _CPU, nudge) for nudge in (0, _NUDGE, -_NUDGE)])
         for found, (wanted, *others) in zip(self._results(launch, device), references):
             if wanted.is_floating_point():
                 slack = max(1e-4, 2 * torch.finfo(wanted.dtype).eps)

@@ -80,9 +80,10 @@ class Row(NamedTuple):
 
     Attributes:
         size: The number of elements, at least 1.
-        inputs: For each, `(slot, a, b)`. A scalar is entry `a` of its tensor, and a constant has
-            the bits `a`. Element i of a broadcast input is entry `i // a % b`. Constants and
-            positions have the slot -1. Blocks and nibbles have the grid for `(a, b)`.
+        inputs: For each, `(slot, a, b)`. A scalar is entry `a` of its tensor. A constant has no
+            tensor, and its bits stand in place of an address. Element i of a broadcast input is
+            entry `i // a % b`. Positions have the slot -1. Blocks and nibbles have the grid
+            for `(a, b)`.
         outputs: For each, `(slot, a, b)`. A whole row's total goes to entry `a`, which other rows
             may share. Along axes, element i goes to entry `i // a % b`.
         gate: The slot of the leaf's gradient, or -1. A null address there skips the row.

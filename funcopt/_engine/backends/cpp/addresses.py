@@ -31,8 +31,8 @@ def fastest(count: int) -> Reader:
     except Unavailable:
         return slowly
     pointer = ctypes.c_void_p
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_ssize_t, *[pointer] * 3)
-    native, zeros = ctypes.cast(function, signature), bytes(8 * count)
+    guards = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_ssize_t, *[pointer] * 3)
+    native, zeros = ctypes.cast(function, guards), bytes(8 * count)
     item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, pointer)
 
     def read(tensors: list[Tensor]) -> "array[int]":

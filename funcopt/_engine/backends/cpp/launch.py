@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from funcopt._base.compat.engine import parallel_for, usable_threads
-from funcopt._engine.backends.base import Launch, Unavailable
+from funcopt._engine.backends.base import Launch, Run, Unavailable
 from funcopt._engine.backends.cpp import cache, source
 from funcopt._engine.ir.program import MAX, STORE, Pass, Program, Row, stretches
 
@@ -52,37 +53,48 @@ def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[i
                     span = (a, 1, 0)
                     if output.along:
                         span = begin // a % b, min(b, (end - 1) // a - begin // a + 1), b
-                    joins.append((8 * parts, slot, *span, output.action == MAX))
+                    joins.append((parts, slot, *span, output.action == MAX))
                     parts += span[1]
-                pieces.append((function, address, begin, end, 8 * first, parts - first, 0))
+                pieces.append((function, address, begin, end, first, parts - first, 0))
                 progress.append((done + begin) / size)
             done += row.size
-    scratch = np.zeros(parts)
     # Kernels differ in their cost an element, so they are dealt out side by side.
     order = [*np.argsort(progress, kind="stable"), len(pieces)]
     piece_table = np.array([*pieces, (0,) * 7], np.int64)[order]
     piece_table[1:, 6] = np.cumsum(piece_table[:-1, 3] - piece_table[:-1, 2] + PIECE_OVERHEAD)
     join_table = np.array(joins, np.int64).reshape(-1, 6)
-    piece_table[:, 4] += scratch.ctypes.data
-    join_table[:, 0] += scratch.ctypes.data
-    alive += [scratch, piece_table, join_table]
+    alive += [piece_table, join_table]
     # A pass that writes starts where the reduction before it ended, in what is still cached.
     pacing = max(1, piece_table[-1, 6] // WORK_PER_THREAD), not joins
-    return [piece_table.ctypes.data, len(pieces), join_table.ctypes.data, len(joins), *pacing]
+    return [
+        piece_table.ctypes.data,
+        len(pieces),
+        join_table.ctypes.data,
+        len(joins),
+        *pacing,
+        parts,
+    ]
 
 
-def build(passes: Sequence[Pass], device: torch.device) -> Launch:
+def build(passes: Sequence[Pass], device: torch.device, constants: Sequence[int]) -> Launch:
     texts = [source.kernel(program) for kernels in passes for program, _ in kernels]
     wanted = [("run", source.runner()), *[("work", source.prelude() + text) for text in texts]]
     run, *functions = cache.functions(wanted)
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    run.argtypes, run.restype = (pointer, integer, pointer, integer, pointer), None
+    run.argtypes, run.restype = (pointer, integer, pointer, pointer, integer, pointer), None
     works: Any = iter([ctypes.cast(function, pointer).value for function in functions])
     alive: list[Any] = []
     table = np.array([_tables(p, [next(works) for _ in p], alive) for p in passes], np.int64)
     first, count, share_out = table.ctypes.data, len(passes), parallel_for()
+    most_parts = int(table[:, -1].max())
 
-    def launch(slots: list[Any], addresses: Any, _alive: Any = (alive, table)) -> None:
-        run(first, count, addresses.buffer_info()[0], usable_threads(), share_out)
+    def start() -> Run:
+        parts = array("d", bytes(8 * most_parts))
+        scratch = parts.buffer_info()[0]
 
-    return Launch(launch, [source.prelude(), *texts], atomic=True)
+        def launch(slots: list[Any], addresses: Any, _alive: Any = (alive, table, parts)) -> None:
+            run(first, count, addresses.buffer_info()[0], scratch, usable_threads(), share_out)
+
+        return launch
+
+    return Launch(start, [source.prelude(), *texts], atomic=True)

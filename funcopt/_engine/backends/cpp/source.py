@@ -110,7 +110,7 @@ def _expression(program: Program, node: Node, args: list[str]) -> str:
         return _TEXT[node.op].format(*args, type=_TYPES[node.dtype])
     place, kind = f"places[{node.value}]", program.inputs[node.value].kind
     if kind == CONSTANT:
-        return _from_bits(f"{place}.a", node.dtype)
+        return _from_bits(f"int64_t(addresses[{place}.slot])", node.dtype)
     if kind == POSITIONS:
         return "i + k"
     index = {SCALAR: f"{place}.a", BLOCKS: "walk.block"}.get(kind, "k")

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._base.compat.engine import copy_each, gathered, scattered
-from funcopt._engine.backends.base import Launch
+from funcopt._base.compat.engine import copy_each, gathered, inference_mode, scattered
+from funcopt._engine.backends.base import Launch, Run
 from funcopt._engine.backends.foreach import source
 from funcopt._engine.backends.foreach.parts import (
     Part,
@@ -57,11 +57,8 @@ class _Batch:
         self.replaced = _replaced(program, rows[0])
         self.kernel, self.text = source.function(program, self.replaced, device.type == "cpu")
         self.literals = source.literals(program, device)
-        self.numbers, self.constants = {}, {}
-        for k, ((kind, dtype), (_, bits, _)) in enumerate(zip(program.inputs, rows[0].inputs)):
-            if kind == CONSTANT:
-                self.numbers[k] = number_of(bits, dtype)
-                self.constants[k] = numerics.moved(tensor_of(bits, dtype), device)
+        places = enumerate(zip(program.inputs, rows[0].inputs))
+        self.constants = [(k, x[0], dtype) for k, ((kind, dtype), x) in places if kind == CONSTANT]
         self.by_position, self.has_grid = program.goes_by_position(), program.gridded() is not None
         self.chunks = self._chunks(rows)
 
@@ -103,9 +100,12 @@ class _Batch:
         x, cut = flat(slots[slot]), boxes(part.begin, part.end, run, count)
         return torch.cat([x[i : i + box[1], None].expand(box).reshape(-1) for i, box in cut])
 
-    def run(self, slots: list[Any], addresses: Any, totals: Totals) -> None:
+    def run(self, slots: list[Any], addresses: Any, totals: Totals, constant: Any) -> None:
         present = [row for row in self.rows if row.gate < 0 or addresses[row.gate]]
-        inputs: dict[int, Any] = dict(self.constants)
+        inputs: dict[int, Any] = {}
+        numbers: dict[int, Any] = {}
+        for k, slot, dtype in self.constants:
+            numbers[k], inputs[k] = constant(addresses[slot], dtype)
         for k, ((kind, _), (slot, entry, _)) in enumerate(
             zip(self.program.inputs, self.rows[0].inputs)
         ):
@@ -118,7 +118,7 @@ class _Batch:
             )
             if self.has_grid:
                 inputs[source.GRIDS] = [own_grid(p, self._grid(p.rows[0])) for p in chunk]
-            for k, values in enumerate(self.kernel(inputs, self.numbers, self.literals)):
+            for k, values in enumerate(self.kernel(inputs, numbers, self.literals)):
                 if self.program.outputs[k].action != STORE:
                     totals.add(self.program, k, chunk, values)
                 elif values is None:
@@ -166,17 +166,25 @@ def _batches(kernels: Pass, device: torch.device) -> list[_Batch]:
     return batches
 
 
-def _run(passes: list[tuple[list[_Batch], set[int]]], slots: list[Any], addresses: Any) -> None:
-    for batches, reduced in passes:
-        totals = Totals(slots)
-        for slot in reduced:
-            slots[slot].zero_()
-        for batch in batches:
-            batch.run(slots, addresses, totals)
-        totals.close()
+def _start(passes: list[tuple[list[_Batch], set[int]]], device: torch.device) -> Run:
+    @functools.cache
+    def constant(bits: int, dtype: torch.dtype) -> tuple[Any, Tensor]:
+        with inference_mode(False):
+            return number_of(bits, dtype), numerics.moved(tensor_of(bits, dtype), device)
+
+    def run(slots: list[Any], addresses: Any) -> None:
+        for batches, reduced in passes:
+            totals = Totals(slots)
+            for slot in reduced:
+                slots[slot].zero_()
+            for batch in batches:
+                batch.run(slots, addresses, totals, constant)
+            totals.close()
+
+    return run
 
 
-def build(passes: Sequence[Pass], device: torch.device) -> Launch:
+def build(passes: Sequence[Pass], device: torch.device, constants: Sequence[int]) -> Launch:
     ready = []
     for kernels in passes:
         places = [
@@ -185,4 +193,4 @@ def build(passes: Sequence[Pass], device: torch.device) -> Launch:
         reduced = {place[0] for output, place in places if output.action != STORE}
         ready.append((_batches(kernels, device), reduced))
     texts = [batch.text for batches, _ in ready for batch in batches]
-    return Launch(functools.partial(_run, ready), texts)
+    return Launch(functools.partial(_start, ready, device), texts)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt._engine import streams
+from funcopt._engine.backends import streams
 
 
 class Addresses:

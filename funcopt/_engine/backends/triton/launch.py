@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from funcopt._engine import streams
-from funcopt._engine.backends import verify
-from funcopt._engine.backends.base import Launch, Unavailable
+from funcopt._engine.backends import streams, verify
+from funcopt._engine.backends.base import Launch, Run, Unavailable
 from funcopt._engine.backends.triton import source
 from funcopt._engine.backends.triton.addresses import Addresses
 from funcopt._engine.backends.triton.tables import Tables, grids, shrunk
@@ -79,17 +78,22 @@ def _launch(tables: Tables, small: Sequence[bool], device: torch.device) -> Laun
         (kernel_of(text), (1 if grid.serial else len(grid.pieces),), words(grid.pieces))
         for text, grid in zip(texts, planned)
     ]
-    rows, table = words(tables.rows), Addresses(tables.slots, device)
-    parts = torch.empty(tables.parts + 1, dtype=torch.float64, device=device)
+    rows = words(tables.rows)
 
-    def run(slots: list[Any], addresses: Any) -> None:
-        # The interpreter is NumPy, which would warn of every infinity, even in a masked lane.
-        with np.errstate(all="ignore") if device.type == "cpu" else streams.selected(device):
-            on_device = table.on_device(addresses)
-            for kernel, size, pieces in launches:
-                kernel[size](pieces, rows, on_device, parts, **OPTIONS)
+    def start() -> Run:
+        table = Addresses(tables.slots, device)
+        parts = torch.empty(tables.parts + 1, dtype=torch.float64, device=device)
 
-    return Launch(run, texts)
+        def run(slots: list[Any], addresses: Any) -> None:
+            # The interpreter is NumPy, which would warn of every infinity, even in a masked lane.
+            with np.errstate(all="ignore") if device.type == "cpu" else streams.selected(device):
+                on_device = table.on_device(addresses)
+                for kernel, size, pieces in launches:
+                    kernel[size](pieces, rows, on_device, parts, **OPTIONS)
+
+        return run
+
+    return Launch(start, texts)
 
 
 @contextlib.contextmanager
@@ -102,14 +106,14 @@ def _building() -> Any:
         raise Unavailable("Triton failed to build a kernel", _REPORT, repr(error)[:1000]) from error
 
 
-def build(passes: Sequence[Pass], device: torch.device) -> Launch:
+def build(passes: Sequence[Pass], device: torch.device, constants: Sequence[int]) -> Launch:
     tables = Tables(passes)
     small = [stage.small for stage in tables.stages]
     with _building():
         launch = _launch(tables, small, device)
         keys = {(text, device) for text in launch.sources}
         if not keys <= _verified:  # this also compiles and loads them, before any is needed
-            trial = verify.Trial(passes, shrunk)
+            trial = verify.Trial(passes, constants, shrunk)
             twin = _launch(Tables(trial.passes), small, device)
             assert twin.sources == launch.sources
             if (problem := trial.mismatch(twin, device)) is not None:

@@ -207,7 +207,7 @@ class _Body:
     def _load(self, node: Node, index: str, pointers: dict[int, str], mask: str | None) -> str:
         k, kind = node.value, self.kinds[node.value]
         if kind == CONSTANT:
-            return _from_bits(self.word(k, 1), node.dtype)
+            return _from_bits(f"tl.load(addresses + {self.word(k, 0)})", node.dtype)
         if kind == POSITIONS:
             return index
         offset = {SCALAR: self.word(k, 1), BROADCAST: f"({index}) // run{k} % count{k}"}

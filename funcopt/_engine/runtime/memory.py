@@ -10,11 +10,11 @@ from torch import Tensor
 
 from funcopt._base import loans
 from funcopt._base.compat.engine import storage_of
-from funcopt._engine.plan import Plan, Stale
+from funcopt._engine.schedule.plan import GuardFailure, Plan
 from funcopt.tree import _validate
 
 if TYPE_CHECKING:
-    from funcopt._engine.signature import Call
+    from funcopt._engine.runtime.signature import Call
 
 
 def _unwritable(x: Tensor) -> str | None:
@@ -55,7 +55,7 @@ class Memory:
         moved = self._checked.get(plan) != (call.addresses, held)
         if moved:
             if held and not set(held).isdisjoint(storage_of(call.inputs[k]) for k in plan.written):
-                raise Stale
+                raise GuardFailure
             self._check_freed(call, blanks)
             renewed += self._check_overlap(plan, call) if plan.written else []
             if not blanks:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from funcopt._base import numerics
+from funcopt._engine.ir.graph import Call, Value
 from funcopt._engine.ir.nodes import HALVES, Builder, Expr, Node, live, number_of
 from funcopt._engine.ir.program import (
     BROADCAST,
@@ -18,7 +19,6 @@ from funcopt._engine.ir.program import (
     Output,
     Program,
 )
-from funcopt._engine.values import Call, Value
 
 
 class Root(NamedTuple):
@@ -52,7 +52,7 @@ class Joined(NamedTuple):
     constants: list[int]
 
 
-class Outline:
+class FusionGroup:
     """The calls behind some roots of one shape. Leaves with equal `key` share a program."""
 
     def __init__(self, roots: Sequence[Root]) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from funcopt._engine.bodies import Body
+from funcopt._engine.ir.graph import Value
 from funcopt._engine.ir.nodes import Node
-from funcopt._engine.operations import Operations
-from funcopt._engine.values import Value
+from funcopt._engine.trace.operations import Operations
+from funcopt._engine.trace.subgraphs import Subgraph
 from funcopt.tree._blocks import Grid
 
 
@@ -34,7 +34,7 @@ def on_blocks(
         Node("input", scales.dtype, (), 1),
         Node(op, x.dtype, (0, 1)),
     )
-    body = Body(nodes, (2,), (None,), [], repr(nodes))
+    body = Subgraph(nodes, (2,), (None,), [], repr(nodes))
     value = operations.call(body, [x, scales], x.shape, x.device, of_leaf=True).result(0, x.device)
     value.shape, value.of_leaf = torch.Size(shape), True
     return value

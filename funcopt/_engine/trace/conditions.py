@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from funcopt._engine.values import Value
+from funcopt._engine.ir.graph import Value
 
 
 def _is_there_at_the_start(value: Value) -> bool:

@@ -21,16 +21,16 @@ from funcopt._distributed import layout as _layout
 from funcopt._distributed import totals
 from funcopt._distributed.cuts import own_part
 from funcopt._distributed.totals import Axes
-from funcopt._engine.bodies import is_pointwise
 from funcopt._engine.ir import lowering
+from funcopt._engine.ir.graph import Proxy, TotalAlong, Totals, Value, proxy
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import SUM, repeats
-from funcopt._engine.plan import NoRehearsal
-from funcopt._engine.values import StandIn, TotalAlong, Totals, Value, stand_in
+from funcopt._engine.schedule.plan import NoRehearsal
+from funcopt._engine.trace.subgraphs import is_pointwise
 from funcopt.tree import _leafwise
 
 if TYPE_CHECKING:
-    from funcopt._engine.tracer import Tracer
+    from funcopt._engine.trace.tracer import Tracer
 
 aten = torch.ops.aten
 
@@ -69,10 +69,10 @@ class Formulas:
         name = op.overloadpacket.__name__
         if torch.Tag.pointwise in op.tags and not lowering.is_known(op, args):
             self._operations.fell_back(op)
-        if name in _RESHAPES and isinstance(args[0], StandIn):
+        if name in _RESHAPES and isinstance(args[0], Proxy):
             return self._reshaped(args[0], _shape_after(op, args, kwargs))
         if _changes_nothing(op, args):
-            return stand_in(self._operations.value_of(args[0]))
+            return proxy(self._operations.value_of(args[0]))
         if op is aten.index_select.default and args[0].ndim and _is_one_index(args[2]):
             return self._slice(
                 self._operations.value_of(args[0]), self._operations.value_of(args[2]), args[1]
@@ -82,7 +82,7 @@ class Formulas:
         made = self._operations.apply(op, args, kwargs, pure=pure, patient=True)
         if op is aten.index_copy.default:
             made.patch = args[1], *[self._operations.value_of(x) for x in tensors]
-        return [stand_in(v) for v in made] if isinstance(made, list) else stand_in(made)
+        return [proxy(v) for v in made] if isinstance(made, list) else proxy(made)
 
     def _sums_totals(self, x: Tensor) -> bool:
         """The leaves' totals are added up in the pass that takes them."""
@@ -90,15 +90,15 @@ class Formulas:
 
     def _reshaped(self, x: Any, shape: Sequence[int]) -> Tensor:
         if tuple(shape) == x.shape:
-            return stand_in(x.value)
+            return proxy(x.value)
         value = self._operations.reshaped(x.value, shape)
         value.of_leaf = x.value.of_leaf or x.ndim > 1
-        return stand_in(value)
+        return proxy(value)
 
     def _slice(self, whole: Value, index: Value, axis: int) -> Tensor:
         """One entry along an axis is a view, where reading its index is no wait."""
         if (whole, index, axis) in self._slices:
-            return stand_in(self._slices[whole, index, axis])
+            return proxy(self._slices[whole, index, axis])
         shape = totals.kept_shape(whole.shape, (axis % max(len(whole.shape), 1),))
         self._slices[whole, index, axis] = result = Value(shape, whole.dtype, whole.device)
         result.base, result.of_leaf = whole.base or whole, len(shape) > 1
@@ -107,14 +107,14 @@ class Formulas:
             return x.narrow(axis, int(index), 1)
 
         job = functools.partial(self._scheduler.operation, "aten.narrow", view, [whole, index])
-        return stand_in(self._scheduler.result_of(job, result))
+        return proxy(self._scheduler.result_of(job, result))
 
     def _product(self, a: Value, b: Value) -> Tensor:
         result = Value((a.shape[0], b.shape[1]), a.dtype, a.device)
         result.of_leaf = True
         kind = "mm", a.shape, b.shape, a.dtype, a.device
         run = functools.partial(compat.without_autocast, _products)
-        return stand_in(self._scheduler.batched("aten.mm", kind, run, [a, b], result))
+        return proxy(self._scheduler.batched("aten.mm", kind, run, [a, b], result))
 
     # Reductions.
 
@@ -159,7 +159,7 @@ class Formulas:
                 setting=(layout, axes),
                 collective=True,
             )
-        return stand_in(total)
+        return proxy(total)
 
     # Shards.
 
@@ -175,8 +175,8 @@ class Formulas:
         args, kwargs = _each(local, (args, kwargs))
         made = self._operations.apply(op, args, kwargs, pure=True, patient=True)
         if isinstance(made, list):
-            return [stand_in(value, layout) for value in made]
-        return stand_in(made, layout)
+            return [proxy(value, layout) for value in made]
+        return proxy(made, layout)
 
     def placed(self, x: Any, layout: _layout.Layout | None) -> Tensor:
         """Of a tensor that broadcasts against a leaf, the part that goes with this rank's shard."""
@@ -199,7 +199,7 @@ class Formulas:
             return own_part(whole.reshape(shape), layout).clone()
 
         job = functools.partial(self._scheduler.operation, "a cut to the shard", cut, [value])
-        return stand_in(self._scheduler.result_of(job, result))
+        return proxy(self._scheduler.result_of(job, result))
 
     def whole(self, x: Any) -> Tensor:
         """The logical tensor, on every rank. Vectors travel with the totals."""

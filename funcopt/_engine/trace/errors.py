@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from funcopt._base.compat.engine import Hollow
+from funcopt._base.compat.engine import FakeTensor
 from funcopt._core.protocol import GradientTransformation
 
 _LIBRARIES = ("funcopt", "torch", "optree")
@@ -17,7 +17,7 @@ class Untraceable(ValueError):
     pass
 
 
-class Traced(Hollow):
+class Traced(FakeTensor):
     """What stages get in a trace. These uses of a tensor reach no operator, so they stop here."""
 
     def _read(self, *_: Any, **__: Any) -> NoReturn:

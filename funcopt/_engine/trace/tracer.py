@@ -1,4 +1,4 @@
-"""Following one step on stand-in tensors. It is the engine's `_leafwise.Tracer`."""
+"""Following one step on proxy tensors. It is the engine's `_leafwise.Tracer`."""
 
 import functools
 import numbers
@@ -12,15 +12,15 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
-from funcopt._engine import conditions, packing
-from funcopt._engine.bodies import Body, BodyTrace, NotPerElement, Symbol
-from funcopt._engine.callbacks import Callback
-from funcopt._engine.formulas import Formulas, NeedsWholeLeaves
+from funcopt._engine.ir.graph import NOTHING, Boxed, Job, Proxy, Totals, Value, proxy
 from funcopt._engine.ir.lowering import Unsupported
-from funcopt._engine.operations import Operations
-from funcopt._engine.plan import NoRehearsal, Plan
-from funcopt._engine.untraceable import reads_values, untraceable
-from funcopt._engine.values import NOTHING, Boxed, Job, StandIn, Totals, Value, stand_in
+from funcopt._engine.schedule.plan import NoRehearsal, Plan
+from funcopt._engine.trace import conditions, packing
+from funcopt._engine.trace.callbacks import Callback
+from funcopt._engine.trace.errors import reads_values, untraceable
+from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
+from funcopt._engine.trace.operations import Operations
+from funcopt._engine.trace.subgraphs import ElementProxy, NotPerElement, Subgraph, SubgraphTrace
 from funcopt.tree import _leafwise
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ class Tracer:
         self.scheduler, self.value_of = self.operations.scheduler, self.operations.value_of
         self.effect: frozenset[Job] = NOTHING  # the last collective; they keep their order
         self._interceptor = _hooks.Interceptor(self._on_operation)
-        self._body: BodyTrace | None = None
+        self._body: SubgraphTrace | None = None
         self._totals: dict[Any, Value] = {}
         self._formulas, self._in_formula = Formulas(self), False
         self._decided: dict[Value, bool] = {}
@@ -47,7 +47,7 @@ class Tracer:
         self._shared: set[Value] = set()  # inputs and views, which no formula may change in place
 
     def follow(self, step: Callable[[], Any]) -> Any:
-        """Call `step` on stand-ins. However it ends, this thread is left as it was."""
+        """Call `step` on proxies. However it ends, this thread is left as it was."""
         before = _leafwise.active.tracer
         # Inference mode would hide from us how composite operations decompose.
         with _hooks.inference_mode(False):
@@ -76,7 +76,7 @@ class Tracer:
 
     def formula(self, fn: Callable[[], Any], inputs: Any, *, gathers: bool = True) -> Any:
         """Follow pure code that may reduce, reshape and multiply its `inputs`."""
-        self._shared.update([x.value for x in pytrees.leaves(inputs) if isinstance(x, StandIn)])
+        self._shared.update([x.value for x in pytrees.leaves(inputs) if isinstance(x, Proxy)])
         before = self._in_formula, self._formulas.gathers
         self._in_formula, self._formulas.gathers = True, gathers
         try:
@@ -86,7 +86,7 @@ class Tracer:
 
     def map_leaves(self, fn: Formula, forms: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
         """`fn(form, *row)` for any formula of a rule, or None where it needs whole leaves."""
-        bodies: dict[Any, dict[Any, Body | None]] = {}
+        bodies: dict[Any, dict[Any, Subgraph | None]] = {}
         return [
             row and self._map_leaf(functools.partial(fn, form), row, bodies.setdefault(form, {}))
             for form, row in zip(forms, rows)
@@ -101,9 +101,9 @@ class Tracer:
         if key not in bodies:
             bodies[key] = self._whole_body(fn, row, values)
         if bodies[key] is not None:
-            same = {x.value: x for x in row if isinstance(x, StandIn)}
+            same = {x.value: x for x in row if isinstance(x, Proxy)}
             made = self._results(bodies[key], values)
-            return [same[v] if v in same else stand_in(v, layout) for v in made]
+            return [same[v] if v in same else proxy(v, layout) for v in made]
         self.plan.allows_missing = False
         try:
             results = self.formula(lambda: fn(*row), row, gathers=False)
@@ -117,7 +117,7 @@ class Tracer:
             )
         return [self.placed(x, _layout.layout_of(y)) for x, y in zip(results, models(row))]
 
-    def _whole_body(self, fn: Formula, row: Any, values: list[Any]) -> Body | None:
+    def _whole_body(self, fn: Formula, row: Any, values: list[Any]) -> Subgraph | None:
         """The formula as one per-element program, if it is one, traced at the logical shape."""
         shape, given = row[0].shape, [value for value in values if value is not None]
         if any(x is not None and x.shape != shape for x in row):
@@ -125,7 +125,7 @@ class Tracer:
         if any(value.shape != given[0].shape for value in given):
             return None
         try:
-            self._body = trace = BodyTrace(given, given[0].device, self.value_of, shape)
+            self._body = trace = SubgraphTrace(given, given[0].device, self.value_of, shape)
             symbols = iter(trace.symbols)
             body = trace.finish(fn(*[value and next(symbols) for value in values]), shape)
         except Unsupported as lack:
@@ -141,7 +141,7 @@ class Tracer:
     def placed(self, x: Tensor, layout: _layout.Layout | None) -> Tensor:
         """`x`, whole or sharded in any way, with this layout."""
         with self._for_real():
-            return stand_in(self.value_of(self._formulas.placed(x, layout)), layout)
+            return proxy(self.value_of(self._formulas.placed(x, layout)), layout)
 
     def as_tensors(self, tree: Any, device: torch.device) -> Any:
         """The tree with a 0-d tensor for each Python number that may differ at the next step."""
@@ -162,7 +162,7 @@ class Tracer:
     def map_rows(self, fn: Formula, rows: Sequence[Any]) -> list[Any]:
         if self._body is not None:  # called by a formula that is being traced
             return [row and fn(*row) for row in rows]
-        bodies: dict[Any, Body | None] = {}
+        bodies: dict[Any, Subgraph | None] = {}
         values = [row and [None if x is None else self.value_of(x) for x in row] for row in rows]
         scalars = [bool(row) and all(x.is_step_scalar for x in row if x) for row in values]
         few = sum(scalars) <= _SHARED_SCALARS
@@ -173,8 +173,8 @@ class Tracer:
                 continue
             made = self._call(fn, given) if is_scalar and few else self._map_any(fn, given, bodies)
             sharding = getattr(row[0], "sharding", None)
-            same = {x.value: x for x in row if isinstance(x, StandIn)}
-            results.append([same[v] if v in same else stand_in(v, sharding) for v in made])
+            same = {x.value: x for x in row if isinstance(x, Proxy)}
+            results.append([same[v] if v in same else proxy(v, sharding) for v in made])
         return results
 
     def _call(self, fn: Formula, row: list[Any], through_torch: bool = False) -> list[Value]:
@@ -182,11 +182,13 @@ class Tracer:
         self.operations.through_torch, before = through_torch, self._in_formula
         self._in_formula = False
         try:
-            return [self.value_of(x) for x in fn(*[value and stand_in(value) for value in row])]
+            return [self.value_of(x) for x in fn(*[value and proxy(value) for value in row])]
         finally:
             self.operations.through_torch, self._in_formula = False, before
 
-    def _map_any(self, fn: Formula, row: list[Any], bodies: dict[Any, Body | None]) -> list[Value]:
+    def _map_any(
+        self, fn: Formula, row: list[Any], bodies: dict[Any, Subgraph | None]
+    ) -> list[Value]:
         if (lifted := packing.lifted(self.operations, row)) is None:
             return self._map_row(fn, row, bodies)
         leaves, first = lifted
@@ -201,20 +203,22 @@ class Tracer:
         return [packing.on_blocks(self.operations, kind, x, scales, first.shape) for x in made]
 
     def spread(self, stored: Tensor, kind: str, grid: Any, shape: torch.Size) -> Tensor:
-        return stand_in(packing.spread(self.operations, self.value_of(stored), kind, grid, shape))
+        return proxy(packing.spread(self.operations, self.value_of(stored), kind, grid, shape))
 
     def on_blocks(self, op: str, x: Tensor, beside: Tensor, shape: torch.Size) -> Tensor:
         values = self.value_of(x), self.value_of(beside)
-        return stand_in(packing.on_blocks(self.operations, op, *values, shape))
+        return proxy(packing.on_blocks(self.operations, op, *values, shape))
 
-    def _map_row(self, fn: Formula, row: list[Any], bodies: dict[Any, Body | None]) -> list[Value]:
+    def _map_row(
+        self, fn: Formula, row: list[Any], bodies: dict[Any, Subgraph | None]
+    ) -> list[Value]:
         if (key := _kinds(row)) not in bodies:
             bodies[key] = self._trace_body(fn, row)
         if (body := bodies[key]) is None:
             return self._call(fn, row, through_torch=True)
         return self._results(body, row)
 
-    def _results(self, body: Body, row: list[Any]) -> list[Value]:
+    def _results(self, body: Subgraph, row: list[Any]) -> list[Value]:
         shape, device = row[0].shape, row[0].device
         given = [value for value in row if value is not None]
         call = self.operations.call(body, given, shape, device, of_leaf=True)
@@ -230,10 +234,10 @@ class Tracer:
                 made.append((*given, *body.captured)[alias])
         return made
 
-    def _trace_body(self, fn: Formula, row: list[Any]) -> Body | None:
+    def _trace_body(self, fn: Formula, row: list[Any]) -> Subgraph | None:
         try:
             given = [value for value in row if value is not None]
-            self._body = trace = BodyTrace(given, row[0].device, self.value_of)
+            self._body = trace = SubgraphTrace(given, row[0].device, self.value_of)
             symbols = iter(trace.symbols)
             return trace.finish(fn(*[value and next(symbols) for value in row]), row[0].shape)
         except Unsupported as lack:
@@ -264,7 +268,7 @@ class Tracer:
                     self._totals_on(other, op, terms), device, totals.dtype
                 )
             self._totals[key] = self.value_of(totals)
-        return stand_in(self._totals[key])
+        return proxy(self._totals[key])
 
     def _term(self, value: Value) -> Value:
         return self.operations.readable(value, value.shape, of_leaf=False)
@@ -272,12 +276,12 @@ class Tracer:
     def _totals_on(self, device: torch.device, op: str, terms: Sequence[Any]) -> Tensor:
         own = [term if term and term.device == device else None for term in terms]
         result = Value((len(terms),), numerics.widest_dtype(device), device)
-        return stand_in(self.scheduler.result_of(lambda _: Totals(own, op, result), result))
+        return proxy(self.scheduler.result_of(lambda _: Totals(own, op, result), result))
 
     def _entries(self, vector: Tensor) -> list[Tensor]:
         whole = self.value_of(vector)
         whole = self.operations.in_memory(whole) if whole.reshaped else whole
-        return [stand_in(self.operations.entry(whole, k)) for k in range(whole.shape[0])]
+        return [proxy(self.operations.entry(whole, k)) for k in range(whole.shape[0])]
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
         """A kernel counts a shard's own positions, and adds an offset for each of its runs."""
@@ -289,10 +293,10 @@ class Tracer:
                 _layout.layout_of(x),
             )
             value.positions = value.of_leaf = True
-            own[i] = stand_in(value, layout)
+            own[i] = proxy(value, layout)
             if layout is not None and (key := (layout[:3], x.device)) not in self._offsets:
                 with self._for_real():
-                    self._offsets[key] = stand_in(
+                    self._offsets[key] = proxy(
                         self.operations.fix(_layout.offsets(layout, x.device))
                     )
             offsets[i] = layout and self._offsets[key]
@@ -306,7 +310,7 @@ class Tracer:
                 x.value.no_update = True
 
     def is_no_update(self, x: Any) -> bool:
-        return isinstance(x, StandIn) and x.value.no_update
+        return isinstance(x, Proxy) and x.value.no_update
 
     def _read(self, flag: Tensor) -> bool | None:
         """Branch on a flag that a replay can work out before it does anything else."""
@@ -320,7 +324,7 @@ class Tracer:
 
     def decide(self, flag: Tensor) -> bool | None:
         """Branch on any CPU flag. A replay that finds it otherwise goes on with another plan."""
-        if isinstance(flag, Symbol) or flag.device.type != "cpu":
+        if isinstance(flag, ElementProxy) or flag.device.type != "cpu":
             return None
         if (known := self._read(flag)) is not None:
             return known
@@ -347,10 +351,10 @@ class Tracer:
         )
         self.effect = result.needs
         self.plan.remarks["A small collective joins the ranks' totals."] += 1
-        return stand_in(result)
+        return proxy(result)
 
     def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
-        values = [x.value for x in pytrees.leaves(args) if isinstance(x, StandIn)]
+        values = [x.value for x in pytrees.leaves(args) if isinstance(x, Proxy)]
         if any(value.shape for value in values):
             self.plan.allows_missing = False
         if reason:
@@ -366,19 +370,19 @@ class Tracer:
     def _on_operation(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op in _SAME:
             x = args[0]
-            if op is aten.alias.default and isinstance(x, StandIn):  # as from x[:n], for all of x
+            if op is aten.alias.default and isinstance(x, Proxy):  # as from x[:n], for all of x
                 self._shared.add(x.value)
-                return stand_in(x.value, x.sharding)
-            if isinstance(x, StandIn) and x.requires_grad:
-                return stand_in(x.value, x.sharding)
+                return proxy(x.value, x.sharding)
+            if isinstance(x, Proxy) and x.requires_grad:
+                return proxy(x.value, x.sharding)
             if op is aten.lift_fresh.default and x.untyped_storage().resizable():  # not NumPy's
                 self.operations.fix(x)
-            return stand_in(self.value_of(x)) if x.requires_grad else x
+            return proxy(self.value_of(x)) if x.requires_grad else x
         if _hooks.mutates(op):
             return self._in_place(op, args, kwargs)
         leaves = pytrees.leaves((args, kwargs))
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
-            outcome = None if isinstance(args[0], Symbol) else self._read(args[0])
+            outcome = None if isinstance(args[0], ElementProxy) else self._read(args[0])
             if outcome is not None:
                 return outcome
         if torch.Tag.data_dependent_output in op.tags or _picks_by_value(op, leaves):
@@ -387,11 +391,11 @@ class Tracer:
         if random and self.plan.rehearsing:
             raise NoRehearsal
         if self._body is not None:
-            if op.overloadpacket in _MADE_LIKE and isinstance(args[0], Symbol):
+            if op.overloadpacket in _MADE_LIKE and isinstance(args[0], ElementProxy):
                 model = torch.empty((), dtype=args[0].dtype, device=args[0].device)
                 self.operations.fix(model)
                 return self._on_operation(op, (model, *args[1:]), kwargs)
-            if any(isinstance(x, Symbol) for x in leaves):
+            if any(isinstance(x, ElementProxy) for x in leaves):
                 return self._body.record(op, args, kwargs)
             if random:
                 raise Unsupported(f"{op}, which draws from torch's generator")
@@ -406,13 +410,13 @@ class Tracer:
         if any(_layout.is_sharded(x) for x in leaves):
             return self.callback("", lambda a, k: op(*a, **k), (args, kwargs))
         made = self.operations.apply(op, args, kwargs, pure=not random)
-        return [stand_in(v) for v in made] if isinstance(made, list) else stand_in(made)
+        return [proxy(v) for v in made] if isinstance(made, list) else proxy(made)
 
     def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """An in-place operation on a temporary only renames it."""
         target, functional = args[0], _hooks.out_of_place(op)
-        temporary = isinstance(target, Symbol) and not target.is_operand
-        temporary |= isinstance(target, StandIn) and target.value.base is None
+        temporary = isinstance(target, ElementProxy) and not target.is_operand
+        temporary |= isinstance(target, Proxy) and target.value.base is None
         if functional is None or not temporary or getattr(target, "value", None) in self._shared:
             raise untraceable(
                 f"changes an input or a view in place ({op})",

@@ -13,11 +13,11 @@ from funcopt._base import compat, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
-from funcopt._engine import streams
-from funcopt._engine.memory import Memory
-from funcopt._engine.plan import Plan, picker, traits
-from funcopt._engine.skeleton import Skeleton
-from funcopt._engine.values import is_static
+from funcopt._engine.backends import streams
+from funcopt._engine.ir.graph import is_static
+from funcopt._engine.runtime.memory import Memory
+from funcopt._engine.runtime.treedefs import TreeDef
+from funcopt._engine.schedule.plan import Plan, picker, traits
 
 ARGUMENTS = ("params", "grads", "state", "extra")
 
@@ -72,8 +72,8 @@ class Signature:
     def __init__(self, trees: tuple[Tree, ...], may_compile: bool) -> None:
         from funcopt._engine.backends.cpp import addresses
 
-        self.skeleton = Skeleton(trees)
-        leaves = self.skeleton.leaves(trees)
+        self.treedef = TreeDef(trees)
+        leaves = self.treedef.leaves(trees)
         self.types = list(map(type, leaves))
         self.tensors = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
         others = [(i, x) for i, x in enumerate(leaves) if not (x is None or isinstance(x, Tensor))]
@@ -89,21 +89,21 @@ class Signature:
         self._unseen_types = list(self._pick_unseen(self.types))
         self._shardings = list(map(_hooks.sharding_spec, self._pick_sharded(leaves)))
         # Only these can have a grad_fn. The checks below see a DTensor's shard, not its own flag.
-        self.state_start = sum(part.size for part in self.skeleton.below[:2])
+        self.state_start = sum(part.size for part in self.treedef.below[:2])
         tracked = [i for i in self.tensors if leaves[i].requires_grad]
         tracked += [i for i in self.sharded if i < self.state_start]
         self._pick_tracked = picker(sorted(set(tracked)))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
         self._traits, self._quick = traits(tensors), _hooks.quick_check(tensors)
         self._addresses = (addresses.fastest if may_compile else addresses.in_python)(len(tensors))
-        params = [x for i, x in zip(self.tensors, tensors) if i < self.skeleton.below[0].size]
+        params = [x for i, x in zip(self.tensors, tensors) if i < self.treedef.below[0].size]
         self.devices = list(dict.fromkeys(x.device for x in params))
         self.accelerators = [device for device in self.devices if streams.has_streams(device)]
         self.memory = Memory(tensors)
 
     def name(self, slot: int) -> str:
         """A local tensor, as errors name it."""
-        argument, *keys = self.skeleton.paths()[self.tensors[slot]]
+        argument, *keys = self.treedef.paths()[self.tensors[slot]]
         return pytrees.describe(ARGUMENTS[argument], keys)
 
     def _local_tensors(self, leaves: list[Any], shard: Callable[[Any], Tensor]) -> list[Tensor]:
@@ -114,7 +114,7 @@ class Signature:
     def match(self, trees: tuple[Tree, ...]) -> Call | None:
         """The call, if it has this signature."""
         leaves: list[Any] = []
-        if not self.skeleton.collect(trees, leaves):
+        if not self.treedef.collect(trees, leaves):
             return None
         if list(map(type, self._pick_unseen(leaves))) != self._unseen_types:
             return None

@@ -1,4 +1,4 @@
-"""Ordinary torch operations on stand-ins: the arithmetic of a step outside its rules.
+"""Ordinary torch operations on proxies: the arithmetic of a step outside its rules.
 
 One that the IR has becomes a virtual value, so a step's scalars end up in one kernel. Any other is
 replayed through torch.
@@ -15,14 +15,14 @@ from torch import Tensor
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._distributed import layout as _layout
-from funcopt._engine.bodies import Body, BodyTrace, dtype_on
 from funcopt._engine.ir import lowering
+from funcopt._engine.ir.graph import Call, Proxy, Totals, Value
 from funcopt._engine.ir.program import MAX, SUM, repeats
-from funcopt._engine.plan import Plan
-from funcopt._engine.scheduler import Scheduler
-from funcopt._engine.signature import unsupported
-from funcopt._engine.untraceable import culprit
-from funcopt._engine.values import Call, StandIn, Totals, Value
+from funcopt._engine.runtime.signature import unsupported
+from funcopt._engine.schedule.plan import Plan
+from funcopt._engine.schedule.scheduler import Scheduler
+from funcopt._engine.trace.errors import culprit
+from funcopt._engine.trace.subgraphs import Subgraph, SubgraphTrace, dtype_on
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ class Operations:
 
     def value_of(self, x: Tensor) -> Value:
         """A real tensor, such as a hyperparameter, is kept by reference and read at each step."""
-        if isinstance(x, StandIn):
+        if isinstance(x, Proxy):
             return x.value
         if id(x) not in self._real:
             self._real[id(x)] = self._hold(x)
@@ -140,7 +140,12 @@ class Operations:
         return self.in_memory(operand) if stored else operand
 
     def call(
-        self, body: Body, row: list[Value], shape: torch.Size, device: torch.device, of_leaf: bool
+        self,
+        body: Subgraph,
+        row: list[Value],
+        shape: torch.Size,
+        device: torch.device,
+        of_leaf: bool,
     ) -> Call:
         given = [self.on_device(value, device) for value in (*row, *body.captured)]
         operands = [self.readable(value, shape, of_leaf) for value in given]
@@ -193,7 +198,7 @@ class Operations:
         moves = op is aten._to_copy.default and values[0].device != device
         if moves and values[0].literal is None:
             return None
-        trace = BodyTrace([], device, self.value_of)
+        trace = SubgraphTrace([], device, self.value_of)
         try:
             symbol = trace.record(op, args, kwargs)
         except lowering.Unsupported:

@@ -9,8 +9,8 @@ from torch import Tensor
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import is_lazy_zero, settled_shard, storage_of
 from funcopt._distributed import layout as _layout
-from funcopt._engine.plan import Plan, Stale
-from funcopt._engine.values import Boxed, Instruction, StandIn, Value, is_static, stand_in
+from funcopt._engine.ir.graph import Boxed, Instruction, Proxy, Value, is_static, proxy
+from funcopt._engine.schedule.plan import GuardFailure, Plan
 
 
 def _shard(x: Any) -> Tensor:
@@ -35,12 +35,12 @@ class Callback:
     def __init__(self, plan: Plan, fn: Callable[..., Any], args: Any, donated: set[Value]) -> None:
         self.fn, self.branches = fn, plan.branches
         leaves, self.spec = pytrees.flatten(args)
-        self.fixed = [None if isinstance(x, (StandIn, Boxed)) else x for x in leaves]
-        values = [x.value for x in leaves if isinstance(x, StandIn)]
+        self.fixed = [None if isinstance(x, (Proxy, Boxed)) else x for x in leaves]
+        values = [x.value for x in leaves if isinstance(x, Proxy)]
         self.holes = [
             (i, x.slot, None) if isinstance(x, Boxed) else (i, x.value.slot, x.sharding)
             for i, x in enumerate(leaves)
-            if isinstance(x, (StandIn, Boxed))
+            if isinstance(x, (Proxy, Boxed))
         ]
         self.donated = [value.slot for value in values if value.base in donated]
         # A step may point a state's tensors elsewhere, which must not reach those that `fn` keeps.
@@ -55,7 +55,7 @@ class Callback:
         ]
         self._keep(results, plan.slots)
         plan.note(Instruction(self._replay, [slot for _, slot, _ in self.holes]))
-        self.traced = self._stand_ins(results, plan.slots, values)
+        self.traced = self._proxies(results, plan.slots, values)
 
     def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
         leaves = list(self.fixed)
@@ -79,10 +79,10 @@ class Callback:
     def _replay(self, slots: list[Any], _: Any) -> None:
         results, spec = self._call(slots)
         if spec != self.result_spec or [_kind(x) for x in results] != self.kinds:
-            raise Stale
+            raise GuardFailure
         self._keep(results, slots)
 
-    def _stand_ins(self, results: list[Any], slots: list[Any], args: Sequence[Value]) -> Any:
+    def _proxies(self, results: list[Any], slots: list[Any], args: Sequence[Value]) -> Any:
         bases = {storage_of(slots[value.slot]): value.base for value in args if value.base}
         leaves = list(results)
         for k, (i, slot, strides) in enumerate(self.outputs):
@@ -98,13 +98,13 @@ class Callback:
             self.outputs[k] = i, slot, x.stride()
             value = Value(x.shape, x.dtype, x.device)
             value.slot, value.base, value.opaque = slot, bases.get(storage_of(x)), True
-            leaves[i] = stand_in(value, _layout.layout_of(results[i]))
+            leaves[i] = proxy(value, _layout.layout_of(results[i]))
         return pytrees.unflatten(self.result_spec, leaves)
 
 
 def _copy(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     if any(step == 0 and size > 1 for step, size in zip(strides, x.shape)):
         if x.stride() != strides:
-            raise Stale  # only an expanded tensor can have these strides
+            raise GuardFailure  # only an expanded tensor can have these strides
         return x.clone()
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

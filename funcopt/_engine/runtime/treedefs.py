@@ -9,7 +9,7 @@ from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 
 
-class Skeleton:
+class TreeDef:
     """A tree's containers. Dicts go in their own key order, so nothing is sorted at each step."""
 
     def __init__(self, node: Any) -> None:
@@ -21,7 +21,7 @@ class Skeleton:
         self.is_leaf = below is None
         self.keys: list[Any] = list(node) if self.is_dict else below[0] if below else []
         values = list(node.values()) if self.is_dict else below[1] if below else []
-        self.below = [Skeleton(value) for value in values]
+        self.below = [TreeDef(value) for value in values]
         self.is_flat = all(child.is_leaf for child in self.below)
         self.size: int = 1 if self.is_leaf else sum(child.size for child in self.below)
         if not (self.is_leaf or self.is_dict or self.is_sequence):  # a registered class

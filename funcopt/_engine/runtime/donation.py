@@ -23,7 +23,7 @@ def is_unchanged(old: Any, new: Any) -> bool:
     return old is new or (plain and old == new)
 
 
-def hand_over(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
+def alias(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
     """`state`, now equal to `new`; or if that cannot be, `new` with as much of `state` as can.
 
     `others` has the step's other inputs. One of them that is also in the state must not move.
@@ -82,7 +82,7 @@ def _moves_within(old: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [move for own in found for move in own] if all(found) else []
 
 
-def hand_over_traced(state: Tree, new: Tree, others: Tree) -> Tree:
+def alias_traced(state: Tree, new: Tree, others: Tree) -> Tree:
     """The same in code that `torch.compile` follows, for leaves that keep their form."""
     olds = dict(zip(pytrees.key_paths(state), pytrees.leaves(state)))
     leaves, spec = pytrees.flatten(new)

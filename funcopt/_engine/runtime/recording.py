@@ -15,18 +15,18 @@ from funcopt._base.descriptions import leaves_of_kind
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 from funcopt._distributed import layout as _layout
-from funcopt._engine import streams
+from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import Choice
-from funcopt._engine.branches import Found
+from funcopt._engine.ir.graph import Boxed, Instruction, Job, Proxy, Value, proxy
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import STORE
-from funcopt._engine.outline import Root
-from funcopt._engine.passes import PassPlanner
-from funcopt._engine.plan import Plan, picker
-from funcopt._engine.signature import Call, Signature
-from funcopt._engine.skeleton import Skeleton
-from funcopt._engine.tracer import Tracer
-from funcopt._engine.values import Boxed, Instruction, Job, StandIn, Value, stand_in
+from funcopt._engine.runtime.signature import Call, Signature
+from funcopt._engine.runtime.treedefs import TreeDef
+from funcopt._engine.schedule.branches import Found
+from funcopt._engine.schedule.fusion import Root
+from funcopt._engine.schedule.passes import PassPlanner
+from funcopt._engine.schedule.plan import Plan, picker
+from funcopt._engine.trace.tracer import Tracer
 
 
 def record(
@@ -41,25 +41,25 @@ def record(
     signature = call.signature
     signature.memory.check(None, call)
     plan = Plan(call.inputs, call.addresses, Choice(backend, signature.devices), found)
-    params, grads, state, extra = _stand_ins(call)
+    params, grads, state, extra = _proxies(call)
     given = pytrees.leaves((params, state)) if donate else []
     slots = [x.value.slot for x in pytrees.leaves(grads) if x is not None and x.value.has_extent]
     plan.gradients, plan.rehearsing = {slot for slot in slots if call.addresses[slot]}, rehearse
-    tracer = Tracer(plan, {x.value for x in given if isinstance(x, StandIn)})
+    tracer = Tracer(plan, {x.value for x in given if isinstance(x, Proxy)})
     results = tracer.follow(lambda: step(tx, params, grads, state, **extra))
 
-    skeleton, before = Skeleton(results), Skeleton((params, state))
+    treedef, before = TreeDef(results), TreeDef((params, state))
     by_path = dict(zip(before.paths(), before.leaves((params, state))))
-    new, old = skeleton.leaves(results), [by_path.get(path) for path in skeleton.paths()]
+    new, old = treedef.leaves(results), [by_path.get(path) for path in treedef.paths()]
     counters = {id(x) for x in leaves_of_kind(results[1], "counter")}
-    delivery = _Delivery(tracer, new, old, skeleton.below[0].size, counters)
+    delivery = _Delivery(tracer, new, old, treedef.below[0].size, counters)
     for slot in signature.memory.check(plan, call):
         plan.slots[slot], plan.addresses[slot] = call.inputs[slot], call.addresses[slot]
     delivery.record()
 
     reused = {i: signature.tensors[slot] for i, slot in delivery.reused.items()}
     gated = [(i, gate, signature.tensors[slot]) for i, (gate, slot) in delivery.gates.items()]
-    plan.results = _collector(skeleton, new, delivery.slots, reused, gated)
+    plan.results = _collector(treedef, new, delivery.slots, reused, gated)
     same = all(i in reused or x is old[i] for i, x in enumerate(new)) and not delivery.slots
     if same and pytrees.flatten(results)[1] == pytrees.flatten((params, state))[1]:
         plan.results = _as_given(plan.results)
@@ -74,17 +74,17 @@ def record(
     return plan, prepared
 
 
-def _stand_ins(call: Call) -> Any:
+def _proxies(call: Call) -> Any:
     signature, traced = call.signature, list(call.leaves)
     for slot, i in enumerate(signature.tensors):
         x = call.inputs[slot]
         value = Value(x.shape, x.dtype, x.device)
         value.slot, value.base, value.of_leaf = slot, value, i < signature.state_start
-        traced[i] = stand_in(value, _layout.layout_of(call.leaves[i]))
+        traced[i] = proxy(value, _layout.layout_of(call.leaves[i]))
         disguise(traced[i], call.leaves[i])  # a mask may pick leaves by these
     for slot, i in enumerate(signature.boxed, len(signature.tensors)):
         traced[i] = Boxed(slot)
-    return signature.skeleton.build(traced)
+    return signature.treedef.build(traced)
 
 
 def _why_uncapturable(plan: Plan, call: Call, replaces_state: bool) -> str | None:
@@ -238,7 +238,7 @@ def _changed(
     """A function for the written tensors. It gets the addresses if gradients are missing."""
     local = picker(written)
     positions = {signature.tensors[slot] for slot in written}
-    params = signature.skeleton.below[0].size
+    params = signature.treedef.below[0].size
     whole = picker([i for i in signature.sharded if i < params and i in positions])
 
     def changed(leaves: list[Any], inputs: list[Any], addresses: Any) -> Sequence[Tensor]:
@@ -252,7 +252,7 @@ def _changed(
 
 
 def _collector(
-    skeleton: Skeleton,
+    treedef: TreeDef,
     new: Sequence[Any],
     slots: dict[int, int],
     reused: dict[int, int],
@@ -274,7 +274,7 @@ def _collector(
         for i, gate, position in gated if addresses is not None else ():
             if not addresses[gate]:
                 results[i] = call.leaves[position]
-        return skeleton.build(results)
+        return treedef.build(results)
 
     return collect
 

@@ -8,7 +8,7 @@ import torch
 
 from funcopt._distributed.layout import Layout
 from funcopt._engine.ir.nodes import Node
-from funcopt._engine.untraceable import Traced
+from funcopt._engine.trace.errors import Traced
 from funcopt.tree._blocks import BLOCKS, NIBBLES
 
 NOTHING: frozenset["Job"] = frozenset()
@@ -165,14 +165,14 @@ class Instruction(NamedTuple):
     reads: Sequence[int]
 
 
-class StandIn(Traced):
+class Proxy(Traced):
     """What stages see in place of a tensor while they are traced."""
 
     value: Value
     sharding: Layout | None = None
 
-    def assembled(self, layout: Layout) -> "StandIn":
-        return stand_in(self.value, layout)
+    def assembled(self, layout: Layout) -> "Proxy":
+        return proxy(self.value, layout)
 
     @property
     def is_magnitude(self) -> bool:
@@ -180,21 +180,21 @@ class StandIn(Traced):
         return call is not None and call.body.nodes[call.body.results[self.value.index]].op == "abs"
 
 
-class ShardedStandIn(StandIn):
-    """The stand-in for a DTensor. It has the logical shape; its value is the local shard."""
+class ShardedProxy(Proxy):
+    """The proxy for a DTensor. It has the logical shape; its value is the local shard."""
 
     device_mesh: Any
     placements: Any
 
-    def to_local(self) -> StandIn:
-        return stand_in(self.value)
+    def to_local(self) -> Proxy:
+        return proxy(self.value)
 
 
-def stand_in(value: Value, sharding: Layout | None = None) -> StandIn:
+def proxy(value: Value, sharding: Layout | None = None) -> Proxy:
     if sharding is None:
-        x = StandIn.make(value.shape, value.dtype, value.device)
+        x = Proxy.make(value.shape, value.dtype, value.device)
     else:
-        x = ShardedStandIn.make(sharding.shape, value.dtype, value.device)
+        x = ShardedProxy.make(sharding.shape, value.dtype, value.device)
         x.sharding, x.device_mesh, x.placements = sharding, sharding.mesh, sharding.placements
     x.value = value
     return x

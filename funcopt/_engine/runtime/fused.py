@@ -13,15 +13,16 @@ from funcopt._base.pytrees import Tree
 from funcopt._core import per_element, sums
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import step
-from funcopt._engine import spent, streams
+from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
-from funcopt._engine.branches import Found, OtherBranch
-from funcopt._engine.handover import hand_over, hand_over_traced
-from funcopt._engine.interrupts import uninterrupted
-from funcopt._engine.placeholders import Placeholders
-from funcopt._engine.plan import NoRehearsal, Plan, Stale
-from funcopt._engine.recording import record
-from funcopt._engine.signature import ARGUMENTS, Call, Signature, unsupported
+from funcopt._engine.runtime import spent
+from funcopt._engine.runtime.donation import alias, alias_traced
+from funcopt._engine.runtime.interrupts import uninterrupted
+from funcopt._engine.runtime.placeholders import Placeholders
+from funcopt._engine.runtime.recording import record
+from funcopt._engine.runtime.signature import ARGUMENTS, Call, Signature, unsupported
+from funcopt._engine.schedule.branches import Found, OtherBranch
+from funcopt._engine.schedule.plan import GuardFailure, NoRehearsal, Plan
 from funcopt.tree import _validate
 
 Params = TypeVar("Params")
@@ -113,7 +114,7 @@ class FusedStep:
             while (plan := _plan_for(call, found)) is not None:
                 try:
                     return self._replay(call, plan, trees, keep, found=found)
-                except Stale:
+                except GuardFailure:
                     call.signature.forget(plan)
                     break
                 except OtherBranch as branch:  # nothing is written yet
@@ -239,7 +240,7 @@ class FusedStep:
         with torch.no_grad():
             try:
                 return self._replay(call, plan, trees, keep, placeholders.ids)
-            except Stale:
+            except GuardFailure:
                 return None
 
     def _open(self, trees: tuple[Tree, ...], known: Call | None = None) -> Call | None:
@@ -285,7 +286,7 @@ class FusedStep:
             if not self._donate:
                 return moved, new
             _copy_into(params, moved)
-            return params, hand_over_traced(state, new, (params, grads, extra))
+            return params, alias_traced(state, new, (params, grads, extra))
 
 
 def _copy_into(params: Tree, moved: Tree) -> None:
@@ -295,7 +296,7 @@ def _copy_into(params: Tree, moved: Tree) -> None:
 
 
 def _kept(state: Tree, new: Tree, others: list[Any], keep: Keep) -> Tree:
-    new = hand_over(state, new, others)
+    new = alias(state, new, others)
     if new is not state:
         keep(new)
     return new

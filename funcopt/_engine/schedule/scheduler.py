@@ -3,11 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from funcopt._engine.ir.program import STORE
-from funcopt._engine.outline import Root
-from funcopt._engine.passes import PassPlanner, contiguous_strides
-from funcopt._engine.plan import Buffer, Plan, picker
-from funcopt._engine.values import (
+from funcopt._engine.ir.graph import (
     NOTHING,
     Batched,
     Instruction,
@@ -18,6 +14,10 @@ from funcopt._engine.values import (
     Totals,
     Value,
 )
+from funcopt._engine.ir.program import STORE
+from funcopt._engine.schedule.fusion import Root
+from funcopt._engine.schedule.passes import PassPlanner, contiguous_strides
+from funcopt._engine.schedule.plan import Buffer, Plan, picker
 
 
 def _unfinished(jobs: Iterable[Job]) -> list[Job]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt._engine.ir.graph import Instruction, Value
 from funcopt._engine.ir.program import (
     BROADCAST,
     ELEMENTS,
@@ -20,9 +21,8 @@ from funcopt._engine.ir.program import (
     Row,
     repeats,
 )
-from funcopt._engine.outline import Joined, Outline, Root
-from funcopt._engine.plan import Buffer, Plan
-from funcopt._engine.values import Instruction, Value
+from funcopt._engine.schedule.fusion import FusionGroup, Joined, Root
+from funcopt._engine.schedule.plan import Buffer, Plan
 
 SCALARS_IN_A_PROGRAM = 256
 
@@ -124,7 +124,7 @@ class PassPlanner:
         joined: dict[Any, Joined] = {}
         groups = []
         for number, group in enumerate(_grouped(roots)):
-            outline = Outline(group)
+            outline = FusionGroup(group)
             if outline.key not in joined:
                 joined[outline.key] = outline.join()
             own, operands = joined[outline.key], list(outline.operands)
@@ -144,13 +144,13 @@ class PassPlanner:
                 kernels[id(own)] = programs.setdefault((device, own.program), [])
             reads = zip(own.program.inputs, used)
             inputs = [self._input(kind, x, shape, strides, number) for (kind, _), x in reads]
-            inputs += [(-1, bits, 0) for bits in own.constants]
+            inputs += [(plan.constant(bits), 0, 0) for bits in own.constants]
             kernels[id(own)].append(Row(shape.numel(), inputs, outputs, gate))
         self.passes: dict[torch.device, Pass] = {}
         for (device, program), rows in programs.items():
             self.passes.setdefault(device, []).append(Kernel(program, rows))
 
-    def _gate(self, outline: Outline, group: list[Root]) -> int:
+    def _gate(self, outline: FusionGroup, group: list[Root]) -> int:
         gradients = [x.slot for x in outline.operands if x.slot in self.plan.gradients]
         if gradients or any(call.on_leaf for call in outline.calls):
             self.plan.allows_missing &= len(gradients) == 1

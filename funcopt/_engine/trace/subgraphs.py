@@ -10,10 +10,10 @@ from torch import Tensor
 from funcopt._base import numerics
 from funcopt._core import shards
 from funcopt._engine.ir import lowering
+from funcopt._engine.ir.graph import Value
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.ir.nodes import DTYPES, Builder, Expr, Node
-from funcopt._engine.untraceable import Traced
-from funcopt._engine.values import Value
+from funcopt._engine.trace.errors import Traced
 
 
 class NotPerElement(ValueError):
@@ -24,7 +24,7 @@ def is_pointwise(op: Any, args: Sequence[Any]) -> bool:
     return shards.is_pointwise(op) or lowering.is_known(op, args)
 
 
-class Body(NamedTuple):
+class Subgraph(NamedTuple):
     """A traced formula. `text` is equal for two that differ only in shapes.
 
     Attributes:
@@ -39,7 +39,7 @@ class Body(NamedTuple):
     text: str
 
 
-class Symbol(Traced):
+class ElementProxy(Traced):
     """A leaf, or something worked out from one, inside a formula that is being traced."""
 
     expr: Expr
@@ -61,7 +61,7 @@ def result_shape(op: Any, args: Sequence[Any]) -> Sequence[int]:
         raise Unsupported(f"{op} on shapes that do not broadcast") from None
 
 
-class BodyTrace:
+class SubgraphTrace:
     """Collects the operations on the symbols of one row. `shape` stands in for their own."""
 
     def __init__(
@@ -86,13 +86,13 @@ class BodyTrace:
             raise Unsupported("operands on two devices")
         return self.builder.input(number, dtype_on(self.device, value.dtype))
 
-    def _symbol(self, shape: Sequence[int], expr: Expr) -> Symbol:
-        x = Symbol.make(shape, expr.dtype, self.device)
+    def _symbol(self, shape: Sequence[int], expr: Expr) -> ElementProxy:
+        x = ElementProxy.make(shape, expr.dtype, self.device)
         x.expr, x.is_operand = expr, False
         return x
 
     def _read(self, x: Tensor) -> Expr:
-        if isinstance(x, Symbol):
+        if isinstance(x, ElementProxy):
             return x.expr
         value = self.value_of(x)
         if value.literal is not None and dtype_on(self.device, value.dtype) == value.dtype:
@@ -114,7 +114,7 @@ class BodyTrace:
         expr = lowering.lower(self.builder, op, args, kwargs, self._read)
         return self._symbol(result_shape(op, args), expr)
 
-    def finish(self, results: Sequence[Tensor], shape: torch.Size) -> Body:
+    def finish(self, results: Sequence[Tensor], shape: torch.Size) -> Subgraph:
         for x in results:
             if x.shape != shape:
                 raise NotPerElement(
@@ -127,4 +127,4 @@ class BodyTrace:
             for x, expr in zip(results, exprs)
         ]
         nodes, indices = tuple(self.builder.nodes), tuple([expr.index for expr in exprs])
-        return Body(nodes, indices, tuple(aliases), self.captured, repr((nodes, indices)))
+        return Subgraph(nodes, indices, tuple(aliases), self.captured, repr((nodes, indices)))

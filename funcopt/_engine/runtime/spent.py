@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from funcopt._base import compat, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
-from funcopt._engine.handover import is_unchanged
+from funcopt._engine.runtime.donation import is_unchanged
 
 Path = tuple[Any, ...]
 

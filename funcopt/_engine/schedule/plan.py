@@ -13,10 +13,10 @@ from torch import Tensor
 from funcopt._base.compat.engine import inference_mode, is_lazy_zero
 from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.choice import Choice
-from funcopt._engine.branches import Branches, Found
+from funcopt._engine.ir.graph import Instruction
 from funcopt._engine.ir.program import Pass, slots_of
-from funcopt._engine.report import Report
-from funcopt._engine.values import Instruction
+from funcopt._engine.schedule.branches import Branches, Found
+from funcopt._engine.schedule.report import Report
 
 KEPT_ELEMENTS = 2**16  # a larger temporary is allocated at each step, and freed after its last use
 
@@ -38,7 +38,7 @@ def traits(tensors: Sequence[Tensor]) -> list[Any]:
     ]
 
 
-class Stale(Exception):
+class GuardFailure(Exception):
     """Something that the trace took for granted no longer holds, and nothing is written yet."""
 
 
@@ -69,7 +69,7 @@ class _Kernels:
     def __init__(
         self, launches: list[Launch], buffers: dict[int, Buffer], moving: list[int]
     ) -> None:
-        self.runs = [launch.run for launch in launches]
+        self.runs = [launch.start() for launch in launches]
         self.atomic = len(launches) == 1 and launches[0].atomic
         self.buffers, self.moving = buffers, moving
 
@@ -126,6 +126,7 @@ class Plan:
         self.in_use = threading.Lock()
         self.streams: dict[torch.device, Any] = {}  # where it last ran
         self._backends = backends
+        self._constants: dict[int, int] = {}
         self._held_traits: list[Any] = []
         self._instructions: list[Instruction] = []
         self._exposed: set[int] = set()  # the slots that Python code reads, and so may keep
@@ -139,6 +140,11 @@ class Plan:
         self.slots.append(constant)
         self.rest.append(constant)
         return len(self.slots) - 1
+
+    def constant(self, bits: int) -> int:
+        if bits not in self._constants:
+            self._constants[bits] = self.new_slot()
+        return self._constants[bits]
 
     def hold(self, x: Tensor) -> int:
         """A slot for a tensor of a stage's own, whose `data` may be swapped between steps."""
@@ -163,14 +169,18 @@ class Plan:
         self.addresses.frombytes(bytes(8 * (len(self.slots) - len(self.addresses))))
         if not (self._passes or self._buffers):
             return
+        for bits, slot in self._constants.items():
+            self.addresses[slot] = bits
         launches = []
         for device, passes in self._passes.items():
             with inference_mode(False), torch.no_grad():
-                launch, how = self._backends.build(passes, device)
+                launch, how = self._backends.build(passes, device, self.addresses)
             self.report.add(passes, device, how, launch.sources)
             launches.append(launch)
         used = slots_of([kernels for passes in self._passes.values() for kernels in passes])
-        moving = [slot for slot in used if slot >= self.inputs]
+        moving = [
+            slot for slot in used if slot >= self.inputs and slot not in self._constants.values()
+        ]
         kernels = _Kernels(launches, self._buffers, moving)
         self._instructions.append(Instruction(kernels, moving))
         self._passes, self._buffers = {}, {}

@@ -1,0 +1,1 @@
+"""Finding the executable for a call, and running it."""

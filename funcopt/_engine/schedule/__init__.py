@@ -1,0 +1,1 @@
+"""From the graph to passes over memory, with bounded temporaries."""
