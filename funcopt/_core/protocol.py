@@ -10,7 +10,6 @@ from torch import Tensor
 
 from funcopt._base import checks, pytrees
 from funcopt._base.descriptions import only_records
-from funcopt._base.loans import show
 from funcopt._base.pytrees import Tree
 from funcopt._core import per_element, reports, skipping, sums
 from funcopt._core.properties import (
@@ -22,7 +21,7 @@ from funcopt._core.properties import (
     combined,
     read_through,
 )
-from funcopt._core.recipes import Recipe, changed
+from funcopt._core.recipes import Recipe, changed, show
 from funcopt._core.reports import Flag, Report, both
 from funcopt.tree import _leafwise, _validate
 

@@ -151,11 +151,11 @@ def _steps_taken(members: _Members) -> int:
 def _filled(state: Tree, members: _Members) -> Tree:
     """One group's fresh state, with torch's buffers copied into it."""
     for field, buffer in _BUFFERS.items():
-        for name, slot in (_fields.get(state, field) or {}).items():
+        for name, slot in (_fields.own(state, field) or {}).items():
             if isinstance(slot, Tensor) and (old := members[name][1].get(buffer)) is not None:
                 slot.copy_(old)
     steps = _steps_taken(members)
     for field in ("count", "schedule_count"):
-        if (counter := _fields.get(state, field)) is not None:
+        if (counter := _fields.own(state, field)) is not None:
             counter.fill_(steps)
     return state

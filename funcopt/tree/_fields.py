@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, compat, loans, numerics, pytrees
+from funcopt._base import checks, compat, numerics, pytrees
 from funcopt._base.descriptions import Kind, fields_of
 from funcopt._base.pytrees import Tree
 
@@ -17,7 +17,7 @@ Filter = Callable[[Path, Any], bool] | None
 class _Hit(NamedTuple):
     path: Path
     value: Any
-    kind: str  # "field", "record", "settings", "hyperparameter" for one of those, or "key"
+    kind: str  # "field", "slot", "record", "setting", "hyperparameter" (one of those) or "key"
 
 
 def _hits(tree: Tree, key: Any) -> Iterator[_Hit]:
@@ -29,8 +29,8 @@ def _hits(tree: Tree, key: Any) -> Iterator[_Hit]:
     for path, node in nodes.items():
         parent = nodes[path[:-1]] if path and path[-1] == key else None
         if pytrees.is_named_tuple(parent):
-            kind = "record" if is_field(path, "record") else "field"
-            yield _Hit(path, node, "settings" if is_field(path, "setting") else kind)
+            kinds: tuple[Kind, ...] = "setting", "record", "slot"
+            yield _Hit(path, node, next((kind for kind in kinds if is_field(path, kind)), "field"))
         elif isinstance(parent, dict):
             yield _Hit(path, node, "hyperparameter" if is_field(path[:-1], "setting") else "key")
         if pytrees.is_named_tuple(node) and type(node).__name__ == key:
@@ -54,38 +54,43 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
     ]
 
 
-def _is_changing(x: Any) -> bool:
-    return isinstance(x, Tensor) and x in loans.overwritten
-
-
 class _Settings(dict):
-    """Copies of hyperparameters that steps update in place. Assigning to one still sets it."""
+    """Copies of hyperparameters. Assigning to one still sets it."""
 
     def __init__(self, own: dict[str, Any]) -> None:
-        super().__init__({k: x.clone() if _is_changing(x) else x for k, x in own.items()})
+        super().__init__(_copied(own))
         self._own = own
 
     def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        self._own[name] = value
+        self.update({name: value})
+
+    def update(self, *args: Any, **named: Any) -> None:
+        super().update(values := dict(*args, **named))
+        self._own.update(values)
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
 
 
-def _lasting(hit: _Hit) -> Any:
-    """The value, in a form that no later step changes if it is a scalar."""
-    x = hit.value
-    if isinstance(x, Tensor) and not x.ndim and compat.has_memory(x):
-        setting = hit.kind == "hyperparameter"
-        return x.clone() if hit.kind == "record" else loans.hand_out(x, itself=setting)
-    if compat.is_compiling():
+def _copied(x: Any, is_slot: bool = False) -> Any:
+    """With copies of its scalars, but for those that are learned or lie among larger slots."""
+    if isinstance(x, Tensor):
+        return x if x.ndim or x.requires_grad else x.clone()
+    if is_slot and any([getattr(leaf, "ndim", 0) for leaf in pytrees.leaves(x)]):
         return x
-    if hit.kind == "settings" and type(x) is dict:
-        return _Settings(x) if any(map(_is_changing, x.values())) else x
-    leaves, spec = pytrees.flatten(x)
-    shown = [loans.show(leaf) for leaf in leaves]
-    return x if all(a is b for a, b in zip(leaves, shown)) else pytrees.unflatten(spec, shown)
+    slots = fields_of(type(x), "slot") if pytrees.is_named_tuple(x) else ()
+    return pytrees.map_fields(lambda key, part: _copied(part, key in slots), x)
+
+
+def _read(hit: _Hit) -> Any:
+    if hit.kind == "setting" and type(hit.value) is dict and not compat.is_compiling():
+        return _Settings(hit.value)
+    return _copied(hit.value, hit.kind == "slot")
+
+
+def own(tree: Tree, key: Any) -> Any:
+    """The first value under the name `key`, itself, or None."""
+    return next((hit.value for hit in _find(tree, key, None)), None)
 
 
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
@@ -94,7 +99,7 @@ def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tu
     >>> fo.tree.get_all_with_path(fo.adam(0.1).init([torch.zeros(1)]), "count")
     [((0, 'count'), tensor(0, dtype=torch.int32))]
     """
-    return [(hit.path, _lasting(hit)) for hit in _find(tree, key, filtering)]
+    return [(hit.path, _read(hit)) for hit in _find(tree, key, filtering)]
 
 
 def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> Any:
@@ -103,7 +108,8 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
     `"grad_norm"` is the last norm before clipping, and `"learning_rate"` the rate last used. An
     injected hyperparameter shadows such a record. A name found twice is an error; pick one with
     `filtering(path, value)`. The name of a state's class, such as `"ScaleByAdamState"`, finds
-    that whole state. A count or a record keeps its value, whatever steps follow.
+    that whole state. A scalar, such as a count or a record, comes as a copy, which keeps its value
+    whatever steps follow; `tree.set` changes one. Slots are the state's own tensors.
 
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(0.1))
     >>> grads = [torch.tensor([3.0, 4.0])]
@@ -117,7 +123,7 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
             f"{key!r} is in the state {len(hits)} times, at {paths}. Pick one with "
             "filtering=lambda path, value: ..., or use tree.get_all_with_path."
         )
-    return _lasting(hits[0]) if hits else default
+    return _read(hits[0]) if hits else default
 
 
 def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:

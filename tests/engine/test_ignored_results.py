@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import funcopt as fo
-from funcopt._engine.runtime import spent
 from tests.registry import entries, tiered
 from tests.support.donation import Trace, as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_same, assert_unchanged
@@ -142,27 +141,25 @@ def test_a_state_that_was_left_behind_is_refused_when_it_comes_back(name, chaine
     tx = fo.chain(fo.scale_by_adam(), LEFT_BEHIND[name]()) if chained else LEFT_BEHIND[name]()
     params, grads, step = make(), make(), fo.fuse(tx, donate=True, backend="torch")
     for _ in range(2):  # a run may start afresh
-        first = state = tx.init(params)
+        state = tx.init(params)
         expected = copied((params, state))
         for i in range(3):
             expected = fo.step(tx, expected[0], grads, expected[1])
-            state = step(params, grads, state)[1]
+            last, state = state, step(params, grads, state)[1]
+            step(other := make(), grads, tx.init(other))  # another model's step does not hide it
             before = copied((params, state))
-            for again in (step, fo.fuse(tx, donate=True)) if chained or not i else ():
+            if not i or last is not state:
                 with pytest.raises(ValueError, match="could not update state.*Go on with"):
-                    again(params, grads, first)
+                    step(params, grads, last)
             assert_unchanged((params, state), before)
             assert_same((params, state), expected)
 
 
-def test_an_injected_rate_that_someone_holds_keeps_its_value_and_is_left_behind():
+def test_an_injected_rate_that_someone_holds_keeps_its_value():
     tx, params = fo.inject_hyperparams(fo.sgd)(fo.linear_schedule(1.0, 0.0, 4)), make()
     first, step = tx.init(params), fo.fuse(tx, donate=True, backend="torch")
     rate = fo.tree.get(first, "learning_rate")
-    state = step(params, make(), first)[1]
-    with pytest.raises(ValueError, match="could not update state.*learning_rate"):
-        step(params, make(), first)
-    ignoring(tx, params, state, step)
+    ignoring(tx, params, first, step)
     assert rate == 1
 
 
@@ -175,12 +172,12 @@ def test_a_number_may_be_set_back_or_come_round_again():
     for i in range(8):
         state = step(params, grads, fo.tree.set(state, steps=0) if i > 4 else state)[1]
     assert fo.tree.get(state, "count") == 8
-    assert len(spent.known[params["a"].untyped_storage()]) <= 2
 
 
 def test_a_state_that_was_left_behind_goes_with_its_model():
     tx, params = as_written(zero=int), make()
-    state = fo.fuse(tx, donate=True, backend="torch")(params, make(), tx.init(params))[1]
+    step = fo.fuse(tx, donate=True, backend="torch")
+    state = step(params, make(), tx.init(params))[1]
     watched = weakref.ref(state.trace["a"])
     del params, state
     gc.collect()

@@ -44,18 +44,27 @@ def test_scalars_that_tree_get_gave_keep_their_values():
         seen += [fo.tree.get(state, "grad_norm"), fo.tree.get(state, "learning_rate")]
         seen += [fo.tree.get_all_with_path(state, "count")[0][1]]
     assert [x.item() for x in seen] == [1, 1, 1, 2, 0.75, 2, 3, 0.5, 3]
-    fo.tree.get(state, "b1").fill_(0.25)  # a setting is the state's own tensor
-    assert state[1].hyperparams["b1"] == 0.25
+    fo.tree.get(state, "b1").fill_(0.25)
+    assert state[1].hyperparams["b1"] == 0.5
+
+
+def test_tree_get_gives_slots_and_learned_settings_themselves():
+    params, rate = tree(shapes=SHAPES), torch.tensor(0.1, requires_grad=True)
+    state = fo.inject_hyperparams(fo.adam)(0.1).init(params)
+    state.hyperparams["learning_rate"] = rate
+    adam, read = state.inner_state[0], fo.tree.get(state, "ScaleByAdamState")
+    assert fo.tree.get(state, "mu")["c"] is read.mu["c"] is adam.mu["c"]
+    assert read.count is not adam.count and fo.tree.get(state, "learning_rate") is rate
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_count_from_a_new_state_can_be_filled_and_then_keeps_its_value(warm):
+def test_a_count_from_a_new_state_can_be_set_and_then_keeps_its_value(warm):
     tx, params = fo.scale_by_adam(), make()
     fused = fo.fuse(tx, donate=True)
     if warm:
         fused(params, make(), tx.init(params))
-    state = tx.init(params)
-    count = fo.tree.get(state, "count").fill_(5)
+    state = fo.tree.set(tx.init(params), count=5)
+    count = fo.tree.get(state, "count")
     for _ in range(2):
         params, state = fused(params, make(), state)
     assert (count, fo.tree.get(state, "count")) == (5, 7)
@@ -101,7 +110,7 @@ def test_a_schedule_of_many_parts(backend):
     assert "Between" not in follow(fo.sgd(rate), make(), make, steps=3).explain()
 
 
-def test_a_spent_state_is_known_with_new_aliases_of_the_parameters():
+def test_a_stale_state_is_known_with_new_aliases_of_the_parameters():
     tx = fo.GradientTransformation(
         lambda p: (0, torch.zeros(1)), lambda u, s, p: (u, (s[0] + 1, s[1] + 1))
     )

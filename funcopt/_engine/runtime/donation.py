@@ -5,13 +5,13 @@ the old memory.
 """
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcopt._base import compat, loans, pytrees
+from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import inference_mode, point_at, settled_shard, wrapped
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
@@ -35,11 +35,10 @@ def alias(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
         by_path = dict(zip(pytrees.key_paths(state), given))
         olds = [by_path.get(path) for path in pytrees.key_paths(new)]
     uses = Counter(map(id, (*given, *others)))
-    moves, shown = [], set(loans.shown)
+    moves = []
     for i, (old, x) in enumerate(zip(olds, leaves)):
-        if old is not x and uses[id(old)] == 1 and (own := _moves(old, x, shown)):
+        if old is not x and uses[id(old)] == 1 and (own := _moves(old, x)):
             moves += own
-            loans.note_move(old, x)
             leaves[i] = old
     # One leaf's new value may be another's old one.
     moves = [(target, x.detach() if id(x) in uses else x) for target, x in moves]
@@ -51,11 +50,11 @@ def alias(state: Tree, new: Tree, others: Sequence[Any]) -> Tree:
     return pytrees.unflatten(spec, leaves)
 
 
-def _moves(old: Any, new: Any, shown: Container[int] = ()) -> list[tuple[Tensor, Tensor]]:
+def _moves(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
     """The tensors to point elsewhere, and where to. There are none if `old` cannot become `new`."""
     if type(old) is not type(new) or not isinstance(old, Tensor):
         return []
-    if old.requires_grad or old.device != new.device or id(old) in shown:
+    if old.requires_grad or old.device != new.device:
         return []
     if type(old) is not Tensor and not compat.has_memory(old):
         inner = _moves_within(old, new) if _same_form(old, new) else []

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt._base import checks, compat, pytrees
 from funcopt._base.compat.engine import under_forward_ad
@@ -15,12 +16,12 @@ from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import step
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
-from funcopt._engine.runtime import spent
 from funcopt._engine.runtime.donation import alias, alias_traced
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.placeholders import Placeholders
 from funcopt._engine.runtime.recording import record
 from funcopt._engine.runtime.signature import ARGUMENTS, Call, Signature, unsupported
+from funcopt._engine.runtime.stale import StaleState, first_difference, model_of
 from funcopt._engine.schedule.branches import Found, OtherBranch
 from funcopt._engine.schedule.plan import GuardFailure, NoRehearsal, Plan
 from funcopt.tree import _validate
@@ -51,6 +52,7 @@ class FusedStep:
         self._needs_sum = tx.properties.needs_sum
         self._placeholders: Placeholders | None = None
         self._captured: set[Plan] = set()  # a graph goes on using their memory
+        self._stale: Any = None  # for each model, the last state that could not be updated in place
 
     def __repr__(self) -> str:
         backend = f", backend={self._backend!r}" * (self._backend != "auto")
@@ -77,13 +79,18 @@ class FusedStep:
             return self._traced(params, grads, state, extra)
         if not self._traces:  # FSDP1 may have wrapped the model since `init`
             per_element.check(self._tx, params)
-        noted: list[spent.Spent] = []
-        results = self._step(
-            (params, grads, spent.current(params, state) if spent.known else state, extra),
-            lambda new: noted.extend(spent.note(params, state, new)),
-        )
-        for left in noted:
-            left.successor = None
+        last = self._stale and self._stale.get(model_of(params))
+        noted: list[StaleState] = []
+
+        def keep(new: Tree) -> None:
+            if (path := first_difference(state, new)) is not None:
+                noted.append(StaleState(state, new, path))
+                self._stale = self._stale or WeakIdKeyDictionary()
+                self._stale[model_of(params)] = noted[0]
+
+        results = self._step((params, grads, last.current(state) if last else state, extra), keep)
+        if noted:
+            noted[0].successor = None
         return results
 
     def _step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt._base import loans
 from funcopt._base.compat.engine import storage_of
 from funcopt._engine.schedule.plan import GuardFailure, Plan
 from funcopt.tree import _validate
@@ -49,8 +48,6 @@ class Memory:
         renewed = []
         if self._writable.get(plan) is not torch.is_inference_mode_enabled():
             renewed += self._check_writable(plan, call)
-        if len(loans.lent):
-            renewed += [call.renew(k) for k in plan.renewable if call.inputs[k] in loans.lent]
         held = list(map(storage_of, plan.uncopied))
         moved = self._checked.get(plan) != (call.addresses, held)
         if moved:
@@ -60,9 +57,6 @@ class Memory:
             renewed += self._check_overlap(plan, call) if plan.written else []
             if not blanks:
                 self._checked[plan] = call.addresses, held
-        scalars = [call.inputs[k] for k in plan.renewable]
-        if scalars and (moved or scalars[0] not in loans.overwritten):
-            loans.overwritten.update(list(zip(scalars, plan.renewable.values())))
         return renewed
 
     def _check_freed(self, call: "Call", blanks: Set[int]) -> None:
