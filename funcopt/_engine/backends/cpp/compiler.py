@@ -23,6 +23,7 @@ REMEDY = (
 _GNU_FLAGS = (
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fwrapv"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    "-fno-tree-slp-vectorize",  # g++ 12 gets an unrolled maximum of equal terms wrong, or crashes
 )
 _MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/LD", "/w", "/fp:precise", "/utf-8", "/EHs")
 

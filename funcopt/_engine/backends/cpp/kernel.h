@@ -1,12 +1,15 @@
 // The vocabulary of generated kernels. It holds no arithmetic of any rule, and no intrinsics.
+// A SHARED function has loops of its own, and is compiled once however many operands use it.
 #if defined(__GNUC__) || defined(__clang__)
 #define INLINE inline __attribute__((always_inline))
+#define SHARED __attribute__((noinline))
 #define MATH(name) __builtin_##name
 #define PREFETCH(address) __builtin_prefetch(address)
 #else
 #include <math.h>
 #include <string.h>
 #define INLINE __forceinline
+#define SHARED __declspec(noinline)
 #define MATH(name) name
 #define PREFETCH(address)
 #endif
@@ -58,6 +61,7 @@ template <class T> INLINE T muladd(T a, T b, T c) { return a * b + c; }
 INLINE float root(float x) { return MATH(sqrtf)(x); }
 INLINE double root(double x) { return MATH(sqrt)(x); }
 // Hides a constant. GCC would find a rotation in two shifts of a signed integer, and give up on it.
+// It would also take a float's round trip through an integer for `trunc`, which keeps a -0.
 template <class T> INLINE T opaque(T x) { volatile T kept = x; return kept; }
 INLINE int32_t shl(int32_t x, int32_t by) { return int32_t(uint32_t(x) << by); }
 INLINE int64_t shl(int64_t x, int64_t by) { return int64_t(uint64_t(x) << by); }
@@ -80,7 +84,7 @@ INLINE T series(T square) {
 
 // sin(x + quarters·π/2) for a block. The rare argument that is too large to reduce goes to libm.
 template <class T>
-INLINE void sines(const T* x, T* y, int n, int quarters) {
+SHARED void sines(const T* x, T* y, int n, int quarters) {
   const double shift = 0x1.8p52, limit = 1e6;
   Flag far = 0;
   INDEPENDENT for (int k = 0; k < n; ++k) {
@@ -132,7 +136,7 @@ struct Broadcast {
   alignas(64) T block[BLOCK];
   INLINE Broadcast(Place in, void* const* addresses, int64_t begin)
       : data((const T*)addresses[in.slot]), at{in.a, in.b, begin / in.a % in.b, begin % in.a} {}
-  INLINE const T* read(int n) {
+  SHARED const T* read(int n) {
     for (int done = 0; done < n;) {
       const int length = at.stretch(n - done);
       const T *from = data + at.entry, value = *from;
@@ -214,7 +218,7 @@ struct Whole {
   }
   INLINE void put(int k, double term) { terms[k] = Op::of(terms[k], term); }
   INLINE void end_block(int) {}
-  INLINE void end_piece() { *part = fold<Op>(terms, lanes); }
+  SHARED void end_piece() { *part = fold<Op>(terms, lanes); }
 };
 
 // The reverse of Broadcast. Entries are counted from the one at which the piece begins.
@@ -230,7 +234,7 @@ struct Along {
     for (double* total = totals; total < parts; ++total) *total = 0;
   }
   INLINE void put(int k, double term) { terms[k] = term; }
-  INLINE void end_block(int n) {
+  SHARED void end_block(int n) {
     for (int done = 0; done < n;) {
       const int length = at.stretch(n - done);
       double *to = totals + at.entry, *from = terms + done;

@@ -95,11 +95,18 @@ def _rotation(program: Program, node: Node) -> int | None:
     return node.args[1] if both else None
 
 
+def _truncates(program: Program, node: Node) -> bool:
+    from_float = node.op == "cast" and program.nodes[node.args[0]].dtype.is_floating_point
+    return from_float and not node.dtype.is_floating_point
+
+
 def _expression(program: Program, node: Node, args: list[str]) -> str:
     if node.op == "const":
         return _literal(node)
     if node.op == "cast" and program.nodes[node.args[0]].dtype == torch.bool:
         args = [f"{args[0]} & 1"]
+    if _truncates(program, node):
+        return f"{_TYPES[node.dtype]}({args[0]}) ^ zero"
     if (hidden := _rotation(program, node)) is not None:
         args[1] = f"by{hidden}"
     if node.op == "where" and not node.dtype.is_floating_point and node.dtype != torch.bool:
@@ -235,6 +242,8 @@ def kernel(program: Program) -> str:
     for k in sorted({n for node in program.nodes if (n := _rotation(program, node)) is not None}):
         ctype = _TYPES[program.nodes[k].dtype]
         setup.append(f"const {ctype} by{k} = opaque<{ctype}>({_literal(program.nodes[k])});")
+    if any(_truncates(program, node) for node in program.nodes):
+        setup.append("const int32_t zero = opaque(0);")
     setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
     for k, (action, node, along) in enumerate(program.outputs, len(program.inputs)):
         dtype, target = program.nodes[node].dtype, f"addresses[places[{k}].slot]"

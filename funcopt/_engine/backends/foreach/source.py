@@ -171,10 +171,11 @@ class _Writer:
             return [f"{name} = inputs[{node.value}]"]
         if not self.varying[index]:
             return [f"{name} = apply({node.op!r}, {node.dtype}, [{args}])"]
-        if node.op in (BLOCKS, NIBBLES):
-            return [f"{name} = {self._listed(*node.args)}"]
-        if node.op == "block_max":
-            return [f"{name} = maxima({self._listed(*node.args)}, inputs[{GRIDS}])"]
+        if node.op in (BLOCKS, NIBBLES, "block_max"):
+            x, like = node.args
+            full = f"v{x}" if self.varying[x] else f"[v{x}.expand_as(x) for x in v{like}]"
+            maxima = f"maxima({full}, inputs[{GRIDS}])"
+            return [f"{name} = {maxima if node.op == 'block_max' else full}"]
         temporaries = [k for k in self._may_overwrite(index) if k not in self.inputs]
         into = self.overwrites.get(index, temporaries[0] if temporaries else None)
         lines: list[str] = []
@@ -196,8 +197,9 @@ class _Writer:
             lines += self._lines(index, node) if index in self.last_use else []
         results = []
         for k, index in enumerate(self.results):
-            # Storing one result must not change another, which is an input or a view of one.
-            copied = self.program.outputs[k].action == STORE and len(self.results) > 1
+            # A result that is an input, or a view of one, may lie where it or another is stored.
+            copied = self.program.outputs[k].action == STORE
+            copied &= len(self.results) > 1 or not self.varying[index]
             copied &= index in self.inputs or index in self.borrowed
             clone = f"[x.clone() for x in v{index}]" if self.varying[index] else f"v{index}.clone()"
             results.append("None" if k in self.stored else clone if copied else f"v{index}")
