@@ -23,7 +23,7 @@ def needs(program):
 
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
-    """One file with the runner, and kernels that use every primitive, reader and total."""
+    """One file with the runner, and kernels that use every primitive, reader and reduction."""
     kernels = re.findall(
         r"^EXPORT void work.*?^}\n", "".join(every_kind_of_kernel("cpp")), re.M | re.S
     )

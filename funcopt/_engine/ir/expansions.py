@@ -69,10 +69,10 @@ def _floor(x: Expr) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = x.like(coefficients[-1])
+    result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        total = total.call("muladd", x, coefficient)
-    return total
+        result = result.call("muladd", x, coefficient)
+    return result
 
 
 def _within(x: Expr, bound: float) -> Expr:

@@ -11,7 +11,7 @@
 struct Place { int64_t slot, a, b; };
 struct Row { int64_t gate; Place places[1]; };
 
-// Works on elements [begin, end) of a row, and leaves its share of each total in `parts`.
+// Works on elements [begin, end) of a row, and leaves its share of each reduction in `partials`.
 typedef void Work(const Place* places, void* const* addresses, int64_t begin, int64_t end,
-                  double* parts);
+                  double* partials);
 

@@ -192,7 +192,7 @@ struct Max {  // of terms that are not negative, whose bits are in their order, 
 template <class Op>
 INLINE double fold(const double* terms, int64_t n) {
   constexpr int64_t LANES = 16;
-  double total = 0;
+  double result = 0;
   int64_t done = 0;
   if (n >= 2 * LANES) {
     double lanes[LANES];
@@ -201,43 +201,43 @@ INLINE double fold(const double* terms, int64_t n) {
       ROLLED for (int k = 0; k < LANES; ++k) lanes[k] = Op::of(lanes[k], terms[done + k]);
     ROLLED for (int k = 0; k < 4; ++k)
       lanes[k] = Op::of(Op::of(lanes[k], lanes[k + 4]), Op::of(lanes[k + 8], lanes[k + 12]));
-    total = Op::of(Op::of(lanes[0], lanes[1]), Op::of(lanes[2], lanes[3]));
+    result = Op::of(Op::of(lanes[0], lanes[1]), Op::of(lanes[2], lanes[3]));
   }
-  for (; done < n; ++done) total = Op::of(total, terms[done]);
-  return total;
+  for (; done < n; ++done) result = Op::of(result, terms[done]);
+  return result;
 }
 
 template <class Op>
 struct Whole {
-  double* part;
+  double* partial;
   int lanes;
   alignas(64) double terms[BLOCK];
-  INLINE Whole(Place, int64_t begin, int64_t end, double*& parts)
-      : part(parts++), lanes(at_most(BLOCK, end - begin)) {
+  INLINE Whole(Place, int64_t begin, int64_t end, double*& partials)
+      : partial(partials++), lanes(at_most(BLOCK, end - begin)) {
     for (int k = 0; k < lanes; ++k) terms[k] = 0;
   }
   INLINE void put(int k, double term) { terms[k] = Op::of(terms[k], term); }
   INLINE void end_block(int) {}
-  SHARED void end_piece() { *part = fold<Op>(terms, lanes); }
+  SHARED void end_piece() { *partial = fold<Op>(terms, lanes); }
 };
 
 // The reverse of Broadcast. Entries are counted from the one at which the piece begins.
 template <class Op>
 struct Along {
-  double* totals;
+  double* results;
   Cursor at;
   alignas(64) double terms[BLOCK];
-  INLINE Along(Place out, int64_t begin, int64_t end, double*& parts)
-      : totals(parts), at{out.a, out.b, 0, begin % out.a} {
+  INLINE Along(Place out, int64_t begin, int64_t end, double*& partials)
+      : results(partials), at{out.a, out.b, 0, begin % out.a} {
     const int64_t met = (end - 1) / at.run - begin / at.run + 1;
-    parts += met < at.count ? met : at.count;
-    for (double* total = totals; total < parts; ++total) *total = 0;
+    partials += met < at.count ? met : at.count;
+    for (double* result = results; result < partials; ++result) *result = 0;
   }
   INLINE void put(int k, double term) { terms[k] = term; }
   SHARED void end_block(int n) {
     for (int done = 0; done < n;) {
       const int length = at.stretch(n - done);
-      double *to = totals + at.entry, *from = terms + done;
+      double *to = results + at.entry, *from = terms + done;
       if (at.run != 1) *to = Op::of(*to, fold<Op>(from, length));
       else INDEPENDENT for (int k = 0; k < length; ++k) to[k] = Op::of(to[k], from[k]);
       at.advance(length);

@@ -17,7 +17,7 @@ from funcopt._engine.ir.program import MAX, STORE, Pass, Program, Row, stretches
 TITLE = "C++ kernel"
 PIECE = 2**15  # elements that one thread takes at a time
 PIECE_OVERHEAD = 128  # what starting a piece costs, in elements
-ELEMENTS_PER_TOTAL = 64
+ELEMENTS_PER_PARTIAL = 64
 WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
 
 
@@ -32,30 +32,32 @@ def require(device: torch.device) -> None:
 
 
 def _piece_length(program: Program, row: Row) -> int:
-    """A piece keeps totals of its own, so it is made far longer than they are many."""
+    """A piece keeps partial results of its own, so it is made far longer than they are many."""
     places = [place for output, place in zip(program.outputs, row.outputs) if output.along]
-    met_again = [n for _, run, n in places if run < ELEMENTS_PER_TOTAL and run * n < row.size]
-    return PIECE * -(-max(met_again, default=1) * ELEMENTS_PER_TOTAL // PIECE)
+    met_again = [n for _, run, n in places if run < ELEMENTS_PER_PARTIAL and run * n < row.size]
+    return PIECE * -(-max(met_again, default=1) * ELEMENTS_PER_PARTIAL // PIECE)
 
 
-def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[int]:
+def _pass_fields(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[int]:
     """The runner's `Pass`. The arrays at which it points are added to `alive`."""
-    pieces, joins, progress, parts = [], [], [], 0
+    pieces, joins, progress, partials = [], [], [], 0
     for (program, rows), function in zip(kernels, functions):
         places = [[row.gate, *itertools.chain(*row.inputs, *row.outputs)] for row in rows]
         alive.append(table := np.array(places, np.int64))
         done, size = 0, sum(row.size for row in rows)
         for row, address in zip(rows, itertools.count(table.ctypes.data, table.strides[0])):
-            totals = [pair for pair in zip(program.outputs, row.outputs) if pair[0].action != STORE]
+            reductions = [
+                pair for pair in zip(program.outputs, row.outputs) if pair[0].action != STORE
+            ]
             for begin, end in stretches(program, row, _piece_length(program, row)):
-                first = parts
-                for output, (slot, a, b) in totals:
+                first = partials
+                for output, (slot, a, b) in reductions:
                     span = (a, 1, 0)
                     if output.along:
                         span = begin // a % b, min(b, (end - 1) // a - begin // a + 1), b
-                    joins.append((parts, slot, *span, output.action == MAX))
-                    parts += span[1]
-                pieces.append((function, address, begin, end, first, parts - first, 0))
+                    joins.append((partials, slot, *span, output.action == MAX))
+                    partials += span[1]
+                pieces.append((function, address, begin, end, first, partials - first, 0))
                 progress.append((done + begin) / size)
             done += row.size
     # Kernels differ in their cost an element, so they are dealt out side by side.
@@ -72,7 +74,7 @@ def _tables(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[i
         join_table.ctypes.data,
         len(joins),
         *pacing,
-        parts,
+        partials,
     ]
 
 
@@ -84,15 +86,17 @@ def build(passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
     run.argtypes, run.restype = (pointer, integer, pointer, pointer, integer, pointer), None
     works: Any = iter([ctypes.cast(function, pointer).value for function in functions])
     alive: list[Any] = []
-    table = np.array([_tables(p, [next(works) for _ in p], alive) for p in passes], np.int64)
+    table = np.array([_pass_fields(p, [next(works) for _ in p], alive) for p in passes], np.int64)
     first, count, share_out = table.ctypes.data, len(passes), parallel_for()
-    most_parts = int(table[:, -1].max())
+    most_partials = int(table[:, -1].max())
 
     def start() -> Run:
-        parts = array("d", bytes(8 * most_parts))
-        scratch = parts.buffer_info()[0]
+        partials = array("d", bytes(8 * most_partials))
+        scratch = partials.buffer_info()[0]
 
-        def launch(slots: list[Any], addresses: Any, _alive: Any = (alive, table, parts)) -> None:
+        def launch(
+            slots: list[Any], addresses: Any, _alive: Any = (alive, table, partials)
+        ) -> None:
             run(first, count, addresses.buffer_info()[0], scratch, usable_threads(), share_out)
 
         return launch

@@ -223,7 +223,7 @@ def kernel(program: Program) -> str:
     gridded, streams = program.gridded(), sum(kind == ELEMENTS for kind, _ in program.inputs)
     fetches = gridded is not None or (_in_order(program) and streams == 1)
     length = "BLOCK" if gridded is None else LARGEST
-    setup, reads, results, totals, writes = [], [], [], [], []
+    setup, reads, results, reductions, writes = [], [], [], [], []
     for k, (kind, dtype) in enumerate(program.inputs):
         ctype = _IN_MEMORY[stored_as(dtype)]
         pointer = f"const {ctype}* in{k} = (const {ctype}*)addresses[places[{k}].slot]"
@@ -258,15 +258,15 @@ def kernel(program: Program) -> str:
             reads.append(f"{ctype}* out{k} = ({ctype}*){target} + i;")
             results.append((node, f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};"))
         else:
-            total = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
-            setup.append(f"{total} total{k}(places[{k}], begin, end, parts);")
-            results.append((node, f"total{k}.put(k, v{node});"))
-            totals.append(f"total{k}")
+            reduction = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
+            setup.append(f"{reduction} reduction{k}(places[{k}], begin, end, partials);")
+            results.append((node, f"reduction{k}.put(k, v{node});"))
+            reductions.append(f"reduction{k}")
     block = [
         *reads,
         *_loops(program, varying, results),
         *writes,
-        *[f"{x}.end_block(n);" for x in totals],
+        *[f"{x}.end_block(n);" for x in reductions],
     ]
     if program.single:
         walk = ["const int64_t i = 0;", "const int n = 1;", *block]
@@ -289,8 +289,8 @@ def kernel(program: Program) -> str:
     return "\n".join(
         [
             "EXPORT void work(const Place* places, void* const* addresses, int64_t begin,",
-            "                 int64_t end, double* parts) {",
-            *_indented([*setup, *walk, *[f"{x}.end_piece();" for x in totals]]),
+            "                 int64_t end, double* partials) {",
+            *_indented([*setup, *walk, *[f"{x}.end_piece();" for x in reductions]]),
             "}\n",
         ]
     )

@@ -1,7 +1,7 @@
 """Running programs in chunks, which bound the temporaries.
 
-A chunk is a list of parts: stretches of a large leaf, whole leaves, and small leaves gathered into
-one tensor, since an operation costs more than a small leaf does.
+A chunk is a list of segments: stretches of a large leaf, whole leaves, and small leaves gathered
+into one tensor, since an operation costs more than a small leaf does.
 """
 
 import functools
@@ -15,16 +15,16 @@ from funcopt._base import numerics
 from funcopt._base.compat.engine import copy_each, gathered, inference_mode, scattered
 from funcopt._engine.backends.base import Launch, Run
 from funcopt._engine.backends.foreach import source
-from funcopt._engine.backends.foreach.parts import (
-    Part,
+from funcopt._engine.backends.foreach.reductions import Reductions
+from funcopt._engine.backends.foreach.segments import (
+    Segment,
     boxes,
     flat,
     on_grid,
     own_grid,
     packed_view,
-    parts_of,
+    segments_of,
 )
-from funcopt._engine.backends.foreach.totals import Totals
 from funcopt._engine.ir.nodes import number_of, tensor_of
 from funcopt._engine.ir.program import (
     CONSTANT,
@@ -62,45 +62,47 @@ class _Batch:
         self.by_position, self.has_grid = program.goes_by_position(), program.gridded() is not None
         self.chunks = self._chunks(rows)
 
-    def _chunks(self, rows: list[Row]) -> list[list[Part]]:
+    def _chunks(self, rows: list[Row]) -> list[list[Segment]]:
         limit, gather_below = CPU_SIZES if self.device.type == "cpu" else DEVICE_SIZES
-        chunks: list[list[Part]] = []
+        chunks: list[list[Segment]] = []
         room = 0
-        parts = parts_of(rows, limit, 0 if self.by_position else gather_below)
+        segments = segments_of(rows, limit, 0 if self.by_position else gather_below)
         if self.has_grid:
-            parts = (x for row in rows for x in on_grid(row, self._grid(row), limit))
-        for part in parts:
-            if part.end - part.begin > room:
+            segments = (x for row in rows for x in on_grid(row, self._grid(row), limit))
+        for segment in segments:
+            if segment.end - segment.begin > room:
                 chunks.append([])
                 room = limit
-            chunks[-1].append(part)
-            room -= part.end - part.begin
+            chunks[-1].append(segment)
+            room -= segment.end - segment.begin
         return chunks
 
     def _grid(self, row: Row) -> Any:
         return grid_of(self.program, row)
 
-    def _view(self, x: Tensor, part: Part) -> Tensor:
-        if part.end - part.begin < part.rows[0].size or self.by_position:
-            return x.as_strided((part.end - part.begin,), (1,), x.storage_offset() + part.begin)
+    def _view(self, x: Tensor, segment: Segment) -> Tensor:
+        if segment.end - segment.begin < segment.rows[0].size or self.by_position:
+            return x.as_strided(
+                (segment.end - segment.begin,), (1,), x.storage_offset() + segment.begin
+            )
         return x
 
-    def _read(self, kind: str, k: int, part: Part, slots: list[Any]) -> Tensor:
-        if len(part.rows) > 1:
-            return gathered([slots[row.inputs[k][0]] for row in part.rows])
-        slot, run, count = part.rows[0].inputs[k]
+    def _read(self, kind: str, k: int, segment: Segment, slots: list[Any]) -> Tensor:
+        if len(segment.rows) > 1:
+            return gathered([slots[row.inputs[k][0]] for row in segment.rows])
+        slot, run, count = segment.rows[0].inputs[k]
         if kind == ELEMENTS:
-            return self._view(slots[slot], part)
+            return self._view(slots[slot], segment)
         if kind in (BLOCKS, NIBBLES):
-            grid, size = self._grid(part.rows[0]), torch.Size([part.end - part.begin])
-            stored = packed_view(slots[slot], kind, part, grid).clone()  # it may be overwritten
-            return spread(stored, kind, own_grid(part, grid), size).contiguous()
+            grid, size = self._grid(segment.rows[0]), torch.Size([segment.end - segment.begin])
+            stored = packed_view(slots[slot], kind, segment, grid).clone()  # it may be overwritten
+            return spread(stored, kind, own_grid(segment, grid), size).contiguous()
         if kind == POSITIONS:
-            return torch.arange(part.begin, part.end, device=self.device)
-        x, cut = flat(slots[slot]), boxes(part.begin, part.end, run, count)
+            return torch.arange(segment.begin, segment.end, device=self.device)
+        x, cut = flat(slots[slot]), boxes(segment.begin, segment.end, run, count)
         return torch.cat([x[i : i + box[1], None].expand(box).reshape(-1) for i, box in cut])
 
-    def run(self, slots: list[Any], addresses: Any, totals: Totals, constant: Any) -> None:
+    def run(self, slots: list[Any], addresses: Any, reductions: Reductions, constant: Any) -> None:
         present = [row for row in self.rows if row.gate < 0 or addresses[row.gate]]
         inputs: dict[int, Any] = {}
         numbers: dict[int, Any] = {}
@@ -120,29 +122,31 @@ class _Batch:
                 inputs[source.GRIDS] = [own_grid(p, self._grid(p.rows[0])) for p in chunk]
             for k, values in enumerate(self.kernel(inputs, numbers, self.literals)):
                 if self.program.outputs[k].action != STORE:
-                    totals.add(self.program, k, chunk, values)
+                    reductions.add(self.program, k, chunk, values)
                 elif values is None:
                     self._store(k, chunk, inputs[self.replaced[k] or 0], True, slots)
                 else:
                     self._store(k, chunk, values, False, slots)
 
     def _store(
-        self, k: int, chunk: list[Part], values: Any, in_place: bool, slots: list[Any]
+        self, k: int, chunk: list[Segment], values: Any, in_place: bool, slots: list[Any]
     ) -> None:
         targets: list[Tensor] = []
         sources: list[Tensor] = []
-        for n, part in enumerate(chunk):
+        for n, segment in enumerate(chunk):
             x = values if isinstance(values, Tensor) else values[n]
-            if len(part.rows) > 1:
-                own = [slots[row.outputs[k][0]] for row in part.rows]
+            if len(segment.rows) > 1:
+                own = [slots[row.outputs[k][0]] for row in segment.rows]
                 targets += own
                 sources += [x] * len(own) if x is values else scattered(x, own)
             elif (kind := self.program.stores(self.program.outputs[k])) != ELEMENTS:
-                grid = self._grid(part.rows[0])
-                targets.append(packed_view(slots[part.rows[0].outputs[k][0]], kind, part, grid))
-                sources.append(collect(x, kind, own_grid(part, grid), targets[-1].shape, x))
+                grid = self._grid(segment.rows[0])
+                targets.append(
+                    packed_view(slots[segment.rows[0].outputs[k][0]], kind, segment, grid)
+                )
+                sources.append(collect(x, kind, own_grid(segment, grid), targets[-1].shape, x))
             elif not in_place:
-                targets.append(self._view(slots[part.rows[0].outputs[k][0]], part))
+                targets.append(self._view(slots[segment.rows[0].outputs[k][0]], segment))
                 sources.append(x)
         if targets:
             copy_each(targets, sources)
@@ -174,12 +178,12 @@ def _start(passes: list[tuple[list[_Batch], set[int]]], device: torch.device) ->
 
     def run(slots: list[Any], addresses: Any) -> None:
         for batches, reduced in passes:
-            totals = Totals(slots)
+            reductions = Reductions(slots)
             for slot in reduced:
                 slots[slot].zero_()
             for batch in batches:
-                batch.run(slots, addresses, totals, constant)
-            totals.close()
+                batch.run(slots, addresses, reductions, constant)
+            reductions.close()
 
     return run
 

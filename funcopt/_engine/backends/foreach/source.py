@@ -1,6 +1,6 @@
 """A program as a Python function of `_foreach_` operations, in place wherever that is safe.
 
-A value that varies is a list with a tensor for each part of a chunk. Any other is a 0-d tensor.
+A value that varies is a list with a tensor for each segment of a chunk. Any other is a 0-d tensor.
 """
 
 import functools
@@ -16,7 +16,7 @@ from funcopt._engine.ir.nodes import Node, apply, tensor_of
 from funcopt._engine.ir.program import CONSTANT, STORE, SUM, Program
 from funcopt.tree._blocks import BLOCKS, NIBBLES, Grid, block_max
 
-GRIDS = -1  # the input that has each part's grid
+GRIDS = -1  # the input that has each segment's grid
 
 # These have a `_foreach_` form. The others take the tensors of a list one at a time.
 _UNARY = "neg abs sqrt floor round exp expm1 log log2 log10 log1p sin cos tanh erf".split()  # noqa: SIM905
@@ -142,10 +142,10 @@ class _Writer:
         if swaps and (into == rest[0] or not self.varying[first]):
             first, rest[0] = rest[0], first
         if op == "muladd" and self.varying[rest[1]]:
-            factor, total = rest
+            factor, addend = rest
             if self.varying[first] and (alpha := self._number(factor)):
-                return [("add", [f"v{total}", f"v{first}", f"alpha={alpha}"])]
-            return [("addcmul", [self._listed(k, total) for k in (total, first, factor)])]
+                return [("add", [f"v{addend}", f"v{first}", f"alpha={alpha}"])]
+            return [("addcmul", [self._listed(k, addend) for k in (addend, first, factor)])]
         if not self.varying[first] or op not in (*_UNARY, *_BINARY, "lerp", "muladd"):
             return []
         if op == "muladd" and self.on_host and (alpha := self._number(rest[0])):

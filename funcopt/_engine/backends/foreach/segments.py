@@ -1,4 +1,4 @@
-"""Cutting rows into the parts that torch's operations take."""
+"""Cutting rows into the segments that torch's operations take."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from funcopt._engine.ir.program import Row
 from funcopt.tree._blocks import Grid
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """Elements [begin, end) of one row, or all of several."""
 
     rows: Sequence[Row]
@@ -22,30 +22,30 @@ def flat(x: Tensor) -> Tensor:
     return x if x.ndim == 1 else x.as_strided((x.numel(),), (1,))
 
 
-def on_grid(row: Row, grid: Grid, limit: int) -> Iterator[Part]:
-    """Parts that are whole rows of the grid, or whole blocks of one long row."""
+def on_grid(row: Row, grid: Grid, limit: int) -> Iterator[Segment]:
+    """Segments that are whole rows of the grid, or whole blocks of one long row."""
     if grid.width <= limit:
         step = limit // grid.width * grid.width
-        yield from (Part([row], i, min(i + step, row.size)) for i in range(0, row.size, step))
+        yield from (Segment([row], i, min(i + step, row.size)) for i in range(0, row.size, step))
         return
     step = limit // grid.size * grid.size
     for start in range(0, row.size, grid.width):
         end = start + grid.width
-        yield from (Part([row], i, min(i + step, end)) for i in range(start, end, step))
+        yield from (Segment([row], i, min(i + step, end)) for i in range(start, end, step))
 
 
-def own_grid(part: Part, grid: Grid) -> Grid:
-    return Grid(min(grid.width, part.end - part.begin), grid.size)
+def own_grid(segment: Segment, grid: Grid) -> Grid:
+    return Grid(min(grid.width, segment.end - segment.begin), grid.size)
 
 
-def packed_view(x: Tensor, kind: str, part: Part, grid: Grid) -> Tensor:
-    """The entries of a tensor of blocks or nibbles that belong to a part."""
-    row, column = divmod(part.begin, grid.width)
+def packed_view(x: Tensor, kind: str, segment: Segment, grid: Grid) -> Tensor:
+    """The entries of a tensor of blocks or nibbles that belong to a segment."""
+    row, column = divmod(segment.begin, grid.width)
     start, own = (
         row * grid.stored(kind) + Grid(column, grid.size).stored(kind),
-        own_grid(part, grid),
+        own_grid(segment, grid),
     )
-    return flat(x)[start : start + (part.end - part.begin) // own.width * own.stored(kind)]
+    return flat(x)[start : start + (segment.end - segment.begin) // own.width * own.stored(kind)]
 
 
 def boxes(begin: int, end: int, run: int, count: int) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -62,20 +62,20 @@ def boxes(begin: int, end: int, run: int, count: int) -> Iterator[tuple[int, tup
         begin += box[0] * box[1] * box[2]
 
 
-def parts_of(rows: Sequence[Row], limit: int, gather_below: int) -> Iterator[Part]:
+def segments_of(rows: Sequence[Row], limit: int, gather_below: int) -> Iterator[Segment]:
     small: list[Row] = []
     size = 0
     for row in rows:
         if row.size >= gather_below:
             length = -(-row.size // -(-row.size // limit))
             yield from (
-                Part([row], i, min(i + length, row.size)) for i in range(0, row.size, length)
+                Segment([row], i, min(i + length, row.size)) for i in range(0, row.size, length)
             )
             continue
         if size + row.size > limit:
-            yield Part(small, 0, size)
+            yield Segment(small, 0, size)
             small, size = [], 0
         small.append(row)
         size += row.size
     if small:
-        yield Part(small, 0, size)
+        yield Segment(small, 0, size)

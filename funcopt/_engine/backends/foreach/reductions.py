@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base.compat.engine import copy_each
-from funcopt._engine.backends.foreach.parts import Part, boxes, flat
+from funcopt._engine.backends.foreach.segments import Segment, boxes, flat
 from funcopt._engine.backends.foreach.source import squared_node
 from funcopt._engine.ir.program import SUM, Place, Program
 
@@ -35,31 +35,31 @@ def _sum_of_squares(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
     """The CPU widens slowly, so there short runs are first summed in float32, if that has room."""
     if tensors[0].is_cpu and tensors[0].dtype == torch.float32:
         wide = torch.cat([short for x in tensors for short in _shortened(x)]).to(dtype)
-        total: Any = torch.dot(wide, wide)
-        if 1e-24 < total.tolist() < math.inf:
-            return total
+        result: Any = torch.dot(wide, wide)
+        if 1e-24 < result.tolist() < math.inf:
+            return result
     widened = (flat(x).to(dtype) for x in tensors)
     return _joined([torch.dot(x, x) for x in widened], SUM)
 
 
-class Totals:
-    """Takes terms chunk by chunk. The totals' tensors start at zero."""
+class Reductions:
+    """Takes terms chunk by chunk. The reductions' tensors start at zero."""
 
     def __init__(self, slots: list[Any]) -> None:
         self._slots = slots
         self._partial: dict[tuple[int, int, str], list[Tensor]] = {}
 
-    def add(self, program: Program, k: int, chunk: list[Part], values: Any) -> None:
+    def add(self, program: Program, k: int, chunk: list[Segment], values: Any) -> None:
         action, _, along = program.outputs[k]
         if isinstance(values, Tensor):
-            values = [values.repeat(part.end - part.begin) for part in chunk]
+            values = [values.repeat(segment.end - segment.begin) for segment in chunk]
         terms: dict[Place, list[Tensor]] = {}
-        for part, x in zip(chunk, values):
-            places = [row.outputs[k] for row in part.rows]
+        for segment, x in zip(chunk, values):
+            places = [row.outputs[k] for row in segment.rows]
             if along:
-                self._add_along(action, places[0], part, x)
+                self._add_along(action, places[0], segment, x)
                 continue
-            each = [x] if len(set(places)) == 1 else x.split([row.size for row in part.rows])
+            each = [x] if len(set(places)) == 1 else x.split([row.size for row in segment.rows])
             for place, own in zip(places, each):
                 terms.setdefault(place, []).append(own)
         for (slot, entry, _), tensors in terms.items():
@@ -69,15 +69,15 @@ class Totals:
             else:
                 partial.append(_sum_of_squares(tensors, self._slots[slot].dtype))
 
-    def _add_along(self, action: str, place: Place, part: Part, x: Tensor) -> None:
+    def _add_along(self, action: str, place: Place, segment: Segment, x: Tensor) -> None:
         slot, run, count = place
-        cut = list(boxes(part.begin, part.end, run, count))
+        cut = list(boxes(segment.begin, segment.end, run, count))
         for (first, box), terms in zip(cut, x.split([math.prod(box) for _, box in cut])):
-            total = flat(self._slots[slot])[first : first + box[1]]
+            result = flat(self._slots[slot])[first : first + box[1]]
             if action == SUM:
-                total.add_(terms.reshape(box).sum((0, 2)))
+                result.add_(terms.reshape(box).sum((0, 2)))
             else:
-                total.clamp_min_(terms.reshape(box).amax((0, 2)))
+                result.clamp_min_(terms.reshape(box).amax((0, 2)))
 
     def close(self) -> None:
         targets = [flat(self._slots[slot])[entry] for slot, entry, _ in self._partial]
