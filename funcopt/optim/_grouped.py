@@ -16,7 +16,7 @@ from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, GradientTransformation, chain, identity
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
-from funcopt._engine.schedule.plan import picker
+from funcopt._engine.schedule.executable import picker
 from funcopt._engine.trace.errors import Untraceable
 from funcopt.optim import _cohorts, _group_checks
 from funcopt.optim._binding import wants_training

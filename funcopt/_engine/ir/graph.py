@@ -1,61 +1,152 @@
-"""What a trace is made of: values, and the work that has still to produce them."""
+"""A step as a graph of whole tensors, with no writes. It says nothing of where they are stored."""
 
+import enum
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from funcopt._distributed.layout import Layout
 from funcopt._engine.ir.nodes import Node
-from funcopt._engine.trace.errors import Traced
 from funcopt.tree._blocks import BLOCKS, NIBBLES
 
-NOTHING: frozenset["Job"] = frozenset()
+
+class Op(enum.Enum):
+    """What a value is, and after the colon, its argument."""
+
+    # These are in memory when the scheduler meets them.
+    INPUT = "a tensor of the step, or one that a stage holds: its slot"
+    FIXED = "a constant: the tensor"
+    CALLBACK = "a call of code as written, on its sources: None"
+    RETURNED = "a result of that call, which may share its source's memory: its slot"
+    # These are virtual. A kernel works them out, or reads them from their source, as it goes.
+    MAP = "a result of a per-element formula: the `Call`, and the result's number"
+    POSITIONS = "0, 1, 2, ... in row-major order: None"
+    ENTRY = "one entry of a vector: its index"
+    RESHAPE = "its source in another shape: None"
+    UNPACK = "its source's blocks or nibbles, spread over a leaf: their kind, and the grid"
+    LOAD = "its source, which must be stored first: None"
+    # These are always stored.
+    REDUCE = "sums or maxima of its sources: the `Reduction`"
+    TORCH = "what torch works out between the kernels: the `TorchCall`"
+
+
+class Subgraph(NamedTuple):
+    """A traced per-element formula. `text` is equal for two that differ only in shapes.
+
+    Attributes:
+        aliases: For each result, the operand that it is, or None.
+        captured: The operands that came from the formula's closure. They follow the row's.
+    """
+
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]
+    aliases: tuple[int | None, ...]
+    captured: list["Value"]
+    text: str
+
+
+class Call:
+    """One use of a subgraph, which its results share.
+
+    Attributes:
+        row_size: How many of the operands are a leaf's row; 0 for a lone operation.
+        recipe: That lone operation as a function, and the values that it takes.
+    """
+
+    __slots__ = ("operands", "recipe", "row_size", "shape", "subgraph")
+
+    def __init__(
+        self, subgraph: Subgraph, operands: Sequence["Value"], row_size: int, shape: torch.Size
+    ) -> None:
+        self.subgraph, self.operands, self.row_size = subgraph, tuple(operands), row_size
+        self.shape = shape
+        self.recipe: tuple[Callable[..., Any], Sequence[Value]] | None = None
+
+    def result(self, index: int, device: torch.device, of_leaf: bool) -> "Value":
+        dtype = self.subgraph.nodes[self.subgraph.results[index]].dtype
+        return Value(Op.MAP, self.operands, (self, index), self.shape, dtype, device, of_leaf)
+
+
+class Reduction(NamedTuple):
+    """A sum or a maximum.
+
+    Attributes:
+        entries: The entry of the result to which each source goes whole. If it is None, there is
+            one source, whose element i goes to entry `i // run % count`.
+    """
+
+    action: str
+    entries: tuple[int, ...] | None
+    run: int = 0
+
+
+class TorchCall(NamedTuple):
+    """`fn(*sources)`.
+
+    Attributes:
+        view: Whether the result may share the first source's memory.
+        may_raise: Whether some values of the sources would make it raise.
+        effect: Whether it draws or communicates, and so must run just once.
+        after: Effects that must come before it.
+        batch: If set, it waits for others with an equal one. `fn(rows, settings)` then gets each
+            one's sources and `setting`, and returns a result for each.
+        strides: Those that the result probably has.
+        patches: If it is `index_copy`, the axis.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    view: bool = False
+    may_raise: bool = False
+    effect: bool = False
+    collective: bool = False
+    after: tuple["Value", ...] = ()
+    batch: Any = None
+    setting: Any = None
+    strides: tuple[int, ...] | None = None
+    patches: int | None = None
+
+
+_order = itertools.count()
 
 
 class Value:
-    """One local tensor of a step. At replay it lives in `slot` of a list, if it is ever stored.
+    """One local tensor of a step: an operation, its sources and an argument.
 
     Attributes:
-        needs: The jobs that must be done before a kernel can read it.
-        call: Set while the value is *virtual*: result `index` of a per-element formula, which each
-            kernel that needs it works out again in registers.
-        vector: Set if the value is entry `index` of this vector.
-        reshaped: Set if it is this value in another shape, which a kernel reads in its place.
-        spreads: Set if a kernel unpacks it from another value: that, its kind, and the grid.
-        patch: Set if it is `index_copy` along an axis: that, and the tensor, index and source.
-        positions: Whether its elements are 0, 1, 2, ..., which a kernel counts for itself.
-        literal: Set if it is a scalar that the trace knows.
-        fixed: Whether it is a tensor that the plan keeps, and that never changes.
-        recipe: The torch call that gives it from other values, for a branch on the host.
-        job: The job that stores it, unless it is an input or has not been asked for.
-        base: The input of the step whose memory it may share.
         of_leaf: Whether it is worked out leaf by leaf. Other scalars share one program.
-        opaque: Whether code that runs as written returned it.
+        order: It is greater than that of all that it depends on.
     """
 
-    __slots__ = (
-        *("base", "call", "device", "dtype", "fixed", "index", "job", "literal", "needs"),
-        *("no_update", "of_leaf", "opaque", "positions", "recipe", "reshaped", "shape", "slot"),
-        *("patch", "spreads", "vector"),
-    )
+    __slots__ = ("arg", "device", "dtype", "of_leaf", "op", "order", "shape", "sources")
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        op: Op,
+        sources: Sequence["Value"],
+        arg: Any,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        of_leaf: bool = False,
+    ) -> None:
+        self.op, self.sources, self.arg = op, tuple(sources), arg
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
-        self.slot = -1
-        self.index = 0
-        self.needs = NOTHING
-        self.call: Call | None = None
-        self.vector: Value | None = None
-        self.reshaped: Value | None = None
-        self.literal: Node | None = None
-        self.recipe: tuple[Callable[..., Any], Sequence[Value]] | None = None
-        self.patch: tuple[int, Value, Value, Value] | None = None
-        self.spreads: Any = None
-        self.job: Job | None = None
-        self.base: Value | None = None
-        self.positions = self.no_update = self.fixed = self.of_leaf = self.opaque = False
+        self.of_leaf, self.order = of_leaf, next(_order)
+
+    def derive(self, op: Op, arg: Any = None, **other: Any) -> "Value":
+        """A value whose one source is this, and which is like it but for `other`."""
+        own = {name: getattr(self, name) for name in ("shape", "dtype", "device", "of_leaf")}
+        return Value(op, (self,), arg, **own | other)
+
+    @property
+    def base(self) -> "Value":
+        """The value whose memory this one may share, or else itself."""
+        value = self
+        while value.sources and (value.op in _SHARING or (value.op is Op.TORCH and value.arg.view)):
+            value = value.sources[0]
+        return value
 
     @property
     def is_step_scalar(self) -> bool:
@@ -63,153 +154,35 @@ class Value:
         return not self.shape and not self.of_leaf
 
     @property
-    def packing(self) -> str | None:
-        """BLOCKS or NIBBLES if it is virtual, and is packed as it is stored."""
-        op = self.call and self.call.body.nodes[self.call.body.results[self.index]].op
-        return op if op in (BLOCKS, NIBBLES) else None
-
-    @property
     def has_extent(self) -> bool:
         """Whether it has both axes and elements."""
         return bool(self.shape) and self.shape.numel() > 0
 
-
-class Call:
-    """A traced per-element formula, applied to one row. `operands` ends with what it captured."""
-
-    __slots__ = ("body", "needs", "on_leaf", "operands", "row_size", "shape")
-
-    def __init__(
-        self, body: Any, operands: list[Value], row_size: int, shape: torch.Size, on_leaf: bool
-    ) -> None:
-        self.body, self.operands, self.row_size = body, operands, row_size
-        self.shape, self.on_leaf = shape, on_leaf
-        self.needs = NOTHING.union(*{value.needs for value in operands})
-
-    def result(self, index: int, device: torch.device) -> Value:
-        value = Value(self.shape, self.body.nodes[self.body.results[index]].dtype, device)
-        value.call, value.index, value.needs = self, index, self.needs
-        return value
-
-
-_order = itertools.count()
-
-
-class Job:
-    """Work that is put off until something needs it, so that passes over memory can merge."""
-
-    def __init__(self, needs: Iterable["Job"]) -> None:
-        self.needs = frozenset(needs)
-        self.order = next(_order)
-        self.done = False
-
-
-class Operation(Job):
-    """A torch call, replayed as it is."""
-
-    def __init__(self, needs: Iterable[Job], instruction: "Instruction", name: str) -> None:
-        super().__init__(needs)
-        self.instruction, self.name = instruction, name
-
-
-class Batched(Job):
-    """A torch call that waits for others of its `kind`, and runs with them.
-
-    `run(rows, settings)` gets each job's operands and setting, and returns a result for each.
-    """
-
-    def __init__(
-        self,
-        needs: Iterable[Job],
-        name: str,
-        kind: Any,
-        run: Callable[..., Sequence[Any]],
-        reads: Sequence[int],
-        slot: int,
-        setting: Any,
-        collective: bool,
-    ) -> None:
-        super().__init__(needs)
-        self.name, self.kind, self.run, self.reads, self.slot = name, kind, run, reads, slot
-        self.setting, self.collective = setting, collective
-
-
-class Store(Job):
-    """Writing a virtual value to memory."""
-
-    def __init__(self, value: Value) -> None:
-        super().__init__(value.needs)
-        self.value = value
-
-
-class Totals(Job):
-    """Reducing terms, each leaf's to one entry of `result`, or all to a 0-d one."""
-
-    def __init__(self, terms: Sequence[Value | None], op: str, result: Value) -> None:
-        super().__init__(NOTHING.union(*{term.needs for term in terms if term is not None}))
-        self.terms, self.op, self.result = terms, op, result
-
-
-class TotalAlong(Job):
-    """Reducing one leaf's terms: element i goes to entry `i // run % count` of `result`."""
-
-    def __init__(self, terms: Value, op: str, run: int, result: Value) -> None:
-        super().__init__(terms.needs)
-        self.terms, self.op, self.run, self.result = terms, op, run, result
-
-
-class Instruction(NamedTuple):
-    """One thing that a replay does: `run(slots, addresses)`."""
-
-    run: Callable[[list[Any], Any], None]
-    reads: Sequence[int]
-
-
-class Proxy(Traced):
-    """What stages see in place of a tensor while they are traced."""
-
-    value: Value
-    sharding: Layout | None = None
-
-    def assembled(self, layout: Layout) -> "Proxy":
-        return proxy(self.value, layout)
+    @property
+    def node(self) -> Node | None:
+        """The last node of its per-element formula, if it has one."""
+        if self.op is not Op.MAP:
+            return None
+        call, index = self.arg
+        node: Node = call.subgraph.nodes[call.subgraph.results[index]]
+        return node
 
     @property
-    def is_magnitude(self) -> bool:
-        call = self.value.call
-        return call is not None and call.body.nodes[call.body.results[self.value.index]].op == "abs"
+    def literal(self) -> Node | None:
+        """Its constant, if it is a scalar that the trace knows."""
+        node = self.node if self.is_step_scalar else None
+        return node if node and node.op == "const" else None
+
+    @property
+    def packing(self) -> str | None:
+        """BLOCKS or NIBBLES if it is packed as it is stored. Its call has the leaf's shape."""
+        node = self.node
+        return node.op if node and node.op in (BLOCKS, NIBBLES) else None
 
 
-class ShardedProxy(Proxy):
-    """The proxy for a DTensor. It has the logical shape; its value is the local shard."""
-
-    device_mesh: Any
-    placements: Any
-
-    def to_local(self) -> Proxy:
-        return proxy(self.value)
+_SHARING = (Op.RESHAPE, Op.UNPACK, Op.LOAD, Op.RETURNED)
 
 
-def proxy(value: Value, sharding: Layout | None = None) -> Proxy:
-    if sharding is None:
-        x = Proxy.make(value.shape, value.dtype, value.device)
-    else:
-        x = ShardedProxy.make(sharding.shape, value.dtype, value.device)
-        x.sharding, x.device_mesh, x.placements = sharding, sharding.mesh, sharding.placements
-    x.value = value
-    return x
-
-
-class Boxed:
-    """A Python value that may differ at each step. Only code run as written can open it."""
-
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
-
-    def __repr__(self) -> str:
-        return "<a Python value, where fuse needs a tensor>"
-
-
-def is_static(leaf: Any) -> bool:
-    """Whether a Python value is fixed in a trace, so that another value means another trace."""
-    return isinstance(leaf, (bool, str)) or type(leaf).__name__ in ("bool", "bool_")
+def given(op: Op, arg: Any, x: torch.Tensor, of_leaf: bool = False) -> Value:
+    """A value with no sources, which is like `x`."""
+    return Value(op, (), arg, x.shape, x.dtype, x.device, of_leaf)

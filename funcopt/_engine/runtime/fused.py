@@ -20,16 +20,18 @@ from funcopt._engine.runtime.donation import alias, alias_traced
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.placeholders import Placeholders
 from funcopt._engine.runtime.recording import record
-from funcopt._engine.runtime.signature import ARGUMENTS, Call, Signature, unsupported
+from funcopt._engine.runtime.signature import ARGUMENTS, Call, Signature
 from funcopt._engine.runtime.stale import StaleState, first_difference, model_of
-from funcopt._engine.schedule.branches import Found, OtherBranch
-from funcopt._engine.schedule.plan import GuardFailure, NoRehearsal, Plan
+from funcopt._engine.schedule.branches import NOTHING_FOUND, Found, OtherBranch
+from funcopt._engine.schedule.builder import Builder
+from funcopt._engine.schedule.executable import GuardFailure, Workspace
+from funcopt._engine.schedule.layouts import unsupported
+from funcopt._engine.trace.tracer import NoRehearsal
 from funcopt.tree import _validate
 
 Params = TypeVar("Params")
 Keep = Callable[[Tree], None]
 
-_NOTHING = Found()
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
 _STEP_FIRST = "Take an ordinary step first, and capture one on the state that it returns"
@@ -45,13 +47,13 @@ class FusedStep:
     def __init__(self, tx: GradientTransformation, donate: bool, backend: str = "auto") -> None:
         self._tx, self._donate, self._backend = tx, donate, backend
         self._signatures: list[Signature] = []  # the most recently used first
-        self._last: Plan | str = "It has not run yet."
+        self._last: Workspace | str = "It has not run yet."
         self._traces = 0
         self._may_use_placeholders = tx._known.skips_none
         self._may_keep_params = tx._known.calls_user_code
         self._needs_sum = tx.properties.needs_sum
         self._placeholders: Placeholders | None = None
-        self._captured: set[Plan] = set()  # a graph goes on using their memory
+        self._captured: set[Workspace] = set()  # a graph goes on using their memory
         self._stale: Any = None  # for each model, the last state that could not be updated in place
 
     def __repr__(self) -> str:
@@ -66,11 +68,11 @@ class FusedStep:
         if isinstance(self._last, str):
             return f"{self!r}\n{self._last}"
         traces = f"Traced {self._traces} time{'s' * (self._traces != 1)} so far."
-        return "\n".join([repr(self), *self._last.report.lines(), traces])
+        return "\n".join([repr(self), *self._last.executable.report.lines(), traces])
 
     def source(self) -> str:
         """The generated code of the last call. It is empty if that had none."""
-        return "" if isinstance(self._last, str) else self._last.report.source()
+        return "" if isinstance(self._last, str) else self._last.executable.report.source()
 
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
@@ -117,7 +119,7 @@ class FusedStep:
         if call is None:
             return self._as_step(trees, keep)
         with torch.no_grad():
-            found = _NOTHING
+            found = NOTHING_FOUND
             while (plan := _plan_for(call, found)) is not None:
                 try:
                     return self._replay(call, plan, trees, keep, found=found)
@@ -127,10 +129,12 @@ class FusedStep:
                 except OtherBranch as branch:  # nothing is written yet
                     found = branch.found
                     call.signature.plans.sort(key=lambda other: other is plan)
-            plan, slots = self._record(call, found=found)
+            plan, builder = self._record(call, found=found)
             with plan.in_use:
+                call.signature.memory.check(plan, call)
+                prepared = builder.resume(plan, call.inputs, call.addresses)
                 call.signature.plans.append(plan)
-                return self._finish(call, plan, trees, keep, (slots, plan.addresses[:]), None)
+                return self._finish(call, plan, trees, keep, prepared, None)
 
     def _as_step(self, trees: tuple[Tree, ...], keep: Keep) -> Any:
         leaves = pytrees.leaves(trees)
@@ -155,30 +159,32 @@ class FusedStep:
             return uninterrupted(write, *results) if self._donate else results
 
     def _record(
-        self, call: Call, rehearse: bool = False, found: Found = _NOTHING
-    ) -> tuple[Plan, list[Any]]:
+        self, call: Call, rehearse: bool = False, found: Found = NOTHING_FOUND
+    ) -> tuple[Workspace, Builder]:
         if any(map(streams.is_capturing, call.signature.accelerators)):
             raise _no_capture("it has not been traced", _STEP_FIRST)
-        plan, slots = record(self._tx, self._donate, self._backend, call, rehearse, found)
+        call.signature.memory.check(None, call)
+        executable, builder = record(self._tx, self._donate, self._backend, call, rehearse, found)
+        plan = builder.workspace(executable)
         plan.streams = {device: streams.current(device) for device in call.signature.accelerators}
         self._traces += 1
-        return plan, slots
+        return plan, builder
 
     def _replay(
         self,
         call: Call,
-        plan: Plan,
+        plan: Workspace,
         trees: tuple[Tree, ...],
         keep: Keep,
         blanks: Set[int] = frozenset(),
-        found: Found = _NOTHING,
+        found: Found = NOTHING_FOUND,
     ) -> Any:
         with plan.in_use:
             renewed = call.signature.memory.check(plan, call, blanks)
             for device, last in plan.streams.items():
                 if streams.is_capturing(device):
-                    if plan.uncapturable is not None:
-                        raise _no_capture(plan.uncapturable)
+                    if plan.executable.uncapturable is not None:
+                        raise _no_capture(plan.executable.uncapturable)
                     if renewed:
                         raise _no_capture("a count in its state must be replaced", _STEP_FIRST)
                     self._captured.add(plan)
@@ -193,7 +199,7 @@ class FusedStep:
     def _finish(
         self,
         call: Call,
-        plan: Plan,
+        plan: Workspace,
         trees: tuple[Tree, ...],
         keep: Keep,
         prepared: Any,
@@ -201,14 +207,16 @@ class FusedStep:
     ) -> Any:
         """Make all of a step's writes, or none."""
         self._last = plan
-        torch.autograd.graph.increment_version(plan.changed(call.leaves, call.inputs, addresses))
-        if not self._donate or (plan.atomic and call.trees is not None):
+        torch.autograd.graph.increment_version(
+            plan.executable.changed(call.leaves, call.inputs, addresses)
+        )
+        if not self._donate or (plan.executable.atomic and call.trees is not None):
             plan.write(*prepared)
-            return plan.results(prepared[0], call, addresses)
+            return plan.executable.results(prepared[0], call, addresses)
 
         def write() -> Any:
             plan.write(*prepared)
-            params, new = plan.results(prepared[0], call, addresses)
+            params, new = plan.executable.results(prepared[0], call, addresses)
             if new is not trees[2]:
                 others = [*call.leaves[: call.signature.state_start], *pytrees.leaves(trees[3])]
                 new = _kept(trees[2], new, others + plan.held, keep)
@@ -242,7 +250,7 @@ class FusedStep:
             except NoRehearsal:
                 return None
             full.signature.plans.append(plan)
-        if not plan.allows_missing:
+        if not plan.executable.allows_missing:
             return None
         with torch.no_grad():
             try:
@@ -309,9 +317,9 @@ def _kept(state: Tree, new: Tree, others: list[Any], keep: Keep) -> Tree:
     return new
 
 
-def _plan_for(call: Call, found: Found = _NOTHING) -> Plan | None:
+def _plan_for(call: Call, found: Found = NOTHING_FOUND) -> Workspace | None:
     for plan in call.signature.plans:
-        if (found is _NOTHING or plan.branches.fits(found)) and plan.applies(call.inputs):
+        if plan.applies(call.inputs, found):
             return plan
     return None
 

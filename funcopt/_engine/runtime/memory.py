@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base.compat.engine import storage_of
-from funcopt._engine.schedule.plan import GuardFailure, Plan
+from funcopt._engine.schedule.executable import GuardFailure, Workspace
 from funcopt.tree import _validate
 
 if TYPE_CHECKING:
@@ -34,10 +34,12 @@ class Memory:
         self._bytes = np.array(
             [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
         )
-        self._checked: dict[Plan, tuple[array[int], list[int]]] = {}
-        self._writable: dict[Plan, bool] = {}  # whether inference mode was on at the check
+        self._checked: dict[Workspace, tuple[array[int], list[int]]] = {}
+        self._writable: dict[Workspace, bool] = {}  # whether inference mode was on at the check
 
-    def check(self, plan: Plan | None, call: "Call", blanks: Set[int] = frozenset()) -> list[int]:
+    def check(
+        self, plan: Workspace | None, call: "Call", blanks: Set[int] = frozenset()
+    ) -> list[int]:
         """Refuse freed memory, and writes by `plan` that would fail or reach another input.
 
         A count or a record that must not be overwritten is replaced by a copy. Returns their slots.
@@ -51,10 +53,12 @@ class Memory:
         held = list(map(storage_of, plan.uncopied))
         moved = self._checked.get(plan) != (call.addresses, held)
         if moved:
-            if held and not set(held).isdisjoint(storage_of(call.inputs[k]) for k in plan.written):
+            if held and not set(held).isdisjoint(
+                storage_of(call.inputs[k]) for k in plan.executable.written
+            ):
                 raise GuardFailure
             self._check_freed(call, blanks)
-            renewed += self._check_overlap(plan, call) if plan.written else []
+            renewed += self._check_overlap(plan, call) if plan.executable.written else []
             if not blanks:
                 self._checked[plan] = call.addresses, held
         return renewed
@@ -71,11 +75,11 @@ class Memory:
                     "take the parameters while the model is sharded."
                 )
 
-    def _check_writable(self, plan: Plan, call: "Call") -> list[int]:
+    def _check_writable(self, plan: Workspace, call: "Call") -> list[int]:
         renewed = []
-        for k in plan.written:
+        for k in plan.executable.written:
             problem = _unwritable(call.inputs[k])
-            if k in plan.renewable and (problem or call.inputs[k].requires_grad):
+            if k in plan.executable.renewable and (problem or call.inputs[k].requires_grad):
                 renewed.append(call.renew(k))
             elif problem:
                 raise ValueError(
@@ -94,14 +98,14 @@ class Memory:
         for k in np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends)[:-1]) + 1:
             yield from ((a, int(order[k])) for a in order[:k][ends[:k] > starts[order[k]]].tolist())
 
-    def _check_overlap(self, plan: Plan, call: "Call") -> list[int]:
+    def _check_overlap(self, plan: Workspace, call: "Call") -> list[int]:
         renewed, pairs = [], list(self._neighbours(np.array(call.addresses, np.int64)))
-        writes = set(plan.written) if pairs else set()
+        writes = set(plan.executable.written) if pairs else set()
         for pair in pairs:
             a, b = (call.inputs[k] for k in pair)
             if writes.isdisjoint(pair) or a.device != b.device or not _validate.overlap(a, b):
                 continue
-            if (k := next((k for k in pair if k in plan.renewable), None)) is None:
+            if (k := next((k for k in pair if k in plan.executable.renewable), None)) is None:
                 in_order = sorted(pair, key=call.signature.tensors.__getitem__)
                 first, second = map(call.signature.name, in_order)
                 raise ValueError(
@@ -114,6 +118,6 @@ class Memory:
     def forget_writable(self) -> None:
         self._writable.clear()
 
-    def forget(self, plan: Plan) -> None:
+    def forget(self, plan: Workspace) -> None:
         self._checked.pop(plan, None)
         self._writable.pop(plan, None)

@@ -2,39 +2,26 @@
 
 import operator
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from funcopt._base import compat, pytrees
+from funcopt._base import pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
-from funcopt._engine.ir.graph import is_static
 from funcopt._engine.runtime.memory import Memory
 from funcopt._engine.runtime.treedefs import TreeDef
-from funcopt._engine.schedule.plan import Plan, picker, traits
+from funcopt._engine.schedule.executable import Workspace, picker
+from funcopt._engine.schedule.layouts import traits
+from funcopt._engine.trace.proxies import is_static
 
 ARGUMENTS = ("params", "grads", "state", "extra")
 
 _grad_fn = operator.attrgetter("grad_fn")
-
-
-def unsupported(leaves: Sequence[Any]) -> str | None:
-    """Why kernels cannot read one of the leaves, if so."""
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            x = _hooks.settled_shard(leaf) if _layout.is_sharded(leaf) else leaf
-            on_meta = x.is_meta and type(x) in (Tensor, torch.nn.Parameter)
-            if x.layout != torch.strided or x.is_nested or not (compat.has_memory(x) or on_meta):
-                return f"a leaf is a {type(x).__name__} with no dense memory of its own"
-            if _hooks.is_lazy_zero(x):
-                return "a leaf is a zero from autograd, with no memory of its own"
-    return None
 
 
 @dataclass(slots=True)
@@ -80,7 +67,7 @@ class Signature:
         self.static = [(i, x) for i, x in others if is_static(x)]
         self.boxed = [i for i, x in others if not is_static(x)]
         self.sharded = [i for i in self.tensors if _layout.is_sharded(leaves[i])]
-        self.plans: list[Plan] = []
+        self.plans: list[Workspace] = []
         plain = [i for i in self.tensors if not _layout.is_sharded(leaves[i])]
         self.tensors = [*plain, *self.sharded]
         self._pick_plain, self._pick_sharded = picker(plain), picker(self.sharded)
@@ -137,6 +124,6 @@ class Signature:
     def has_history(self, leaves: list[Any]) -> bool:
         return any(map(_grad_fn, self._pick_tracked(leaves)))
 
-    def forget(self, plan: Plan) -> None:
+    def forget(self, plan: Workspace) -> None:
         self.memory.forget(plan)
         self.plans.remove(plan)

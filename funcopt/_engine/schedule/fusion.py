@@ -1,11 +1,11 @@
 """Joining the formulas that meet on one leaf into one program."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from funcopt._base import numerics
-from funcopt._engine.ir.graph import Call, Value
+from funcopt._engine.ir.graph import Call, Op, Value
 from funcopt._engine.ir.nodes import HALVES, Builder, Expr, Node, live, number_of
 from funcopt._engine.ir.program import (
     BROADCAST,
@@ -52,51 +52,59 @@ class Joined(NamedTuple):
     constants: list[int]
 
 
+def call_of(value: Value, stored: Container[Value]) -> Call | None:
+    """The call by which a kernel works `value` out, or None if it loads it."""
+    return value.arg[0] if value.op is Op.MAP and value not in stored else None
+
+
 class FusionGroup:
     """The calls behind some roots of one shape. Leaves with equal `key` share a program."""
 
-    def __init__(self, roots: Sequence[Root]) -> None:
-        first = roots[0].value
-        self.shape, self.device = first.call.shape if first.call else first.shape, first.device
+    def __init__(self, roots: Sequence[Root], stored: Container[Value]) -> None:
+        self._stored, first = stored, roots[0].value
+        self.shape, self.device = (call_of(first, stored) or first).shape, first.device
         self._positions: Value | None = None
         self.single = self.shape.numel() == 1 and all(root.action == STORE for root in roots)
         self.operands: dict[Value, int] = {}
         self.calls: dict[Call, int] = {}
         self.steps: list[tuple[str, tuple[Any, ...]]] = []
-        self._visit([root.value.call for root in roots if root.value.call is not None])
+        self._visit(self._unvisited([root.value for root in roots]))
         self.outputs = tuple((r.action, r.along, self._source(r.value)) for r in roots)
         self.inputs = tuple([Input(self._kind(value), value.dtype) for value in self.operands])
         self.key = self.inputs, tuple(self.steps), self.outputs, self.single, self.device
 
     def _kind(self, operand: Value) -> str:
-        if operand.positions:
+        if operand.op is Op.POSITIONS:
             return POSITIONS
-        if operand.spreads is not None:
-            return operand.spreads[1]
-        if self.single or operand.vector is not None:
+        if operand.op is Op.UNPACK:
+            return operand.arg[0]
+        if self.single or operand.op is Op.ENTRY:
             return SCALAR
-        if operand.shape == self.shape and operand.reshaped is None:
+        if operand.shape == self.shape and operand.op is not Op.RESHAPE:
             return ELEMENTS
         return SCALAR if operand.shape.numel() == 1 else BROADCAST
 
     def _source(self, value: Value) -> Any:
         """An operand's number, or the pair of a call's number and its result's."""
-        if value.positions:  # they are the same for all, so what follows from them is shared
+        if value.op is Op.POSITIONS:  # they are the same for all, so what follows is shared
             value = self._positions = self._positions or value
-        if value.call is None:
+        if (call := call_of(value, self._stored)) is None:
             return self.operands.setdefault(value, len(self.operands))
-        return self.calls[value.call], value.index
+        return self.calls[call], value.arg[1]
+
+    def _unvisited(self, values: Sequence[Value]) -> list[Call]:
+        calls = [call_of(value, self._stored) for value in values]
+        return [call for call in calls if call is not None and call not in self.calls]
 
     def _visit(self, pending: list[Call]) -> None:
         """Number the calls, each after those that it reads. A long schedule is a deep graph."""
         while pending:
             call = pending[-1]
-            below = [x.call for x in call.operands if x.call and x.call not in self.calls]
-            if below:
+            if below := self._unvisited(call.operands):
                 pending += below
             elif pending.pop() not in self.calls:
                 self.calls[call] = len(self.steps)
-                self.steps.append((call.body.text, tuple([self._source(x) for x in call.operands])))
+                self.steps.append((call.subgraph.text, tuple(map(self._source, call.operands))))
 
     def join(self) -> Joined:
         builder = Builder()
@@ -112,8 +120,8 @@ class FusionGroup:
             return inputs[source] if isinstance(source, int) else made[source[0]][source[1]]
 
         for call, (_, sources) in zip(self.calls, self.steps):
-            spliced = builder.splice(call.body.nodes, [expr(source) for source in sources])
-            made.append([spliced[k] for k in call.body.results])
+            spliced = builder.splice(call.subgraph.nodes, [expr(source) for source in sources])
+            made.append([spliced[k] for k in call.subgraph.results])
         results = [self._result(action, expr(source)) for action, _, source in self.outputs]
         return self._parametrised(*live(builder.nodes, [result.index for result in results]))
 

@@ -1,192 +1,218 @@
-"""Deciding when put-off work runs. Whatever is ready for a kernel at one time shares a pass."""
+"""Putting jobs in order. Whatever is ready for a kernel at one time shares a pass.
 
+If the temporaries of all leaves would not fit the budget, the leaves go through in batches, each as
+far as it can: up to a job that joins leaves, or to its writes.
+"""
+
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from funcopt._engine.ir.graph import (
-    NOTHING,
-    Batched,
-    Instruction,
-    Job,
-    Operation,
-    Store,
-    TotalAlong,
-    Totals,
-    Value,
-)
+from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.ir.program import STORE
+from funcopt._engine.schedule.batches import Batches
+from funcopt._engine.schedule.builder import Builder, Instruction
+from funcopt._engine.schedule.executable import picker
 from funcopt._engine.schedule.fusion import Root
-from funcopt._engine.schedule.passes import PassPlanner, contiguous_strides
-from funcopt._engine.schedule.plan import Buffer, Plan, picker
+from funcopt._engine.schedule.jobs import Jobs, is_collective, runs_in_torch, unloaded
+from funcopt._engine.schedule.layouts import Buffer, contiguous_strides
+from funcopt._engine.schedule.outputs import Output, route, write
+from funcopt._engine.schedule.passes import PassPlanner
 
-
-def _unfinished(jobs: Iterable[Job]) -> list[Job]:
-    """These jobs and all that they need, in the order in which they were made."""
-    found: set[Job] = set()
-    stack = list(jobs)
-    while stack:
-        job = stack.pop()
-        if job not in found and not job.done:
-            found.add(job)
-            stack += job.needs
-    return sorted(found, key=lambda job: job.order)
-
-
-def _is_scalar(job: Job) -> bool:
-    return isinstance(job, Store) and not job.value.shape
-
-
-def _next_pass(ready: list[Job], waiting: list[Job]) -> list[Job]:
-    """Scalars wait as long as they can, so that those of a step tend to share one small pass.
-
-    They go first only if that lets more work on leaves join the pass that is due.
-    """
-    scalars = [job for job in ready if _is_scalar(job)]
-    early = set(scalars)
-    for job in waiting if scalars else ():
-        missing = {need for need in job.needs if not need.done}
-        if (
-            missing
-            and missing <= early
-            and not (_is_scalar(job) or isinstance(job, Operation | Batched))
-        ):
-            return scalars
-    return [job for job in ready if job not in early] or scalars
+_BATCHED = "Leaves are worked on in batches, to bound the temporaries."
+_KEPT = "Every update is kept until all batches have run, since {}."
 
 
 class Scheduler:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self._jobs = builder, Jobs(builder.has)
+        self._batches = Batches(builder, self._jobs)
 
-    def stored(self, value: Value) -> frozenset[Job]:
-        """Give `value` a slot. Returns the jobs after which its tensor is there."""
-        if value.slot < 0:
-            value.slot = self.plan.new_slot()
-            shape = value.shape
-            if value.reshaped is not None:
-                reshape = lambda x: x.reshape(shape)  # noqa: E731
-                value.job = self.operation("reshape", reshape, [value.reshaped], value.slot)
+    def realize(self, wanted: Sequence[Value], kept: Iterable[Value] = ()) -> None:
+        """Have the first step work `wanted` out now, for a trace that needs real tensors.
+
+        If that takes batches, it lets go of temporaries that `kept` does not read. Should the trace
+        ask for one of them after all, it is worked out again.
+        """
+        builder, jobs, dead = self.builder, self._jobs.behind(wanted), []
+        if self._schedule(wanted, []):
+            needed = {*map(unloaded, wanted)}.union(*map(self._jobs.loads, kept))
+            needed.update(*map(self._jobs.reads, self._jobs.behind(needed)))
+            large = [job for job in jobs if job not in needed and job.shape.numel() > 1]
+            dead = [
+                builder.stored.pop(x) for x in large if x.op is not Op.TORCH or not x.arg.effect
+            ]
+        builder.catch_up(dead)
+
+    def finish(self, effects: Sequence[Value], outputs: list[Output]) -> None:
+        """Schedule the rest of the step. None of it runs yet."""
+        route(outputs, self.builder, self._jobs)
+        self._schedule(effects, unwritten := list(outputs))
+        write(unwritten, self.builder, last=True)
+
+    def _schedule(self, wanted: Sequence[Value], unwritten: list[Output]) -> bool:
+        """Store all that is needed, and say if it took batches. Outputs may be written on the way.
+
+        Collectives wait for all else, so ranks with unlike shards or batches run them alike.
+        """
+        goals = [*wanted, *[x for output in unwritten for x in output.reads]]
+        jobs = self._jobs.behind(goals)
+        batched = not self._batches.fit(jobs, goals, unwritten)
+        while True:
+            first, blocked = self._jobs.split(jobs, self._is_barrier if batched else is_collective)
+            barriers = [job for job in first if not is_collective(job)] or first
+            if batched:
+                self._in_batches(barriers, blocked, wanted, unwritten)
             else:
-                value.job = Store(value)
-        return NOTHING if value.job is None else frozenset([value.job])
-
-    def operation(
-        self,
-        name: str,
-        fn: Callable[..., Any],
-        values: Sequence[Value],
-        slot: int,
-        *,
-        after: Iterable[Job] = (),
-    ) -> Operation:
-        """A job that puts `fn(*values)` in `slot`."""
-        needs = NOTHING.union(after, *[self.stored(value) for value in values])
-        reads = [value.slot for value in values]
-        return Operation(needs, Instruction(_applying(fn, reads, slot), reads), name)
-
-    def batched(
-        self,
-        name: str,
-        kind: Any,
-        run: Callable[..., Sequence[Any]],
-        values: Sequence[Value],
-        result: Value,
-        *,
-        setting: Any = None,
-        collective: bool = False,
-    ) -> Value:
-        """Make `result` that of a `Batched` job on `values`."""
-        needs = NOTHING.union(*[self.stored(value) for value in values])
-        reads = [value.slot for value in values]
-        return self.result_of(
-            lambda slot: Batched(needs, name, kind, run, reads, slot, setting, collective), result
-        )
-
-    def result_of(self, job: Callable[[int], Job], value: Value) -> Value:
-        """Make `value` the result of `job(slot)`."""
-        value.slot = self.plan.new_slot()
-        value.job = job(value.slot)
-        value.needs = frozenset([value.job])
-        return value
-
-    def force(self, jobs: Iterable[Job]) -> None:
-        """Add these jobs to the plan. Passes run only at its next `flush`."""
-        waiting = _unfinished(jobs)
-        while waiting:
-            ready: list[Job] = []
-            batched: list[Batched] = []
-            for job in waiting:
-                if not all(need.done for need in job.needs):
-                    continue
-                if isinstance(job, Operation):
-                    self.plan.record(job.instruction)
-                    self.plan.operations[job.name] += 1
-                    job.done = True
-                elif isinstance(job, Batched):
-                    batched.append(job)
-                else:
-                    ready.append(job)
-            if ready:
-                self._add_pass(_next_pass(ready, waiting))
-            else:
-                # Collectives wait for all else, so ranks with unlike shards batch them alike.
-                self._run_together([job for job in batched if not job.collective] or batched)
-            waiting = [job for job in waiting if not job.done]
-
-    def _run_together(self, jobs: Sequence[Batched]) -> None:
-        kinds: dict[Any, list[Batched]] = {}
-        for job in jobs:
-            kinds.setdefault(job.kind, []).append(job)
-            job.done = True
-        for alike in kinds.values():
-            reads = [slot for job in alike for slot in job.reads]
-            self.plan.record(Instruction(_together(alike), reads))
-            self.plan.operations[alike[0].name] += 1
-
-    def _add_pass(self, jobs: Sequence[Job]) -> None:
-        roots = []
-        for job in jobs:
-            if isinstance(job, Store):
-                roots.append(Root(STORE, job.value, job.value.slot))
-                continue
-            assert isinstance(job, (Totals, TotalAlong))
-            shape, slot = job.result.shape, job.result.slot
-            zeros = Buffer(
-                shape, contiguous_strides(shape), job.result.dtype, job.result.device, True
+                self._in_waves([job for job in jobs if job not in blocked])
+            if not barriers:
+                return batched
+            self._in_waves(
+                [x for x in barriers if is_collective(x) and not x.arg.batch] or barriers
             )
-            self.plan.allocate(slot, zeros)
-            if isinstance(job, TotalAlong):
-                roots.append(Root(job.op, job.terms, slot, (job.run, shape.numel())))
+            jobs = [job for job in jobs if not self.builder.has(job)]
+
+    def _is_barrier(self, job: Value) -> bool:
+        return is_collective(job) or self._batches.joins_leaves(job)
+
+    def _in_batches(
+        self,
+        barriers: list[Value],
+        blocked: set[Value],
+        wanted: Sequence[Value],
+        unwritten: list[Output],
+    ) -> None:
+        """Do what the barriers need, and all that needs no barrier."""
+        remarks, due = self.builder.report.remarks, []
+        batches = self._batches.of(
+            [x for job in barriers for x in self._jobs.needs(job)]
+            + [x for x in map(unloaded, wanted) if x not in blocked],
+            [output for output in unwritten if blocked.isdisjoint(output.reads)],
+        )
+        for batch in batches:
+            self._in_waves(self._jobs.behind(batch.wanted))
+            due += batch.outputs
+            if barriers or batch is not batches[-1]:
+                self._write_early(due, wanted, unwritten)
+                self._in_waves(self._batches.summaries(unwritten) if len(batches) > 1 else [])
+                self.builder.flush()  # so that the next batch's buffers are allocated later
+        if len(batches) > 1:
+            remarks[_BATCHED] = 1
+            if barriers and not is_collective(barriers[0]):
+                remarks[_KEPT.format("a later stage needs them all at once")] = 1
+
+    def _write_early(
+        self, due: list[Output], wanted: Sequence[Value], unwritten: list[Output]
+    ) -> None:
+        """Write those of `due` that hold temporaries, if all else can still be done after that."""
+        jobs = self._jobs.behind([*wanted, *[x for output in unwritten for x in output.reads]])
+        risky = next((job for job in jobs if job.op is Op.TORCH and job.arg.may_raise), None)
+        ready = {output for output in due if output.slot < 0 and not output.in_place}
+        if risky is not None and any(output.donated for output in ready):
+            if any(x.has_extent and x in self.builder.stored for y in ready for x in y.reads):
+                self.builder.report.remarks[_KEPT.format(f"{risky.arg.name} could raise")] = 1
+            return
+        busy = {x.base for job in jobs for x in self._jobs.reads(job)}
+        waiting = set(unwritten) - ready
+        while True:  # an input is overwritten only when nothing will read it again
+            busy.update([x.base for output in waiting for x in output.reads])
+            if not (waiting := {x for x in ready if x.donated and x.replaces in busy}):
+                break
+            ready -= waiting
+        if any(output.value.has_extent for output in ready):
+            write([output for output in unwritten if output in ready], self.builder, last=False)
+            unwritten[:] = [output for output in unwritten if output not in ready]
+
+    def _in_waves(self, waiting: list[Value]) -> None:
+        """Store jobs that need only each other, breadth first."""
+        while waiting:
+            ready: list[Value] = []
+            batched: dict[Any, list[Value]] = {}
+            for job in waiting:
+                if self._jobs.needs(job):
+                    continue
+                if not runs_in_torch(job):
+                    ready.append(job)
+                elif job.op is Op.TORCH and job.arg.batch:
+                    batched.setdefault(job.arg.batch, []).append(job)
+                else:
+                    self._add_call([job])
+            if ready:
+                self._add_pass(self._next_pass(ready, waiting))
             else:
-                terms = [
-                    (i * (shape.numel() > 1), x) for i, x in enumerate(job.terms) if x is not None
-                ]
-                roots += [Root(job.op, term, slot, (entry, 0)) for entry, term in terms]
-        planner = PassPlanner(self.plan, roots)
-        planner.record()
-        for job in jobs:
-            job.done = True
-            if isinstance(job, Store):
-                value = job.value
-                self.plan.allows_missing &= planner.gates[value.slot] < 0
-                value.call, value.vector, value.positions, value.needs = None, None, False, NOTHING
+                for alike in batched.values():
+                    self._add_call(alike)
+            waiting = [job for job in waiting if not self.builder.has(job)]
+
+    def _next_pass(self, ready: list[Value], waiting: list[Value]) -> list[Value]:
+        """Scalars wait as long as they can, so that those of a step tend to share one small pass.
+
+        They go first only if that lets more work on leaves join the pass that is due.
+        """
+        scalars = [job for job in ready if _is_scalar(job)]
+        early = set(scalars)
+        for job in waiting if scalars else ():
+            on_leaves = not (_is_scalar(job) or runs_in_torch(job))
+            if on_leaves and (missing := self._jobs.needs(job)) and early.issuperset(missing):
+                return scalars
+        return [job for job in ready if job not in early] or scalars
+
+    def _add_call(self, jobs: Sequence[Value]) -> None:
+        """One call of torch's: a job's own, or that of a batch."""
+        builder, first = self.builder, jobs[0]
+        rows = [[builder.slot_of(x) for x in job.sources] for job in jobs]
+        targets = [builder.new_slot() for _ in jobs]
+        builder.stored.update(zip(jobs, targets))
+        if first.op is Op.RESHAPE:
+            name, run = (
+                "reshape",
+                _alone(operator.methodcaller("reshape", first.shape), rows, targets),
+            )
+        elif first.arg.batch:
+            name, settings = first.arg.name, [job.arg.setting for job in jobs]
+            run = _together(first.arg.fn, rows, targets, settings)
+        else:
+            name, run = first.arg.name, _alone(first.arg.fn, rows, targets)
+        builder.add(Instruction(run, [slot for row in rows for slot in row]))
+        builder.report.operations[name] += 1
+
+    def _add_pass(self, jobs: Sequence[Value]) -> None:
+        builder, roots = self.builder, []
+        slots = [builder.new_slot() for _ in jobs]
+        for job, slot in zip(jobs, slots):
+            if job.op is not Op.REDUCE:
+                roots.append(Root(STORE, job, slot))
+                continue
+            (action, entries, run), shape = job.arg, job.shape
+            builder.allocate(
+                slot, Buffer(shape, contiguous_strides(shape), job.dtype, job.device, True)
+            )
+            places = [(run, shape.numel())] if entries is None else [(k, 0) for k in entries]
+            roots += [Root(action, term, slot, place) for term, place in zip(job.sources, places)]
+        PassPlanner(builder, roots).add()
+        builder.stored.update(zip(jobs, slots))
 
 
-def _together(jobs: Sequence[Batched]) -> Callable[..., None]:
-    picks, settings = [picker(job.reads) for job in jobs], [job.setting for job in jobs]
-    fn, targets = jobs[0].run, [job.slot for job in jobs]
+def _is_scalar(job: Value) -> bool:
+    return not (job.shape or job.op is Op.REDUCE or runs_in_torch(job))
+
+
+def _alone(fn: Callable[..., Any], rows: list[list[int]], targets: list[int]) -> Any:
+    pick, slot = picker(rows[0]), targets[0]
 
     def run(slots: list[Any], _: Any) -> None:
-        for slot, x in zip(targets, fn([pick(slots) for pick in picks], settings)):
-            slots[slot] = x
+        slots[slot] = fn(*pick(slots))
 
     return run
 
 
-def _applying(fn: Callable[..., Any], reads: Sequence[int], slot: int) -> Callable[..., None]:
-    pick = picker(reads)
+def _together(
+    fn: Callable[..., Any], rows: list[list[int]], targets: list[int], settings: list[Any]
+) -> Any:
+    picks = list(map(picker, rows))
 
     def run(slots: list[Any], _: Any) -> None:
-        slots[slot] = fn(*pick(slots))
+        for slot, x in zip(targets, fn([pick(slots) for pick in picks], settings)):
+            slots[slot] = x
 
     return run

@@ -9,8 +9,10 @@ from torch import Tensor
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import is_lazy_zero, settled_shard, storage_of
 from funcopt._distributed import layout as _layout
-from funcopt._engine.ir.graph import Boxed, Instruction, Proxy, Value, is_static, proxy
-from funcopt._engine.schedule.plan import GuardFailure, Plan
+from funcopt._engine.ir.graph import Op, Value
+from funcopt._engine.schedule.builder import Builder, Instruction
+from funcopt._engine.schedule.executable import GuardFailure
+from funcopt._engine.trace.proxies import Boxed, Proxy, is_static, proxy
 
 
 def _shard(x: Any) -> Tensor:
@@ -32,30 +34,32 @@ class Callback:
     Results that share memory with a `donated` input are copied, since that memory will change.
     """
 
-    def __init__(self, plan: Plan, fn: Callable[..., Any], args: Any, donated: set[Value]) -> None:
-        self.fn, self.branches = fn, plan.branches
+    def __init__(
+        self, builder: Builder, fn: Callable[..., Any], args: Any, donated: set[Value]
+    ) -> None:
+        self.fn, self.branches = fn, builder.branches
         leaves, self.spec = pytrees.flatten(args)
         self.fixed = [None if isinstance(x, (Proxy, Boxed)) else x for x in leaves]
         values = [x.value for x in leaves if isinstance(x, Proxy)]
         self.holes = [
-            (i, x.slot, None) if isinstance(x, Boxed) else (i, x.value.slot, x.sharding)
+            (i, x.slot, None) if isinstance(x, Boxed) else (i, builder.slot_of(x.value), x.sharding)
             for i, x in enumerate(leaves)
             if isinstance(x, (Proxy, Boxed))
         ]
-        self.donated = [value.slot for value in values if value.base in donated]
+        self.donated = [builder.slot_of(value) for value in values if value.base in donated]
         # A step may point a state's tensors elsewhere, which must not reach those that `fn` keeps.
-        self.lent = {value.slot for value in values if value in donated and not value.of_leaf}
-        plan.flush()
-        results, self.result_spec = self._call(plan.slots)
+        self.lent = {value.arg for value in values if value in donated and not value.of_leaf}
+        builder.stored[Value(Op.CALLBACK, values, None, (), torch.bool, torch.device("cpu"))] = -1
+        results, self.result_spec = self._call(builder.slots)
         self.kinds = [_kind(x) for x in results]
         self.outputs = [
-            (i, plan.new_slot(), _shard(x).stride() if isinstance(x, Tensor) else None)
+            (i, builder.new_slot(), _shard(x).stride() if isinstance(x, Tensor) else None)
             for i, (x, kind) in enumerate(zip(results, self.kinds))
             if isinstance(x, Tensor) or kind is Boxed
         ]
-        self._keep(results, plan.slots)
-        plan.note(Instruction(self._replay, [slot for _, slot, _ in self.holes]))
-        self.traced = self._proxies(results, plan.slots, values)
+        self._keep(results, builder.slots)
+        builder.note(Instruction(self._replay, [slot for _, slot, _ in self.holes]))
+        self.traced = self._proxies(results, builder, values)
 
     def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
         leaves = list(self.fixed)
@@ -63,7 +67,7 @@ class Callback:
             x = slots[slot].detach() if slot in self.lent else slots[slot]
             leaves[i] = _layout.assemble(x, sharding) if sharding else x
         arguments = pytrees.unflatten(self.spec, leaves)
-        return pytrees.flatten(self.branches.call(lambda: self.fn(*arguments)))
+        return pytrees.flatten(slots[self.branches].call(lambda: self.fn(*arguments)))
 
     def _keep(self, results: list[Any], slots: list[Any]) -> None:
         changing = {storage_of(slots[slot]) for slot in self.donated}
@@ -82,8 +86,9 @@ class Callback:
             raise GuardFailure
         self._keep(results, slots)
 
-    def _proxies(self, results: list[Any], slots: list[Any], args: Sequence[Value]) -> Any:
-        bases = {storage_of(slots[value.slot]): value.base for value in args if value.base}
+    def _proxies(self, results: list[Any], builder: Builder, args: Sequence[Value]) -> Any:
+        slots = builder.slots
+        bases = {storage_of(slots[builder.slot_of(value)]): [value] for value in args}
         leaves = list(results)
         for k, (i, slot, strides) in enumerate(self.outputs):
             if strides is None:
@@ -96,8 +101,9 @@ class Callback:
                     "cannot read. Return dense tensors, or use `step`."
                 )
             self.outputs[k] = i, slot, x.stride()
-            value = Value(x.shape, x.dtype, x.device)
-            value.slot, value.base, value.opaque = slot, bases.get(storage_of(x)), True
+            value = Value(
+                Op.RETURNED, bases.get(storage_of(x), ()), slot, x.shape, x.dtype, x.device
+            )
             leaves[i] = proxy(value, _layout.layout_of(results[i]))
         return pytrees.unflatten(self.result_spec, leaves)
 

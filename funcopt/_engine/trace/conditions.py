@@ -1,13 +1,26 @@
-"""Flags that a replay can work out on the host, before it does anything else."""
+"""Flags that a step can work out on the host, before it does anything else."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from funcopt._engine.ir.graph import Value
+from funcopt._engine.ir.graph import Op, Value
 
 
-def _is_there_at_the_start(value: Value) -> bool:
-    return value.slot >= 0 and value.job is None and not value.opaque
+def _recipe(value: Value) -> tuple[Callable[..., Any], Sequence[Value]] | None:
+    """A torch call that gives `value`, and its arguments; None if there is no pure one."""
+    match value.op:
+        case Op.MAP:
+            return value.arg[0].recipe
+        case Op.FIXED:
+            return lambda tensor=value.arg: tensor, ()
+        case Op.ENTRY:
+            return operator.itemgetter(value.arg), value.sources
+        case Op.RESHAPE | Op.LOAD:
+            return operator.methodcaller("reshape", value.shape), value.sources
+        case Op.TORCH if not (value.arg.effect or value.arg.batch):
+            return value.arg.fn, value.sources
+    return None
 
 
 def reader(flag: Value) -> Callable[[list[Any]], bool] | None:
@@ -17,14 +30,14 @@ def reader(flag: Value) -> Callable[[list[Any]], bool] | None:
     pending = [flag]
     while pending:
         value = pending[-1]
-        if value.recipe is None and not _is_there_at_the_start(value):
+        if (recipe := _recipe(value)) is None and value.op is not Op.INPUT:
             return None
-        fn, operands = value.recipe or (None, ())
+        fn, operands = recipe or (None, ())
         if missing := [x for x in operands if x not in numbers]:
             pending += missing
         elif pending.pop() not in numbers:
             numbers[value] = len(steps)
-            steps.append((fn, value.slot if fn is None else [numbers[x] for x in operands]))
+            steps.append((fn, value.arg if fn is None else [numbers[x] for x in operands]))
 
     def read(slots: list[Any]) -> bool:
         found: list[Any] = []

@@ -22,10 +22,11 @@ from funcopt._distributed import totals
 from funcopt._distributed.cuts import own_part
 from funcopt._distributed.totals import Axes
 from funcopt._engine.ir import lowering
-from funcopt._engine.ir.graph import Proxy, TotalAlong, Totals, Value, proxy
+from funcopt._engine.ir.graph import Op, Reduction, TorchCall, Value
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import SUM, repeats
-from funcopt._engine.schedule.plan import NoRehearsal
+from funcopt._engine.trace.operations import is_by_leaf, reshaped
+from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import is_pointwise
 from funcopt.tree import _leafwise
 
@@ -47,15 +48,12 @@ class Formulas:
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer, self._operations = tracer, tracer.operations
-        self._scheduler, self._plan = tracer.scheduler, tracer.plan
         self._wholes: dict[Value, Tensor] = {}
         self._slices: dict[tuple[Value, Value, int], Value] = {}
         self.gathers = True
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], pure: bool) -> Any:
         tensors = [x for x in pytrees.leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if any(self._operations.value_of(x).of_leaf for x in tensors):
-            self._plan.allows_missing = False
         if pure and reductions.is_reduction(op) and not self._sums_totals(args[0]):
             try:
                 with self._tracer.resumed(), enable_reentrant_dispatch():
@@ -80,85 +78,69 @@ class Formulas:
         if op is aten.mm.default and _can_multiply(*args):
             return self._product(*map(self._operations.value_of, args))
         made = self._operations.apply(op, args, kwargs, pure=pure, patient=True)
-        if op is aten.index_copy.default:
-            made.patch = args[1], *[self._operations.value_of(x) for x in tensors]
         return [proxy(v) for v in made] if isinstance(made, list) else proxy(made)
 
     def _sums_totals(self, x: Tensor) -> bool:
         """The leaves' totals are added up in the pass that takes them."""
-        return isinstance(self._operations.value_of(x).job, Totals) and x.ndim == 1
+        return is_by_leaf(self._operations.value_of(x)) and x.ndim == 1
 
     def _reshaped(self, x: Any, shape: Sequence[int]) -> Tensor:
         if tuple(shape) == x.shape:
             return proxy(x.value)
-        value = self._operations.reshaped(x.value, shape)
-        value.of_leaf = x.value.of_leaf or x.ndim > 1
-        return proxy(value)
+        return proxy(reshaped(x.value, shape, of_leaf=x.value.of_leaf or x.ndim > 1))
 
     def _slice(self, whole: Value, index: Value, axis: int) -> Tensor:
         """One entry along an axis is a view, where reading its index is no wait."""
-        if (whole, index, axis) in self._slices:
-            return proxy(self._slices[whole, index, axis])
-        shape = totals.kept_shape(whole.shape, (axis % max(len(whole.shape), 1),))
-        self._slices[whole, index, axis] = result = Value(shape, whole.dtype, whole.device)
-        result.base, result.of_leaf = whole.base or whole, len(shape) > 1
 
         def view(x: Tensor, index: Tensor) -> Tensor:
             return x.narrow(axis, int(index), 1)
 
-        job = functools.partial(self._scheduler.operation, "aten.narrow", view, [whole, index])
-        return proxy(self._scheduler.result_of(job, result))
+        if (key := (whole, index, axis)) not in self._slices:
+            shape = totals.kept_shape(whole.shape, (axis % max(len(whole.shape), 1),))
+            call = TorchCall("aten.narrow", view, view=True, may_raise=True)
+            self._slices[key] = Value(
+                Op.TORCH, key[:2], call, shape, whole.dtype, whole.device, len(shape) > 1
+            )
+        return proxy(self._slices[key])
 
     def _product(self, a: Value, b: Value) -> Tensor:
-        result = Value((a.shape[0], b.shape[1]), a.dtype, a.device)
-        result.of_leaf = True
-        kind = "mm", a.shape, b.shape, a.dtype, a.device
         run = functools.partial(compat.without_autocast, _products)
-        return proxy(self._scheduler.batched("aten.mm", kind, run, [a, b], result))
+        call = TorchCall("aten.mm", run, batch=("mm", a.shape, b.shape, a.dtype, a.device))
+        shape = a.shape[0], b.shape[1]
+        return proxy(Value(Op.TORCH, (a, b), call, shape, a.dtype, a.device, of_leaf=True))
 
     # Reductions.
 
     def _total(self, terms: Any, op: str, axes: Axes) -> Tensor:
         value = self._operations.value_of(terms)
         shape = totals.kept_shape(value.shape, axes)
-        result = Value(shape, torch.float64, value.device)
         # A stage's own vectors, such as the leaves' totals, add up to a scalar of the whole step.
-        result.of_leaf = value.of_leaf or len(shape) > 1 or not self.gathers
+        of_leaf = value.of_leaf or len(shape) > 1 or not self.gathers
+        like: Any = {"shape": shape, "dtype": torch.float64, "of_leaf": of_leaf}
         pattern = repeats(shape, value.shape)
         if pattern is None or value.dtype not in DTYPES or value.shape.numel() < 2:
             local = functools.partial(totals.local_total, op=op, axes=axes)
-            job: Any = functools.partial(self._scheduler.operation, f"aten.{op}", local, [value])
-            self._scheduler.result_of(job, result)
+            result = value.derive(Op.TORCH, TorchCall(f"aten.{op}", local), **like)
         else:
             term = self._operations.readable(value, value.shape, of_leaf=False)
-            along = math.prod(shape) > 1
-            self._scheduler.result_of(
-                lambda _: (
-                    TotalAlong(term, op, pattern[0], result)
-                    if along
-                    else Totals([term], op, result)
-                ),
-                result,
-            )
+            how = Reduction(op, None if math.prod(shape) > 1 else (0,), pattern[0])
+            result = term.derive(Op.REDUCE, how, **like)
         return self._joined(result, op, terms, axes)
 
     def _joined(self, total: Value, op: str, leaf: Any, axes: Axes) -> Tensor:
         """From this rank's part of a total over `leaf`, all of it."""
-        layout = _layout.layout_of(leaf)
         for group in _groups.mesh_groups(leaf):
-            if self._plan.rehearsing:
-                raise NoRehearsal
-            result = Value(totals.kept_shape(leaf.shape, axes), torch.float64, total.device)
-            result.of_leaf = True
-            total = self._scheduler.batched(
+            self._tracer.cannot_rehearse()
+            call = TorchCall(
                 "all_reduce",
-                (op, group, total.device),
                 functools.partial(_all_reduce, op, group),
-                [total],
-                result,
-                setting=(layout, axes),
+                effect=True,
                 collective=True,
+                batch=(op, group, total.device),
+                setting=(_layout.layout_of(leaf), axes),
             )
+            shape = totals.kept_shape(leaf.shape, axes)
+            total = total.derive(Op.TORCH, call, shape=shape, dtype=torch.float64, of_leaf=True)
         return proxy(total)
 
     # Shards.
@@ -191,15 +173,12 @@ class Formulas:
         split = [p.dim for p in layout.placements if not p.is_replicate()]  # type: ignore[attr-defined]
         if all(shape[axis] != layout.shape[axis] for axis in split):
             return x
-        value = self._operations.value_of(x)
-        result = Value(part, value.dtype, value.device)
-        result.of_leaf = True
 
         def cut(whole: Tensor) -> Tensor:
             return own_part(whole.reshape(shape), layout).clone()
 
-        job = functools.partial(self._scheduler.operation, "a cut to the shard", cut, [value])
-        return proxy(self._scheduler.result_of(job, result))
+        call, value = TorchCall("a cut to the shard", cut), self._operations.value_of(x)
+        return proxy(value.derive(Op.TORCH, call, shape=part, of_leaf=True))
 
     def whole(self, x: Any) -> Tensor:
         """The logical tensor, on every rank. Vectors travel with the totals."""

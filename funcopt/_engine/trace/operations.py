@@ -16,13 +16,14 @@ from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir import lowering
-from funcopt._engine.ir.graph import Call, Proxy, Totals, Value
+from funcopt._engine.ir.graph import Call, Op, Reduction, Subgraph, TorchCall, Value, given
 from funcopt._engine.ir.program import MAX, SUM, repeats
-from funcopt._engine.runtime.signature import unsupported
-from funcopt._engine.schedule.plan import Plan
+from funcopt._engine.schedule.layouts import unsupported
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace.errors import culprit
-from funcopt._engine.trace.subgraphs import Subgraph, SubgraphTrace, dtype_on
+from funcopt._engine.trace.failures import Failures
+from funcopt._engine.trace.proxies import Proxy
+from funcopt._engine.trace.subgraphs import SubgraphTrace, dtype_on
 
 aten = torch.ops.aten
 
@@ -32,23 +33,45 @@ _SAMPLE_AT_MOST = 2**14  # larger results are worked out for real, to learn thei
 
 
 class Operations:
-    """Makes the values of a trace. `for_real` is a context in which nothing is traced."""
+    """Makes the values of a trace. `for_real` is a context in which nothing is traced.
 
-    def __init__(self, plan: Plan, donated: set[Value], for_real: Callable[[], Any]) -> None:
-        self.plan, self.donated, self._for_real = plan, donated, for_real
-        self.scheduler = Scheduler(plan)
+    Attributes:
+        effects: The last collective or draw. Those keep their order, and none is left out.
+        returned: What formulas have returned. Their other values are temporaries.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, donated: set[Value], for_real: Callable[[], Any]
+    ) -> None:
+        self._scheduler, self.builder = scheduler, scheduler.builder
+        self.donated, self._for_real = donated, for_real
         self.through_torch = False  # set in a rule that no kernel can hold
+        self.effects: tuple[Value, ...] = ()
+        self.returned: list[Value] = []
+        self._failures = Failures()
         self._real: dict[int, Value] = {}
         self._known: dict[Any, Any] = {}
 
     @functools.cached_property
     def _donated_memory(self) -> set[int]:
-        return {_hooks.storage_of(self.plan.slots[value.slot]) for value in self.donated}
+        return {_hooks.storage_of(self.builder.slots[value.arg]) for value in self.donated}
+
+    def realize(self, values: Sequence[Value]) -> list[int]:
+        """Work these out now, in the first step. Returns their slots."""
+        with self._for_real():
+            self._scheduler.realize(values, self.returned)
+        return list(map(self.builder.slot_of, values))
+
+    def effect(self, call: TorchCall, sources: Sequence[Value], like: Value) -> Value:
+        """A result like `like`, of a call that comes after all earlier effects."""
+        call = call._replace(effect=True, after=self.effects)
+        self.effects = (Value(Op.TORCH, sources, call, like.shape, like.dtype, like.device),)
+        return self.effects[0]
 
     def fell_back(self, lack: Any) -> None:
         stage = culprit()[0] or "a rule"
         remark = f"fallback: {stage} fell back to torch's own code, as kernels lack {lack}."
-        self.plan.remarks[remark] = 1
+        self.builder.report.remarks[remark] = 1
 
     def value_of(self, x: Tensor) -> Value:
         """A real tensor, such as a hyperparameter, is kept by reference and read at each step."""
@@ -66,91 +89,58 @@ class Operations:
                 f"A stage holds a {type(x).__name__} with no dense memory of its own, which `fuse` "
                 "cannot read. Give it a plain tensor, or use `step`."
             )
-        value = Value(x.shape, x.dtype, x.device)
-        value.slot, value.base = self.plan.hold(x), value
-        if _hooks.storage_of(x) not in self._donated_memory:
-            self.plan.uncopied.append(x)
-            return value
-        copy = self._derived("clone", torch.clone, value)  # the last pass overwrites the original
-        copy.base = copy
-        return copy
-
-    def fix(self, x: Tensor) -> Value:
-        """The value of a tensor that only the plan has, and so needs no watching."""
-        self._real[id(x)] = value = Value(x.shape, x.dtype, x.device)
-        value.slot, value.fixed = self.plan.new_slot(x), True
+        value = given(Op.INPUT, self.builder.hold(x), x)
+        if _hooks.storage_of(x) in self._donated_memory:  # the last pass overwrites it
+            return value.derive(Op.TORCH, TorchCall("clone", torch.clone))
+        self.builder.uncopied.append(value.arg)
         return value
 
-    def _derived(
-        self, name: str, fn: Callable[..., Any], operand: Value, like: Value | None = None
-    ) -> Value:
-        value = like or Value(operand.shape, operand.dtype, operand.device)
-        value.recipe = fn, [operand]
-        job = functools.partial(self.scheduler.operation, name, fn, [operand])
-        return self.scheduler.result_of(job, value)
+    def fix(self, x: Tensor) -> Value:
+        """The value of a tensor that only the executable has, and so needs no watching."""
+        self._real[id(x)] = value = given(Op.FIXED, x, x)
+        return value
 
     def on_device(self, value: Value, device: torch.device) -> Value:
         """`value` or a copy on `device`. The entries of a vector go there together."""
         if value.device == device:
             return value
-        if value.vector is not None:
-            return self.entry(self.on_device(value.vector, device), value.index)
+        if value.op is Op.ENTRY:
+            return entry(self.on_device(value.sources[0], device), value.arg)
         if (value, device) not in self._known:
-            moved = Value(value.shape, dtype_on(device, value.dtype), device)
-            move = functools.partial(numerics.moved, device=device, dtype=moved.dtype)
-            self._known[value, device] = self._derived("a copy to a device", move, value, moved)
+            dtype = dtype_on(device, value.dtype)
+            move = functools.partial(numerics.moved, device=device, dtype=dtype)
+            self._known[value, device] = value.derive(
+                Op.TORCH,
+                TorchCall("a copy to a device", move),
+                dtype=dtype,
+                device=device,
+                of_leaf=False,
+            )
         return self._known[value, device]
-
-    def entry(self, vector: Value, index: int) -> Value:
-        """`vector[index]`, which a kernel reads where it lies."""
-        value = Value((), vector.dtype, vector.device)
-        value.vector, value.index, value.needs = vector, index, self.scheduler.stored(vector)
-        value.recipe = operator.itemgetter(index), [vector]
-        return value
-
-    def reshaped(self, whole: Value, shape: Sequence[int]) -> Value:
-        """`whole.reshape(shape)`, at no cost if only kernels read it."""
-        whole = whole.reshaped or whole
-        value = Value(shape, whole.dtype, whole.device)
-        value.reshaped, value.base = whole, whole.base
-        value.needs = self.scheduler.stored(whole)
-        value.recipe = (lambda x: x.reshape(shape)), [whole]
-        return value
-
-    def in_memory(self, value: Value) -> Value:
-        """`value` as an operand that a kernel loads, and does not work out."""
-        if value not in self._known:
-            self._known[value] = loaded = Value(value.shape, value.dtype, value.device)
-            loaded.needs = self.scheduler.stored(value)
-            loaded.slot, loaded.job, loaded.base = value.slot, value.job, value.base
-            loaded.recipe, loaded.fixed = (torch.clone, [value]), value.fixed
-        return self._known[value]
 
     def readable(self, operand: Value, shape: torch.Size, of_leaf: bool) -> Value:
         """`operand`, stored if a kernel over `shape` can neither work it out nor load it."""
-        if operand.reshaped is not None:
-            fits = (operand.of_leaf or operand.shape != shape) and repeats(
-                operand.shape, shape
-            ) is not None
+        if operand.op is Op.RESHAPE:
+            fits = operand.of_leaf or operand.shape != shape
+            fits = fits and repeats(operand.shape, shape) is not None
             stored = not (fits or operand.shape.numel() == 1)
         else:  # leaves share the step's scalars, even leaves of no axes
             shared = operand.shape != shape or (of_leaf and operand.is_step_scalar)
-            stored = shared and (operand.call is not None or operand.positions)
-            stored |= operand.packing is not None
-        return self.in_memory(operand) if stored else operand
+            stored = (shared and operand.op in (Op.MAP, Op.POSITIONS)) or bool(operand.packing)
+        if stored and operand not in self._known:
+            self._known[operand] = operand.derive(Op.LOAD, of_leaf=False)
+        return self._known[operand] if stored else operand
 
     def call(
         self,
-        body: Subgraph,
+        subgraph: Subgraph,
         row: list[Value],
         shape: torch.Size,
         device: torch.device,
         of_leaf: bool,
     ) -> Call:
-        given = [self.on_device(value, device) for value in (*row, *body.captured)]
-        operands = [self.readable(value, shape, of_leaf) for value in given]
-        on_leaf = bool(row) and row[0].has_extent
-        return Call(body, operands, len(row) or len(operands), shape, on_leaf)
+        moved = [self.on_device(value, device) for value in (*row, *subgraph.captured)]
+        return Call(subgraph, [self.readable(x, shape, of_leaf) for x in moved], len(row), shape)
 
     def apply(
         self,
@@ -173,25 +163,33 @@ class Operations:
             fn = _bound(op, args, kwargs)
             devices = [kwargs.get("device"), *(v.device for v in values if v.device != _CPU)]
             device = next((d for d in devices if d is not None), _CPU)
-            made = self._in_kernel(op, args, kwargs, values, device) if _is_whole(device) else None
-            if made is not None:
-                made.recipe = fn, values
-            else:
+            whole = _is_whole(device)
+            made = self._in_kernel(op, args, kwargs, fn, values, device) if whole else None
+            if made is None:
                 sample = _sample(op, args, kwargs, values) if pure else None
                 if sample is None and pure and patient:
                     sample = _sample(op, args, kwargs, values, "meta")
-                made = self._through_torch(op, fn, sample, values, device, pure)
+                call = TorchCall(
+                    str(op.overloadpacket),
+                    functools.partial(compat.without_autocast, fn),
+                    view=op.is_view,
+                    may_raise=self._failures.may_raise(op, args, values),
+                    effect=not pure,
+                    patches=args[1] if op is aten.index_copy.default else None,
+                )
+                made = self._through_torch(call, sample, values, device)
+                self._failures.note(op, _hooks.arguments_of(op, args, kwargs), made)
             self._known[key] = made
         return self._known[key]
 
     def _in_kernel(
-        self, op: Any, args: Any, kwargs: Any, values: list[Value], device: torch.device
+        self, op: Any, args: Any, kwargs: Any, fn: Any, values: list[Value], device: torch.device
     ) -> Value | None:
         if op is aten.reshape.default and values[0].shape.numel() == 1:
-            return self.reshaped(values[0], (1,) * len(args[1]))
+            return reshaped(values[0], (1,) * len(args[1]), of_leaf=False)
         if op in _WHOLE_REDUCTIONS and len(args) == 1 and not kwargs:
-            return self._grand_total(values[0], _WHOLE_REDUCTIONS[op])
-        if op is aten._to_copy.default and values[0].fixed and values[0].shape:
+            return self._over_all_leaves(values[0], _WHOLE_REDUCTIONS[op])
+        if op is aten._to_copy.default and values[0].op is Op.FIXED and values[0].shape:
             return None  # a constant vector is copied once, by the trace
         if not lowering.is_known(op, args) or (self.through_torch and any(v.shape for v in values)):
             return None
@@ -203,54 +201,64 @@ class Operations:
             symbol = trace.record(op, args, kwargs)
         except lowering.Unsupported:
             return None
-        body = trace.finish([symbol], symbol.shape)
-        of_leaf = any(value.of_leaf for value in body.captured)
-        value = self.call(body, [], symbol.shape, device, of_leaf).result(0, device)
-        value.of_leaf = of_leaf
-        if not value.shape and (node := body.nodes[body.results[0]]).op == "const":
-            value.literal = node
-        return value
+        subgraph = trace.finish([symbol], symbol.shape)
+        of_leaf = any(value.of_leaf for value in subgraph.captured)
+        call = self.call(subgraph, [], symbol.shape, device, of_leaf)
+        call.recipe = fn, values
+        return call.result(0, device, of_leaf)
 
-    def _grand_total(self, vector: Value, op: str) -> Value | None:
-        """The total of the leaves' totals, which their own pass can take."""
-        job = vector.job
-        if not isinstance(job, Totals) or job.op != op or job.done or not job.terms:
+    def _over_all_leaves(self, vector: Value, action: str) -> Value | None:
+        """The reduction of the leaves' own, which their pass can take."""
+        if not is_by_leaf(vector) or vector.arg.action != action or self.builder.has(vector):
             return None
-        if job not in self._known:
-            total = Value((), vector.dtype, vector.device)
-            self._known[job] = self.scheduler.result_of(
-                lambda _: Totals(job.terms, op, total), total
-            )
-        return self._known[job]
+        if (vector, action) not in self._known:
+            whole = Reduction(action, (0,) * len(vector.sources))
+            made = Value(Op.REDUCE, vector.sources, whole, (), vector.dtype, vector.device)
+            self._known[vector, action] = made
+        return self._known[vector, action]
 
     def _through_torch(
-        self, op: Any, fn: Any, sample: Any, values: list[Value], device: torch.device, pure: bool
+        self, call: TorchCall, sample: Any, values: list[Value], device: torch.device
     ) -> Any:
         small = isinstance(sample, Tensor) and sample.numel() <= _SAMPLE_AT_MOST
-        if small and all(value.fixed for value in values):
+        if small and all(value.op is Op.FIXED for value in values):
             with self._for_real():
-                constant = self.fix(fn(*[self.plan.slots[value.slot] for value in values]))
+                constant = self.fix(call.fn(*[value.arg for value in values]))
             constant.device = device if _is_whole(device) else constant.device
             return constant
-        slot, fn = self.plan.new_slot(), functools.partial(compat.without_autocast, fn)
-        job = self.scheduler.operation(str(op.overloadpacket), fn, values, slot)
+        of_leaf = any(x.of_leaf for x in values)
+        whole = Value(Op.TORCH, values, call, (), torch.bool, device, of_leaf)
         if sample is None or not _is_whole(device):
-            with self._for_real():
-                self.scheduler.force([job])
-            sample = self.plan.slots[slot]
-            device = (sample if isinstance(sample, Tensor) else sample[0]).device
-        single = isinstance(sample, Tensor)
-        made = [Value(x.shape, x.dtype, device) for x in ([sample] if single else sample)]
-        whole = made[0] if single else Value((), torch.bool, device)
-        whole.slot, whole.job, whole.needs = slot, job, frozenset([job])
-        whole.recipe = (fn, values) if pure else None
-        for index, value in enumerate(made):
-            value.of_leaf = any(x.of_leaf for x in values)
-            if op.is_view:
-                value.base = values[0].base or values[0]
-            if not single:
-                self._derived(job.name, operator.itemgetter(index), whole, value)
-        return whole if single else made
+            sample = self.builder.slots[self.realize([whole])[0]]
+            device = whole.device = (sample if isinstance(sample, Tensor) else sample[0]).device
+        if isinstance(sample, Tensor):
+            whole.shape, whole.dtype = sample.shape, sample.dtype
+            whole.arg = call._replace(strides=sample.stride())
+            return whole
+        return [item(whole, index, x) for index, x in enumerate(sample)]
+
+
+def item(several: Value, index: int, like: Tensor) -> Value:
+    """One result of a call that has several."""
+    name, view = several.arg.name, several.arg.view
+    call = TorchCall(name, operator.itemgetter(index), view=view, strides=like.stride())
+    return several.derive(Op.TORCH, call, shape=like.shape, dtype=like.dtype)
+
+
+def entry(vector: Value, index: int) -> Value:
+    """`vector[index]`, which a kernel reads where it lies."""
+    return vector.derive(Op.ENTRY, index, shape=(), of_leaf=False)
+
+
+def reshaped(x: Value, shape: Sequence[int], of_leaf: bool) -> Value:
+    """`x.reshape(shape)`, at no cost if only kernels read it."""
+    whole = x.sources[0] if x.op is Op.RESHAPE else x
+    return whole.derive(Op.RESHAPE, shape=shape, of_leaf=of_leaf)
+
+
+def is_by_leaf(value: Value) -> bool:
+    """Whether it holds reductions of whole leaves."""
+    return value.op is Op.REDUCE and bool(value.arg.entries)
 
 
 def _is_whole(device: torch.device) -> bool:

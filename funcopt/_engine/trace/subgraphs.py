@@ -1,7 +1,7 @@
 """Tracing a per-element formula into the IR."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from funcopt._base import numerics
 from funcopt._core import shards
 from funcopt._engine.ir import lowering
-from funcopt._engine.ir.graph import Value
+from funcopt._engine.ir.graph import Subgraph, Value
 from funcopt._engine.ir.lowering import Unsupported
-from funcopt._engine.ir.nodes import DTYPES, Builder, Expr, Node
+from funcopt._engine.ir.nodes import DTYPES, Builder, Expr
 from funcopt._engine.trace.errors import Traced
 
 
@@ -22,21 +22,6 @@ class NotPerElement(ValueError):
 
 def is_pointwise(op: Any, args: Sequence[Any]) -> bool:
     return shards.is_pointwise(op) or lowering.is_known(op, args)
-
-
-class Subgraph(NamedTuple):
-    """A traced formula. `text` is equal for two that differ only in shapes.
-
-    Attributes:
-        aliases: For each result, the operand that it is, or None.
-        captured: The operands that came from the formula's closure. They follow the row's.
-    """
-
-    nodes: tuple[Node, ...]
-    results: tuple[int, ...]
-    aliases: tuple[int | None, ...]
-    captured: list[Value]
-    text: str
 
 
 class ElementProxy(Traced):

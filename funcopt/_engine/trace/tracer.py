@@ -12,15 +12,16 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
-from funcopt._engine.ir.graph import NOTHING, Boxed, Job, Proxy, Totals, Value, proxy
+from funcopt._engine.ir.graph import Op, Reduction, Subgraph, TorchCall, Value
 from funcopt._engine.ir.lowering import Unsupported
-from funcopt._engine.schedule.plan import NoRehearsal, Plan
+from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace import conditions, packing
 from funcopt._engine.trace.callbacks import Callback
 from funcopt._engine.trace.errors import reads_values, untraceable
 from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
-from funcopt._engine.trace.operations import Operations
-from funcopt._engine.trace.subgraphs import ElementProxy, NotPerElement, Subgraph, SubgraphTrace
+from funcopt._engine.trace.operations import Operations, entry
+from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
+from funcopt._engine.trace.subgraphs import ElementProxy, NotPerElement, SubgraphTrace
 from funcopt.tree import _leafwise
 
 aten = torch.ops.aten
@@ -32,12 +33,18 @@ _MADE_LIKE = (aten.new_zeros, aten.new_ones, aten.new_full)
 _SHARED_SCALARS = 32  # a column with more scalars has one for each leaf, and gets a row for each
 
 
+class NoRehearsal(Exception):
+    """The step communicates or draws random numbers, so one more of it would be noticed."""
+
+
 class Tracer:
-    def __init__(self, plan: Plan, donated: set[Value]) -> None:
-        self.plan, self.donated = plan, donated
-        self.operations = Operations(plan, donated, self._for_real)
-        self.scheduler, self.value_of = self.operations.scheduler, self.operations.value_of
-        self.effect: frozenset[Job] = NOTHING  # the last collective; they keep their order
+    """If it is `rehearsing`, the first step is taken only to be thrown away."""
+
+    def __init__(self, scheduler: Scheduler, donated: set[Value], rehearsing: bool) -> None:
+        self.builder, self._donated, self._rehearsing = scheduler.builder, donated, rehearsing
+        self.operations = Operations(scheduler, donated, self._for_real)
+        self.value_of = self.operations.value_of
+        self._no_updates: set[Value] = set()
         self._interceptor = _hooks.Interceptor(self._on_operation)
         self._body: SubgraphTrace | None = None
         self._totals: dict[Any, Value] = {}
@@ -72,6 +79,10 @@ class Tracer:
         """A context in which the answer to one operation may itself call traced ones."""
         return _Turned(self, on=True)
 
+    def cannot_rehearse(self) -> None:
+        if self._rehearsing:
+            raise NoRehearsal
+
     # Users' formulas.
 
     def formula(self, fn: Callable[[], Any], inputs: Any, *, gathers: bool = True) -> Any:
@@ -80,9 +91,13 @@ class Tracer:
         before = self._in_formula, self._formulas.gathers
         self._in_formula, self._formulas.gathers = True, gathers
         try:
-            return fn()
+            results = fn()
         finally:
             self._in_formula, self._formulas.gathers = before
+        self.operations.returned += [
+            x.value for x in pytrees.leaves(results) if isinstance(x, Proxy)
+        ]
+        return results
 
     def map_leaves(self, fn: Formula, forms: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
         """`fn(form, *row)` for any formula of a rule, or None where it needs whole leaves."""
@@ -104,7 +119,6 @@ class Tracer:
             same = {x.value: x for x in row if isinstance(x, Proxy)}
             made = self._results(bodies[key], values)
             return [same[v] if v in same else proxy(v, layout) for v in made]
-        self.plan.allows_missing = False
         try:
             results = self.formula(lambda: fn(*row), row, gathers=False)
         except NeedsWholeLeaves:
@@ -115,7 +129,8 @@ class Tracer:
                 f"{tuple(row[0].shape)}",
                 "Keep the leaf's shape.",
             )
-        return [self.placed(x, _layout.layout_of(y)) for x, y in zip(results, models(row))]
+        results = [self.placed(x, _layout.layout_of(y)) for x, y in zip(results, models(row))]
+        return [proxy(_of_leaf(x.value), x.sharding) for x in results]
 
     def _whole_body(self, fn: Formula, row: Any, values: list[Any]) -> Subgraph | None:
         """The formula as one per-element program, if it is one, traced at the logical shape."""
@@ -138,7 +153,7 @@ class Tracer:
         needs_cut = _layout.is_sharded(row[0]) and any(value.shape for value in body.captured)
         return None if needs_cut else body
 
-    def placed(self, x: Tensor, layout: _layout.Layout | None) -> Tensor:
+    def placed(self, x: Tensor, layout: _layout.Layout | None) -> Proxy:
         """`x`, whole or sharded in any way, with this layout."""
         with self._for_real():
             return proxy(self.value_of(self._formulas.placed(x, layout)), layout)
@@ -189,21 +204,21 @@ class Tracer:
     def _map_any(
         self, fn: Formula, row: list[Any], bodies: dict[Any, Subgraph | None]
     ) -> list[Value]:
-        if (lifted := packing.lifted(self.operations, row)) is None:
+        if (lifted := packing.lifted(row)) is None:
             return self._map_row(fn, row, bodies)
         leaves, first = lifted
-        assert first.call is not None and first.packing is not None
+        assert first.packing is not None
         made, kind, scales = (
             self._map_row(fn, leaves, bodies),
             first.packing,
-            first.call.operands[1],
+            first.sources[1],
         )
         if any(x.dtype != first.dtype for x in made):  # so it is no choice between codes
             return self._map_row(fn, row, bodies)
         return [packing.on_blocks(self.operations, kind, x, scales, first.shape) for x in made]
 
     def spread(self, stored: Tensor, kind: str, grid: Any, shape: torch.Size) -> Tensor:
-        return proxy(packing.spread(self.operations, self.value_of(stored), kind, grid, shape))
+        return proxy(packing.spread(self.value_of(stored), kind, grid, shape))
 
     def on_blocks(self, op: str, x: Tensor, beside: Tensor, shape: torch.Size) -> Tensor:
         values = self.value_of(x), self.value_of(beside)
@@ -222,17 +237,11 @@ class Tracer:
         shape, device = row[0].shape, row[0].device
         given = [value for value in row if value is not None]
         call = self.operations.call(body, given, shape, device, of_leaf=True)
-        made = []
-        for index, alias in enumerate(body.aliases):
-            if alias is None:
-                made.append(call.result(index, device))
-                made[-1].of_leaf = True
-            else:
-                self.plan.allows_missing &= (
-                    alias < len(given) or not call.on_leaf
-                )  # or leaves share it
-                made.append((*given, *body.captured)[alias])
-        return made
+        operands = (*given, *body.captured)
+        return [
+            call.result(index, device, of_leaf=True) if alias is None else operands[alias]
+            for index, alias in enumerate(body.aliases)
+        ]
 
     def _trace_body(self, fn: Formula, row: list[Any]) -> Subgraph | None:
         try:
@@ -242,7 +251,6 @@ class Tracer:
             return trace.finish(fn(*[value and next(symbols) for value in row]), row[0].shape)
         except Unsupported as lack:
             self.operations.fell_back(lack)
-            self.plan.allows_missing &= not row[0].has_extent
             return None
         except ValueError:
             if row[0].has_extent:
@@ -274,25 +282,21 @@ class Tracer:
         return self.operations.readable(value, value.shape, of_leaf=False)
 
     def _totals_on(self, device: torch.device, op: str, terms: Sequence[Any]) -> Tensor:
-        own = [term if term and term.device == device else None for term in terms]
-        result = Value((len(terms),), numerics.widest_dtype(device), device)
-        return proxy(self.scheduler.result_of(lambda _: Totals(own, op, result), result))
+        own = {k: term for k, term in enumerate(terms) if term and term.device == device}
+        how, dtype = Reduction(op, tuple(own)), numerics.widest_dtype(device)
+        return proxy(Value(Op.REDUCE, list(own.values()), how, (len(terms),), dtype, device))
 
     def _entries(self, vector: Tensor) -> list[Tensor]:
         whole = self.value_of(vector)
-        whole = self.operations.in_memory(whole) if whole.reshaped else whole
-        return [proxy(self.operations.entry(whole, k)) for k in range(whole.shape[0])]
+        return [proxy(entry(whole, k)) for k in range(whole.shape[0])]
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
         """A kernel counts a shard's own positions, and adds an offset for each of its runs."""
         own: list[Any] = [None] * len(column)
         offsets = list(own)
         for i, x in [(i, x) for i, x in enumerate(column) if x is not None]:
-            value, layout = (
-                Value(self.value_of(x).shape, torch.int64, x.device),
-                _layout.layout_of(x),
-            )
-            value.positions = value.of_leaf = True
+            shape, layout = self.value_of(x).shape, _layout.layout_of(x)
+            value = Value(Op.POSITIONS, (), None, shape, torch.int64, x.device, of_leaf=True)
             own[i] = proxy(value, layout)
             if layout is not None and (key := (layout[:3], x.device)) not in self._offsets:
                 with self._for_real():
@@ -307,10 +311,10 @@ class Tracer:
     def mark_no_updates(self, column: Sequence[Any]) -> None:
         for x in column:
             if x is not None:
-                x.value.no_update = True
+                self._no_updates.add(x.value)
 
     def is_no_update(self, x: Any) -> bool:
-        return isinstance(x, Proxy) and x.value.no_update
+        return isinstance(x, Proxy) and x.value in self._no_updates
 
     def _read(self, flag: Tensor) -> bool | None:
         """Branch on a flag that a replay can work out before it does anything else."""
@@ -318,8 +322,8 @@ class Tracer:
         if read is None:
             return None
         with self._for_real():
-            outcome = read(self.plan.slots)
-        self.plan.conditions.append(lambda slots: read(slots) == outcome)
+            outcome = read(self.builder.slots)
+        self.builder.conditions.append(lambda slots: read(slots) == outcome)
         return outcome
 
     def decide(self, flag: Tensor) -> bool | None:
@@ -328,40 +332,29 @@ class Tracer:
             return None
         if (known := self._read(flag)) is not None:
             return known
-        if self.plan.rehearsing:
-            raise NoRehearsal
+        self.cannot_rehearse()
         if (value := self.value_of(flag)) not in self._decided:
             if value.of_leaf:  # a plan for each combination of the leaves' branches would never end
                 return None
-            self.plan.allows_missing = False
+            (slot,) = self.operations.realize([value])
             with self._for_real():
-                self.scheduler.force(self.scheduler.stored(value))
-                self._decided[value] = self.plan.decide(value.slot)
+                self._decided[value] = self.builder.decide(slot)
         return self._decided[value]
 
     def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        if self.plan.rehearsing:
-            raise NoRehearsal
-        value = self.value_of(x)
-        result = self.scheduler.result_of(
-            lambda slot: self.scheduler.operation(
-                "all_reduce", fn, [value], slot, after=self.effect
-            ),
-            Value(value.shape, value.dtype, value.device),
-        )
-        self.effect = result.needs
-        self.plan.remarks["A small collective joins the ranks' totals."] += 1
-        return proxy(result)
+        self.cannot_rehearse()
+        value, call = self.value_of(x), TorchCall("all_reduce", fn, collective=True)
+        self.builder.report.remarks["A small collective joins the ranks' totals."] += 1
+        return proxy(self.operations.effect(call, [value], like=value))
 
     def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
         values = [x.value for x in pytrees.leaves(args) if isinstance(x, Proxy)]
-        if any(value.shape for value in values):
-            self.plan.allows_missing = False
         if reason:
-            self.plan.remarks[f"fallback: Runs as written, between the kernels: {reason}."] += 1
+            remark = f"fallback: Runs as written, between the kernels: {reason}."
+            self.builder.report.remarks[remark] += 1
+        self.operations.realize([*values, *self.operations.effects])
         with self._for_real():
-            self.scheduler.force(self.effect.union(*map(self.scheduler.stored, values)))
-            call = Callback(self.plan, fn, args, self.donated)
+            call = Callback(self.builder, fn, args, self._donated)
         traced, call.traced = call.traced, None
         return traced
 
@@ -388,8 +381,8 @@ class Tracer:
         if torch.Tag.data_dependent_output in op.tags or _picks_by_value(op, leaves):
             raise reads_values(op)
         random = torch.Tag.nondeterministic_seeded in op.tags
-        if random and self.plan.rehearsing:
-            raise NoRehearsal
+        if random:
+            self.cannot_rehearse()
         if self._body is not None:
             if op.overloadpacket in _MADE_LIKE and isinstance(args[0], ElementProxy):
                 model = torch.empty((), dtype=args[0].dtype, device=args[0].device)
@@ -416,7 +409,7 @@ class Tracer:
         """An in-place operation on a temporary only renames it."""
         target, functional = args[0], _hooks.out_of_place(op)
         temporary = isinstance(target, ElementProxy) and not target.is_operand
-        temporary |= isinstance(target, Proxy) and target.value.base is None
+        temporary |= isinstance(target, Proxy) and _is_temporary(target.value)
         if functional is None or not temporary or getattr(target, "value", None) in self._shared:
             raise untraceable(
                 f"changes an input or a view in place ({op})",
@@ -428,6 +421,12 @@ class Tracer:
             result = self._on_operation(aten._to_copy.default, [result], {"dtype": target.dtype})
         vars(target).update(vars(result))
         return target
+
+
+def _of_leaf(value: Value) -> Value:
+    """A rule's result is its leaf's, even if all leaves have it in common."""
+    is_shared = value.is_step_scalar and value.op is not Op.INPUT
+    return value.derive(Op.LOAD, of_leaf=True) if is_shared else value
 
 
 def _kinds(row: Sequence[Any]) -> tuple[Any, ...]:
@@ -446,6 +445,10 @@ class _Turned:
 
     def __exit__(self, *_: Any) -> None:
         self._tracer._turn(*self._before)
+
+
+def _is_temporary(value: Value) -> bool:
+    return value.base is value and value.op is not Op.INPUT
 
 
 def _picks_by_value(op: Any, leaves: Sequence[Any]) -> bool:

@@ -1,0 +1,272 @@
+"""Collecting the instructions of an executable, and giving values their slots."""
+
+import functools
+from array import array
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcopt._base.compat.engine import inference_mode
+from funcopt._engine.backends.choice import Choice
+from funcopt._engine.ir.graph import Op, Value
+from funcopt._engine.ir.program import Pass, slots_of
+from funcopt._engine.schedule.branches import Branches, Found
+from funcopt._engine.schedule.executable import Executable, Slots, Step, Workspace, run
+from funcopt._engine.schedule.layouts import Buffer, Strides, traits
+from funcopt._engine.schedule.report import Report
+
+# A workspace keeps temporaries this small, up to this many elements in all. Others are allocated
+# at each step, and freed after their last use.
+KEPT_ELEMENTS, KEPT_IN_ALL = 2**16, 2**21
+
+
+class Instruction(NamedTuple):
+    """`run(slots, addresses)`, and the slots that it reads."""
+
+    run: Callable[[Slots, Any], None]
+    reads: Sequence[int]
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    """Passes with no other work between them.
+
+    Attributes:
+        launches: The slots of the back ends' functions, one for each device.
+        buffers: What it allocates.
+        moving: The slots whose addresses it must look up.
+    """
+
+    launches: list[int]
+    buffers: dict[int, Buffer]
+    moving: list[int]
+    atomic: bool
+
+    def __call__(self, slots: Slots, addresses: "array[int]") -> None:
+        for slot, buffer in self.buffers.items():
+            slots[slot] = buffer.make()
+        for slot in self.moving:
+            addresses[slot] = slots[slot].data_ptr()
+        for slot in self.launches:
+            slots[slot](slots, addresses)
+
+    def without(self, kept: Container[int]) -> "_Kernels":
+        buffers = {slot: x for slot, x in self.buffers.items() if slot not in kept}
+        return replace(self, buffers=buffers, moving=[x for x in self.moving if x not in kept])
+
+
+class Builder:
+    """It also takes the first step, as far as the trace needs real values.
+
+    That step then goes on from there, so it too runs each callback and collective just once, and a
+    rank that traces stays in step with one that does not.
+
+    Attributes:
+        slots: Those of the first step.
+        stored: The slot of each value that an instruction stores.
+        gradients: The slots of the gradients that have axes and memory.
+        gates: For the slot of each result of a kernel, what `PassPlanner` says of its row.
+    """
+
+    def __init__(
+        self, inputs: Slots, addresses: "array[int]", backends: Choice, found: Found
+    ) -> None:
+        self.inputs, self.slots, self.addresses = len(inputs), list(inputs), array("q", addresses)
+        self.addresses.extend([0] * (len(inputs) - len(addresses)))  # Python values have none
+        self.has_strided_inputs = any(
+            isinstance(x, Tensor) and not x.is_contiguous() for x in inputs
+        )
+        self.stored: dict[Value, int] = {}
+        self.gradients: set[int] = set()
+        self.gates: dict[int, int] = {}
+        self.held: list[int] = []
+        self.uncopied: list[int] = []
+        self.conditions: list[Callable[[Slots], bool]] = []
+        self.flags: tuple[bool, ...] = ()
+        self.report = Report()
+        self._backends = backends
+        self._fixed: dict[Value, int] = {}
+        self._constants: dict[int, int] = {}  # the slot for each float's bits
+        self._scratch: dict[int, Callable[[], Any]] = {}
+        self._buffers: dict[int, Buffer] = {}
+        self._instructions: list[Instruction] = []
+        self._waiting: dict[torch.device, list[Pass]] = {}
+        self._unallocated: list[int] = []
+        self._ran = 0  # the instructions that the first step has run
+        self._prepared: int | None = None  # those that come before the first write
+        self.branches = self.new_slot(Branches(0, found))
+        self._scratch[self.branches] = Branches
+
+    # Slots.
+
+    def new_slot(self, first: Any = None) -> int:
+        self.slots.append(first)
+        self.addresses.append(0)
+        return len(self.slots) - 1
+
+    def has(self, value: Value) -> bool:
+        """Whether `value` is in memory after the instructions so far."""
+        return value in self.stored or value.op in (Op.INPUT, Op.FIXED, Op.RETURNED)
+
+    def slot_of(self, value: Value) -> int:
+        if value.op is Op.LOAD:
+            return self.slot_of(value.sources[0])
+        if value.op is Op.FIXED:
+            if value not in self._fixed:
+                self._fixed[value] = self.new_slot(value.arg)
+            return self._fixed[value]
+        return value.arg if value.op in (Op.INPUT, Op.RETURNED) else self.stored[value]
+
+    def hold(self, x: Tensor) -> int:
+        """A slot for a tensor of a stage's own, whose `data` may be swapped between steps."""
+        self.held.append(self.new_slot(x))
+        return self.held[-1]
+
+    def constant(self, bits: int) -> int:
+        """A slot whose address is a float's bits."""
+        if bits not in self._constants:
+            self._constants[bits] = self.new_slot()
+            self.addresses[-1] = bits
+        return self._constants[bits]
+
+    def allocate(self, slot: int, buffer: Buffer) -> None:
+        """A tensor for the next passes to fill."""
+        self._buffers[slot] = buffer
+        self._unallocated.append(slot)
+
+    def strides(self, slot: int) -> Strides | None:
+        """Those of a slot's tensor; None if torch has still to choose them, or negates it."""
+        if slot in self._buffers:
+            return self._buffers[slot].strides
+        x = self.slots[slot]
+        return None if x is None or x.is_neg() else tuple(x.stride())
+
+    # Instructions.
+
+    def add_pass(self, device: torch.device, kernels: Pass, joins_last: bool) -> None:
+        waiting = self._waiting.setdefault(device, [])
+        if joins_last and waiting:
+            waiting[-1] += kernels
+        else:
+            waiting.append(kernels)
+
+    def flush(self) -> None:
+        """Build the passes that are waiting, as one instruction."""
+        if not (self._waiting or self._unallocated):
+            return
+        launches, atomic = [], len(self._waiting) == 1
+        for device, passes in self._waiting.items():
+            with inference_mode(False), torch.no_grad():
+                launch, how = self._backends.build(passes, device, self.addresses)
+                launches.append(self.new_slot(launch.start()))
+            self._scratch[launches[-1]], atomic = launch.start, atomic and launch.atomic
+            self.report.add(passes, device, how, launch.sources)
+        used = slots_of([kernels for passes in self._waiting.values() for kernels in passes])
+        constants = set(self._constants.values())
+        moving = [slot for slot in used if slot >= self.inputs and slot not in constants]
+        buffers = {slot: self._buffers[slot] for slot in self._unallocated}
+        self._instructions.append(Instruction(_Kernels(launches, buffers, moving, atomic), moving))
+        self._waiting, self._unallocated = {}, []
+
+    def add(self, instruction: Instruction, *, overtakes: bool = False) -> None:
+        """If it `overtakes`, it goes before the waiting passes, unless it reads their results."""
+        if not overtakes or not set(instruction.reads).isdisjoint(self._unallocated):
+            self.flush()
+        self._instructions.append(instruction)
+
+    def note(self, instruction: Instruction) -> None:
+        """Add an instruction whose work the first step has just done."""
+        self._instructions.append(instruction)
+        self._ran = len(self._instructions)
+
+    def catch_up(self, dead: Iterable[int] = ()) -> None:
+        """Take the first step through the instructions so far, and free the `dead` slots."""
+        self.flush()
+        due, self._ran = self._instructions[self._ran :], len(self._instructions)
+        run(_freeing(due, set(dead)), self.slots, self.addresses)
+
+    def decide(self, slot: int) -> bool:
+        """The flag in `slot`, on which all later instructions depend."""
+        at, branches = self.branches, self.slots[self.branches]
+        known = branches.found.flags[len(self.flags) :]
+        self.flags = flags = (*self.flags, known[0] if known else bool(self.slots[slot]))
+        self._scratch[at] = functools.partial(Branches, branches.calls)
+        self.note(Instruction(lambda slots, _: slots[at].check(slots[slot], flags), [slot]))
+        return flags[-1]
+
+    def begin_writes(self) -> None:
+        """The waiting passes write to inputs, so nothing from them on may raise."""
+        if self._prepared is None:
+            self._prepared = len(self._instructions)
+
+    # The end.
+
+    def seal(self, returned: set[int], in_place: bool, **outputs: Any) -> Executable:
+        """`returned` are slots. If `in_place`, the step returns the very trees that it is given."""
+        self.begin_writes()
+        self.flush()
+        exposed = returned.union(*[x.reads for x in self._instructions if not _is_kernels(x)])
+        room = KEPT_IN_ALL
+        for slot, buffer in self._buffers.items():
+            if slot not in exposed and (size := buffer.shape.numel()) <= min(KEPT_ELEMENTS, room):
+                self._scratch[slot], room = buffer.make_lasting, room - size
+        instructions = [
+            x._replace(run=x.run.without(self._scratch)) if isinstance(x.run, _Kernels) else x
+            for x in self._instructions
+        ]
+        lasting = returned.union(self._scratch, self.held, self._fixed.values())
+        steps = _freeing(instructions, set(range(self.inputs, len(self.slots))) - lasting)
+        writes = [step for step, _ in steps[self._prepared :]]
+        fixed = {slot: value.arg for value, slot in self._fixed.items()}
+        constants = array("q", bytes(8 * len(self.slots)))
+        for slot in self._constants.values():
+            constants[slot] = self.addresses[slot]
+        return Executable(
+            prepare=tuple(steps[: self._prepared]),
+            writes=tuple(steps[self._prepared :]),
+            blank=tuple([fixed.get(slot) for slot in range(self.inputs, len(self.slots))]),
+            constants=constants.tobytes(),
+            scratch=self._scratch,
+            held=dict(zip(self.held, traits([self.slots[slot] for slot in self.held]))),
+            uncopied=tuple(self.uncopied),
+            conditions=tuple(self.conditions),
+            flags=self.flags,
+            report=self.report,
+            atomic=in_place and len(writes) < 2 and all(getattr(x, "atomic", 0) for x in writes),
+            **outputs,
+        )
+
+    def workspace(self, executable: Executable) -> Workspace:
+        """A workspace that goes on with the first step's scratch memory."""
+        made = {slot: x for slot, x in enumerate(self.slots) if x is not None}
+        made = {k: x for k, x in made.items() if not (k in self._buffers or k == self.branches)}
+        return Workspace(executable, made)
+
+    def resume(
+        self, workspace: Workspace, inputs: Slots, addresses: "array[int]"
+    ) -> tuple[Slots, "array[int]"]:
+        """Take the first step up to its writes, as `Workspace.prepare` takes later ones."""
+        slots, addresses = workspace.start(inputs, addresses)
+        for slot in range(self.inputs, len(slots)):
+            if (x := self.slots[slot]) is not None:
+                slots[slot] = x
+                addresses[slot] = x.data_ptr() if slot in self._buffers else 0
+        self.slots.clear()
+        run(workspace.executable.prepare[self._ran :], slots, addresses)
+        return slots, addresses
+
+
+def _is_kernels(instruction: Instruction) -> bool:
+    return isinstance(instruction.run, _Kernels)
+
+
+def _freeing(instructions: Sequence[Instruction], temporaries: set[int]) -> list[Step]:
+    """Each instruction, with those of `temporaries` that it is the last to read."""
+    steps: list[Step] = []
+    for step, reads in reversed(instructions):
+        steps.append((step, sorted(temporaries.intersection(reads))))
+        temporaries.difference_update(reads)
+    return steps[::-1]
