@@ -262,8 +262,12 @@ class Rule(BaseStage):
         ]
         kinds = list(zip(places, forms))
         found: list[Any] = [None] * len(rows)
-        if traced and (trace := _leafwise.tracer()) is not None:
-            found = trace.map_leaves(on_leaf, kinds, rows)
+        if self.elementwise is not False and (trace := _leafwise.tracer()) is not None:
+            found = trace.map_leaves(on_leaf, kinds, rows) if traced else found
+            rest = [row if done is None else None for row, done in zip(rows, found)]
+            cost = lambda i: rules[places[i]].cost(rows[i][0].shape)  # noqa: E731
+            name, group = type(self).__name__, self.properties.replicas
+            found = pytrees.overlay(found, trace.map_whole(name, on_leaf, kinds, rest, cost, group))
         elif traced:
             for k, rule in enumerate(rules):
                 on_shards = shards.map_shards(rule, scalars, forms, _at(k, places, rows))

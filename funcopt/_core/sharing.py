@@ -1,5 +1,6 @@
 """Running a formula on whole leaves, which the ranks share out."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from funcopt._base import compat, pytrees
 from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
 from funcopt._distributed import pieces as _pieces
+
+ROUND_BYTES = 20 * 2**20  # a rank holds about four times this while whole leaves come and go
 
 
 def map_whole(
@@ -24,47 +27,64 @@ def map_whole(
     Each row of DTensors goes to one rank of its mesh, which works on it and sends the results
     back. So the ranks share the work, by `cost(index)`, and the whole tensors with it. Plain
     rows, equal on all the ranks of `group`, are shared in the same way. Under autograd, of a row
-    or of `shared`, and in traces, every rank gathers each row in turn instead.
+    or of `shared`, and when compiled, every rank gathers each row in turn instead.
     """
-    results: list[Any] = [None] * len(rows)
-    teams: dict[Any, dict[int, Any]] = {}
+    results: dict[int, Any] = {}
+    for team, members in teams([row if _can_travel(row, shared) else None for row in rows], group):
+        for owners in rounds(team, cost, members):
+            results |= _shared_out(team, fn, owners, {i: members[i] for i in owners})
     for i, row in enumerate(rows):
-        if row is None:
-            continue
-        if (team := _team_for(row, group, shared)) is not None:
-            teams.setdefault(team, {})[i] = row
-            continue
-        found = fn(i, *[_layout.gather(x) for x in row])
-        results[i] = [_layout.scatter(x, _layout.layout_of(y)) for x, y in zip(found, models(row))]
-    for team, members in teams.items():
-        for i, found in _shared_out(_pieces.Team(team), fn, cost, members).items():
-            results[i] = found
-    return results
+        if row is not None and i not in results:
+            found = zip(fn(i, *[_layout.gather(x) for x in row]), models(row))
+            results[i] = [_layout.scatter(x, _layout.layout_of(like)) for x, like in found]
+    return [results.get(i) for i in range(len(rows))]
 
 
-def _team_for(row: Sequence[Any], group: Any, shared: Any) -> Any:
-    """The process groups that share a row out, or None if each rank works on it."""
-    sharded = [x for x in row if _layout.is_sharded(x)]
-    if not sharded and group is None:
-        return None
+def _can_travel(row: Sequence[Any] | None, shared: Any) -> bool:
+    if row is None or compat.is_compiling():
+        return False
     tensors = [x for x in (*row, *pytrees.leaves(shared)) if isinstance(x, Tensor)]
-    if (
-        compat.is_compiling()
-        or not all(compat.has_memory(_layout.local(x)) for x in tensors)
-        or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
-        or any(_layout.is_partial(x) or x.device_mesh != sharded[0].device_mesh for x in sharded)
-    ):
-        return None
-    return tuple(sharded[0].device_mesh.get_all_groups()) if sharded else (group,)
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return not tracked and all(compat.has_memory(_layout.local(x)) for x in tensors)
+
+
+def teams(rows: Sequence[Any], group: Any) -> list[tuple[_pieces.Team, dict[int, Any]]]:
+    """The ranks that share out each set of rows. Every rank works on a row that is in none."""
+    found: dict[Any, dict[int, Any]] = {}
+    for i, row in enumerate(rows):
+        if row is None or row[0].is_meta:
+            continue
+        meshes: list[Any] = [
+            None if _layout.is_partial(x) else x.device_mesh for x in row if _layout.is_sharded(x)
+        ]
+        if not meshes and group is not None:
+            found.setdefault((group,), {})[i] = row
+        elif meshes and all(mesh is not None and mesh == meshes[0] for mesh in meshes):
+            found.setdefault(tuple(meshes[0].get_all_groups()), {})[i] = row
+    return [(_pieces.Team(groups), members) for groups, members in found.items()]
+
+
+def rounds(
+    team: _pieces.Team, cost: Callable[[int], float], rows: dict[int, Any]
+) -> list[dict[int, tuple[int, ...]]]:
+    """The owner of each row, in rounds that give each rank a row, or up to `ROUND_BYTES`."""
+    found: list[list[int]] = []
+    ranks, room = math.prod(group.size() for group in team.groups), 0
+    for i in sorted(rows, key=lambda i: -cost(i)):
+        size = sum(x.numel() * x.dtype.itemsize for x in rows[i] if x is not None)
+        if not found or (size > room and len(found[-1]) >= ranks):
+            found, room = [*found, []], ranks * ROUND_BYTES
+        found[-1].append(i)
+        room -= size
+    return [dict(zip(own, team.share_out(list(map(cost, own))))) for own in map(sorted, found)]
 
 
 def _shared_out(
     team: _pieces.Team,
     fn: Callable[..., Sequence[Tensor]],
-    cost: Callable[[int], float],
+    owners: dict[int, tuple[int, ...]],
     rows: dict[int, Any],
 ) -> dict[int, list[Tensor]]:
-    owners = dict(zip(rows, team.share_out([cost(i) for i in rows])))
     entries = [(i, x) for i, row in rows.items() for x in row if x is not None]
     parcels = [team.parcel(x, owners[i]) for i, x in entries]
     wholes = iter(team.collect(parcels, [_layout.local(x) for _, x in entries]))

@@ -7,7 +7,7 @@ from typing import Any
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.jobs import Jobs
-from funcopt._engine.schedule.layouts import contiguous_strides
+from funcopt._engine.schedule.layouts import contiguous_strides, lie_alike
 from funcopt._engine.schedule.outputs import Output
 
 # Bytes. The rest of the 256 MB that the manual promises is for what torch and a back end take.
@@ -16,6 +16,14 @@ BUDGET = 160 * 2**20
 
 def nbytes(value: Value) -> int:
     return value.shape.numel() * value.dtype.itemsize
+
+
+def _takes_memory(job: Value) -> bool:
+    """A view does if it is not contiguous, since whatever reads it may copy it."""
+    if job.op is Op.TORCH and job.arg.view:
+        plain = contiguous_strides(job.shape)
+        return not lie_alike(job.shape, job.arg.strides or plain, plain)
+    return job.op is not Op.RESHAPE
 
 
 class Lane:
@@ -67,9 +75,10 @@ class Batches:
                 ends[x] = max(ends[x], starts[job])
         ends.update({y: len(jobs) for x in wanted for y in (x, x.base)})
         changes = [0] * (len(jobs) + 2)
-        for job, start in starts.items():  # a view counts, since whatever reads it may copy it
-            changes[start] += nbytes(job)
-            changes[ends[job] + 1] -= nbytes(job)
+        for job, start in starts.items():
+            size = nbytes(job) * _takes_memory(job)
+            changes[start] += size
+            changes[ends[job] + 1] -= size
         return max(itertools.accumulate(changes)) + sum(map(nbytes, self._copied(outputs)))
 
     def _copied(self, outputs: list[Output]) -> set[Value]:

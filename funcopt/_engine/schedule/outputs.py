@@ -1,5 +1,6 @@
 """Getting each result of a step to where it belongs: into the input it succeeds, or new memory."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,9 +39,10 @@ class Output:
 def route(outputs: Sequence[Output], builder: Builder, jobs: Jobs) -> None:
     """Choose how each is made: by the last kernel, as a patch, or as a tensor that is stored."""
     taken: set[Value] = set()
+    checked = functools.cache(_checked)
     for output in outputs:
         value = unloaded(output.value)
-        if output.donated and (patch := _patch(output)) is not None:
+        if output.donated and (patch := _patch(output, checked)) is not None:
             output.patch, output.reads = patch, frozenset(map(unloaded, patch[1:]))
         elif call_of(value, builder.stored) and not value.is_step_scalar:
             output.value, output.by_kernel, output.reads = value, True, jobs.loads(value)
@@ -56,7 +58,7 @@ def route(outputs: Sequence[Output], builder: Builder, jobs: Jobs) -> None:
             output.reads = frozenset([value])
 
 
-def _patch(output: Output) -> tuple[int, Value, Value] | None:
+def _patch(output: Output, checked: Any) -> tuple[int, Value, Value] | None:
     """Only some entries change, as in a ring of past values, from memory that no step writes."""
     value = output.value
     if value.op is not Op.TORCH or value.arg.patches is None or len(value.shape) < 2:
@@ -66,17 +68,20 @@ def _patch(output: Output) -> tuple[int, Value, Value] | None:
         return None
     if index.device.type != "cpu":
         return axis, index, source
-    size = value.shape[axis]
+    whole = source.sources[0] if source.op is Op.RESHAPE else source
+    one = index.shape.numel() == 1 and axis == 0 and whole.shape == source.shape[1:]
+    return axis, checked(index, value.shape[axis]), whole if one else source
 
-    def checked(places: Tensor) -> Tensor:
-        if not all(0 <= place < size for place in places.view(-1).tolist()):
+
+def _checked(index: Value, size: int) -> Value:
+    """A CPU index, which raises before any write if it is out of range."""
+
+    def check(places: Tensor) -> Tensor:
+        if not all(0 <= place < size for place in places.reshape(-1).tolist()):
             raise IndexError(f"index_copy got {places.tolist()} for an axis of {size} entries.")
         return places
 
-    whole = source.sources[0] if source.op is Op.RESHAPE else source
-    one = index.shape.numel() == 1 and axis == 0 and whole.shape == source.shape[1:]
-    check = TorchCall(value.arg.name, checked, may_raise=True)
-    return axis, index.derive(Op.TORCH, check), whole if one else source
+    return index.derive(Op.TORCH, TorchCall("aten.index_copy", check, may_raise=True))
 
 
 def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:

@@ -11,13 +11,14 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._core.shards import models
+from funcopt._core.sharing import teams
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir.graph import Op, Reduction, Subgraph, TorchCall, Value
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.schedule.scheduler import Scheduler
-from funcopt._engine.trace import conditions, packing
+from funcopt._engine.trace import conditions, packing, whole_leaves
 from funcopt._engine.trace.callbacks import Callback
-from funcopt._engine.trace.errors import reads_values, untraceable
+from funcopt._engine.trace.errors import Untraceable, reads_values, untraceable
 from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.trace.operations import Operations, entry
 from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
@@ -106,6 +107,29 @@ class Tracer:
             row and self._map_leaf(functools.partial(fn, form), row, bodies.setdefault(form, {}))
             for form, row in zip(forms, rows)
         ]
+
+    def map_whole(
+        self, name: str, fn: Formula, forms: Any, rows: Sequence[Any], cost: Any, group: Any
+    ) -> list[Any]:
+        """`map_leaves` on whole leaves, shared out; None where it must run as written."""
+
+        def follow(wholes: dict[int, Any]) -> dict[int, Any]:
+            found = self.map_leaves(fn, [forms[i] for i in wholes], list(wholes.values()))
+            if None in found:
+                raise NeedsWholeLeaves
+            return dict(zip(wholes, found))
+
+        found: dict[int, Any] = {}
+        for team, members in teams(rows, group):
+            self.cannot_rehearse()
+            effects = self.operations.effects
+            try:
+                found |= whole_leaves.share_out(self.operations, follow, cost, team, members)
+                remark = f"fallback: {name} needs whole leaves, which go to one rank each."
+                self.builder.report.remarks[remark] = 1
+            except (Untraceable, NeedsWholeLeaves):
+                self.operations.effects = effects
+        return [found.get(i) for i in range(len(rows))]
 
     def _map_leaf(self, fn: Formula, row: Any, bodies: dict[Any, Any]) -> Any:
         values, layout = (
