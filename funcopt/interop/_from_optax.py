@@ -35,6 +35,7 @@ class FromOptax(BaseStage):
     accumulates: bool = False
     guards: bool = False
     State = object
+    _as_written = ("theirs", "init_arrays", "update_arrays")
 
     @property
     def properties(self) -> Properties:  # type: ignore[override]

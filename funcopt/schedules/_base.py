@@ -49,6 +49,10 @@ def is_user_code(value: Any) -> bool:
 class ReadsSchedules:
     """Marks a stage whose fields may be a user's functions, which a trace cannot stand for."""
 
+    @property
+    def _as_written(self) -> list[str]:
+        return [name for name, value in vars(self).items() if callable(value)]
+
     def _shown(self) -> dict[str, Any]:
         shown = super()._shown()  # type: ignore[misc]
         calls = any([is_user_code(value) for value in compat.attributes(self).values()])

@@ -114,6 +114,7 @@ def cosine_decay_schedule(
 class Joined(Schedule):
     schedules: tuple[Any, ...]
     boundaries: tuple[int, ...]
+    _as_written = ("schedules",)
 
     def parts(self) -> tuple[Any, ...]:
         return self.schedules

@@ -50,6 +50,7 @@ class ConditionallyTransform(Wrapper):
     keywords: tuple[str, ...]
     group: Any
     State: ClassVar[Any] = ConditionallyTransformState
+    _as_written = ("condition",)
 
     @property
     def _before(self) -> Properties:  # type: ignore[override]

@@ -45,6 +45,7 @@ class Injected(Wrapper):
     finishes: tuple[Callable[[Any], Any], ...] = ()  # what wrappers do to each stage that it builds
     State = InjectStatefulHyperparamsState
     elementwise = True
+    _traced_fields = ("injector", "fixed", "injected", "inner", "finishes")
 
     def __repr__(self) -> str:
         return show_call(repr(self.injector), *self.arguments)
@@ -56,6 +57,10 @@ class Injected(Wrapper):
     def _before(self) -> Properties:  # type: ignore[override]
         calls = any([is_user_code(value) for value in self.injected.values()])
         return replace(TRANSPARENT, calls_user_code=calls)
+
+    @property
+    def _as_written(self) -> tuple[str, ...]:
+        return self._traced_fields if self.inner._known.calls_user_code else ("injected",)
 
     def _with_children(self, change: Callable[[Any], Any]) -> GradientTransformation:
         """`inner` only describes what is built at each step, so changing it would do nothing."""

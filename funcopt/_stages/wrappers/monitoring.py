@@ -52,6 +52,8 @@ def _recorded(name: str, measurement: Tree, old: Tree) -> Tree:
 
 
 class _Measuring(BaseStage):
+    _as_written = ("measure", "stages")
+
     def _shown(self) -> dict[str, Any]:
         return {"calls_user_code": True}
 

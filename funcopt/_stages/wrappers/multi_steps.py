@@ -173,9 +173,14 @@ class MultiSteps(Wrapper):
         sums = _window.zero_sums(params, self._dtype)
         return self.State(position, closed, self.inner._init(params), sums, report)
 
+    @property
+    def _as_written(self) -> tuple[str, ...]:
+        is_ours = getattr(self._skip, "func", self._skip) in (skip_not_finite, skip_large_updates)
+        return ("_every",) if is_ours else ("_every", "_skip")
+
     def _ask(self, updates: Tree, closed: Tensor, params: Tree) -> tuple[Tensor, Tree]:
         assert self._skip is not None
-        if getattr(self._skip, "func", self._skip) in (skip_not_finite, skip_large_updates):
+        if "_skip" not in self._as_written:
             return self._skip(updates, closed, params)
         reason = "a `should_skip_update_fn` of the user's runs as written"
         skip, report = _leafwise.callback(reason, self._skip, updates, closed, params)

@@ -57,6 +57,7 @@ class ScheduleFree(Wrapper):
     dtype: torch.dtype | None
     rounds_weights: bool = True  # until a later stage of the chain takes that on
     State = ScheduleFreeState
+    _as_written = ("rate",)
     needs_params = True
     _before = replace(CONTRACTS, read_only=True, per_leaf=True)
 

@@ -1,0 +1,4 @@
+"""Guards on the Python values that a chain's traced code reads, and the key of its traces."""
+
+from funcopt._engine.guards.guarded import Guarded as Guarded
+from funcopt._engine.guards.walk import Walk as Walk
