@@ -207,9 +207,7 @@ class FusedStep:
     ) -> Any:
         """Make all of a step's writes, or none."""
         self._last = plan
-        torch.autograd.graph.increment_version(
-            plan.executable.changed(call.leaves, call.inputs, addresses)
-        )
+        call.signature.bump_versions(plan.executable.changed(call.leaves, call.inputs, addresses))
         if not self._donate or (plan.executable.atomic and call.trees is not None):
             plan.write(*prepared)
             return plan.executable.results(prepared[0], call, addresses)

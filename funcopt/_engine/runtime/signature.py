@@ -13,6 +13,7 @@ from funcopt._base.compat import engine as _hooks
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
+from funcopt._engine.backends.cpp.tensors import addresses_of, fastest
 from funcopt._engine.runtime.memory import Memory
 from funcopt._engine.runtime.treedefs import TreeDef
 from funcopt._engine.schedule.executable import Workspace, picker
@@ -57,8 +58,6 @@ class Signature:
     """
 
     def __init__(self, trees: tuple[Tree, ...], may_compile: bool) -> None:
-        from funcopt._engine.backends.cpp import addresses
-
         self.treedef = TreeDef(trees)
         leaves = self.treedef.leaves(trees)
         self.types = list(map(type, leaves))
@@ -71,7 +70,7 @@ class Signature:
         plain = [i for i in self.tensors if not _layout.is_sharded(leaves[i])]
         self.tensors = [*plain, *self.sharded]
         self._pick_plain, self._pick_sharded = picker(plain), picker(self.sharded)
-        # The quick check below sees the types of plain tensors.
+        # The guard below sees the types of plain tensors.
         self._pick_unseen = picker(sorted(set(range(len(leaves))) - set(plain)))
         self._unseen_types = list(self._pick_unseen(self.types))
         self._shardings = list(map(_hooks.sharding_spec, self._pick_sharded(leaves)))
@@ -81,8 +80,9 @@ class Signature:
         tracked += [i for i in self.sharded if i < self.state_start]
         self._pick_tracked = picker(sorted(set(tracked)))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
-        self._traits, self._quick = traits(tensors), _hooks.quick_check(tensors)
-        self._addresses = (addresses.fastest if may_compile else addresses.in_python)(len(tensors))
+        self._loops = fastest(len(tensors) * may_compile)
+        self._traits, self._guard = traits(tensors), self._loops.guard(tensors)
+        self.bump_versions = self._loops.bump_versions
         params = [x for i, x in zip(self.tensors, tensors) if i < self.treedef.below[0].size]
         self.devices = list(dict.fromkeys(x.device for x in params))
         self.accelerators = [device for device in self.devices if streams.has_streams(device)]
@@ -110,16 +110,17 @@ class Signature:
         if list(map(_hooks.sharding_spec, self._pick_sharded(leaves))) != self._shardings:
             return None
         tensors = self._local_tensors(leaves, _hooks.shard_as_stored)
-        if not self._quick(*tensors):
+        if (addresses := self._guard(tensors)) is None:
             if list(map(type, leaves)) != self.types:
                 return None
             tensors = self._local_tensors(leaves, _hooks.settled_shard)
             if traits(tensors) != self._traits:
                 return None
-            self._quick = _hooks.quick_check(tensors)  # inference mode was turned on, say
+            self._guard = self._loops.guard(tensors)  # inference mode was turned on, say
+            addresses = addresses_of(tensors)
             self.memory.forget_writable()
         inputs = tensors + [leaves[i] for i in self.boxed] if self.boxed else tensors
-        return Call(self, trees, leaves, inputs, self._addresses(tensors))
+        return Call(self, trees, leaves, inputs, addresses)
 
     def has_history(self, leaves: list[Any]) -> bool:
         return any(map(_grad_fn, self._pick_tracked(leaves)))

@@ -25,7 +25,7 @@ from funcopt._engine.backends.cpp import compiler as _compiler
 _SUFFIX = ".dll" if os.name == "nt" else ".so"
 _OTHERS = 0o077  # the permissions of all but the owner
 
-_loaded: dict[tuple[str, str | None, str | None], Any] = {}
+_loaded: dict[tuple[tuple[str, str], str | None, str | None], Any] = {}
 
 
 def _hash(data: str | bytes) -> str:
@@ -111,18 +111,18 @@ def _load_in_place(name: str, data: bytes, path: Path, error: OSError) -> Any:
 def functions(wanted: Sequence[tuple[str, str]]) -> list[Any]:
     """The function for each pair of a name and a source. Missing ones are built side by side."""
     settings = os.environ.get("CXX"), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    missing = [pair for pair in dict.fromkeys(wanted) if (pair[1], *settings) not in _loaded]
+    missing = [pair for pair in dict.fromkeys(wanted) if (pair, *settings) not in _loaded]
     if missing:
         compiler, pool = _compiler.find(), ThreadPoolExecutor(min(torch.get_num_threads(), 8))
         try:
             for pair, function in zip(
                 missing, pool.map(lambda x: _load(x[0], x[1], compiler), missing)
             ):
-                _loaded[pair[1], *settings] = function
+                _loaded[pair, *settings] = function
         except (OSError, AttributeError) as error:
             reason = "a C++ kernel could not be built or loaded"
             remedy = "Check CXX, and that TMPDIR has room and allows code to run"
             raise Unavailable(reason, remedy, str(error)) from error
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    return [_loaded[source, *settings] for _, source in wanted]
+    return [_loaded[pair, *settings] for pair in wanted]

@@ -49,10 +49,11 @@ class Compiler(NamedTuple):
         return Path(self.command[0]).stem.lower() in ("cl", "clang-cl")
 
     def flags(self) -> tuple[str, ...]:
+        vectors = torch.backends.cpu.get_cpu_capability()
         if self.is_msvc:
-            has_avx2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-            return (*_MSVC_FLAGS, *["/arch:AVX2"] * has_avx2)
-        return (*_GNU_FLAGS, *["-march=native"] * _is_x86())  # other baselines have their vectors
+            return (*_MSVC_FLAGS, *["/arch:AVX2"] * vectors.startswith("AVX"))
+        widest = ["-mprefer-vector-width=512"] * (vectors == "AVX512")
+        return (*_GNU_FLAGS, *["-march=native"] * _is_x86(), *widest)  # others' baselines will do
 
     def identity(self) -> str:
         """Text that changes with the compiler or its flags, and takes no process to find."""

@@ -69,8 +69,8 @@ def runner() -> str:
     return _file("common.h") + _file("runner.cpp")
 
 
-def address_reader() -> str:
-    return _file("common.h") + _file("addresses.cpp")
+def tensors() -> str:
+    return _file("common.h") + _file("tensors.cpp")
 
 
 def prelude() -> str:
