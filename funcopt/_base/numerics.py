@@ -296,4 +296,5 @@ def bias_correction(decay: Scalar, count: Tensor) -> Tensor:
         return 1 - wide_scalar_for(decay, steps) ** steps
     if decay == 0:
         return steps.clamp_max(1)
-    return -torch.expm1(steps * math.log(decay))  # keeps its digits where float64 is missing
+    log = decay.log() if hasattr(decay, "log") else math.log(decay)  # the former when it is traced
+    return -torch.expm1(steps * log)  # keeps its digits where float64 is missing

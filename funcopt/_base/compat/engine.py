@@ -66,6 +66,10 @@ class Interceptor(DispatchMode):
             _python_dispatch._push_mode(self) if on else _python_dispatch._pop_mode()
 
 
+def is_intercepted() -> bool:
+    return isinstance(_python_dispatch._get_current_dispatch_mode(), Interceptor)
+
+
 # `torch.inference_mode` in C++, so that no interrupt can skip its exit. It restores grad mode too.
 inference_mode: Any = torch._C._InferenceMode
 

@@ -44,6 +44,10 @@ class Choice:
             except Unavailable as error:
                 self._step_down(device, error)
 
+    @property
+    def has_stepped_down(self) -> bool:
+        return bool(self._reasons)
+
     def build(
         self, passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
     ) -> Built:

@@ -171,7 +171,7 @@ class Value:
     def literal(self) -> Node | None:
         """Its constant, if it is a scalar that the trace knows."""
         node = self.node if self.is_step_scalar else None
-        return node if node and node.op == "const" else None
+        return node if node and node.op in ("const", "setting") else None
 
     @property
     def packing(self) -> str | None:

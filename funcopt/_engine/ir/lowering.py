@@ -215,7 +215,7 @@ def is_fill(op: Any) -> bool:
 def _sample(x: Any) -> Any:
     """A small real tensor that promotes as `x` does."""
     if not isinstance(x, Tensor):
-        return x
+        return getattr(x, "hint", x)  # that of a symbolic float
     return torch.ones((2,) if x.ndim else (), dtype=x.dtype, device="cpu")
 
 

@@ -45,9 +45,9 @@ class Node(NamedTuple):
     """One value of a program.
 
     Attributes:
-        op: A primitive, "cast", "bitcast", "input" or "const". Or one of three whose second
-            argument is a BLOCKS input: "block_max" of int32, and "blocks" and "nibbles", which
-            change nothing but how an output is stored.
+        op: A primitive, "cast", "bitcast", "input", "const" or "setting". Or one of three whose
+            second argument is a BLOCKS input: "block_max" of int32, and "blocks" and "nibbles",
+            which change nothing but how an output is stored.
         args: The positions of earlier nodes.
         value: An input's number, or a constant's bits, which tell -0.0 from 0.0.
     """
@@ -56,6 +56,19 @@ class Node(NamedTuple):
     dtype: torch.dtype
     args: tuple[int, ...] = ()
     value: int = 0
+
+
+class Setting(NamedTuple):
+    """The value of a "setting" node: a float at `place` among the chain's, and its first bits."""
+
+    place: int
+    dtype: torch.dtype
+    bits: int
+
+
+def bits_of(number: float, dtype: torch.dtype) -> int:
+    real, integer = _FORMATS[dtype]
+    return struct.unpack(integer, struct.pack(real, number))[0]
 
 
 def apply(op: str, dtype: torch.dtype, args: Sequence[Tensor]) -> Tensor:

@@ -16,6 +16,7 @@ from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import step
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
+from funcopt._engine.guards import Walk
 from funcopt._engine.runtime.donation import alias, alias_traced
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.placeholders import Placeholders
@@ -26,6 +27,7 @@ from funcopt._engine.schedule.branches import NOTHING_FOUND, Found, OtherBranch
 from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.executable import GuardFailure, Workspace
 from funcopt._engine.schedule.layouts import unsupported
+from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.tracer import NoRehearsal
 from funcopt.tree import _validate
 
@@ -164,7 +166,9 @@ class FusedStep:
         if any(map(streams.is_capturing, call.signature.accelerators)):
             raise _no_capture("it has not been traced", _STEP_FIRST)
         call.signature.memory.check(None, call)
-        executable, builder = record(self._tx, self._donate, self._backend, call, rehearse, found)
+        executable, builder = record(
+            Bindings(Walk(self._tx)), self._donate, self._backend, call, rehearse, found
+        )
         plan = builder.workspace(executable)
         plan.streams = {device: streams.current(device) for device in call.signature.accelerators}
         self._traces += 1

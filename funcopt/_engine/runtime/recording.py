@@ -8,7 +8,6 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.compat.engine import disguise
 from funcopt._base.descriptions import leaves_of_kind
-from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
@@ -22,12 +21,13 @@ from funcopt._engine.schedule.executable import Executable, picker
 from funcopt._engine.schedule.missing import allows_missing
 from funcopt._engine.schedule.outputs import Output
 from funcopt._engine.schedule.scheduler import Scheduler
+from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
 from funcopt._engine.trace.tracer import Tracer
 
 
 def record(
-    tx: GradientTransformation,
+    bindings: Bindings,
     donate: bool,
     backend: str,
     call: Call,
@@ -36,17 +36,21 @@ def record(
 ) -> tuple[Executable, Builder]:
     """The builder has begun the step, if the trace needed real values. Nothing is written."""
     signature = call.signature
-    builder = Builder(call.inputs, call.addresses, Choice(backend, signature.devices), found)
+    backends = Choice(backend, signature.devices)
+    builder = Builder(call.inputs, call.addresses, backends, found)
     params, grads, state, extra = _proxies(call)
     slots = [x.value.arg for x in pytrees.leaves(grads) if x is not None and x.value.has_extent]
     builder.gradients = {slot for slot in slots if call.addresses[slot]}
     donated = {x.value for x in pytrees.leaves((params, state)) if donate and isinstance(x, Proxy)}
-    tracer = Tracer(scheduler := Scheduler(builder), donated, rehearse)
-    results = tracer.follow(lambda: step(tx, params, grads, state, **extra))
+    tracer = Tracer(scheduler := Scheduler(builder), donated, rehearse, bindings)
+    results = tracer.follow(lambda: step(bindings.tx, params, grads, state, **extra))
 
     treedef, before = TreeDef(results), TreeDef((params, state))
     by_path = dict(zip(before.paths(), before.leaves((params, state))))
-    new = treedef.leaves(results)
+    new = [
+        x if isinstance(x, (Tensor, Boxed)) else bindings.constant(x)
+        for x in treedef.leaves(results)
+    ]
     old: list[Any] = [by_path.get(path) for path in treedef.paths()]
     outputs: dict[int, Output] = {}
     reused: dict[int, int] = {}  # for a result that is an input, changed or not, that one's slot
@@ -86,6 +90,7 @@ def record(
         ),
         uncapturable=_why_uncapturable(builder, call, donate and bool(made)),
     )
+    bindings.is_private |= backends.has_stepped_down
     return executable, builder
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from funcopt._base.compat.engine import inference_mode
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.ir.graph import Op, Value
+from funcopt._engine.ir.nodes import Setting
 from funcopt._engine.ir.program import Pass, slots_of
 from funcopt._engine.schedule.branches import Branches, Found
 from funcopt._engine.schedule.executable import Executable, Slots, Step, Workspace, run
@@ -83,13 +84,14 @@ class Builder:
         self.gradients: set[int] = set()
         self.gates: dict[int, int] = {}
         self.held: list[int] = []
+        self.bound: dict[int, Any] = {}
         self.uncopied: list[int] = []
         self.conditions: list[Callable[[Slots], bool]] = []
         self.flags: tuple[bool, ...] = ()
         self.report = Report()
         self._backends = backends
         self._fixed: dict[Value, int] = {}
-        self._constants: dict[int, int] = {}  # the slot for each float's bits
+        self._constants: dict[int | Setting, int] = {}  # the slot for each float's bits
         self._scratch: dict[int, Callable[[], Any]] = {}
         self._buffers: dict[int, Buffer] = {}
         self._instructions: list[Instruction] = []
@@ -125,11 +127,16 @@ class Builder:
         self.held.append(self.new_slot(x))
         return self.held[-1]
 
-    def constant(self, bits: int) -> int:
+    def bind(self, x: Any, recipe: Any) -> int:
+        """A slot for another value of the chain's. `recipe` takes it from another chain."""
+        self.bound[slot := self.new_slot(x)] = recipe
+        return slot
+
+    def constant(self, bits: int | Setting) -> int:
         """A slot whose address is a float's bits."""
         if bits not in self._constants:
             self._constants[bits] = self.new_slot()
-            self.addresses[-1] = bits
+            self.addresses[-1] = bits.bits if isinstance(bits, Setting) else bits
         return self._constants[bits]
 
     def allocate(self, slot: int, buffer: Buffer) -> None:
@@ -217,7 +224,7 @@ class Builder:
             x._replace(run=x.run.without(self._scratch)) if isinstance(x.run, _Kernels) else x
             for x in self._instructions
         ]
-        lasting = returned.union(self._scratch, self.held, self._fixed.values())
+        lasting = returned.union(self._scratch, self.held, self.bound, self._fixed.values())
         steps = _freeing(instructions, set(range(self.inputs, len(self.slots))) - lasting)
         writes = [step for step, _ in steps[self._prepared :]]
         fixed = {slot: value.arg for value, slot in self._fixed.items()}
@@ -231,6 +238,8 @@ class Builder:
             constants=constants.tobytes(),
             scratch=self._scratch,
             held=dict(zip(self.held, traits([self.slots[slot] for slot in self.held]))),
+            bound=self.bound,
+            settings={slot: x for x, slot in self._constants.items() if isinstance(x, Setting)},
             uncopied=tuple(self.uncopied),
             conditions=tuple(self.conditions),
             flags=self.flags,

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt._engine.ir.nodes import Setting, bits_of
 from funcopt._engine.schedule.branches import NOTHING_FOUND, Found
 from funcopt._engine.schedule.layouts import traits
 from funcopt._engine.schedule.report import Report
@@ -50,7 +51,9 @@ class Executable:
         scratch: For each slot that a workspace keeps from step to step, what makes it. The first
             slot after the inputs holds the step's `Branches`.
         held: The slots of tensors that stages hold, and their traits.
-        uncopied: Those of them that no written input may alias.
+        bound: The slots of the chain's other values, each with a function that finds it in a chain.
+        settings: The constants that are floats of the chain.
+        uncopied: The held tensors that no written input may alias.
         conditions: What must hold of the first slots: CPU flags come out as in the trace.
         flags: The outcomes of the flags that take work to know.
         written: The inputs that are updated in place.
@@ -68,6 +71,8 @@ class Executable:
     constants: bytes
     scratch: Mapping[int, Callable[[], Any]]
     held: Mapping[int, Any]
+    bound: Mapping[int, Callable[[Any], Any]]
+    settings: Mapping[int, Setting]
     uncopied: tuple[int, ...]
     conditions: tuple[Callable[[Slots], bool], ...]
     flags: tuple[bool, ...]
@@ -84,10 +89,13 @@ class Executable:
 class Workspace:
     """One caller's scratch memory for an executable. Hold `in_use` while it runs.
 
-    `given` has the tensors that stages hold, by slot, and any scratch memory that exists already.
+    `given` has the held and the bound values by slot, and any scratch memory that exists already.
+    `floats` are the chain's, unless it is the one that was traced.
     """
 
-    def __init__(self, executable: Executable, given: Mapping[int, Any]) -> None:
+    def __init__(
+        self, executable: Executable, given: Mapping[int, Any], floats: Sequence[float] = ()
+    ) -> None:
         self.executable, self.in_use = executable, threading.Lock()
         self.held: list[Tensor] = [given[slot] for slot in executable.held]
         self.uncopied: list[Tensor] = [given[slot] for slot in executable.uncopied]
@@ -95,8 +103,10 @@ class Workspace:
         self._held_traits = list(executable.held.values())
         self._rest, addresses = list(executable.blank), array("q", executable.constants)
         inputs = len(addresses) - len(self._rest)
-        for slot, x in zip(executable.held, self.held):
-            self._rest[slot - inputs] = x
+        for slot in (*executable.held, *executable.bound):
+            self._rest[slot - inputs] = given[slot]
+        for slot, (place, dtype, _) in executable.settings.items() if floats else ():
+            addresses[slot] = bits_of(floats[place], dtype)
         for slot, make in executable.scratch.items():
             self._rest[slot - inputs] = x = given[slot] if slot in given else make()
             addresses[slot] = x.data_ptr() if isinstance(x, Tensor) else 0

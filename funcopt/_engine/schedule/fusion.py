@@ -160,5 +160,5 @@ class FusionGroup:
 def _is_setting(node: Node) -> bool:
     """Whether it is a constant that another choice of hyperparameters might change."""
     if node.op != "const" or not node.dtype.is_floating_point or node.dtype in HALVES:
-        return False
+        return node.op == "setting"
     return 0 < abs(number_of(node.value, node.dtype)) < math.inf

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import is_lazy_zero, settled_shard, storage_of
+from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.builder import Builder, Instruction
 from funcopt._engine.schedule.executable import GuardFailure
+from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.proxies import Boxed, Proxy, is_static, proxy
 
 
@@ -35,11 +37,23 @@ class Callback:
     """
 
     def __init__(
-        self, builder: Builder, fn: Callable[..., Any], args: Any, donated: set[Value]
+        self,
+        builder: Builder,
+        bindings: Bindings,
+        fn: Callable[..., Any],
+        args: Any,
+        donated: set[Value],
+        is_users: bool,
     ) -> None:
-        self.fn, self.branches = fn, builder.branches
+        self.branches = builder.branches
         leaves, self.spec = pytrees.flatten(args)
-        self.fixed = [None if isinstance(x, (Proxy, Boxed)) else x for x in leaves]
+        own = fn, [None if isinstance(x, (Proxy, Boxed)) else x for x in leaves]
+        recipe = bindings.recipe(own)
+        # Another chain's code may return other kinds of results, and the step then starts again.
+        cannot_restart = bindings.has_effects or _groups.job_size() > 1
+        bindings.is_private |= is_users and recipe is not None and cannot_restart
+        recipe = recipe or (lambda _: own)
+        self.own = builder.bind(recipe(bindings.given), recipe)
         values = [x.value for x in leaves if isinstance(x, Proxy)]
         self.holes = [
             (i, x.slot, None) if isinstance(x, Boxed) else (i, builder.slot_of(x.value), x.sharding)
@@ -62,12 +76,13 @@ class Callback:
         self.traced = self._proxies(results, builder, values)
 
     def _call(self, slots: list[Any]) -> tuple[list[Any], Any]:
-        leaves = list(self.fixed)
+        fn, fixed = slots[self.own]
+        leaves = list(fixed)
         for i, slot, sharding in self.holes:
             x = slots[slot].detach() if slot in self.lent else slots[slot]
             leaves[i] = _layout.assemble(x, sharding) if sharding else x
         arguments = pytrees.unflatten(self.spec, leaves)
-        return pytrees.flatten(slots[self.branches].call(lambda: self.fn(*arguments)))
+        return pytrees.flatten(slots[self.branches].call(lambda: fn(*arguments)))
 
     def _keep(self, results: list[Any], slots: list[Any]) -> None:
         changing = {storage_of(slots[slot]) for slot in self.donated}

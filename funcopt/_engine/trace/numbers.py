@@ -3,12 +3,11 @@
 A symbol passes for a float, but is no subclass of it, so nothing can read its value unseen. All
 that is done with it goes on a tape, which is played again for each new chain. A float that comes of
 it is a new symbol. Any other result, such as a comparison's, is a guard: it must come out the same.
-To *pin* a symbol is to guard its exact value, which is the answer to every use that is not followed.
+To *pin* a symbol is to guard its exact value, which answers every use that is not followed.
 """
 
 import math
 import operator
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,12 +15,24 @@ import numpy as np
 import torch
 
 from funcopt._base import pytrees
-from funcopt.tree import _leafwise
+from funcopt._base.compat.engine import is_intercepted
+from funcopt._engine.ir.nodes import HALVES, Builder, Expr, Node, Setting, bits_of
 
 # torch passes these a number in a tensor, as a NaN that only the tracer knows to look behind.
 _ARITHMETIC = {
     form.format(name)
-    for name in ("add", "sub", "mul", "div", "truediv", "true_divide", "rsub", "rdiv", "pow", "rpow")
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "true_divide",
+        "rsub",
+        "rdiv",
+        "pow",
+        "rpow",
+    )
     for form in ("{}", "{}_", "__{}__", "__i{}__")
 }
 
@@ -30,7 +41,7 @@ class Tape:
     """What a trace did with `floats`. A value is known by its place: theirs, then each step's."""
 
     def __init__(self, floats: Sequence[float]) -> None:
-        self._values: list[Any] = list(floats)
+        self.values: list[Any] = list(floats)
         self._inputs, self.is_open = len(floats), True
         self._places: dict[Any, int] = {}
         self._steps: list[tuple[Any, tuple[int, ...], Any]] = []
@@ -46,17 +57,17 @@ class Tape:
 
     def _record(self, key: Any, fn: Any, operands: tuple[int, ...], value: Any) -> int:
         if key not in self._places:
-            self._places[key] = len(self._values)
-            self._values.append(value)
+            self._places[key] = len(self.values)
+            self.values.append(value)
             self._steps.append((fn, operands, value))
         return self._places[key]
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(*args)`, for a pure function of symbols and plain values."""
         if not self.is_open:
-            return fn(*[hint(x) if type(x) is Symbol and x.tape is self else x for x in args])
+            return fn(*[x.hint if type(x) is Symbol and x.tape is self else x for x in args])
         operands = tuple(map(self._place, args))
-        value = fn(*[self._values[k] for k in operands])
+        value = fn(*[self.values[k] for k in operands])
         place = self._record((fn, operands), fn, operands, value)
         return Symbol(self, place) if type(value) is float else value
 
@@ -91,6 +102,11 @@ class Symbol(torch.SymFloat):
 
     __float__ = guard_float
 
+    @property
+    def hint(self) -> float:
+        """Its value, unguarded. That may decide nothing but a result's shape and dtype."""
+        return self.tape.values[self.place]  # type: ignore[no-any-return]
+
     def log(self) -> Any:
         return self.tape.apply(math.log, self)
 
@@ -105,7 +121,7 @@ class Symbol(torch.SymFloat):
 
     @classmethod
     def __torch_function__(cls, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_followed = _leafwise.tracer() is not None and fn.__name__ in _ARITHMETIC
+        is_followed = is_intercepted() and fn.__name__ in _ARITHMETIC
         args, kwargs = each(torch.SymFloat if is_followed else float, (args, kwargs or {}))
         return fn(*args, **kwargs)
 
@@ -125,21 +141,44 @@ def _pinning(name: str) -> Any:
     return property(lambda self: getattr(float(self), name))
 
 
-for _name in "add sub mul truediv floordiv mod pow".split():
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]:
     setattr(Symbol, f"__{_name}__", _followed(getattr(operator, _name)))
     setattr(Symbol, f"__r{_name}__", _followed(getattr(operator, _name), swapped=True))
-for _name in "neg pos abs lt le gt ge eq ne".split():
+for _name in ["neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"]:
     setattr(Symbol, f"__{_name}__", _followed(getattr(operator, _name)))
 Symbol.__bool__ = _followed(bool)  # type: ignore[method-assign]
-for _name in "hash repr str format int round floor ceil trunc divmod rdivmod".split():
+for _name in [
+    "hash",
+    "repr",
+    "str",
+    "format",
+    "int",
+    "round",
+    "floor",
+    "ceil",
+    "trunc",
+    "divmod",
+    "rdivmod",
+]:
     setattr(Symbol, f"__{_name}__", _pinning(f"__{_name}__"))
 for _name in [name for name in vars(float) if not name.startswith("_")]:
     setattr(Symbol, _name, _pinning(_name))
 
 
-def hint(x: Any) -> Any:
-    """A symbol's value, unguarded. It may decide nothing but a result's shape and dtype."""
-    return x.tape._values[x.place] if type(x) is Symbol else x
+class SymbolicBuilder(Builder):
+    """It makes a symbol an input of the kernel."""
+
+    def const(self, number: Any, dtype: torch.dtype) -> Expr:
+        is_symbol = type(number) is Symbol and number.tape.is_open and dtype.is_floating_point
+        if not (is_symbol and abs(number) <= torch.finfo(dtype).max):
+            return super().const(pinned(number), dtype)
+        wide = torch.float32 if dtype in HALVES else dtype
+        setting: Any = Setting(number.place, wide, bits_of(number.hint, wide))
+        return self.add(Node("setting", wide, (), setting)).to(dtype)
+
+
+def recipe(x: Symbol) -> Callable[[Any], float]:
+    return lambda given, place=x.place: given.floats[place]  # type: ignore[misc]
 
 
 def pinned(x: Any) -> Any:

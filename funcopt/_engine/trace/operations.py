@@ -20,6 +20,7 @@ from funcopt._engine.ir.graph import Call, Op, Reduction, Subgraph, TorchCall, V
 from funcopt._engine.ir.program import MAX, SUM, repeats
 from funcopt._engine.schedule.layouts import unsupported
 from funcopt._engine.schedule.scheduler import Scheduler
+from funcopt._engine.trace import numbers
 from funcopt._engine.trace.errors import culprit
 from funcopt._engine.trace.failures import Failures
 from funcopt._engine.trace.proxies import Proxy
@@ -29,6 +30,7 @@ aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
 _WHOLE_REDUCTIONS = {aten.sum.default: SUM, aten.amax.default: MAX}
+_OPERANDS = Tensor, numbers.Symbol
 _SAMPLE_AT_MOST = 2**14  # larger results are worked out for real, to learn their shapes
 
 
@@ -100,6 +102,13 @@ class Operations:
         self._real[id(x)] = value = given(Op.FIXED, x, x)
         return value
 
+    def _number(self, x: numbers.Symbol) -> Value:
+        """A float of the chain's, which a torch call reads from a slot."""
+        if (key := ("number", x.place)) not in self._known:
+            slot = self.builder.bind(x.hint, numbers.recipe(x))
+            self._known[key] = Value(Op.INPUT, (), slot, (), torch.float64, _CPU)
+        return self._known[key]
+
     def on_device(self, value: Value, device: torch.device) -> Value:
         """`value` or a copy on `device`. The entries of a vector go there together."""
         if value.device == device:
@@ -156,9 +165,13 @@ class Operations:
         come from meta tensors, whose first use is slow, and it waits for the other leaves'.
         """
         leaves, spec = pytrees.flatten((args, kwargs))
-        values = [self.value_of(x) for x in leaves if isinstance(x, Tensor)]
-        key = op, spec, *values, repr([x for x in leaves if not isinstance(x, Tensor)])
-        key += tuple([isinstance(x, Tensor) for x in leaves])
+        values = [
+            self.value_of(x) if isinstance(x, Tensor) else self._number(x)
+            for x in leaves
+            if isinstance(x, _OPERANDS)
+        ]
+        key = op, spec, *values, repr([x for x in leaves if not isinstance(x, _OPERANDS)])
+        key += tuple([isinstance(x, _OPERANDS) for x in leaves])
         if not pure or key not in self._known:
             fn = _bound(op, args, kwargs)
             devices = [kwargs.get("device"), *(v.device for v in values if v.device != _CPU)]
@@ -267,14 +280,14 @@ def _is_whole(device: torch.device) -> bool:
 
 
 def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """`op` as a function of its tensor arguments alone."""
+    """`op` as a function of its tensors and symbols alone."""
     call = _hooks.fast_call(op)
     leaves, spec = pytrees.flatten((args, kwargs))
-    holes = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
-    if all(isinstance(x, Tensor) for x in args[: len(holes)]) and len(args) >= len(holes):
+    holes = [i for i, x in enumerate(leaves) if isinstance(x, _OPERANDS)]
+    if all(isinstance(x, _OPERANDS) for x in args[: len(holes)]) and len(args) >= len(holes):
         rest = args[len(holes) :]
         return (lambda *tensors: call(*tensors, *rest, **kwargs)) if rest or kwargs else call
-    fixed = [None if isinstance(x, Tensor) else x for x in leaves]
+    fixed = [None if isinstance(x, _OPERANDS) else x for x in leaves]
 
     def general(*tensors: Tensor) -> Any:
         filled = list(fixed)
@@ -291,7 +304,11 @@ def _sample(op: Any, args: Any, kwargs: Any, values: Sequence[Value], on: str = 
     if on == "cpu" and any(value.shape.numel() > _SAMPLE_AT_MOST for value in values):
         return None
     there = {**kwargs, "device": torch.device(on)} if "device" in kwargs else kwargs
-    zeros = [torch.zeros(value.shape, dtype=value.dtype, device=on) for value in values]
+    given = [x for x in pytrees.leaves((args, kwargs)) if isinstance(x, _OPERANDS)]
+    zeros = [
+        torch.zeros(value.shape, dtype=value.dtype, device=on) if isinstance(x, Tensor) else x.hint
+        for x, value in zip(given, values)
+    ]
     try:
         return _bound(op, args, there)(*zeros)
     except (RuntimeError, IndexError):  # zeros are no valid input, or the real call will say why

@@ -12,8 +12,9 @@ from funcopt._core import shards
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.graph import Subgraph, Value
 from funcopt._engine.ir.lowering import Unsupported
-from funcopt._engine.ir.nodes import DTYPES, Builder, Expr
+from funcopt._engine.ir.nodes import DTYPES, Expr
 from funcopt._engine.trace.errors import Traced
+from funcopt._engine.trace.numbers import SymbolicBuilder
 
 
 class NotPerElement(ValueError):
@@ -56,7 +57,7 @@ class SubgraphTrace:
         value_of: Callable[[Tensor], Value],
         shape: torch.Size | None = None,
     ) -> None:
-        self.device, self.value_of, self.builder = device, value_of, Builder()
+        self.device, self.value_of, self.builder = device, value_of, SymbolicBuilder()
         self.symbols = [
             self._symbol(shape or v.shape, self._input(k, v)) for k, v in enumerate(row)
         ]

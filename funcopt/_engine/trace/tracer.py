@@ -17,6 +17,7 @@ from funcopt._engine.ir.graph import Op, Reduction, Subgraph, TorchCall, Value
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace import conditions, packing, whole_leaves
+from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.callbacks import Callback
 from funcopt._engine.trace.errors import Untraceable, reads_values, untraceable
 from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
@@ -41,7 +42,10 @@ class NoRehearsal(Exception):
 class Tracer:
     """If it is `rehearsing`, the first step is taken only to be thrown away."""
 
-    def __init__(self, scheduler: Scheduler, donated: set[Value], rehearsing: bool) -> None:
+    def __init__(
+        self, scheduler: Scheduler, donated: set[Value], rehearsing: bool, bindings: Bindings
+    ) -> None:
+        self._bindings = bindings
         self.builder, self._donated, self._rehearsing = scheduler.builder, donated, rehearsing
         self.operations = Operations(scheduler, donated, self._for_real)
         self.value_of = self.operations.value_of
@@ -80,7 +84,8 @@ class Tracer:
         """A context in which the answer to one operation may itself call traced ones."""
         return _Turned(self, on=True)
 
-    def cannot_rehearse(self) -> None:
+    def cannot_rehearse(self, is_effect: bool = True) -> None:
+        self._bindings.has_effects |= is_effect
         if self._rehearsing:
             raise NoRehearsal
 
@@ -356,7 +361,7 @@ class Tracer:
             return None
         if (known := self._read(flag)) is not None:
             return known
-        self.cannot_rehearse()
+        self.cannot_rehearse(is_effect=False)
         if (value := self.value_of(flag)) not in self._decided:
             if value.of_leaf:  # a plan for each combination of the leaves' branches would never end
                 return None
@@ -378,13 +383,14 @@ class Tracer:
             self.builder.report.remarks[remark] += 1
         self.operations.realize([*values, *self.operations.effects])
         with self._for_real():
-            call = Callback(self.builder, fn, args, self._donated)
+            call = Callback(self.builder, self._bindings, fn, args, self._donated, bool(reason))
         traced, call.traced = call.traced, None
         return traced
 
     # Ordinary torch operations.
 
     def _on_operation(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self._bindings.arguments(op, args, kwargs)
         if op in _SAME:
             x = args[0]
             if op is aten.alias.default and isinstance(x, Proxy):  # as from x[:n], for all of x
