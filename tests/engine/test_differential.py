@@ -3,10 +3,12 @@
 A seed decides the whole case. To see one, call `check(seed, backend)`.
 """
 
+import contextlib
 import functools
 import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import optree
 import pytest
@@ -14,7 +16,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import funcopt as fo
-from funcopt._core import codes
+from funcopt._core import codes, sharing
+from funcopt._engine.schedule import batches
 from tests.support import ranks, sharding
 from tests.support.engine import assert_unchanged, copied
 
@@ -27,6 +30,14 @@ def _along(reduce, axis):
 
 def _of_matrices(fn):
     return lambda a, b, c: fn(a) if a.ndim == 2 and a.numel() else a
+
+
+def _iterated(a, b, c):
+    iterates = [a + b]
+    for k in range(8 * bool(iterates[0].numel())):
+        x = iterates[-1]
+        iterates.append(x - 0.3 * b.tanh() * (x.mean(-1, keepdim=True) if k % 3 else x.mean()))
+    return (iterates[-1] + iterates[len(iterates) // 2]) / 2
 
 
 # Each is smooth, and keeps its result about as large as its arguments.
@@ -60,6 +71,7 @@ OPERATIONS = {
     "cumsum": lambda a, b, c: a.cumsum(-1) / (1 + a.shape[-1]) if a.ndim else a,
     "transpose": _of_matrices(lambda a: a.T if len(a) == len(a.T) else a.T.contiguous().T),
     "product": _of_matrices(lambda a: a.tanh() @ a.tanh().T @ a / a.numel()),
+    "iterated": _iterated,
     "in place": lambda a, b, c: a.clone().mul_(0.5).abs_(),
 }
 # These jump, so they get only what both steps hold bit for bit: a parameter.
@@ -260,6 +272,14 @@ def _jittered(tree):
 
 
 def check(seed, backend, mesh=None):
+    """One case in four has no room for temporaries, so its leaves go through in batches."""
+    with contextlib.ExitStack() as stack:
+        for module, name in [(batches, "BUDGET"), (sharing, "ROUND_BYTES")] * (seed % 4 == 3):
+            stack.enter_context(mock.patch.object(module, name, 1))
+        _check(seed, backend, mesh)
+
+
+def _check(seed, backend, mesh):
     chance = random.Random(seed)
     torch.manual_seed(seed)
     tx, donate = random_chain(chance), chance.random() < 0.7
@@ -291,34 +311,34 @@ def check(seed, backend, mesh=None):
         assert_unchanged(sharding.whole(given[kept]), sharding.whole(before[kept]))
 
 
-def _batches(default, full, size):
+def _seeds(default, full, size):
     """Parameters that are ranges of seeds."""
     marks = lambda start: () if start < default else pytest.mark.full  # noqa: E731
     starts = range(0, full, size)
     return [pytest.param(range(k, k + size), id=str(k), marks=marks(k)) for k in starts]
 
 
-@pytest.mark.parametrize("seeds", _batches(40, 3000, 20))
+@pytest.mark.parametrize("seeds", _seeds(40, 3000, 20))
 def test_torch(seeds):
     for seed in seeds:
         check(seed, "torch")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", _batches(4, 300, 4))
+@pytest.mark.parametrize("seeds", _seeds(4, 300, 4))
 def test_cpp(seeds):
     for seed in seeds:
         check(seed, "cpp")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", _batches(1, 60, 1))
+@pytest.mark.parametrize("seeds", _seeds(1, 60, 1))
 def test_triton(interpreter, seeds):
     for seed in seeds:
         check(seed, "triton")
 
 
-@pytest.mark.parametrize("seeds", _batches(5, 300, 5))
+@pytest.mark.parametrize("seeds", _seeds(5, 300, 5))
 @ranks.on(2)
 def test_shards(seeds):
     for seed in seeds:

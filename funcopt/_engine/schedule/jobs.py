@@ -20,12 +20,22 @@ def is_collective(job: Value) -> bool:
 
 
 class Jobs:
-    """`is_stored(value)` says what is done already."""
+    """`is_stored(value)` says what is done already. Kernels load the values in `spilled`."""
 
     def __init__(self, is_stored: Callable[[Value], bool]) -> None:
         self._is_stored = is_stored
+        self.spilled: set[Value] = set()
         self._loads: dict[Value, frozenset[Value]] = {}
         self._reads: dict[Value, frozenset[Value]] = {}
+
+    def spill(self, values: set[Value]) -> None:
+        if values != self.spilled:
+            self.spilled, self._loads, self._reads = values, {}, {}
+
+    def _behind_sources(self, value: Value) -> frozenset[Value]:
+        return frozenset().union(
+            *[{x} if x in self.spilled else self.loads(x) for x in value.sources]
+        )
 
     def loads(self, value: Value) -> frozenset[Value]:
         """What a kernel loads from memory to work `value` out. A long schedule is a deep graph."""
@@ -40,7 +50,7 @@ class Jobs:
             elif below := [x for x in top.sources if x not in known]:
                 stack += top, *below
             else:
-                known[top] = frozenset().union(*[known[x] for x in top.sources])
+                known[top] = self._behind_sources(top)
         return known[value]
 
     def reads(self, job: Value) -> frozenset[Value]:
@@ -49,7 +59,7 @@ class Jobs:
             if job.op is Op.TORCH:
                 found = frozenset(map(unloaded, (*job.sources, *job.arg.after)))
             elif job.op is Op.REDUCE:
-                found = frozenset().union(*map(self.loads, job.sources))
+                found = self._behind_sources(job)
             else:
                 found = self.loads(job)
             self._reads[job] = found

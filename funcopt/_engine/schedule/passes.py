@@ -169,7 +169,7 @@ class PassPlanner:
         if old is not None and root.in_place and self._lies_as(old, strides):
             self.in_place.add(root.slot)
             self._written[old] = group
-            return old.arg, 0, 0
+            return self._builder.slot_of(old), 0, 0
         if root.action == STORE:
             self._new[root.slot] = Buffer(value.shape, strides, value.dtype, value.device)
         return root.slot, *root.place

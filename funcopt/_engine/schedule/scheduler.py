@@ -18,6 +18,7 @@ from funcopt._engine.schedule.jobs import Jobs, is_collective, runs_in_torch, un
 from funcopt._engine.schedule.layouts import Buffer, contiguous_strides
 from funcopt._engine.schedule.outputs import Output, route, write
 from funcopt._engine.schedule.passes import PassPlanner
+from funcopt._engine.schedule.spills import Spills
 
 _BATCHED = "Leaves are worked on in batches, to bound the temporaries."
 _KEPT = "Every update is kept until all batches have run, since {}."
@@ -26,7 +27,7 @@ _KEPT = "Every update is kept until all batches have run, since {}."
 class Scheduler:
     def __init__(self, builder: Builder) -> None:
         self.builder, self._jobs = builder, Jobs(builder.has)
-        self._batches = Batches(builder, self._jobs)
+        self._batches, self._spills = Batches(builder, self._jobs), Spills(builder, self._jobs)
 
     def realize(self, wanted: Sequence[Value], kept: Iterable[Value] = ()) -> None:
         """Have the first step work `wanted` out now, for a trace that needs real tensors.
@@ -34,8 +35,12 @@ class Scheduler:
         If that takes batches, it lets go of temporaries that `kept` does not read. Should the trace
         ask for one of them after all, it is worked out again.
         """
+        self._spills.choose(wanted)
         builder, jobs, dead = self.builder, self._jobs.behind(wanted), []
-        if self._schedule(wanted, []):
+        batched = self._schedule(wanted, [])
+        self._spills.forget_overwritten()
+        if batched:
+            jobs = [job for job in jobs if builder.has(job)]
             needed = {*map(unloaded, wanted)}.union(*map(self._jobs.loads, kept))
             needed.update(*map(self._jobs.reads, self._jobs.behind(needed)))
             large = [job for job in jobs if job not in needed and job.shape.numel() > 1]
@@ -46,6 +51,7 @@ class Scheduler:
 
     def finish(self, effects: Sequence[Value], outputs: list[Output]) -> None:
         """Schedule the rest of the step. None of it runs yet."""
+        self._spills.choose([*effects, *[output.value for output in outputs]])
         route(outputs, self.builder, self._jobs)
         self._schedule(effects, unwritten := list(outputs))
         write(unwritten, self.builder, last=True)
@@ -138,7 +144,7 @@ class Scheduler:
                 else:
                     self._add_call([job])
             if ready:
-                self._add_pass(self._next_pass(ready, waiting))
+                self._add_pass(self._spills.joined(self._next_pass(ready, waiting), ready))
             else:
                 for alike in batched.values():
                     self._add_call(alike)
@@ -179,9 +185,10 @@ class Scheduler:
     def _add_pass(self, jobs: Sequence[Value]) -> None:
         builder, roots = self.builder, []
         slots = [builder.new_slot() for _ in jobs]
+        spares = self._spills.spares(jobs)
         for job, slot in zip(jobs, slots):
             if job.op is not Op.REDUCE:
-                roots.append(Root(STORE, job, slot))
+                roots.append(Root(STORE, job, slot, (0, 0), spares.get(job), True))
                 continue
             (action, entries, run), shape = job.arg, job.shape
             builder.allocate(
@@ -189,8 +196,9 @@ class Scheduler:
             )
             places = [(run, shape.numel())] if entries is None else [(k, 0) for k in entries]
             roots += [Root(action, term, slot, place) for term, place in zip(job.sources, places)]
-        PassPlanner(builder, roots).add()
-        builder.stored.update(zip(jobs, slots))
+        (planner := PassPlanner(builder, roots)).add()
+        for job, slot in zip(jobs, slots):
+            builder.stored[job] = builder.slot_of(spares[job]) if slot in planner.in_place else slot
 
 
 def _is_scalar(job: Value) -> bool:
