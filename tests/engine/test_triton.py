@@ -7,13 +7,14 @@ from array import array
 from unittest import mock
 
 import numpy as np
+import optree
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
-from funcopt._engine.backends import choice, streams
-from funcopt._engine.backends.triton import launch, source, tables
+from funcopt._engine.backends import choice, streams, verify
+from funcopt._engine.backends.triton import body, launch, source, tables
 from funcopt._engine.ir.nodes import Builder
 from funcopt._engine.ir.program import Input, Kernel, Output, Program, Row
 from tests.support.engine import (
@@ -26,7 +27,7 @@ from tests.support.engine import (
     tree,
 )
 from tests.support.formulas import every_kind_of_kernel
-from tests.support.kernels import Formula
+from tests.support.kernels import LAID_OUT, Formula, assert_layout_changes_no_bit
 
 pytestmark = [pytest.mark.usefixtures("interpreter"), pytest.mark.slow]
 RATE = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
@@ -230,10 +231,11 @@ def test_a_capture_is_refused_if_it_would_copy_a_count_at_each_replay(device, st
     tx, params = clipped_adamw(), make()
     fused, state = fo.fuse(tx, donate=True, backend="triton"), tx.init(params)
     fused(params, make(), tx.init(params))
-    assert fo.tree.get(state, "count") == 0
+    count = next(x for x in optree.tree_leaves(state) if x.dtype == torch.int32)
+    grads = make() | {"c": count.view(torch.float32)}  # so the count cannot be overwritten
     device.capturing = True
     with pytest.raises(RuntimeError, match="cannot be captured.*ordinary step first"):
-        fused(params, make(), state)
+        fused(params, grads, state)
 
 
 def test_a_step_on_another_stream_waits_for_the_last(stream):
@@ -253,13 +255,9 @@ def as_on_a_gpu(monkeypatch, unwarned):
 
 FAULTS = {
     "arithmetic": ("tl.sqrt_rn(", "tl.abs(", "wrong values"),
-    "the tail": ("lanes < tl.minimum(end - i,", "lanes < tl.minimum(end - i - 1,", "wrong values"),
-    "whole blocks": (
-        "while i + 1024 <= aligned_end:\n",
-        "while i + 1024 <= aligned_end:\n            i += 4\n",
-        "wrong values",
-    ),
-    "a join": ("tl.load(parts + i + lanes", "2 * tl.load(parts + i + lanes", "wrong values"),
+    "the tail": ("lane, stop - 1)", "lane, stop - 2)", "wrong values"),
+    "whole groups": ("first, stop - 4)", "first, stop - 8)", "wrong values"),
+    "a join": ("tl.load(partials + i", "2 * tl.load(partials + i", "wrong values"),
     "compiling": ("tl.sqrt_rn(", "tl.no_such_function(", "failed to build"),
 }
 
@@ -310,29 +308,35 @@ def test_the_end_of_a_leaf_of_over_two_billion_elements(monkeypatch):
     del pieces[:-2]
     slots = [torch.from_numpy(np.zeros(size, np.uint8)), torch.tensor([20, 40])]
     slots[0][-1] = 1
-    launch._launch(made, [False], torch.device("cpu")).start()(
+    launch._launch(made, [False], made.huge, torch.device("cpu")).start()(
         slots, array("q", [x.data_ptr() for x in slots])
     )
     assert slots[0][[0, 2**31 - 1, 2**31, -2, -1]].tolist() == [0, 27, 48, 48, 49]
 
 
+@pytest.mark.full(name="8 bits")
+@pytest.mark.full(name="maxima")
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_alignment_changes_no_bit(name):
+    assert_layout_changes_no_bit(name, "cpu")
+
+
 COMPILE = """
-import json, pathlib, subprocess, sys, triton
+import json, os, pathlib, subprocess, sys, triton
 from triton.backends.compiler import GPUTarget
-from funcopt._engine.backends.triton.launch import OPTIONS, kernel_of
+from funcopt._engine.backends.triton.launch import compiled
 
 path, kind, architecture = pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 target = GPUTarget(kind, *((int(architecture), 32) if kind == "cuda" else (architecture, 64)))
-signature = dict(pieces="*i64", rows="*i64", addresses="*i64", parts="*fp64")
-aligned = {(k,): [["tt.divisibility", 16]] for k in range(4)}
 listings = []
 for text in json.loads(path.read_text()):
-    kernel = triton.compiler.ASTSource(kernel_of(text), signature, attrs=aligned)
-    code = triton.compile(kernel, target=target, options=OPTIONS).asm
+    code = compiled(text, target).asm
     if kind == "cuda":
-        path.with_suffix(".cubin").write_bytes(code["cubin"])
-        usage = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path.with_suffix(".cubin")]
-        listings.append(code["ptx"] + subprocess.check_output(usage, text=True))
+        (cubin := path.with_suffix(".cubin")).write_bytes(code["cubin"])
+        dump = triton.knobs.nvidia.cuobjdump.path
+        command = [dump, "-res-usage", *["-sass"] * (architecture == "90"), cubin]
+        found = subprocess.check_output(command, text=True, env={"PATH": os.path.dirname(dump)})
+        listings.append(code["ptx"] + found)
     else:
         listings.append(code["amdgcn"])
 print(json.dumps(listings))
@@ -359,16 +363,16 @@ def sample():
 
 def test_the_sample_covers_every_primitive_and_case(sample):
     text = "\n".join(sample)
-    for table in (source._TEXT, *source._BY_DTYPE.values()):
+    for table in (body._TEXT, *body._BY_DTYPE.values()):
         for op, form in table.items():
             pattern = re.escape(form).replace(r"\{\}", r"v\d+").replace(r"\{type\}", r"[\w.]+")
             assert op == "muladd" or re.search(f"= {pattern}$", text, re.M), op
     for part in (
         "tl.fma(",
         "number += 1",
-        "i += count",
-        "tl.max(total, 1)",
-        "tl.sum(total, 1)",
+        "i += 16 * count",
+        "_max_along",
+        "_sum_along",
         "% count",
     ):
         assert part in text, part
@@ -403,6 +407,64 @@ def test_adamws_kernels_compile_for_real_gpus(target, tmp_path):
     assert len(re.findall(wide_load, step)) >= 4 and len(re.findall(wide_store, step)) >= 3
     assert all(unspilled in listing for listing in (squares, scalars, step))
     assert not any(re.search(r"\batom\.|_atomic|\.approx|\.ftz", x) for x in (squares, step))
+
+
+def loops(listing):
+    """For each loop of sm_90 code that loads, the operations on its shortest way with no call."""
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?(\S+)(.*?);", listing)
+    jumps = {k: int(x[2].split("0x")[-1], 16) // 16 for k, x in enumerate(code) if x[1] == "BRA"}
+    for last, first in jumps.items():
+        ways = {first: []}
+        for k in range(first, last):
+            guard, op, operands = code[k]
+            if k in ways and not op.startswith("CALL"):
+                always = k in jumps and not guard and "P" not in operands
+                for to in {jumps.get(k, k + 1), jumps[k] if always else k + 1}:
+                    ways[to] = min(ways.get(to, [*ways[k], op]), [*ways[k], op], key=len)
+        if any(op.startswith("LDG") for op in ways.get(last, [])):
+            yield ways[last]
+
+
+ROUNDED = fo.chain(clipped_adamw(), fo.round_stochastically(0))
+# A chain and its dtype; the most instructions for an element, and the most registers.
+COSTS = {
+    "8 bits": (fo.compact(clipped_adamw(), 8), torch.float32, 115, 128),
+    "4 bits": (fo.compact(clipped_adamw(), 4), torch.float32, 120, 128),
+    "stochastic": (ROUNDED, torch.bfloat16, 75, 96),
+    "adafactor": (fo.adafactor(0.1, min_dim_size_to_factor=8), torch.float32, 60, 96),
+}
+
+
+@pytest.mark.full(name="4 bits")
+@pytest.mark.full(name="stochastic")
+@pytest.mark.full(name="adafactor")
+@pytest.mark.parametrize("name", COSTS)
+def test_kernels_for_an_h100_move_vectors_in_few_instructions(name, tmp_path, monkeypatch):
+    tx, dtype, instructions, registers = COSTS[name]
+    monkeypatch.setattr(verify.Trial, "mismatch", lambda *_: None)  # for time
+    monkeypatch.setattr(launch, "_verified", set())
+    params = [torch.ones(32, 128, dtype=dtype)]
+    fused = fo.fuse(tx, donate=True, backend="triton")
+    fused(params, copied(params), tx.init(params))
+    walks = [x for x in modules_of([fused.source()]) if "if whole:" in x]
+    assert len(walks) >= 2
+    for listing in listings(walks, ("cuda", 90), tmp_path):
+        used, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
+        assert used <= registers
+        assert stack <= 8 * (name == "4 bits")  # where Triton 3.9 spills one value
+        found = list(loops(listing))
+        assert found
+        for way in found:
+            assert len(way) <= instructions * source.BLOCK // (32 * body.WARPS)
+            assert {"LDG.E.128", "LDG.E.64"} & {*way} and not {"LDG.E.U8", "STS"} & {*way}
+
+
+def test_a_kernels_name_says_what_it_does():
+    tx, params = fo.compact(clipped_adamw(), 8, min_size=8), [torch.ones(2, 8)]
+    fused = fo.fuse(tx, donate=True, backend="triton")
+    fused(params, copied(params), tx.init(params))
+    names = re.findall(r"^def funcopt_(\w+)", fused.source(), re.M)
+    assert names == ["sum", "join_scalars", "store5_packed_scalars"]
 
 
 @pytest.mark.full

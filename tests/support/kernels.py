@@ -4,10 +4,11 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import optree
 import torch
 
 import funcopt as fo
-from tests.support.engine import follow
+from tests.support.engine import assert_unchanged, clipped_adamw, copied, follow, tree
 
 
 class Slots(NamedTuple):
@@ -74,3 +75,32 @@ def follow_a_random_formula(backend, seed):
         Formula(formula), leaves(), leaves, steps=2, backend=backend, rtol=1e-4, atol=1e-4
     )
     assert "fallback" not in fused.explain()
+
+
+# Chains whose kernels move whole vectors where a leaf's shape and address allow it.
+LAID_OUT = {
+    "4 bits": lambda: fo.compact(clipped_adamw(), 4, min_size=8),
+    "8 bits": lambda: fo.compact(fo.chain(fo.add_noise(0.1, 0.5), fo.lamb(0.01)), 8, min_size=8),
+    "axes": lambda: fo.adafactor(0.01, min_dim_size_to_factor=4),
+    "maxima": lambda: fo.sm3(0.1),
+}
+
+
+def assert_layout_changes_no_bit(name, device):
+    """Triton's steps on aligned tensors are the eager ones, and equal those on shifted tensors."""
+
+    def shifted(x):
+        return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+    shapes = {"wide": (19, 200), "tall": (68, 12), "deep": (5, 20, 8), "odd": (6, 67)}
+    tx, params, grads = LAID_OUT[name](), *[tree(device=device, shapes=shapes) for _ in range(2)]
+    fused = fo.fuse(tx, donate=True, backend="triton")
+    params, state = fo.step(tx, params, tree(device=device, shapes=shapes), tx.init(params))
+    expected = copied(fo.step(tx, params, grads, state))
+    found = fused(*optree.tree_map(shifted, (params, grads, state)))
+    assert_unchanged(fused(params, grads, state), found)
+    for x, y in zip(*map(optree.tree_leaves, (found, expected)), strict=True):
+        if x.dtype == torch.uint8:  # a last place that differs may tip a rounding
+            assert (x != y).sum() <= 1 + x.numel() // 1000
+        else:
+            torch.testing.assert_close(x, y, rtol=1e-4, atol=1e-6)

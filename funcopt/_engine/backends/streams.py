@@ -1,5 +1,6 @@
 """What a step must know of an accelerator's streams. The CPU has none."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ def has_streams(device: torch.device) -> bool:
 
 def selected(device: torch.device) -> Any:
     """A context in which launches go to `device`, on its current stream."""
-    return torch.get_device_module(device).device(device)
+    if not has_streams(device) or device.index == torch.accelerator.current_device_index():
+        return contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def current(device: torch.device) -> Any:
-    return torch.get_device_module(device).current_stream(device)
+    return torch.accelerator.current_stream(device.index)
 
 
 def is_capturing(device: torch.device) -> bool:

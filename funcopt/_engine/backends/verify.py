@@ -1,7 +1,9 @@
 """Trying kernels on scratch data, beside torch's own operations on the CPU."""
 
+import itertools
 from array import array
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +24,22 @@ from funcopt._engine.ir.program import (
 )
 from funcopt.tree._blocks import BLOCKS, NIBBLES, Grid
 
-# Each trial row's size, and its offset in memory: several blocks and a tail, and then no alignment.
-_ROWS = ((5250, 0), (150, 1))
-_RUN, _COUNT = 5, 15
-_GRID = Grid(75, 32)
+
+class _Layout(NamedTuple):
+    """A trial's row: its size, its offset in memory, its grid, and its broadcasts in turn."""
+
+    size: int
+    offset: int
+    grid: Grid
+    broadcasts: tuple[tuple[int, int], ...]
+
+
+# Several tiles and a tail that vectors can move, and then a row in which nothing is aligned.
+_LAYOUTS = (
+    _Layout(5280, 0, Grid(160, 128), ((8, 15), (1, 40))),
+    _Layout(150, 1, Grid(75, 32), ((5, 15), (1, 25))),
+)
+_Along = tuple[int, int]
 _NUDGE = 8
 _CPU = torch.device("cpu")
 
@@ -33,33 +47,33 @@ _CPU = torch.device("cpu")
 class Trial:
     """Small passes that need the very kernels of some real ones, and tensors for them.
 
-    `shrunk(run, count)` gives a layout of totals along axes that divides each trial row's size.
+    `shrunk(run, count)` gives a layout of reductions along axes for each of a trial's two rows.
     """
 
     def __init__(
         self,
         passes: Sequence[Pass],
         constants: Sequence[int],
-        shrunk: Callable[[int, int], tuple[int, int]],
+        shrunk: Callable[[int, int], tuple[_Along, ...]],
     ) -> None:
         self._shrunk, self._given = shrunk, constants
         self._constants: dict[int, int] = {}  # the bits in each of the trial's slots
         self._generator = torch.Generator().manual_seed(0)
         self._tensors: list[tuple[Tensor, int]] = []
-        self._totals: dict[int, int] = {}  # the trial's slot for each real one that holds totals
+        self._reductions: dict[
+            int, int
+        ] = {}  # the trial's slot for each real one that holds reductions
         self.passes = [[self._kernel(kernel) for kernel in kernels] for kernels in passes]
 
     def _kernel(self, kernel: Kernel) -> Kernel:
         program = kernel.program
-        models: dict[
-            tuple[tuple[int, int], ...], Row
-        ] = {}  # one for each way to lay out totals along axes
+        models: dict[object, Row] = {}  # one for each way to lay out reductions along axes
         for row in kernel.rows:
             places = zip(program.outputs, row.outputs)
             models.setdefault(
                 tuple([self._shrunk(a, b) for output, (_, a, b) in places if output.along]), row
             )
-        rows = [self._row(program, row, *form) for row in models.values() for form in _ROWS]
+        rows = [self._row(program, row, k) for row in models.values() for k in range(len(_LAYOUTS))]
         return Kernel(program, rows)
 
     def _new(self, size: int, dtype: torch.dtype, offset: int = 0) -> int:
@@ -81,21 +95,24 @@ class Trial:
         self._tensors.append((torch.zeros(size, dtype=torch.float64, device=_CPU), 0))
         return len(self._tensors) - 1
 
-    def _row(self, program: Program, model: Row, size: int, offset: int) -> Row:
+    def _row(self, program: Program, model: Row, number: int) -> Row:
+        size, offset, grid, broadcasts = _LAYOUTS[number]
+        patterns = itertools.cycle(broadcasts)
         size = 1 if program.single else size
         inputs: list[Place] = []
         read = {}
         for (kind, dtype), place in zip(program.inputs, model.inputs):
-            if kind == SCALAR and place[0] in self._totals:
-                place = self._totals[place[0]], 0, 0
+            if kind == SCALAR and place[0] in self._reductions:
+                place = self._reductions[place[0]], 0, 0
             elif kind in (SCALAR, ELEMENTS):
                 read[place[0]] = slot = self._new(size if kind == ELEMENTS else 1, dtype, offset)
                 place = slot, 0, 0
             elif kind in (BLOCKS, NIBBLES):
-                read[place[0]] = slot = self._new(_stored(size, kind), dtype)
-                place = slot, *_GRID
+                read[place[0]] = slot = self._new(_stored(size, grid, kind), dtype)
+                place = slot, *grid
             elif kind == BROADCAST:
-                place = self._new(_COUNT, dtype), _RUN, _COUNT
+                run, count = next(patterns)
+                place = self._new(count, dtype), run, count
             elif kind == CONSTANT:
                 self._constants[slot := self._zeros(0)] = self._given[place[0]]
                 place = slot, 0, 0
@@ -103,16 +120,19 @@ class Trial:
         outputs: list[Place] = []
         for (action, node, along), (slot, a, b) in zip(program.outputs, model.outputs):
             if action == STORE:
-                dtype, length = program.nodes[node].dtype, _stored(size, program.nodes[node].op)
+                dtype, length = (
+                    program.nodes[node].dtype,
+                    _stored(size, grid, program.nodes[node].op),
+                )
                 outputs.append(
                     (read[slot] if slot in read else self._new(length, dtype, offset), 0, 0)
                 )
             elif along:
-                run, count = self._shrunk(a, b)
+                run, count = self._shrunk(a, b)[number]
                 outputs.append((self._zeros(count), run, count))
             else:
-                self._totals[slot] = self._totals.get(slot) or self._zeros(1)
-                outputs.append((self._totals[slot], 0, 0))
+                self._reductions[slot] = self._reductions.get(slot) or self._zeros(1)
+                outputs.append((self._reductions[slot], 0, 0))
         return Row(size, inputs, outputs)
 
     def _results(self, launch: Launch, device: torch.device, nudge: int = 0) -> list[Tensor]:
@@ -147,8 +167,8 @@ class Trial:
         return None
 
 
-def _stored(size: int, kind: str) -> int:
-    return size // _GRID.width * _GRID.stored(kind) if kind in (BLOCKS, NIBBLES) else size
+def _stored(size: int, grid: Grid, kind: str) -> int:
+    return size // grid.width * grid.stored(kind) if kind in (BLOCKS, NIBBLES) else size
 
 
 def _nudged(x: Tensor, places: int) -> Tensor:

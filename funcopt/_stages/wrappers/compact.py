@@ -128,7 +128,9 @@ class Coded(Wrapper):
         owners = {path: _owner(path, leaves) or () for path in olds}
         fields = {path: path[: len(path) - len(owner)] for path, owner in owners.items()}
         streams = list(dict.fromkeys(fields.values()))
-        numbers = _dither.numbers(max(len(leaves), len(streams)), state.draws.device)
+        numbers = _dither.numbers(len(leaves), state.draws.device)
+        # Apart from those, or a leaf with a stream's number would have a program of its own.
+        stream_numbers = _dither.numbers(len(streams), state.draws.device)
         uses = {field: _use(self.inner, state.inner_state, field) for field in streams}
         encoded = codes.encoded(
             [olds[path] for path in paths],
@@ -137,7 +139,7 @@ class Coded(Wrapper):
             [(owners[path], olds[path].form) for path in paths],
             [state.draws for _ in paths],
             [numbers[leaves[owners[path]]] for path in paths],
-            [numbers[streams.index(fields[path])] for path in paths],
+            [stream_numbers[streams.index(fields[path])] for path in paths],
         )
         kept = {path: old.slot for path, old in olds.items()}
         kept.update(dict(zip(paths, encoded)))

@@ -20,7 +20,7 @@ class Addresses:
     def __init__(self, slots: Sequence[int], device: torch.device) -> None:
         self._slots, self._device = np.array(slots), device
         self._table = torch.empty(len(slots), dtype=torch.int64, device=device)
-        self._uploaded = np.zeros(len(slots), np.int64)
+        self._uploaded = b""
         self._spare: Tensor | None = None  # pinned ahead, since a capture may forbid pinning
         self._captured: list[tuple[Tensor, Tensor]] = []
 
@@ -37,10 +37,10 @@ class Addresses:
             return table.copy_(staged, non_blocking=True)
         if self._spare is None:
             self._spare = self._staging()
-        if not np.array_equal(wanted, self._uploaded):
+        if wanted.tobytes() != self._uploaded:
             staged = self._staging()  # torch reuses pinned memory only once its copy has run
             staged.numpy()[:] = wanted
-            self._uploaded[0] = 0  # or an interrupt could leave a table that passes for the old
+            self._uploaded = b""  # or an interrupt could leave a table that passes for the old
             self._table.copy_(staged, non_blocking=True)
-            self._uploaded = wanted
+            self._uploaded = wanted.tobytes()
         return self._table

@@ -5,7 +5,8 @@ import functools
 import hashlib
 import importlib
 import linecache
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,16 +16,19 @@ from torch.torch_version import TorchVersion
 
 from funcopt._engine.backends import streams, verify
 from funcopt._engine.backends.base import Launch, Run, Unavailable
-from funcopt._engine.backends.triton import source
+from funcopt._engine.backends.triton import body, source
 from funcopt._engine.backends.triton.addresses import Addresses
 from funcopt._engine.backends.triton.tables import Tables, grids, shrunk
 from funcopt._engine.ir.program import Pass
 
 TITLE = "Triton kernel"
-# Only a `muladd` is fused, so that the order of rounding is the formula's.
-OPTIONS = {"num_warps": source.WARPS, "enable_fp_fusion": False}
+# Only a `muladd` is fused, so that the order of rounding is the formula's. Integers may wrap round.
+OPTIONS = {"num_warps": body.WARPS, "enable_fp_fusion": False, "sanitize_overflow": False}
+_REGISTERS = 128  # for packed state: left alone, the compiler takes more, and fewer warps fit
 _REPORT = "Run `python -m funcopt.testing` and report what it prints"
 
+_parsing = threading.Lock()  # some releases of Python fail if two threads parse at once
+_kernels: dict[tuple[str, torch.device], Any] = {}
 _verified: set[tuple[str, torch.device]] = set()
 
 
@@ -57,7 +61,7 @@ def _interpreted_fma(a: Any, b: Any, c: Any) -> Any:
 
 @functools.cache
 def kernel_of(text: str) -> Any:
-    """The function `kernel` of a module. Triton reads its source back, so `linecache` gets it."""
+    """The last definition of a module. Triton reads its source back, so `linecache` gets it."""
     name = f"funcopt_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     triton = _import()
     if triton.knobs.runtime.interpret and TorchVersion(triton.__version__) < "3.9":
@@ -65,31 +69,65 @@ def kernel_of(text: str) -> Any:
     linecache.cache[f"{name}.py"] = len(text), None, text.splitlines(keepends=True), f"{name}.py"
     names: dict[str, Any] = {"__name__": name, "fma": _interpreted_fma}
     exec(compile(text, f"{name}.py", "exec"), names)
-    return names["kernel"]
+    return names.popitem()[1]
 
 
-def _launch(tables: Tables, small: Sequence[bool], device: torch.device) -> Launch:
+def compiled(text: str, target: Any) -> Any:
+    """A module's kernel for a kind of GPU. Several threads may be in here at once."""
+    triton = _import()
+
+    class Source(triton.compiler.ASTSource):  # type: ignore[name-defined]
+        def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+            with _parsing:
+                return super().make_ir(*args, **kwargs)
+
+    signature = {"pieces": "*i64", "rows": "*i64", "addresses": "*i64", "partials": "*fp64"}
+    with _parsing:
+        (module := Source(kernel_of(text), signature)).hash()
+    capped = source.PACKED in module.name and target.backend == "cuda"
+    return triton.compile(module, target, OPTIONS | ({"maxnreg": _REGISTERS} if capped else {}))
+
+
+def _launchers(
+    texts: Sequence[str], sizes: Sequence[int], device: torch.device
+) -> list[Callable[..., None]]:
+    """Functions that launch at once, without the dispatch on arguments that Triton would repeat."""
+    triton = _import()
+    if triton.knobs.runtime.interpret:
+        return [kernel_of(text)[(size,)] for text, size in zip(texts, sizes)]
+    with streams.selected(device):
+        if new := [text for text in dict.fromkeys(texts) if (text, device) not in _kernels]:
+            with ThreadPoolExecutor() as pool:
+                key = pool.submit(
+                    triton.runtime.cache.triton_key
+                )  # or each thread would hash Triton
+                target = triton.runtime.driver.active.get_current_target()
+                key.result()
+                for text, kernel in zip(new, pool.map(compiled, new, [target] * len(new))):
+                    _kernels[text, device] = kernel
+        return [_kernels[text, device][size, 1, 1] for text, size in zip(texts, sizes)]
+
+
+def _launch(tables: Tables, small: Sequence[bool], huge: bool, device: torch.device) -> Launch:
     def words(values: Any) -> torch.Tensor:
         return torch.from_numpy(np.array(values, np.int64)).to(device, copy=True)
 
     planned = grids(tables.stages, small)
-    texts = [source.module(grid.cases, grid.serial) for grid in planned]
-    launches = [
-        (kernel_of(text), (1 if grid.serial else len(grid.pieces),), words(grid.pieces))
-        for text, grid in zip(texts, planned)
-    ]
+    texts = [source.module(grid.cases, grid.serial, huge) for grid in planned]
+    sizes = [1 if grid.serial else len(grid.pieces) for grid in planned]
+    launches = list(zip(_launchers(texts, sizes, device), [words(x.pieces) for x in planned]))
     rows = words(tables.rows)
 
     def start() -> Run:
         table = Addresses(tables.slots, device)
-        parts = torch.empty(tables.parts + 1, dtype=torch.float64, device=device)
+        partials = torch.empty(tables.partials + 1, dtype=torch.float64, device=device)
 
         def run(slots: list[Any], addresses: Any) -> None:
             # The interpreter is NumPy, which would warn of every infinity, even in a masked lane.
             with np.errstate(all="ignore") if device.type == "cpu" else streams.selected(device):
                 on_device = table.on_device(addresses)
-                for kernel, size, pieces in launches:
-                    kernel[size](pieces, rows, on_device, parts, **OPTIONS)
+                for launcher, pieces in launches:
+                    launcher(pieces, rows, on_device, partials)
 
         return run
 
@@ -110,11 +148,11 @@ def build(passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
     tables = Tables(passes)
     small = [stage.small for stage in tables.stages]
     with _building():
-        launch = _launch(tables, small, device)
+        launch = _launch(tables, small, tables.huge, device)
         keys = {(text, device) for text in launch.sources}
-        if not keys <= _verified:  # this also compiles and loads them, before any is needed
+        if not keys <= _verified:
             trial = verify.Trial(passes, constants, shrunk)
-            twin = _launch(Tables(trial.passes), small, device)
+            twin = _launch(Tables(trial.passes), small, tables.huge, device)
             assert twin.sources == launch.sources
             if (problem := trial.mismatch(twin, device)) is not None:
                 raise Unavailable(

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from funcopt._engine.backends.triton.source import (
     BLOCK,
-    TILES,
+    ENTRIES,
+    JOIN_TILES,
     WORDS,
     Case,
     Join,
-    JoinAlong,
     Walk,
     WalkAlong,
 )
@@ -18,7 +18,7 @@ from funcopt._engine.ir.program import STORE, Pass, Program, Row, grid_of, slots
 from funcopt.tree._blocks import BLOCKS, LARGEST
 
 SHORTEST_PIECE = 4 * BLOCK  # long enough to hide the loads that find its tensors
-PIECES = 2**14  # a larger pass gets longer pieces, since one program adds up all their parts
+PIECES = 2**14  # a larger pass gets longer pieces, since one program adds up all their partials
 SPLITS = 64  # the most pieces that share the terms of one entry along axes
 SERIAL_PIECES = 32  # the most that one program takes in turn, to save launches
 
@@ -28,9 +28,9 @@ def _is_wide(run: int, count: int) -> bool:
     return run < 64 and count >= 16
 
 
-def shrunk(run: int, count: int) -> tuple[int, int]:
-    """A small layout of totals along axes that takes the same kernel."""
-    return (2, 25) if _is_wide(run, count) else (5, 3)
+def shrunk(run: int, count: int) -> tuple[tuple[int, int], ...]:
+    """For each of a trial's rows, a layout of reductions along axes that takes the same kernel."""
+    return ((1, 80), (2, 25)) if _is_wide(run, count) else ((8, 3), (5, 3))
 
 
 class Stage(NamedTuple):
@@ -45,17 +45,19 @@ class Tables:
 
     Attributes:
         slots: The slot of each entry of the table of addresses. The first is -1, and never null.
-        rows: Each row's gate and places, with that table's entries for slots. A total's place has
-            its first part where its slot was.
-        parts: The number of parts.
-        stages: For each pass, its own stage and the one that joins its totals.
+        rows: Each row's gate and places, with that table's entries for slots. A reduction's place
+            has its first partial where its slot was.
+        partials: The number of partials.
+        huge: Whether a row is too long to count in 32 bits.
+        stages: For each pass, its own stage and the one that joins its reductions.
     """
 
     def __init__(self, passes: Sequence[Pass]) -> None:
         self.slots = [-1, *slots_of(passes)]
         self._entries = {slot: entry for entry, slot in enumerate(self.slots)}
         self.rows: list[int] = []
-        self.parts = 0
+        self.partials = 0
+        self.huge = any(row.size >= 2**31 for own in passes for x in own for row in x.rows)
         self.stages = [stage for kernels in passes for stage in self._stages(kernels)]
 
     def _stages(self, kernels: Pass) -> list[Stage]:
@@ -77,22 +79,22 @@ class Tables:
                 for k, (output, (slot, entry, _)) in enumerate(zip(program.outputs, row.outputs)):
                     word = start + 1 + 3 * (len(row.inputs) + k)
                     if output.along:
-                        self.rows[word] = self.parts
+                        self.rows[word] = self.partials
                         self._along(program, k, row, start, length, work, joins)
                     elif output.action != STORE:
                         wholes.setdefault((output.action, slot, entry), []).append(
                             (word, len(begins))
                         )
         for (action, slot, entry), shares in wholes.items():
-            first = self.parts
+            first = self.partials
             for word, count in shares:
-                self.rows[word] = self.parts
-                self.parts += count
-            joins.setdefault(Join(action), []).append(
-                (self._entries[slot], first, self.parts, entry)
+                self.rows[word] = self.partials
+                self.partials += count
+            joins.setdefault(Join(action, False), []).append(
+                (self._entries[slot], first, self.partials, entry)
             )
         singles = all(program.single for program, _ in kernels)
-        stages = [(work, singles), (joins, all(isinstance(case, Join) for case in joins))]
+        stages = [(work, singles), (joins, not any(isinstance(x, Join) and x.along for x in joins))]
         return [
             Stage(pieces, simple and sum(map(len, pieces.values())) <= SERIAL_PIECES)
             for pieces, simple in stages
@@ -117,7 +119,8 @@ class Tables:
         joins: dict[Case, list[tuple[int, ...]]],
     ) -> None:
         slot, run, count = row.outputs[k]
-        (width, depth), terms = TILES[_is_wide(run, count)], row.size // count
+        width, terms = ENTRIES[_is_wide(run, count)], row.size // count
+        depth = BLOCK // width
         share = -(-max(length // width, -(-terms // SPLITS)) // depth) * depth
         begins = range(0, terms, share)
         work.setdefault(WalkAlong(program, k, _is_wide(run, count)), []).extend(
@@ -125,10 +128,10 @@ class Tables:
             for n, i in enumerate(begins)
             for entry in range(0, count, width)
         )
-        first, self.parts = self.parts, self.parts + len(begins) * count
-        joins.setdefault(JoinAlong(program.outputs[k].action), []).extend(
-            (self._entries[slot], first + entry, self.parts, entry, count)
-            for entry in range(0, count, BLOCK)
+        first, self.partials = self.partials, self.partials + len(begins) * count
+        joins.setdefault(Join(program.outputs[k].action, True), []).extend(
+            (self._entries[slot], first + entry, self.partials, entry, count)
+            for entry in range(0, count, JOIN_TILES[True][1])
         )
 
 
@@ -148,8 +151,9 @@ def grids(stages: Sequence[Stage], small: Sequence[bool]) -> list[Grid]:
         for members in [run] if is_small else [[stage] for stage in run]:
             listed = [pair for stage in members for pair in stage.pieces.items()]
             numbers = {case: n for n, case in enumerate(dict.fromkeys(case for case, _ in listed))}
+            if not (serial := len(members) > 1):  # a rare case may be slow, so it starts early
+                listed.sort(key=lambda pair: len(pair[1]))
             pieces = [(n, *piece) for case, own in listed for n in [numbers[case]] for piece in own]
-            serial = len(members) > 1
             padded = [piece + (0,) * (WORDS - len(piece)) for piece in pieces + [(-1,)] * serial]
             found.append(Grid(list(numbers), padded, serial))
     return found
