@@ -23,12 +23,13 @@ from funcopt._stages.noise import add_noise, noisy_sgd
 from funcopt._stages.novograd import novograd
 from funcopt._stages.polyak import polyak_sgd
 from funcopt._stages.rms import adadelta, adagrad, rmsprop
-from funcopt._stages.rounding import compensate_rounding
+from funcopt._stages.rounding import compensate_rounding, round_stochastically
 from funcopt._stages.sgd import sgd
 from funcopt._stages.signs import lion, rprop, sign_sgd, signum
 from funcopt._stages.sm3 import sm3
 from funcopt._stages.units import adaptive_grad_clip, centralize
 from funcopt._stages.wrappers.accumulate import accumulate
+from funcopt._stages.wrappers.compact import compact
 from funcopt._stages.wrappers.guard import apply_if_finite
 from funcopt.schedules._basic import warmup_cosine_decay_schedule
 from funcopt.testing import _cuda
@@ -166,6 +167,7 @@ def catalogue(device: torch.device) -> dict[str, Case]:
     compensated = chain(sgd(2**-7), compensate_rounding())
     doubles = [torch.float64] * (device.type != "mps")
     mixed = _leaves(torch.float32, torch.bfloat16, torch.float16, *doubles)
+    rows = _leaves(whole=(9, 256), short=(9, 200), odd=(7, 301), vector=(333,))
     cases = {
         "clip with a schedule": Case(usual, quick=True),
         "masks": Case(with_masks),
@@ -183,6 +185,11 @@ def catalogue(device: torch.device) -> dict[str, Case]:
         "per-axis sums": Case(per_axis, _leaves(a=(33,), b=(6, 5, 3, 3), c=(70, 75)), quick=True),
         "noise": Case(chain(add_noise(1.0, 0.55, key=0), usual)),
         "compensated bfloat16": Case(compensated, _leaves(torch.bfloat16)),
+        "stochastic rounding": Case(
+            chain(usual, round_stochastically(0)), _leaves(torch.bfloat16, torch.float16)
+        ),
+        "8-bit state": Case(compact(usual, 8, min_size=8), rows),
+        "4-bit state": Case(compact(usual, 4, min_size=8), rows),
     }
     if doubles:
         cases["float64"] = Case(usual, _leaves(torch.float64))

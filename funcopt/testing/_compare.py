@@ -3,6 +3,7 @@
 import re
 
 import torch
+from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._core.step import step
@@ -17,6 +18,12 @@ def ways(fused: FusedStep, device: torch.device) -> list[str]:
     """The back end of the last call on `device`, and each fallback with its reason."""
     pattern = rf"^(?:  |Scalars: )(.+) on {device}[:.]|^(fallback: .+)\."
     return [way or remark for way, remark in re.findall(pattern, fused.explain(), re.MULTILINE)]
+
+
+def _untipped(found: Tensor, wanted: Tensor) -> Tensor:
+    """A last place that differs may tip the rounding of a code, so a few codes may differ."""
+    is_codes = found.dtype == wanted.dtype == torch.uint8 and found.shape == wanted.shape
+    return wanted if is_codes and (found != wanted).sum() <= 1 + found.numel() // 1000 else found
 
 
 def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> str:
@@ -41,7 +48,9 @@ def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> s
             ran += ways(fused, device)
             expect(WRONG_KERNEL not in fused.explain(), "A kernel failed the engine's own trial.")
             expect_close(params, wanted[0], "params", when, 1.0, precision)
-            expect_close(state, wanted[1], "state", when, 1.0, precision)
+            expect_close(
+                each(_untipped, state, wanted[1]), wanted[1], "state", when, 1.0, precision
+            )
             expect_equal(kept, before, "the input", when)
             if donate:
                 expect_equal(given["params"], params, "the donated params", when)

@@ -1,13 +1,19 @@
 """What only a GPU can show. Elsewhere these are skipped."""
 
+import copy
+import io
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 import funcopt as fo
+from funcopt.testing._cuda import unsynced
 from tests.registry import entries
-from tests.support.engine import assert_same, clipped_adamw, copied, follow, tree
+from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
 from tests.support.formulas import FUNCTIONS, run_all, samples
-from tests.support.kernels import assert_within
+from tests.support.kernels import LAID_OUT, assert_layout_changes_no_bit, assert_within
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -99,7 +105,8 @@ def test_a_model_on_two_devices(other):
     def both(_=None):
         return [make(), make(device=other)]
 
-    assert follow(CHAINS["adamw"](), both(), both).explain().count("takes a sum") == 2
+    # Each device reads its gradients once. A third sum, in float64, is of the leaves' totals.
+    assert follow(CHAINS["adamw"](), both(), both).explain().count("(float32), takes a sum") == 2
 
 
 def test_a_leaf_of_over_two_billion_elements():
@@ -110,3 +117,157 @@ def test_a_leaf_of_over_two_billion_elements():
     grads[0][5], grads[0][-1] = 3, 4
     fo.fuse(tx, donate=True, backend="triton")(params, grads, tx.init(params))
     assert params[0][[5, -1, -2]].tolist() == pytest.approx([-0.6, -0.8, 0], rel=0.01)
+
+
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_alignment_changes_no_bit(name):
+    assert_layout_changes_no_bit(name, "cuda")
+
+
+def test_a_profile_names_each_kernel():
+    tx, params, grads = clipped_adamw(), make(), make()
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    fused(params, grads, state)
+    with torch.profiler.profile(acc_events=True) as profile:
+        fused(params, grads, state)
+        torch.cuda.synchronize()
+    names = {event.name for event in profile.events() if event.name.startswith("funcopt_")}
+    assert names == {"funcopt_sum", "funcopt_join_scalars", "funcopt_store3_scalars"}
+
+
+def test_a_step_runs_on_the_current_stream():
+    tx, params, grads, side = clipped_adamw(), make(), make(), torch.cuda.Stream()
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    fused(params, grads, state)
+    expected = fo.step(tx, params, fo.tree.scale(-1.0, grads), state)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)
+        torch._foreach_neg_(list(grads.values()))
+        fused(params, grads, state)
+    torch.cuda.synchronize()
+    assert_same((params, state), expected)
+
+
+def model(dtype=torch.float32):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(96, 300), torch.nn.LayerNorm(300), torch.nn.Linear(300, 40)
+    return torch.nn.Sequential(*layers).to("cuda", dtype)
+
+
+def train(net, optimizer, scaler=None, strict=False):
+    """The weights after four steps. If `strict`, none after the first may wait or fall back."""
+    step = unsynced(optimizer.step) if strict else optimizer.step
+    for i in range(4):
+        torch.manual_seed(i)
+        loss = net(torch.randn(16, 96).to("cuda", net[0].weight.dtype)).square().mean()
+        optimizer.zero_grad()
+        if scaler is None:
+            loss.backward()
+            step()
+        else:
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert not strict or "fallback" not in optimizer.explain()
+    return [getattr(p, "full_tensor", p.detach)().detach().float() for p in net.parameters()]
+
+
+def assert_trains_as_torch(weights, name="AdamW"):
+    net = model()
+    expected = train(net, getattr(torch.optim, name)(net.parameters(), lr=1e-3))
+    assert_same(weights, expected, rtol=1e-4, atol=2e-5)
+
+
+def assert_moves_alike(weights, expected, start, slack):
+    """The distance between two runs is within `slack` of the distance that one has gone."""
+    found, wanted, first = (
+        torch.cat([x.flatten() for x in own]) for own in (weights, expected, start)
+    )
+    assert (found - wanted).norm() < slack * (wanted - first).norm()
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad"])
+def test_torchs_classes(name):
+    net = model()
+    optimizer = getattr(fo.optim, name)(net.parameters(), lr=1e-3)
+    assert_trains_as_torch(train(net, optimizer, strict=True), name)
+
+
+ADAMWS = {
+    "chain": lambda net: fo.Optimizer(net, fo.adamw(1e-3, weight_decay=0.01)),
+    "factory": lambda net: fo.Optimizer(net, fo.adamw, lr=1e-3, weight_decay=0.01),
+    "class": lambda net, **options: fo.optim.AdamW(net.parameters(), lr=1e-3, **options),
+}
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("name", ADAMWS)
+def test_adamw_with_and_without_a_scaler(name, scaled):
+    net, scaler = model(), torch.amp.GradScaler() if scaled else None
+    assert_trains_as_torch(train(net, ADAMWS[name](net), scaler, strict=not scaled))
+
+
+def test_a_step_in_backward():
+    net = model()
+    assert_trains_as_torch(train(net, ADAMWS["class"](net, in_backward=True)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "slack"),
+    [
+        (torch.float32, {"state_bits": 8}, 0.05),
+        (torch.float32, {"state_bits": 4}, 0.4),
+        (torch.bfloat16, {"rounding": "compensated"}, 0.2),
+        (torch.bfloat16, {"rounding": "stochastic"}, 0.3),
+    ],
+)
+def test_compact_state_and_rounding_follow_float32(dtype, options, slack):
+    net = model(dtype)
+    wide, start = copy.deepcopy(net).float(), [p.detach().float().clone() for p in net.parameters()]
+    weights = train(net, ADAMWS["class"](net, **options), strict=True)
+    assert_moves_alike(weights, train(wide, torch.optim.AdamW(wide.parameters())), start, slack)
+
+
+def test_a_checkpoint_on_the_cpu_resumes():
+    net, file = model(), io.BytesIO()
+    train(net, optimizer := ADAMWS["class"](net))
+    torch.save(optimizer.state_dict(), file)
+    resumed = ADAMWS["class"](twin := copy.deepcopy(net))
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
+    assert_unchanged(train(twin, resumed), train(net, optimizer))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torch_compile():
+    tx, params, grads = clipped_adamw(), make(), make()
+    compiled = torch.compile(lambda *trees: fo.step(tx, *trees), fullgraph=True)
+    assert_same(
+        compiled(params, grads, tx.init(params)), fo.step(tx, params, grads, tx.init(params))
+    )
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_adamw_under_fsdp2(one_rank):
+    net = fully_shard(model())
+    assert_trains_as_torch(train(net, ADAMWS["class"](net, max_grad_norm=1e9)))
+
+
+def test_muon_whole_and_under_fsdp2(one_rank):
+    start, whole, sharded = (
+        [p.detach() for p in model().parameters()],
+        model(),
+        fully_shard(model()),
+    )
+    plain = model()
+    expected = train(plain, fo.optim.MuonAdamW(plain, lr=1e-3, backend="torch"))
+    assert_moves_alike(
+        train(whole, fo.optim.MuonAdamW(whole, lr=1e-3), strict=True), expected, start, 0.05
+    )
+    assert_moves_alike(train(sharded, fo.optim.MuonAdamW(sharded, lr=1e-3)), expected, start, 0.05)
