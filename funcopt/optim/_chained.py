@@ -1,6 +1,7 @@
 """`Optimizer` with a finished chain: one state for all parameters, and a group for each rate."""
 
 import functools
+import itertools
 import operator
 import warnings
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ from funcopt.optim._modes import TRAINING_WEIGHTS, Mode, Parts
 from funcopt.optim._partitions import Partitions
 from funcopt.optim._reports import ReportingGroup, reported
 from funcopt.optim._stepper import Closure
+from funcopt.optim._torch_state import are_same, snapshot
 
 Base = torch.optim.Optimizer
 
@@ -40,7 +42,8 @@ class Chained:
     ) -> None:
         self.tx, self.backend, self.ties, self.binding = tx, backend, ties, binding
         self._extras, self._partitions = tx._extras(), Partitions()
-        self._signature: list[Any] = []
+        self._snapshot: list[Any] = []
+        self._entries: list[dict[str, Any]] = []  # of `optimizer.state`, for each leaf
         self._shown_in: Any = None
         self._has_counted = self._has_warned = False
 
@@ -171,11 +174,7 @@ class Chained:
     def current(self, optimizer: Base, anew: bool = False) -> Binding:
         """The binding, made anew if someone has changed the parameters or `state` since."""
         old, groups = self.binding, optimizer.param_groups
-        found = [optimizer.state[p].get(key, _ABSENT) for p, key in old.homes]
-        untouched = (
-            all(map(operator.is_, found, old.leaves)) and _signature(optimizer) == self._signature
-        )
-        if untouched and not anew and not any(map(wants_training, old.frozen)):
+        if self._is_as_shown(optimizer) and not anew and not any(map(wants_training, old.frozen)):
             return old
         check_not_swapped(optimizer, self._shown_in)
         self._partitions.check_stages(groups, [self.tx])
@@ -208,11 +207,22 @@ class Chained:
         self._adopt(optimizer, binding)
         return binding
 
+    def _is_as_shown(self, optimizer: Base) -> bool:
+        binding = self.binding
+        if not are_same(snapshot(optimizer, []), self._snapshot):  # a tensor is slow to hash
+            if _ids(optimizer) != self._ids:
+                return False
+            self._entries = [optimizer.state[p] for p, _ in binding.homes]
+            self._keys, self._snapshot = [key for _, key in binding.homes], snapshot(optimizer, [])
+        found = map(dict.get, self._entries, self._keys, itertools.repeat(_ABSENT))
+        return all(map(operator.is_, found, binding.leaves)) and _forms(binding) == self._forms
+
     def _adopt(self, optimizer: Base, binding: Binding) -> None:
         uninterrupted(self._show, optimizer, binding)
 
     def _show(self, optimizer: Base, binding: Binding) -> None:
-        self.binding, self._signature = binding, _signature(optimizer)
+        self.binding, self._ids, self._forms = binding, _ids(optimizer), _forms(binding)
+        self._snapshot, self._entries = [], []
         self._shown_in = optimizer.state
         optimizer.state.clear()
         optimizer.state.update({p: {} for n, p in binding.params.items() if n in binding.trained})
@@ -255,5 +265,9 @@ def _differ(x: Tensor, first: Tensor) -> bool:
     return type(x) is not type(first) or not torch.equal(x.to(first), first)
 
 
-def _signature(optimizer: Base) -> list[Any]:
-    return [(id(p), p.dtype, p.device) for group in optimizer.param_groups for p in group["params"]]
+def _ids(optimizer: Base) -> list[int]:
+    return [id(p) for group in optimizer.param_groups for p in group["params"]]
+
+
+def _forms(binding: Binding) -> list[Any]:
+    return [(p.dtype, p.device) for p in binding.params.values()]
