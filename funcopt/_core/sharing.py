@@ -12,7 +12,7 @@ from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
 from funcopt._distributed import pieces as _pieces
 
-ROUND_BYTES = 20 * 2**20  # a rank holds about four times this while whole leaves come and go
+ROUND_BYTES = 2**24  # a rank holds about four times this while whole leaves come and go
 
 
 def map_whole(

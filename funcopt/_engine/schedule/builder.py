@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -81,6 +81,7 @@ class Builder:
             isinstance(x, Tensor) and not x.is_contiguous() for x in inputs
         )
         self.stored: dict[Value, int] = {}
+        self.forgotten: list[tuple[Value, int]] = []
         self.gradients: set[int] = set()
         self.gates: dict[int, int] = {}
         self.held: list[int] = []
@@ -121,6 +122,10 @@ class Builder:
                 self._fixed[value] = self.new_slot(value.arg)
             return self._fixed[value]
         return value.arg if value.op in (Op.INPUT, Op.RETURNED) else self.stored[value]
+
+    def forget(self, value: Value) -> None:
+        """Let no later instruction read a stored value."""
+        self.forgotten.append((value, self.stored.pop(value)))
 
     def hold(self, x: Tensor) -> int:
         """A slot for a tensor of a stage's own, whose `data` may be swapped between steps."""
@@ -189,11 +194,16 @@ class Builder:
         self._instructions.append(instruction)
         self._ran = len(self._instructions)
 
-    def catch_up(self, dead: Iterable[int] = ()) -> None:
-        """Take the first step through the instructions so far, and free the `dead` slots."""
+    def catch_up(self, first_slot: int) -> None:
+        """Take the first step through the instructions so far.
+
+        It frees the slots from `first_slot` on, but for those that hold a stored value.
+        """
         self.flush()
         due, self._ran = self._instructions[self._ran :], len(self._instructions)
-        run(_freeing(due, set(dead)), self.slots, self.addresses)
+        dead = set(range(first_slot, len(self.slots)))
+        dead.difference_update(self.stored.values(), self._fixed.values())
+        run(_freeing(due, dead), self.slots, self.addresses)
 
     def decide(self, slot: int) -> bool:
         """The flag in `slot`, on which all later instructions depend."""

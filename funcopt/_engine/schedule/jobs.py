@@ -1,6 +1,6 @@
 """What must be stored before what. A *job* is a value that is to be stored, and is not yet."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from funcopt._engine.ir.graph import Op, Value
 
@@ -24,13 +24,16 @@ class Jobs:
 
     def __init__(self, is_stored: Callable[[Value], bool]) -> None:
         self._is_stored = is_stored
-        self.spilled: set[Value] = set()
+        self.spilled: set[Value] = set()  # virtual values that are stored for all that read them
+        self._kept: set[Value] = set()  # those that are stored already, and stay so
         self._loads: dict[Value, frozenset[Value]] = {}
         self._reads: dict[Value, frozenset[Value]] = {}
 
-    def spill(self, values: set[Value]) -> None:
-        if values != self.spilled:
-            self.spilled, self._loads, self._reads = values, {}, {}
+    def spill(self, values: set[Value], kept: Collection[Value] = ()) -> None:
+        if kept or values != self.spilled:
+            self._kept.update(kept)
+            self.spilled, self._reads = values, {}
+            self._loads = {x: frozenset([x]) for x in self._kept}
 
     def _behind_sources(self, value: Value) -> frozenset[Value]:
         return frozenset().union(

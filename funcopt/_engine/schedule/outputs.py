@@ -39,7 +39,7 @@ class Output:
 def route(outputs: Sequence[Output], builder: Builder, jobs: Jobs) -> None:
     """Choose how each is made: by the last kernel, as a patch, or as a tensor that is stored."""
     taken: set[Value] = set()
-    checked = functools.cache(_checked)
+    checked = functools.cache(checked_index)
     for output in outputs:
         value = unloaded(output.value)
         if output.donated and (patch := _patch(output, checked)) is not None:
@@ -73,15 +73,15 @@ def _patch(output: Output, checked: Any) -> tuple[int, Value, Value] | None:
     return axis, checked(index, value.shape[axis]), whole if one else source
 
 
-def _checked(index: Value, size: int) -> Value:
+def checked_index(index: Value, size: int) -> Value:
     """A CPU index, which raises before any write if it is out of range."""
 
     def check(places: Tensor) -> Tensor:
         if not all(0 <= place < size for place in places.reshape(-1).tolist()):
-            raise IndexError(f"index_copy got {places.tolist()} for an axis of {size} entries.")
+            raise IndexError(f"The index {places.tolist()} is out of range for {size} entries.")
         return places
 
-    return index.derive(Op.TORCH, TorchCall("aten.index_copy", check, may_raise=True))
+    return index.derive(Op.TORCH, TorchCall("a check of an index", check, may_raise=True))
 
 
 def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:

@@ -36,18 +36,18 @@ class Scheduler:
         ask for one of them after all, it is worked out again.
         """
         self._spills.choose(wanted)
-        builder, jobs, dead = self.builder, self._jobs.behind(wanted), []
-        batched = self._schedule(wanted, [])
+        if not (jobs := self._jobs.behind(wanted)):
+            return
+        first_slot, batched = len(self.builder.slots), self._schedule(wanted, [])
         self._spills.forget_overwritten()
         if batched:
-            jobs = [job for job in jobs if builder.has(job)]
+            self._jobs.spill(set(), kept=[x for x in map(unloaded, wanted) if x.op is Op.MAP])
             needed = {*map(unloaded, wanted)}.union(*map(self._jobs.loads, kept))
             needed.update(*map(self._jobs.reads, self._jobs.behind(needed)))
-            large = [job for job in jobs if job not in needed and job.shape.numel() > 1]
-            dead = [
-                builder.stored.pop(x) for x in large if x.op is not Op.TORCH or not x.arg.effect
-            ]
-        builder.catch_up(dead)
+            for job in [job for job in jobs if job not in needed and job.shape.numel() > 1]:
+                if self.builder.has(job) and not (job.op is Op.TORCH and job.arg.effect):
+                    self.builder.forget(job)
+        self.builder.catch_up(first_slot)
 
     def finish(self, effects: Sequence[Value], outputs: list[Output]) -> None:
         """Schedule the rest of the step. None of it runs yet."""
@@ -61,7 +61,7 @@ class Scheduler:
 
         Collectives wait for all else, so ranks with unlike shards or batches run them alike.
         """
-        goals = [*wanted, *[x for output in unwritten for x in output.reads]]
+        goals = _goals(wanted, unwritten)
         jobs = self._jobs.behind(goals)
         batched = not self._batches.fit(jobs, goals, unwritten)
         while True:
@@ -76,7 +76,7 @@ class Scheduler:
             self._in_waves(
                 [x for x in barriers if is_collective(x) and not x.arg.batch] or barriers
             )
-            jobs = [job for job in jobs if not self.builder.has(job)]
+            jobs = self._jobs.behind(_goals(wanted, unwritten))
 
     def _is_barrier(self, job: Value) -> bool:
         return is_collective(job) or self._batches.joins_leaves(job)
@@ -96,22 +96,31 @@ class Scheduler:
             [output for output in unwritten if blocked.isdisjoint(output.reads)],
         )
         for batch in batches:
-            self._in_waves(self._jobs.behind(batch.wanted))
+            self._in_waves(done := self._jobs.behind(batch.wanted))
             due += batch.outputs
             if barriers or batch is not batches[-1]:
-                self._write_early(due, wanted, unwritten)
-                self._in_waves(self._batches.summaries(unwritten) if len(batches) > 1 else [])
+                goals = _goals(wanted, unwritten)
+                left = self._jobs.behind(goals)
+                self._write_early(due, left, unwritten)
+                if len(batches) > 1:
+                    self._let_go(done, {*goals}.union(*map(self._jobs.reads, left)), unwritten)
                 self.builder.flush()  # so that the next batch's buffers are allocated later
         if len(batches) > 1:
             remarks[_BATCHED] = 1
-            if barriers and not is_collective(barriers[0]):
+            if not is_collective(barriers[0]) if barriers else not unwritten:
                 remarks[_KEPT.format("a later stage needs them all at once")] = 1
 
-    def _write_early(
-        self, due: list[Output], wanted: Sequence[Value], unwritten: list[Output]
-    ) -> None:
-        """Write those of `due` that hold temporaries, if all else can still be done after that."""
-        jobs = self._jobs.behind([*wanted, *[x for output in unwritten for x in output.reads]])
+    def _let_go(self, done: list[Value], needed: set[Value], unwritten: list[Output]) -> None:
+        """Of a batch that must wait, keep no more than its outputs need."""
+        self._in_waves(self._batches.summaries(unwritten))
+        for job in [job for job in done if job.op is Op.MAP and job not in needed]:
+            if job.has_extent and all(
+                x.op is Op.INPUT or not x.shape for x in self._jobs.loads(job)
+            ):
+                self.builder.forget(job)  # a kernel can work it out again
+
+    def _write_early(self, due: list[Output], jobs: list[Value], unwritten: list[Output]) -> None:
+        """Write what is due, unless one of the `jobs` that are left could raise or must read it."""
         risky = next((job for job in jobs if job.op is Op.TORCH and job.arg.may_raise), None)
         ready = {output for output in due if output.slot < 0 and not output.in_place}
         if risky is not None and any(output.donated for output in ready):
@@ -199,6 +208,10 @@ class Scheduler:
         (planner := PassPlanner(builder, roots)).add()
         for job, slot in zip(jobs, slots):
             builder.stored[job] = builder.slot_of(spares[job]) if slot in planner.in_place else slot
+
+
+def _goals(wanted: Sequence[Value], outputs: list[Output]) -> list[Value]:
+    return [*map(unloaded, wanted), *[x for output in outputs for x in output.reads]]
 
 
 def _is_scalar(job: Value) -> bool:

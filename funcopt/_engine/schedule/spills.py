@@ -65,8 +65,9 @@ class Spills:
 
     def forget_overwritten(self) -> None:
         """If the trace asks for one of them later, it is worked out again."""
-        while self._overwritten:
-            del self._builder.stored[self._overwritten.pop()]
+        for value in self._overwritten & self._builder.stored.keys():
+            self._builder.forget(value)
+        self._overwritten.clear()
 
 
 def _iterates(goals: Sequence[Value], jobs: Jobs, builder: Builder) -> set[Value]:
