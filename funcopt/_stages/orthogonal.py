@@ -68,9 +68,12 @@ def iteration_dtype(dtype: Any) -> torch.dtype | None:
 
 
 def gram_of(x: Tensor) -> Tensor:
-    """X·Xᴴ. For a large, long X, the lower left quarter is copied from the upper right."""
+    """X·Xᴴ. For a large, long X on the CPU, the lower left quarter is copied from the upper right.
+
+    On a GPU the added launches would cost more than that saves.
+    """
     half = x.shape[-2] // 2
-    if half < 128 or x.shape[-1] < 512:
+    if half < 128 or x.shape[-1] < 512 or x.device.type != "cpu":
         return x @ x.mH
     upper, lower = x[..., :half, :], x[..., half:, :]
     top, corner = upper @ x.mH, lower @ lower.mH
