@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import funcopt
+from funcopt._engine.runtime import cache
 
 if not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -79,6 +80,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _seeded(doctest_namespace):
+def _fresh(doctest_namespace):
+    cache.clear()  # a test may patch the engine or the compiler, or count traces
     doctest_namespace.update(torch=torch, fo=funcopt)
     torch.manual_seed(0)

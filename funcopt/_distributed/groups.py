@@ -33,6 +33,11 @@ def job_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def whole_job() -> Any:
+    """The group of all ranks, which is another after each `init_process_group`; or None."""
+    return torch.distributed.group.WORLD if torch.distributed.is_available() else None
+
+
 def checked_group(name: str, value: Any) -> Any:
     """A process group, None or `LEFT_OUT`, for a factory to keep."""
     return value if value is LEFT_OUT else checks.process_group(name, value)

@@ -43,6 +43,8 @@ class Factory:
         arguments: Their names, in the order of `values`.
     """
 
+    _traced_fields = ("make",)
+
     def __init__(self, make: Callable[..., Any], given: Mapping[str, Any]) -> None:
         self.make, self._signature = make, inspect.signature(make)
         every = self._signature.parameters.values()
@@ -192,6 +194,12 @@ class Settings(NamedTuple):
     stage: GradientTransformation
     masks: tuple[Match | ByName, ...]
 
+    @property
+    def _as_written(self) -> tuple[str, ...]:
+        if not self.stage._known.calls_user_code:
+            return ()
+        return self._fields if self.live else ("fixed",)
+
 
 class Share(NamedTuple):
     """The leaves of a cohort, its group's settings, and where that group's live values begin."""
@@ -217,6 +225,10 @@ class SideBySide(Wrapper):
 
     def __repr__(self) -> str:
         return f"{self.factory} on sets of {[len(share.names) for share in self.shares]} leaves"
+
+    @property
+    def _as_written(self) -> tuple[str, ...]:
+        return ("factory",) * all([stage._known.calls_user_code for stage in self._children()])
 
     def _children(self) -> tuple[GradientTransformation, ...]:
         return tuple([share.settings.stage for share in self.shares])
@@ -253,8 +265,10 @@ class SideBySide(Wrapper):
                 self.factory.build(settings.fixed | dict(zip(settings.live, live))), *trees
             )
 
-        if settings.live and settings.stage._known.calls_user_code:
-            return _leafwise.callback(
-                "an option may be in the closure of a user's function", run, *args
-            )
-        return run(*args)
+        if not settings.stage._known.calls_user_code:
+            return run(*args)
+        if not settings.live:
+            return args[1].run(settings.stage, *args[2:])  # type: ignore[no-any-return]
+        return _leafwise.callback(
+            "an option may be in the closure of a user's function", run, *args
+        )

@@ -59,7 +59,7 @@ class OneLeaf(Wrapper):
 
     inner: GradientTransformation
     key: Any
-    params: Any
+    params: dict[Any, Any] | list[Any]
     spec: pytrees.Spec
     places: tuple[int, ...]
     own: int  # how many of them, which come first, are the leaf's

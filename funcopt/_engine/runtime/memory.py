@@ -1,123 +1,98 @@
-"""Making sure that a call's tensors have memory, and that writing in place harms no other."""
+"""Making sure that a step's tensors have memory, and that writing in place harms no other."""
 
-from array import array
-from collections.abc import Iterator, Sequence, Set
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Set
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from funcopt._base.compat.engine import storage_of
+from funcopt._engine.runtime.signature import Arguments
 from funcopt._engine.schedule.executable import GuardFailure, Workspace
 from funcopt.tree import _validate
 
-if TYPE_CHECKING:
-    from funcopt._engine.runtime.signature import Call
 
-
-def _unwritable(x: Tensor) -> str | None:
-    """Why `x` cannot be updated in place, if so."""
-    if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape)) and x.numel():
-        return "is expanded, so its elements share memory"
-    if not x.is_contiguous() and _validate.extent(x) < x.nbytes:
-        return "has elements that share memory"
-    if x.is_inference() and not torch.is_inference_mode_enabled():
-        return "was made in inference mode"
-    return None
-
-
-class Memory:
-    """The checks for one signature. They are repeated only when an address changes."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._bytes = np.array(
-            [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors], np.int64
+def check_allocated(arguments: Arguments, placeholders: Set[int] = frozenset()) -> None:
+    """`placeholders` has the ids of the tensors that need no memory."""
+    if 0 not in arguments.addresses:
+        return
+    starts, inputs = np.array(arguments.addresses, np.int64), arguments.inputs
+    empty = np.flatnonzero((starts == 0) & (arguments.signature.extents > 0)).tolist()
+    if not set(map(id, map(inputs.__getitem__, empty))) <= placeholders:
+        slot = next(slot for slot in empty if id(inputs[slot]) not in placeholders)
+        raise ValueError(
+            f"{arguments.signature.name(slot)} has no memory: its storage was freed. Under FSDP2, "
+            "take the parameters while the model is sharded."
         )
-        self._checked: dict[Workspace, tuple[array[int], list[int]]] = {}
-        self._writable: dict[Workspace, bool] = {}  # whether inference mode was on at the check
 
-    def check(
-        self, plan: Workspace | None, call: "Call", blanks: Set[int] = frozenset()
-    ) -> list[int]:
-        """Refuse freed memory, and writes by `plan` that would fail or reach another input.
 
-        A count or a record that must not be overwritten is replaced by a copy. Returns their slots.
+class WriteChecks:
+    """Those of one workspace. They are repeated only when a tensor's address or kind changes."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._written, self._uncopied = workspace.executable.written, workspace.uncopied
+        self._renewable = workspace.executable.renewable
+        self._kinds: Any = None
+        self._addresses: Any = None
+
+    def run(self, arguments: Arguments, placeholders: Set[int]) -> None:
+        """Refuse freed memory, and writes that would fail or reach another input.
+
+        A count or a record that must not be overwritten is replaced by a copy.
         """
-        if plan is None:
-            self._check_freed(call, blanks)
-            return []
-        renewed = []
-        if self._writable.get(plan) is not torch.is_inference_mode_enabled():
-            renewed += self._check_writable(plan, call)
-        held = list(map(storage_of, plan.uncopied))
-        moved = self._checked.get(plan) != (call.addresses, held)
-        if moved:
-            if held and not set(held).isdisjoint(
-                storage_of(call.inputs[k]) for k in plan.executable.written
-            ):
+        kinds = arguments.signature.guard, torch.is_inference_mode_enabled()
+        if kinds != self._kinds:
+            self._check_writable(arguments, in_inference=kinds[1])
+            self._kinds = None if arguments.is_renewed else kinds
+        held = list(map(storage_of, self._uncopied))
+        if self._addresses != (arguments.addresses, held):
+            written = map(arguments.inputs.__getitem__, self._written)
+            if held and not set(held).isdisjoint(map(storage_of, written)):
                 raise GuardFailure
-            self._check_freed(call, blanks)
-            renewed += self._check_overlap(plan, call) if plan.executable.written else []
-            if not blanks:
-                self._checked[plan] = call.addresses, held
-        return renewed
+            check_allocated(arguments, placeholders)
+            if self._written:
+                self._check_overlap(arguments)
+            if not placeholders:
+                self._addresses = arguments.addresses, held
 
-    def _check_freed(self, call: "Call", blanks: Set[int]) -> None:
-        starts = np.array(call.addresses, np.int64)
-        empty = np.flatnonzero((starts == 0) & (self._bytes > 0)).tolist()
-        if set(map(id, map(call.inputs.__getitem__, empty))) <= blanks:
-            return
-        for k in empty:
-            if id(call.inputs[k]) not in blanks:
-                raise ValueError(
-                    f"{call.signature.name(k)} has no memory: its storage was freed. Under FSDP2, "
-                    "take the parameters while the model is sharded."
-                )
+    def _check_writable(self, arguments: Arguments, in_inference: bool) -> None:
+        inputs, problems = arguments.inputs, dict(arguments.signature.self_overlaps)
+        if not in_inference and any(
+            map(Tensor.is_inference, map(inputs.__getitem__, self._written))
+        ):
+            made_there = [slot for slot in self._written if inputs[slot].is_inference()]
+            problems = dict.fromkeys(made_there, "was made in inference mode") | problems
+        for slot in self._renewable:
+            if problems.pop(slot, None) or inputs[slot].requires_grad:
+                arguments.renew(slot)
+        for slot in filter(problems.__contains__, self._written if problems else ()):
+            raise ValueError(
+                f"{arguments.signature.name(slot)} {problems[slot]}, and cannot be updated in "
+                "place. Clone it, or pass donate=False."
+            )
 
-    def _check_writable(self, plan: Workspace, call: "Call") -> list[int]:
-        renewed = []
-        for k in plan.executable.written:
-            problem = _unwritable(call.inputs[k])
-            if k in plan.executable.renewable and (problem or call.inputs[k].requires_grad):
-                renewed.append(call.renew(k))
-            elif problem:
-                raise ValueError(
-                    f"{call.signature.name(k)} {problem}, and cannot be updated in place. "
-                    "Clone it, or pass donate=False."
-                )
-        if not renewed:
-            self._writable[plan] = torch.is_inference_mode_enabled()
-        return renewed
-
-    def _neighbours(self, starts: Any) -> Iterator[tuple[int, int]]:
-        """The pairs of inputs whose stretches of addresses meet."""
-        order = np.flatnonzero((self._bytes > 0) & (starts != 0))
-        order = order[np.argsort(starts[order])]
-        ends = (starts + self._bytes)[order]
-        for k in np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends)[:-1]) + 1:
-            yield from ((a, int(order[k])) for a in order[:k][ends[:k] > starts[order[k]]].tolist())
-
-    def _check_overlap(self, plan: Workspace, call: "Call") -> list[int]:
-        renewed, pairs = [], list(self._neighbours(np.array(call.addresses, np.int64)))
-        writes = set(plan.executable.written) if pairs else set()
+    def _check_overlap(self, arguments: Arguments) -> None:
+        signature = arguments.signature
+        pairs = list(_neighbours(np.array(arguments.addresses, np.int64), signature.extents))
+        writes = set(self._written) if pairs else set()
         for pair in pairs:
-            a, b = (call.inputs[k] for k in pair)
+            a, b = (arguments.inputs[slot] for slot in pair)
             if writes.isdisjoint(pair) or a.device != b.device or not _validate.overlap(a, b):
                 continue
-            if (k := next((k for k in pair if k in plan.executable.renewable), None)) is None:
-                in_order = sorted(pair, key=call.signature.tensors.__getitem__)
-                first, second = map(call.signature.name, in_order)
+            if (slot := next((x for x in pair if x in self._renewable), None)) is None:
+                first, second = map(signature.name, sorted(pair, key=signature.tensors.__getitem__))
                 raise ValueError(
                     f"{first} and {second} share memory, so a donated step cannot update one "
                     "without changing the other. Clone one of them, or pass donate=False."
                 )
-            renewed.append(call.renew(k))
-        return renewed
+            arguments.renew(slot)
 
-    def forget_writable(self) -> None:
-        self._writable.clear()
 
-    def forget(self, plan: Workspace) -> None:
-        self._checked.pop(plan, None)
-        self._writable.pop(plan, None)
+def _neighbours(starts: Any, extents: Any) -> Iterator[tuple[int, int]]:
+    """The pairs of inputs whose stretches of addresses meet."""
+    order = np.flatnonzero((extents > 0) & (starts != 0))
+    order = order[np.argsort(starts[order])]
+    ends = (starts + extents)[order]
+    for k in np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends)[:-1]) + 1:
+        yield from ((a, int(order[k])) for a in order[:k][ends[:k] > starts[order[k]]].tolist())

@@ -13,7 +13,7 @@ from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.ir.graph import Op, Value, given
-from funcopt._engine.runtime.signature import Call, Signature
+from funcopt._engine.runtime.signature import Arguments, Signature
 from funcopt._engine.runtime.treedefs import TreeDef
 from funcopt._engine.schedule.branches import Found
 from funcopt._engine.schedule.builder import Builder
@@ -30,17 +30,17 @@ def record(
     bindings: Bindings,
     donate: bool,
     backend: str,
-    call: Call,
+    arguments: Arguments,
     rehearse: bool,
     found: Found,
 ) -> tuple[Executable, Builder]:
     """The builder has begun the step, if the trace needed real values. Nothing is written."""
-    signature = call.signature
+    signature = arguments.signature
     backends = Choice(backend, signature.devices)
-    builder = Builder(call.inputs, call.addresses, backends, found)
-    params, grads, state, extra = _proxies(call)
+    builder = Builder(arguments.inputs, arguments.addresses, backends, found)
+    params, grads, state, extra = _proxies(arguments)
     slots = [x.value.arg for x in pytrees.leaves(grads) if x is not None and x.value.has_extent]
-    builder.gradients = {slot for slot in slots if call.addresses[slot]}
+    builder.gradients = {slot for slot in slots if arguments.addresses[slot]}
     donated = {x.value for x in pytrees.leaves((params, state)) if donate and isinstance(x, Proxy)}
     tracer = Tracer(scheduler := Scheduler(builder), donated, rehearse, bindings)
     results = tracer.follow(lambda: step(bindings.tx, params, grads, state, **extra))
@@ -76,6 +76,7 @@ def record(
     same = all(i in positions or x is old[i] for i, x in enumerate(new)) and not made
     same = same and pytrees.flatten(results)[1] == pytrees.flatten((params, state))[1]
     counters = {id(x) for x in leaves_of_kind(results[1], "counter")}
+    builder.bound |= {slot: bindings.always(builder.slots[slot]) for slot in builder.held}
     executable = builder.seal(
         set(made.values()),
         in_place=same,
@@ -88,18 +89,21 @@ def record(
             list(outputs.values()),
             {x for i, x in outputs.items() if id(new[i]) in counters},
         ),
-        uncapturable=_why_uncapturable(builder, call, donate and bool(made)),
+        uncapturable=_why_uncapturable(builder, arguments, donate and bool(made)),
     )
-    bindings.is_private |= backends.has_stepped_down
+    # Another branch's executable would be tried first, and its effects would then be repeated.
+    bindings.is_private |= backends.has_stepped_down or (
+        bindings.has_effects and bool(builder.flags)
+    )
     return executable, builder
 
 
-def _proxies(call: Call) -> Any:
-    signature, traced = call.signature, list(call.leaves)
+def _proxies(arguments: Arguments) -> Any:
+    signature, traced = arguments.signature, list(arguments.leaves)
     for slot, i in enumerate(signature.tensors):
-        value = given(Op.INPUT, slot, call.inputs[slot], of_leaf=i < signature.state_start)
-        traced[i] = proxy(value, _layout.layout_of(call.leaves[i]))
-        disguise(traced[i], call.leaves[i])  # a mask may pick leaves by these
+        value = given(Op.INPUT, slot, arguments.inputs[slot], of_leaf=i < signature.state_start)
+        traced[i] = proxy(value, _layout.layout_of(arguments.leaves[i]))
+        disguise(traced[i], arguments.leaves[i])  # a mask may pick leaves by these
     for slot, i in enumerate(signature.boxed, len(signature.tensors)):
         traced[i] = Boxed(slot)
     return signature.treedef.build(traced)
@@ -112,8 +116,8 @@ def _is_renewable(output: Output, result: Tensor) -> bool:
     return not (output.is_param or is_slot or output.patch or _layout.is_sharded(result))
 
 
-def _why_uncapturable(builder: Builder, call: Call, replaces_state: bool) -> str | None:
-    slots = [*range(len(call.signature.tensors)), *builder.held]
+def _why_uncapturable(builder: Builder, arguments: Arguments, replaces_state: bool) -> str | None:
+    slots = [*range(len(arguments.signature.tensors)), *builder.held]
     if builder.conditions or builder.flags:
         return "it branches on the host, as an accumulation window does"
     if not all(streams.has_streams(builder.slots[slot].device) for slot in slots):
@@ -166,15 +170,15 @@ def _collector(
     fixed = [(i, x) for i, x in enumerate(new) if i not in slots and i not in reused]
     gated = [entry for entry in gated if entry[0] in slots]
 
-    def collect(slots: list[Any], call: Call, addresses: Any) -> Any:
-        results = list(pick(call.leaves))
+    def collect(slots: list[Any], arguments: Arguments, addresses: Any) -> Any:
+        results = list(pick(arguments.leaves))
         for i, slot, sharding in made:
             results[i] = _layout.assemble(slots[slot], sharding)
         for i, x in fixed:
             results[i] = x
         for i, gate, position in gated if addresses is not None else ():
             if not addresses[gate]:
-                results[i] = call.leaves[position]
+                results[i] = arguments.leaves[position]
         return treedef.build(results)
 
     return collect
@@ -183,7 +187,9 @@ def _collector(
 def _as_given(collect: Callable[..., Any]) -> Callable[..., Any]:
     """The same for a step that is wholly in place. It need not build the trees again."""
 
-    def given(slots: list[Any], call: Call, addresses: Any) -> Any:
-        return collect(slots, call, addresses) if call.trees is None else call.trees[::2]
+    def given(slots: list[Any], arguments: Arguments, addresses: Any) -> Any:
+        return (
+            collect(slots, arguments, addresses) if arguments.is_renewed else arguments.trees[::2]
+        )
 
     return given

@@ -1,4 +1,4 @@
-"""Telling quickly whether a call is like one that was traced."""
+"""Telling quickly whether a step's arguments are like those that were traced."""
 
 import operator
 from array import array
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from funcopt._base import pytrees
@@ -14,11 +15,12 @@ from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.cpp.tensors import addresses_of, fastest
-from funcopt._engine.runtime.memory import Memory
 from funcopt._engine.runtime.treedefs import TreeDef
-from funcopt._engine.schedule.executable import Workspace, picker
+from funcopt._engine.schedule.executable import picker
 from funcopt._engine.schedule.layouts import traits
+from funcopt._engine.trace.bindings import is_plain
 from funcopt._engine.trace.proxies import is_static
+from funcopt.tree import _validate
 
 ARGUMENTS = ("params", "grads", "state", "extra")
 
@@ -26,35 +28,44 @@ _grad_fn = operator.attrgetter("grad_fn")
 
 
 @dataclass(slots=True)
-class Call:
-    """The arguments of one step.
+class Arguments:
+    """Those of one step.
 
     Attributes:
-        trees: As they were given; None once a leaf has been replaced by a copy.
         inputs: The local tensors, and then the Python values that may change.
         addresses: Those of the local tensors.
+        is_renewed: Whether a leaf of `trees` has been replaced by a copy.
     """
 
     signature: "Signature"
-    trees: tuple[Tree, ...] | None
+    trees: tuple[Tree, ...]
     leaves: list[Any]
     inputs: list[Any]
     addresses: "array[int]"
+    is_renewed: bool = False
 
-    def renew(self, slot: int) -> int:
-        """Go on with a copy of an input. Returns its slot."""
+    def renew(self, slot: int) -> None:
+        """Go on with a copy of an input."""
         self.inputs[slot] = self.leaves[self.signature.tensors[slot]] = self.inputs[slot].clone()
-        self.addresses[slot], self.trees = self.inputs[slot].data_ptr(), None
-        return slot
+        self.addresses[slot], self.is_renewed = self.inputs[slot].data_ptr(), True
+
+    def fit(self, other: "Signature") -> bool:
+        return other.treedef is self.signature.treedef or other.match(self.trees) is not None
+
+    def has_history(self) -> bool:
+        return any(map(_grad_fn, self.signature.pick_tracked(self.leaves)))
 
 
 class Signature:
-    """Everything about a call that its traces take for granted, and those traces.
+    """All that a trace takes for granted of its arguments. Each caller has a copy of its own.
 
     Attributes:
         tensors: For each local tensor, its place among the leaves.
         state_start: The place of the first leaf after the parameters and the gradients.
         devices: Those of the parameters.
+        extents: The bytes that each local tensor spans.
+        self_overlaps: For each that cannot be written, why.
+        is_plain: Whether its containers hold no object of the user's, as a key or the like.
     """
 
     def __init__(self, trees: tuple[Tree, ...], may_compile: bool) -> None:
@@ -66,7 +77,6 @@ class Signature:
         self.static = [(i, x) for i, x in others if is_static(x)]
         self.boxed = [i for i, x in others if not is_static(x)]
         self.sharded = [i for i in self.tensors if _layout.is_sharded(leaves[i])]
-        self.plans: list[Workspace] = []
         plain = [i for i in self.tensors if not _layout.is_sharded(leaves[i])]
         self.tensors = [*plain, *self.sharded]
         self._pick_plain, self._pick_sharded = picker(plain), picker(self.sharded)
@@ -78,15 +88,21 @@ class Signature:
         self.state_start = sum(part.size for part in self.treedef.below[:2])
         tracked = [i for i in self.tensors if leaves[i].requires_grad]
         tracked += [i for i in self.sharded if i < self.state_start]
-        self._pick_tracked = picker(sorted(set(tracked)))
+        self.pick_tracked = picker(sorted(set(tracked)))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
         self._loops = fastest(len(tensors) * may_compile)
-        self._traits, self._guard = traits(tensors), self._loops.guard(tensors)
+        self._traits, self.guard = traits(tensors), self._loops.guard(tensors)
         self.bump_versions = self._loops.bump_versions
         params = [x for i, x in zip(self.tensors, tensors) if i < self.treedef.below[0].size]
         self.devices = list(dict.fromkeys(x.device for x in params))
         self.accelerators = [device for device in self.devices if streams.has_streams(device)]
-        self.memory = Memory(tensors)
+        extents = [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors]
+        self.extents = np.array(extents, np.int64)
+        self.self_overlaps = {k: why for k, x in enumerate(tensors) if (why := _self_overlap(x))}
+        held = pytrees.leaves(pytrees.flatten(trees)[1].__getstate__())
+        self.is_plain = is_plain(
+            [x for x in held if not isinstance(x, type) or x.__module__ == "builtins"]
+        )
 
     def name(self, slot: int) -> str:
         """A local tensor, as errors name it."""
@@ -98,8 +114,8 @@ class Signature:
             return leaves
         return [*self._pick_plain(leaves), *map(shard, self._pick_sharded(leaves))]
 
-    def match(self, trees: tuple[Tree, ...]) -> Call | None:
-        """The call, if it has this signature."""
+    def match(self, trees: tuple[Tree, ...]) -> Arguments | None:
+        """The arguments, if they have this signature."""
         leaves: list[Any] = []
         if not self.treedef.collect(trees, leaves):
             return None
@@ -110,21 +126,20 @@ class Signature:
         if list(map(_hooks.sharding_spec, self._pick_sharded(leaves))) != self._shardings:
             return None
         tensors = self._local_tensors(leaves, _hooks.shard_as_stored)
-        if (addresses := self._guard(tensors)) is None:
+        if (addresses := self.guard(tensors)) is None:
             if list(map(type, leaves)) != self.types:
                 return None
             tensors = self._local_tensors(leaves, _hooks.settled_shard)
             if traits(tensors) != self._traits:
                 return None
-            self._guard = self._loops.guard(tensors)  # inference mode was turned on, say
+            self.guard = self._loops.guard(tensors)  # inference mode was turned on, say
             addresses = addresses_of(tensors)
-            self.memory.forget_writable()
         inputs = tensors + [leaves[i] for i in self.boxed] if self.boxed else tensors
-        return Call(self, trees, leaves, inputs, addresses)
+        return Arguments(self, trees, leaves, inputs, addresses)
 
-    def has_history(self, leaves: list[Any]) -> bool:
-        return any(map(_grad_fn, self._pick_tracked(leaves)))
 
-    def forget(self, plan: Workspace) -> None:
-        self.memory.forget(plan)
-        self.plans.remove(plan)
+def _self_overlap(x: Tensor) -> str | None:
+    if any(stride == 0 and size > 1 for stride, size in zip(x.stride(), x.shape)) and x.numel():
+        return "is expanded, so its elements share memory"
+    is_dense = x.is_contiguous() or _validate.extent(x) >= x.nbytes
+    return None if is_dense else "has elements that share memory"

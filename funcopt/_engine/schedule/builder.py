@@ -234,7 +234,7 @@ class Builder:
             x._replace(run=x.run.without(self._scratch)) if isinstance(x.run, _Kernels) else x
             for x in self._instructions
         ]
-        lasting = returned.union(self._scratch, self.held, self.bound, self._fixed.values())
+        lasting = returned.union(self._scratch, self.bound, self._fixed.values())
         steps = _freeing(instructions, set(range(self.inputs, len(self.slots))) - lasting)
         writes = [step for step, _ in steps[self._prepared :]]
         fixed = {slot: value.arg for value, slot in self._fixed.items()}

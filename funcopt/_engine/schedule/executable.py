@@ -51,7 +51,7 @@ class Executable:
         scratch: For each slot that a workspace keeps from step to step, what makes it. The first
             slot after the inputs holds the step's `Branches`.
         held: The slots of tensors that stages hold, and their traits.
-        bound: The slots of the chain's other values, each with a function that finds it in a chain.
+        bound: The slots of all the chain's values, those too, each with how to find it in a chain.
         settings: The constants that are floats of the chain.
         uncopied: The held tensors that no written input may alias.
         conditions: What must hold of the first slots: CPU flags come out as in the trace.
@@ -61,7 +61,7 @@ class Executable:
         atomic: Whether one native call turns the trees given into the results.
         allows_missing: Whether a null address for a gradient just leaves its leaf out.
         uncapturable: Why a CUDA graph of it would not replay rightly.
-        results: `results(slots, call, addresses)` is `(params, state)`.
+        results: `results(slots, arguments, addresses)` is `(params, state)`.
         changed: `changed(leaves, inputs, addresses)` gives the tensors that are written.
     """
 
@@ -89,7 +89,7 @@ class Executable:
 class Workspace:
     """One caller's scratch memory for an executable. Hold `in_use` while it runs.
 
-    `given` has the held and the bound values by slot, and any scratch memory that exists already.
+    `given` has the bound values by slot, and any scratch memory that exists already.
     `floats` are the chain's, unless it is the one that was traced.
     """
 
@@ -103,7 +103,7 @@ class Workspace:
         self._held_traits = list(executable.held.values())
         self._rest, addresses = list(executable.blank), array("q", executable.constants)
         inputs = len(addresses) - len(self._rest)
-        for slot in (*executable.held, *executable.bound):
+        for slot in executable.bound:
             self._rest[slot - inputs] = given[slot]
         for slot, (place, dtype, _) in executable.settings.items() if floats else ():
             addresses[slot] = bits_of(floats[place], dtype)

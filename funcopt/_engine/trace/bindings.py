@@ -89,6 +89,9 @@ class Bindings:
         self.is_private |= not is_plain(x)
         return x
 
+    def always(self, x: Any) -> Recipe:
+        return self.recipe(x) or (lambda _: x)
+
     def recipe(self, x: Any, within: tuple[int, ...] = ()) -> Recipe | None:
         """How to make `x` for any chain; None if it stays as it is."""
         if type(x) is Symbol:

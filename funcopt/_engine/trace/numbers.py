@@ -9,6 +9,7 @@ To *pin* a symbol is to guard its exact value, which answers every use that is n
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,8 @@ from funcopt._base import pytrees
 from funcopt._base.compat.engine import is_intercepted
 from funcopt._engine.ir.nodes import HALVES, Builder, Expr, Node, Setting, bits_of
 
-# torch passes these a number in a tensor, as a NaN that only the tracer knows to look behind.
-_ARITHMETIC = {
-    form.format(name)
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "true_divide",
-        "rsub",
-        "rdiv",
-        "pow",
-        "rpow",
-    )
-    for form in ("{}", "{}_", "__{}__", "__i{}__")
-}
+# These operators of a tensor are written in Python, but hand their argument straight to C++.
+_OPERATORS = "__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__pow__", "pow", "pow_"
 
 
 class Tape:
@@ -121,7 +107,9 @@ class Symbol(torch.SymFloat):
 
     @classmethod
     def __torch_function__(cls, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_followed = is_intercepted() and fn.__name__ in _ARITHMETIC
+        """C++ may wrap a SymFloat in a tensor of NaN, which only the tracer knows to unwrap."""
+        is_native = isinstance(fn, BuiltinFunctionType | MethodDescriptorType)
+        is_followed = is_intercepted() and (is_native or fn.__name__ in _OPERATORS)
         args, kwargs = each(torch.SymFloat if is_followed else float, (args, kwargs or {}))
         return fn(*args, **kwargs)
 

@@ -1,0 +1,102 @@
+"""Executables, by the structure of a chain and the signature of a step's arguments.
+
+An entry holds no tensor, stage or function of the user's, and no scratch memory: each caller binds
+it to its own chain, in a workspace of its own. One that would have to is kept in a private cache.
+"""
+
+import atexit
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from funcopt._distributed import groups as _groups
+from funcopt._engine.guards import Walk
+from funcopt._engine.guards.places import Identity
+from funcopt._engine.runtime.signature import Arguments, Signature
+from funcopt._engine.schedule.executable import Executable, Workspace
+from funcopt._engine.trace.bindings import Given, is_plain
+from funcopt._engine.trace.numbers import Tape
+
+SIZE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """An executable, and all that it takes for granted.
+
+    Attributes:
+        context: What `context` said of the step that was traced.
+        tape: What must hold of the chain's floats, and what the executable needs of them.
+        has_effects: Whether it draws or communicates.
+        chain: If it is private, the walk whose objects its key knows by their ids.
+    """
+
+    key: Any
+    context: Any
+    signature: Signature
+    tape: Tape
+    executable: Executable
+    has_effects: bool
+    chain: Walk | None
+
+    def bind(self, chain: Walk) -> Workspace | None:
+        """A new workspace for a chain with this key; None if its floats need another trace."""
+        if (floats := self.tape.play(chain.floats if chain.shareable else [])) is None:
+            return None
+        given, recipes = Given(chain.objects, chain.tensors, floats), self.executable.bound
+        return Workspace(self.executable, {k: make(given) for k, make in recipes.items()}, floats)
+
+
+class Cache:
+    """The last `SIZE` entries to be used.
+
+    Its tuple is only ever replaced, so it needs no lock that a fork or an interrupt could leave
+    held. If two threads add at once, the worst outcome is one more trace.
+    """
+
+    def __init__(self) -> None:
+        self._entries: tuple[Entry, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def under(self, key: Any) -> Iterator[Entry]:
+        """The most recently used first."""
+        return (entry for entry in self._entries if entry.key == key)
+
+    def use(self, entry: Entry) -> None:
+        self._entries = entry, *[x for x in self._entries if x is not entry][: SIZE - 1]
+
+    def clear(self) -> None:
+        self._entries = ()
+
+
+_shared, _job = Cache(), Identity(Cache)
+clear = atexit.register(_shared.clear)  # process groups must not outlive the interpreter
+
+
+def shared() -> Cache:
+    """The process's cache. A trace knows its job's groups, so a new job begins with none."""
+    global _job
+    if (job := Identity(_groups.whole_job() or Cache)) != _job:
+        _shared.clear()
+        _job = job
+    return _shared
+
+
+def context(arguments: Arguments) -> Any:
+    """What else a trace may read. It is None if that, or the signature, holds a user's object."""
+    signature, leaves = arguments.signature, arguments.leaves
+    notes: list[Any] = list(map(vars, map(leaves.__getitem__, signature.tensors)))
+    notes = [(k, x) for k, x in enumerate(notes) if x] if any(notes) else []  # a mask may read them
+    if not (signature.is_plain and is_plain(notes)):
+        return None
+    meshes = [Identity(leaves[i].device_mesh) for i in signature.sharded]
+    casts = [
+        torch.is_autocast_enabled(x.type) and torch.get_autocast_dtype(x.type)
+        for x in signature.devices
+        if torch.amp.is_autocast_available(x.type)
+    ]
+    return repr(notes), meshes, casts, torch.get_default_dtype(), torch.get_default_device()

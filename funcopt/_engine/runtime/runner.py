@@ -1,0 +1,228 @@
+"""Finding the executable for a step: among one caller's own, in the cache, or by a trace."""
+
+import contextlib
+import copy
+import weakref
+from typing import Any
+
+import torch
+
+from funcopt._base import pytrees
+from funcopt._base.pytrees import Tree
+from funcopt._core.protocol import GradientTransformation
+from funcopt._engine.backends import streams
+from funcopt._engine.guards import Guarded
+from funcopt._engine.runtime import cache
+from funcopt._engine.runtime.memory import check_allocated
+from funcopt._engine.runtime.placeholders import Placeholders
+from funcopt._engine.runtime.recording import record
+from funcopt._engine.runtime.replay import STEP_FIRST, Keep, Replay, no_capture
+from funcopt._engine.runtime.signature import ARGUMENTS, Arguments, Signature
+from funcopt._engine.schedule.branches import NOTHING_FOUND, Found, OtherBranch
+from funcopt._engine.schedule.builder import Builder
+from funcopt._engine.schedule.executable import Executable, GuardFailure, Workspace
+from funcopt._engine.schedule.layouts import unsupported
+from funcopt._engine.trace.bindings import Bindings
+from funcopt._engine.trace.tracer import NoRehearsal
+from funcopt.tree import _validate
+
+Trees = tuple[Tree, ...]  # those that `ARGUMENTS` names
+
+NO_AUTOGRAD = (
+    "`fuse` records no autograd history. Call it under torch.no_grad(), or use funcopt.step to "
+    "differentiate or vmap through the step."
+)
+_SIGNATURES_KEPT = 32
+_PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
+
+
+class Runner:
+    """One caller's steps with one chain.
+
+    Attributes:
+        last: The executable that ran last.
+        needed: How many traces it has used, and `shared`, how many of them the cache gave.
+    """
+
+    def __init__(self, tx: GradientTransformation, donate: bool, backend: str) -> None:
+        self._tx, self._donate, self._backend = tx, donate, backend
+        self.last: Executable | None = None
+        self.needed = self.shared = 0
+        self.chain: Any = None
+        self._guarded, self._private = Guarded(tx), cache.Cache()
+        self._signatures: list[Signature] = []  # the most recently used first
+        self._replays: dict[Signature, list[Replay]] = {}
+        self._captured: set[Replay] = set()
+        self._counted: weakref.WeakSet[Executable] = weakref.WeakSet()
+        self._placeholders: Placeholders | None = None
+        self._may_use_placeholders = True
+
+    def step(self, trees: Trees, keep: Keep) -> Any:
+        """`(params, state)`, or None if kernels cannot read the leaves."""
+        if (chain := self._guarded.current()) is not self.chain:
+            self.chain, self._replays = chain, {}  # they hold the floats that it had
+        arguments = self._known(trees) if self._placeholders is None else None
+        if arguments is None and (results := self._with_placeholders(trees, keep)) is not None:
+            return results
+        if (arguments := self._checked(trees, arguments)) is None:
+            return None
+        with torch.no_grad():
+            found = NOTHING_FOUND
+            while replay := self._own(arguments, found) or self._cached(arguments, found):
+                try:
+                    self.last = replay.executable
+                    return replay.run(arguments, keep, found)
+                except GuardFailure:
+                    own = self._replays.get(arguments.signature, [])
+                    own[:] = [x for x in own if x is not replay]
+                    break
+                except OtherBranch as branch:  # nothing is written yet
+                    found = branch.found
+                    self._replays.get(arguments.signature, []).sort(key=lambda x: x is replay)
+            replay, builder = self._traced(arguments, found)
+            self.last = replay.executable
+            return replay.run(arguments, keep, found, begun=builder)
+
+    # Signatures.
+
+    def _known(self, trees: Trees) -> Arguments | None:
+        for rank, signature in enumerate(self._signatures):
+            if (arguments := signature.match(trees)) is not None:
+                if rank:
+                    self._put_first(signature)
+                return arguments
+        return None
+
+    def _put_first(self, signature: Signature) -> None:
+        others = [x for x in self._signatures if x is not signature]
+        self._signatures = [signature, *others[: _SIGNATURES_KEPT - 1]]
+        for dropped in others[_SIGNATURES_KEPT - 1 :]:
+            self._replays.pop(dropped, None)
+
+    def _new(self, trees: Trees) -> Arguments | None:
+        shared, key = self._place(is_private=False)
+        for entry in shared.under(key):
+            if (arguments := copy.copy(entry.signature).match(trees)) is not None:
+                return arguments
+        _validate.tensors(trees[0], "params")
+        _validate.tensors(trees[1], "grads")
+        if unsupported(
+            [x for tree, n in zip(trees, ARGUMENTS) for x in pytrees.flatten(tree, n)[0]]
+        ):
+            return None
+        return Signature(trees, may_compile=self._backend != "torch").match(trees)
+
+    def _checked(self, trees: Trees, known: Arguments | None = None) -> Arguments | None:
+        arguments = known or self._known(trees)
+        if arguments is None and (arguments := self._new(trees)) is not None:
+            self._put_first(arguments.signature)
+        if torch.is_grad_enabled() and (arguments is None or arguments.has_history()):
+            _refuse_history(trees)
+        return arguments
+
+    # Executables.
+
+    def _place(self, is_private: bool) -> tuple[cache.Cache, Any]:
+        """A cache, and the chain's key there."""
+        chain = self.chain
+        if not is_private:
+            return cache.shared(), (self._donate, self._backend, chain.key)
+        return self._private, (chain.key, chain.floats, [*map(id, chain.objects + chain.tensors)])
+
+    def _own(self, arguments: Arguments, found: Found) -> Replay | None:
+        for replay in self._replays.get(arguments.signature, ()):
+            if replay.workspace.applies(arguments.inputs, found):
+                return replay
+        return None
+
+    def _cached(
+        self, arguments: Arguments, found: Found, is_rehearsal: bool = False
+    ) -> Replay | None:
+        _refuse_capture(arguments)  # a new workspace must allocate and upload first
+        context = cache.context(arguments)
+        for place, key in map(self._place, (True, False) if self._private else (False,)):
+            for entry in place.under(key):
+                if entry.context != context or not arguments.fit(entry.signature):
+                    continue
+                if is_rehearsal and (entry.has_effects or entry.executable.flags):
+                    continue  # a trace would refuse, and ranks must agree whatever they have cached
+                workspace = entry.bind(self.chain)
+                if workspace is not None and workspace.applies(arguments.inputs, found):
+                    place.use(entry)
+                    self.shared += entry.executable not in self._counted
+                    return self._adopt(arguments, workspace)
+        return None
+
+    def _traced(
+        self, arguments: Arguments, found: Found, is_rehearsal: bool = False
+    ) -> tuple[Replay, Builder]:
+        _refuse_capture(arguments)
+        check_allocated(arguments)
+        bindings, context = Bindings(self.chain), cache.context(arguments)
+        executable, builder = record(
+            bindings, self._donate, self._backend, arguments, is_rehearsal, found
+        )
+        if self._guarded.traced():
+            own = self.chain if bindings.is_private or context is None else None
+            place, key = self._place(is_private=own is not None)
+            signature, effects = copy.copy(arguments.signature), bindings.has_effects
+            place.use(cache.Entry(key, context, signature, bindings.tape, executable, effects, own))
+        return self._adopt(arguments, builder.workspace(executable)), builder
+
+    def _adopt(self, arguments: Arguments, workspace: Workspace) -> Replay:
+        self.needed += workspace.executable not in self._counted
+        self._counted.add(workspace.executable)
+        replay = Replay(workspace, arguments.signature, self._donate, self._captured)
+        self._replays.setdefault(arguments.signature, []).append(replay)
+        return replay
+
+    # Missing gradients.
+
+    def _with_placeholders(self, trees: Trees, keep: Keep) -> Any:
+        """The results, if the executable for a full set of gradients is to serve; or None."""
+        if self._placeholders is None:
+            varied = self._may_use_placeholders and len(self._signatures) >= _PATTERNS_BEFORE_GAPS
+            gaps = varied and any(x is None for x in pytrees.flatten(trees[1], "grads")[0])
+            if not (gaps and self._tx._known.skips_none):
+                return None
+            self._placeholders = Placeholders()
+        with contextlib.suppress(NoRehearsal, GuardFailure):
+            arguments, replay = self._filled(self._placeholders, *trees)
+            if replay.executable.allows_missing:
+                self.last = replay.executable
+                with torch.no_grad():
+                    return replay.run(arguments, keep, NOTHING_FOUND, self._placeholders.ids)
+        self._placeholders, self._may_use_placeholders = None, False
+        return None
+
+    def _filled(
+        self, placeholders: Placeholders, params: Tree, grads: Tree, *rest: Tree
+    ) -> tuple[Arguments, Replay]:
+        guess = placeholders.fill_as_before(grads)
+        known = None if guess is None else self._known((params, guess, *rest))
+        filled = guess if known else placeholders.fill(params, grads)
+        arguments = self._checked((params, filled, *rest), known)
+        if arguments is None or arguments.signature.sharded:
+            raise NoRehearsal
+        replay = self._own(arguments, NOTHING_FOUND)
+        if (replay := replay or self._cached(arguments, NOTHING_FOUND, is_rehearsal=True)) is None:
+            full = self._checked((params, placeholders.fill(params, grads, with_zeros=True), *rest))
+            assert full is not None
+            with torch.no_grad():
+                replay = self._traced(full, NOTHING_FOUND, is_rehearsal=True)[0]
+        return arguments, replay
+
+
+def _refuse_capture(arguments: Arguments) -> None:
+    if any(map(streams.is_capturing, arguments.signature.accelerators)):
+        raise no_capture("it has not been traced", STEP_FIRST)
+
+
+def _refuse_history(trees: Trees) -> None:
+    for name, tree in zip(ARGUMENTS, trees):
+        leaves, spec = pytrees.flatten(tree)
+        for index, leaf in enumerate(leaves):
+            if getattr(leaf, "grad_fn", None) is not None:
+                where = pytrees.leaf_name(name, spec, index)
+                made = " If `init` made it from a parameter, detach that." * (name == "state")
+                raise RuntimeError(f"{where} has a grad_fn, but {NO_AUTOGRAD}{made}")
