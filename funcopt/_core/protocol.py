@@ -140,7 +140,6 @@ class GradientTransformation:
     """
 
     properties: Properties = UNSTATED
-    _joins_leaves: ClassVar[bool] = False  # so that only it can undo one leaf's part of its state
 
     def __init__(
         self,

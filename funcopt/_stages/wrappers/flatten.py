@@ -81,7 +81,6 @@ def _sizes(leaves: Sequence[Any]) -> list[int]:
 class Flatten(Wrapper):
     inner: GradientTransformation
     State = object
-    _joins_leaves = True
 
     def _turns(self, params: Tree) -> list[list[Visit]]:
         return [repacked_visits(self.inner)]

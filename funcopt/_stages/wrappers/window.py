@@ -83,9 +83,9 @@ def step_on_window(
         return ctx.relay(inner, pytrees.unflatten(spec, present), state, params)
     by_index = dict(zip(with_sums(list(range(len(totals))), totals), seen.unbind()))
     flags = [by_index[i] if is_absent else None for i, is_absent in enumerate(absent)]
-    if any([stage._joins_leaves for stage in inner._walk()]):
-        rows = zip(pytrees.key_paths(window), flags)
-        ctx = ctx.with_present({path: flag for path, flag in rows if flag is not None})
+    rows = zip(pytrees.key_paths(window), flags)  # so that no norm counts an unseen leaf's decay
+    own = {path: flag for path, flag in rows if flag is not None}
+    ctx = ctx.with_present({**(ctx.present or {}), **own})
     updates, new_state, outcome = ctx.relay(inner, window, state, params)
     new_state = skipping.select_per_leaf(window, flags, new_state, state)
     given = zip(pytrees.line_up(spec, updates, "updates"), absent)
