@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 import funcopt as fo
+from funcopt._engine.backends import streams
 from funcopt._engine.backends.base import Unavailable
 from funcopt._engine.backends.cpp import launch
 from funcopt._engine.guards import Walk
@@ -146,7 +147,8 @@ USES = {
     "in place": (lambda g, x: (g + 1).mul_(x).add_(g, alpha=x), [1, 0, 0, 0]),
     "fills": (lambda g, x: torch.where(g > x, x, torch.full_like(g, x / 2)), [1, 0, 0, 0]),
     "halves": (lambda g, x: (g.bfloat16() + x).float(), [1, 0, 0, 0]),
-    "left to torch": (lambda g, x: torch.xlogy(g.abs(), x) + g.logit(x / 9) * 0, [1, 1, 1, 1]),
+    "left to torch": (lambda g, x: torch.xlogy(g.abs(), x), [1, 0, 0, 0]),
+    "a double in a schema": (lambda g, x: g.logit(x / 9), [1, 1, 1, 1]),
     "a product": (lambda g, x: torch.addmm(g, g, g.T @ g, beta=x, alpha=-x), [1, 0, 0, 0]),
     "a branch": (lambda g, x: g * x if x > 1 else g - x, [1, 0, 1, 0]),
     "a truth test": (lambda g, x: g * ((x - 2) or 5.0), [1, 0, 1, 0]),
@@ -277,6 +279,16 @@ def test_an_executable_that_stepped_down_is_not_shared(monkeypatch, unwarned):
     assert not len(cache.shared())
 
 
+def test_a_new_workspace_takes_an_ordinary_step_before_a_capture(monkeypatch):
+    monkeypatch.setattr(streams, "has_streams", lambda device: True)
+    monkeypatch.setattr(streams, "current", lambda device: None)
+    monkeypatch.setattr(streams, "is_capturing", lambda device: False)
+    followed(tx := clipped_adamw())
+    monkeypatch.setattr(streams, "is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="cannot be captured.*ordinary step first"):
+        fo.fuse(tx, donate=True, backend="torch")(make(), make(), tx.init(make()))
+
+
 def test_the_cache_keeps_what_was_used_last(monkeypatch):
     monkeypatch.setattr(cache, "SIZE", 2)
     new = [followed(fo.sgd(0.1), [torch.ones(size)]) for size in (1, 2, 1, 3, 1, 2)]
@@ -299,13 +311,20 @@ def test_threads_share_an_executable_and_no_scratch_memory(backend):
     assert_unchanged([x for x, _ in together], [x for x, _ in alone])
 
 
+class Damped(fo.Stage):
+    """It branches on the host, after a collective."""
+
+    def update(self, updates, state, params):
+        is_large = fo.global_norm(updates) > 50
+        return fo.cond(is_large, lambda: fo.tree.scale(-0.5, updates), lambda: updates), state
+
+
 @pytest.mark.parametrize("branches", [False, True])
 @ranks.on(2)
 def test_ranks_that_have_cached_unlike_executables_stay_in_step(branches):
     def train(rate, first):
         torch.manual_seed(0)
-        inner = fo.accumulate(fo.adam(rate), 2) if branches else clipped_adamw(rate)
-        tx, plain = fo.apply_if_finite(inner), make()
+        tx, plain = fo.chain(*[Damped()] * branches, clipped_adamw(rate)), make()
         params = fo.tree.map(lambda p: spread(p, ranks.mesh(), Shard(0)), plain)
         step, state = fo.fuse(tx, backend="torch"), tx.init(params)
         expected = plain, tx.init(plain)
@@ -320,7 +339,7 @@ def test_ranks_that_have_cached_unlike_executables_stay_in_step(branches):
     train(0.1, 1)
     if dist.get_rank():
         cache.clear()
-    assert bool(train(0.2, math.nan)) == (branches or dist.get_rank() == 1)
+    assert bool(train(0.2, 100)) == (branches or dist.get_rank() == 1)
 
 
 @pytest.mark.slow

@@ -32,6 +32,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from funcopt._engine.runtime import cache
+
 TIMEOUT = 200  # seconds
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -155,6 +157,7 @@ def _serve(rank, world, directory, pipe):
             module, name, args, kwargs = pickle.loads(job)
             function = getattr(importlib.import_module(module), name)
             torch.manual_seed(0)
+            cache.clear()
             result = getattr(function, "on_a_rank", function)(*args, **kwargs)
             reply = pickle.dumps((True, result))
         except BaseException:  # pytest's own failures are no Exceptions
