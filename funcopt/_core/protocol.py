@@ -2,13 +2,14 @@
 
 import dataclasses
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, pytrees
+from funcopt._base import checks, compat, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.pytrees import Tree
 from funcopt._core import per_element, reports, skipping, sums
@@ -30,6 +31,18 @@ ANY_EXTRA = "**"
 
 class EmptyState(NamedTuple):
     """The state of a stage that keeps nothing."""
+
+
+class _Stack(threading.local):
+    stages: list["GradientTransformation"] | None = None
+
+
+stack = _Stack()  # whatever needs to name a stage sets `stages` to a list, while it runs a step
+
+
+def running_stages() -> list["GradientTransformation"] | None:
+    """The stages that this thread is in, outermost first, if anything has asked for them."""
+    return None if compat.is_compiling() else stack.stages
 
 
 class Context(NamedTuple):
@@ -58,13 +71,25 @@ class Context(NamedTuple):
             updates, new = self.guarded(None, None).run(stage, updates, state, params)
             self.report(Report(None, keep))
             return skipping.mask_updates(keep, updates), skipping.rewind(keep, new, state)
-        updates, new = stage._run(updates, state, params, self)
+        updates, new = self.call(stage, updates, state, params)
         if self.log is not None and not stage._children():
             stated, is_traced = stage.properties, isinstance(stage, BaseStage)
             if stated.tracks_params:
                 return updates, reports.held(self.log, updates, new, state)
             self.report(*reports.of_stage(stage, stated, is_traced, updates, state, new))
         return updates, new
+
+    def call(
+        self, stage: "GradientTransformation", updates: Tree, state: Tree, params: Tree
+    ) -> tuple[Tree, Tree]:
+        """Run a stage, and nothing else. One that raises stays on the stack of running stages."""
+        if (stages := running_stages()) is None:
+            return stage._run(updates, state, params, self)
+        depth = len(stages)
+        stages.append(stage)
+        results = stage._run(updates, state, params, self)
+        del stages[depth:]
+        return results
 
     def follow(
         self, stage: "GradientTransformation", updates: Tree, state: Tree, params: Tree
@@ -191,7 +216,7 @@ class GradientTransformation:
             sums.check(self, params, leaves, spec, state)
             per_element.check(self, updates if params is None else params)
             updates = pytrees.unflatten(spec, _leafwise.promoted(leaves))
-            return self._run(updates, state, params, Context(extra))
+            return Context(extra).call(self, updates, state, params)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))

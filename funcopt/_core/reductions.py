@@ -1,15 +1,15 @@
 """ATen's reductions, written with per-element operations and the two totals that kernels take."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics, pytrees
-from funcopt._base.compat.engine import alone, arguments_of
+from funcopt._base import numerics
+from funcopt._base.compat.engine import arguments_of
+from funcopt._core import samples
 from funcopt._distributed.totals import Axes, kept_shape
 
 aten = torch.ops.aten
@@ -82,7 +82,10 @@ def _deviation(total: Total, x: Tensor, axes: Axes, correction: float | None = N
     return _variance(total, x, axes, correction).sqrt()
 
 
-def _dot(total: Total, x: Tensor, axes: Axes, other: Tensor) -> Tensor:
+def _dot(total: Total, x: Tensor, axes: Axes, **named: Tensor) -> Tensor:
+    (other,) = named.values()  # `dot` and `vdot` name it differently
+    if not x.is_floating_point():
+        raise NotImplementedError("a dot product of integers, which float64 would round")
     return total(x.double() * other.double(), SUM, axes)
 
 
@@ -100,19 +103,6 @@ _FORMULAS: list[tuple[Callable[..., Tensor], list[Any]]] = [
     (_deviation, [aten.std.correction]),
 ]
 _TABLE = {op: formula for formula, ops in _FORMULAS for op in ops}
-
-
-def sample(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """`op` on tiny tensors, which shows the dtype of its result."""
-    leaves, spec = pytrees.flatten((args, kwargs))
-    with alone(), warnings.catch_warnings(action="ignore"):  # as of a variance of one element
-        for index, x in enumerate(leaves):
-            if isinstance(x, Tensor):
-                leaves[index] = torch.ones((1,) * x.ndim, dtype=x.dtype, device="cpu")
-            elif isinstance(x, torch.device):
-                leaves[index] = torch.device("cpu")
-        args, kwargs = pytrees.unflatten(spec, leaves)
-        return op(*args, **kwargs)
 
 
 def is_reduction(op: Any) -> bool:
@@ -139,4 +129,4 @@ def reduce(total: Total, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return total(terms, op, axes) if keeps else total(terms, op, axes).squeeze(axes)
 
     result = _TABLE[op](shaped, x if dtype is None else x.to(dtype), axes, **options)
-    return result.to(sample(op, args, kwargs).dtype)
+    return result.to(samples.tiny(op, args, kwargs).dtype)

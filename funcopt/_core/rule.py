@@ -306,7 +306,7 @@ class Rule(BaseStage):
             group = self.properties.replicas
             return sharing.map_whole(on_leaf, cost, (shared, fields), rows, group)
 
-        why = "needs whole leaves, which go to one rank each"
+        why = "makes a tensor whose shape depends on values, or reads them on whole leaves"
         why = why if self.elementwise is None else "has `elementwise = False`"
         fields = [
             {name: x for name, x in compat.attributes(rule).items() if isinstance(x, Tensor)}

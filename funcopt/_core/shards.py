@@ -1,14 +1,15 @@
 """Running a rule's formula on local shards, outside `fuse`.
 
-The formula is first recorded on hollow tensors of the logical shapes, once for each kind of leaf.
+The formula is first recorded on fake tensors of the logical shapes, once for each kind of leaf.
 One that works element by element, and never asks for a size, then runs on each shard as it is. One
 that also reduces is replayed in rounds, and the leaves' totals of a round share a collective. Any
 other needs whole leaves.
 """
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,8 +18,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from funcopt._base import compat, pytrees
-from funcopt._base.compat.engine import FakeTensor, Interceptor, alone, mutates
-from funcopt._core import reductions
+from funcopt._base.compat.engine import FakeTensor, Interceptor, alone
+from funcopt._core import reductions, samples
+from funcopt._core.functionalize import Function, Functionalizer
+from funcopt._core.samples import is_pointwise
 from funcopt._distributed import derivatives, totals
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
@@ -26,17 +29,6 @@ from funcopt._distributed.cuts import own_part
 from funcopt._distributed.totals import Axes
 from funcopt.tree import _leafwise, _norms
 
-# These work element by element, though torch does not tag them so in every release.
-_UNTAGGED: tuple[str, ...] = (
-    "complex",
-    "polar",
-    "log_sigmoid_forward",
-    "_to_copy",
-    "detach",
-    "alias",
-    "clone",
-)
-_UNTAGGED += ("where", "masked_fill", "zeros_like", "ones_like", "full_like", "empty_like", "_conj")
 _SIZES = (Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__)  # type: ignore[attr-defined]
 
 # A record holds only literals, so that torch.compile can take it as a constant. A node is
@@ -46,24 +38,23 @@ Record: TypeAlias = tuple[tuple[Node, ...], tuple[int, ...]]
 PER_ELEMENT, WHOLE = "per element", "whole"
 
 
-def is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _UNTAGGED
-
-
 class _Recorder(TorchFunctionMode):
     def __init__(self, compiling: bool) -> None:
         super().__init__()
         self.compiling = compiling
         self.nodes: list[Node] = []
         self.per_element = self.replayable = True
-        self.interceptor = Interceptor(self._on_operation)
+        self.interceptor = Interceptor(self._intercept)
+        self.functionalizer = Functionalizer(self._apply, self._resumed)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.per_element &= not (func in _SIZES and args[0].ndim)
         return func(*args, **(kwargs or {}))
 
-    def add(self, node: Node, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        x = FakeTensor.make(shape, dtype, device)
+    def add(
+        self, node: Node, shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None
+    ) -> Tensor:
+        x = FakeTensor.make(shape, dtype, device, strides)
         x.number, x.is_magnitude = len(self.nodes), node[0] == "abs.default"
         self.nodes.append(node)
         return x
@@ -80,42 +71,51 @@ class _Recorder(TorchFunctionMode):
         node = op, (terms.number, axes), False, after + is_shard
         return self.add(node, totals.kept_shape(terms.shape, axes), torch.float64, terms.device)
 
-    def _on_operation(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+    def _intercept(self, op: Any, args: Any, kwargs: Any) -> Any:
+        # A view that changes nothing of the whole leaf may still be wrong for a shard.
+        self.per_element &= is_pointwise(op) or not (samples.is_view(op) and args[0].ndim)
+        return self.functionalizer(op, args, kwargs)
+
+    @contextlib.contextmanager
+    def _resumed(self) -> Iterator[None]:
+        try:
+            self.interceptor.turn(True)
+            yield
+        finally:
+            self.interceptor.turn(False)
+
+    def _apply(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        if op is torch.ops.aten.lift_fresh.default:  # a constant, which may now be written
+            op = torch.ops.aten.clone.default
         leaves, spec = pytrees.flatten((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         nodes = [self._node(x) for x in tensors]
         is_shard = any(node[2] for node in nodes)
+        if samples.is_random(op):  # one rank draws for all, so that replicas stay equal
+            raise NotImplementedError
         self.per_element &= is_pointwise(op) or not any(x.ndim for x in tensors)
-        self.replayable &= not mutates(op) and torch.Tag.nondeterministic_seeded not in op.tags
+        self.replayable &= not isinstance(op, Function)
         devices = [kwargs.get("device"), *(x.device for x in tensors if not x.is_cpu)]
         device = next((d for d in devices if d is not None), torch.device("cpu"))
         if is_pointwise(op):
             shape = np.broadcast_shapes(*[x.shape for x in tensors])
-            dtype = reductions.sample(op, args, kwargs).dtype
+            dtype, strides = samples.tiny(op, args, kwargs).dtype, None
             if any(node[2] and x.shape != shape for node, x in zip(nodes, tensors)):
                 raise NotImplementedError
         elif is_shard:
-            self.interceptor.turn(True)
-            try:
-                with enable_reentrant_dispatch():
-                    return reductions.reduce(self.total, op, args, kwargs)
-            finally:
-                self.interceptor.turn(False)
+            with self._resumed(), enable_reentrant_dispatch():
+                return reductions.reduce(self.total, op, args, kwargs)
+        elif torch.Tag.dynamic_output_shape in op.tags:
+            raise NotImplementedError
         else:
-            meta_args, meta_kwargs = pytrees.unflatten(spec, [_on_meta(x) for x in leaves])
-            result = op(*meta_args, **meta_kwargs)
-            shape, dtype = result.shape, result.dtype
+            result = samples.result(op, args, kwargs)
+            shape, dtype, strides = result.shape, result.dtype, result.stride()
+            self.per_element &= not shape
         named = [f"%{x.number}" if hasattr(x, "number") else x for x in leaves]
         args, kwargs = pytrees.unflatten(spec, named)
         given = tuple(tuple(x) if isinstance(x, list) else x for x in args), tuple(kwargs.items())
         node = op.__name__, given, is_shard, max((node[3] for node in nodes), default=0)
-        return self.add(node, shape, dtype, device)
-
-
-def _on_meta(x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return torch.empty(x.shape, dtype=x.dtype, device="meta")
-    return torch.device("meta") if isinstance(x, torch.device) else x
+        return self.add(node, shape, dtype, device, strides)
 
 
 @compat.constant_result
@@ -135,8 +135,13 @@ def _record(cls: Any, template: Any, kinds: Any, compiling: bool, /, **fields: A
             row, form, shared, tensor_fields = pytrees.unflatten(spec, leaves)
             rule = object.__new__(cls)
             vars(rule).update(fields, **tensor_fields)
+            recorder.functionalizer.since = FakeTensor.now()
             with recorder:
-                results = tuple(x.number for x in rule._apply(shared, form, *row))
+                made = rule._apply(shared, form, *row)
+            recorder.interceptor.turn(False)
+            for x in made:
+                recorder.functionalizer.refresh(x)
+            results = tuple(x.number for x in made)
         except Exception:  # The whole leaf is right for any rule, and shows any real fault.
             return WHOLE
         finally:

@@ -18,7 +18,7 @@ from funcopt._core.protocol import (
     check_stage,
     keywords_of,
 )
-from funcopt._core.recipes import Recipe, factory
+from funcopt._core.recipes import Recipe, changed, factory
 from funcopt._distributed import layout as _layout
 from funcopt.tree import _leafwise
 
@@ -79,7 +79,7 @@ class Stage(BaseStage):
         return _first_state(self._own_init(params), params)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        return _traced(self, self._own_update, updates, state, params, ctx.extra)
+        return _traced(self, updates, state, params, ctx.extra)
 
 
 def _checked_init(init: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -107,6 +107,9 @@ class Pure(Recipe, GradientTransformation):
         self._functions, self._keywords = tx._functions, tx._keywords
         self.properties = tx.properties
 
+    def _own_update(self, *args: Any, **extra: Any) -> Any:
+        return self._functions[1](*args, **extra)
+
     def _shown(self) -> dict[str, Any]:
         return {"skips_none": False, "calls_user_code": False}
 
@@ -114,7 +117,7 @@ class Pure(Recipe, GradientTransformation):
         return _first_state(self._functions[0](params), params)
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        return _traced(self, self._functions[1], updates, state, params, ctx.extra)
+        return _traced(self, updates, state, params, ctx.extra)
 
 
 @factory
@@ -145,27 +148,36 @@ def _first_state(state: Tree, params: Tree) -> Tree:
 
 
 def _traced(
-    stage: GradientTransformation,
-    update: Callable[..., Any],
+    stage: Any,
     updates: Tree,
     state: Tree,
     params: Tree,
     extra: dict[str, Any],
 ) -> tuple[Tree, Tree]:
-    extra = stage._taken(extra)
+    extra, update = stage._taken(extra), stage._own_update
     if (trace := _leafwise.tracer()) is None:
         result = update(updates, state, params, **extra)
     else:
         state, extra = trace.as_tensors((state, extra), numerics.device_of(pytrees.leaves(updates)))
-        result = trace.formula(
-            lambda: update(updates, state, params, **extra), (updates, state, params, extra)
-        )
+        traced = trace.formula(lambda: [update(updates, state, params, **extra)])
+        if traced is not None:
+            result = traced[0]
+        else:
+            fields = {k: x for k, x in compat.attributes(stage).items() if isinstance(x, Tensor)}
+            reason = f"{stage!r} makes a tensor whose shape depends on values"
+            run = functools.partial(_as_written, stage)
+            result = _leafwise.callback(reason, run, fields, updates, state, params, extra)
     moves, new = stage._checked_result(updates, result)
     given, spec = pytrees.flatten(updates)
     moves = pytrees.unflatten(
         spec, _leafwise.placed_like(_in_dtypes(pytrees.leaves(moves), given), given)
     )
     return moves, _own_memory(_like(stage, new, state), (moves, updates, params))
+
+
+def _as_written(stage: Any, fields: dict[str, Tensor], *args: Any) -> Any:
+    """`fields` are its tensors, since a hyperparameter that was injected is one of the trace."""
+    return (changed(stage, **fields) if fields else stage)._own_update(*args[:3], **args[3])
 
 
 def _like(stage: GradientTransformation, new: Tree, old: Tree) -> Tree:

@@ -1,6 +1,5 @@
 """A funcopt chain as an optax transformation."""
 
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core.protocol import ANY_EXTRA, GradientTransformation, check_stage
+from funcopt._core.protocol import ANY_EXTRA, GradientTransformation, check_stage, stack
 from funcopt._stages.layouts import inputs_first
 from funcopt._stages.wrappers.lookahead import LookaheadParams
 from funcopt.interop import _x64
@@ -120,6 +119,7 @@ def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> T
     inputs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
     wide = _x64.is_on()
     traced: list[Any] = []
+    outer, stages = stack.stages, [tx]
 
     def on_arrays(*arrays: Any) -> list[Any]:
         tensors = dict(zip(inputs, map(wrap, arrays)))
@@ -130,12 +130,15 @@ def _run(tx: GradientTransformation, fn: Callable[..., Tree], *trees: Tree) -> T
         return [x for x in traced[0] if isinstance(x, jax.Array)]
 
     try:
+        stack.stages = stages
         outputs = iter(_x64.call(on_arrays, *inputs.values()))
     except Untranslatable as error:
         operation, reason = error.args
         raise NotImplementedError(
-            f"to_optax cannot translate {_stage_at(error, tx)!r}: {operation} {reason}."
+            f"to_optax cannot translate {stages[-1]!r}: {operation} {reason}."
         ) from error
+    finally:
+        stack.stages = outer
     results = [next(outputs) if isinstance(x, jax.Array) else x for x in traced[0]]
     return pytrees.unflatten(traced[1], results)
 
@@ -158,9 +161,3 @@ def _stored(x: Any, path: Path, wide: bool) -> Any:
             "jax.config.update('jax_enable_x64', True) first."
         )
     return jnp.asarray(value, dtype)
-
-
-def _stage_at(error: Exception, outermost: GradientTransformation) -> GradientTransformation:
-    """The innermost stage that was running when `error` was raised."""
-    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((x for x in reversed(owners) if isinstance(x, GradientTransformation)), outermost)

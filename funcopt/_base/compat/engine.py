@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import operator
 import os
 import sys
@@ -11,22 +12,61 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils import _python_dispatch
 
 
 class FakeTensor(Tensor):
-    """A tensor with a shape, a dtype and a device, but no elements."""
+    """A tensor with a shape, strides, a dtype and a device, but no elements.
+
+    Its attributes say what value it stands for, but for these, which are for functionalization.
+
+    Attributes:
+        born: What `now()` gave when it was made.
+        storage_: What it shares with its views, if it has any.
+        seen: The content of that storage, when its value was last right.
+    """
+
+    now = itertools.count().__next__
+    born: int
+    storage_: Any = None
+    seen: Any = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def make(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def make(cls, shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None) -> Any:
+        x: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        x.born = cls.now()
+        return x
+
+    def become(self, other: Any) -> None:
+        """Stand for the value that `other` stands for."""
+        own = {name: vars(self).get(name) for name in ("born", "storage_", "seen")}
+        self.__class__, self.__dict__ = type(other), vars(other) | own
+
+    def copy(self) -> Any:
+        """The same value with the same strides, in a storage of its own."""
+        x = self.make(self.shape, self.dtype, self.device, self.stride())
+        x.become(self)
+        return x
+
+    def lay_out(self, shape: Any, strides: Any, offset: int = 0, *rest: Any) -> None:
+        """`rest` is a dtype, and whether it is read conjugated and negated."""
+        dtype, is_conj, is_neg = rest or (self.dtype, False, False)
+        if (shape, strides, offset) != (self.shape, self.stride(), self.storage_offset()):
+            like = Tensor._make_wrapper_subclass(
+                FakeTensor, shape, strides, offset, dtype=dtype, device=self.device
+            )
+            with torch._C._DisableTorchDispatch():
+                Tensor.data.__set__(self, like)  # type: ignore[attr-defined]
+        torch._C._set_conj(self, is_conj)
+        torch._C._set_neg(self, is_neg)
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         raise RuntimeError(
-            "A stand-in tensor was used outside the trace that `fuse` made it for. A rule, mask or "
+            "A fake tensor was used outside the trace that `fuse` made it for. A rule, mask or "
             "schedule must not keep its arguments between calls."
         )
 
@@ -34,8 +74,10 @@ class FakeTensor(Tensor):
         return f"<{self.dtype} tensor of shape {tuple(self.shape)}, traced by fuse>"
 
 
-def disguise(fake: Tensor, real: Tensor) -> None:
-    """Make `fake` answer as `real` does when asked for its class, flag or attributes."""
+def disguise(fake: FakeTensor, real: Tensor) -> None:
+    """Make `fake` answer as `real` does when asked for its class, strides or attributes."""
+    if not hasattr(real, "placements"):
+        fake.lay_out(real.shape, real.stride())
     fake.requires_grad_(real.requires_grad)
     attributes = {**vars(real), "_is_param": isinstance(real, torch.nn.Parameter)}
     vars(fake).update(attributes | vars(fake))
@@ -82,11 +124,60 @@ def mutates(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+@functools.cache
+def _written(op: Any) -> list[str]:
+    return [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+
+
+def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that an operation changes. A batch norm's schema leaves out its statistics."""
+    names = _written(op)
+    if "batch_norm" in op.__name__ and not names and "backward" not in op.__name__:
+        names = ["running_mean", "running_var"] * arguments_of(op, args, kwargs).get("training", 1)
+    given = [arguments_of(op, args, kwargs).get(name) for name in names]
+    return [y for x in given for y in (x if isinstance(x, list) else [x]) if y is not None]
+
+
+@functools.cache
+def outs(op: Any) -> list[str]:
+    return [x.name for x in op._schema.arguments if x.is_out]
+
+
+def returned(op: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any) -> Any:
+    """An operation's results, with the very arguments that it wrote in place of their copies."""
+    schema, given = op._schema, arguments_of(op, args, kwargs)
+    found = list(results) if len(schema.returns) > 1 else [results] * len(schema.returns)
+    for k, alias in [(k, x.alias_info) for k, x in enumerate(schema.returns) if x.alias_info]:
+        for x in schema.arguments:
+            if x.alias_info and x.alias_info.before_set == alias.before_set:
+                found[k] = given[x.name]
+    return tuple(found) if len(found) > 1 else found[0] if found else None
+
+
+@functools.cache
 def out_of_place(op: Any) -> Any:
-    """The operation that returns what an in-place one writes, or None."""
+    """The operation that returns what this one writes, from the same arguments; or None."""
+
+    def signature(op: Any) -> list[Any]:
+        given = [x for x in op._schema.arguments if not x.is_out]
+        return [(str(x.type), x.kwarg_only and x.name, repr(x.default_value)) for x in given]
+
     name = op.overloadpacket.__name__
-    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
-    return getattr(packet, op._overloadname, None)
+    name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None) if op.namespace == "aten" else None
+    for other in [getattr(packet, overload) for overload in packet.overloads()] if packet else ():
+        if not mutates(other) and signature(other) == signature(op):
+            return other if len(other._schema.returns) == len(op._schema.returns) == 1 else None
+    return None
+
+
+def tensor_by_tensor(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A `_foreach_` operation, as one ordinary operation for each tensor."""
+    with enable_reentrant_dispatch():
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+identity_of = operator.attrgetter("_cdata")  # of a generator, which may get a new Python object
 
 
 def under_forward_ad() -> bool:

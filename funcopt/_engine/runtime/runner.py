@@ -23,7 +23,7 @@ from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.executable import Executable, GuardFailure, Workspace
 from funcopt._engine.schedule.layouts import unsupported
 from funcopt._engine.trace.bindings import Bindings
-from funcopt._engine.trace.tracer import NoRehearsal
+from funcopt._engine.trace.errors import NoRehearsal
 from funcopt.tree import _validate
 
 Trees = tuple[Tree, ...]  # those that `ARGUMENTS` names

@@ -29,6 +29,8 @@ def _is_whole_without(job: Value, gate: int | None) -> bool:
         return not any(x.shape for x in job.sources)
     if job.op is Op.REDUCE:  # over a tree, a missing leaf adds nothing
         return not job.of_leaf
+    if job.op is Op.TORCH and job.arg.effect and not job.arg.collective:
+        return False  # a missing leaf would draw nothing
     if job.op in (Op.TORCH, Op.RESHAPE):
         return not any(x.of_leaf and x.has_extent for x in job.sources)
     return gate == UNGATED

@@ -119,7 +119,7 @@ class Callback:
             value = Value(
                 Op.RETURNED, bases.get(storage_of(x), ()), slot, x.shape, x.dtype, x.device
             )
-            leaves[i] = proxy(value, _layout.layout_of(results[i]))
+            leaves[i] = proxy(value, _layout.layout_of(results[i]), x.stride())
         return pytrees.unflatten(self.result_spec, leaves)
 
 

@@ -1,9 +1,10 @@
-"""Flags that a step can work out on the host, before it does anything else."""
+"""Values that a step can work out on the host, before it does anything else."""
 
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from funcopt._base.compat.engine import alone
 from funcopt._engine.ir.graph import Op, Value
 
 
@@ -23,14 +24,20 @@ def _recipe(value: Value) -> tuple[Callable[..., Any], Sequence[Value]] | None:
     return None
 
 
-def reader(flag: Value) -> Callable[[list[Any]], bool] | None:
-    """A function from a step's first slots to `flag`; None if that takes a pass or an effect."""
+def constant(value: Value) -> Any:
+    """Its tensor, if it depends on no input."""
+    with alone():
+        return (read := reader(value, inputs=False)) and read([])
+
+
+def reader(wanted: Value, inputs: bool = True) -> Callable[[list[Any]], Any] | None:
+    """A function from a step's first slots to `wanted`; None if that takes a pass or an effect."""
     numbers: dict[Value, int] = {}
     steps: list[tuple[Any, Any]] = []  # a function and its arguments' numbers, or None and a slot
-    pending = [flag]
+    pending = [wanted]
     while pending:
         value = pending[-1]
-        if (recipe := _recipe(value)) is None and value.op is not Op.INPUT:
+        if (recipe := _recipe(value)) is None and not (inputs and value.op is Op.INPUT):
             return None
         fn, operands = recipe or (None, ())
         if missing := [x for x in operands if x not in numbers]:
@@ -39,10 +46,10 @@ def reader(flag: Value) -> Callable[[list[Any]], bool] | None:
             numbers[value] = len(steps)
             steps.append((fn, value.arg if fn is None else [numbers[x] for x in operands]))
 
-    def read(slots: list[Any]) -> bool:
+    def read(slots: list[Any]) -> Any:
         found: list[Any] = []
         for fn, given in steps:
             found.append(slots[given] if fn is None else fn(*[found[k] for k in given]))
-        return bool(found[-1])
+        return found[-1]
 
     return read

@@ -1,69 +1,83 @@
-"""The error for code that a trace cannot stand for, with the stage and the line that it is in."""
+"""Errors that name the stage, and the user's line in it."""
 
 import linecache
 import sys
+import traceback
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from types import FrameType
+from typing import Any
 
-from torch import Tensor
+from funcopt._core.protocol import running_stages
 
-from funcopt._base.compat.engine import FakeTensor
-from funcopt._core.protocol import GradientTransformation
-
-_LIBRARIES = ("funcopt", "torch", "optree")
+_LIBRARIES = {"funcopt", "torch", "optree", "numpy", *sys.stdlib_module_names}
 
 
 class Untraceable(ValueError):
-    pass
+    """Raised with the problem and its remedy. `locate` then makes a message of them."""
 
 
-class Traced(FakeTensor):
-    """What stages get in a trace. These uses of a tensor reach no operator, so they stop here."""
-
-    def _read(self, *_: Any, **__: Any) -> NoReturn:
-        raise reads_values("as a list, an array or text")
-
-    tolist = numpy = __array__ = _read
-
-    def __format__(self, spec: str) -> str:
-        return self._read() if spec else repr(self)
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, _: Tensor) -> None:
-        raise untraceable(
-            "assigns to a tensor's `.data`", "A stage must be pure: return the new value instead."
-        )
+class ShapeDependsOnValues(Untraceable):
+    """The formula may still run as written."""
 
 
-def reads_values(how: Any) -> Untraceable:
-    return untraceable(
+class NoRehearsal(Exception):
+    """The step communicates or draws random numbers, so one more of it would be noticed."""
+
+
+def reads_values(how: Any, kind: type[Untraceable] = Untraceable) -> Untraceable:
+    return kind(
         f"reads a tensor's values in Python ({how}), which `fuse` cannot trace,",
         "Branch with funcopt.cond or torch.where, multiply by a mask in place of indexing with it, "
-        "and keep numbers as tensors. Or write a plain GradientTransformation, which runs as "
-        "written.",
+        "and keep numbers as tensors, which torch.stack joins. Or write a plain "
+        "GradientTransformation, which runs as written.",
     )
 
 
-def untraceable(problem: str, remedy: str) -> Untraceable:
-    stage, line = culprit()
-    return Untraceable(f"{stage or 'A stage'} {problem}{line or ''}. {remedy}")
+def writes_input(how: Any) -> Untraceable:
+    return Untraceable(
+        f"changes an input, or a tensor that it holds, in place ({how})",
+        "A stage must be pure: work on a `.clone()`, and return the new value.",
+    )
 
 
-def culprit() -> tuple[str | None, str | None]:
-    """The innermost stage that is running, and the last line of the user's in it."""
-    frame: Any = sys._getframe()
-    line = stage = None
-    while frame is not None and stage is None:
-        is_users = str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
-        if line is None and is_users:
-            path, number = frame.f_code.co_filename, frame.f_lineno
+def stage_name() -> str:
+    """That of the innermost stage that is running."""
+    if not (stages := running_stages()):
+        return "A stage"
+    return repr(stages[-1]) if hasattr(stages[-1], "_functions") else type(stages[-1]).__name__
+
+
+def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost line that is no library's, short of the call that began the trace."""
+    for frame, number in frames:
+        module, path = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if module.startswith("funcopt._engine.runtime"):
+            break
+        if module.partition(".")[0] not in _LIBRARIES:
             text = linecache.getline(path, number).strip()
-            line = f" at {Path(path).name}:{number}" + f" (`{text}`)" * bool(text)
-        if isinstance(owner := frame.f_locals.get("self"), GradientTransformation):
-            stage = repr(owner) if hasattr(owner, "_functions") else type(owner).__name__
-        frame = frame.f_back
-    return stage, line
+            return f" at {Path(path).name}:{number}" + f" (`{text}`)" * bool(text)
+    return ""
+
+
+def locate(error: Exception) -> None:
+    """Make an error of the trace say where it was raised."""
+    line = _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    if isinstance(error, Untraceable) and len(error.args) == 2:
+        error.args = (f"{stage_name()} {error.args[0]}{line}. {error.args[1]}",)
+    elif line and running_stages():
+        error.add_note(f"`fuse` was tracing {stage_name()}{line}.")
+
+
+def located(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, whose errors at any later step name the stage and the line that are being traced."""
+    place = stage_name() + " failed" + _users_line(traceback.walk_stack(sys._getframe()))
+
+    def run(*args: Any) -> Any:
+        try:
+            return fn(*args)
+        except (RuntimeError, IndexError, ValueError) as error:
+            error.args = (f"{place}: {error}",)
+            raise
+
+    return run

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt._base.compat.engine import arguments_of
 from funcopt._core import reductions
 from funcopt._engine.ir.graph import Value
 
@@ -16,6 +17,7 @@ _NEVER_RAISE = {
     *("select_scatter", "slice_scatter", "diagonal_scatter", "cumsum", "cumprod", "prod"),
     *("sort", "topk", "median", "max", "min", "argmax", "argmin", "_softmax", "_log_softmax"),
     *("gelu", "leaky_relu", "native_layer_norm", "rand", "randn", "rand_like", "randn_like"),
+    *("empty_strided", "as_strided_scatter", "normal__", "uniform__"),
 }
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}  # of integers, by zero
 
@@ -33,6 +35,6 @@ class Failures:
         is_plain = op.is_view or torch.Tag.pointwise in op.tags or reductions.is_reduction(op)
         return not (is_plain or name in _NEVER_RAISE)
 
-    def note(self, op: Any, named: dict[str, Any], made: Sequence[Value]) -> None:
-        if op.overloadpacket.__name__ in ("sort", "topk") and named["self"].ndim:
-            self._limits[made[1]] = named["self"].shape[named.get("dim", -1)]
+    def note(self, op: Any, args: Any, kwargs: Any, made: Sequence[Value]) -> None:
+        if op.overloadpacket.__name__ in ("sort", "topk") and args[0].ndim:
+            self._limits[made[1]] = args[0].shape[arguments_of(op, args, kwargs).get("dim", -1)]

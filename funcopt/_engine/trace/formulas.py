@@ -1,21 +1,21 @@
 """Following a user's formula one operation at a time, on tensors of their logical shapes.
 
-Per-element operations stay virtual and keep their operand's sharding. A reduction becomes a total
-in some pass, and is then whole on every rank. All leaves' totals that are ready at one time share a
-collective, and their matrix products of one shape share a call. Anything else is left to torch.
+Per-element operations stay virtual and keep their operand's sharding. A reduction is taken
+in some pass, and is then whole on every rank. Reductions that are ready at one time share a
+collective, and matrix products of one shape share a call. Anything else is left to torch.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from funcopt._base import compat, pytrees
-from funcopt._core import reductions
+from funcopt._core import reductions, samples
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
 from funcopt._distributed import totals
@@ -25,18 +25,15 @@ from funcopt._engine.ir import lowering
 from funcopt._engine.ir.graph import Op, Reduction, TorchCall, Value
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import SUM, repeats
-from funcopt._engine.trace.operations import is_by_leaf, reshaped
+from funcopt._engine.trace.errors import located
+from funcopt._engine.trace.operations import Operations, is_by_leaf, reshaped
 from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import is_pointwise
 from funcopt.tree import _leafwise
 
-if TYPE_CHECKING:
-    from funcopt._engine.trace.tracer import Tracer
-
 aten = torch.ops.aten
 
 _STACKED_ON_CPU = 2**13  # the elements of the largest matrix that is worth copying into a batch
-_RESHAPES = ("reshape", "unsqueeze", "squeeze")
 
 
 class NeedsWholeLeaves(Exception):
@@ -46,48 +43,39 @@ class NeedsWholeLeaves(Exception):
 class Formulas:
     """`gathers` says whether a sharded matrix may be gathered, or raises `NeedsWholeLeaves`."""
 
-    def __init__(self, tracer: "Tracer") -> None:
-        self._tracer, self._operations = tracer, tracer.operations
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
         self._wholes: dict[Value, Tensor] = {}
         self._slices: dict[tuple[Value, Value, int], Value] = {}
         self.gathers = True
 
-    def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], pure: bool) -> Any:
-        tensors = [x for x in pytrees.leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if pure and reductions.is_reduction(op) and not self._sums_totals(args[0]):
+    def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = samples.tensors_of(args, kwargs)
+        if reductions.is_reduction(op) and not self._sums_leaves(args[0]):
             try:
-                with self._tracer.resumed(), enable_reentrant_dispatch():
-                    return reductions.reduce(self._total, op, args, kwargs)
+                with self._operations.resumed(), enable_reentrant_dispatch():
+                    return reductions.reduce(self._reduce, op, args, kwargs)
             except NotImplementedError:
                 pass
         if any(map(_layout.is_sharded, tensors)):
-            if pure and is_pointwise(op, args):
+            if is_pointwise(op, args):
                 return self._on_shards(op, args, kwargs, tensors)
             args, kwargs = _each(self.whole, (args, kwargs))
-        name = op.overloadpacket.__name__
         if torch.Tag.pointwise in op.tags and not lowering.is_known(op, args):
             self._operations.fell_back(op)
-        if name in _RESHAPES and isinstance(args[0], Proxy):
-            return self._reshaped(args[0], _shape_after(op, args, kwargs))
-        if _changes_nothing(op, args):
-            return proxy(self._operations.value_of(args[0]))
+        if op is aten.reshape.default and isinstance(x := args[0], Proxy):
+            return proxy(reshaped(x.value, args[1], of_leaf=x.value.of_leaf or x.ndim > 1))
         if op is aten.index_select.default and args[0].ndim and _is_one_index(args[2]):
             return self._slice(
                 self._operations.value_of(args[0]), self._operations.value_of(args[2]), args[1]
             )
         if op is aten.mm.default and _can_multiply(*args):
             return self._product(*map(self._operations.value_of, args))
-        made = self._operations.apply(op, args, kwargs, pure=pure, patient=True)
-        return [proxy(v) for v in made] if isinstance(made, list) else proxy(made)
+        return self._operations.apply(op, args, kwargs, patient=True)
 
-    def _sums_totals(self, x: Tensor) -> bool:
-        """The leaves' totals are added up in the pass that takes them."""
+    def _sums_leaves(self, x: Tensor) -> bool:
+        """The leaves' sums are added up in the pass that takes them."""
         return is_by_leaf(self._operations.value_of(x)) and x.ndim == 1
-
-    def _reshaped(self, x: Any, shape: Sequence[int]) -> Tensor:
-        if tuple(shape) == x.shape:
-            return proxy(x.value)
-        return proxy(reshaped(x.value, shape, of_leaf=x.value.of_leaf or x.ndim > 1))
 
     def _slice(self, whole: Value, index: Value, axis: int) -> Tensor:
         """One entry along an axis is a view, where reading its index is no wait."""
@@ -97,7 +85,7 @@ class Formulas:
 
         if (key := (whole, index, axis)) not in self._slices:
             shape = totals.kept_shape(whole.shape, (axis % max(len(whole.shape), 1),))
-            call = TorchCall("aten.narrow", view, view=True, may_raise=True)
+            call = TorchCall("aten.narrow", located(view), view=True, may_raise=True)
             self._slices[key] = Value(
                 Op.TORCH, key[:2], call, shape, whole.dtype, whole.device, len(shape) > 1
             )
@@ -111,10 +99,10 @@ class Formulas:
 
     # Reductions.
 
-    def _total(self, terms: Any, op: str, axes: Axes) -> Tensor:
+    def _reduce(self, terms: Any, op: str, axes: Axes) -> Tensor:
         value = self._operations.value_of(terms)
         shape = totals.kept_shape(value.shape, axes)
-        # A stage's own vectors, such as the leaves' totals, add up to a scalar of the whole step.
+        # A stage's own vectors, such as the leaves' sums, add up to a scalar of the whole step.
         of_leaf = value.of_leaf or len(shape) > 1 or not self.gathers
         like: Any = {"shape": shape, "dtype": torch.float64, "of_leaf": of_leaf}
         pattern = repeats(shape, value.shape)
@@ -128,9 +116,9 @@ class Formulas:
         return self._joined(result, op, terms, axes)
 
     def _joined(self, total: Value, op: str, leaf: Any, axes: Axes) -> Tensor:
-        """From this rank's part of a total over `leaf`, all of it."""
+        """From this rank's part of a reduction over `leaf`, all of it."""
         for group in _groups.mesh_groups(leaf):
-            self._tracer.cannot_rehearse()
+            self._operations.cannot_rehearse()
             call = TorchCall(
                 "all_reduce",
                 functools.partial(_all_reduce, op, group),
@@ -155,10 +143,8 @@ class Formulas:
             return x.to_local() if takes_shape else self.placed(x, layout)
 
         args, kwargs = _each(local, (args, kwargs))
-        made = self._operations.apply(op, args, kwargs, pure=True, patient=True)
-        if isinstance(made, list):
-            return [proxy(value, layout) for value in made]
-        return proxy(made, layout)
+        made = self._operations.apply(op, args, kwargs, patient=True)
+        return _each(lambda x: proxy(x.value, layout), made)
 
     def placed(self, x: Any, layout: _layout.Layout | None) -> Tensor:
         """Of a tensor that broadcasts against a leaf, the part that goes with this rank's shard."""
@@ -181,7 +167,7 @@ class Formulas:
         return proxy(value.derive(Op.TORCH, call, shape=part, of_leaf=True))
 
     def whole(self, x: Any) -> Tensor:
-        """The logical tensor, on every rank. Vectors travel with the totals."""
+        """The logical tensor, on every rank. Vectors travel with the reductions."""
         if not _layout.is_sharded(x):
             return x
         is_vector = sum(size > 1 for size in x.shape) <= 1
@@ -189,11 +175,11 @@ class Formulas:
             return x.to_local()  # but a rule's work on matrices is shared out among replicas too
         if x.value not in self._wholes:
             if is_vector and x.dtype.is_floating_point:
-                with self._tracer.resumed(), enable_reentrant_dispatch():
+                with self._operations.resumed(), enable_reentrant_dispatch():
                     self._wholes[x.value] = self._joined(x.value, SUM, x, ()).to(x.dtype)
             elif self.gathers:
                 reason = "a stage gathers a sharded leaf, for more than a reduction"
-                self._wholes[x.value] = self._tracer.callback(reason, _layout.gather, (x,))
+                self._wholes[x.value] = self._operations.callback(reason, _layout.gather, (x,))
             else:
                 raise NeedsWholeLeaves
         return self._wholes[x.value]
@@ -206,16 +192,6 @@ def _each(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 def _is_one_index(x: Tensor) -> bool:
     return x.is_cpu and x.numel() == 1
-
-
-def _changes_nothing(op: Any, args: Sequence[Any]) -> bool:
-    if op is aten.permute.default:
-        return list(args[1]) == list(range(args[0].ndim))
-    return op is aten.expand.default and tuple(args[1]) == args[0].shape
-
-
-def _shape_after(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Size:
-    return op(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs).shape
 
 
 def _all_reduce(op: str, group: Any, rows: list[Any], sources: list[Any]) -> list[Tensor]:

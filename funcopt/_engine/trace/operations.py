@@ -14,6 +14,7 @@ from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat import engine as _hooks
+from funcopt._core import samples
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.graph import Call, Op, Reduction, Subgraph, TorchCall, Value, given
@@ -21,9 +22,12 @@ from funcopt._engine.ir.program import MAX, SUM, repeats
 from funcopt._engine.schedule.layouts import unsupported
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace import numbers
-from funcopt._engine.trace.errors import culprit
+from funcopt._engine.trace.bindings import Bindings
+from funcopt._engine.trace.callbacks import Callback
+from funcopt._engine.trace.draws import Draws
+from funcopt._engine.trace.errors import NoRehearsal, located, reads_values, stage_name
 from funcopt._engine.trace.failures import Failures
-from funcopt._engine.trace.proxies import Proxy
+from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import SubgraphTrace, dtype_on
 
 aten = torch.ops.aten
@@ -31,38 +35,78 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _WHOLE_REDUCTIONS = {aten.sum.default: SUM, aten.amax.default: MAX}
 _OPERANDS = Tensor, numbers.Symbol
-_SAMPLE_AT_MOST = 2**14  # larger results are worked out for real, to learn their shapes
 
 
 class Operations:
-    """Makes the values of a trace. `for_real` is a context in which nothing is traced.
+    """Makes the values of a trace.
+
+    `turned(on)` is a context that traces all or nothing. If it is `rehearsing`, the first step is
+    taken only to be thrown away. If `first` is given, this trace repeats it, and runs nothing.
 
     Attributes:
-        effects: The last collective or draw. Those keep their order, and none is left out.
+        effects: The last collective or draw, and the checks since. None is left out.
         returned: What formulas have returned. Their other values are temporaries.
+        outcomes: What came of all that has been run so far.
     """
 
     def __init__(
-        self, scheduler: Scheduler, donated: set[Value], for_real: Callable[[], Any]
+        self,
+        scheduler: Scheduler,
+        donated: set[Value],
+        bindings: Bindings,
+        turned: Callable[[bool], Any],
+        rehearsing: bool,
+        first: "Operations | None",
     ) -> None:
-        self._scheduler, self.builder = scheduler, scheduler.builder
-        self.donated, self._for_real = donated, for_real
+        self._scheduler, self.builder, self._bindings = scheduler, scheduler.builder, bindings
+        self.donated, self._rehearsing = donated, rehearsing
+        self.for_real, self.resumed = (
+            functools.partial(turned, False),
+            functools.partial(turned, True),
+        )
         self.through_torch = False  # set in a rule that no kernel can hold
         self.effects: tuple[Value, ...] = ()
         self.returned: list[Value] = []
+        self.outcomes: list[Any] = []
+        self.draws: Draws = first.draws if first else Draws()
+        self._earlier = first and iter(first.outcomes)
         self._failures = Failures()
-        self._real: dict[int, Value] = {}
+        self._real: dict[int, Value] = first._real if first else {}
         self._known: dict[Any, Any] = {}
 
     @functools.cached_property
     def _donated_memory(self) -> set[int]:
         return {_hooks.storage_of(self.builder.slots[value.arg]) for value in self.donated}
 
+    def once(self, run: Callable[[], Any]) -> Any:
+        """`run()`, on real tensors. A trace that repeats another gets what that one got."""
+        with self.for_real():
+            self.outcomes.append(next(self._earlier) if self._earlier else run())
+        return self.outcomes[-1]
+
     def realize(self, values: Sequence[Value]) -> list[int]:
-        """Work these out now, in the first step. Returns their slots."""
-        with self._for_real():
-            self._scheduler.realize(values, self.returned)
+        """Work these out now, in the first step, within `once`. Returns their slots."""
+        self._scheduler.realize(values, self.returned)
         return list(map(self.builder.slot_of, values))
+
+    def cannot_rehearse(self, is_effect: bool = True) -> None:
+        self._bindings.has_effects |= is_effect
+        if self._rehearsing:
+            raise NoRehearsal
+
+    def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
+        def run() -> Any:
+            values = [x.value for x in pytrees.leaves(args) if isinstance(x, Proxy)]
+            self.realize([*values, *self.effects])
+            call = Callback(self.builder, self._bindings, fn, args, self.donated, bool(reason))
+            traced, call.traced = call.traced, None
+            return pytrees.flatten(traced)
+
+        if reason:
+            remark = f"fallback: Runs as written, between the kernels: {reason}."
+            self.builder.report.remarks[remark] += 1
+        leaves, spec = self.once(run)
+        return pytrees.unflatten(spec, [x.copy() if isinstance(x, Proxy) else x for x in leaves])
 
     def effect(self, call: TorchCall, sources: Sequence[Value], like: Value) -> Value:
         """A result like `like`, of a call that comes after all earlier effects."""
@@ -71,8 +115,7 @@ class Operations:
         return self.effects[0]
 
     def fell_back(self, lack: Any) -> None:
-        stage = culprit()[0] or "a rule"
-        remark = f"fallback: {stage} fell back to torch's own code, as kernels lack {lack}."
+        remark = f"fallback: {stage_name()} fell back to torch's own code, as kernels lack {lack}."
         self.builder.report.remarks[remark] = 1
 
     def value_of(self, x: Tensor) -> Value:
@@ -152,14 +195,9 @@ class Operations:
         return Call(subgraph, [self.readable(x, shape, of_leaf) for x in moved], len(row), shape)
 
     def apply(
-        self,
-        op: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        pure: bool,
-        patient: bool = False,
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], patient: bool = False
     ) -> Any:
-        """The value that `op` gives, or a list of them.
+        """The results of `op`, as proxies.
 
         A large operation that is left to torch runs at once, to show its shapes. If `patient`, they
         come from meta tensors, whose first use is slow, and it waits for the other leaves'.
@@ -171,29 +209,24 @@ class Operations:
             if isinstance(x, _OPERANDS)
         ]
         key = op, spec, *values, repr([x for x in leaves if not isinstance(x, _OPERANDS)])
-        key += tuple([isinstance(x, _OPERANDS) for x in leaves])
-        if not pure or key not in self._known:
+        key += tuple([x.stride() if isinstance(x, Tensor) else type(x) for x in leaves])
+        if key not in self._known:  # each draw is an operation of its own
             fn = _bound(op, args, kwargs)
             devices = [kwargs.get("device"), *(v.device for v in values if v.device != _CPU)]
             device = next((d for d in devices if d is not None), _CPU)
-            whole = _is_whole(device)
-            made = self._in_kernel(op, args, kwargs, fn, values, device) if whole else None
-            if made is None:
-                sample = _sample(op, args, kwargs, values) if pure else None
-                if sample is None and pure and patient:
-                    sample = _sample(op, args, kwargs, values, "meta")
-                call = TorchCall(
-                    str(op.overloadpacket),
-                    functools.partial(compat.without_autocast, fn),
-                    view=op.is_view,
-                    may_raise=self._failures.may_raise(op, args, values),
-                    effect=not pure,
-                    patches=args[1] if op is aten.index_copy.default else None,
-                )
-                made = self._through_torch(call, sample, values, device)
-                self._failures.note(op, _hooks.arguments_of(op, args, kwargs), made)
-            self._known[key] = made
-        return self._known[key]
+            made = (
+                self._in_kernel(op, args, kwargs, fn, values, device) if _is_whole(device) else None
+            )
+            self._known[key] = made or self._through_torch(
+                op, args, kwargs, fn, values, device, patient
+            )
+        if isinstance(made := self._known[key], Value):
+            return proxy(made, None, made.arg.strides if made.op is Op.TORCH else None)
+        whole, results, spec = made
+        if not any(isinstance(x, Value) for x in results):
+            self.effects += (whole,)  # all that it can do is raise
+        found = [proxy(x, None, x.arg.strides) if isinstance(x, Value) else x for x in results]
+        return pytrees.unflatten(spec, found)
 
     def _in_kernel(
         self, op: Any, args: Any, kwargs: Any, fn: Any, values: list[Value], device: torch.device
@@ -211,12 +244,12 @@ class Operations:
             return None
         trace = SubgraphTrace([], device, self.value_of)
         try:
-            symbol = trace.record(op, args, kwargs)
+            result = trace.record(op, args, kwargs)
         except lowering.Unsupported:
             return None
-        subgraph = trace.finish([symbol], symbol.shape)
+        subgraph = trace.finish([result], result.shape)
         of_leaf = any(value.of_leaf for value in subgraph.captured)
-        call = self.call(subgraph, [], symbol.shape, device, of_leaf)
+        call = self.call(subgraph, [], result.shape, device, of_leaf)
         call.recipe = fn, values
         return call.result(0, device, of_leaf)
 
@@ -231,31 +264,64 @@ class Operations:
         return self._known[vector, action]
 
     def _through_torch(
-        self, call: TorchCall, sample: Any, values: list[Value], device: torch.device
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        fn: Any,
+        values: list[Value],
+        device: Any,
+        patient: bool,
     ) -> Any:
-        small = isinstance(sample, Tensor) and sample.numel() <= _SAMPLE_AT_MOST
-        if small and all(value.op is Op.FIXED for value in values):
-            with self._for_real():
-                constant = self.fix(call.fn(*[value.arg for value in values]))
+        """The one result; or else the call, with the leaves of its results and their treedef."""
+        draws, may_raise = samples.is_random(op), self._failures.may_raise(op, args, values)
+        hints = numbers.each(lambda x: x.hint, (args, kwargs))
+        sample = samples.result(op, *hints, meta=patient or draws)
+        fn = functools.partial(compat.without_autocast, fn)
+        fn = self.draws.add(fn, pytrees.leaves(hints), device) if draws else fn
+        is_small = isinstance(sample, Tensor) and sample.numel() <= samples.SMALL
+        if (
+            is_small
+            and not draws
+            and sample.is_contiguous()
+            and all(x.op is Op.FIXED for x in values)
+        ):
+            with self.for_real():
+                constant = self.fix(fn(*[value.arg for value in values]))
             constant.device = device if _is_whole(device) else constant.device
             return constant
-        of_leaf = any(x.of_leaf for x in values)
-        whole = Value(Op.TORCH, values, call, (), torch.bool, device, of_leaf)
-        if sample is None or not _is_whole(device):
-            sample = self.builder.slots[self.realize([whole])[0]]
-            device = whole.device = (sample if isinstance(sample, Tensor) else sample[0]).device
+        name, view = str(op.overloadpacket), samples.is_view(op)
+        call = TorchCall(name, located(fn) if may_raise else fn, view=view, may_raise=may_raise)
+        call = call._replace(patches=args[1] if op is aten.index_copy.default else None)
+        whole = Value(Op.TORCH, values, call, (), torch.bool, device)
+        whole = self.effect(call, values, whole) if draws else whole
+        whole.of_leaf = any(x.of_leaf for x in values)
+        if sample is samples.UNKNOWN or not _is_whole(device):
+            sample, whole.device = self.once(lambda: self._run(whole))
         if isinstance(sample, Tensor):
             whole.shape, whole.dtype = sample.shape, sample.dtype
-            whole.arg = call._replace(strides=sample.stride())
+            whole.arg = whole.arg._replace(strides=sample.stride())
             return whole
-        return [item(whole, index, x) for index, x in enumerate(sample)]
+        results, spec = pytrees.flatten(sample)
+        if op.namespace != "aten" and not all(isinstance(x, Tensor | None) for x in results):
+            raise reads_values(op)
+        for k, x in [(k, x) for k, x in enumerate(results) if isinstance(x, Tensor)]:
+            pick = operator.itemgetter(k) if spec.num_nodes == len(results) + 1 else _leaf(k)
+            item = TorchCall(name, pick, view=view, strides=x.stride())
+            results[k] = whole.derive(Op.TORCH, item, shape=x.shape, dtype=x.dtype)
+        self._failures.note(op, args, kwargs, results)
+        return whole, results, spec
+
+    def _run(self, call: Value) -> tuple[Any, torch.device]:
+        """Its results on the meta device, and the device that they are really on."""
+        leaves, spec = pytrees.flatten(self.builder.slots[self.realize([call])[0]])
+        device = next((x.device for x in leaves if isinstance(x, Tensor)), call.device)
+        models = [samples.on_meta(x) if isinstance(x, Tensor) else x for x in leaves]
+        return pytrees.unflatten(spec, models), device
 
 
-def item(several: Value, index: int, like: Tensor) -> Value:
-    """One result of a call that has several."""
-    name, view = several.arg.name, several.arg.view
-    call = TorchCall(name, operator.itemgetter(index), view=view, strides=like.stride())
-    return several.derive(Op.TORCH, call, shape=like.shape, dtype=like.dtype)
+def _leaf(index: int) -> Callable[[Any], Any]:
+    return lambda tree: pytrees.leaves(tree)[index]
 
 
 def entry(vector: Value, index: int) -> Value:
@@ -297,19 +363,3 @@ def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[...
         return call(*args, **kwargs)
 
     return general
-
-
-def _sample(op: Any, args: Any, kwargs: Any, values: Sequence[Value], on: str = "cpu") -> Any:
-    """A result of the right shape and dtype, from small CPU or any meta tensors; or None."""
-    if on == "cpu" and any(value.shape.numel() > _SAMPLE_AT_MOST for value in values):
-        return None
-    there = {**kwargs, "device": torch.device(on)} if "device" in kwargs else kwargs
-    given = [x for x in pytrees.leaves((args, kwargs)) if isinstance(x, _OPERANDS)]
-    zeros = [
-        torch.zeros(value.shape, dtype=value.dtype, device=on) if isinstance(x, Tensor) else x.hint
-        for x, value in zip(given, values)
-    ]
-    try:
-        return _bound(op, args, there)(*zeros)
-    except (RuntimeError, IndexError):  # zeros are no valid input, or the real call will say why
-        return None

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._core import shards
+from funcopt._core import samples
 from funcopt._engine.ir import lowering
 from funcopt._engine.ir.graph import Subgraph, Value
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.ir.nodes import DTYPES, Expr
-from funcopt._engine.trace.errors import Traced
 from funcopt._engine.trace.numbers import SymbolicBuilder
+from funcopt._engine.trace.proxies import BaseProxy
 
 
 class NotPerElement(ValueError):
@@ -22,10 +22,10 @@ class NotPerElement(ValueError):
 
 
 def is_pointwise(op: Any, args: Sequence[Any]) -> bool:
-    return shards.is_pointwise(op) or lowering.is_known(op, args)
+    return samples.is_pointwise(op) or lowering.is_known(op, args)
 
 
-class ElementProxy(Traced):
+class ElementProxy(BaseProxy):
     """A leaf, or something worked out from one, inside a formula that is being traced."""
 
     expr: Expr
@@ -48,21 +48,22 @@ def result_shape(op: Any, args: Sequence[Any]) -> Sequence[int]:
 
 
 class SubgraphTrace:
-    """Collects the operations on the symbols of one row. `shape` stands in for their own."""
+    """Collects the operations on one row. Its proxies have the shapes and strides of `models`."""
 
     def __init__(
         self,
         row: Sequence[Value],
         device: torch.device,
         value_of: Callable[[Tensor], Value],
-        shape: torch.Size | None = None,
+        models: Sequence[Tensor] = (),
     ) -> None:
         self.device, self.value_of, self.builder = device, value_of, SymbolicBuilder()
-        self.symbols = [
-            self._symbol(shape or v.shape, self._input(k, v)) for k, v in enumerate(row)
+        self.operands = [
+            self._proxy(x.shape, self._input(k, value), x.stride())
+            for k, (value, x) in enumerate(zip(row, models))
         ]
-        for symbol in self.symbols:
-            symbol.is_operand = True
+        for operand in self.operands:
+            operand.is_operand = True
         self.captured: list[Value] = []
 
     def _input(self, number: int, value: Value) -> Expr:
@@ -72,10 +73,15 @@ class SubgraphTrace:
             raise Unsupported("operands on two devices")
         return self.builder.input(number, dtype_on(self.device, value.dtype))
 
-    def _symbol(self, shape: Sequence[int], expr: Expr) -> ElementProxy:
-        x = ElementProxy.make(shape, expr.dtype, self.device)
+    def _proxy(self, shape: Sequence[int], expr: Expr, strides: Any = None) -> ElementProxy:
+        x = ElementProxy.make(shape, expr.dtype, self.device, strides)
         x.expr, x.is_operand = expr, False
         return x
+
+    def same(self, x: ElementProxy) -> ElementProxy:
+        """Another proxy for the same value."""
+        (other := self._proxy(x.shape, x.expr)).is_operand = x.is_operand
+        return other
 
     def _read(self, x: Tensor) -> Expr:
         if isinstance(x, ElementProxy):
@@ -85,11 +91,9 @@ class SubgraphTrace:
             return self.builder.add(value.literal)
         if value not in self.captured:
             self.captured.append(value)
-        return self._input(len(self.symbols) + self.captured.index(value), value)
+        return self._input(len(self.operands) + self.captured.index(value), value)
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Unsupported(f"{op}, which draws from torch's generator")
         if not (is_pointwise(op, args) or op.namespace != "aten"):
             raise NotPerElement(
                 f"A rule with `elementwise = True` calls {op}, which does not work element by "
@@ -98,7 +102,7 @@ class SubgraphTrace:
         if kwargs.get("device") not in (None, self.device):
             raise Unsupported("moves between devices")
         expr = lowering.lower(self.builder, op, args, kwargs, self._read)
-        return self._symbol(result_shape(op, args), expr)
+        return self._proxy(result_shape(op, args), expr)
 
     def finish(self, results: Sequence[Tensor], shape: torch.Size) -> Subgraph:
         for x in results:

@@ -10,16 +10,25 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
+from funcopt._core import samples
+from funcopt._core.functionalize import Functionalizer, WritesInput, is_stale
+from funcopt._core.protocol import stack
 from funcopt._core.shards import models
 from funcopt._core.sharing import teams
+from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir.graph import Op, Reduction, Subgraph, TorchCall, Value
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace import conditions, packing, whole_leaves
 from funcopt._engine.trace.bindings import Bindings
-from funcopt._engine.trace.callbacks import Callback
-from funcopt._engine.trace.errors import Untraceable, reads_values, untraceable
+from funcopt._engine.trace.errors import (
+    ShapeDependsOnValues,
+    Untraceable,
+    locate,
+    reads_values,
+    writes_input,
+)
 from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.trace.operations import Operations, entry
 from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
@@ -29,87 +38,122 @@ from funcopt.tree import _leafwise
 aten = torch.ops.aten
 Formula = Callable[..., Sequence[Tensor]]
 
-_SAME = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _MADE_LIKE = (aten.new_zeros, aten.new_ones, aten.new_full)
 _SHARED_SCALARS = 32  # a column with more scalars has one for each leaf, and gets a row for each
 
+# By kind of row, a formula as one per-element program and its results' strides; or None.
+Subgraphs = dict[Any, tuple[Subgraph, list[Any]] | None]
 
-class NoRehearsal(Exception):
-    """The step communicates or draws random numbers, so one more of it would be noticed."""
+
+class _Draws(Unsupported):
+    """A formula draws, so it is no per-element program."""
 
 
 class Tracer:
-    """If it is `rehearsing`, the first step is taken only to be thrown away."""
+    """It intercepts torch's operations, functionalizes them, and adds them to the graph."""
 
     def __init__(
-        self, scheduler: Scheduler, donated: set[Value], rehearsing: bool, bindings: Bindings
+        self,
+        scheduler: Scheduler,
+        donated: set[Value],
+        rehearsing: bool,
+        bindings: Bindings,
+        first: Operations | None = None,
     ) -> None:
-        self._bindings = bindings
-        self.builder, self._donated, self._rehearsing = scheduler.builder, donated, rehearsing
-        self.operations = Operations(scheduler, donated, self._for_real)
-        self.value_of = self.operations.value_of
+        self.builder, self._bindings = scheduler.builder, bindings
+        self._again = functools.partial(Tracer, scheduler, donated, rehearsing, bindings)
+        turned = functools.partial(_Turned, self)
+        self.operations = Operations(scheduler, donated, bindings, turned, rehearsing, first)
+        self._interceptor = _hooks.Interceptor(self._intercept)
+        self._functionalizer = Functionalizer(self._apply, self.operations.resumed)
+        self._formulas, self._in_formula, self._on_shards = Formulas(self.operations), False, False
+        self._subgraph: SubgraphTrace | None = None
         self._no_updates: set[Value] = set()
-        self._interceptor = _hooks.Interceptor(self._on_operation)
-        self._body: SubgraphTrace | None = None
-        self._totals: dict[Any, Value] = {}
-        self._formulas, self._in_formula = Formulas(self), False
+        self._reductions: dict[Any, Value] = {}
         self._decided: dict[Value, bool] = {}
         self._offsets: dict[Any, Tensor] = {}
-        self._shared: set[Value] = set()  # inputs and views, which no formula may change in place
 
     def follow(self, step: Callable[[], Any]) -> Any:
         """Call `step` on proxies. However it ends, this thread is left as it was."""
-        before = _leafwise.active.tracer
+        before = _leafwise.active.tracer, stack.stages
         # Inference mode would hide from us how composite operations decompose.
         with _hooks.inference_mode(False):
             torch.set_grad_enabled(False)
             try:
-                self._turn(self, True)
-                results = step()
-                self._turn(before, False)
-            except BaseException:  # unlike `finally`, it covers an interrupt in the line above
-                self._turn(before, False)
+                stack.stages = []
+                with self.operations.resumed():
+                    results = self._pure(step)
+                if self.operations.draws.made:
+                    self.operations.draws.classify(lambda: self._repeat(step))
+                stack.stages = before[1]
+            except BaseException as error:  # unlike `finally`, it covers an interrupt just above
+                self._turn(before[0], False)
+                if isinstance(error, Exception):
+                    locate(error)
+                stack.stages = before[1]
                 raise
         return results
+
+    def _repeat(self, step: Callable[[], Any]) -> None:
+        remarks, again = self.builder.report.remarks, self._again(self.operations)
+        self.builder.report.remarks = remarks.copy()
+        try:
+            with again.operations.resumed():
+                again._pure(step)
+        finally:
+            again._turn(None, False)
+        self.builder.report.remarks = remarks
 
     def _turn(self, tracer: Any, on: bool) -> None:
         _leafwise.active.tracer = tracer
         self._interceptor.turn(on)
 
-    def _for_real(self) -> "_Turned":
-        return _Turned(self, on=False)
+    def _pure(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`, which may write only to the tensors that it makes."""
+        functionalizer = self._functionalizer
+        since, functionalizer.since = functionalizer.since, _hooks.FakeTensor.now()
+        try:
+            return self._current(fn(*args))
+        finally:
+            functionalizer.since = since
 
-    def resumed(self) -> "_Turned":
-        """A context in which the answer to one operation may itself call traced ones."""
-        return _Turned(self, on=True)
+    def _current(self, tree: Any) -> Any:
+        """The same tree, with its views up to date."""
+        if stale := [x for x in pytrees.leaves(tree) if is_stale(x)]:
+            with self.operations.for_real():
+                for x in stale:
+                    self._functionalizer.refresh(x)
+        return tree
 
-    def cannot_rehearse(self, is_effect: bool = True) -> None:
-        self._bindings.has_effects |= is_effect
-        if self._rehearsing:
-            raise NoRehearsal
+    def value_of(self, x: Tensor) -> Value:
+        return self.operations.value_of(self._current(x) if is_stale(x) else x)
 
     # Users' formulas.
 
-    def formula(self, fn: Callable[[], Any], inputs: Any, *, gathers: bool = True) -> Any:
-        """Follow pure code that may reduce, reshape and multiply its `inputs`."""
-        self._shared.update([x.value for x in pytrees.leaves(inputs) if isinstance(x, Proxy)])
-        before = self._in_formula, self._formulas.gathers
-        self._in_formula, self._formulas.gathers = True, gathers
+    def formula(self, fn: Callable[[], Any], *, of_leaf: Any = None) -> Any:
+        """Follow pure code that may reduce, reshape and multiply. None has it run as written."""
+        operations, formulas = self.operations, self._formulas
+        before = self._in_formula, self._on_shards, formulas.gathers
+        effects, outcomes = operations.effects, len(operations.outcomes)
+        self._in_formula, formulas.gathers = True, of_leaf is None
+        self._on_shards = bool(_groups.mesh_groups(of_leaf, replicas=True))
         try:
-            results = fn()
+            results = self._pure(fn)
+        except (NeedsWholeLeaves, ShapeDependsOnValues) as error:
+            if isinstance(error, Untraceable) and len(operations.outcomes) > outcomes:
+                raise  # a part of it has run, which must not run again
+            operations.effects = effects
+            return None
         finally:
-            self._in_formula, self._formulas.gathers = before
-        self.operations.returned += [
-            x.value for x in pytrees.leaves(results) if isinstance(x, Proxy)
-        ]
+            self._in_formula, self._on_shards, formulas.gathers = before
+        operations.returned += [x.value for x in pytrees.leaves(results) if isinstance(x, Proxy)]
         return results
 
     def map_leaves(self, fn: Formula, forms: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
         """`fn(form, *row)` for any formula of a rule, or None where it needs whole leaves."""
-        bodies: dict[Any, dict[Any, Subgraph | None]] = {}
+        known: dict[Any, Subgraphs] = {}
         return [
-            row and self._map_leaf(functools.partial(fn, form), row, bodies.setdefault(form, {}))
+            row and self._map_leaf(functools.partial(fn, form), row, known.setdefault(form, {}))
             for form, row in zip(forms, rows)
         ]
 
@@ -118,74 +162,82 @@ class Tracer:
     ) -> list[Any]:
         """`map_leaves` on whole leaves, shared out; None where it must run as written."""
 
-        def follow(wholes: dict[int, Any]) -> dict[int, Any]:
-            found = self.map_leaves(fn, [forms[i] for i in wholes], list(wholes.values()))
-            if None in found:
+        def follow(index: int, row: Any) -> Any:
+            if (results := self.map_leaves(fn, [forms[index]], [row])[0]) is None:
                 raise NeedsWholeLeaves
-            return dict(zip(wholes, found))
+            return results
 
         found: dict[int, Any] = {}
         for team, members in teams(rows, group):
-            self.cannot_rehearse()
+            self.operations.cannot_rehearse()
             effects = self.operations.effects
             try:
                 found |= whole_leaves.share_out(self.operations, follow, cost, team, members)
                 remark = f"fallback: {name} needs whole leaves, which go to one rank each."
                 self.builder.report.remarks[remark] = 1
-            except (Untraceable, NeedsWholeLeaves):
+            except (Untraceable, NeedsWholeLeaves) as error:
+                if isinstance(error.__cause__, WritesInput):
+                    raise
                 self.operations.effects = effects
         return [found.get(i) for i in range(len(rows))]
 
-    def _map_leaf(self, fn: Formula, row: Any, bodies: dict[Any, Any]) -> Any:
-        values, layout = (
-            [None if x is None else self.value_of(x) for x in row],
-            _layout.layout_of(row[0]),
-        )
-        key = row[0].shape, _kinds(values)
-        if key not in bodies:
-            bodies[key] = self._whole_body(fn, row, values)
-        if bodies[key] is not None:
-            same = {x.value: x for x in row if isinstance(x, Proxy)}
-            made = self._results(bodies[key], values)
-            return [same[v] if v in same else proxy(v, layout) for v in made]
-        try:
-            results = self.formula(lambda: fn(*row), row, gathers=False)
-        except NeedsWholeLeaves:
+    def _map_leaf(self, fn: Formula, row: Any, known: Subgraphs) -> Any:
+        values = [None if x is None else self.value_of(x) for x in row]
+        if (key := (row[0].shape, _kinds(row, values))) not in known:
+            known[key] = self._as_subgraph(fn, row, values)
+        if (traced := known[key]) is not None:
+            return self._results(traced, row, values)
+        if (results := self.formula(lambda: fn(*row), of_leaf=row[0])) is None:
             return None
         if results[0].shape != row[0].shape:
-            raise untraceable(
+            raise Untraceable(
                 f"returns an update of shape {tuple(results[0].shape)} for a leaf of shape "
                 f"{tuple(row[0].shape)}",
                 "Keep the leaf's shape.",
             )
         results = [self.placed(x, _layout.layout_of(y)) for x, y in zip(results, models(row))]
-        return [proxy(_of_leaf(x.value), x.sharding) for x in results]
+        return [proxy(_of_leaf(x.value), x.sharding, x.stride()) for x in results]
 
-    def _whole_body(self, fn: Formula, row: Any, values: list[Any]) -> Subgraph | None:
-        """The formula as one per-element program, if it is one, traced at the logical shape."""
-        shape, given = row[0].shape, [value for value in values if value is not None]
-        if any(x is not None and x.shape != shape for x in row):
-            return None
-        if any(value.shape != given[0].shape for value in given):
-            return None
+    def _as_subgraph(self, fn: Formula, row: Any, values: list[Any]) -> Any:
+        """A rule's formula as one per-element program at the logical shape, if it is one."""
+        shapes = {(x.shape, value.shape) for x, value in zip(row, values) if value is not None}
         try:
-            self._body = trace = SubgraphTrace(given, given[0].device, self.value_of, shape)
-            symbols = iter(trace.symbols)
-            body = trace.finish(fn(*[value and next(symbols) for value in values]), shape)
+            traced = self._trace_subgraph(fn, row, values) if len(shapes) == 1 else None
+        except (NotPerElement, _Draws, ShapeDependsOnValues):
+            return None
         except Unsupported as lack:
             self.operations.fell_back(lack)
             return None
-        except NotPerElement:
-            return None
+        is_cut = traced and _layout.is_sharded(row[0]) and any(x.shape for x in traced[0].captured)
+        return None if is_cut else traced
+
+    def _trace_subgraph(self, fn: Formula, row: Any, values: list[Any]) -> Any:
+        given, like = [x for x in values if x is not None], [x for x in row if x is not None]
+        try:
+            self._subgraph = trace = SubgraphTrace(given, given[0].device, self.value_of, like)
+            operands = iter(trace.operands)
+            results = self._pure(fn, *[value and next(operands) for value in values])
+            return trace.finish(results, row[0].shape), [x.stride() for x in results]
         finally:
-            self._body = None
-        needs_cut = _layout.is_sharded(row[0]) and any(value.shape for value in body.captured)
-        return None if needs_cut else body
+            self._subgraph = None
+
+    def _results(self, traced: Any, row: Any, values: list[Any]) -> list[Any]:
+        """A subgraph's, for one row. A result that is an operand is that very tensor."""
+        (subgraph, strides), shape, device = traced, values[0].shape, values[0].device
+        given, layout = [x for x in values if x is not None], _layout.layout_of(row[0])
+        call = self.operations.call(subgraph, given, shape, device, of_leaf=True)
+        same = {x.value: x for x in row if isinstance(x, Proxy)}
+        made = [
+            call.result(k, device, True) if alias is None else (*given, *subgraph.captured)[alias]
+            for k, alias in enumerate(subgraph.aliases)
+        ]
+        return [same[x] if x in same else proxy(x, layout, own) for x, own in zip(made, strides)]
 
     def placed(self, x: Tensor, layout: _layout.Layout | None) -> Proxy:
         """`x`, whole or sharded in any way, with this layout."""
-        with self._for_real():
-            return proxy(self.value_of(self._formulas.placed(x, layout)), layout)
+        with self.operations.for_real():
+            value = self.value_of(self._formulas.placed(self._current(x), layout))
+        return proxy(value, layout, x.stride())
 
     def as_tensors(self, tree: Any, device: torch.device) -> Any:
         """The tree with a 0-d tensor for each Python number that may differ at the next step."""
@@ -204,47 +256,43 @@ class Tracer:
     # The operations of `_leafwise`.
 
     def map_rows(self, fn: Formula, rows: Sequence[Any]) -> list[Any]:
-        if self._body is not None:  # called by a formula that is being traced
+        if self._subgraph is not None:  # called by a formula that is being traced
             return [row and fn(*row) for row in rows]
-        bodies: dict[Any, Subgraph | None] = {}
+        known: Subgraphs = {}
         values = [row and [None if x is None else self.value_of(x) for x in row] for row in rows]
         scalars = [bool(row) and all(x.is_step_scalar for x in row if x) for row in values]
         few = sum(scalars) <= _SHARED_SCALARS
-        results: list[Any] = []
-        for row, given, is_scalar in zip(rows, values, scalars):
-            if row is None:
-                results.append(None)
-                continue
-            made = self._call(fn, given) if is_scalar and few else self._map_any(fn, given, bodies)
-            sharding = getattr(row[0], "sharding", None)
+        results = list(rows)
+        for i, (row, given) in [(i, x) for i, x in enumerate(zip(rows, values)) if x[1]]:
+            layout = _layout.layout_of(row[0])
+            local = [x.to_local() if _layout.is_sharded(x) else x for x in row]
+            if scalars[i] and few:
+                made = self._step_by_step(fn, local)
+            else:
+                made = self._map_packed(fn, given, known) or self._map_row(fn, local, given, known)
             same = {x.value: x for x in row if isinstance(x, Proxy)}
-            results.append([same[v] if v in same else proxy(v, sharding) for v in made])
+            results[i] = [same.get(x.value, x.assembled(layout) if layout else x) for x in made]
         return results
 
-    def _call(self, fn: Formula, row: list[Any], through_torch: bool = False) -> list[Value]:
+    def _step_by_step(self, fn: Formula, row: list[Any], through_torch: bool = False) -> list[Any]:
         """Follow `fn` one operation at a time."""
         self.operations.through_torch, before = through_torch, self._in_formula
         self._in_formula = False
         try:
-            return [self.value_of(x) for x in fn(*[value and proxy(value) for value in row])]
+            return [proxy(self.value_of(x), None, x.stride()) for x in self._pure(fn, *row)]
         finally:
             self.operations.through_torch, self._in_formula = False, before
 
-    def _map_any(
-        self, fn: Formula, row: list[Any], bodies: dict[Any, Subgraph | None]
-    ) -> list[Value]:
-        if (lifted := packing.lifted(row)) is None:
-            return self._map_row(fn, row, bodies)
+    def _map_packed(self, fn: Formula, values: list[Any], known: Subgraphs) -> list[Any] | None:
+        if (lifted := packing.lifted(values)) is None:
+            return None
         leaves, first = lifted
         assert first.packing is not None
-        made, kind, scales = (
-            self._map_row(fn, leaves, bodies),
-            first.packing,
-            first.sources[1],
-        )
+        made = self._map_row(fn, [x and proxy(x) for x in leaves], leaves, known)
         if any(x.dtype != first.dtype for x in made):  # so it is no choice between codes
-            return self._map_row(fn, row, bodies)
-        return [packing.on_blocks(self.operations, kind, x, scales, first.shape) for x in made]
+            return None
+        pack = functools.partial(packing.on_blocks, self.operations, first.packing)
+        return [proxy(pack(x.value, first.sources[1], first.shape)) for x in made]
 
     def spread(self, stored: Tensor, kind: str, grid: Any, shape: torch.Size) -> Tensor:
         return proxy(packing.spread(self.value_of(stored), kind, grid, shape))
@@ -253,71 +301,46 @@ class Tracer:
         values = self.value_of(x), self.value_of(beside)
         return proxy(packing.on_blocks(self.operations, op, *values, shape))
 
-    def _map_row(
-        self, fn: Formula, row: list[Any], bodies: dict[Any, Subgraph | None]
-    ) -> list[Value]:
-        if (key := _kinds(row)) not in bodies:
-            bodies[key] = self._trace_body(fn, row)
-        if (body := bodies[key]) is None:
-            return self._call(fn, row, through_torch=True)
-        return self._results(body, row)
-
-    def _results(self, body: Subgraph, row: list[Any]) -> list[Value]:
-        shape, device = row[0].shape, row[0].device
-        given = [value for value in row if value is not None]
-        call = self.operations.call(body, given, shape, device, of_leaf=True)
-        operands = (*given, *body.captured)
-        return [
-            call.result(index, device, of_leaf=True) if alias is None else operands[alias]
-            for index, alias in enumerate(body.aliases)
-        ]
-
-    def _trace_body(self, fn: Formula, row: list[Any]) -> Subgraph | None:
-        try:
-            given = [value for value in row if value is not None]
-            self._body = trace = SubgraphTrace(given, row[0].device, self.value_of)
-            symbols = iter(trace.symbols)
-            return trace.finish(fn(*[value and next(symbols) for value in row]), row[0].shape)
-        except Unsupported as lack:
-            self.operations.fell_back(lack)
-            return None
-        except ValueError:
-            if row[0].has_extent:
-                raise
-            return None  # a leaf of no axes or no elements has no shards, so any code is right
-        finally:
-            self._body = None
+    def _map_row(self, fn: Formula, row: Any, values: list[Any], known: Subgraphs) -> list[Any]:
+        if (key := _kinds(row, values)) not in known:
+            known[key] = None
+            try:
+                known[key] = self._trace_subgraph(fn, row, values)
+            except Unsupported as lack:
+                self.operations.fell_back(lack)
+            except ValueError:
+                if values[0].has_extent:  # any other leaf has no shards, so any code is right
+                    raise
+        if (traced := known[key]) is None:
+            return self._step_by_step(fn, row, through_torch=True)
+        return self._results(traced, row, values)
 
     def local_totals(
         self, fn: Callable[..., Tensor], op: str, rows: Sequence[Any], device: torch.device
     ) -> Tensor:
-        if self._body is not None:
+        if self._subgraph is not None:
             raise NotPerElement("A rule with `elementwise = True` reduces. Remove that attribute.")
         values = [x if x is None else self.value_of(x) for row in rows for x in row or [None]]
         key = fn, op, device, *values
-        if key not in self._totals:
+        if key not in self._reductions:
             made = self.map_rows(lambda *row: (fn(*row),), rows)
             terms = [row and self._term(row[0].value) for row in made]
             others = dict.fromkeys(x.device for x in terms if x and x.device != device)
-            totals = self._totals_on(device, op, terms)
+            totals = self._reduce_on(device, op, terms)
             for other in others:  # each leaf's entry is zero on all devices but its own
                 totals = totals + numerics.moved(
-                    self._totals_on(other, op, terms), device, totals.dtype
+                    self._reduce_on(other, op, terms), device, totals.dtype
                 )
-            self._totals[key] = self.value_of(totals)
-        return proxy(self._totals[key])
+            self._reductions[key] = self.value_of(totals)
+        return proxy(self._reductions[key])
 
     def _term(self, value: Value) -> Value:
         return self.operations.readable(value, value.shape, of_leaf=False)
 
-    def _totals_on(self, device: torch.device, op: str, terms: Sequence[Any]) -> Tensor:
+    def _reduce_on(self, device: torch.device, op: str, terms: Sequence[Any]) -> Tensor:
         own = {k: term for k, term in enumerate(terms) if term and term.device == device}
         how, dtype = Reduction(op, tuple(own)), numerics.widest_dtype(device)
         return proxy(Value(Op.REDUCE, list(own.values()), how, (len(terms),), dtype, device))
-
-    def _entries(self, vector: Tensor) -> list[Tensor]:
-        whole = self.value_of(vector)
-        return [proxy(entry(whole, k)) for k in range(whole.shape[0])]
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
         """A kernel counts a shard's own positions, and adds an offset for each of its runs."""
@@ -328,7 +351,7 @@ class Tracer:
             value = Value(Op.POSITIONS, (), None, shape, torch.int64, x.device, of_leaf=True)
             own[i] = proxy(value, layout)
             if layout is not None and (key := (layout[:3], x.device)) not in self._offsets:
-                with self._for_real():
+                with self.operations.for_real():
                     self._offsets[key] = proxy(
                         self.operations.fix(_layout.offsets(layout, x.device))
                     )
@@ -347,110 +370,89 @@ class Tracer:
 
     def _read(self, flag: Tensor) -> bool | None:
         """Branch on a flag that a replay can work out before it does anything else."""
-        read = conditions.reader(self.value_of(flag)) if flag.device.type == "cpu" else None
-        if read is None:
+        if not (flag.is_cpu and (read := conditions.reader(self.value_of(flag)))):
             return None
-        with self._for_real():
-            outcome = read(self.builder.slots)
-        self.builder.conditions.append(lambda slots: read(slots) == outcome)
-        return outcome
+
+        def branch() -> bool:
+            outcome = bool(read(self.builder.slots))
+            self.builder.conditions.append(lambda slots: bool(read(slots)) == outcome)
+            return outcome
+
+        return bool(self.operations.once(branch))
 
     def decide(self, flag: Tensor) -> bool | None:
         """Branch on any CPU flag. A replay that finds it otherwise goes on with another plan."""
-        if isinstance(flag, ElementProxy) or flag.device.type != "cpu":
+        if isinstance(self._current(flag), ElementProxy) or not flag.is_cpu:
             return None
         if (known := self._read(flag)) is not None:
             return known
-        self.cannot_rehearse(is_effect=False)
+        (operations := self.operations).cannot_rehearse(is_effect=False)
         if (value := self.value_of(flag)) not in self._decided:
             if value.of_leaf:  # a plan for each combination of the leaves' branches would never end
                 return None
-            (slot,) = self.operations.realize([value])
-            with self._for_real():
-                self._decided[value] = self.builder.decide(slot)
+            outcome = operations.once(lambda: self.builder.decide(*operations.realize([value])))
+            self._decided[value] = outcome
         return self._decided[value]
 
     def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        self.cannot_rehearse()
+        self.operations.cannot_rehearse()
         value, call = self.value_of(x), TorchCall("all_reduce", fn, collective=True)
         self.builder.report.remarks["A small collective joins the ranks' totals."] += 1
         return proxy(self.operations.effect(call, [value], like=value))
 
     def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
-        values = [x.value for x in pytrees.leaves(args) if isinstance(x, Proxy)]
-        if reason:
-            remark = f"fallback: Runs as written, between the kernels: {reason}."
-            self.builder.report.remarks[remark] += 1
-        self.operations.realize([*values, *self.operations.effects])
-        with self._for_real():
-            call = Callback(self.builder, self._bindings, fn, args, self._donated, bool(reason))
-        traced, call.traced = call.traced, None
-        return traced
+        return self.operations.callback(reason, fn, self._current(args))
 
     # Ordinary torch operations.
 
-    def _on_operation(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = self._bindings.arguments(op, args, kwargs)
-        if op in _SAME:
-            x = args[0]
-            if op is aten.alias.default and isinstance(x, Proxy):  # as from x[:n], for all of x
-                self._shared.add(x.value)
-                return proxy(x.value, x.sharding)
-            if isinstance(x, Proxy) and x.requires_grad:
-                return proxy(x.value, x.sharding)
-            if op is aten.lift_fresh.default and x.untyped_storage().resizable():  # not NumPy's
-                self.operations.fix(x)
-            return proxy(self.value_of(x)) if x.requires_grad else x
-        if _hooks.mutates(op):
-            return self._in_place(op, args, kwargs)
-        leaves = pytrees.leaves((args, kwargs))
-        if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
-            outcome = None if isinstance(args[0], ElementProxy) else self._read(args[0])
-            if outcome is not None:
-                return outcome
-        if torch.Tag.data_dependent_output in op.tags or _picks_by_value(op, leaves):
-            raise reads_values(op)
-        random = torch.Tag.nondeterministic_seeded in op.tags
-        if random:
-            self.cannot_rehearse()
-        if self._body is not None:
-            if op.overloadpacket in _MADE_LIKE and isinstance(args[0], ElementProxy):
-                model = torch.empty((), dtype=args[0].dtype, device=args[0].device)
-                self.operations.fix(model)
-                return self._on_operation(op, (model, *args[1:]), kwargs)
-            if any(isinstance(x, ElementProxy) for x in leaves):
-                return self._body.record(op, args, kwargs)
-            if random:
-                raise Unsupported(f"{op}, which draws from torch's generator")
-        op = aten.reshape.default if op in _VIEWS else op  # real strides may differ from ours
-        if op is aten.unbind.int and args[0].ndim == 1 and not _layout.is_sharded(args[0]):
-            return self._entries(args[0])
-        if self._in_formula and self._body is None:
-            made = self._formulas.apply(op, args, kwargs, pure=not random)
-            if op.is_view:
-                self._shared.update([self.value_of(x) for x in pytrees.leaves((args[0], made))])
-            return made
-        if any(_layout.is_sharded(x) for x in leaves):
-            return self.callback("", lambda a, k: op(*a, **k), (args, kwargs))
-        made = self.operations.apply(op, args, kwargs, pure=not random)
-        return [proxy(v) for v in made] if isinstance(made, list) else proxy(made)
+    def _intercept(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._functionalizer(op, *self._bindings.arguments(op, args, kwargs))
+        except WritesInput as error:
+            raise writes_input(error) from error
 
-    def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        """An in-place operation on a temporary only renames it."""
-        target, functional = args[0], _hooks.out_of_place(op)
-        temporary = isinstance(target, ElementProxy) and not target.is_operand
-        temporary |= isinstance(target, Proxy) and _is_temporary(target.value)
-        if functional is None or not temporary or getattr(target, "value", None) in self._shared:
-            raise untraceable(
-                f"changes an input or a view in place ({op})",
-                "A stage must be pure: use the operation without the trailing underscore, or "
-                "torch.where in place of an assignment.",
-            )
-        result = self._on_operation(functional, args, kwargs)
-        if result.dtype != target.dtype:
-            result = self._on_operation(aten._to_copy.default, [result], {"dtype": target.dtype})
-        vars(target).update(vars(result))
-        return target
+    def _apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The results of an operation that writes nothing."""
+        tensors, x = samples.tensors_of(args, kwargs), args[0] if args else None
+        if op is aten.lift_fresh.default:
+            return proxy(self.operations.fix(tensors[0]), None, tensors[0].stride())
+        if _keeps_value(op, x, kwargs):
+            if isinstance(x, ElementProxy):
+                return self._subgraph.same(x)  # type: ignore[union-attr]
+            return proxy(self.operations.value_of(tensors[0]), getattr(x, "sharding", None))
+        if op is aten._local_scalar_dense.default:
+            return self._number(tensors[0])
+        if torch.Tag.data_dependent_output in op.tags:
+            raise reads_values(op)
+        if _shape_depends_on_values(op, args, kwargs):
+            raise reads_values(op, ShapeDependsOnValues)
+        if samples.is_random(op):
+            self.operations.cannot_rehearse()
+            if self._subgraph is not None:
+                raise _Draws(f"{op}, which draws from torch's generator")
+            if self._on_shards:  # one rank draws for all, as in an eager step
+                raise NeedsWholeLeaves
+        if self._subgraph is not None and any(isinstance(y, ElementProxy) for y in tensors):
+            if op.overloadpacket not in _MADE_LIKE:
+                return self._subgraph.record(op, args, kwargs)
+            model = torch.empty((), dtype=tensors[0].dtype, device=tensors[0].device)
+            return self._apply(op, (proxy(self.operations.fix(model)), *args[1:]), kwargs)
+        if op is aten.unbind.int and tensors[0].ndim == 1 and not _layout.is_sharded(x):
+            return [proxy(entry(self.value_of(tensors[0]), k)) for k in range(len(tensors[0]))]
+        if self._in_formula and self._subgraph is None:
+            return self._formulas.apply(op, args, kwargs)
+        if any(map(_layout.is_sharded, tensors)):
+            return self.callback("", lambda a, k: op(*a, **k), (args, kwargs))
+        return self.operations.apply(op, args, kwargs)
+
+    def _number(self, x: Tensor) -> Any:
+        """`x.item()`, for a flag that can be guarded or for a constant."""
+        if not isinstance(x, ElementProxy):
+            if x.dtype == torch.bool and (outcome := self._read(x)) is not None:
+                return outcome
+            if (known := conditions.constant(self.value_of(x))) is not None:
+                return known.item()
+        raise reads_values(aten._local_scalar_dense.default)
 
 
 def _of_leaf(value: Value) -> Value:
@@ -459,8 +461,8 @@ def _of_leaf(value: Value) -> Value:
     return value.derive(Op.LOAD, of_leaf=True) if is_shared else value
 
 
-def _kinds(row: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([value and (value.shape, value.dtype, value.device) for value in row])
+def _kinds(row: Sequence[Any], values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([v and (v.shape, v.dtype, v.device, x.stride()) for x, v in zip(row, values)])
 
 
 class _Turned:
@@ -477,11 +479,20 @@ class _Turned:
         self._tracer._turn(*self._before)
 
 
-def _is_temporary(value: Value) -> bool:
-    return value.base is value and value.op is not Op.INPUT
+def _keeps_value(op: Any, x: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it changes no more than where a tensor lies, which the graph does not say."""
+    if op is aten.clone.default:
+        return (
+            kwargs.get("memory_format") == torch.contiguous_format
+            and not x.is_contiguous()
+            and not (x.is_conj() or x.is_neg())
+        )
+    return op in (aten.detach.default, aten.alias.default)
 
 
-def _picks_by_value(op: Any, leaves: Sequence[Any]) -> bool:
+def _shape_depends_on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if op is aten.index.Tensor:
-        return any(isinstance(x, Tensor) and x.dtype == torch.bool for x in leaves[1:])
-    return torch.Tag.dynamic_output_shape in op.tags
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    if op is aten.linalg_lstsq.default:  # these give residuals only at full rank
+        return kwargs.get("driver") in ("gelsd", "gelss")
+    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None

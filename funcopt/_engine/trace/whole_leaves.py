@@ -25,16 +25,20 @@ Rows = dict[int, Any]
 
 def share_out(
     operations: Operations,
-    follow: Callable[[Rows], Rows],
+    follow: Callable[[int, Any], Any],
     cost: Callable[[int], float],
     team: Team,
     rows: Rows,
 ) -> Rows:
-    """The results for each row, where `follow` gives those for rows of whole leaves."""
+    """The results for each row, where `follow` gives those for a row of whole leaves."""
     found: Rows = {}
     for owners in sharing.rounds(team, cost, rows):
         wholes = _collected(operations, team, owners, rows)
-        results = follow(wholes)
+        results = {}
+        for i, owner in owners.items():
+            effects, results[i] = operations.effects, follow(i, wholes[i])
+            if owner != team.me:  # only the owner draws and checks
+                operations.effects = effects
         changed = [
             (i, k, operations.value_of(x), like)
             for i in owners
