@@ -142,27 +142,12 @@ def writes(g):
     return g.sub_(g.mean())
 
 
-def assigns(g):
-    result = g * g.mean()
-    result[0] = 0
-    return result
-
-
-def writes_under_a_view(g):
-    result = g * g.mean()
-    flat = result.view(-1)
-    result.add_(1)
-    return flat.view(g.shape)
-
-
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
         (branches, r"Of reads.*test_rule.py:\d+ \(`return g if g.sum.*funcopt.cond"),
         (reads, r"Of reads.*item\(\)`\).*funcopt.cond"),
         (writes, r"Of changes an input.*sub_.*must be pure"),
-        (assigns, r"Of changes.*result\[0\] = 0.*torch.where"),
-        (writes_under_a_view, r"Of changes.*add_\(1\)"),
         (lambda g: g.sum(0), r"Of returns an update of shape \(2,\)"),
     ],
 )

@@ -229,7 +229,7 @@ def assigns(x):
 )
 def test_uses_of_a_tensor_that_reach_no_operator_are_refused(kind, formula):
     tx = Of(formula) if kind == "rule" else stage(lambda u, s, p: (fo.tree.map(formula, u), s))
-    with pytest.raises(ValueError, match=r"(assigns|reads) .* at test_stage.py:\d+"):
+    with pytest.raises(ValueError, match=r"(changes an input|reads).* at test_stage.py:\d+"):
         fo.fuse(tx)(params := draw(), draw(), tx.init(params))
 
 

@@ -81,7 +81,9 @@ def test_a_write_to_an_input_is_refused_with_its_stage_and_line(fn, kind):
         lambda g: g * g.sum().item(),
         lambda g: g * g.tolist()[0][0],
         lambda g: g * torch.tensor([g.sum(), g.amax()]).sum(),
-        lambda g: g * writing(lambda g: torch.zeros(2), lambda t, g: t[0].add_(g.sum()))(g).tolist()[0],
+        lambda g: (
+            g * writing(lambda g: torch.zeros(2), lambda t, g: t[0].add_(g.sum()))(g).tolist()[0]
+        ),
     ],
 )
 def test_a_read_on_the_host_is_refused(fn):
@@ -113,7 +115,9 @@ def same_draws(make, grads=leaves):
         state = tx.init(params)
         step = fo.fuse(tx, donate=True, backend="torch") if fuses else None
         for given in gradients:
-            params, state = step(params, given, state) if fuses else fo.step(tx, params, given, state)
+            params, state = (
+                step(params, given, state) if fuses else fo.step(tx, params, given, state)
+            )
         runs.append((params, torch.rand(2)))
     assert_same(*runs, **CLOSE)
     return step
@@ -133,7 +137,9 @@ def held():
 
 
 DRAWS = {
-    "seeded inside": lambda: lambda g: torch.randn(g.shape, generator=torch.Generator().manual_seed(0)),
+    "seeded inside": lambda: (
+        lambda g: torch.randn(g.shape, generator=torch.Generator().manual_seed(0))
+    ),
     "made inside": lambda: made_inside,
     "held": held,
     "normal_": lambda: lambda g: g * torch.empty_like(g).normal_() + torch.randn_like(g * 2),

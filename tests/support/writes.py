@@ -142,9 +142,13 @@ OTHERS = {
     "data": writing(copy, lambda t, g: setattr(t, "data", g * 3)),
     # Whether each of these is a view depends on the strides.
     "reshape": writing(copy, lambda t, g: t.reshape(-1).mul_(2)),
-    "contiguous": writing(lambda g: g.t() + 1, lambda t, g: t.contiguous().zero_(), lambda t, g: t.t_()),
+    "contiguous": writing(
+        lambda g: g.t() + 1, lambda t, g: t.contiguous().zero_(), lambda t, g: t.t_()
+    ),
     "to": writing(copy, lambda t, g: t.to(torch.float32).add_(1), lambda t, g: t.double().zero_()),
-    "of a solver": lambda g: g @ writing(lambda g: gram(g).inverse(), lambda t, g: t.flatten().zero_())(g),
+    "of a solver": lambda g: (
+        g @ writing(lambda g: gram(g).inverse(), lambda t, g: t.flatten().zero_())(g)
+    ),
     "products": lambda g: g * (torch.dot(g[0], g[1]) + g[0] @ g[0] + torch.inner(g[1], g[2])),
     "tensordot": lambda g: g * torch.tensordot(g, g, 2),
     "solvers": lambda g: torch.linalg.solve(gram(g), g.mT).mT @ torch.linalg.cholesky(gram(g)),
