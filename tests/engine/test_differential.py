@@ -83,6 +83,20 @@ JUMPS = {
     "integer": lambda p: torch.ones_like(p).copysign(p.int().to(p.dtype)),
     "hidden zero": lambda p: (p.int() * 0).to(p.dtype),
 }
+# The next value of a slot of integers or flags, from its last and a flag for each element.
+EXACT = {
+    "kept": lambda n, flag: n,
+    "flag": lambda n, flag: flag,
+    "counted": lambda n, flag: n + flag,
+    "reset": lambda n, flag: torch.where(flag, torch.zeros_like(n), ~n),
+    "bits": lambda n, flag: (n ^ flag) | (flag & n),
+    "wrapped": lambda n, flag: (n * 3 + flag + 1) % 5,
+    "shifted": lambda n, flag: ((n.int() + flag + 1) << 2) >> 1 & 63,
+    "largest": lambda n, flag: n.maximum(flag.to(n.dtype)),
+    "any": lambda n, flag: n ^ flag.any(),
+    "filled": lambda n, flag: torch.ones_like(n),
+}
+EXACT_DTYPES = [None] * 5 + [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
 
 
 @fo.describe(count=fo.Field("counter", on_cpu=True))
@@ -90,6 +104,7 @@ class Slots(NamedTuple):
     count: torch.Tensor
     first: Any
     second: Any
+    third: Any
 
 
 @dataclass(frozen=True)
@@ -100,24 +115,28 @@ class Random(fo.Rule):
     lines: tuple
     results: tuple
     second: str  # the shape of that slot
+    third: tuple  # a name in `EXACT`, and a dtype; with None, that slot holds floats, and never changes
     branches: bool
     State = Slots
     needs_params = True
 
     def init_slot(self, name, param):
         zeros = super().init_slot(name, param)
+        if name == "third":
+            return zeros.to(self.third[1] or zeros.dtype)
         if name == "first" or self.second == "leaf":
             return zeros
         return zeros.new_zeros((*param.shape[:-1], 1) if self.second == "rows" else ())
 
-    def update_leaf(self, grad, param, count, first, second):
+    def update_leaf(self, grad, param, count, first, second, third):
         values = [1 / count.to(grad.dtype), JUMPS[self.jump](param), second, first, param, grad]
         for name, *places in self.lines:
             values.append(OPERATIONS[name](*[values[k] for k in places]))
         update, *new = [_fitted(values[k], x) for k, x in zip(self.results, (grad, first, second))]
         if self.branches:
             new[0] = fo.cond(count % 2 == 0, functools.partial(torch.neg, new[0]), lambda: first)
-        return update, *new
+        name, dtype = self.third
+        return update, *new, EXACT[name](third, param > 0).to(dtype) if dtype else third
 
 
 def _fitted(x, like):
@@ -136,7 +155,11 @@ def random_rule(chance):
     lines = [(chance.choice(names), *chance.choices(range(n), k=3)) for n in range(6, size)]
     results = chance.choices(range(size), range(1, size + 1), k=3)
     second = chance.choice(["leaf", "leaf", "leaf", "rows", "scalar"])
-    return Random(chance.choice(list(JUMPS)), (*lines,), (*results,), second, chance.random() < 0.1)
+    jump, third = (
+        chance.choice(list(JUMPS)),
+        (chance.choice(list(EXACT)), chance.choice(EXACT_DTYPES)),
+    )
+    return Random(jump, (*lines,), (*results,), second, third, chance.random() < 0.1)
 
 
 FIRST = [
