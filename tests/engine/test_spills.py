@@ -59,3 +59,18 @@ def test_an_overwritten_iterate_is_worked_out_again():
     """The plain stage makes the trace store the last iterate, before it knows of the slot's."""
     tx = fo.chain(balanced(10, kept=-5), fo.stateless(lambda updates, params: updates))
     follow(tx, gradients(), gradients, steps=2, backend="torch")
+
+
+def test_a_copy_of_an_iterate_waits_for_the_pass_that_overwrites_it():
+    """Sums along axes read a transposed iterate through a copy."""
+
+    def formula(grad, param, count, average):
+        x = grad * 2
+        for _ in range(8):
+            x = x - 0.3 * grad.tanh() * x.mean(-1, keepdim=True)
+        return x, x + average
+
+    def transposed(_=None):
+        return [torch.randn(5, 5).T]
+
+    follow(Formula(formula), transposed(), transposed, steps=2, backend="torch")

@@ -98,6 +98,7 @@ class Builder:
         self._instructions: list[Instruction] = []
         self._waiting: dict[torch.device, list[Pass]] = {}
         self._unallocated: list[int] = []
+        self._filling: set[int] = set()  # the slots that the waiting passes write
         self._ran = 0  # the instructions that the first step has run
         self._prepared: int | None = None  # those that come before the first write
         self.branches = self.new_slot(Branches(0, found))
@@ -148,6 +149,7 @@ class Builder:
         """A tensor for the next passes to fill."""
         self._buffers[slot] = buffer
         self._unallocated.append(slot)
+        self._filling.add(slot)
 
     def strides(self, slot: int) -> Strides | None:
         """Those of a slot's tensor; None if torch has still to choose them, or negates it."""
@@ -159,6 +161,7 @@ class Builder:
     # Instructions.
 
     def add_pass(self, device: torch.device, kernels: Pass, joins_last: bool) -> None:
+        self._filling.update([x[0] for _, rows in kernels for row in rows for x in row.outputs])
         waiting = self._waiting.setdefault(device, [])
         if joins_last and waiting:
             waiting[-1] += kernels
@@ -181,11 +184,11 @@ class Builder:
         moving = [slot for slot in used if slot >= self.inputs and slot not in constants]
         buffers = {slot: self._buffers[slot] for slot in self._unallocated}
         self._instructions.append(Instruction(_Kernels(launches, buffers, moving, atomic), moving))
-        self._waiting, self._unallocated = {}, []
+        self._waiting, self._unallocated, self._filling = {}, [], set()
 
     def add(self, instruction: Instruction, *, overtakes: bool = False) -> None:
         """If it `overtakes`, it goes before the waiting passes, unless it reads their results."""
-        if not overtakes or not set(instruction.reads).isdisjoint(self._unallocated):
+        if not overtakes or not self._filling.isdisjoint(instruction.reads):
             self.flush()
         self._instructions.append(instruction)
 
