@@ -1,13 +1,15 @@
 """When a chain is walked again, and when a change is refused."""
 
+from collections import deque
 from typing import Any
 
 from funcopt._core.protocol import GradientTransformation
+from funcopt._engine.guards import places
 from funcopt._engine.guards.places import Guard
 from funcopt._engine.guards.walk import Walk
 
 _STEPS_RUNNING = 8  # at each of which a place may hold a value that it never had
-_KEYS_KEPT = 256
+_AS_WRITTEN = "Or take the step as written, with funcopt.step or an optimizer's `fused=False`."
 
 
 class Guarded:
@@ -15,64 +17,67 @@ class Guarded:
 
     def __init__(self, tx: GradientTransformation) -> None:
         self._tx = tx
-        self._walk: Walk | None = None
-        self._keys: dict[int, None] = {}
+        self._walk: Any = None
+        self._keys: deque[int] = deque(maxlen=64)
         self._running: dict[str, int] = {}
-        self._self_changed: set[str] = set()
+        self._rewritten: set[str] = set()  # by the last trace
+        self._draws: list[Guard] = []
 
     def current(self) -> Walk:
-        """The chain as it is now, which is the last walk if nothing changed. Call it once a step."""
+        """The chain as it is now: the last walk, if nothing has changed. Call it once a step."""
         walk = self._walk
-        if walk is not None and (not walk.guards or all(map(Guard.holds, walk.guards))):
-            if self._running:
-                self._running = {}
-            return walk
-        changed = [] if walk is None else [x for x in walk.guards if not x.holds()]
-        new = Walk(self._tx)
-        if new.refusal is not None:
-            raise _frozen_state(*new.refusal, "takes values from")
-        if walk is not None:
-            self._keys[hash(walk.key)] = None
-            self._keys = dict.fromkeys(list(self._keys)[-_KEYS_KEPT:])
-            changed = [] if hash(new.key) in self._keys else changed
-        self._walk = new
+        if walk is None or (walk.guards and not all(map(Guard.holds, walk.guards))):
+            walk = self._walk_again(walk)
+        elif self._running:
+            self._running = {}
+        if walk.draws:
+            draws = places.draws
+            self._draws = [Guard(draws, x, None, draws(x, None), *at) for x, *at in walk.draws]
+        return walk
+
+    def _walk_again(self, old: Walk | None) -> Walk:
+        walk, changed = Walk(self._tx), []
+        if walk.iterators:
+            raise _frozen_state("takes values from", *walk.iterators[0])
+        if old is not None:
+            self._keys.append(hash(old.key))
+            changed = [x for x in old.guards if not x.holds()] * (hash(walk.key) not in self._keys)
+        self._walk, self._draws = walk, []
         self._running = {x.place: self._running.get(x.place, 0) + 1 for x in changed}
-        if restless := [x for x in changed if self._running[x.place] >= _STEPS_RUNNING]:
+        if found := {x.place: x.stage for x in changed if self._running[x.place] >= _STEPS_RUNNING}:
             raise RuntimeError(
-                f"{' and '.join(dict.fromkeys(f'`{x.place}`' for x in restless))}, which "
-                f"{restless[0].stage!r} reads, took a new value at each of {_STEPS_RUNNING} steps "
-                "running, and each value needs a new trace. Keep a number in a 0-d tensor and "
-                f"change that in place, with `fill_`, or work it out from the step count. {_EAGER}"
+                f"`{'` and `'.join(found)}`, which {next(iter(found.values()))!r} reads, took a new "
+                f"value at each of {_STEPS_RUNNING} steps running, and each value needs a new "
+                "trace. Keep a number in a 0-d tensor and change that in place, with `fill_`. "
+                + _AS_WRITTEN
             )
-        return new
+        return walk
 
     def traced(self) -> bool:
         """Call it after a trace, before anything is written. Whether the trace may be used again.
 
-        One that changed what it reads may not. Filling a cache ends there, so the next trace changes
-        nothing. State that goes on changing is refused.
+        One that changed what it reads may not. If it only filled a memo, the next changes nothing.
+        State that goes on changing is refused.
         """
-        walk = self._walk
-        assert walk is not None
-        for guard in walk.draws:
+        for guard in self._draws:
             if not guard.holds():
+                raise _frozen_state("draws from", guard.place, guard.stage)
+        changed = [x for x in self._walk.guards if not x.holds()]
+        again, self._rewritten = self._rewritten, {x.place for x in changed}
+        for read, holder, step, old, place, stage in changed:
+            is_whole = read in (places.entries, places.array)
+            is_sequence = is_whole and not step and not isinstance(holder, set | dict)
+            has_grown = is_whole and len(read(holder, step)) > len(old)
+            is_tally = place.rpartition(".")[2] in self._walk.tallies
+            if is_tally or is_sequence or (place in again and not has_grown):
                 self._walk = None
-                raise _frozen_state(guard.place, guard.stage, "draws from")
-        changed = [x for x in walk.guards if not x.holds()]
-        before, self._self_changed = self._self_changed, {x.place for x in changed}
-        for guard in changed:
-            if id(guard.holder) in walk.tallied or guard.place in before:
-                self._walk = None
-                raise _frozen_state(guard.place, guard.stage, "both changes and uses")
+                raise _frozen_state("both changes and uses", place, stage)
         return not changed
 
 
-_EAGER = "Or take the step as written, with funcopt.step or an optimizer's `fused=False`."
-
-
-def _frozen_state(place: str, stage: Any, does: str) -> RuntimeError:
+def _frozen_state(does: str, place: str, stage: Any) -> RuntimeError:
     return RuntimeError(
         f"{stage!r} {does} `{place}`, but its code is traced once, so every step would get the "
         "same value. Keep what changes in the stage's state, as tensors such as a `count`, and "
-        f"draw with torch. {_EAGER}"
+        f"draw with torch. {_AS_WRITTEN}"
     )

@@ -1,13 +1,9 @@
-"""Reading a place as the code would, and telling whose code something is."""
+"""Reading a place again, as the code would, to see whether it has changed."""
 
-import collections
-import functools
 import operator
-import sys
-import sysconfig
 import weakref
 from collections.abc import Callable, Mapping
-from types import FunctionType, MethodType, ModuleType, NoneType
+from types import MethodType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +11,6 @@ import torch
 
 ABSENT = object()
 PLAIN = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-CONTAINERS = Mapping, list, tuple, set, frozenset, collections.deque, collections.abc.MappingView
 
 
 class Guard(NamedTuple):
@@ -29,24 +24,25 @@ class Guard(NamedTuple):
     stage: Any
 
     def holds(self) -> bool:
-        return same(self.read(self.holder, self.step), self.value)
+        read, holder, step, old, _, _ = self
+        return (new := read(holder, step)) is old or same(new, old)
 
 
 def same(new: Any, old: Any) -> bool:
     if new is old or (kind := type(old)) is not type(new):
         return new is old
     if kind is tuple:
-        is_long = len(new) == len(old)
-        return is_long and (all(map(operator.is_, new, old)) or all(map(same, new, old)))
+        is_as_long = len(new) == len(old)
+        return is_as_long and (all(map(operator.is_, new, old)) or all(map(same, new, old)))
     if kind in (float, complex):
         return repr(new) == repr(old)
-    return (kind in PLAIN or (callable(old) and hasattr(kind, "__self__"))) and bool(new == old)
+    return (kind in PLAIN or hasattr(kind, "__self__")) and bool(new == old)
 
 
 def attribute(holder: Any, name: str) -> Any:
     try:
         return getattr(holder, name)
-    except Exception:  # the code may not get this far, and if it does it raises by itself
+    except Exception:  # the code may not get this far, and if it does, it raises by itself
         return ABSENT
 
 
@@ -58,60 +54,42 @@ def getter(holder: Any, name: str) -> Any:
     return vars(holder).get(name, MethodType(found.func, holder))
 
 
-def item(holder: Any, key: Any) -> Any:
+def item(holder: Any, step: tuple[Any]) -> Any:
     if isinstance(holder, Mapping):
-        return holder.get(key, ABSENT)
-    return holder[key] if -len(holder) <= key < len(holder) else ABSENT
+        return holder.get(step[0], ABSENT)
+    return holder[step[0]] if -len(holder) <= step[0] < len(holder) else ABSENT
 
 
-def cell(holder: Any, _: Any) -> Any:
-    return attribute(holder, "cell_contents")
+def entries(holder: Any, is_mapping: bool) -> tuple[Any, ...]:
+    return (*holder, *holder.values()) if is_mapping else tuple(holder)
 
 
-def entries(holder: Any, _: Any) -> tuple[Any, ...]:
-    if isinstance(holder, np.ndarray):
-        data = holder.ravel().tolist() if holder.dtype == object else [holder.tobytes()]
-        return holder.dtype.str, holder.shape, *data
-    return (*holder, *holder.values()) if isinstance(holder, Mapping) else tuple(holder)
+def array(x: Any, _: Any) -> tuple[Any, ...]:
+    return x.dtype.str, x.shape, *(x.ravel() if x.dtype == object else [x.tobytes()])
 
 
-def form(x: torch.Tensor, _: Any = None) -> tuple[Any, ...]:
-    strides = x.stride() if x.layout == torch.strided else x.layout
+def form(x: torch.Tensor, _: Any) -> tuple[Any, ...]:
+    strides = x.stride() if x.layout == torch.strided else None
     return x.dtype, tuple(x.shape), strides, x.device, x.requires_grad
 
 
 def draws(generator: Any, _: Any) -> str:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return repr([np.asarray(x).tolist() for x in generator.get_state()])
-    return repr(attribute(generator, "getstate")())
+    is_numpy = isinstance(generator, np.random.RandomState)
+    return repr(generator.get_state() if is_numpy else generator.getstate())
 
 
 def definitions(kind: type, name: str) -> list[Any]:
     return [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
 
 
-def package(x: Any) -> str:
-    """The top package in which a function, class or module, or else its class, was written."""
-    if isinstance(x, FunctionType):
-        name = x.__globals__.get("__name__")
-    elif isinstance(x, ModuleType):
-        name = x.__name__
-    else:
-        is_named = isinstance(x, type) or type(x) is type(len)
-        name = (x.__module__ if is_named else None) or type(x).__module__
-    return str(name).partition(".")[0]
-
-
-@functools.cache
-def is_installed(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name in sys.stdlib_module_names and (
-        not file or file.startswith(sysconfig.get_path("stdlib"))
-    ):
-        return True
-    return name == "funcopt" or "site-packages" in file or "dist-packages" in file
+def fields(x: Any) -> dict[str, Any]:
+    """An object's own attributes, wherever it keeps them."""
+    slots = [*getattr(type(x), "_fields", ())] if isinstance(x, tuple) else []
+    slots += [name for base in type(x).__mro__ for name in vars(base).get("__slots__", ())]
+    own = {name: getattr(x, name) for name in slots if name[:2] != "__" and hasattr(x, name)}
+    return own | dict(getattr(x, "__dict__", ()))
 
 
 class Identity:
@@ -125,5 +103,4 @@ class Identity:
         return self._id
 
     def __eq__(self, other: object) -> bool:
-        x = self._get()
-        return x is not None and isinstance(other, Identity) and x is other._get()
+        return isinstance(other, Identity) and None is not self._get() is other._get()
