@@ -173,6 +173,16 @@ def entry_by_a_worked_out_key():
 
 
 @adds_to(CHANGES)
+def one_of_two_entries():
+    gains = {"matrix": 5.0, "vector": 1.0}
+
+    def gain(g):
+        return gains["matrix" if g.ndim > 1 else "vector"]
+
+    return Of(lambda g: g * gain(g)), functools.partial(gains.__setitem__, "vector")
+
+
+@adds_to(CHANGES)
 def array():
     gains = np.ones(3)
     return Of(lambda g: g * float(gains.mean())), gains.fill
@@ -450,6 +460,17 @@ def counter_in_a_closure():
 
 
 @adds_to(STATEFUL)
+def counter_that_is_swapped():
+    config = Config()
+
+    def formula(g):
+        old, config.step = config.step, config.step + 1
+        return g * old
+
+    return Of(formula), "config.step"
+
+
+@adds_to(STATEFUL)
 def history():
     seen = []
 
@@ -606,6 +627,7 @@ def logs(trainer):
 @adds_to(ORDINARY)
 def tallies(trainer):
     count, shapes, ticks = 0, collections.Counter(), itertools.count()
+    by_shape = collections.defaultdict(list)
 
     @dataclass
     class Tallying(fo.Rule):
@@ -621,7 +643,10 @@ def tallies(trainer):
             self.seen.append(trainer.step)
             shapes[grad.shape] += 1
             shapes["all"] = shapes.get("all", 0) + 1
+            shapes.update(["any"])
             next(ticks)
+            by_shape[grad.shape].append(1)
+            by_shape.setdefault("all", []).append(1)
             if self.calls == 1:
                 logger.info("first")
             return grad * 2

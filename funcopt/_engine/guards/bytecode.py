@@ -29,7 +29,7 @@ class Use:
 
     Attributes:
         scope: "global", "free", "import", "local", "constant", or "other" for any other value.
-        steps: A string for an attribute, and `(key,)` for an item.
+        steps: A string for an attribute, `(key,)` for an item, and `...` for an unknown one.
         kind: What is done with the value: "read" for anything, "call", "statement" for a call whose
             result is dropped, "store", "tally" for a store such as `+=`, or "test" for `is None`.
         passed: The callee that gets it as it is, and the argument's position or name.
@@ -78,7 +78,8 @@ class _Scan:
         uses, scopes = self.uses, dict.fromkeys(code.co_varnames + code.co_cellvars, own) | free
         self.mentions.update(code.co_names)
         stack: list[tuple[int, Any]] = []
-        jumps: dict[int, list[tuple[int, Any]]] = {}
+        jumps: dict[int, list[tuple[int, Any, Any]]] = {}
+        sums: dict[Use, list[Use]] = {}  # the results of operators, and what they come from
         conditions: list[tuple[int, int, int]] = []  # the target, and the span of their uses
         last, keywords, callee = "", (), None
 
@@ -91,10 +92,10 @@ class _Scan:
             use.steps += steps
             return use
 
-        def store(owner: Any, steps: list[Any]) -> None:
+        def store(value: Any, owner: Any, steps: list[Any]) -> None:
             (place := step(owner, *steps)).kind = "store"
-            if last == "BINARY_OP" and (place.steps or place.scope in ("free", "global")):
-                self.tallies.append((place, [x for x in uses[start:] if x is not place]))
+            if value in sums and (place.steps or place.scope in ("free", "global")):
+                self.tallies.append((place, [x for x in sums[value] if x is not place]))
 
         for op, arg, pops, pushes in _instructions(code):
             stack[:0] = [(len(uses), None)] * (pops - len(stack))  # as in an exception's handler
@@ -103,8 +104,10 @@ class _Scan:
             taken = [use for _, use in entries]
             results: list[Any] = []
             if op == "TARGET":
-                if last.startswith(_EXITS):
-                    stack[:] = jumps.get(arg, [])
+                if last.startswith("RETURN"):  # the branch before has used these up
+                    stack[:] = [(k, x and new(x.scope, x.name, s)) for k, x, s in jumps.get(arg, [])]
+                elif last.startswith(_EXITS):
+                    stack[:] = [(k, x) for k, x, _ in jumps.get(arg, [])]
                 elif stack and arg in jumps and last != "POP_TOP":  # as after `a or b`
                     stack[-1] = stack[-1][0], None
                 for first, end in [span for target, *span in conditions if target == arg][::-1]:
@@ -116,7 +119,7 @@ class _Scan:
                 if isinstance(arg, CodeType):
                     self.run(arg, "other", {name: scopes[name] for name in arg.co_freevars})
             elif op in ("LOAD_GLOBAL", "LOAD_NAME"):
-                results = [new("global", arg)]
+                results = [None, new("global", arg)][-pushes:]
             elif op in ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FAST"):
                 results = [new(scopes[arg], arg)]
             elif op in _ATTRIBUTES:
@@ -130,21 +133,25 @@ class _Scan:
                 copy = taken[0] and new(taken[0].scope, taken[0].name, taken[0].steps)
                 results = [*taken, copy if op == "COPY" else step(copy, arg)]
             elif op == "SWAP":
-                results, op = [taken[-1], *taken[1:-1], taken[0]], last
-            elif op == "BINARY_SUBSCR" and _is_key(taken[1]):
-                results = [step(taken[0], (taken[1].name,))]
+                results = [taken[-1], *taken[1:-1], taken[0]]
+            elif op == "BINARY_SUBSCR":
+                results = [step(taken[0], (taken[1].name,) if _is_key(taken[1]) else ...)]
+            elif op == "BINARY_OP":
+                results = [new("other")]
+                sums[results[0]] = uses[start:]
             elif op == "KW_NAMES":
                 keywords = arg
             elif op in ("CALL", "CALL_KW"):
                 keywords = taken.pop().name if op == "CALL_KW" else keywords
                 callee, args = step(taken[0] or taken[1]), taken[2:]
                 name, (first, second, *_) = (callee.name, *callee.steps)[-1], [*args, None, None]
-                if name == "get" and callee.steps and _is_key(first):
-                    callee.steps, results = (*callee.steps[:-1], (first.name,)), [callee]
+                if callee.steps and (name == "setdefault" or (name == "get" and _is_key(first))):
+                    item = (first.name,) if name == "get" else ...
+                    callee.steps, results = (*callee.steps[:-1], item), [callee]
                 elif name in ("getattr", "hasattr") and _is_key(second):
                     results = [step(first, Maybe(second.name))]
                 elif name in ("setattr", "__setattr__") and _is_key(second):
-                    store(first, [second.name])
+                    store(args[-1], first, [second.name])
                 elif name == "type" and len(args) == 1:
                     results = [step(first, "__class__")]
                 elif name == "super" and code.co_argcount:
@@ -156,18 +163,19 @@ class _Scan:
                         if use is not None:
                             use.passed = callee, place
                     callee.kind, op = "call", "CALLED"
+                    if name in ("append", "print"):  # as in `calls.append(1) or g`
+                        self._drop(callee, start)
                 keywords = ()
             elif op == "RAISE_VARARGS":
                 _feed(uses[start:], [])
             elif op == "POP_TOP" and last == "CALLED" and callee is not None:
-                callee.kind = "statement"
-                _feed([x for x in uses[start:] if x is not callee], [callee])
+                self._drop(callee, start)
             elif op in ("STORE_ATTR", "STORE_SUBSCR"):
                 key = [(x.name,) for x in taken[2:] if _is_key(x)]
-                store(taken[1], [arg] if op == "STORE_ATTR" else key)
+                store(*taken[:2], [arg] if op == "STORE_ATTR" else key)
             elif op in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
-                store(variable := new(scopes.get(arg, "global"), arg), [])
-                if variable.scope == "local" and taken[0] and taken[0].scope != "constant":
+                store(taken[0], variable := new(scopes.get(arg, "global"), arg), [])
+                if variable.scope == "local" and taken[0] and taken[0].scope not in ("constant", "other"):
                     self.assigned.append((variable, taken[0]))
             elif op.startswith("POP_JUMP"):
                 conditions.append((arg, start, len(uses)))
@@ -175,10 +183,15 @@ class _Scan:
                     taken[0].kind = "test"
             stack += [(start, use) for use in [*results, *[None] * pushes][:pushes]]
             if "JUMP" in op or op == "FOR_ITER":
-                jumps[arg] = stack + [(start, None)] * op.endswith("OR_POP")
+                kept = stack + [(start, None)] * op.endswith("OR_POP")
+                jumps[arg] = [(k, x, x and x.steps) for k, x in kept]
             if op.startswith(_EXITS):
                 conditions.clear()
             last = op
+
+    def _drop(self, callee: Use, start: int) -> None:
+        callee.kind = "statement"
+        _feed([x for x in self.uses[start:] if x is not callee], [callee])
 
 
 def _feed(uses: list[Use], statements: list[Use]) -> None:

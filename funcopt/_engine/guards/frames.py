@@ -4,7 +4,7 @@ import functools
 import random
 import sys
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ PURE = frozenset(
     fnmatch string statistics fractions numbers dataclasses typing types enum abc copy contextlib
     argparse bisect heapq""".split()  # noqa: SIM905
 )
+_KEEPING = {"append", "appendleft", "extend", "add"}
 _IMPURE = print, open, input, eval, exec, globals, __import__, np.random.default_rng
 
 
@@ -48,7 +49,7 @@ def _is_installed(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     if name in sys.stdlib_module_names or f"_{name}" in sys.stdlib_module_names:
         return not file or file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
-    return name == "funcopt" or "site-packages" in file or "dist-packages" in file
+    return name == "funcopt" or (name != "__main__" and "-packages" in file)
 
 
 def is_pure(fn: Any) -> bool:
@@ -69,7 +70,7 @@ class Owners(set[str]):
         if isinstance(step, tuple):
             fits = isinstance(x, Mapping) or (isinstance(x, list | tuple) and type(step[0]) is int)
             return places.item if fits and not self.wrote(type(x).__getitem__) else None
-        if step == ALL or x is ABSENT or type(x) in PLAIN or isinstance(x, np.ndarray):
+        if step in (ALL, ...) or x is ABSENT or type(x) in PLAIN or isinstance(x, np.ndarray):
             return None
         found = [*places.definitions(type(x), step), None][0]
         if isinstance(x, Tensor) and found is not None and step not in ("grad", "requires_grad"):
@@ -126,9 +127,10 @@ class Frame:
         fn, name = self.peek(use), (use.name, *use.steps)[-1]
         owner, inner = places.attribute(fn, "__self__"), getattr(fn, "__func__", fn)
         if fn is ABSENT:
-            return name in ("debug", "info", "warning")
-        if isinstance(owner, list | set | deque):
-            return name in ("append", "appendleft", "extend", "add")
+            is_kept = use.steps[-2:] == (..., "append") and self.start(use) is not None
+            return is_kept or name in ("debug", "info", "warning")
+        if isinstance(owner, list | set | deque | Counter):
+            return name in _KEEPING or (name == "update" and isinstance(owner, Counter))
         if isinstance(inner, FunctionType) and self._owners.wrote(inner) and helpers:
             frame = Frame(inner, {} if inner is fn else {0: Ref(owner, "")}, self._owners)
             return frame._only_logs(helpers - 1)
@@ -138,5 +140,5 @@ class Frame:
     def _only_logs(self, helpers: int) -> bool:
         acts = [x for x in self.uses if x.kind in ("statement", "store", "tally")]
         is_in_place = any(name[-1] == "_" != name[0] for name in self.mentions)
-        keeps = self.mentions & {"append", "appendleft", "extend", "add"}
+        keeps = self.mentions & _KEEPING
         return bool(acts) and not is_in_place and not keeps and self.outputs(helpers) >= {*acts}

@@ -32,7 +32,7 @@ _OF_STAGES = "State", "properties", "needs_params", "elementwise", "_own_update"
 _OF_RULES = "shared", "slot_dtype", "slot_decay", "for_leaves", "update_leaf"
 _OF_MODULES = "forward", "_forward_pre_hooks", "_forward_hooks"
 # Special methods that would seem to read every field, and those that only calling a class runs.
-_UNCALLED = "repr", "str", "eq", "hash", "getstate", "setstate", "setattr", "delattr", "del"
+_UNCALLED = "repr", "str", "eq", "hash", "getstate", "setstate", "setattr", "delattr", "annotate_func"
 _MAKERS = "init", "post_init"
 # With these, code can tell a float from its stand-in, or writes to a copy, or makes a stage anew.
 _SEE_FLOATS = {"type", "id", "__setattr__", "__dict__", "copy", "deepcopy", "pickle"}
@@ -513,4 +513,4 @@ def _reads_its_object(fn: Any, x: Any) -> bool:
 def _spelt(ref: Ref, step: Any) -> Ref:
     if isinstance(step, tuple):
         return Ref(None, f"{ref.place}[{step[0]!r}]" if ref.place else step[0])
-    return Ref(None, ref.place if step == "cell_contents" else f"{ref.place}.{step}")
+    return Ref(None, ref.place if step in ("cell_contents", ...) else f"{ref.place}.{step}")
