@@ -105,7 +105,9 @@ class _Scan:
             results: list[Any] = []
             if op == "TARGET":
                 if last.startswith("RETURN"):  # the branch before has used these up
-                    stack[:] = [(k, x and new(x.scope, x.name, s)) for k, x, s in jumps.get(arg, [])]
+                    stack[:] = [
+                        (k, x and new(x.scope, x.name, s)) for k, x, s in jumps.get(arg, [])
+                    ]
                 elif last.startswith(_EXITS):
                     stack[:] = [(k, x) for k, x, _ in jumps.get(arg, [])]
                 elif stack and arg in jumps and last != "POP_TOP":  # as after `a or b`
@@ -175,7 +177,11 @@ class _Scan:
                 store(*taken[:2], [arg] if op == "STORE_ATTR" else key)
             elif op in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
                 store(taken[0], variable := new(scopes.get(arg, "global"), arg), [])
-                if variable.scope == "local" and taken[0] and taken[0].scope not in ("constant", "other"):
+                if (
+                    variable.scope == "local"
+                    and taken[0]
+                    and taken[0].scope not in ("constant", "other")
+                ):
                     self.assigned.append((variable, taken[0]))
             elif op.startswith("POP_JUMP"):
                 conditions.append((arg, start, len(uses)))

@@ -32,7 +32,17 @@ _OF_STAGES = "State", "properties", "needs_params", "elementwise", "_own_update"
 _OF_RULES = "shared", "slot_dtype", "slot_decay", "for_leaves", "update_leaf"
 _OF_MODULES = "forward", "_forward_pre_hooks", "_forward_hooks"
 # Special methods that would seem to read every field, and those that only calling a class runs.
-_UNCALLED = "repr", "str", "eq", "hash", "getstate", "setstate", "setattr", "delattr", "annotate_func"
+_UNCALLED = (
+    "repr",
+    "str",
+    "eq",
+    "hash",
+    "getstate",
+    "setstate",
+    "setattr",
+    "delattr",
+    "annotate_func",
+)
 _MAKERS = "init", "post_init"
 # With these, code can tell a float from its stand-in, or writes to a copy, or makes a stage anew.
 _SEE_FLOATS = {"type", "id", "__setattr__", "__dict__", "copy", "deepcopy", "pickle"}
