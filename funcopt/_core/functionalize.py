@@ -136,7 +136,7 @@ class Functionalizer:
                 base,
                 self._call(op if name is aten.detach else aten.alias.default, base),
             )
-        elif isinstance(models := op(samples.on_meta(base), *args[1:], **kwargs), list):
+        elif isinstance(models := samples.view(op, args, kwargs), list):
             results = self._apply(op, args, kwargs)
         elif _geometry(models) == _geometry(base):
             results = self._call(aten.alias.default, base)

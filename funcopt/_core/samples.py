@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
-from funcopt._base.compat.engine import alone
+from funcopt._base.compat.engine import alone, undispatched
 
 SMALL = 2**14  # elements
 UNKNOWN: Any = object()
@@ -61,6 +61,12 @@ def on_meta(x: Tensor) -> Tensor:
     model = model.as_strided(x.shape, x.stride(), x.storage_offset())
     model = model.conj() if x.is_conj() else model
     return torch.ops.aten._neg_view(model) if x.is_neg() else model
+
+
+def view(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view's results, as meta tensors."""
+    with undispatched():
+        return op(on_meta(args[0]), *args[1:], **kwargs)
 
 
 def _run(op: Any, args: Any, kwargs: Any, make: Any, device: str = "cpu") -> Any:

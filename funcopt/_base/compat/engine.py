@@ -15,6 +15,9 @@ from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils import _python_dispatch
 
+# A context in which no Python code answers an operation. It is quicker than `alone`.
+undispatched: Any = torch._C._DisableTorchDispatch
+
 
 class FakeTensor(Tensor):
     """A tensor with a shape, strides, a dtype and a device, but no elements.
@@ -58,7 +61,7 @@ class FakeTensor(Tensor):
             like = Tensor._make_wrapper_subclass(
                 FakeTensor, shape, strides, offset, dtype=dtype, device=self.device
             )
-            with torch._C._DisableTorchDispatch():
+            with undispatched():
                 Tensor.data.__set__(self, like)  # type: ignore[attr-defined]
         torch._C._set_conj(self, is_conj)
         torch._C._set_neg(self, is_neg)

@@ -316,7 +316,8 @@ class Operations:
         """Its results on the meta device, and the device that they are really on."""
         leaves, spec = pytrees.flatten(self.builder.slots[self.realize([call])[0]])
         device = next((x.device for x in leaves if isinstance(x, Tensor)), call.device)
-        models = [samples.on_meta(x) if isinstance(x, Tensor) else x for x in leaves]
+        with _hooks.undispatched():
+            models = [samples.on_meta(x) if isinstance(x, Tensor) else x for x in leaves]
         return pytrees.unflatten(spec, models), device
 
 
