@@ -35,7 +35,7 @@ def test_soap_on_one_row_under_a_guard(backend, shape):
 
 
 VIEWS = {
-    "all": lambda x: x.view(x.shape),
+    "all": lambda x: x[...],
     "reshaped": lambda x: x.flatten().reshape(x.shape),
     "transposed": lambda x: x.transpose(0, -1) if x.shape == x.shape[::-1] else x,
     "first": lambda x: x.flatten()[0].expand(x.shape),

@@ -32,6 +32,32 @@ def _of_matrices(fn):
     return lambda a, b, c: fn(a) if a.ndim == 2 and a.numel() else a
 
 
+def _solved(a):
+    column = a[:, :1].tanh()
+    return torch.linalg.solve(column * column.T + torch.eye(len(a)), a)
+
+
+def _assigned(a, b, c):
+    y = a + b
+    y[(..., slice(1)) if y.ndim else ...] = 0.5
+    return y
+
+
+def _accumulated(a, b, c):
+    y = torch.zeros(a.shape, dtype=a.dtype)
+    y += a
+    return y.mul_(0.5)
+
+
+def _through_views(a, b, c):
+    y = a * 1
+    before, view = y + 0, y.transpose(0, -1)
+    view.mul_(0.5)
+    for row in y.unbind()[:2] if y.ndim and len(y) < 10 else ():
+        row.neg_()
+    return before + view.transpose(0, -1)
+
+
 def _iterated(a, b, c):
     iterates = [a + b]
     for k in range(8 * bool(iterates[0].numel())):
@@ -72,6 +98,12 @@ OPERATIONS = {
     "transpose": _of_matrices(lambda a: a.T if len(a) == len(a.T) else a.T.contiguous().T),
     "product": _of_matrices(lambda a: a.tanh() @ a.tanh().T @ a / a.numel()),
     "iterated": _iterated,
+    "dot": lambda a, b, c: b * torch.dot(a.flatten(), a.flatten()).div(1 + a.numel()).tanh(),
+    "solve": _of_matrices(_solved),
+    "assigned": _assigned,
+    "accumulated": _accumulated,
+    "through views": _through_views,
+    "out": lambda a, b, c: torch.sin(a, out=torch.empty_like(a)).pow_(2),
     "in place": lambda a, b, c: a.clone().mul_(0.5).abs_(),
 }
 # These jump, so they get only what both steps hold bit for bit: a parameter.

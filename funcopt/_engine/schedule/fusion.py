@@ -26,8 +26,8 @@ class Root(NamedTuple):
 
     Attributes:
         action: STORE, or a reduction.
-        slot: Where it goes: the new tensor's slot, or that of the totals.
-        place: Where among the totals, as in `Row.outputs`.
+        slot: Where it goes: the new tensor's slot, or that of the reduction.
+        place: Where in the reduction's result, as in `Row.outputs`.
         replaces: The input that it succeeds, and whose layout it takes.
         in_place: Whether to write into `replaces`, if that lies as the kernel walks.
     """
@@ -128,8 +128,8 @@ class FusionGroup:
     def _result(self, action: str, x: Expr) -> Expr:
         if action == STORE:
             return x
-        total = x.to(numerics.widest_dtype(self.device))
-        return abs(total) if action == MAX and x.node.op != "abs" else total
+        term = x.to(numerics.widest_dtype(self.device))
+        return abs(term) if action == MAX and x.node.op != "abs" else term
 
     def _parametrised(self, nodes: Sequence[Node], results: Sequence[int]) -> Joined:
         """Make each use of a float an input, so that other hyperparameters reuse the kernel."""
