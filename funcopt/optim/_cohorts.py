@@ -162,19 +162,30 @@ class Cohort:
         new.started, new._flag = started, torch.tensor(started, device="cpu")
         return new
 
-    def join(self, others: list["Cohort"]) -> None:
-        """Start beside these: at their point of any schedule or window, and with other noise."""
+    def _beside(self, others: list["Cohort"]) -> dict[int, Tensor]:
+        """The leaves that change: to the others' point of a schedule or window, and other noise."""
         counts = {k: x for other in others[::-1] for k, x in other.shared().items()}
-        leaves = []
-        for (name, key), place in zip(self.homes, self._places):
-            x = place.value
-            if name is None and isinstance(x, Tensor):
+        changes = {}
+        for i, ((name, key), place) in enumerate(zip(self.homes, self._places) if others else ()):
+            if name is None and isinstance(x := place.value, Tensor):
                 if place.is_in("counter") and not ages_slots(place) and key in counts:
-                    x = counts[key].to(x.device, x.dtype, copy=True)
+                    changes[i] = counts[key].to(x.device, x.dtype, copy=True)
                 elif place.is_in("key") and x.dtype == torch.int32:
-                    x = x ^ (len(others) * _ODD % 2**31)
-            leaves.append(x)
-        self.keep(pytrees.unflatten(pytrees.flatten(self.state)[1], leaves))
+                    changes[i] = x ^ (len(others) * _ODD % 2**31)
+        return changes
+
+    def join(self, others: list["Cohort"]) -> None:
+        """Start beside these, with new tensors for what that changes."""
+        if changes := self._beside(others):
+            leaves = [changes.get(i, place.value) for i, place in enumerate(self._places)]
+            self.keep(pytrees.unflatten(pytrees.flatten(self.state)[1], leaves))
+
+    def start(self, others: list["Cohort"]) -> None:
+        """The same in place, for one that is shown in the optimizer's state."""
+        for i, x in self._beside(others).items():
+            self._places[i].value.copy_(x)
+        self.started = True
+        self._flag.fill_(True)
 
 
 def _kind(x: Tensor) -> tuple[Any, ...]:

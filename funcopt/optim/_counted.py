@@ -44,6 +44,7 @@ class Counted(Stage):
 
     formula: Formula
     forms: tuple[Form, ...]
+    form_of_leaf: bytes  # a place in `forms`
     properties = Properties(skips_none=True, per_leaf=True)
 
     def __repr__(self) -> str:
@@ -56,11 +57,11 @@ class Counted(Stage):
         shared = self.formula.shared(options, numerics.widen(counts))
         entries = {name: list(vector.unbind()) for name, vector in shared.items()}
         moves, slots = [None] * len(updates), dict(state.slots)
-        for form in dict.fromkeys(self.forms):
+        for place, form in enumerate(self.forms):
             names = self.formula.slots(form)
             rows = each(
                 functools.partial(self._on_leaf, form, list(entries)),
-                [grad if own == form else None for grad, own in zip(updates, self.forms)],
+                [grad if own == place else None for grad, own in zip(updates, self.form_of_leaf)],
                 params,
                 *entries.values(),
                 *[state.slots[name] for name in names],

@@ -94,9 +94,8 @@ class _Run:
         held = [
             i
             for i in members.unshown
-            if _has_all(
-                slots_in(optimizer.state.get(members.params[i]) or {}), members.members[i].own
-            )
+            if (entries := optimizer.state.get(members.params[i]))
+            and _has_all(slots_in(entries), members.members[i].own)
         ]
         members.show(optimizer, held)
         self.members, self.members_fit = members, True
@@ -122,7 +121,8 @@ class _Run:
         )
         wanted = members.forms, id(max_norm) if isinstance(max_norm, Tensor) else max_norm, backend
         if wanted != self.fused_for:
-            counted = Counted(self.formula, members.forms)
+            forms = tuple(dict.fromkeys(members.forms))
+            counted = Counted(self.formula, forms, bytes(map(forms.index, members.forms)))
             self.tx = Scaled(
                 (clip, counted if self.storage.is_torchs else Stored(counted, self.storage))
             )
@@ -187,7 +187,7 @@ class _Run:
 
 def _has_all(held: Any, own: dict[str, Tensor]) -> bool:
     """Whether a parameter has had a step, so that its state shows at once."""
-    return bool(held) and any(held.get(name) is not None for name in own)
+    return any(held.get(name) is not None for name in own)
 
 
 def _needs_all(what: str) -> ValueError:

@@ -152,7 +152,7 @@ class Factory:
             )
         masks = tuple([mask for x in plain for mask in _matches(x).values()])
         fixed = {k: x for k, x in given.items() if k not in live}
-        return Settings(fixed, tuple(live), stage, masks)
+        return Settings(fixed, tuple(live), stage, masks, stage._known.calls_user_code)
 
     def _is_number(self, name: str, value: Any) -> bool:
         """An int is a size or a period, unless something says that it may be a float."""
@@ -193,10 +193,11 @@ class Settings(NamedTuple):
     live: tuple[str, ...]
     stage: GradientTransformation
     masks: tuple[Match | ByName, ...]
+    calls_user_code: bool
 
     @property
     def _as_written(self) -> tuple[str, ...]:
-        if not self.stage._known.calls_user_code:
+        if not self.calls_user_code:
             return ()
         return self._fields if self.live else ("fixed",)
 
@@ -228,7 +229,7 @@ class SideBySide(Wrapper):
 
     @property
     def _as_written(self) -> tuple[str, ...]:
-        return ("factory",) * all([stage._known.calls_user_code for stage in self._children()])
+        return ("factory",) * all([share.settings.calls_user_code for share in self.shares])
 
     def _children(self) -> tuple[GradientTransformation, ...]:
         return tuple([share.settings.stage for share in self.shares])
@@ -265,7 +266,7 @@ class SideBySide(Wrapper):
                 self.factory.build(settings.fixed | dict(zip(settings.live, live))), *trees
             )
 
-        if not settings.stage._known.calls_user_code:
+        if not settings.calls_user_code:
             return run(*args)
         if not settings.live:
             return args[1].run(settings.stage, *args[2:])  # type: ignore[no-any-return]

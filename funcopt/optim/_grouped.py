@@ -138,6 +138,8 @@ class Grouped:
         same = are_same(self._noted(optimizer), self._snapshot)
         same = same and list(map(_form_of, self.arrangement.params.values())) == self._forms
         if stepping:
+            if same and not self._state[1] and self._all_start(optimizer):
+                uninterrupted(self._start)
             same = same and not any(map(self._starts, self._outside))
         else:
             same = same and not any(
@@ -150,6 +152,22 @@ class Grouped:
 
     def _noted(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         return snapshot(optimizer, self._entries) + optimizer.param_groups
+
+    def _all_start(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether this is a first step that leaves the cohorts as they are."""
+        cohorts, params = self.arrangement.cohorts, self.arrangement.params
+        if not cohorts or (len(cohorts) > 1 and "value_fn" in self.takes(optimizer)):
+            return False
+        return are_same(list(filter(self._starts, self._outside)), list(params.values()))
+
+    def _start(self) -> None:
+        cohorts = [cohort for _, cohort in self.arrangement.cohorts]
+        for number, cohort in enumerate(cohorts):
+            cohort.start(cohorts[:number])
+        members = set(map(id, self.arrangement.params.values()))
+        self._outside = [p for p in self._outside if id(p) not in members]
+        self._state = self._state[0], tuple([cohort.state for cohort in cohorts])
+        self._is_compiled = False
 
     def _starts(self, p: Tensor) -> bool:
         """Ranks must agree on the collectives, and hooks need all leaves at once."""

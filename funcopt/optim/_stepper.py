@@ -24,7 +24,7 @@ class Stepper:
 
     def __init__(self, tx: GradientTransformation, backend: str | None) -> None:
         self.tx, self._has_checked = tx, False
-        self._may_keep_params = tx._known.calls_user_code
+        self._may_keep_params = backend is None and tx._known.calls_user_code
         self.fused = None if backend is None else fuse(tx, donate=True, backend=backend)
 
     def step(

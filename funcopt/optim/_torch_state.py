@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.compat.optim import aliases_of
@@ -94,6 +95,7 @@ class Members:
         all_at_once: bool,
     ) -> None:
         self.idle, self.shows_step = [], formula.shows_step or not storage.is_torchs
+        self._packs = storage.bits < 32
         self.joinings: int = 0 if old is None else old.joinings + old.has_newcomers()
         all_at_once |= self.joinings > 1
         before = {} if old is None else {id(m.param): m for m in old.members}
@@ -122,7 +124,7 @@ class Members:
         self.params = [member.param for member in self.members]
         self.groups = np.array([member.group for member in self.members], np.intp)
         self.forms = tuple([forms[member.group] for member in self.members])
-        self.check(optimizer.param_groups)
+        self.check(optimizer.param_groups, slots=bool(optimizer.state))
         self._complex = [i for i, p in enumerate(self.params) if p.is_complex()]
         keys = dict.fromkeys(name for member in self.members for name in member.own)
         slots = {name: [as_real(member.own.get(name)) for member in self.members] for name in keys}
@@ -161,10 +163,13 @@ class Members:
         for i in chosen:
             param, *_, own = self.members[i]
             first = {"step": None} if self.shows_step else {}  # torch's order
-            entries, new = optimizer.state[param], first | packed.by_part(own)
-            ours = own.keys() | CARRIES.keys()
-            for key in [k for k in entries if (packed.slot_of(k) or k) in ours and k not in new]:
-                del entries[key]  # the same slot in another form
+            entries, new = (
+                optimizer.state[param],
+                first | (packed.by_part(own) if self._packs else own),
+            )
+            for key in entries.keys() - new if entries else ():
+                if (packed.slot_of(key) or key) in own.keys() | CARRIES.keys():
+                    del entries[key]  # the same slot in another form
             entries.update(new)
             self.unshown.discard(i)
         self._entries = [x for x in map(optimizer.state.get, self.params) if x is not None]
@@ -211,7 +216,7 @@ class Members:
             if self.shows_step and member.own["step"].data_ptr() != step.data_ptr():
                 member.own["step"].data = step
 
-    def check(self, groups: Sequence[Group]) -> None:
+    def check(self, groups: Sequence[Group], slots: bool = True) -> None:
         """Raise if a parameter's gradient or state does not fit it."""
         for p, group, position, own in self.members:
             if p.grad is not None and p.grad.layout != torch.strided:
@@ -220,7 +225,7 @@ class Members:
                     "funcopt does not take. Build its embedding with sparse=False, or give it to "
                     "an optimizer of torch's, such as SparseAdam."
                 )
-            for name, x in own.items():
+            for name, x in own.items() if slots else ():
                 if name != "step" and (problem := misfit(x, p)):
                     raise ValueError(
                         f"The {name!r} of {parameter_name(groups, group, position)} {problem}. "
@@ -261,5 +266,6 @@ def _vector(steps: Sequence[Any], device: torch.device) -> Tensor:
 
 def _entries(vector: Tensor) -> list[Tensor]:
     """On the CPU each alias has its own storage, or pickle would save the vector for each."""
-    views = [vector[i] for i in range(len(vector))]
-    return [torch.from_dlpack(x) for x in views] if vector.is_cpu else views
+    if vector.is_cpu:
+        return [from_dlpack(to_dlpack(x)) for x in vector.unbind()]
+    return [vector[i] for i in range(len(vector))]

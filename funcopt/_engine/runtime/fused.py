@@ -31,7 +31,8 @@ class FusedStep:
     def __init__(self, tx: GradientTransformation, donate: bool, backend: str = "auto") -> None:
         self._tx, self._donate, self._backend = tx, donate, backend
         self._runner = Runner(tx, donate, backend)
-        self._needs_sum, self._may_keep_params = tx.properties.needs_sum, tx._known.calls_user_code
+        known = tx._known
+        self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
         self._why_no_kernels = "It has not run yet."
         self._stale: Any = None  # for each model, the last state that could not be updated in place
 

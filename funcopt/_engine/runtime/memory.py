@@ -41,14 +41,13 @@ class WriteChecks:
 
         A count or a record that must not be overwritten is replaced by a copy.
         """
-        kinds = arguments.signature.guard, torch.is_inference_mode_enabled()
+        kinds = arguments.signature.from_inference, torch.is_inference_mode_enabled()
         if kinds != self._kinds:
             self._check_writable(arguments, in_inference=kinds[1])
             self._kinds = None if arguments.is_renewed else kinds
-        held = list(map(storage_of, self._uncopied))
+        held = list(map(Tensor.data_ptr, self._uncopied))
         if self._addresses != (arguments.addresses, held):
-            written = map(arguments.inputs.__getitem__, self._written)
-            if held and not set(held).isdisjoint(map(storage_of, written)):
+            if any(self._overwrites(x, arguments) for x in self._uncopied):
                 raise GuardFailure
             check_allocated(arguments, placeholders)
             if self._written:
@@ -56,15 +55,19 @@ class WriteChecks:
             if not placeholders:
                 self._addresses = arguments.addresses, held
 
+    def _overwrites(self, held: Tensor, arguments: Arguments) -> bool:
+        starts, start = np.array(arguments.addresses, np.int64), held.data_ptr()
+        ends, end = starts + arguments.signature.extents, start + _validate.extent(held)
+        near = np.flatnonzero((starts < end) & (ends > start)).tolist()
+        alike = [slot for slot in near if storage_of(arguments.inputs[slot]) == storage_of(held)]
+        return any(slot in self._written for slot in alike)
+
     def _check_writable(self, arguments: Arguments, in_inference: bool) -> None:
-        inputs, problems = arguments.inputs, dict(arguments.signature.self_overlaps)
-        if not in_inference and any(
-            map(Tensor.is_inference, map(inputs.__getitem__, self._written))
-        ):
-            made_there = [slot for slot in self._written if inputs[slot].is_inference()]
-            problems = dict.fromkeys(made_there, "was made in inference mode") | problems
+        made_there = () if in_inference else arguments.signature.from_inference
+        problems = dict.fromkeys(made_there, "was made in inference mode")
+        problems |= arguments.signature.self_overlaps
         for slot in self._renewable:
-            if problems.pop(slot, None) or inputs[slot].requires_grad:
+            if problems.pop(slot, None) or arguments.inputs[slot].requires_grad:
                 arguments.renew(slot)
         for slot in filter(problems.__contains__, self._written if problems else ()):
             raise ValueError(

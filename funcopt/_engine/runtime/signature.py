@@ -65,6 +65,7 @@ class Signature:
         devices: Those of the parameters.
         extents: The bytes that each local tensor spans.
         self_overlaps: For each that cannot be written, why.
+        from_inference: Those of the last match that were made in inference mode.
         is_plain: Whether its containers hold no object of the user's, as a key or the like.
     """
 
@@ -91,7 +92,8 @@ class Signature:
         self.pick_tracked = picker(sorted(set(tracked)))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
         self._loops = fastest(len(tensors) * may_compile)
-        self._traits, self.guard = traits(tensors), self._loops.guard(tensors)
+        self._traits = traits(tensors)
+        self._watch(tensors)
         self.bump_versions = self._loops.bump_versions
         params = [x for i, x in zip(self.tensors, tensors) if i < self.treedef.below[0].size]
         self.devices = list(dict.fromkeys(x.device for x in params))
@@ -103,6 +105,10 @@ class Signature:
         self.is_plain = is_plain(
             [x for x in held if not isinstance(x, type) or x.__module__ == "builtins"]
         )
+
+    def _watch(self, tensors: list[Tensor]) -> None:
+        self.from_inference = [slot for slot, x in enumerate(tensors) if x.is_inference()]
+        self._guard = self._loops.guard(tensors)
 
     def name(self, slot: int) -> str:
         """A local tensor, as errors name it."""
@@ -126,13 +132,13 @@ class Signature:
         if list(map(_hooks.sharding_spec, self._pick_sharded(leaves))) != self._shardings:
             return None
         tensors = self._local_tensors(leaves, _hooks.shard_as_stored)
-        if (addresses := self.guard(tensors)) is None:
+        if (addresses := self._guard(tensors)) is None:
             if list(map(type, leaves)) != self.types:
                 return None
             tensors = self._local_tensors(leaves, _hooks.settled_shard)
             if traits(tensors) != self._traits:
                 return None
-            self.guard = self._loops.guard(tensors)  # inference mode was turned on, say
+            self._watch(tensors)  # inference mode was turned on, say
             addresses = addresses_of(tensors)
         inputs = tensors + [leaves[i] for i in self.boxed] if self.boxed else tensors
         return Arguments(self, trees, leaves, inputs, addresses)
