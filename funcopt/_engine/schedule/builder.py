@@ -81,7 +81,7 @@ class Builder:
             isinstance(x, Tensor) and not x.is_contiguous() for x in inputs
         )
         self.stored: dict[Value, int] = {}
-        self.forgotten: list[tuple[Value, int]] = []
+        self.forgotten: dict[Value, int] = {}
         self.gradients: set[int] = set()
         self.gates: dict[int, int] = {}
         self.held: list[int] = []
@@ -126,7 +126,7 @@ class Builder:
 
     def forget(self, value: Value) -> None:
         """Let no later instruction read a stored value."""
-        self.forgotten.append((value, self.stored.pop(value)))
+        self.forgotten[value] = self.stored.pop(value)
 
     def hold(self, x: Tensor) -> int:
         """A slot for a tensor of a stage's own, whose `data` may be swapped between steps."""

@@ -17,7 +17,7 @@ def allows_missing(
     """`counters` are the outputs that are counts, which need no gradient even as a vector."""
     if builder.flags or MIXED in builder.gates.values():
         return False
-    stored = [*builder.stored.items(), *builder.forgotten]
+    stored = [*builder.stored.items(), *builder.forgotten.items()]
     if not all(_is_whole_without(x, builder.gates.get(slot)) for x, slot in stored):
         return False
     return all(x in counters or _stays_without(x, builder.gates.get(x.slot)) for x in outputs)

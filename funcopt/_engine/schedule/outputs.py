@@ -26,13 +26,14 @@ class Output:
         reads: What must be in memory before it is written.
         slot: Where it is made, once it is scheduled.
         in_place: Whether it ends up in `replaces`.
+        written: Whether it is scheduled.
     """
 
     def __init__(self, value: Value, replaces: Value | None, donated: bool, is_param: bool) -> None:
         self.value, self.replaces, self.donated, self.is_param = value, replaces, donated, is_param
         self.reads: frozenset[Value] = frozenset()
         self.slot, self.in_place = -1, False
-        self.by_kernel = False
+        self.by_kernel = self.written = False
         self.patch: tuple[int, Value, Value] | None = None  # an axis, an index and the entries
 
 
@@ -88,6 +89,7 @@ def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:
     """Add one pass for outputs whose `reads` are stored, and then the copies that it leaves."""
     roots = []
     for output in outputs:
+        output.written = True
         if output.by_kernel:
             output.slot = builder.new_slot()
             roots.append(

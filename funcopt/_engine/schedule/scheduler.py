@@ -10,7 +10,7 @@ from typing import Any
 
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.ir.program import STORE
-from funcopt._engine.schedule.batches import Batches
+from funcopt._engine.schedule.batches import Batches, Lane
 from funcopt._engine.schedule.builder import Builder, Instruction
 from funcopt._engine.schedule.executable import picker
 from funcopt._engine.schedule.fusion import Root
@@ -18,6 +18,7 @@ from funcopt._engine.schedule.jobs import Jobs, is_collective, runs_in_torch, un
 from funcopt._engine.schedule.layouts import Buffer, contiguous_strides
 from funcopt._engine.schedule.outputs import Output, route, write
 from funcopt._engine.schedule.passes import PassPlanner
+from funcopt._engine.schedule.remaining import Remaining
 from funcopt._engine.schedule.spills import Spills
 
 _BATCHED = "Leaves are worked on in batches, to bound the temporaries."
@@ -53,90 +54,71 @@ class Scheduler:
         """Schedule the rest of the step. None of it runs yet."""
         self._spills.choose([*effects, *[output.value for output in outputs]])
         route(outputs, self.builder, self._jobs)
-        self._schedule(effects, unwritten := list(outputs))
-        write(unwritten, self.builder, last=True)
+        self._schedule(effects, outputs)
+        write([output for output in outputs if not output.written], self.builder, last=True)
 
-    def _schedule(self, wanted: Sequence[Value], unwritten: list[Output]) -> bool:
+    def _schedule(self, wanted: Sequence[Value], outputs: list[Output]) -> bool:
         """Store all that is needed, and say if it took batches. Outputs may be written on the way.
 
-        Collectives wait for all else, so ranks with unlike shards or batches run them alike.
+        It goes in rounds, from barrier to barrier. Collectives wait for all else, so ranks with
+        unlike shards or batches run them alike.
         """
-        goals = _goals(wanted, unwritten)
+        goals = _goals(wanted, outputs)
         jobs = self._jobs.behind(goals)
-        batched = not self._batches.fit(jobs, goals, unwritten)
+        batched = not self._batches.fit(jobs, goals, outputs)
         while True:
             first, blocked = self._jobs.split(jobs, self._is_barrier if batched else is_collective)
             barriers = [job for job in first if not is_collective(job)] or first
             if batched:
-                self._in_batches(barriers, blocked, wanted, unwritten)
+                free = [x for x in map(unloaded, wanted) if x not in blocked]
+                free += [x for job in barriers for x in self._jobs.needs(job)]
+                due = [output for output in outputs if blocked.isdisjoint(output.reads)]
+                remaining = Remaining(self._jobs, jobs, outputs)
+                self._in_batches(self._batches.of(free, due), remaining, {*free}, barriers)
             else:
                 self._in_waves([job for job in jobs if job not in blocked])
             if not barriers:
                 return batched
-            self._in_waves(
-                [x for x in barriers if is_collective(x) and not x.arg.batch] or barriers
-            )
-            jobs = self._jobs.behind(_goals(wanted, unwritten))
+            alone = [job for job in barriers if is_collective(job) and not job.arg.batch]
+            self._in_waves(alone or barriers)
+            outputs = [output for output in outputs if not output.written]
+            jobs = self._jobs.behind(_goals(wanted, outputs))
 
     def _is_barrier(self, job: Value) -> bool:
         return is_collective(job) or self._batches.joins_leaves(job)
 
     def _in_batches(
-        self,
-        barriers: list[Value],
-        blocked: set[Value],
-        wanted: Sequence[Value],
-        unwritten: list[Output],
+        self, batches: list[Lane], remaining: Remaining, kept: set[Value], barriers: list[Value]
     ) -> None:
-        """Do what the barriers need, and all that needs no barrier."""
         remarks, due = self.builder.report.remarks, []
-        batches = self._batches.of(
-            [x for job in barriers for x in self._jobs.needs(job)]
-            + [x for x in map(unloaded, wanted) if x not in blocked],
-            [output for output in unwritten if blocked.isdisjoint(output.reads)],
-        )
         for batch in batches:
             self._in_waves(done := self._jobs.behind(batch.wanted))
+            remaining.stored(done)
             due += batch.outputs
-            if barriers or batch is not batches[-1]:
-                goals = _goals(wanted, unwritten)
-                left = self._jobs.behind(goals)
-                self._write_early(due, left, unwritten)
+            if batch is batches[-1] and not barriers:
+                break
+            if (risk := remaining.risk()) and any(output.donated for output in due):
                 if len(batches) > 1:
-                    self._let_go(done, {*goals}.union(*map(self._jobs.reads, left)), unwritten)
-                self.builder.flush()  # so that the next batch's buffers are allocated later
+                    remarks[_KEPT.format(f"{risk} could raise")] = 1
+            elif (ready := remaining.writable(due)) and any(x.value.has_extent for x in ready):
+                write(ready, self.builder, last=False)
+                due = [output for output in due if not output.written]
+            if len(batches) > 1:
+                self._let_go(done, remaining, kept)
+            self.builder.flush()  # so that the next batch's buffers are allocated later
         if len(batches) > 1:
             remarks[_BATCHED] = 1
-            if not is_collective(barriers[0]) if barriers else not unwritten:
+            if kept and not (barriers and is_collective(barriers[0])):
                 remarks[_KEPT.format("a later stage needs them all at once")] = 1
 
-    def _let_go(self, done: list[Value], needed: set[Value], unwritten: list[Output]) -> None:
+    def _let_go(self, done: list[Value], remaining: Remaining, kept: set[Value]) -> None:
         """Of a batch that must wait, keep no more than its outputs need."""
-        self._in_waves(self._batches.summaries(unwritten))
-        for job in [job for job in done if job.op is Op.MAP and job not in needed]:
-            if job.has_extent and all(
-                x.op is Op.INPUT or not x.shape for x in self._jobs.loads(job)
-            ):
+        waiting = {x: None for job in done for x in remaining.readers(job) if isinstance(x, Output)}
+        self._in_waves(self._batches.summaries(list(waiting)))
+        for job in [job for job in done if job.op is Op.MAP and job not in kept]:
+            from_inputs = all(x.op is Op.INPUT or not x.shape for x in self._jobs.loads(job))
+            if from_inputs and job.has_extent and not remaining.readers(job):
                 self.builder.forget(job)  # a kernel can work it out again
-
-    def _write_early(self, due: list[Output], jobs: list[Value], unwritten: list[Output]) -> None:
-        """Write what is due, unless one of the `jobs` that are left could raise or must read it."""
-        risky = next((job for job in jobs if job.op is Op.TORCH and job.arg.may_raise), None)
-        ready = {output for output in due if output.slot < 0 and not output.in_place}
-        if risky is not None and any(output.donated for output in ready):
-            if any(x.has_extent and x in self.builder.stored for y in ready for x in y.reads):
-                self.builder.report.remarks[_KEPT.format(f"{risky.arg.name} could raise")] = 1
-            return
-        busy = {x.base for job in jobs for x in self._jobs.reads(job)}
-        waiting = set(unwritten) - ready
-        while True:  # an input is overwritten only when nothing will read it again
-            busy.update([x.base for output in waiting for x in output.reads])
-            if not (waiting := {x for x in ready if x.donated and x.replaces in busy}):
-                break
-            ready -= waiting
-        if any(output.value.has_extent for output in ready):
-            write([output for output in unwritten if output in ready], self.builder, last=False)
-            unwritten[:] = [output for output in unwritten if output not in ready]
 
     def _in_waves(self, waiting: list[Value]) -> None:
         """Store jobs that need only each other, breadth first."""
