@@ -147,7 +147,7 @@ class Random(fo.Rule):
     lines: tuple
     results: tuple
     second: str  # the shape of that slot
-    third: tuple  # a name in `EXACT`, and a dtype; with None, that slot holds floats, and never changes
+    third: tuple  # a name in `EXACT`, and a dtype or None for a slot that never changes
     branches: bool
     State = Slots
     needs_params = True
