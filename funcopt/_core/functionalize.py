@@ -19,6 +19,7 @@ from funcopt._base.compat import engine as _hooks
 from funcopt._base.compat.engine import FakeTensor
 from funcopt._core import samples
 from funcopt._core.samples import is_pointwise, is_random
+from funcopt._distributed.layout import is_sharded
 
 aten = torch.ops.aten
 
@@ -47,8 +48,8 @@ def _geometry(x: Tensor) -> Geometry:
 
 class _Storage:
     def __init__(self, base: Any) -> None:
-        is_fake = isinstance(base, FakeTensor)
-        self.born, self.content = (base.born, base.copy()) if is_fake else (-1, base)
+        self.born: int = getattr(base, "born", -1)
+        self.content = base.copy() if isinstance(base, FakeTensor) else base
 
 
 def is_stale(x: Any) -> bool:
@@ -149,6 +150,7 @@ class Functionalizer:
         for x, model in zip(_listed(results), _listed(models)):
             x.lay_out(*_geometry(model))
             x.storage_, x.seen = storage, storage.content
+            _hooks.alias(x, base)
         return results
 
     def _as(self, x: Tensor, own: Geometry, other: Geometry) -> Any:
@@ -237,8 +239,12 @@ class Functionalizer:
         strides = [isinstance(x, Tensor) and x.stride() for x in leaves]
         places = [next(i for i, y in enumerate(leaves) if y is x) for x in targets]
         name = op.overloadpacket.__name__
-        if is_random(op) and name.endswith(("_like", "_")) and "noise" not in name:
-            x = leaves[0]  # its values are not read
+        if (
+            is_random(op)
+            and name.endswith(("_like", "_"))
+            and "noise" not in name
+            and not is_sharded(x := leaves[0])
+        ):  # its values are not read
             layout = list(x.shape), list(samples.strides_like(x.shape, x))
             leaves[0] = self._call(
                 aten.empty_strided.default, *layout, dtype=x.dtype, device=x.device
@@ -290,7 +296,7 @@ def _fills_by_mask(x: Tensor, indices: list[Any], value: Tensor, accumulate: boo
 
 def _laid_out(x: Tensor, strides: Any, copy: bool = False) -> Tensor:
     x = x.resolve_conj().resolve_neg()
-    if (x.stride() == strides and not copy) or (0 in strides and x.numel() > 1):
+    if (x.stride() == strides and not copy) or (0 in strides and x.numel() > 1) or is_sharded(x):
         return x.clone() if copy else x
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
 

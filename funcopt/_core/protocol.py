@@ -12,7 +12,7 @@ from torch import Tensor
 from funcopt._base import checks, compat, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.pytrees import Tree
-from funcopt._core import per_element, reports, skipping, sums
+from funcopt._core import equal_draws, per_element, reports, skipping, sums
 from funcopt._core.properties import (
     RESHAPES,
     UNSTATED,
@@ -362,7 +362,9 @@ class BaseStage(Recipe, GradientTransformation):
             state = self._in_place_of(state, updates if params is None else params)
         if self.needs_params and params is None:
             raise ValueError(f"{self!r} needs `params`. Call update(grads, state, params).")
-        return self._update(updates, state, params, ctx)
+        if type(self).__module__.startswith("funcopt.") or self._children():
+            return self._update(updates, state, params, ctx)
+        return equal_draws.run(self._update, updates, state, params, ctx)
 
     def _in_place_of(self, state: Any, params: Tree) -> Tree:
         """Code written for optax passes no state to a stage that has none there."""

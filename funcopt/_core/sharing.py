@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, pytrees
+from funcopt._core.equal_draws import for_all
 from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
 from funcopt._distributed import pieces as _pieces
@@ -32,7 +33,7 @@ def map_whole(
     results: dict[int, Any] = {}
     for team, members in teams([row if _can_travel(row, shared) else None for row in rows], group):
         for owners in rounds(team, cost, members):
-            results |= _shared_out(team, fn, owners, {i: members[i] for i in owners})
+            results |= for_all(_shared_out, team, fn, owners, {i: members[i] for i in owners})
     for i, row in enumerate(rows):
         if row is not None and i not in results:
             found = zip(fn(i, *[_layout.gather(x) for x in row]), models(row))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._core import equal_draws
 from funcopt._core.properties import UNSTATED
 from funcopt._core.protocol import (
     BaseStage,
@@ -117,7 +118,7 @@ class Pure(Recipe, GradientTransformation):
         return _first_state(self._functions[0](params), params)
 
     def _run(self, updates: Tree, state: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        return _traced(self, updates, state, params, ctx.extra)
+        return equal_draws.run(functools.partial(_traced, self), updates, state, params, ctx.extra)
 
 
 @factory

@@ -6,10 +6,12 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import funcopt as fo
+from funcopt._distributed import groups
 from tests.support import ranks
 from tests.support import sharding as common
 from tests.support.grid import gathered, spread, wholes
 from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
+from tests.support.writes import OTHERS, PER_ELEMENT, OfGradient, OfGradients
 
 pytestmark = pytest.mark.slow
 
@@ -128,3 +130,70 @@ def test_totals_along_the_rows_of_a_strided_shard_compile():
     step = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
     wanted = fo.step(tx, whole, whole, tx.init(whole))[0]
     assert_close(gathered(step(params, params, tx.init(params))[0]), wanted)
+
+
+@pytest.mark.parametrize("path", ["step", "torch"])
+@ranks.on(2)
+def test_writes_to_temporaries_on_uneven_shards(path):
+    cases = [(OfGradient, name, fn) for name, fn in (PER_ELEMENT | OTHERS).items()]
+    cases += [(OfGradients, "stage", OTHERS["normalised"])]
+    cases += [(OfGradient, "vector", lambda g: g * g[:, 0].clone().cumsum_(0).sum())]
+    cases += [(OfGradient, "picked", lambda g: g - g[g > 0].mean())]
+    whole = [torch.randn(n, 3, generator=torch.Generator().manual_seed(n)) for n in (5, 4)]
+    for kind, name, fn in cases:
+        tx, leaves = kind(fn), [common.spread(x, ranks.mesh(), Shard(0)) for x in whole]
+        found = common.stepper(path, tx)([x.clone() for x in leaves], leaves, tx.init(leaves))[0]
+        expected = fo.step(tx, whole, whole, tx.init(whole))[0]
+        assert_close(common.whole(found), expected, rtol=1e-4, atol=1e-4, msg=name)
+
+
+@pytest.mark.parametrize("path", ["step", "torch", pytest.param("compile", marks=pytest.mark.full)])
+@ranks.on(2)
+def test_a_write_to_a_sharded_vector(path):
+    tx = OfGradient(lambda g: g * g.clone().cumsum_(0).sum())
+    for size, total in ((4, 10), (5, 20)):
+        grads = [common.spread(torch.arange(float(size)), ranks.mesh(), Shard(0))]
+        found = common.stepper(path, tx)([grads[0] * 0], grads, tx.init(grads))[0]
+        assert common.whole(found)[0].tolist() == [k * total for k in range(size)]
+
+
+class OfElements(OfGradient):
+    elementwise = True
+
+
+class OfOneDraw(fo.Rule):
+    def shared(self, count):
+        return torch.rand(())
+
+    def update_leaf(self, grad, param, shared):
+        return grad * shared
+
+
+@pytest.mark.parametrize(
+    "path", ["step", "torch", "autograd", pytest.param("compile", marks=pytest.mark.full)]
+)
+@ranks.on(2)
+def test_replicas_stay_equal_under_draws(path):
+    def noisy(g):
+        return g + torch.randn_like(g)
+
+    plain = fo.GradientTransformation(
+        lambda _: fo.EmptyState(), lambda u, s, p: (fo.tree.map(noisy, u), s)
+    )
+    stages = [OfGradient(noisy), OfElements(noisy), OfGradients(noisy), fo.pure(plain)]
+    stages += [OfGradient(lambda g: g * torch.rand(())), OfOneDraw()]
+    for tx in stages:
+        step = common.stepper("step" if path == "autograd" else path, tx)
+        runs = []
+        for stepper in (step, common.stepper("step", tx))[: 1 + (path == "torch")]:
+            torch.manual_seed(torch.distributed.get_rank())
+            params = [common.spread(torch.zeros(n), ranks.mesh()) for n in (3, (2, 2))]
+            params.append(common.spread(torch.zeros(5), ranks.mesh(), Shard(0)))
+            for _ in range(2):
+                grads = [torch.ones_like(x).requires_grad_(path == "autograd") for x in params]
+                params = stepper(params, grads, tx.init(params))[0]
+            runs.append(common.whole(params))
+            for x in params[:2]:
+                first, second = groups.all_gather(x.to_local().detach(), ranks.mesh().get_group())
+                assert torch.equal(first, second) and (first != 2).all(), stages.index(tx)
+        assert_close(runs[0], runs[-1], msg=repr(tx))

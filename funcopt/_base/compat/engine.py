@@ -77,6 +77,12 @@ class FakeTensor(Tensor):
         return f"<{self.dtype} tensor of shape {tuple(self.shape)}, traced by fuse>"
 
 
+def alias(view: FakeTensor, base: Tensor) -> None:
+    """Have torch's composite operations see that the two share memory."""
+    if isinstance(base, FakeTensor):
+        torch._functionalize_unsafe_set(view, base)  # type: ignore[attr-defined]
+
+
 def disguise(fake: FakeTensor, real: Tensor) -> None:
     """Make `fake` answer as `real` does when asked for its class, strides or attributes."""
     if not hasattr(real, "placements"):
@@ -135,8 +141,9 @@ def _written(op: Any) -> list[str]:
 def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that an operation changes. A batch norm's schema leaves out its statistics."""
     names = _written(op)
-    if "batch_norm" in op.__name__ and not names and "backward" not in op.__name__:
-        names = ["running_mean", "running_var"] * arguments_of(op, args, kwargs).get("training", 1)
+    if "batch_norm" in op.__name__ and not ("backward" in op.__name__ or outs(op)):
+        trains = arguments_of(op, args, kwargs).get("training", "update" in op.__name__)
+        names = ["running_mean", "running_var"] * (trains and "no_update" not in op.__name__)
     given = [arguments_of(op, args, kwargs).get(name) for name in names]
     return [y for x in given for y in (x if isinstance(x, list) else [x]) if y is not None]
 

@@ -276,7 +276,7 @@ class Operations:
         """The one result; or else the call, with the leaves of its results and their treedef."""
         draws, may_raise = samples.is_random(op), self._failures.may_raise(op, args, values)
         hints = numbers.each(lambda x: x.hint, (args, kwargs))
-        sample = samples.result(op, *hints, meta=patient or draws)
+        sample = samples.result(op, hints[0], hints[1], meta=patient or draws)
         fn = functools.partial(compat.without_autocast, fn)
         fn = self.draws.add(fn, pytrees.leaves(hints), device) if draws else fn
         is_small = isinstance(sample, Tensor) and sample.numel() <= samples.SMALL

@@ -49,7 +49,7 @@ class BaseProxy(FakeTensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        self.set_(new)
+        self.set_(new)  # type: ignore[call-overload]
 
 
 class Proxy(BaseProxy):

@@ -11,6 +11,7 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._core import samples
+from funcopt._core.equal_draws import for_all
 from funcopt._core.functionalize import Functionalizer, WritesInput, is_stale
 from funcopt._core.protocol import stack
 from funcopt._core.shards import models
@@ -114,6 +115,12 @@ class Tracer:
         since, functionalizer.since = functionalizer.since, _hooks.FakeTensor.now()
         try:
             return self._current(fn(*args))
+        except RuntimeError as error:
+            if "its data is not allocated" in str(error):
+                raise reads_values("through its address").with_traceback(
+                    error.__traceback__
+                ) from None
+            raise
         finally:
             functionalizer.since = since
 
@@ -172,7 +179,9 @@ class Tracer:
             self.operations.cannot_rehearse()
             effects = self.operations.effects
             try:
-                found |= whole_leaves.share_out(self.operations, follow, cost, team, members)
+                found |= for_all(
+                    whole_leaves.share_out, self.operations, follow, cost, team, members
+                )
                 remark = f"fallback: {name} needs whole leaves, which go to one rank each."
                 self.builder.report.remarks[remark] = 1
             except (Untraceable, NeedsWholeLeaves) as error:
@@ -432,6 +441,10 @@ class Tracer:
                 raise _Draws(f"{op}, which draws from torch's generator")
             if self._on_shards:  # one rank draws for all, as in an eager step
                 raise NeedsWholeLeaves
+            if any(map(_layout.is_sharded, tensors)):  # DTensor has its own way to draw
+                given = pytrees.leaves((args, kwargs))
+                draw = self.operations.draws.add(lambda a, k: op(*a, **k), given, tensors[0].device)
+                return self.callback("", draw, (args, kwargs))
         if self._subgraph is not None and any(isinstance(y, ElementProxy) for y in tensors):
             if op.overloadpacket not in _MADE_LIKE:
                 return self._subgraph.record(op, args, kwargs)
