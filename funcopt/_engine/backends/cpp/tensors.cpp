@@ -12,7 +12,10 @@ struct Torch {
 // The type comes first, since the rest can be read only from a tensor.
 EXPORT int check(const Torch* torch, void* list, intptr_t count, int64_t* words, int record,
                  void** addresses) {
-  const auto same = [&](int64_t x) { return record ? (*words++ = x, true) : *words++ == x; };
+  const auto same = [&](int64_t x) {
+    if (*words != x && record) *words = x;
+    return *words++ == x;
+  };
   for (intptr_t k = 0; k < count; ++k) {
     char* object = torch->item(list, k);
     if (!object || !same(*(intptr_t*)(object + torch->type_at))) return 0;
