@@ -53,6 +53,7 @@ class Arrangement(NamedTuple):
 class Grouped:
     """A parameter has state from when it requires gradients, but waits for its first to start."""
 
+    _state: tuple[Tree, tuple[Tree, ...]]
     _fixed: Sequence[Any]
     _numbers: Numbers
     _table: Table
@@ -368,7 +369,8 @@ class Grouped:
         given = [x for group in groups for x in self.factory.values(group)]
         arrangement = self.current(optimizer, stepping=True)
         if not self._is_compiled:
-            self._compile(groups, arrangement)
+            self.compile(groups, arrangement.started())
+            self._is_compiled = True
         if not are_same(fixed := self._pick_fixed(given), self._fixed):
             for number, group in enumerate(groups):
                 if change := self.changed_option(group, group):
@@ -402,7 +404,8 @@ class Grouped:
             self._stepper.step(arrangement.params, self._state, extra, closure, keep)
 
     @torch.inference_mode(False)
-    def _compile(self, groups: list[Group], arrangement: Arrangement) -> None:
+    def compile(self, groups: list[Group], cohorts: list[tuple[int, Cohort]]) -> None:
+        """Build the chain for these cohorts, unless the last one will do."""
         names, starts, fixed = self.factory.arguments, [], []
         live: list[int] = []
         self._live_names = []
@@ -418,11 +421,8 @@ class Grouped:
             picker(fixed),
             [None] * (len(fixed) + 1),
         )
-        shares = [
-            Share(tuple(x.params), self.settings(groups[n]), starts[n])
-            for n, x in arrangement.started()
-        ]
-        device = numerics.device_of(arrangement.params.values())
+        shares = [Share(tuple(x.params), self.settings(groups[n]), starts[n]) for n, x in cohorts]
+        device = numerics.device_of(self.arrangement.params.values())
         wanted = [(x.names, x.settings.stage, x.start) for x in shares], len(live), device
         if wanted != self._stepper_for:
             self._table, self._numbers = (
@@ -434,7 +434,6 @@ class Grouped:
                 SideBySide(self.factory, tuple(shares), self._table.tensor),
             )
             self._stepper, self._stepper_for = Stepper(tx, self.backend), wanted
-        self._is_compiled = True
 
 
 def _name(group: Mapping[str, Any], position: int, taken: Named) -> str:

@@ -145,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
         self._run = run
         super().__init__(params, run.factory.defaults | {_flat.VERSION_KEY: _flat.VERSION})
         run.check_patterns(self)
-        run.current(self)
+        run.compile(self.param_groups, run.current(self).cohorts)  # for the usual first step
 
     def _with_chain(
         self, params: dict[str, Tensor], tx: GradientTransformation, backend: str | None

@@ -22,7 +22,7 @@ from funcopt._engine.backends.base import Unavailable
 from funcopt._engine.backends.cpp import launch
 from funcopt._engine.guards import Walk
 from funcopt._engine.runtime import cache
-from funcopt._engine.trace.numbers import Tape
+from funcopt._engine.trace.numbers import Symbol, Tape
 from tests.registry import entries, tiered
 from tests.support import ranks
 from tests.support.donation import make
@@ -67,6 +67,8 @@ def test_entry_with_other_floats(entry):
     fused(first, first.init(entry.params(torch.float64)))
     hit, new = fused(other, state)
     assert bool(new) == (entry.name in PINNED)
+    gc.collect()  # an executable that kept a symbol would replay the first chain's float
+    assert not any(type(x) is Symbol for x in gc.get_objects())
     cache.clear()
     missed, new = fused(other, state)
     assert new

@@ -47,7 +47,7 @@ def record(
 
     treedef, before = TreeDef(results), TreeDef((params, state))
     by_path = dict(zip(before.paths(), before.leaves((params, state))))
-    new = [
+    new: list[Any] = [
         x if isinstance(x, (Tensor, Boxed)) else bindings.constant(x)
         for x in treedef.leaves(results)
     ]
@@ -95,6 +95,7 @@ def record(
     bindings.is_private |= backends.has_stepped_down or (
         bindings.has_effects and bool(builder.flags)
     )
+    bindings.tape.is_open = False
     return executable, builder
 
 

@@ -103,7 +103,7 @@ class Bindings:
         parts, rebuild = ((), None) if id(x) in within else _taken_apart(x)
         self.is_private |= rebuild is None or (isinstance(x, Data) and not _is_ours(type(x)))
         recipes = [self.recipe(part, (*within, id(x))) for part in parts]
-        if not any(recipes):
+        if rebuild is None or not any(recipes):
             return None
         kept = [None if recipe else part for recipe, part in zip(recipes, parts)]
         return lambda given: rebuild(*[f(given) if f else x for f, x in zip(recipes, kept)])
@@ -151,6 +151,6 @@ def _function(code: Any, names: Any, defaults: Any, keywords: Any, *cells: Any) 
 
 
 def _instance(kind: type, fields: dict[str, Any]) -> Any:
-    made = object.__new__(kind)
+    made: Any = object.__new__(kind)
     vars(made).update(fields)
     return made
