@@ -6,48 +6,52 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from funcopt._base import compat, pytrees
+from funcopt._base.compat.engine import Interceptor, compiled_calls
+from funcopt._core.samples import is_random
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
 from funcopt.tree import _leafwise
 
 
-class _Local(threading.local):
-    for_all = False  # whether this rank works on leaves whose results the others will be sent
+class _Count(threading.local):
+    draws = 0  # those of this thread that have been seen, by a tracer or by `_watch`
 
 
-_local = _Local()
+count = _Count()
 
 
 def for_all(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, in which one rank draws for all."""
-    before, _local.for_all = _local.for_all, True
-    try:
-        return fn(*args)
-    finally:
-        _local.for_all = before
+    """`fn(*args)`, in which one rank draws for all, so that its draws do not count."""
+    before, results = count.draws, fn(*args)
+    count.draws = before
+    return results
+
+
+def _watch(op: Any, args: Any, kwargs: Any) -> Any:
+    count.draws += is_random(op)
+    return op(*args, **kwargs)
 
 
 @compat.constant_result
-def _draws(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    packet = getattr(torch.ops.aten, "dropout" if "dropout" in name else name, None)
-    ops = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
-    return any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
+def _compiled_draws() -> int:
+    packets = [getattr(torch.ops.aten, name, None) for name in compiled_calls()]
+    ops = [getattr(x, name) for x in packets for name in getattr(x, "overloads", list)()]
+    return sum(map(is_random, ops))
 
 
-class _Watch(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.drew = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if _draws(func) and (compat.is_compiling() or not _local.for_all):
-            self.drew = True
-        return result
+def _counted(fn: Callable[..., Any], *args: Any) -> tuple[Any, bool]:
+    """`fn(*args)`, and whether it drew."""
+    if torch.compiler.is_dynamo_compiling():
+        before, results = _compiled_draws(), fn(*args)
+        return results, _compiled_draws() > before
+    before, watch = count.draws, Interceptor(_watch)
+    try:
+        watch.turn(_leafwise.tracer() is None)
+        return fn(*args), count.draws > before
+    finally:
+        watch.turn(False)
 
 
 def _repeating(x: Any) -> list[int]:
@@ -60,9 +64,8 @@ def run(fn: Callable[..., Any], updates: Any, *args: Any) -> Any:
     """`fn(updates, *args)`. If it draws, all replicas of a result take the first one's value."""
     if _groups.job_size() == 1 or not any([_repeating(x) for x in pytrees.leaves(updates)]):
         return fn(updates, *args)
-    with (watch := _Watch()):
-        results = fn(updates, *args)
-    if not watch.drew:
+    results, drew = _counted(fn, updates, *args)
+    if not drew:
         return results
     leaves, spec = pytrees.flatten(results)
     firsts = _leafwise.callback("", _firsts, [x if _repeating(x) else None for x in leaves])

@@ -190,6 +190,17 @@ def tensor_by_tensor(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 identity_of = operator.attrgetter("_cdata")  # of a generator, which may get a new Python object
 
 
+def compiled_calls() -> list[str]:
+    """The names of what the graph that Dynamo is building calls so far, in its branches too."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    modules = [x for x in output.nn_modules.values() if isinstance(x, torch.fx.GraphModule)]
+    graphs = [output.current_tracer.graph, *[x.graph for x in modules]]
+    calls = [x.target for graph in graphs for x in graph.nodes if x.op.startswith("call_")]
+    return [getattr(x, "__name__", str(x)).partition(".")[0] for x in calls]
+
+
 def under_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

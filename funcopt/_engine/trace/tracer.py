@@ -10,8 +10,7 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
-from funcopt._core import samples
-from funcopt._core.equal_draws import for_all
+from funcopt._core import equal_draws, samples
 from funcopt._core.functionalize import Functionalizer, WritesInput, is_stale
 from funcopt._core.protocol import stack
 from funcopt._core.shards import models
@@ -179,7 +178,7 @@ class Tracer:
             self.operations.cannot_rehearse()
             effects = self.operations.effects
             try:
-                found |= for_all(
+                found |= equal_draws.for_all(
                     whole_leaves.share_out, self.operations, follow, cost, team, members
                 )
                 remark = f"fallback: {name} needs whole leaves, which go to one rank each."
@@ -441,6 +440,7 @@ class Tracer:
                 raise _Draws(f"{op}, which draws from torch's generator")
             if self._on_shards:  # one rank draws for all, as in an eager step
                 raise NeedsWholeLeaves
+            equal_draws.count.draws += 1
             if any(map(_layout.is_sharded, tensors)):  # DTensor has its own way to draw
                 given = pytrees.leaves((args, kwargs))
                 draw = self.operations.draws.add(lambda a, k: op(*a, **k), given, tensors[0].device)
