@@ -296,5 +296,6 @@ def bias_correction(decay: Scalar, count: Tensor) -> Tensor:
         return 1 - wide_scalar_for(decay, steps) ** steps
     if decay == 0:
         return steps.clamp_max(1)
-    log = decay.log() if hasattr(decay, "log") else math.log(decay)  # the former when it is traced
+    is_symbol = not compat.is_compiling() and hasattr(decay, "log")  # `math` would pin its value
+    log = decay.log() if is_symbol else math.log(decay)  # type: ignore[attr-defined]
     return -torch.expm1(steps * log)  # keeps its digits where float64 is missing

@@ -90,6 +90,29 @@ def test_a_compiled_kernel_reads_the_floats_of_its_own_chain(backend):
     assert [followed(chain(*case), backend=backend) for case in cases] == [1, 0, 0]
 
 
+def test_a_workspace_that_was_made_in_inference_mode_works_outside_it(backend):
+    followed(tx := clipped_adamw(), backend=backend)
+    params, grads, step = make(), make(), fo.fuse(tx, donate=True)
+    state = tx.init(params)
+    expected = copied((params, state))
+    for inference in (True, False):
+        grads = copied(grads)
+        expected = fo.step(tx, expected[0], grads, expected[1])
+        with torch.inference_mode(inference):
+            assert_same(step(params, grads, state), expected)
+    assert not traces(step)
+
+
+@pytest.mark.slow
+def test_dynamo_still_takes_a_decay_that_it_has_made_dynamic():
+    def stepped(params, b1):
+        return fo.step(tx := fo.adam(0.1, b1), params, params, tx.init(params))
+
+    compiled, params = torch.compile(stepped, fullgraph=True, backend="eager"), make()
+    for b1 in (0.9, 0.8):
+        assert_same(compiled(params, b1), stepped(params, b1))
+
+
 def test_explain_counts_what_the_cache_gave():
     steps = [follow(clipped_adamw(), make(), lambda _: make(), backend="torch") for _ in range(2)]
     assert steps[0].explain().endswith("Traced 1 time so far.")

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from funcopt._base.compat.engine import inference_mode
 from funcopt._distributed import groups as _groups
 from funcopt._engine.guards import Walk
 from funcopt._engine.guards.places import Identity
@@ -30,6 +31,7 @@ class Entry:
         context: What `context` said of the step that was traced.
         tape: What must hold of the chain's floats, and what the executable needs of them.
         has_effects: Whether it draws or communicates.
+        streams: Those on which its constants were uploaded.
         chain: If it is private, the walk whose objects its key knows by their ids.
     """
 
@@ -39,6 +41,7 @@ class Entry:
     tape: Tape
     executable: Executable
     has_effects: bool
+    streams: dict[torch.device, Any]
     chain: Walk | None
 
     def bind(self, chain: Walk) -> Workspace | None:
@@ -46,7 +49,9 @@ class Entry:
         if (floats := self.tape.play(chain.floats if chain.shareable else [])) is None:
             return None
         given, recipes = Given(chain.objects, chain.tensors, floats), self.executable.bound
-        return Workspace(self.executable, {k: make(given) for k, make in recipes.items()}, floats)
+        bound = {slot: recipe(given) for slot, recipe in recipes.items()}
+        with inference_mode(False), torch.no_grad():  # its scratch memory outlives the mode
+            return Workspace(self.executable, bound, floats)
 
 
 class Cache:

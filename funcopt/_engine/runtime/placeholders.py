@@ -1,8 +1,8 @@
 """Serving every pattern of None gradients from one trace.
 
-A pattern is part of a call's signature, so a model whose experts come and go would be traced at
-each step. If every stage just leaves such a leaf out, the plan for a full set of gradients will
-do: a missing one is replaced by a tensor with no memory, and kernels pass over its leaf.
+A pattern is part of a step's signature, so a model whose experts come and go would be traced at
+each step. If every stage just leaves such a leaf out, the executable for a full set of gradients
+will do: a missing one is replaced by a tensor with no memory, and kernels pass over its leaf.
 """
 
 from typing import Any

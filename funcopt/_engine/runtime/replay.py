@@ -9,7 +9,7 @@ from funcopt._engine.backends import streams
 from funcopt._engine.runtime.donation import alias
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.memory import WriteChecks
-from funcopt._engine.runtime.signature import Arguments, Signature
+from funcopt._engine.runtime.signature import Arguments
 from funcopt._engine.schedule.branches import Found
 from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.executable import Workspace
@@ -21,14 +21,14 @@ STEP_FIRST = "Take an ordinary step first, and capture one on the state that it 
 
 
 class Replay:
-    """A workspace, and what its last steps leave to know. `captured` keeps it for a CUDA graph."""
+    """A workspace, last used on the streams `last`. `captured` keeps it alive for a CUDA graph."""
 
     def __init__(
-        self, workspace: Workspace, signature: Signature, donate: bool, captured: set["Replay"]
+        self, workspace: Workspace, last: dict[Any, Any], donate: bool, captured: set["Replay"]
     ) -> None:
         self.workspace, self.executable = workspace, workspace.executable
         self._donate, self._captured, self._checks = donate, captured, WriteChecks(workspace)
-        self._streams = {device: streams.current(device) for device in signature.accelerators}
+        self._streams = dict(last)
 
     def run(
         self,

@@ -150,7 +150,7 @@ class Runner:
                 if workspace is not None and workspace.applies(arguments.inputs, found):
                     place.use(entry)
                     self.shared += entry.executable not in self._counted
-                    return self._adopt(arguments, workspace)
+                    return self._adopt(arguments, entry, workspace)
         return None
 
     def _traced(
@@ -162,17 +162,21 @@ class Runner:
         executable, builder = record(
             bindings, self._donate, self._backend, arguments, is_rehearsal, found
         )
+        signature = copy.copy(arguments.signature)
+        used = {device: streams.current(device) for device in signature.accelerators}
+        own = self.chain if bindings.is_private or context is None else None
+        place, key = self._place(is_private=own is not None)
+        entry = cache.Entry(
+            key, context, signature, bindings.tape, executable, bindings.has_effects, used, own
+        )
         if self._guarded.traced():
-            own = self.chain if bindings.is_private or context is None else None
-            place, key = self._place(is_private=own is not None)
-            signature, effects = copy.copy(arguments.signature), bindings.has_effects
-            place.use(cache.Entry(key, context, signature, bindings.tape, executable, effects, own))
-        return self._adopt(arguments, builder.workspace(executable)), builder
+            place.use(entry)
+        return self._adopt(arguments, entry, builder.workspace(executable)), builder
 
-    def _adopt(self, arguments: Arguments, workspace: Workspace) -> Replay:
-        self.needed += workspace.executable not in self._counted
-        self._counted.add(workspace.executable)
-        replay = Replay(workspace, arguments.signature, self._donate, self._captured)
+    def _adopt(self, arguments: Arguments, entry: cache.Entry, workspace: Workspace) -> Replay:
+        self.needed += entry.executable not in self._counted
+        self._counted.add(entry.executable)
+        replay = Replay(workspace, entry.streams, self._donate, self._captured)
         self._replays.setdefault(arguments.signature, []).append(replay)
         return replay
 

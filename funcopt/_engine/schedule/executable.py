@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from funcopt._engine.ir.nodes import Setting, bits_of
@@ -99,7 +98,6 @@ class Workspace:
         self.executable, self.in_use = executable, threading.Lock()
         self.held: list[Tensor] = [given[slot] for slot in executable.held]
         self.uncopied: list[Tensor] = [given[slot] for slot in executable.uncopied]
-        self.streams: dict[torch.device, Any] = {}  # where it last ran
         self._held_traits = list(executable.held.values())
         self._rest, addresses = list(executable.blank), array("q", executable.constants)
         inputs = len(addresses) - len(self._rest)
