@@ -32,7 +32,7 @@ PACKED = "_packed"  # in the name of a kernel that works on blocks
 WORDS = 6  # of a piece
 # A tile's entries of a reduction along axes, by whether it is wide. The rest of it is their terms.
 ENTRIES = {True: TILE[2] * GROUP, False: TILE[1]}
-JOIN_TILES = {True: (16, 64), False: (4096, 1)}  # partials and entries, by whether it is along axes
+JOIN_TILES = {True: (16, 64), False: (1024, 1)}  # partials and entries, by whether it is along axes
 
 
 class Walk(NamedTuple):
