@@ -431,7 +431,7 @@ COSTS = {
     "8 bits": (fo.compact(clipped_adamw(), 8), torch.float32, 115, 128),
     "4 bits": (fo.compact(clipped_adamw(), 4), torch.float32, 120, 128),
     "stochastic": (ROUNDED, torch.bfloat16, 75, 96),
-    "adafactor": (fo.adafactor(0.1, min_dim_size_to_factor=8), torch.float32, 60, 96),
+    "adafactor": (fo.adafactor(0.1, min_dim_size_to_factor=8), torch.float32, 40, 96),
 }
 
 
@@ -455,7 +455,8 @@ def test_kernels_for_an_h100_move_vectors_in_few_instructions(name, tmp_path, mo
         found = list(loops(listing))
         assert found
         for way in found:
-            assert len(way) <= instructions * source.BLOCK // (32 * body.WARPS)
+            most = 65 if "DFMA" in way else instructions  # Adafactor's vectors, in float64
+            assert len(way) <= most * source.BLOCK // (32 * body.WARPS)
             assert {"LDG.E.128", "LDG.E.64"} & {*way} and not {"LDG.E.U8", "STS"} & {*way}
 
 

@@ -7,7 +7,7 @@ import importlib
 import linecache
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,20 @@ def require(device: torch.device) -> None:
         raise Unavailable("Triton's interpreter reads only CPU memory", "Unset TRITON_INTERPRET")
     if device.type not in ("cpu", "cuda", "xpu"):
         raise Unavailable(f"Triton has no kernels for {device.type}", "Move the leaves to a GPU")
+    if not interprets:
+        _start_up(device)
+
+
+@functools.cache
+def _start_up(device: torch.device) -> list[Future[Any]]:
+    """Triton takes a second to find its target and hash its own files. The trace goes on beside."""
+    runtime, pool = _import().runtime, ThreadPoolExecutor()
+
+    def target() -> Any:
+        with streams.selected(device):
+            return runtime.driver.active.get_current_target()
+
+    return [pool.submit(target), pool.submit(runtime.cache.triton_key)]
 
 
 def _interpreted_fma(a: Any, b: Any, c: Any) -> Any:
@@ -95,17 +109,13 @@ def _launchers(
     triton = _import()
     if triton.knobs.runtime.interpret:
         return [kernel_of(text)[(size,)] for text, size in zip(texts, sizes)]
-    with streams.selected(device):
-        if new := [text for text in dict.fromkeys(texts) if (text, device) not in _kernels]:
-            with ThreadPoolExecutor() as pool:
-                key = pool.submit(
-                    triton.runtime.cache.triton_key
-                )  # or each thread would hash Triton
-                target = triton.runtime.driver.active.get_current_target()
-                key.result()
-                for text, kernel in zip(new, pool.map(compiled, new, [target] * len(new))):
-                    _kernels[text, device] = kernel
-        return [_kernels[text, device][size, 1, 1] for text, size in zip(texts, sizes)]
+    target, _ = [future.result() for future in _start_up(device)]
+    new = [text for text in dict.fromkeys(texts) if (text, device) not in _kernels]
+    with streams.selected(device), ThreadPoolExecutor() as pool:
+        for text, kernel in zip(new, pool.map(compiled, new, [target] * len(new))):
+            kernel[1, 1, 1]  # loads it, while the others compile
+            _kernels[text, device] = kernel
+    return [_kernels[text, device][size, 1, 1] for text, size in zip(texts, sizes)]
 
 
 def _launch(tables: Tables, small: Sequence[bool], huge: bool, device: torch.device) -> Launch:
