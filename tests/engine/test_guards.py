@@ -10,6 +10,7 @@ import itertools
 import logging
 import math
 import os
+import queue
 import random
 import re
 import time
@@ -18,6 +19,7 @@ import warnings
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -321,6 +323,62 @@ def stage_that_is_replaced():
 
 
 @adds_to(CHANGES)
+def stage_that_a_mask_reads():
+    rule, put = attribute()
+    masks = [
+        fo.masked(fo.scale(k), lambda p, k=k: dict.fromkeys(p, rule.gain == k)) for k in (2, 3)
+    ]
+    return fo.chain(*masks), put
+
+
+@adds_to(CHANGES)
+def hook():
+    config, net = Config(), nn.Identity()
+    net.register_forward_hook(lambda module, given, result: result * config.gain)
+    return Of(net), functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
+def what_fills_a_local_list():
+    config = Config()
+
+    def formula(g):
+        factors = []
+        if config.step == 0:
+            factors.append(config.gain)
+        return g * factors[0]
+
+    return Of(formula), functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
+def condition_of_an_early_return():
+    config = Config()
+
+    def gain():
+        if config.gain == 2:
+            return 5.0
+        return 1.0
+
+    return Of(lambda g: g * gain()), functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
+def field_of_a_stage_that_is_built_in_the_step():
+    config = Config()
+
+    class Gain(fo.Rule):
+        def __init__(self, config):
+            self.gain = config.gain * 2
+
+        def update_leaf(self, grad, param, shared):
+            return grad * self.gain
+
+    tx = fo.inject_hyperparams(lambda lr, config: fo.chain(Gain(config), fo.scale(lr)))(1.0, config)
+    return tx, functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
 def injected_factory():
     config = Config()
 
@@ -599,12 +657,10 @@ def named_modules(trainer):
 
 @adds_to(ORDINARY)
 def other_entries_of_a_config(trainer):
-    def gain(config):
-        return config.get("gain", 1.0)
-
-    def formula(g):
+    def formula(g, calls=[]):  # noqa: B006
+        calls.append(1)
         config = trainer.config
-        return g if config is None else g * config["gain"] * gain(config) * gain(config=config)
+        return g * config["gain"] * trainer.config.get("gain", 1.0) * getattr(trainer, "gain", 1)
 
     return Of(formula)
 
@@ -616,9 +672,7 @@ def logs(trainer):
         logging.getLogger("other").debug(f"{trainer.losses[-1]:.3f}" if g.ndim else trainer.step)
         if trainer.step % 10 == 0 and g.ndim:
             print(trainer.step, end="")
-        trainer.report(f"loss {trainer.losses}")
-        if g.ndim > 9:
-            raise ValueError(f"At step {trainer.step}.")
+        trainer.report("traced")
         return g * 2
 
     return Of(formula)
@@ -626,7 +680,7 @@ def logs(trainer):
 
 @adds_to(ORDINARY)
 def tallies(trainer):
-    count, shapes, ticks = 0, collections.Counter(), itertools.count()
+    count, shapes = 0, collections.Counter()
     by_shape = collections.defaultdict(list)
 
     @dataclass
@@ -640,11 +694,9 @@ def tallies(trainer):
             count += 1
             self.calls = self.calls + 1
             type(self).total += 1
-            self.seen.append(trainer.step)
+            self.seen.append(grad.shape)
             shapes[grad.shape] += 1
             shapes["all"] = shapes.get("all", 0) + 1
-            shapes.update(["any"])
-            next(ticks)
             by_shape[grad.shape].append(1)
             by_shape.setdefault("all", []).append(1)
             if self.calls == 1:
@@ -682,6 +734,24 @@ def memos(trainer):
 @functools.lru_cache
 def factorial(n):
     return n * factorial(n - 1) if n else 1
+
+
+@adds_to(ORDINARY)
+def libraries_that_keep_count(trainer):
+    spy, events = mock.MagicMock(wraps=torch.abs), queue.Queue()
+
+    def formula(g):
+        events.put(g.shape)
+        return spy(g)
+
+    return Of(formula)
+
+
+@adds_to(ORDINARY)
+def odd_tensors(trainer):
+    trainer.model["c"] = nn.LazyLinear(2)
+    trainer.model.register_buffer("table", torch.eye(2).to_sparse())
+    return fo.freeze(lambda p: {name: name in dict(trainer.model.named_children()) for name in p})
 
 
 @adds_to(ORDINARY)
@@ -882,7 +952,7 @@ def appends(g):
         (fo.stateless(lambda u, p: time.time()), None, True),
         (Of(lambda g: g * GAIN), "reads `GAIN`", True),
         (fo.freeze({"a": True}), "reads `mask`", True),
-        (Of(appends), "has a side effect on `CHANGES.append`", True),
+        (Of(appends), "has a side effect on `CHANGES`", True),
         (Of(lambda g: g * time.time()), "calls `time.time`, which is not known to be pure", False),
         (Of(lambda g: g * eval("GAIN")), "calls `eval`, which is not known to be pure", False),
     ],

@@ -4,8 +4,7 @@ from collections import deque
 from typing import Any
 
 from funcopt._core.protocol import GradientTransformation
-from funcopt._engine.guards import places
-from funcopt._engine.guards.places import Guard
+from funcopt._engine.guards.findings import Guard
 from funcopt._engine.guards.walk import Walk
 
 _STEPS_RUNNING = 8  # at each of which a place may hold a value that it never had
@@ -20,7 +19,7 @@ class Guarded:
         self._walk: Any = None
         self._keys: deque[int] = deque(maxlen=64)
         self._running: dict[str, int] = {}
-        self._rewritten: set[str] = set()  # by the last trace
+        self._filled: set[str] = set()  # by the last trace
         self._draws: list[Guard] = []
 
     def current(self) -> Walk:
@@ -31,8 +30,7 @@ class Guarded:
         elif self._running:
             self._running = {}
         if walk.draws:
-            draws = places.draws
-            self._draws = [Guard(draws, x, None, draws(x, None), *at) for x, *at in walk.draws]
+            self._draws = [x._replace(value=x.read()) for x in walk.draws]
         return walk
 
     def _walk_again(self, old: Walk | None) -> Walk:
@@ -63,16 +61,21 @@ class Guarded:
             if not guard.holds():
                 raise _frozen_state("draws from", guard.place, guard.stage)
         changed = [x for x in self._walk.guards if not x.holds()]
-        again, self._rewritten = self._rewritten, {x.place for x in changed}
-        for read, holder, step, old, place, stage in changed:
-            is_whole = read in (places.entries, places.array)
-            is_sequence = is_whole and not step and not isinstance(holder, set | dict)
-            has_grown = is_whole and len(read(holder, step)) > len(old)
-            is_tally = place.rpartition(".")[2] in self._walk.tallies
-            if is_tally or is_sequence or (place in again and not has_grown):
+        before, self._filled = self._filled, {x.place for x in changed}
+        for guard in changed:
+            is_again = guard.place in before and type(guard.value) is not tuple
+            if is_again or not _may_be_memo(guard):
                 self._walk = None
-                raise _frozen_state("both changes and uses", place, stage)
+                raise _frozen_state("both changes and uses", guard.place, guard.stage)
         return not changed
+
+
+def _may_be_memo(guard: Guard) -> bool:
+    """A memo is a dict or set that grows, or a place that held no number."""
+    if type(guard.value) is tuple:  # the entries of a container
+        holder: Any = guard.read.args[0]  # type: ignore[attr-defined]
+        return isinstance(holder, dict | set) and len(guard.read()) > len(guard.value)
+    return type(guard.value) not in (int, float)
 
 
 def _frozen_state(does: str, place: str, stage: Any) -> RuntimeError:

@@ -13,8 +13,7 @@ import torch
 
 from funcopt._base.compat.engine import inference_mode
 from funcopt._distributed import groups as _groups
-from funcopt._engine.guards import Walk
-from funcopt._engine.guards.places import Identity
+from funcopt._engine.guards import Identity, Walk
 from funcopt._engine.runtime.signature import Arguments, Signature
 from funcopt._engine.schedule.executable import Executable, Workspace
 from funcopt._engine.trace.bindings import Given, is_plain
