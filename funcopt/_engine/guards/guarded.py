@@ -44,8 +44,8 @@ class Guarded:
         self._running = {x.place: self._running.get(x.place, 0) + 1 for x in changed}
         if found := {x.place: x.stage for x in changed if self._running[x.place] >= _STEPS_RUNNING}:
             raise RuntimeError(
-                f"`{'` and `'.join(found)}`, which {next(iter(found.values()))!r} reads, took a new "
-                f"value at each of {_STEPS_RUNNING} steps running, and each value needs a new "
+                f"`{'` and `'.join(found)}`, which {next(iter(found.values()))!r} reads, took a "
+                f"new value at each of {_STEPS_RUNNING} steps running, and each value needs a new "
                 "trace. Keep a number in a 0-d tensor and change that in place, with `fill_`. "
                 + _AS_WRITTEN
             )

@@ -100,6 +100,8 @@ class Reader:
         if not self._packages:  # the first code is the user's, wherever it is installed
             self._packages = {"", package(fn)} - PURE - sys.stdlib_module_names
         if not self._is_users(fn):
+            if not is_pure(fn):
+                self._learn(fn)  # what it reads of its arguments
             return self._opaque(fn, place)
         code, names = fn.__code__, self._learn(fn)
         self._names.reads_any |= names.reads_any

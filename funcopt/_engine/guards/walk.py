@@ -115,9 +115,9 @@ class Walk(Findings):
         if type(x) is Pure:
             self._users().computes = True
             return self._visit(("pure", x._functions[1], x._keywords, x.properties), "update", None)
-        fields = x._asdict() if isinstance(x, tuple) else vars(x)
+        fields = x._asdict() if hasattr(x, "_asdict") else vars(x)
         names = tuple([name for name in getattr(x, "_traced_fields", fields) if name != "_call"])
-        written, own = getattr(x, "_as_written", ()), _own_containers(type(x))
+        written, own = getattr(x, "_as_written", ()), _own_containers(x.__class__)
         self.parts.append((type(x), names))
         for name in names:
             value, path = fields[name], None
