@@ -92,6 +92,7 @@ class TorchCall(NamedTuple):
         batch: If set, it waits for others with an equal one. `fn(rows, settings)` then gets each
             one's sources and `setting`, and returns a result for each.
         strides: Those that the result probably has.
+        keeps_strides: Whether it is sure to have those of the first source.
         patches: If it is `index_copy`, the axis.
     """
 
@@ -105,6 +106,7 @@ class TorchCall(NamedTuple):
     batch: Any = None
     setting: Any = None
     strides: tuple[int, ...] | None = None
+    keeps_strides: bool = False
     patches: int | None = None
 
 

@@ -25,10 +25,11 @@ KEPT_ELEMENTS, KEPT_IN_ALL = 2**16, 2**21
 
 
 class Instruction(NamedTuple):
-    """`run(slots, addresses)`, and the slots that it reads."""
+    """`run(slots, addresses)`, the slots that it reads, and whether their tensors may outlive it."""
 
     run: Callable[[Slots, Any], None]
     reads: Sequence[int]
+    exposes: bool = True
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,8 @@ class Builder:
         constants = set(self._constants.values())
         moving = [slot for slot in used if slot >= self.inputs and slot not in constants]
         buffers = {slot: self._buffers[slot] for slot in self._unallocated}
-        self._instructions.append(Instruction(_Kernels(launches, buffers, moving, atomic), moving))
+        kernels = _Kernels(launches, buffers, moving, atomic)
+        self._instructions.append(Instruction(kernels, moving, exposes=False))
         self._waiting, self._unallocated, self._filling = {}, [], set()
 
     def add(self, instruction: Instruction, *, overtakes: bool = False) -> None:
@@ -228,7 +230,7 @@ class Builder:
         """`returned` are slots. If `in_place`, the step returns the very trees that it is given."""
         self.begin_writes()
         self.flush()
-        exposed = returned.union(*[x.reads for x in self._instructions if not _is_kernels(x)])
+        exposed = returned.union(*[x.reads for x in self._instructions if x.exposes])
         room = KEPT_IN_ALL
         for slot, buffer in self._buffers.items():
             if slot not in exposed and (size := buffer.shape.numel()) <= min(KEPT_ELEMENTS, room):
@@ -281,14 +283,10 @@ class Builder:
         return slots, addresses
 
 
-def _is_kernels(instruction: Instruction) -> bool:
-    return isinstance(instruction.run, _Kernels)
-
-
 def _freeing(instructions: Sequence[Instruction], temporaries: set[int]) -> list[Step]:
     """Each instruction, with those of `temporaries` that it is the last to read."""
     steps: list[Step] = []
-    for step, reads in reversed(instructions):
+    for step, reads, _ in reversed(instructions):
         steps.append((step, sorted(temporaries.intersection(reads))))
         temporaries.difference_update(reads)
     return steps[::-1]

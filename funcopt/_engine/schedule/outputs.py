@@ -125,5 +125,5 @@ def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:
 
     builder.flush()
     if reads := [*late.values(), *[slot for patch in patches for slot in patch[2:]]]:
-        builder.add(Instruction(copy, reads))
+        builder.add(Instruction(copy, reads, exposes=False))
         builder.gates.update(dict.fromkeys(late.values(), UNGATED))

@@ -160,7 +160,9 @@ class PassPlanner:
 
     def _lies_as(self, value: Value, strides: Strides) -> bool:
         """Whether it is sure to."""
-        own = self._builder.strides(self._builder.slot_of(value))
+        is_slice = value.op is Op.TORCH and value.arg.keeps_strides
+        like = value.sources[0] if is_slice and value.sources[0].op is Op.INPUT else value
+        own = self._builder.strides(self._builder.slot_of(like))
         return own is not None and lie_alike(value.shape, own, strides)
 
     def _output(self, root: Root, strides: Strides, group: int) -> Place:
