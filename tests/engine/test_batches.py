@@ -1,5 +1,6 @@
 """A donated step's temporaries stay within a budget, which is made small here."""
 
+import functools
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -70,6 +71,11 @@ class Lookup(fo.Rule):
         return (grad @ grad.T).take(grad.abs().amin().long()).cos() * grad
 
 
+class Shake(fo.Rule):
+    def update_leaf(self, grad, param, _):
+        return grad + torch.randn_like(grad) * torch.rand(grad.shape)
+
+
 def as_written():
     return fo.GradientTransformation(lambda _: (), lambda updates, state, _: (updates, state))
 
@@ -84,6 +90,7 @@ BOUNDED = {
     "soap": lambda: fo.contrib.soap(0.02, precondition_every=2),
     "shampoo": lambda: fo.contrib.shampoo(0.02, precondition_every=2),
     "an MLP": learned,
+    "draws": Shake,
     "guarded": lambda: fo.apply_if_finite(fo.chain(fo.clip_by_global_norm(1.0), muon())),
     "averaged": lambda: fo.chain(muon(), fo.average_weights(0.9)),
 }
@@ -157,6 +164,16 @@ def test_batches_give_the_eager_values(donate, backend):
 
     tx = fo.chain(fo.clip_by_global_norm(1.0), learned(), fo.trace(0.5))
     assert "in batches" in follow(tx, make(), make, donate=donate, steps=2).explain()
+
+
+def test_draws_keep_their_order_across_batches():
+    params, grads = ([torch.randn(n, 96) for n in (64, 640, 8, 320)] for _ in range(2))
+    found = []
+    for step in (functools.partial(fo.step, Shake()), fo.fuse(Shake())):
+        torch.manual_seed(1)
+        found.append(step(params, grads, fo.EmptyState())[0])
+    assert_same(*found)
+    assert "in batches" in step.explain()
 
 
 def test_a_leaf_is_not_overwritten_while_another_must_read_it():

@@ -6,7 +6,7 @@ from typing import Any
 
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.builder import Builder
-from funcopt._engine.schedule.jobs import Jobs
+from funcopt._engine.schedule.jobs import Jobs, unloaded
 from funcopt._engine.schedule.layouts import contiguous_strides, lie_alike
 from funcopt._engine.schedule.outputs import Output
 
@@ -18,12 +18,10 @@ def nbytes(value: Value) -> int:
     return value.shape.numel() * value.dtype.itemsize
 
 
-def _takes_memory(job: Value) -> bool:
-    """A view does if it is not contiguous, since whatever reads it may copy it."""
-    if job.op is Op.TORCH and job.arg.view:
-        plain = contiguous_strides(job.shape)
-        return not lie_alike(job.shape, job.arg.strides or plain, plain)
-    return job.op is not Op.RESHAPE
+def _is_strided(value: Value) -> bool:
+    """Whether torch will not make it contiguous, so that whatever reads it may copy it."""
+    plain = contiguous_strides(value.shape)
+    return value.op is Op.TORCH and not lie_alike(value.shape, value.arg.strides or plain, plain)
 
 
 class Lane:
@@ -43,7 +41,7 @@ class Batches:
 
     def _gradients(self, values: Collection[Value]) -> frozenset[Value]:
         """Those that reach `values`, other than through a job that joins several leaves."""
-        known, reads, stack = self._known, self._jobs.reads, list(values)
+        known, reads, stack = self._known, self._data, list(values)
         while stack:
             if (top := stack.pop()) in known:
                 continue
@@ -58,8 +56,13 @@ class Batches:
                 known[top] = self._gradients(reads(top))
         return frozenset().union(*[known[x] for x in values if len(known[x]) == 1])
 
+    def _data(self, job: Value) -> frozenset[Value]:
+        """What it reads, without the effects that it only comes after."""
+        is_effect = job.op is Op.TORCH and job.arg.after
+        return frozenset(map(unloaded, job.sources)) if is_effect else self._jobs.reads(job)
+
     def joins_leaves(self, job: Value) -> bool:
-        return len(self._gradients(self._jobs.reads(job))) > 1
+        return len(self._gradients(self._data(job))) > 1
 
     def fit(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> bool:
         return self._peak(jobs, wanted, outputs) <= BUDGET
@@ -76,7 +79,7 @@ class Batches:
         ends.update({y: len(jobs) for x in wanted for y in (x, x.base)})
         changes = [0] * (len(jobs) + 2)
         for job, start in starts.items():
-            size = nbytes(job) * _takes_memory(job)
+            size = nbytes(job) * ((job.base is job) + _is_strided(job))
             changes[start] += size
             changes[ends[job] + 1] -= size
         return max(itertools.accumulate(changes)) + sum(map(nbytes, self._copied(outputs)))
@@ -114,15 +117,32 @@ class Batches:
         return lanes
 
     def of(self, wanted: Sequence[Value], outputs: list[Output]) -> list[Lane]:
-        """The work in batches. Large leaves go first, so that memory runs out before any write."""
-        sized: list[tuple[bool, int, Lane]] = []
+        """The work in batches.
+
+        Draws keep their order. Otherwise work of no leaf goes first, and then the largest leaves,
+        so that memory runs out before any write.
+        """
+        sized: list[tuple[Any, int, Lane]] = []
         claimed: set[Value] = set()
-        for key, lane in self._lanes(wanted, outputs).items():
-            own = [job for job in self._jobs.behind(lane.wanted) if job not in claimed]
-            claimed.update(own)
-            sized.append((isinstance(key, Value), self._peak(own, lane.wanted, lane.outputs), lane))
+        lanes = [
+            (
+                max([x.order for x in jobs if x.op is Op.TORCH and x.arg.effect], default=-1),
+                key,
+                jobs,
+                lane,
+            )
+            for key, lane in self._lanes(wanted, outputs).items()
+            for jobs in [self._jobs.behind(lane.wanted)]
+        ]
+        for last_draw, key, jobs, lane in sorted(lanes, key=lambda x: x[0]):
+            size = self._peak(
+                [job for job in jobs if job not in claimed], lane.wanted, lane.outputs
+            )
+            claimed.update(jobs)
+            is_leaf = isinstance(key, Value)
+            sized.append(((last_draw, is_leaf, -size * is_leaf), size, lane))
         batches, total = [Lane()], 0
-        for _, size, lane in sorted(sized, key=lambda x: (x[0], -x[1] * x[0])):
+        for _, size, lane in sorted(sized, key=lambda x: x[0]):
             if total and size and total + size > BUDGET:
                 batches.append(Lane())
                 total = 0
@@ -131,8 +151,8 @@ class Batches:
             total += size
         return batches
 
-    def summaries(self, outputs: list[Output]) -> list[Value]:
-        """Virtual values that are ready, and far smaller than the temporaries that they read."""
+    def summaries(self, outputs: list[Output], temporaries: set[Value]) -> list[Value]:
+        """Virtual values that are ready, and far smaller than the `temporaries` that they read."""
         found, seen, stack = [], set(), [output.value for output in outputs]
         while stack:
             value = stack.pop()
@@ -142,7 +162,8 @@ class Batches:
             if self._jobs.needs(value):
                 stack += value.sources
                 continue
-            loads = [x.base for x in self._jobs.loads(value) if self._gradients([x])]
-            if sum(nbytes(x) for x in set(loads) if x in self._builder.stored) > 2 * nbytes(value):
+            loads = temporaries & self._jobs.loads(value)
+            held = temporaries & {x.base for x in loads}
+            if sum(map(nbytes, [*held, *filter(_is_strided, loads)])) > 1.5 * nbytes(value):
                 found += [value] * value.has_extent
         return found

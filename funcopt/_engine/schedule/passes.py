@@ -149,7 +149,7 @@ class PassPlanner:
         if not program.goes_by_position():
             replaced = [root.replaces for root in roots if root.replaces is not None]
             read = [x for x, (kind, _) in zip(operands, program.inputs) if kind == ELEMENTS]
-            for value in (*replaced, *read):
+            for value in (*replaced, *sorted(read, key=lambda x: x.op is not Op.INPUT)):
                 if (strides := self._likely_strides(value)) and is_dense(shape, strides):
                     return strides
         return contiguous_strides(shape)

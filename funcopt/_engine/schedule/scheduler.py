@@ -74,7 +74,14 @@ class Scheduler:
                 free += [x for job in barriers for x in self._jobs.needs(job)]
                 due = [output for output in outputs if blocked.isdisjoint(output.reads)]
                 remaining = Remaining(self._jobs, jobs, outputs)
-                self._in_batches(self._batches.of(free, due), remaining, {*free}, barriers)
+                self._in_batches(
+                    batches := self._batches.of(free, due), remaining, {*free}, barriers
+                )
+                waits = not is_collective(barriers[0]) if barriers else not outputs
+                if len(batches) > 1 and waits:
+                    self.builder.report.remarks[
+                        _KEPT.format("a later stage needs them all at once")
+                    ] = 1
             else:
                 self._in_waves([job for job in jobs if job not in blocked])
             if not barriers:
@@ -108,13 +115,11 @@ class Scheduler:
             self.builder.flush()  # so that the next batch's buffers are allocated later
         if len(batches) > 1:
             remarks[_BATCHED] = 1
-            if kept and not (barriers and is_collective(barriers[0])):
-                remarks[_KEPT.format("a later stage needs them all at once")] = 1
 
     def _let_go(self, done: list[Value], remaining: Remaining, kept: set[Value]) -> None:
         """Of a batch that must wait, keep no more than its outputs need."""
         waiting = {x: None for job in done for x in remaining.readers(job) if isinstance(x, Output)}
-        self._in_waves(self._batches.summaries(list(waiting)))
+        self._in_waves(self._batches.summaries(list(waiting), set(done)))
         for job in [job for job in done if job.op is Op.MAP and job not in kept]:
             from_inputs = all(x.op is Op.INPUT or not x.shape for x in self._jobs.loads(job))
             if from_inputs and job.has_extent and not remaining.readers(job):
