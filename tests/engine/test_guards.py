@@ -332,6 +332,19 @@ def stage_that_a_mask_reads():
 
 
 @adds_to(CHANGES)
+def nested_functions():
+    config = Config()
+
+    def formula(g):
+        def gain():
+            return config.gain
+
+        return sum(g * gain() for _ in range(1))
+
+    return Of(formula), functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
 def hook():
     config, net = Config(), nn.Identity()
     net.register_forward_hook(lambda module, given, result: result * config.gain)

@@ -54,18 +54,18 @@ def names_of(code: CodeType) -> Names:
     return names
 
 
-def _collect(code: CodeType, names: Names, own: set[str]) -> None:
-    """`own` has the variables of the enclosing functions, which belong to one call."""
+def _collect(code: CodeType, names: Names, local: set[str]) -> None:
+    """`local` has the variables of the enclosing functions, which belong to one call."""
     ops = [x for x in dis.get_instructions(code) if x.opname not in _PADDING]
-    own = own | {*code.co_cellvars}
-    unread = _unread(ops)
+    local = local | {*code.co_cellvars}
+    unread = _unread(ops, local)
     for index, op in enumerate(ops):
         name, after = op.argval, ops[index + 1 :]
-        is_variable = op.opname in (*_VARIABLES, *_STORES[2:]) and name not in own
+        is_variable = op.opname in (*_VARIABLES, *_STORES[2:]) and name not in local
         if index in unread:
             names.effects += [name] * (is_variable or op.opname in (*_ATTRIBUTES, "STORE_ATTR"))
         elif isinstance(name, CodeType):
-            _collect(name, names, own)
+            _collect(name, names, local)
         elif op.opname == "IMPORT_NAME":
             names.imports += [name, name.partition(".")[0]]
         elif op.opname in _VARIABLES + _ATTRIBUTES or "LOAD_FAST" in op.opname:
@@ -111,7 +111,7 @@ def _text_argument(ops: list[Instruction], count: int) -> str | None:
     return None
 
 
-def _unread(ops: list[Any]) -> set[int]:
+def _unread(ops: list[Any], local: set[str]) -> set[int]:
     """The instructions whose values cannot reach a formula: those of tallies and of logging."""
     expressions = defaultdict(list)
     for index, op in enumerate(ops):
@@ -125,7 +125,11 @@ def _unread(ops: list[Any]) -> set[int]:
     unread: set[int] = set()
     for own in expressions.values():
         names, calls = spelt(own), [k for k in own if ops[k].opname.startswith("CALL")]
-        if ops[own[-1]].opname in _STORES and len(calls) == ("type" in names):  # `self.calls += 1`
+        last = ops[own[-1]]
+        is_local = last.opname == "STORE_DEREF" and last.argval in local
+        if (
+            last.opname in _STORES and not is_local and len(calls) == ("type" in names)
+        ):  # `self.calls += 1`
             value = ending_at.get(own[0] - 1, [])  # `self.calls = self.calls + 1`
             is_sum = ops[own[0] - 1].opname == "BINARY_OP"
             unread.update(own, value if is_sum and spelt(value) in (names, [*names, "get"]) else ())
