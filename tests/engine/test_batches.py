@@ -108,7 +108,7 @@ def peak_of(tx, params, grads, steps=3):
 
 def bound(tx):
     one = max(peak_of(tx, [x], [x.clone()])[0] for x in matrices(count=2))
-    return max(256 / 160 * BUDGET, 1.1 * one)
+    return max(1.6 * BUDGET, 1.1 * one)
 
 
 @pytest.mark.full(name="normuon")
@@ -218,7 +218,7 @@ def test_on_shards(name):
             peak_of(BOUNDED[name](), sharded(matrices(count=n)), sharded(matrices(count=n)))[0]
             for n in (4, LEAVES)
         )
-        assert many <= max(256 / 160 * BUDGET, 1.1 * few), (many, few)
+        assert many <= max(1.6 * BUDGET, 1.1 * few), (many, few)
 
         # Uneven shards give the ranks other batches, so let only one of them have any.
         patch.setattr(batches, "BUDGET", 2**40 * dist.get_rank())

@@ -11,7 +11,7 @@ from funcopt._engine.schedule.layouts import contiguous_strides, lie_alike
 from funcopt._engine.schedule.outputs import Output
 
 # Bytes. The rest of the 256 MB that the manual promises is for what torch and a back end take.
-BUDGET = 160 * 2**20
+BUDGET = 144 * 2**20
 
 
 def nbytes(value: Value) -> int:

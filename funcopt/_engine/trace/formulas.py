@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
-from funcopt._base import compat, pytrees
+from funcopt._base import pytrees
 from funcopt._core import reductions, samples
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
@@ -27,13 +27,11 @@ from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import SUM, repeats
 from funcopt._engine.trace.errors import located
 from funcopt._engine.trace.operations import Operations, is_by_leaf, reshaped
+from funcopt._engine.trace.products import product
 from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import is_pointwise
-from funcopt.tree import _leafwise
 
 aten = torch.ops.aten
-
-_STACKED_ON_CPU = 2**13  # the elements of the largest matrix that is worth copying into a batch
 
 
 class NeedsWholeLeaves(Exception):
@@ -69,8 +67,10 @@ class Formulas:
             return self._slice(
                 self._operations.value_of(args[0]), self._operations.value_of(args[2]), args[1]
             )
-        if op is aten.mm.default and _can_multiply(*args):
-            return self._product(*map(self._operations.value_of, args))
+        if op in (aten.mm.default, aten.addmm.default):
+            scales = {name: self._operations.scalar(x) for name, x in kwargs.items()}
+            if made := product(list(map(self._operations.value_of, args)), scales):
+                return proxy(made)
         return self._operations.apply(op, args, kwargs, patient=True)
 
     def _sums_leaves(self, x: Tensor) -> bool:
@@ -90,12 +90,6 @@ class Formulas:
                 Op.TORCH, key[:2], call, shape, whole.dtype, whole.device, len(shape) > 1
             )
         return proxy(self._slices[key])
-
-    def _product(self, a: Value, b: Value) -> Tensor:
-        run = functools.partial(compat.without_autocast, _products)
-        call = TorchCall("aten.mm", run, batch=("mm", a.shape, b.shape, a.dtype, a.device))
-        shape = a.shape[0], b.shape[1]
-        return proxy(Value(Op.TORCH, (a, b), call, shape, a.dtype, a.device, of_leaf=True))
 
     # Reductions.
 
@@ -196,26 +190,3 @@ def _is_one_index(x: Tensor) -> bool:
 
 def _all_reduce(op: str, group: Any, rows: list[Any], sources: list[Any]) -> list[Tensor]:
     return totals.joined(op, group, [row[0] for row in rows], sources)
-
-
-def _can_multiply(a: Tensor, b: Tensor) -> bool:
-    """Otherwise torch says why not."""
-    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
-    return fits and (a.dtype, a.device) == (b.dtype, b.device)
-
-
-def _products(rows: list[Any], _: list[Any]) -> list[Tensor]:
-    """Small matrices in batches of a block. For large ones, stacking costs more than it saves."""
-    a, b = rows[0]
-    largest = max(a.numel(), b.numel(), 1)
-    size = (
-        1 if a.is_cpu and largest > _STACKED_ON_CPU else max(1, _leafwise.block_size(a) // largest)
-    )
-    found: list[Tensor] = []
-    for start in range(0, len(rows), size):
-        left, right = zip(*rows[start : start + size])
-        if len(left) == 1:
-            found.append(left[0] @ right[0])
-        else:
-            found += torch.bmm(torch.stack(left), torch.stack(right)).unbind()
-    return found

@@ -145,8 +145,10 @@ class Operations:
         self._real[id(x)] = value = given(Op.FIXED, x, x)
         return value
 
-    def _number(self, x: numbers.Symbol) -> Value:
-        """A float of the chain's, which a torch call reads from a slot."""
+    def scalar(self, x: Any) -> Any:
+        """A number as it is; but for a float of the chain's, a value that holds it in a slot."""
+        if not isinstance(x, numbers.Symbol):
+            return x
         if (key := ("number", x.place)) not in self._known:
             slot = self.builder.bind(x.hint, numbers.recipe(x))
             self._known[key] = Value(Op.INPUT, (), slot, (), torch.float64, _CPU)
@@ -204,7 +206,7 @@ class Operations:
         """
         leaves, spec = pytrees.flatten((args, kwargs))
         values = [
-            self.value_of(x) if isinstance(x, Tensor) else self._number(x)
+            self.value_of(x) if isinstance(x, Tensor) else self.scalar(x)
             for x in leaves
             if isinstance(x, _OPERANDS)
         ]
