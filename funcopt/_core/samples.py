@@ -5,7 +5,7 @@ views are native.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,13 @@ UNKNOWN: Any = object()
 _UNTAGGED = {
     *("complex", "polar", "log_sigmoid_forward", "_to_copy", "detach", "alias", "clone", "_conj"),
     *("where", "masked_fill", "zeros_like", "ones_like", "full_like", "empty_like"),
+}
+# Each size of their results is one of an operand's, whatever those are, or else is a joined axis.
+_SCALABLE = {
+    *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "cat", "stack", "flip", "roll"),
+    *("index_select", "index_copy", "gather", "sort", "cumsum", "triu", "tril", "linalg_qr"),
+    *("_linalg_eigh", "_linalg_svd", "linalg_inv_ex", "linalg_cholesky_ex", "_linalg_solve_ex"),
+    *("linalg_solve_triangular", "cholesky_solve", "eigh_or_nan"),
 }
 
 
@@ -94,19 +101,54 @@ def tiny(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _run(op, args, kwargs, ones)
 
 
+def _zeros(shape: Sequence[int], strides: Sequence[int], like: Tensor, device: str) -> Tensor:
+    x = torch.empty_strided(shape, strides, dtype=like.dtype, device=device)
+    return x if x.is_meta else x.zero_()
+
+
+def _scaled(op: Any, args: Any, kwargs: Any) -> Any:
+    """Its results, from operands whose sizes are replaced by their ranks."""
+    name, tensors = op.overloadpacket.__name__, tensors_of(args, kwargs)
+    sizes = dict(enumerate(sorted({0, 1, *[n for x in tensors for n in x.shape]})))
+    ranks = {n: rank for rank, n in sizes.items()}
+
+    def small(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return _zeros(shape := [ranks[n] for n in x.shape], strides_like(shape, x), x, "cpu")
+
+    def large(x: Tensor) -> Tensor:
+        shape = [sizes.get(rank, 0) for rank in x.shape]
+        if name in ("cat", "stack"):
+            axis = (*args, 0)[1]
+            shape[axis] = sum(
+                [y.shape[axis] if y.ndim == x.ndim else name == "stack" for y in tensors]
+            )
+        return torch.empty_strided(shape, strides_like(shape, x), dtype=x.dtype, device="meta")
+
+    results = _run(op, args, kwargs, small)
+    with undispatched():
+        return large(results) if isinstance(results, Tensor) else tuple(map(large, results))
+
+
 def result(op: Any, args: Sequence[Any], kwargs: dict[str, Any], meta: bool = True) -> Any:
     """Results with the right shapes, strides and dtypes, or `UNKNOWN`."""
 
-    def zeros(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).zero_()
+    def on(device: str) -> Any:
+        def zeros(x: Any) -> Any:
+            return _zeros(x.shape, x.stride(), x, device) if isinstance(x, Tensor) else x
 
-    is_small = all([x.numel() <= SMALL for x in tensors_of(args, kwargs)])
-    for device in ["cpu"] * is_small + ["meta"] * meta:
+        return _run(op, args, kwargs, zeros, device)
+
+    ways: list[Callable[[], Any]] = [lambda: on("meta")] * (meta or is_view(op))
+    if all([x.numel() <= SMALL for x in tensors_of(args, kwargs)]):
+        ways.insert(0, lambda: on("cpu"))
+    elif op.overloadpacket.__name__ in _SCALABLE or is_pointwise(op):
+        ways.insert(0, lambda: _scaled(op, args, kwargs))
+    for way in ways:
         state = torch.get_rng_state() if is_random(op) else None
         try:
-            return _run(op, args, kwargs, zeros, device)
+            return way()
         except (RuntimeError, IndexError, ValueError, AssertionError):
             continue  # zeros are no valid input, or the real call will say why
         finally:

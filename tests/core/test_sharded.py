@@ -1,5 +1,7 @@
 """Users' rules and stages give the unsharded result on DTensors."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch.distributed.tensor import Shard
@@ -161,6 +163,7 @@ class OfElements(OfGradient):
     elementwise = True
 
 
+@dataclass(frozen=True)
 class OfOneDraw(fo.Rule):
     def shared(self, count):
         return torch.rand(())

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
+from funcopt._core import samples as engine_samples
 from tests.support.engine import assert_same
 
 pytestmark = pytest.mark.slow
@@ -175,3 +176,12 @@ def test_a_sample_of_the_operators(backend, size):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_the_operators(part):
     check(lambda infos: infos[part::PARTS], 4)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(4))
+def test_all_the_operators_as_if_they_were_large(part, monkeypatch):
+    monkeypatch.setattr(engine_samples, "SMALL", 0)
+    # In evaluation, this one's meta kernel gives its saved statistics other shapes than the CPU's.
+    check(lambda infos: [x for x in infos[part::4] if "native_batch_norm" not in x.name], 2)

@@ -1,22 +1,24 @@
 """Pure formulas of a matrix that write to their temporaries, or call unusual operations."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 
 import funcopt as fo
 
 
+@dataclass(frozen=True)
 class OfGradient(fo.Rule):
-    def __init__(self, fn):
-        self.fn = fn
+    fn: object
 
     def update_leaf(self, grad, param, shared):
         return self.fn(grad)
 
 
+@dataclass(frozen=True)
 class OfGradients(fo.Stage):
-    def __init__(self, fn):
-        self.fn = fn
+    fn: object
 
     def update(self, updates, state, params):
         return fo.tree.map(self.fn, updates), state

@@ -85,7 +85,7 @@ def alias(view: FakeTensor, base: Tensor) -> None:
 
 def disguise(fake: FakeTensor, real: Tensor) -> None:
     """Make `fake` answer as `real` does when asked for its class, strides or attributes."""
-    if not hasattr(real, "placements"):
+    if fake.stride() != real.stride() and not hasattr(real, "placements"):
         fake.lay_out(real.shape, real.stride())
     fake.requires_grad_(real.requires_grad)
     attributes = {**vars(real), "_is_param": isinstance(real, torch.nn.Parameter)}

@@ -7,7 +7,7 @@ replayed through torch.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,16 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _WHOLE_REDUCTIONS = {aten.sum.default: SUM, aten.amax.default: MAX}
 _OPERANDS = Tensor, numbers.Symbol
+
+
+class _Use(NamedTuple):
+    """A call of an operation, the values of its operands, and the device of its results."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    values: list[Value]
+    device: torch.device
 
 
 class Operations:
@@ -201,8 +211,8 @@ class Operations:
     ) -> Any:
         """The results of `op`, as proxies.
 
-        A large operation that is left to torch runs at once, to show its shapes. If `patient`, they
-        come from meta tensors, whose first use is slow, and it waits for the other leaves'.
+        Where no sample shows its shapes, it runs at once. If `patient`, they may also come from
+        meta kernels, whose first use is slow.
         """
         leaves, spec = pytrees.flatten((args, kwargs))
         values = [
@@ -210,18 +220,14 @@ class Operations:
             for x in leaves
             if isinstance(x, _OPERANDS)
         ]
-        key = op, spec, *values, repr([x for x in leaves if not isinstance(x, _OPERANDS)])
-        key += tuple([x.stride() if isinstance(x, Tensor) else type(x) for x in leaves])
-        if key not in self._known:  # each draw is an operation of its own
-            fn = _bound(op, args, kwargs)
+        form: Any = op, spec, repr([x for x in leaves if not isinstance(x, _OPERANDS)])
+        form += tuple([x.stride() if isinstance(x, Tensor) else type(x) for x in leaves])
+        if (key := (form, *values)) not in self._known:  # each draw is an operation of its own
             devices = [kwargs.get("device"), *(v.device for v in values if v.device != _CPU)]
             device = next((d for d in devices if d is not None), _CPU)
-            made = (
-                self._in_kernel(op, args, kwargs, fn, values, device) if _is_whole(device) else None
-            )
-            self._known[key] = made or self._through_torch(
-                op, args, kwargs, fn, values, device, patient
-            )
+            use = _Use(op, args, kwargs, values, device)
+            made = self._in_kernel(use, form) if _is_whole(device) else None
+            self._known[key] = made or self._through_torch(use, patient)
         if isinstance(made := self._known[key], Value):
             return proxy(made, None, made.arg.strides if made.op is Op.TORCH else None)
         whole, results, spec = made
@@ -230,9 +236,8 @@ class Operations:
         found = [proxy(x, None, x.arg.strides) if isinstance(x, Value) else x for x in results]
         return pytrees.unflatten(spec, found)
 
-    def _in_kernel(
-        self, op: Any, args: Any, kwargs: Any, fn: Any, values: list[Value], device: torch.device
-    ) -> Value | None:
+    def _in_kernel(self, use: _Use, form: Any) -> Value | None:
+        op, args, kwargs, values, device = use
         if op is aten.reshape.default and values[0].shape.numel() == 1:
             return reshaped(values[0], (1,) * len(args[1]), of_leaf=False)
         if op in _WHOLE_REDUCTIONS and len(args) == 1 and not kwargs:
@@ -244,14 +249,22 @@ class Operations:
         moves = op is aten._to_copy.default and values[0].device != device
         if moves and values[0].literal is None:
             return None
-        trace = SubgraphTrace([], device, self.value_of)
-        try:
-            result = trace.record(op, args, kwargs)
-        except lowering.Unsupported:
-            return None
-        subgraph = trace.finish([result], result.shape)
+        # Leaves of one shape share its lowering.
+        kinds = [(v.shape, v.dtype, v.device, repr(v.literal), values.index(v)) for v in values]
+        symbols = [x.place for x in (*args, *kwargs.values()) if type(x) is numbers.Symbol]
+        if (key := ("lowered", form, *kinds, *symbols)) not in self._known:
+            trace = SubgraphTrace([], device, self.value_of)
+            try:
+                result = trace.record(op, args, kwargs)
+            except lowering.Unsupported:
+                return None
+            subgraph = trace.finish([result], result.shape)
+            places = [values.index(x) for x in subgraph.captured]
+            self._known[key] = subgraph, places, result.shape, _bound(op, args, kwargs)
+        subgraph, places, shape, fn = self._known[key]
+        subgraph = subgraph._replace(captured=[values[k] for k in places])
         of_leaf = any(value.of_leaf for value in subgraph.captured)
-        call = self.call(subgraph, [], result.shape, device, of_leaf)
+        call = self.call(subgraph, [], shape, device, of_leaf)
         call.recipe = fn, values
         return call.result(0, device, of_leaf)
 
@@ -265,29 +278,17 @@ class Operations:
             self._known[vector, action] = made
         return self._known[vector, action]
 
-    def _through_torch(
-        self,
-        op: Any,
-        args: Any,
-        kwargs: Any,
-        fn: Any,
-        values: list[Value],
-        device: Any,
-        patient: bool,
-    ) -> Any:
+    def _through_torch(self, use: _Use, patient: bool) -> Any:
         """The one result; or else the call, with the leaves of its results and their treedef."""
+        op, args, kwargs, values, device = use
         draws, may_raise = samples.is_random(op), self._failures.may_raise(op, args, values)
         hints = numbers.each(lambda x: x.hint, (args, kwargs))
         sample = samples.result(op, hints[0], hints[1], meta=patient or draws)
-        fn = functools.partial(compat.without_autocast, fn)
+        fn = functools.partial(compat.without_autocast, _bound(op, args, kwargs))
         fn = self.draws.add(fn, pytrees.leaves(hints), device) if draws else fn
         is_small = isinstance(sample, Tensor) and sample.numel() <= samples.SMALL
-        if (
-            is_small
-            and not draws
-            and sample.is_contiguous()
-            and all(x.op is Op.FIXED for x in values)
-        ):
+        is_constant = not draws and all(x.op is Op.FIXED for x in values)
+        if is_constant and is_small and sample.is_contiguous():
             with self.for_real():
                 constant = self.fix(fn(*[value.arg for value in values]))
             constant.device = device if _is_whole(device) else constant.device

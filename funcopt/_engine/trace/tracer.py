@@ -132,7 +132,9 @@ class Tracer:
         return tree
 
     def value_of(self, x: Tensor) -> Value:
-        return self.operations.value_of(self._current(x) if is_stale(x) else x)
+        if type(x) is Proxy and x.storage_ is None:  # nearly all are
+            return x.value
+        return self.operations.value_of(self._current(x))
 
     # Users' formulas.
 
@@ -270,24 +272,26 @@ class Tracer:
         values = [row and [None if x is None else self.value_of(x) for x in row] for row in rows]
         scalars = [bool(row) and all(x.is_step_scalar for x in row if x) for row in values]
         few = sum(scalars) <= _SHARED_SCALARS
-        results = list(rows)
-        for i, (row, given) in [(i, x) for i, x in enumerate(zip(rows, values)) if x[1]]:
-            layout = _layout.layout_of(row[0])
-            local = [x.to_local() if _layout.is_sharded(x) else x for x in row]
-            if scalars[i] and few:
-                made = self._step_by_step(fn, local)
-            else:
-                made = self._map_packed(fn, given, known) or self._map_row(fn, local, given, known)
-            same = {x.value: x for x in row if isinstance(x, Proxy)}
-            results[i] = [same.get(x.value, x.assembled(layout) if layout else x) for x in made]
-        return results
+
+        def on_row(row: Any, given: Any, is_scalar: bool) -> list[Any]:
+            if (layout := _layout.layout_of(row[0])) is not None:
+                shards = [x.to_local() if _layout.is_sharded(x) else x for x in row]
+                same = {x.value: x for x in row if isinstance(x, Proxy)}
+                made = on_row(shards, given, is_scalar)
+                return [same[x.value] if x.value in same else x.assembled(layout) for x in made]
+            if is_scalar and few:
+                return self._step_by_step(fn, row)
+            return self._map_packed(fn, given, known) or self._map_row(fn, row, given, known)
+
+        return [entries[0] and on_row(*entries) for entries in zip(rows, values, scalars)]
 
     def _step_by_step(self, fn: Formula, row: list[Any], through_torch: bool = False) -> list[Any]:
         """Follow `fn` one operation at a time."""
         self.operations.through_torch, before = through_torch, self._in_formula
         self._in_formula = False
         try:
-            return [proxy(self.value_of(x), None, x.stride()) for x in self._pure(fn, *row)]
+            results = self._pure(fn, *row)
+            return [x if isinstance(x, Proxy) else proxy(self.value_of(x)) for x in results]
         finally:
             self.operations.through_torch, self._in_formula = False, before
 
@@ -506,6 +510,6 @@ def _keeps_value(op: Any, x: Any, kwargs: dict[str, Any]) -> bool:
 def _shape_depends_on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    if op is aten.linalg_lstsq.default:  # these give residuals only at full rank
+    if op.overloadpacket.__name__.startswith("linalg_lstsq"):  # these give residuals only at full rank
         return kwargs.get("driver") in ("gelsd", "gelss")
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
