@@ -46,10 +46,22 @@ def _geometry(x: Tensor) -> Geometry:
     return Geometry(x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.is_conj(), x.is_neg())
 
 
+class WritesFrozen(Exception):
+    """It would change a tensor of which a view was taken at a place that depends on values."""
+
+
 class _Storage:
+    is_frozen = False
+
     def __init__(self, base: Any) -> None:
         self.born: int = getattr(base, "born", -1)
         self.content = base.copy() if isinstance(base, FakeTensor) else base
+
+
+def freeze(view: Any, copy: Any) -> None:
+    """`copy` stands for a part of `view`, which is right for as long as neither is written."""
+    view.storage_.is_frozen = copy.storage_.is_frozen = True
+    copy.storage_.born = view.storage_.born
 
 
 def is_stale(x: Any) -> bool:
@@ -182,6 +194,8 @@ class Functionalizer:
             owner = x if moves else getattr(x, "storage_", None) or x
             if getattr(owner, "born", -1) < self.since:
                 raise WritesInput(op)
+            if getattr(owner, "is_frozen", False):
+                raise WritesFrozen(op)
         if moves and (view := self._moved(op, args, kwargs)) is not None:
             return _point(args[0], view)
         results, values = None, self._out_of_place(op, args, kwargs, targets)

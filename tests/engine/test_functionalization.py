@@ -57,6 +57,7 @@ HELD = torch.ones(3)
     [
         lambda g: g.mul_(2),
         lambda g: g + g[0].zero_(),
+        lambda g: g + g[g[:, 0].argmax()].zero_(),
         lambda g: g.contiguous().view(torch.int32).add_(1).float(),
         lambda g: g.unsqueeze_(0)[0],
         lambda g: torch.add(g, 1, out=g),
@@ -97,6 +98,7 @@ def test_a_read_on_the_host_is_refused(fn):
     [
         lambda g: g - g[g.abs() > 0.3].mean(),
         lambda g: g * len((g > 0).nonzero()),
+        writing(torch.clone, lambda t, g: t[g[:, 0].argmax()].zero_()),
         writing(torch.zeros_like, lambda t, g: t.__setitem__(g > 0, g[g > 0])),
         lambda g: g + torch.randn_like(g)[g > 0].sum(),
     ],

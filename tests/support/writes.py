@@ -1,5 +1,6 @@
 """Pure formulas of a matrix that write to their temporaries, or call unusual operations."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -136,6 +137,13 @@ OTHERS = {
     "chunks": writing(copy, lambda t, g: t.chunk(2, 1)[1].neg_()),
     "slices": writing(torch.zeros_like, lambda t, g: t.__setitem__((slice(1, None), 0), g[1:, 1])),
     "indices": writing(copy, lambda t, g: t.__setitem__([0, 2], g[1])),
+    "at a 0-d index": writing(
+        copy,
+        lambda t, g: t.__setitem__(g[:, 0].argmax(), g[g[:, 1].argmin()]),
+        lambda t, g: t.__setitem__((..., g[0].argmax()), (g * 2)[None, 1, g[1].argmax()]),
+        lambda t, g: t.__setitem__((g[:, 2].argmax(), g[2].argmin()), 7.0),
+    ),
+    "deepcopy": lambda g: deepcopy(g).mul_(2) + g,
     "rows by a mask": writing(copy, lambda t, g: t.__setitem__(g[:, 0] > 0, 0.0)),
     "diagonal": writing(copy, lambda t, g: t.diagonal().add_(1), lambda t, g: t.fill_diagonal_(2)),
     "bytes": writing(lambda g: g.flatten() * 1, lambda t, g: t.view(torch.int16)[::2].zero_()),

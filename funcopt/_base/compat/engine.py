@@ -70,7 +70,8 @@ class FakeTensor(Tensor):
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         raise RuntimeError(
             "A fake tensor was used outside the trace that `fuse` made it for. A rule, mask or "
-            "schedule must not keep its arguments between calls."
+            "schedule must not keep its arguments between calls, and one that runs as written must "
+            "have an injected hyperparameter as a field, and not in a closure."
         )
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]

@@ -1,16 +1,23 @@
 """What stages see in place of tensors and numbers while they are traced."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from funcopt._base.compat.engine import FakeTensor, alone
+from funcopt._core.functionalize import freeze
 from funcopt._distributed.layout import Layout
 from funcopt._engine.ir.graph import Value
 from funcopt._engine.trace.conditions import constant
-from funcopt._engine.trace.errors import reads_values
+from funcopt._engine.trace.errors import Untraceable, reads_values
+
+_INDICES = torch.int64, torch.int32
+
+
+class _HasNoLength(Untraceable, TypeError):
+    pass
 
 
 class BaseProxy(FakeTensor):
@@ -33,15 +40,27 @@ class BaseProxy(FakeTensor):
         with alone():
             return found.numpy(force=True).copy()
 
-    # `torch.tensor([x])` calls these with dispatch turned off.
-    def __float__(self) -> float:
-        return float(self.numpy().item())
-
-    def __index__(self) -> int:
-        return operator.index(self.numpy().item())
+    def __len__(self) -> int:
+        if not self.ndim:  # `torch.tensor([x])` asks this, before it would read the value
+            raise reads_values("as an entry of a list", _HasNoLength)
+        return self.shape[0]
 
     def __format__(self, spec: str) -> str:
         return format(self.tolist(), spec) if spec else repr(self)
+
+    def __deepcopy__(self, _: Any) -> Tensor:
+        return self.detach().clone()
+
+    def __getitem__(self, key: Any) -> Tensor:
+        front, indices = _picked(self, key)
+        if not indices:
+            return super().__getitem__(key)
+        freeze(front, entry := front[indices][0])  # torch would give a view
+        return entry
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        front, indices = _picked(self, key)
+        Tensor.__setitem__(front, indices or key, value)
 
     @property
     def data(self) -> Tensor:
@@ -89,6 +108,25 @@ def proxy(
         x.sharding, x.device_mesh, x.placements = sharding, sharding.mesh, sharding.placements
     x.value = value
     return x
+
+
+def _picked(x: Tensor, key: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """A view with the axes first that `key` indexes by 0-d proxies; and those, as vectors.
+
+    torch would read such an index on the host.
+    """
+    key = key if type(key) is tuple else (key,)
+    own = [isinstance(k, Proxy) and k.dtype in _INDICES and not k.ndim for k in key]
+    is_basic = all(o or k is None or k is ... or type(k) in (int, slice) for o, k in zip(own, key))
+    if not (is_basic and any(o and constant(k.value) is None for o, k in zip(own, key))):
+        return x, ()
+    spanned = x.ndim - sum(k is not None and k is not ... for k in key)
+    widths = [spanned if k is ... else type(k) is not int for k in key]
+    axes = [sum(widths[:n]) for n in range(len(key)) if own[n]]
+    view = x[tuple([slice(None) if o else k for o, k in zip(own, key)])]
+    return view.movedim(axes, list(range(len(axes)))), tuple(
+        [k[None] for o, k in zip(own, key) if o]
+    )
 
 
 class Boxed:

@@ -11,7 +11,7 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.compat import engine as _hooks
 from funcopt._core import equal_draws, samples
-from funcopt._core.functionalize import Functionalizer, WritesInput, is_stale
+from funcopt._core.functionalize import Functionalizer, WritesFrozen, WritesInput, is_stale
 from funcopt._core.protocol import stack
 from funcopt._core.shards import models
 from funcopt._core.sharing import teams
@@ -422,6 +422,8 @@ class Tracer:
             return self._functionalizer(op, *self._bindings.arguments(op, args, kwargs))
         except WritesInput as error:
             raise writes_input(error) from error
+        except WritesFrozen:
+            raise reads_values("as the index of a view", ShapeDependsOnValues) from None
 
     def _apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results of an operation that writes nothing."""
@@ -510,6 +512,8 @@ def _keeps_value(op: Any, x: Any, kwargs: dict[str, Any]) -> bool:
 def _shape_depends_on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    if op.overloadpacket.__name__.startswith("linalg_lstsq"):  # these give residuals only at full rank
+    if op.overloadpacket.__name__.startswith(
+        "linalg_lstsq"
+    ):  # these give residuals only at full rank
         return kwargs.get("driver") in ("gelsd", "gelss")
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
