@@ -1,5 +1,7 @@
 """Writes, views, draws and errors in users' formulas: fused equals eager, or a true refusal."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 import funcopt as fo
 from funcopt._engine.schedule import batches
 from tests.support.engine import assert_same, assert_unchanged, copied, follow
+from tests.support.memory import peak_bytes
 from tests.support.tracing import CLOSE
 from tests.support.writes import OTHERS, PER_ELEMENT, OfGradient, OfGradients, gram, writing
 
@@ -201,6 +204,7 @@ def test_seeding_a_generator_that_outlives_the_step_is_refused(fn):
     [
         (lambda g: g @ torch.linalg.cholesky(gram(g) * g[0, 0]), torch.linalg.LinAlgError),
         (lambda g: g * g[(g[:1, 0] < 0) * 9], IndexError),
+        (lambda g: g * g.index_select(0, (g[:1, 0] < 0) * 9), IndexError),
         (lambda g: (torch._assert_async(g[0, 0] > 0), g)[1], RuntimeError),
     ],
 )
@@ -218,3 +222,22 @@ def test_what_torch_refuses_in_place_is_refused():
     for fn in (lambda g: g.int().mul_(0.5), lambda g: g[0].clone().add_(g)):
         with pytest.raises(RuntimeError, match="OfGradient"):
             fo.fuse(OfGradient(fn), backend="torch")(leaves(), leaves(), fo.EmptyState())
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g: g + torch.randn_like(g) * torch.rand(g.shape),
+        writing(torch.neg, lambda t, g: t[0].zero_(), lambda t, g: t.diagonal().add_(1)),
+    ],
+    ids=["draws", "writes"],
+)
+def test_temporaries_do_not_grow_with_the_leaves(fn, monkeypatch):
+    monkeypatch.setattr(batches, "BUDGET", 2**18)
+    peaks = []
+    for count in (8, 32):
+        params, grads = ([torch.randn(128 + k, 128) for k in range(count)] for _ in range(2))
+        step = fo.fuse(OfGradient(fn), donate=True, backend="cpp")
+        step(params, grads, fo.EmptyState())
+        peaks.append(peak_bytes(functools.partial(step, params, grads, fo.EmptyState())))
+    assert peaks[1] < 1.5 * peaks[0]

@@ -25,6 +25,7 @@ from funcopt._engine.ir import lowering
 from funcopt._engine.ir.graph import Op, Reduction, TorchCall, Value
 from funcopt._engine.ir.nodes import DTYPES
 from funcopt._engine.ir.program import SUM, repeats
+from funcopt._engine.schedule.outputs import checked_index
 from funcopt._engine.trace.errors import located
 from funcopt._engine.trace.operations import Operations, is_by_leaf, reshaped
 from funcopt._engine.trace.products import product
@@ -44,7 +45,7 @@ class Formulas:
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
         self._wholes: dict[Value, Tensor] = {}
-        self._slices: dict[tuple[Value, Value, int], Value] = {}
+        self._slices: dict[Any, Value] = {}  # and the checks of their indices
         self.gathers = True
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -80,14 +81,23 @@ class Formulas:
     def _slice(self, whole: Value, index: Value, axis: int) -> Tensor:
         """One entry along an axis is a view, where reading its index is no wait."""
 
-        def view(x: Tensor, index: Tensor) -> Tensor:
-            return x.narrow(axis, int(index), 1)
+        def views(rows: list[Any], _: Any) -> list[Tensor]:
+            place = int(rows[0][1])
+            return [x.narrow(axis, place, 1) for x, _ in rows]
 
         if (key := (whole, index, axis)) not in self._slices:
-            shape = totals.kept_shape(whole.shape, (axis % max(len(whole.shape), 1),))
-            call = TorchCall("aten.narrow", located(view), view=True, may_raise=True)
+            if (bounds := (index, whole.shape[axis])) not in self._slices:
+                self._slices[bounds] = checked = checked_index(*bounds)
+                checked.arg = checked.arg._replace(fn=located(checked.arg.fn))
+            index, shape = (
+                self._slices[bounds],
+                totals.kept_shape(whole.shape, (axis % len(whole.shape),)),
+            )
+            call = TorchCall(
+                "aten.narrow", views, view=True, batch=(index.order, axis), keeps_strides=True
+            )
             self._slices[key] = Value(
-                Op.TORCH, key[:2], call, shape, whole.dtype, whole.device, len(shape) > 1
+                Op.TORCH, (whole, index), call, shape, whole.dtype, whole.device, len(shape) > 1
             )
         return proxy(self._slices[key])
 
