@@ -39,5 +39,5 @@ def tensor_interface() -> Any:
         offsets = [offset for sets in zip(*places) for (offset,) in [set.intersection(*sets)]]
     except (AttributeError, OSError, ValueError):
         return None
-    words = [*[ctypes.cast(function, ctypes.c_void_p).value for function in functions], *offsets]
+    words: list[Any] = [*[ctypes.cast(x, ctypes.c_void_p).value for x in functions], *offsets]
     return (ctypes.c_int64 * len(words))(*words)

@@ -25,7 +25,7 @@ KEPT_ELEMENTS, KEPT_IN_ALL = 2**16, 2**21
 
 
 class Instruction(NamedTuple):
-    """`run(slots, addresses)`, the slots that it reads, and whether their tensors may outlive it."""
+    """`run(slots, addresses)`, the slots that it reads, and whether it may keep their tensors."""
 
     run: Callable[[Slots, Any], None]
     reads: Sequence[int]
