@@ -57,6 +57,7 @@ def test_a_store_onto_its_own_view(backend, view):
     follow(fo.apply_if_finite(rule), leaves(), leaves, steps=2)
 
 
+@pytest.mark.full(backend="triton")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_sign_of_zero(backend, dtype):
     x = torch.tensor([-0.5, -0.0, 0.0, 0.5, -1.0, 1.0] * 11, dtype=dtype)
