@@ -345,6 +345,12 @@ def nested_functions():
 
 
 @adds_to(CHANGES)
+def entry_as_an_attribute():
+    config = Dotted(optim=Dotted(gain=1.0))
+    return Of(lambda g: g * config.optim.gain), functools.partial(config.optim.__setitem__, "gain")
+
+
+@adds_to(CHANGES)
 def hook():
     config, net = Config(), nn.Identity()
     net.register_forward_hook(lambda module, given, result: result * config.gain)
@@ -542,6 +548,17 @@ def counter_that_is_swapped():
 
 
 @adds_to(STATEFUL)
+def counter_that_is_also_named():
+    config = Config()
+
+    def formula(g):
+        config.step = t = config.step + 1
+        return g / t
+
+    return Of(formula), "config.step"
+
+
+@adds_to(STATEFUL)
 def history():
     seen = []
 
@@ -678,6 +695,29 @@ def other_entries_of_a_config(trainer):
     return Of(formula)
 
 
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+@adds_to(ORDINARY)
+def entries_as_attributes(trainer):
+    trainer.config = Dotted(trainer.config)
+    return Of(lambda g: g * trainer.config.gain)
+
+
+@adds_to(ORDINARY)
+def entry_that_raises(trainer):
+    class Unfinished(collections.UserDict):
+        def __missing__(self, key):
+            return 2.0
+
+        def __iter__(self):
+            raise NotImplementedError
+
+    config = Unfinished()
+    return Of(lambda g: g * config["gain"])
+
+
 @adds_to(ORDINARY)
 def logs(trainer):
     def formula(g):
@@ -694,7 +734,7 @@ def logs(trainer):
 @adds_to(ORDINARY)
 def tallies(trainer):
     count, shapes = 0, collections.Counter()
-    by_shape = collections.defaultdict(list)
+    by_shape, note = collections.defaultdict(list), [].append
 
     @dataclass
     class Tallying(fo.Rule):
@@ -710,6 +750,7 @@ def tallies(trainer):
             self.seen.append(grad.shape)
             shapes[grad.shape] += 1
             shapes["all"] = shapes.get("all", 0) + 1
+            note(1)
             by_shape[grad.shape].append(1)
             by_shape.setdefault("all", []).append(1)
             if self.calls == 1:
@@ -974,6 +1015,23 @@ def test_whether_a_trace_can_go_stale(tx, reason, shareable):
     walk = Walk(fo.chain(fo.scale(2.0), tx))
     assert list(walk.stale.values()) == [(tx, reason)] * (reason is not None)
     assert walk.shareable == shareable
+
+
+def test_a_walk_ends_where_objects_are_made_up_without_end():
+    class Fresh:
+        def __get__(self, holder, kind):
+            return Node()
+
+    class Node:
+        next = Fresh()
+
+    node = Node()
+    assert not Walk(Of(lambda g: g if node.next else -g)).shareable
+
+
+def test_naming_special_methods_leads_nowhere():
+    walk = Walk(Of(lambda g: g * len(math.__repr__() + GAIN.__str__() + logger.__format__(""))))
+    assert len(walk.guards) < 30
 
 
 def test_explain_says_what_can_go_stale():

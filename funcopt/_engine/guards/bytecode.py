@@ -13,6 +13,7 @@ from dis import Instruction
 from types import CodeType
 from typing import Any
 
+COLLECTING = ("append", "extend", "add")
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_DEREF", "STORE_GLOBAL")
@@ -28,7 +29,7 @@ class Names:
     Attributes:
         variables: Its globals, and those of its closure.
         attributes: Of any object. Those in `optional` may be absent, as with `hasattr`.
-        keys: For `config["lr"]`, the pair of "config" and "lr".
+        keys: For `config["lr"]` or `config.lr`, the pair of "config" and "lr".
         whole: The names whose values it uses in any other way than that.
         effects: The names to which it only writes or logs.
         reads_any: Whether it reads attributes that it does not name, as with `vars`.
@@ -95,6 +96,8 @@ def _note_use(name: Any, after: list[Instruction], names: Names) -> None:
     elif after[0].argval == "get" and (key := _text_argument(after[1:], 1)):
         names.keys[name, key] = None
         names.whole.add(key)
+    elif after[0].opname in _ATTRIBUTES:
+        names.keys[name, after[0].argval] = None
     elif (after[0].opname, after[0].argval) != ("STORE_FAST", name):  # `config = self.config`
         names.whole.add(name)
 
@@ -124,28 +127,34 @@ def _unread(ops: list[Any], local: set[str]) -> set[int]:
 
     unread: set[int] = set()
     for own in expressions.values():
-        names, calls = spelt(own), [k for k in own if ops[k].opname.startswith("CALL")]
-        last = ops[own[-1]]
+        first, last, names = ops[own[0]], ops[own[-1]], spelt(own)
+        calls = [k for k in own if ops[k].opname.startswith("CALL")]
+        other_calls = len(calls) - len({"type", "setdefault"}.intersection(names))
         is_local = last.opname == "STORE_DEREF" and last.argval in local
-        if (
-            last.opname in _STORES and not is_local and len(calls) == ("type" in names)
-        ):  # `self.calls += 1`
-            value = ending_at.get(own[0] - 1, [])  # `self.calls = self.calls + 1`
-            is_sum = ops[own[0] - 1].opname == "BINARY_OP"
-            unread.update(own, value if is_sum and spelt(value) in (names, [*names, "get"]) else ())
+        if last.opname in _STORES and not is_local and not other_calls:
+            unread.update(own)  # `self.calls += 1`
+            is_only_stored = ops[own[0] - 1].opname == "BINARY_OP" and first.opname != "COPY"
+            if is_only_stored and spelt(ending_at.get(own[0] - 1, [])) in (names, [*names, "get"]):
+                unread.update(ending_at.get(own[0] - 1, []))  # `self.calls = self.calls + 1`
         elif names and calls:
             is_dropped = ops[calls[-1] + 1].opname == "POP_TOP"
-            is_kept = names[-1] == "append" or (is_dropped and names[-1] in ("extend", "add"))
-            if is_dropped and names[-1] in _LOGGING:
+            adds = names[-1] == "append" or (is_dropped and names[-1] in COLLECTING)
+            if is_dropped and names[-1] in _LOGGING:  # `print(step)`
                 unread.update(range(own[0], calls[-1] + 2))
-            elif is_kept and len(calls) == 1 + ("setdefault" in names):
+            elif adds and other_calls == 1:  # `calls` in `calls.append(x)`
                 unread.update(k for k in own if k < calls[-1] and ops[k].argval != names[-1])
+    return _with_conditions(ops, unread)
+
+
+def _with_conditions(ops: list[Any], unread: set[int]) -> set[int]:
+    """Add those that decide nothing else, as in `if step % 100 == 0: print(step)`."""
     end = len(ops)  # of the code, less its copies of the last `return None`
     while end and ops[end - 1].opname in _RETURN and ops[end - 1].argval is None:
         end -= 1
-    for index, op in reversed(list(enumerate(ops))):  # `if step % 100 == 0: print(...)`
+    for index, op in reversed(list(enumerate(ops))):
         if op.opname.startswith("POP_JUMP"):
             body = {k for k in range(index + 1, end) if ops[k].offset < op.argval}
-            line = [k for k in range(index + 1) if ops[k].positions.lineno == op.positions.lineno]
-            unread.update(line if body and body <= unread else ())
+            if body and body <= unread:
+                line = op.positions.lineno
+                unread.update(k for k in range(index + 1) if ops[k].positions.lineno == line)
     return unread

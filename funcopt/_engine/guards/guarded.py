@@ -37,9 +37,9 @@ class Guarded:
         walk, changed = Walk(self._tx), []
         if walk.iterators:
             raise _frozen_state("takes values from", *walk.iterators[0])
-        if old is not None:
-            self._keys.append(hash(old.key))
-            changed = [x for x in old.guards if not x.holds()] * (hash(walk.key) not in self._keys)
+        if old is not None and hash(walk.key) not in self._keys:
+            changed = [x for x in old.guards if not x.holds()]
+        self._keys.append(hash(walk.key))
         self._walk, self._draws = walk, []
         self._running = {x.place: self._running.get(x.place, 0) + 1 for x in changed}
         if found := {x.place: x.stage for x in changed if self._running[x.place] >= _STEPS_RUNNING}:

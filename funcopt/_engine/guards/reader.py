@@ -23,15 +23,17 @@ from torch import Tensor, nn
 from funcopt._core.protocol import BaseStage
 from funcopt._core.recipes import Recipe
 from funcopt._engine.guards import places
-from funcopt._engine.guards.bytecode import Names, names_of
+from funcopt._engine.guards.bytecode import COLLECTING, Names, names_of
 from funcopt._engine.guards.findings import PLAIN, Findings, Guard
 from funcopt._engine.guards.origins import PURE, is_installed, is_pure, package
 from funcopt._engine.guards.places import ABSENT
 
 Route = tuple[Any, ...] | None  # the frozen fields that lead from the chain to a value
 
+_MOST_FUNCTIONS, _DEEPEST = 256, 12
 _CONTAINERS = Mapping, list, tuple, set, frozenset, deque, MappingView, np.ndarray
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_VALUES = int, float, str, enum.Enum
 _SOURCES = *_GENERATORS, Iterator
 # What a trace asks of a user's stage, and of a module that it runs.
 _OF_STAGES = ["State", "properties", "needs_params", "elementwise", "_own_update", "_update"]
@@ -39,7 +41,7 @@ _OF_STAGES += ["_run", "shared", "slot_dtype", "slot_decay", "for_leaves", "__po
 _OF_MODULES = ["forward", "_forward_pre_hooks", "_forward_hooks"]
 # Special methods that operators do not run, or that would seem to read every field.
 _UNCALLED = {"init", "post_init", "repr", "str", "eq", "hash", "getstate", "setstate", "setattr"}
-_UNCALLED |= {"delattr", "reduce", "del", "annotate_func"}
+_UNCALLED |= {"delattr", "reduce", "del", "annotate_func", "setitem", "delitem", "dir"}
 # With these, code can tell a float from its stand-in, write to a copy, or make a stage anew.
 _SEE_FLOATS = {"type", "id", "__setattr__", "__dict__", "copy", "deepcopy", "pickle"}
 
@@ -60,6 +62,7 @@ class Reader:
         self._mappings: list[tuple[Any, str, str]] = []  # each with the name that it goes by
         self._packages: set[str] = set()  # installed, and yet the user's
         self._done: set[Any] = set()
+        self._functions = 0
         self._members = cache(_members)
 
     def take(self, x: Any, place: str, route: Route) -> None:
@@ -67,7 +70,9 @@ class Reader:
         self._found.meet(x)
         if not self._is_new(id(x), route):
             return
-        if isinstance(x, MethodType):
+        if place.count(".") > _DEEPEST:
+            self._can_go_stale("reaches more objects than are followed", is_known=False)
+        elif isinstance(x, MethodType):
             self._visit((x.__self__, x.__func__), place.rpartition(".")[0] or "self", None)
         elif isinstance(x, partial):
             self._visit((x.func, x.args, *x.keywords.items()), place, None)
@@ -86,17 +91,14 @@ class Reader:
                     if self._is_new(id(x), route, name):
                         self._attribute(x, name, f"{place}.{name}", route)
             for x, place, label in list(self._mappings):
-                keys = self._names.keys_of(label)
-                is_whole = label in self._names.whole or self._names.reads_any or not keys
-                if is_whole and self._is_new(id(x), "whole"):
-                    self._visit(x, place, None)
-                for key in keys:
-                    if self._is_new(id(x), "key", key):
-                        self._read(partial(x.get, key, ABSENT), f"{place}[{key!r}]", key)
+                self._mapping(x, place, label)
 
     # Code.
 
     def _function(self, fn: Any, place: str) -> None:
+        self._functions += 1
+        if self._functions > _MOST_FUNCTIONS:
+            return self._can_go_stale("reaches more code than is followed", is_known=False)
         if not self._packages:  # the first code is the user's, wherever it is installed
             self._packages = {"", package(fn)} - PURE - sys.stdlib_module_names
         if not self._is_users(fn):
@@ -153,12 +155,13 @@ class Reader:
             self._visit((x._modules, x._parameters, x._buffers), place, None)
         elif isinstance(x, Tensor) and self.computes:
             self._guard(partial(places.form, x), place)
-        elif not isinstance(x, Tensor) and (not is_users or isinstance(x, int | float | str)):
+        elif not isinstance(x, Tensor) and (not is_users or isinstance(x, _VALUES)):
             self._opaque(x, place)
         if issubclass(kind, BaseStage) and is_users:
             self._users_stage(x, kind)
         is_only_tested = x is kind and issubclass(kind, nn.Module)  # by `isinstance`
-        if not is_only_tested and (is_users or not isinstance(x, (type, *_CONTAINERS))):
+        is_bare = x is ABSENT or isinstance(x, (type, *_CONTAINERS)) or hasattr(kind, "__self__")
+        if not is_only_tested and (is_users or not is_bare):
             self._objects.append((x, place, route))
 
     def _attributes_of(self, x: Any) -> list[str]:
@@ -174,6 +177,8 @@ class Reader:
             names += places.fields(x)
         if known.reads_any and (self._is_users(x) or not isinstance(x, ModuleType)):
             own = [name for base in filter(self._is_users, kind.__mro__) for name in vars(base)]
+            if not isinstance(x, Recipe):  # only a stage is taken to pick its methods by name
+                own = [name for name in own if not callable(inherited.get(name))]
             names += [name for name in (*places.fields(x), *own) if name[:2] != "__"]
         return [name for name in names if name not in ("__dict__", "__class__")]
 
@@ -201,6 +206,19 @@ class Reader:
         elif definitions[0] is methods[0] and self._is_users(methods[0]):
             self._guard(read, place)
 
+    def _mapping(self, x: Any, place: str, label: str) -> None:
+        """Only the entries that the code names, if it does nothing else with `label`."""
+        keys = self._names.keys_of(label)
+        has_members = any(hasattr(type(x), key) for key in keys)
+        is_whole = not keys or has_members or label in self._names.whole or self._names.reads_any
+        if is_whole and self._is_new(id(x), "whole"):
+            self._visit(x, place, None)
+        for key in keys:
+            if self._is_new(id(x), "key", key):
+                self._read(partial(x.get, key, ABSENT), f"{place}[{key!r}]", key)
+                if hasattr(type(x), "__getattr__") or key in places.fields(x):
+                    self._read(partial(getattr, x, key, ABSENT), f"{place}.{key}", key)
+
     def _container(self, x: Any, place: str) -> None:
         entries = self._guard(partial(places.entries, x, isinstance(x, Mapping)), place)
         if not isinstance(x, tuple | frozenset):
@@ -213,10 +231,12 @@ class Reader:
         """A library's object or function."""
         owner = x.__self__ if hasattr(type(x), "__self__") else None
         is_value = type(x).__hash__ not in (None, object.__hash__) and not hasattr(x, "__dict__")
+        if isinstance(owner, list | set | deque) and x.__name__ in COLLECTING:
+            return self._can_go_stale(f"has a side effect on `{place}`")
         if owner is not None and not isinstance(owner, ModuleType):
             self._visit((x.__name__, owner), place.rpartition(".")[0] or place, None)
             return self._check_purity(owner, place)
-        if is_value or isinstance(x, int | float | str):  # such as a pattern
+        if is_value or isinstance(x, _VALUES):  # such as a pattern
             self._found.parts.append((x, repr(x)))
         elif not isinstance(x, SimpleNamespace | Namespace):
             self._found.by_identity(x)
@@ -243,7 +263,9 @@ class Reader:
         self._value(x, place, name, route)
 
     def _value(self, x: Any, place: str, name: str, route: Route = None) -> None:
-        if isinstance(x, Mapping) and not self._is_users(x):  # perhaps only some keys are read
+        lookups = [getattr(type(x), name, None) for name in ("__getitem__", "__missing__")]
+        is_overridden = isinstance(x, dict) and any(map(self._is_users, lookups))
+        if isinstance(x, Mapping) and not is_overridden:  # then `get` gives what the code gets
             self._found.meet(x)
             self._mappings.append((x, place, name))
             self._visit(x.default_factory if isinstance(x, defaultdict) else None, place, None)
@@ -251,7 +273,11 @@ class Reader:
             self._visit(x, place, route)
 
     def _guard(self, read: Callable[[], Any], place: str) -> Any:
-        self._found.guards.append(Guard(read, value := read(), place, self._stage))
+        try:
+            value = read()
+        except Exception:  # the code may never get here, and if it does, it raises by itself
+            return self._can_go_stale(f"may read `{place}`, which raises", is_known=False)
+        self._found.guards.append(Guard(read, value, place, self._stage))
         return value
 
     def _check_purity(self, x: Any, place: str) -> None:
@@ -278,7 +304,7 @@ def _class(x: Any) -> type:
 def _members(kind: type) -> tuple[Any, list[str]]:
     """The names that a class defines, and its special methods. A tensor's lead to no Python."""
     if issubclass(kind, Tensor):
-        return ("grad", "requires_grad"), []
+        return dict.fromkeys(["grad", "requires_grad"]), []
     members = {name: x for base in kind.__mro__ for name, x in vars(base).items()}
     return members, [k for k, x in members.items() if k[:2] == "__" and type(x) is FunctionType]
 

@@ -12,6 +12,7 @@ from funcopt._core.stage import Pure
 from funcopt._engine.guards import places
 from funcopt._engine.guards.findings import PLAIN, Findings
 from funcopt._engine.guards.reader import Reader, Route
+from funcopt.schedules._base import Schedule
 
 
 class Walk(Findings):
@@ -75,10 +76,10 @@ class Walk(Findings):
             self.by_identity(getattr(x, "device_mesh", Tensor))
             if self._reader is not None:
                 self._reader.take(x, place, None)
-        elif isinstance(x, GradientTransformation):
-            self._transformation(x, place, route) if not as_written else self._as_written(x)
-        elif as_written and not (isinstance(x, Recipe) and callable(x)):  # a built-in schedule
+        elif as_written and not isinstance(x, Schedule):
             self._as_written(x)
+        elif isinstance(x, GradientTransformation):
+            self._transformation(x, place, route)
         else:
             self._object(x, place, route)
 
