@@ -194,7 +194,7 @@ def forked(g):
 )
 def test_seeding_a_generator_that_outlives_the_step_is_refused(fn):
     torch.manual_seed(0)
-    with pytest.raises(ValueError, match="seed or state of a generator"):
+    with pytest.raises(ValueError, match=r"^OfGradient draws at test_func.*seed or state"):
         fo.fuse(OfGradient(fn), backend="torch")([HELD], [HELD], fo.EmptyState())
 
 

@@ -77,9 +77,7 @@ def on_a_temporary(fn):
     def formula(first, *args, **kwargs):
         view = (temporary := first.clone())[...]
         fn(temporary, *args, **kwargs)
-        return temporary, view[
-            : 0 if temporary.numel() > first.numel() else None
-        ] if view.ndim else view
+        return [temporary, view][: 1 + (temporary.numel() == first.numel())]  # `addbmm_` may resize
 
     return formula
 
@@ -166,7 +164,7 @@ def check(pick, samples, backend="torch"):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("backend", "size"), [("torch", 60), ("cpp", 3)])
+@pytest.mark.parametrize(("backend", "size"), [("torch", 60), ("cpp", 6)])
 def test_a_sample_of_the_operators(backend, size):
     check(lambda infos: random.Random(0).sample(infos, size), 1, backend)
 

@@ -142,9 +142,10 @@ def _written(op: Any) -> list[str]:
 def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that an operation changes. A batch norm's schema leaves out its statistics."""
     names = _written(op)
-    if "batch_norm" in op.__name__ and not ("backward" in op.__name__ or outs(op)):
-        trains = arguments_of(op, args, kwargs).get("training", "update" in op.__name__)
-        names = ["running_mean", "running_var"] * (trains and "no_update" not in op.__name__)
+    name = op.__name__
+    if "batch_norm" in name and not any(x in name for x in ("backward", "functional", "no_update")):
+        trains = arguments_of(op, args, kwargs).get("training", "update" in name)
+        names = ["running_mean", "running_var"] * trains + outs(op)
     given = [arguments_of(op, args, kwargs).get(name) for name in names]
     return [y for x in given for y in (x if isinstance(x, list) else [x]) if y is not None]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from funcopt._base.compat.engine import identity_of
-from funcopt._engine.trace.errors import Untraceable
+from funcopt._engine.trace.errors import Untraceable, stage_name, users_line
 
 _MARK = 0x5EED_F0C0_0000_0000  # and the seeds that follow it
 
@@ -18,6 +18,7 @@ _MARK = 0x5EED_F0C0_0000_0000  # and the seeds that follow it
 class _Draw:
     def __init__(self, fn: Callable[..., Any], generator: torch.Generator) -> None:
         self.fn, self.generator = fn, generator
+        self.stage, self.line = stage_name(), users_line()
         self.start: torch.Tensor | None = None  # the state that the step gives the generator
 
     def __call__(self, *args: Any) -> Any:
@@ -41,7 +42,7 @@ class Draws:
         elif named and self._again is not None:
             draw, generator = next(self._again), named[0]
             if identity_of(generator) == identity_of(draw.generator):
-                self._check(generator)
+                self._check(draw)
             elif not self._is_marked(generator):
                 draw.start = generator.get_state()
             self._mark(generator)
@@ -55,8 +56,8 @@ class Draws:
             for generator in generators:
                 self._mark(generator)
             trace_again()
-            for generator in generators:
-                self._check(generator)
+            for draw in reversed(self.made):
+                self._check(draw)
         finally:
             for generator, state in zip(generators, states):
                 generator.set_state(state)
@@ -68,12 +69,12 @@ class Draws:
     def _is_marked(self, generator: torch.Generator) -> bool:
         return generator.initial_seed() == self._marks.get(identity_of(generator), (None, -1))[1]
 
-    def _check(self, generator: torch.Generator) -> None:
-        if not self._is_marked(generator):
+    def _check(self, draw: _Draw) -> None:
+        if not self._is_marked(draw.generator):
             raise Untraceable(
-                "sets the seed or state of a generator that outlives the step, and draws from it",
-                "Make the generator where it is used, as with torch.Generator().manual_seed(0), or "
-                "seed it outside the step.",
+                f"{draw.stage} draws{draw.line}, but the step sets the seed or state of a "
+                "generator that outlives it. Make the generator where it is used, as with "
+                "torch.Generator().manual_seed(0), or seed it outside the step."
             )
 
 

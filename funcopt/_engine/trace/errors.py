@@ -69,9 +69,14 @@ def locate(error: Exception) -> None:
         error.add_note(f"`fuse` was tracing {stage_name()}{line}.")
 
 
+def users_line() -> str:
+    """The one that is being traced."""
+    return _users_line(traceback.walk_stack(sys._getframe()))
+
+
 def located(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, whose errors at any later step name the stage and the line that are being traced."""
-    place = stage_name() + " failed" + _users_line(traceback.walk_stack(sys._getframe()))
+    place = f"{stage_name()} failed{users_line()}"
 
     def run(*args: Any) -> Any:
         try:
