@@ -245,5 +245,5 @@ def only_records(state: Any) -> bool:
 
 def leaves_of_kind(state: Any, kind: Kind) -> list[Any]:
     """The leaves of all fields of this kind, in a state and the states within it."""
-    nodes = [node for _, node in pytrees.walk(state) if pytrees.is_named_tuple(node)]
+    nodes = pytrees.named_tuples(state)
     return pytrees.leaves([getattr(x, name) for x in nodes for name in fields_of(type(x), kind)])

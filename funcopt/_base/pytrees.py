@@ -96,6 +96,11 @@ def walk(node: Any, keys: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], A
     return found
 
 
+def named_tuples(state: Any) -> list[Any]:
+    """The stages' own states, at any depth."""
+    return [node for _, node in walk(state) if is_named_tuple(node)]
+
+
 def map_fields(fn: Callable[..., Any], node: Any, *others: Any) -> Any:
     """A container with `fn(key, child, *theirs)` for each child. A leaf stays as it is.
 

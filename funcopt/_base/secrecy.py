@@ -36,12 +36,7 @@ def copying() -> Iterator[None]:
 
 
 def has_secret(state: Tree) -> bool:
-    below = pytrees.children(state)
-    if below is None:
-        return False
-    if pytrees.is_named_tuple(state) and secrets_of(type(state)):
-        return True
-    return any([has_secret(child) for child in below[1]])
+    return any([len(secrets_of(type(x))) > 0 for x in pytrees.named_tuples(state)])
 
 
 def must_withhold(state: Tree) -> bool:

@@ -123,7 +123,7 @@ def any_nonzero(updates: Tree) -> Tensor:
 
 def gates_in(state: Tree) -> tuple[bool, bool]:
     """Whether the descriptions in a state show a window, and a guard."""
-    kinds = [type(x) for _, x in pytrees.walk(state) if pytrees.is_named_tuple(x)]
+    kinds = [type(x) for x in pytrees.named_tuples(state)]
     return any([len(positions(x)) > 0 for x in kinds]), any([is_of_guard(x) for x in kinds])
 
 

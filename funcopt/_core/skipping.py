@@ -59,7 +59,7 @@ def select_per_leaf(template: Tree, flags: Sequence[Any], new: Tree, old: Tree) 
 
 def _states_in(tree: Any) -> int:
     """The named tuples in a tree. They tell the state of a chain from a list of leaves as long."""
-    nodes = [node for _, node in pytrees.walk(tree) if pytrees.is_named_tuple(node)]
+    nodes = pytrees.named_tuples(tree)
     return len([node for node in nodes if not pytrees.is_masked(node)])
 
 

@@ -58,7 +58,7 @@ def has_noise(tx: Any) -> bool:
 
 def shows_noise(state: Tree) -> bool:
     """Whether a noise keeps its state in this one, whatever the stages say."""
-    return any([_is_noise(type(x)) for _, x in pytrees.walk(state) if pytrees.is_named_tuple(x)])
+    return any([_is_noise(type(x)) for x in pytrees.named_tuples(state)])
 
 
 @compat.constant_result

@@ -14,8 +14,8 @@ class Remaining:
         self._left = set(left)
         self._risky = {job: None for job in left if job.op is Op.TORCH and job.arg.may_raise}
         self._readers: dict[Value, list[Value | Output]] = {}
-        for reader in (*left, *outputs):
-            reads = reader.reads if isinstance(reader, Output) else jobs.reads(reader)
+        readers: list[Any] = [*zip(left, map(jobs.reads, left)), *[(x, x.reads) for x in outputs]]
+        for reader, reads in readers:
             for value in {*reads, *[x.base for x in reads]}:
                 self._readers.setdefault(value, []).append(reader)
 

@@ -62,5 +62,5 @@ def _stacked(matrices: Sequence[Tensor]) -> Tensor:
             shape = len(matrices), *first.shape
             return first.as_strided(shape, (step // first.itemsize, *strides))
     if first.is_contiguous():
-        return torch.stack(matrices)
+        return torch.stack(list(matrices))
     return torch.stack([x.T for x in matrices]).mT  # in the same order, so it rounds alike

@@ -53,7 +53,7 @@ def _chosen(new: Tensor, old: Tensor, sizes: list[int], flags: list[Any]) -> Ten
 
 def _in_window(state: Tree, sizes: list[int], stepped: list[Any]) -> list[Any]:
     """`stepped`, but for a leaf with no gradient now, whether a window holds an earlier one."""
-    nodes = [x for _, x in pytrees.walk(state) if pytrees.is_named_tuple(x) and positions(type(x))]
+    nodes = [x for x in pytrees.named_tuples(state) if positions(type(x))]
     slots = pytrees.leaves([getattr(x, name) for x in nodes for name in fields_of(type(x), "slot")])
     sums = [x != 0 for x in slots if numerics.is_inexact(x) and x.shape == (sum(sizes),)]
     if not sums:

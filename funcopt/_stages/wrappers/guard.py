@@ -86,7 +86,7 @@ class ApplyIfFinite(Wrapper):
 def _with_slots(updates: Tree, state: Tree) -> Tree:
     """The updates, but NaN wherever a slot of their shape is not finite."""
     (probes, spec), paths = pytrees.flatten(updates), pytrees.key_paths(updates)
-    nodes = [node for _, node in pytrees.walk(state) if pytrees.is_named_tuple(node)]
+    nodes = pytrees.named_tuples(state)
     for slot in [getattr(node, name) for node in nodes for name in fields_of(type(node), "slot")]:
         by_path = dict(pytrees.walk(slot))
         alike = [by_path[k] if _is_like(by_path.get(k), u) else None for k, u in zip(paths, probes)]
