@@ -166,6 +166,8 @@ class Reader:
 
     def _attributes_of(self, x: Any) -> list[str]:
         """Those that may be read, so far as is known."""
+        if not (self._functions or self.computes or callable(x) or self._is_users(x)):
+            return []  # such as the mesh of a built-in stage
         known, kind = self._names, _class(x)
         inherited, special = self._members(kind)
         present = {*getattr(x, "__dict__", ()), *known.optional}
