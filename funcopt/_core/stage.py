@@ -30,7 +30,7 @@ class Stage(BaseStage):
     Subclass it as a frozen dataclass of hyperparameters, and write `init` and `update` with the
     functions of `funcopt.tree` and any torch operations. For a formula on one leaf, `Rule` is
     shorter. `update` must not change its inputs, or read a tensor's value in Python: branch with
-    `cond`. A Python value that it reads is fixed from the first fused step on.
+    `cond`. If a Python value that it reads changes, `fuse` traces it again.
 
     Attributes:
         State: The class of its state, if a state of another class is to be refused.
