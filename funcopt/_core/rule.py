@@ -100,8 +100,8 @@ class Rule(BaseStage):
         def update_leaf(self, grad: Tensor, param: Any, shared: Any, *slots: Tensor) -> Any:
             """The formula. Returns `(update, *new_slots)`, or just the update if it has no slots.
 
-            It must be pure. `fuse` traces it once, so a Python value that it reads is fixed from
-            then on; keep one that changes in a 0-d tensor.
+            It must be pure. `fuse` traces it again when a Python value that it reads changes, so
+            keep one that changes at every step in a 0-d tensor.
             """
             raise NotImplementedError(f"{type(self).__name__} must define update_leaf.")
 

@@ -1,6 +1,5 @@
 """A step as a graph of whole tensors, with no writes. It says nothing of where they are stored."""
 
-import enum
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from funcopt._engine.ir.nodes import Node
 from funcopt.tree._blocks import BLOCKS, NIBBLES
 
 
-class Op(enum.Enum):
-    """What a value is, and after the colon, its argument."""
+class Op:
+    """What a value is, and after the colon, its argument. An enum is far slower to read."""
 
     # These are in memory when the scheduler meets them.
     INPUT = "a tensor of the step, or one that a stage holds: its slot"
@@ -125,7 +124,7 @@ class Value:
 
     def __init__(
         self,
-        op: Op,
+        op: str,
         sources: Sequence["Value"],
         arg: Any,
         shape: Sequence[int],
@@ -137,7 +136,7 @@ class Value:
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
         self.of_leaf, self.order = of_leaf, next(_order)
 
-    def derive(self, op: Op, arg: Any = None, **other: Any) -> "Value":
+    def derive(self, op: str, arg: Any = None, **other: Any) -> "Value":
         """A value whose one source is this, and which is like it but for `other`."""
         own = {name: getattr(self, name) for name in ("shape", "dtype", "device", "of_leaf")}
         return Value(op, (self,), arg, **own | other)
@@ -185,6 +184,6 @@ class Value:
 _SHARING = (Op.RESHAPE, Op.UNPACK, Op.LOAD, Op.RETURNED)
 
 
-def given(op: Op, arg: Any, x: torch.Tensor, of_leaf: bool = False) -> Value:
+def given(op: str, arg: Any, x: torch.Tensor, of_leaf: bool = False) -> Value:
     """A value with no sources, which is like `x`."""
     return Value(op, (), arg, x.shape, x.dtype, x.device, of_leaf)

@@ -5,6 +5,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 
@@ -21,7 +23,7 @@ class TreeDef:
         self.is_leaf = below is None
         self.keys: list[Any] = list(node) if self.is_dict else below[0] if below else []
         values = list(node.values()) if self.is_dict else below[1] if below else []
-        self.below = [TreeDef(value) for value in values]
+        self.below = [_LEAF if isinstance(x, Tensor) else TreeDef(x) for x in values]
         self.is_flat = all(child.is_leaf for child in self.below)
         self.size: int = 1 if self.is_leaf else sum(child.size for child in self.below)
         if not (self.is_leaf or self.is_dict or self.is_sequence):  # a registered class
@@ -86,6 +88,9 @@ class TreeDef:
         if self.is_leaf:
             return [()]
         return [(key, *rest) for key, child in zip(self.keys, self.below) for rest in child.paths()]
+
+
+_LEAF = TreeDef(None)
 
 
 def _one_level(node: Any) -> Any:

@@ -65,7 +65,8 @@ class Batches:
         return len(self._gradients(self._data(job))) > 1
 
     def fit(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> bool:
-        return self._peak(jobs, wanted, outputs) <= BUDGET
+        at_most = 2 * sum(map(nbytes, jobs)) + sum(map(nbytes, self._copied(outputs)))
+        return at_most <= BUDGET or self._peak(jobs, wanted, outputs) <= BUDGET
 
     def _peak(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> int:
         """The most bytes that `jobs` hold at once, if each runs as soon as it can."""

@@ -1,6 +1,7 @@
 """What must be stored before what. A *job* is a value that is to be stored, and is not yet."""
 
 from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from funcopt._engine.ir.graph import Op, Value
 
@@ -26,46 +27,45 @@ class Jobs:
         self._is_stored = is_stored
         self.spilled: set[Value] = set()  # virtual values that are stored for all that read them
         self._kept: set[Value] = set()  # those that are stored already, and stay so
-        self._loads: dict[Value, frozenset[Value]] = {}
-        self._reads: dict[Value, frozenset[Value]] = {}
+        self._reads: dict[Any, frozenset[Value]] = {}
 
     def spill(self, values: set[Value], kept: Collection[Value] = ()) -> None:
         if kept or values != self.spilled:
             self._kept.update(kept)
             self.spilled, self._reads = values, {}
-            self._loads = {x: frozenset([x]) for x in self._kept}
 
-    def _behind_sources(self, value: Value) -> frozenset[Value]:
-        return frozenset().union(
-            *[{x} if x in self.spilled else self.loads(x) for x in value.sources]
-        )
+    def _loaded_for(self, sources: Iterable[Value]) -> frozenset[Value]:
+        found, seen, stack = set(), set(), list(sources)
+        while stack:
+            value = stack.pop()
+            if (op := value.op) is not Op.MAP:
+                if op is not Op.POSITIONS:
+                    found.add(unloaded(value.sources[0]) if op in _READ_FROM_SOURCE else value)
+            elif value in self.spilled or value in self._kept:
+                found.add(value)
+            elif (call := value.arg[0]) not in seen:
+                seen.add(call)
+                stack += value.sources
+        return frozenset(found)
 
     def loads(self, value: Value) -> frozenset[Value]:
-        """What a kernel loads from memory to work `value` out. A long schedule is a deep graph."""
-        known, stack = self._loads, [value]
-        while stack:
-            top = stack.pop()
-            if top in known:
-                continue
-            if top.op not in (Op.MAP, Op.POSITIONS):
-                source = top.sources[0] if top.op in _READ_FROM_SOURCE else top
-                known[top] = frozenset([unloaded(source)])
-            elif below := [x for x in top.sources if x not in known]:
-                stack += top, *below
-            else:
-                known[top] = self._behind_sources(top)
-        return known[value]
+        """What a kernel loads from memory to work `value` out."""
+        if value.op is not Op.MAP or value in self._kept:
+            return self._loaded_for([value])
+        if (call := value.arg[0]) not in self._reads:
+            self._reads[call] = self._loaded_for(value.sources)
+        return self._reads[call]
 
     def reads(self, job: Value) -> frozenset[Value]:
         """What must be in memory before `job` can be stored."""
         if job not in self._reads:
             if job.op is Op.TORCH:
-                found = frozenset(map(unloaded, (*job.sources, *job.arg.after)))
-            elif job.op is Op.REDUCE:
-                found = self._behind_sources(job)
+                self._reads[job] = frozenset(map(unloaded, (*job.sources, *job.arg.after)))
             else:
-                found = self.loads(job)
-            self._reads[job] = found
+                is_reduction = job.op is Op.REDUCE
+                self._reads[job] = (
+                    self._loaded_for(job.sources) if is_reduction else self.loads(job)
+                )
         return self._reads[job]
 
     def needs(self, job: Value) -> list[Value]:

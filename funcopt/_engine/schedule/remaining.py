@@ -1,6 +1,7 @@
 """The work that is left while batches go through, and so what may be written or let go of."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.jobs import Jobs

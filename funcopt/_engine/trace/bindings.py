@@ -41,7 +41,7 @@ Recipe = Callable[[Given], Any]
 def is_plain(x: Any) -> bool:
     """Whether it is data that keeps nothing else alive, and that its `repr` tells in full."""
     if isinstance(x, tuple | list | frozenset):
-        return all(map(is_plain, x))
+        return set(map(type, x)).issubset(_PLAIN) or all(map(is_plain, x))
     if type(x) is dict:
         return is_plain(list(x.items()))
     return type(x) in (*_PLAIN, *_PLAIN_IN_TORCH) or isinstance(x, enum.Enum)
