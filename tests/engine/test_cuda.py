@@ -1,6 +1,7 @@
 """What only a GPU can show. Elsewhere these are skipped."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -147,6 +148,57 @@ def test_a_step_runs_on_the_current_stream():
         fused(params, grads, state)
     torch.cuda.synchronize()
     assert_same((params, state), expected)
+
+
+class Drawing(fo.Rule):
+    def update_leaf(self, grad, param, _):
+        again = torch.Generator(grad.device).manual_seed(3)
+        fixed = torch.randn(grad.shape, generator=again, device=grad.device)
+        return torch.nn.functional.dropout(grad, 0.3) + torch.empty_like(grad).normal_() + fixed
+
+
+def test_draws_are_the_eager_ones():
+    params, grads, fused = make(), make(), fo.fuse(Drawing())
+    found = []
+    for step in (functools.partial(fo.step, Drawing()), fused):
+        torch.manual_seed(1)
+        found.append([step(params, grads, fo.EmptyState())[0] for _ in range(3)])
+    assert_same(*found)
+
+
+def test_new_chains_share_a_trace_and_keep_their_own_rates_in_graphs():
+    runs, grads = [], make()
+    for rate in (0.1, 0.03):
+        tx, params, graph = clipped_adamw(rate), make(), torch.cuda.CUDAGraph()
+        fused, state = fo.fuse(tx, donate=True), tx.init(params)
+        fused(params, grads, state)
+        with torch.cuda.graph(graph):
+            fused(params, grads, state)
+        runs.append((tx, params, state, graph, fused))
+    assert "The cache of executables gave 1" in fused.explain()
+    for tx, params, state, graph, _ in runs:
+        expected = fo.step(tx, params, grads, state)
+        graph.replay()
+        assert_same((params, state), expected)
+
+
+@pytest.mark.parametrize("name", ["muon", "muon in bfloat16", "soap", "shampoo"])
+def test_temporaries_stay_within_256_megabytes(name):
+    shapes = [(512, 2048), (2048, 512), (512, 512)] * 40  # 377 MB
+    params, grads = ([torch.randn(x, device="cuda") for x in shapes] for _ in range(2))
+    if not name.startswith("muon"):  # a solver on the longer sides would take minutes
+        params, grads = ([x.view(128, -1) for x in own] for own in (params, grads))
+        tx = getattr(fo.contrib, name)(0.02, precondition_every=2, max_factor_size=128)
+    else:
+        tx = fo.contrib.muon(0.02, ns_dtype=torch.bfloat16 if "bfloat16" in name else None)
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
+    (params[0] @ grads[0].T).sum().item()  # cuBLAS takes its workspace
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        params, state = fused(params, grads, state)
+    assert torch.cuda.max_memory_allocated() - before <= 256e6
+    assert "in batches" in fused.explain() and "is kept" not in fused.explain()
 
 
 def model(dtype=torch.float32):

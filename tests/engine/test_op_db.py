@@ -85,7 +85,7 @@ def on_a_temporary(fn):
 def into_a_temporary(fn):
     def formula(*args, **kwargs):
         results = fn(*args, **kwargs)
-        out = [torch.empty(0, dtype=x.dtype) for x in optree.tree_leaves(results)]
+        out = [x.new_empty(0) for x in optree.tree_leaves(results)]
         fn(*args, **kwargs, out=out[0] if isinstance(results, torch.Tensor) else out)
         return out
 
@@ -119,7 +119,7 @@ def outcome(fn, sample, backend):
         expected = [tx.results([x.clone() for x in tensors]) for _ in range(2)]
     except (RuntimeError, TypeError, IndexError, AttributeError):
         return "skipped"  # torch has no such form of it
-    blank = [torch.zeros(x.shape, dtype=x.dtype) for x in expected[0]]
+    blank = [x.new_zeros(x.shape) for x in expected[0]]
     params, state = [torch.zeros(1)], (tensors, blank)
     if (
         tensors
@@ -140,18 +140,18 @@ def outcome(fn, sample, backend):
     return "as written" if "Runs as written" in step.explain() else "fused"
 
 
-def check(pick, samples, backend="torch"):
+def check(pick, samples, backend="torch", device="cpu"):
     from torch.testing._internal.common_methods_invocations import op_db
 
     counts, failures = collections.Counter(), []
     for info in pick([x for x in op_db if not x.name.startswith(UNDEFINED)]):
-        dtypes = [x for x in (torch.float32, torch.int64) if x in info.supported_dtypes("cpu")]
+        dtypes = [x for x in (torch.float32, torch.int64) if x in info.supported_dtypes(device)]
         forms = {"out of place": info.op}
         if info.inplace_variant:
             forms["in place"] = on_a_temporary(info.inplace_variant)
         if info.supports_out and "matrix_rank" not in info.name:  # torch skips `out` in any mode
             forms["out="] = into_a_temporary(info.op)
-        given = list(itertools.islice(info.sample_inputs("cpu", dtypes[0]), 60)) if dtypes else []
+        given = list(itertools.islice(info.sample_inputs(device, dtypes[0]), 60)) if dtypes else []
         for sample in random.Random(info.full_name).sample(given, min(samples, len(given))):
             for form, fn in forms.items():
                 try:
@@ -183,3 +183,11 @@ def test_all_the_operators_as_if_they_were_large(part, monkeypatch):
     monkeypatch.setattr(engine_samples, "SMALL", 0)
     # In evaluation, this one's meta kernel gives its saved statistics other shapes than the CPU's.
     check(lambda infos: [x for x in infos[part::4] if "native_batch_norm" not in x.name], 2)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_all_the_operators_on_a_gpu(part):
+    check(lambda infos: infos[part::PARTS], 2, device="cuda")
