@@ -127,6 +127,23 @@ def test_copies_of_gradients_with_other_strides_are_bounded():
 
 
 @pytest.mark.parametrize(
+    ("tx", "dtype"),
+    [
+        (fo.contrib.soap(0.02, [fo.contrib.MatrixAxes((1, 2), 0)] * 32, max_factor_size=8), float),
+        (fo.adafactor(0.1, min_dim_size_to_factor=8, momentum=0.9), float),
+        (fo.trace(0.9), complex),
+    ],
+    ids=["reshaped", "walked by position", "complex"],
+)
+def test_state_that_no_kernel_writes_in_place_is_bounded(tx, dtype):
+    def make(_=None):
+        return [torch.randn(8, 16, 24, dtype=dtype).mT for _ in range(32)]
+
+    assert peak_of(tx, make(), make(), steps=1)[0] <= 1.6 * BUDGET
+    follow(tx, make(), make, steps=2, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
     ("tx", "reason"),
     [
         (fo.chain(learned(), fo.clip_by_global_norm(1.0)), "a later stage needs them all at once"),
@@ -154,6 +171,29 @@ def test_an_error_in_the_last_batch_changes_nothing(steps_before):
         with pytest.raises(IndexError):
             step(params, grads, state)
         assert_unchanged((params, state), before)
+
+
+@torch.library.custom_op("test_batches::sort", mutates_args=())
+def _named_like_a_safe_one(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype == torch.float64 and x.any():
+        raise RuntimeError("Not this dtype.")
+    return x.clone()
+
+
+_named_like_a_safe_one.register_fake(torch.empty_like)
+WEIGHT = torch.eye(200)
+
+
+@pytest.mark.parametrize("fn", [_named_like_a_safe_one, lambda x: x @ WEIGHT], ids=["own", "mm"])
+def test_a_dtype_that_only_the_last_leaf_fails_on_changes_nothing(fn):
+    def update(updates, state, _):
+        return [fn(u) @ (u.T @ u) for u in updates], state
+
+    params = [*torch.randn(3, 400, 200), torch.randn(100, 200).double()]
+    before, tx = copied(params), fo.pure(fo.GradientTransformation(lambda _: (), update))
+    with pytest.raises(RuntimeError, match="dtype"):
+        fo.fuse(tx, donate=True)(params, copied(params), ())
+    assert_unchanged(params, before)
 
 
 @pytest.mark.full(backend="triton")
@@ -229,3 +269,28 @@ def test_on_shards(name):
         params = sharded(params)
         fo.fuse(tx, donate=True)(params, sharded(grads), tx.init(params))
         assert_same(whole(params), expected)
+
+        shrink(patch, budget=LEAF)
+        tx = fo.chain(BOUNDED[name](), fo.clip_by_global_norm(1.0))
+        told = peak_of(tx, sharded(matrices(count=4)), sharded(matrices(count=4)), steps=1)[1]
+        assert KEPT + "a later stage" in told
+
+
+@ranks.on(2)
+def test_no_rank_writes_while_another_could_raise():
+    """Only a leaf's owner runs its formula, and here one rank owns nothing in the last round."""
+    mesh = init_device_mesh("cpu", (2,))
+    params, grads = ([spread(torch.ones(96, 96), mesh, Shard(0)) for _ in range(3)] for _ in "pg")
+    before, send, written = copied(whole(params)), dist.all_to_all_single, []
+
+    def watched(*args, **kwargs):
+        written.append(any((x.to_local() != 1).any() for x in params))
+        send(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        shrink(patch, budget=0)
+        patch.setattr(dist, "all_to_all_single", watched)
+        (step := fo.fuse(Lookup(), donate=True))(params, grads, fo.EmptyState())
+    assert written == [False] * 4
+    assert_same(whole(params), fo.step(Lookup(), before, before, fo.EmptyState())[0])
+    assert "in rounds" in step.explain() and KEPT + "aten.take" in step.explain()

@@ -24,6 +24,10 @@ def _is_strided(value: Value) -> bool:
     return value.op is Op.TORCH and not lie_alike(value.shape, value.arg.strides or plain, plain)
 
 
+def _last_effect(jobs: Sequence[Value]) -> int:
+    return max([x.order for x in jobs if x.op is Op.TORCH and x.arg.effect], default=-1)
+
+
 class Lane:
     """One leaf's work: values to store, and outputs to write once they are stored."""
 
@@ -64,6 +68,11 @@ class Batches:
     def joins_leaves(self, job: Value) -> bool:
         return len(self._gradients(self._data(job))) > 1
 
+    def sums_many(self, job: Value) -> bool:
+        """Whether it reduces several leaves, whose temporaries exceed the budget."""
+        reads = self._jobs.reads(job) if job.op is Op.REDUCE and len(job.sources) > 1 else ()
+        return sum([nbytes(x) for x in reads if x.base.op is not Op.INPUT]) > BUDGET
+
     def fit(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> bool:
         at_most = 2 * sum(map(nbytes, jobs)) + sum(map(nbytes, self._copied(outputs)))
         return at_most <= BUDGET or self._peak(jobs, wanted, outputs) <= BUDGET
@@ -80,10 +89,17 @@ class Batches:
         ends.update({y: len(jobs) for x in wanted for y in (x, x.base)})
         changes = [0] * (len(jobs) + 2)
         for job, start in starts.items():
-            size = nbytes(job) * ((job.base is job) + _is_strided(job))
+            size = nbytes(job) * ((job.base is job) + _is_strided(job) + self._is_reordered(job))
             changes[start] += size
             changes[ends[job] + 1] -= size
         return max(itertools.accumulate(changes)) + sum(map(nbytes, self._copied(outputs)))
+
+    def _is_reordered(self, job: Value) -> bool:
+        """Whether it reshapes an input that is not row-major, which takes a copy."""
+        if job.op is not Op.RESHAPE or (x := job.sources[0]).op is not Op.INPUT:
+            return False
+        plain = contiguous_strides(x.shape)
+        return not lie_alike(x.shape, self._builder.strides(x.arg) or plain, plain)
 
     def _copied(self, outputs: list[Output]) -> set[Value]:
         """The inputs that kernels may have to copy, to walk a leaf's tensors in one order."""
@@ -125,23 +141,14 @@ class Batches:
         """
         sized: list[tuple[Any, int, Lane]] = []
         claimed: set[Value] = set()
-        lanes = [
-            (
-                max([x.order for x in jobs if x.op is Op.TORCH and x.arg.effect], default=-1),
-                key,
-                jobs,
-                lane,
-            )
-            for key, lane in self._lanes(wanted, outputs).items()
-            for jobs in [self._jobs.behind(lane.wanted)]
-        ]
-        for last_draw, key, jobs, lane in sorted(lanes, key=lambda x: x[0]):
-            size = self._peak(
-                [job for job in jobs if job not in claimed], lane.wanted, lane.outputs
-            )
-            claimed.update(jobs)
-            is_leaf = isinstance(key, Value)
-            sized.append(((last_draw, is_leaf, -size * is_leaf), size, lane))
+        lanes = self._lanes(wanted, outputs)
+        jobs = {key: self._jobs.behind(lane.wanted) for key, lane in lanes.items()}
+        last_draws = {key: _last_effect(own) for key, own in jobs.items()}
+        for key in sorted(lanes, key=last_draws.__getitem__):
+            lane, is_leaf = lanes[key], isinstance(key, Value)
+            size = self._peak([x for x in jobs[key] if x not in claimed], lane.wanted, lane.outputs)
+            claimed.update(jobs[key])
+            sized.append(((last_draws[key], is_leaf, -size * is_leaf), size, lane))
         batches, total = [Lane()], 0
         for _, size, lane in sorted(sized, key=lambda x: x[0]):
             if total and size and total + size > BUDGET:

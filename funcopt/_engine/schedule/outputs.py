@@ -14,6 +14,7 @@ from funcopt._engine.ir.program import STORE
 from funcopt._engine.schedule.builder import Builder, Instruction
 from funcopt._engine.schedule.fusion import Root, call_of
 from funcopt._engine.schedule.jobs import Jobs, unloaded
+from funcopt._engine.schedule.layouts import is_dense
 from funcopt._engine.schedule.passes import UNGATED, PassPlanner
 
 
@@ -99,7 +100,7 @@ def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:
             output.slot = builder.slot_of(output.value)
     planner = PassPlanner(builder, roots)
     planner.add()
-    late: dict[int, int] = {}  # parameters that no kernel can write
+    late: dict[int, int] = {}  # inputs that no kernel can write
     patches = []
     for output in outputs:
         if output.replaces is None or not output.donated:
@@ -107,9 +108,14 @@ def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:
         if output.patch is not None:
             axis, *values = output.patch
             patches.append((axis, output.replaces.arg, *map(builder.slot_of, values)))
-        elif output.is_param and output.slot not in planner.in_place:
-            late[output.replaces.arg] = output.slot
-        output.in_place = bool(output.is_param or output.patch or output.slot in planner.in_place)
+        elif output.slot not in planner.in_place:
+            # State may move to its new memory instead, but a batch would hold that to the end.
+            old = output.replaces
+            strides = None if last or not old.has_extent else builder.strides(old.arg)
+            if not (output.is_param or (strides and is_dense(old.shape, strides))):
+                continue
+            late[old.arg] = output.slot
+        output.in_place = True
     if last or any(output.in_place for output in outputs):
         builder.begin_writes()
 

@@ -23,6 +23,7 @@ from funcopt._engine.schedule.spills import Spills
 
 _BATCHED = "Leaves are worked on in batches, to bound the temporaries."
 _KEPT = "Every update is kept until all batches have run, since {}."
+_JOINED = "a later stage needs them all at once"
 
 
 class Scheduler:
@@ -73,15 +74,12 @@ class Scheduler:
                 free = [x for x in map(unloaded, wanted) if x not in blocked]
                 free += [x for job in barriers for x in self._jobs.needs(job)]
                 due = [output for output in outputs if blocked.isdisjoint(output.reads)]
-                remaining = Remaining(self._jobs, jobs, outputs)
-                self._in_batches(
-                    batches := self._batches.of(free, due), remaining, {*free}, barriers
-                )
+                batches = self._batches.of(free, due)
+                taken = [job for job in jobs if job not in blocked] + barriers
+                self._in_batches(batches, Remaining(self._jobs, jobs, outputs), {*free}, barriers)
                 waits = not is_collective(barriers[0]) if barriers else not outputs
-                if len(batches) > 1 and waits:
-                    self.builder.report.remarks[
-                        _KEPT.format("a later stage needs them all at once")
-                    ] = 1
+                if (waits and len(batches) > 1) or any(map(self._batches.sums_many, taken)):
+                    self.builder.report.remarks[_KEPT.format(_JOINED)] = 1
             else:
                 self._in_waves([job for job in jobs if job not in blocked])
             if not barriers:
@@ -105,7 +103,7 @@ class Scheduler:
             if batch is batches[-1] and not barriers:
                 break
             if (risk := remaining.risk()) and any(output.donated for output in due):
-                if len(batches) > 1:
+                if len(batches) > 1 or barriers:
                     remarks[_KEPT.format(f"{risk} could raise")] = 1
             elif (ready := remaining.writable(due)) and any(x.value.has_extent for x in ready):
                 write(ready, self.builder, last=False)

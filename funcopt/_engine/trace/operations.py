@@ -281,8 +281,8 @@ class Operations:
     def _through_torch(self, use: _Use, patient: bool) -> Any:
         """The one result; or else the call, with the leaves of its results and their treedef."""
         op, args, kwargs, values, device = use
-        draws, may_raise = samples.is_random(op), self._failures.may_raise(op, args, values)
-        hints = numbers.each(lambda x: x.hint, (args, kwargs))
+        draws, hints = samples.is_random(op), numbers.each(lambda x: x.hint, (args, kwargs))
+        may_raise = self._failures.may_raise(op, hints[0], hints[1], values)
         sample = samples.result(op, hints[0], hints[1], meta=patient or draws)
         fn = functools.partial(compat.without_autocast, _bound(op, args, kwargs))
         fn = self.draws.add(fn, pytrees.leaves(hints), device) if draws else fn

@@ -17,6 +17,7 @@ from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
 from funcopt._distributed.pieces import Parcel, Team
 from funcopt._engine.ir.graph import Op, TorchCall, Value
+from funcopt._engine.trace import failures
 from funcopt._engine.trace.operations import Operations
 from funcopt._engine.trace.proxies import proxy
 
@@ -32,11 +33,13 @@ def share_out(
 ) -> Rows:
     """The results for each row, where `follow` gives those for a row of whole leaves."""
     found: Rows = {}
-    for owners in sharing.rounds(team, cost, rows):
+    for owners in (rounds := sharing.rounds(team, cost, rows)):
         wholes = _collected(operations, team, owners, rows)
-        results = {}
+        results, made = {}, []
+        since = max(x.value.order for row in wholes.values() for x in row if x is not None)
         for i, owner in owners.items():
             effects, results[i] = operations.effects, follow(i, wholes[i])
+            made += *map(operations.value_of, results[i]), *operations.effects
             if owner != team.me:  # only the owner draws and checks
                 operations.effects = effects
         changed = [
@@ -50,9 +53,15 @@ def share_out(
         own = [value for i, _, value, _ in changed if owners[i] == team.me]
         shards = [operations.value_of(like) for *_, like in changed]
         sent = _exchange(operations, functools.partial(_hand_back, team, parcels), own, shards)
+        if risk := failures.risk(made, since):  # no rank may write until its owner is past that
+            sent.arg = sent.arg._replace(name=f"{risk} on a leaf's rank", may_raise=True)
         for n, (i, k, _, like) in enumerate(changed):
             layout = _layout.contiguous(_layout.layout_of(like))
             found[i][k] = proxy(_part(sent, n, shards[n].shape, shards[n]), layout)
+    if len(rounds) > 1:
+        operations.builder.report.remarks[
+            "Whole leaves travel in rounds, to bound the temporaries."
+        ] = 1
     return found
 
 
