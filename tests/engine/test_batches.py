@@ -76,6 +76,12 @@ class Shake(fo.Rule):
         return grad + torch.randn_like(grad) * torch.rand(grad.shape)
 
 
+class Loop(fo.Stage):
+    def update(self, updates, state, params):
+        units = [u / u.norm() for u in updates]
+        return [u @ (u.T @ u) for u in units], state
+
+
 def as_written():
     return fo.GradientTransformation(lambda _: (), lambda updates, state, _: (updates, state))
 
@@ -91,6 +97,7 @@ BOUNDED = {
     "shampoo": lambda: fo.contrib.shampoo(0.02, precondition_every=2),
     "an MLP": learned,
     "draws": Shake,
+    "a loop": Loop,
     "guarded": lambda: fo.apply_if_finite(fo.chain(fo.clip_by_global_norm(1.0), muon())),
     "averaged": lambda: fo.chain(muon(), fo.average_weights(0.9)),
 }
@@ -238,7 +245,7 @@ def test_the_registry_with_a_batch_for_each_leaf(entry, backend, monkeypatch):
 
 @pytest.mark.full(name="soap")
 @pytest.mark.full(name="shampoo")
-@pytest.mark.parametrize("name", ["muon", "soap", "shampoo", "an MLP"])
+@pytest.mark.parametrize("name", ["muon", "soap", "shampoo", "an MLP", "a loop"])
 @ranks.on(2)
 def test_on_shards(name):
     mesh = init_device_mesh("cpu", (2,))

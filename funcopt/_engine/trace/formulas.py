@@ -31,6 +31,7 @@ from funcopt._engine.trace.operations import Operations, is_by_leaf, reshaped
 from funcopt._engine.trace.products import product
 from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import is_pointwise
+from funcopt._engine.trace.whole_leaves import gathered
 
 aten = torch.ops.aten
 
@@ -182,8 +183,7 @@ class Formulas:
                 with self._operations.resumed(), enable_reentrant_dispatch():
                     self._wholes[x.value] = self._joined(x.value, SUM, x, ()).to(x.dtype)
             elif self.gathers:
-                reason = "a stage gathers a sharded leaf, for more than a reduction"
-                self._wholes[x.value] = self._operations.callback(reason, _layout.gather, (x,))
+                self._wholes[x.value] = gathered(self._operations, x)
             else:
                 raise NeedsWholeLeaves
         return self._wholes[x.value]

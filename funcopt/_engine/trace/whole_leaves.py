@@ -19,7 +19,7 @@ from funcopt._distributed.pieces import Parcel, Team
 from funcopt._engine.ir.graph import Op, TorchCall, Value
 from funcopt._engine.trace import failures
 from funcopt._engine.trace.operations import Operations
-from funcopt._engine.trace.proxies import proxy
+from funcopt._engine.trace.proxies import Proxy, proxy
 
 Rows = dict[int, Any]
 
@@ -63,6 +63,20 @@ def share_out(
             "Whole leaves travel in rounds, to bound the temporaries."
         ] = 1
     return found
+
+
+def gathered(operations: Operations, x: Proxy) -> Proxy:
+    """A leaf, whole on every rank. Its work is done, and its memory freed, before the next's."""
+    operations.cannot_rehearse()
+    layout = _layout.layout_of(x)
+    call = TorchCall(
+        "all_gather", lambda own: _layout.gather(_layout.assemble(own, layout)), collective=True
+    )
+    whole = operations.effect(call, [x.value], like=x.value)
+    whole.shape, whole.of_leaf = x.shape, True
+    remark = "fallback: A stage gathers a sharded leaf, for more than a reduction."
+    operations.builder.report.remarks[remark] += 1
+    return proxy(whole)
 
 
 def _collected(operations: Operations, team: Team, owners: Rows, rows: Rows) -> Rows:
