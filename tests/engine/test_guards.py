@@ -1,7 +1,9 @@
 """No trace goes stale: a Python value that traced code reads is seen to change, or is refused."""
 
 import argparse
+import array as arrays
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -9,6 +11,7 @@ import gc
 import itertools
 import logging
 import math
+import operator
 import os
 import queue
 import random
@@ -412,6 +415,45 @@ def injected_factory():
     return tx, functools.partial(setattr, config, "gain")
 
 
+@adds_to(CHANGES)
+def functions_attribute():
+    def formula(g):
+        return g * formula.gain
+
+    formula.gain = 1.0
+    return Of(formula), functools.partial(setattr, formula, "gain")
+
+
+@adds_to(CHANGES)
+def packed_array():
+    gains = arrays.array("d", [1.0])
+    return Of(lambda g: g * gains[0]), functools.partial(gains.__setitem__, 0)
+
+
+@adds_to(CHANGES)
+def context_variable():
+    gain = contextvars.ContextVar("gain", default=1.0)
+    return Of(lambda g: g * gain.get()), gain.set
+
+
+@adds_to(CHANGES)
+def weak_reference():
+    reference = weakref.ref(config := Config())
+    return Of(lambda g: g * reference().gain), functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
+def weak_proxy():
+    proxy = weakref.proxy(config := Config())
+    return Of(lambda g: g * proxy.gain), functools.partial(setattr, config, "gain")
+
+
+@adds_to(CHANGES)
+def getter():
+    config, get = Config(), operator.attrgetter("gain")
+    return Of(lambda g: g * get(config)), functools.partial(setattr, config, "gain")
+
+
 @cases(CHANGES)
 def test_a_change_is_seen_at_the_next_step(make):
     tx, put = make()
@@ -439,6 +481,75 @@ def test_the_environment_is_guarded(monkeypatch):
     first = run.checked()
     monkeypatch.setenv("FUNCOPT_TEST_GAIN", "2")
     assert run.checked() != first
+
+
+@pytest.mark.parametrize("on, off", [(True, False), (Config(), None)])
+def test_a_mask_sees_a_parameters_attribute_change(on, off):
+    run = Run(fo.freeze(lambda p: {k: bool(getattr(x, "frozen", False)) for k, x in p.items()}))
+    for value in (off, on, off, on):
+        run.params["a"].frozen, before = value, run.params["a"].clone()
+        assert torch.equal(run.fused()["a"], before) == (value is on)
+
+
+def test_a_new_default_dtype_is_seen():
+    run = Run(Of(lambda g: g * (torch.ones(()) + 1e-10 - 1) * 1e10))
+    first = run.checked()
+    try:
+        torch.set_default_dtype(torch.float64)
+        grads = fo.tree.map(torch.Tensor.float, leaves())
+        moved, _ = run.step(fo.tree.zeros_like(run.params), grads, run.state)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert first == [0, 0] and moved["a"].round().tolist() == [1, -2]
+
+
+def test_a_new_tensor_at_every_step_is_refused_if_each_needs_a_trace():
+    box, generator = types.SimpleNamespace(gain=torch.ones(())), torch.Generator()
+    run = Run(Of(lambda g: g * box.gain * torch.rand(2, generator=generator)))
+    for _ in range(8):
+        run.fused()
+        box.gain = box.gain + 1
+    run.refused(r"`box\.gain`.*took a new value")
+
+
+def test_an_error_that_a_formula_catches_decides_its_trace():
+    @dataclass(frozen=True)
+    class Inverse(fo.Rule):
+        decay: float
+
+        def update_leaf(self, grad, param, shared):
+            try:
+                return grad * (1 / (1 - self.decay))
+            except ZeroDivisionError:
+                return grad
+
+    assert [Run(Inverse(x)).checked()[0] for x in (1.0, 0.5, 1.0)] == [1, 2, 1]
+
+
+def test_a_memo_of_constants_serves_later_traces_and_eager_steps():
+    memo, eye, weights = {}, functools.cache(lambda n: torch.eye(n) * 2), torch.tensor([1, 3])
+
+    @dataclass(frozen=True)
+    class Remembering(fo.Rule):
+        gain: float
+
+        def update_leaf(self, grad, param, shared):
+            if self.gain not in memo:
+                memo[self.gain] = weights.to(grad.dtype) * self.gain + torch.tensor([1.0, 2.0])
+            return grad @ eye(2).T * memo[self.gain]
+
+    for tx in (Remembering(2.0), fo.chain(fo.scale(1.0), Remembering(2.0))):
+        run = Run(tx)
+        assert run.fused()["a"].tolist() == [7, -34]
+        assert run.checked() == run.checked() == [6, -32]
+
+
+@pytest.mark.parametrize("kept", [torch.abs, torch.norm])
+def test_a_memo_of_a_steps_values_is_refused(kept):
+    memo = {}
+    run = Run(Of(lambda g: g / memo.setdefault("first", kept(g))))
+    with pytest.raises(ValueError, match=r"Of uses a tensor .* kept in Python.*state"):
+        run.fused(), run.fused()
 
 
 def test_going_back_finds_the_trace():
@@ -758,6 +869,29 @@ def tallies(trainer):
             return grad * 2
 
     return Tallying()
+
+
+@adds_to(ORDINARY)
+def tallies_by_calls(trainer):
+    ticks, shapes = itertools.count(), collections.Counter()
+
+    @dataclass(frozen=True)
+    class Tallying(fo.Rule):
+        calls: int = 0
+
+        def update_leaf(self, grad, param, shared):
+            next(ticks)
+            shapes.update([grad.shape])
+            object.__setattr__(self, "calls", self.calls + 1)
+            return grad * 2
+
+    return Tallying()
+
+
+@adds_to(ORDINARY)
+def number_with_the_name_of_a_method(trainer):
+    inner = types.SimpleNamespace(step=torch.neg)
+    return Of(lambda g: inner.step(g) * len(trainer.frozen))
 
 
 @adds_to(ORDINARY)

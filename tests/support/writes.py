@@ -122,6 +122,7 @@ PER_ELEMENT = {
     "operators": lambda g: (g * 9).int().__iand__(6).__ilshift__(1).float(),
 }
 OTHERS = {
+    "vmap": lambda g: torch.vmap(lambda row: row * 2 + 0.5)(g),
     "views see later writes": views_see_later_writes,
     "entries": entries,
     "constant": constant,

@@ -13,7 +13,7 @@ from dis import Instruction
 from types import CodeType
 from typing import Any
 
-COLLECTING = ("append", "extend", "add")
+COLLECTING = ("append", "appendleft", "extend", "add", "update")
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_DEREF", "STORE_GLOBAL")
@@ -29,6 +29,7 @@ class Names:
     Attributes:
         variables: Its globals, and those of its closure.
         attributes: Of any object. Those in `optional` may be absent, as with `hasattr`.
+        values: The attributes that it does more with than call them.
         keys: For `config["lr"]` or `config.lr`, the pair of "config" and "lr".
         whole: The names whose values it uses in any other way than that.
         effects: The names to which it only writes or logs.
@@ -38,6 +39,7 @@ class Names:
     variables: dict[str, None] = dataclasses.field(default_factory=dict)
     attributes: dict[str, None] = dataclasses.field(default_factory=dict)
     optional: set[str] = dataclasses.field(default_factory=set)
+    values: set[str] = dataclasses.field(default_factory=set)
     imports: list[str] = dataclasses.field(default_factory=list)
     keys: dict[tuple[str, str], None] = dataclasses.field(default_factory=dict)
     whole: set[str] = dataclasses.field(default_factory=set)
@@ -74,6 +76,8 @@ def _collect(code: CodeType, names: Names, local: set[str]) -> None:
                 names.variables[name] = None
             elif op.opname in _ATTRIBUTES:
                 names.attributes[name] = None
+                if op.opname != "LOAD_METHOD" and "NULL|self" not in op.argrepr:
+                    names.values.add(name)
             _note_use(name, after, names)
 
 
@@ -87,6 +91,7 @@ def _note_use(name: Any, after: list[Instruction], names: Names) -> None:
         if asked := _text_argument(rest, 2):
             names.attributes[asked] = None
             names.optional.add(asked)
+            names.values.add(asked)
             names.whole.add(asked)
         names.reads_any |= not asked
     names.reads_any |= name in ("vars", "asdict", "astuple", "attrgetter", "__dict__")
@@ -139,8 +144,14 @@ def _unread(ops: list[Any], local: set[str]) -> set[int]:
         elif names and calls:
             is_dropped = ops[calls[-1] + 1].opname == "POP_TOP"
             adds = names[-1] == "append" or (is_dropped and names[-1] in COLLECTING)
+            inside = range(own[0], calls[-1] + 2)
             if is_dropped and names[-1] in _LOGGING:  # `print(step)`
-                unread.update(range(own[0], calls[-1] + 2))
+                unread.update(inside)
+            elif is_dropped and names == ["next"]:  # of a counter
+                unread.update(inside[:-2])
+            elif is_dropped and names[-1] in ("setattr", "__setattr__"):  # `self.calls + 1`
+                stored = [ops[k].argval for k in inside if _is_text(ops[k])][:1]
+                unread.update(k for k in inside if ops[k].argval in stored)
             elif adds and other_calls == 1:  # `calls` in `calls.append(x)`
                 unread.update(k for k in own if k < calls[-1] and ops[k].argval != names[-1])
     return _with_conditions(ops, unread)

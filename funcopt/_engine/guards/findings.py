@@ -59,6 +59,7 @@ class Findings:
         draws: Guards on generators, from which others may draw, but not a trace.
         iterators: The place and stage of each from which traced code takes values.
         stale: By id, each stage whose trace can go stale, and the first reason found.
+        attributes: Those that may be read of a leaf. Those in `optional` may be absent.
         shareable: Whether the key tells all, so that another chain may use the trace.
     """
 
@@ -68,6 +69,8 @@ class Findings:
         self.draws: list[Guard] = []
         self.iterators: list[tuple[str, Any]] = []
         self.stale: dict[int, tuple[Any, str]] = {}
+        self.attributes: set[str] = set()
+        self.optional: set[str] = set()
         self.shareable = True
         self._met: dict[int, tuple[int, Any]] = {}
 
@@ -88,6 +91,20 @@ class Findings:
     def by_identity(self, x: Any) -> None:
         self.parts.append(identity := Identity(x))
         self.shareable &= identity.is_weak or callable(x) or type(x) is object
+
+    def watching(self, leaves: list[Any]) -> Callable[[list[Any]], bool] | None:
+        """A test that other leaves have the attributes that may be read of these, if any may."""
+        if not self.attributes:
+            return None
+        own = {name for x in leaves for name in getattr(x, "__dict__", ())}
+        names = self.optional | (self.attributes & own)
+
+        def read(leaves: list[Any]) -> tuple[Any, ...]:
+            held = [(k, d) for k, x in enumerate(leaves) if (d := getattr(x, "__dict__", None))]
+            return tuple([(k, name, d[name]) for k, d in held for name in names if name in d])
+
+        found = read(leaves)
+        return (lambda leaves: _same(read(leaves), found)) if names else None
 
     def lines(self) -> list[str]:
         """For `explain()`."""

@@ -17,31 +17,41 @@ class Guarded:
     def __init__(self, tx: GradientTransformation) -> None:
         self._tx = tx
         self._walk: Any = None
-        self._keys: deque[int] = deque(maxlen=64)
-        self._running: dict[str, int] = {}
+        self._seen: deque[int] = deque(maxlen=128)  # hashes of keys, and of all that walks found
+        self._changed: list[Guard] = []  # at this step, to values that they never had
+        self._running: dict[str, int] = {}  # the steps for which each such has needed a trace
+        self._before: dict[str, int] = {}
         self._filled: set[str] = set()  # by the last trace
         self._draws: list[Guard] = []
 
     def current(self) -> Walk:
         """The chain as it is now: the last walk, if nothing has changed. Call it once a step."""
         walk = self._walk
+        if self._changed or self._before:
+            self._before, self._running, self._changed = self._running, {}, []
         if walk is None or (walk.guards and not all(map(Guard.holds, walk.guards))):
             walk = self._walk_again(walk)
-        elif self._running:
-            self._running = {}
         if walk.draws:
             self._draws = [x._replace(value=x.read()) for x in walk.draws]
         return walk
 
     def _walk_again(self, old: Walk | None) -> Walk:
-        walk, changed = Walk(self._tx), []
+        walk = Walk(self._tx)
         if walk.iterators:
             raise _frozen_state("takes values from", *walk.iterators[0])
-        if old is not None and hash(walk.key) not in self._keys:
-            changed = [x for x in old.guards if not x.holds()]
-        self._keys.append(hash(walk.key))
+        key = hash(walk.key)
+        values, is_new = hash((key, *walk.floats, *map(id, walk.tensors))), key not in self._seen
+        if old is not None and values not in self._seen:
+            self._changed = [x for x in old.guards if not x.holds()]
+        self._seen += key, values
         self._walk, self._draws = walk, []
-        self._running = {x.place: self._running.get(x.place, 0) + 1 for x in changed}
+        if is_new:  # whether or not the cache has its trace
+            self._count()
+        return walk
+
+    def _count(self) -> None:
+        changed = self._changed
+        self._running = {x.place: self._before.get(x.place, 0) + 1 for x in changed}
         if found := {x.place: x.stage for x in changed if self._running[x.place] >= _STEPS_RUNNING}:
             raise RuntimeError(
                 f"`{'` and `'.join(found)}`, which {next(iter(found.values()))!r} reads, took a "
@@ -49,7 +59,6 @@ class Guarded:
                 "trace. Keep a number in a 0-d tensor and change that in place, with `fill_`. "
                 + _AS_WRITTEN
             )
-        return walk
 
     def traced(self) -> bool:
         """Call it after a trace, before anything is written. Whether the trace may be used again.
@@ -57,6 +66,7 @@ class Guarded:
         One that changed what it reads may not. If it only filled a memo, the next changes nothing.
         State that goes on changing is refused.
         """
+        self._count()
         for guard in self._draws:
             if not guard.holds():
                 raise _frozen_state("draws from", guard.place, guard.stage)

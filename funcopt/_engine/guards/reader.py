@@ -4,15 +4,19 @@ It rests on one rule: any attribute that the code names may be read of any objec
 That leads on to more objects and, through their methods, to more code, until nothing is new.
 """
 
+import array
 import dataclasses
 import enum
 import inspect
 import io
+import operator
 import random
 import sys
+import weakref
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, MappingView
+from contextvars import ContextVar
 from functools import cache, partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,6 +26,7 @@ from torch import Tensor, nn
 
 from funcopt._core.protocol import BaseStage
 from funcopt._core.recipes import Recipe
+from funcopt._core.rule import Rule
 from funcopt._engine.guards import places
 from funcopt._engine.guards.bytecode import COLLECTING, Names, names_of
 from funcopt._engine.guards.findings import PLAIN, Findings, Guard
@@ -31,7 +36,8 @@ from funcopt._engine.guards.places import ABSENT
 Route = tuple[Any, ...] | None  # the frozen fields that lead from the chain to a value
 
 _MOST_FUNCTIONS, _DEEPEST = 256, 12
-_CONTAINERS = Mapping, list, tuple, set, frozenset, deque, MappingView, np.ndarray
+_CONTAINERS: tuple[type, ...] = Mapping, list, tuple, set, frozenset, deque, MappingView, np.ndarray
+_CONTAINERS += bytearray, array.array
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _VALUES = int, float, str, enum.Enum
 _SOURCES = *_GENERATORS, Iterator
@@ -72,6 +78,10 @@ class Reader:
             return
         if place.count(".") > _DEEPEST:
             self._can_go_stale("reaches more objects than are followed", is_known=False)
+        elif type(x) in weakref.ProxyTypes:
+            self._visit(x.__repr__.__self__, place, None)
+        elif isinstance(x, weakref.ref):
+            self._read(x, f"{place}()", "")
         elif isinstance(x, MethodType):
             self._visit((x.__self__, x.__func__), place.rpartition(".")[0] or "self", None)
         elif isinstance(x, partial):
@@ -92,6 +102,9 @@ class Reader:
                         self._attribute(x, name, f"{place}.{name}", route)
             for x, place, label in list(self._mappings):
                 self._mapping(x, place, label)
+        if not isinstance(self._stage, Rule):  # whose formula gets no attributes of a leaf
+            self._found.attributes.update(self._names.attributes)
+            self._found.optional |= self._names.optional
 
     # Code.
 
@@ -106,6 +119,7 @@ class Reader:
                 self._learn(fn)  # what it reads of its arguments
             return self._opaque(fn, place)
         code, names = fn.__code__, self._learn(fn)
+        self._objects.append((fn, place, None))
         self._names.reads_any |= names.reads_any
         self.sees_floats |= not _SEE_FLOATS.isdisjoint([*names.variables, *names.attributes])
         if names.effects:
@@ -130,6 +144,7 @@ class Reader:
         names = names_of(fn.__code__)
         self._names.attributes |= names.attributes
         self._names.optional |= names.optional
+        self._names.values |= names.values
         self._names.keys |= names.keys
         self._names.whole |= names.whole
         return names
@@ -142,6 +157,7 @@ class Reader:
             formula = [name for name, y in places.fields(x).items() if isinstance(y, Tensor)]
             self.sees_floats = True
         self._names.attributes |= dict.fromkeys(_OF_STAGES + formula)
+        self._names.values.update(_OF_STAGES)
         built_in = [base for base in kind.__mro__ if package(base) == "funcopt"]
         self._names.reads_any |= any(map(dataclasses.is_dataclass, built_in))
 
@@ -170,7 +186,9 @@ class Reader:
             return []  # such as the mesh of a built-in stage
         known, kind = self._names, _class(x)
         inherited, special = self._members(kind)
-        present = {*getattr(x, "__dict__", ()), *known.optional}
+        held = getattr(x, "__dict__", {})  # `g.mean()` is no call of a number that is so named
+        present = {k for k, y in held.items() if k in known.values or type(y) not in (int, float)}
+        present |= known.optional
         names = [name for name in known.attributes if name in present or name in inherited]
         names += [k for k in special if k[2:-2] not in _UNCALLED or (x is kind and "init" in k)]
         if isinstance(x, nn.Module) and self.computes:
@@ -242,6 +260,9 @@ class Reader:
             self._found.parts.append((x, repr(x)))
         elif not isinstance(x, SimpleNamespace | Namespace):
             self._found.by_identity(x)
+        if isinstance(x, ContextVar):
+            self._read(partial(x.get, ABSENT), f"{place}.get()", "")
+        self._names.reads_any |= isinstance(x, operator.attrgetter)
         if callable(x):
             self._check_purity(x, place)
             self._visit(getattr(x, "__dict__", {}).get("__wrapped__"), place, None)
@@ -307,6 +328,8 @@ def _members(kind: type) -> tuple[Any, list[str]]:
     """The names that a class defines, and its special methods. A tensor's lead to no Python."""
     if issubclass(kind, Tensor):
         return dict.fromkeys(["grad", "requires_grad"]), []
+    if kind is FunctionType:
+        return {}, []
     members = {name: x for base in kind.__mro__ for name, x in vars(base).items()}
     return members, [k for k, x in members.items() if k[:2] == "__" and type(x) is FunctionType]
 

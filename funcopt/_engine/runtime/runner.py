@@ -52,6 +52,8 @@ class Runner:
         self._guarded, self._private = Guarded(tx), cache.Cache()
         self._signatures: list[Signature] = []  # the most recently used first
         self._replays: dict[Signature, list[Replay]] = {}
+        self._watches: dict[Signature, Any] = {}  # on the leaves' attributes that a mask reads
+        self._dtype = torch.get_default_dtype()
         self._captured: set[Replay] = set()
         self._counted: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._placeholders: Placeholders | None = None
@@ -59,8 +61,9 @@ class Runner:
 
     def step(self, trees: Trees, keep: Keep) -> Any:
         """`(params, state)`, or None if kernels cannot read the leaves."""
-        if (chain := self._guarded.current()) is not self.chain:
-            self.chain, self._replays = chain, {}  # they hold the floats that it had
+        chain, dtype = self._guarded.current(), torch.get_default_dtype()
+        if chain is not self.chain or dtype is not self._dtype:
+            self.chain, self._dtype, self._replays = chain, dtype, {}
         arguments = self._known(trees) if self._placeholders is None else None
         if arguments is None and (results := self._with_placeholders(trees, keep)) is not None:
             return results
@@ -98,6 +101,7 @@ class Runner:
         self._signatures = [signature, *others[: _SIGNATURES_KEPT - 1]]
         for dropped in others[_SIGNATURES_KEPT - 1 :]:
             self._replays.pop(dropped, None)
+            self._watches.pop(dropped, None)
 
     def _new(self, trees: Trees) -> Arguments | None:
         shared, key = self._place(is_private=False)
@@ -130,6 +134,9 @@ class Runner:
         return self._private, (chain.key, chain.floats, [*map(id, chain.objects + chain.tensors)])
 
     def _own(self, arguments: Arguments, found: Found) -> Replay | None:
+        if (holds := self._watches.get(arguments.signature)) and not holds(arguments.leaves):
+            self._replays.pop(arguments.signature, None)
+            self._private.clear()
         for replay in self._replays.get(arguments.signature, ()):
             if replay.workspace.applies(arguments.inputs, found):
                 return replay
@@ -176,6 +183,7 @@ class Runner:
     def _adopt(self, arguments: Arguments, entry: cache.Entry, workspace: Workspace) -> Replay:
         self.needed += entry.executable not in self._counted
         self._counted.add(entry.executable)
+        self._watches[arguments.signature] = self.chain.watching(arguments.leaves)
         replay = Replay(workspace, entry.streams, self._donate, self._captured)
         self._replays.setdefault(arguments.signature, []).append(replay)
         return replay

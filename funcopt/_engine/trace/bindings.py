@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, pytrees
+from funcopt._base.compat.engine import FakeTensor
 from funcopt._core.recipes import Recipe as Data
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir import lowering
@@ -56,13 +57,14 @@ class Bindings:
 
     Attributes:
         tx: The chain to trace.
+        began: The time before which a proxy is another trace's.
         has_effects: Whether the step draws or communicates, so that no part may be taken twice.
     """
 
     def __init__(self, chain: Any) -> None:
         self.is_private, self.has_effects = not chain.shareable, False
         self.tape = Tape([] if self.is_private else chain.floats)
-        self.tx, copies = chain.objects[0], ()
+        self.tx, copies, self.began = chain.objects[0], (), FakeTensor.now()
         if not self.is_private:
             self.tx, copies = chain.with_floats(self.tape.symbols())
         self.given = Given(chain.objects, chain.tensors, self.tape.values)

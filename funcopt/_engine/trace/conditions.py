@@ -8,6 +8,16 @@ from funcopt._base.compat.engine import alone
 from funcopt._engine.ir.graph import Op, Value
 
 
+class Held(Value):
+    """An input that is the chain's own. `read()` gives its tensor or float."""
+
+    __slots__ = ("read",)
+
+    def __init__(self, slot: int, like: Any, read: Callable[[], Any]) -> None:
+        super().__init__(Op.INPUT, (), slot, like.shape, like.dtype, like.device)
+        self.read = read
+
+
 def _recipe(value: Value) -> tuple[Callable[..., Any], Sequence[Value]] | None:
     """A torch call that gives `value`, and its arguments; None if there is no pure one."""
     match value.op:
@@ -24,20 +34,21 @@ def _recipe(value: Value) -> tuple[Callable[..., Any], Sequence[Value]] | None:
     return None
 
 
-def constant(value: Value) -> Any:
-    """Its tensor, if it depends on no input."""
+def constant(value: Value, held: bool = False) -> Any:
+    """Its tensor, if it depends on no input; or with `held`, on none but the chain's own."""
     with alone():
-        return (read := reader(value, inputs=False)) and read([])
+        return (read := reader(value, inputs=False, held=held)) and read([])
 
 
-def reader(wanted: Value, inputs: bool = True) -> Callable[[list[Any]], Any] | None:
+def reader(wanted: Value, inputs: bool = True, held: bool = False) -> Callable[..., Any] | None:
     """A function from a step's first slots to `wanted`; None if that takes a pass or an effect."""
     numbers: dict[Value, int] = {}
     steps: list[tuple[Any, Any]] = []  # a function and its arguments' numbers, or None and a slot
     pending = [wanted]
     while pending:
         value = pending[-1]
-        if (recipe := _recipe(value)) is None and not (inputs and value.op is Op.INPUT):
+        recipe = (value.read, ()) if held and isinstance(value, Held) else _recipe(value)
+        if recipe is None and not (inputs and value.op is Op.INPUT):
             return None
         fn, operands = recipe or (None, ())
         if missing := [x for x in operands if x not in numbers]:

@@ -41,6 +41,13 @@ def writes_input(how: Any) -> Untraceable:
     )
 
 
+def keeps_tensor() -> Untraceable:
+    return Untraceable(
+        "uses a tensor that it made from its arguments in an earlier call, and kept in Python,",
+        "Keep it in the stage's state, or make it anew in each call.",
+    )
+
+
 def stage_name() -> str:
     """That of the innermost stage that is running."""
     if not (stages := running_stages()):

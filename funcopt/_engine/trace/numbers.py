@@ -53,7 +53,11 @@ class Tape:
         if not self.is_open:
             return fn(*[x.hint if type(x) is Symbol and x.tape is self else x for x in args])
         operands = tuple(map(self._place, args))
-        value = fn(*[self.values[k] for k in operands])
+        try:
+            value = fn(*[self.values[k] for k in operands])
+        except (ArithmeticError, ValueError):  # the formula may catch it, and go another way
+            list(map(pinned, args))
+            raise
         place = self._record((fn, operands), fn, operands, value)
         return Symbol(self, place) if type(value) is float else value
 

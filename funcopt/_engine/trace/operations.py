@@ -6,6 +6,7 @@ replayed through torch.
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace import numbers
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.callbacks import Callback
+from funcopt._engine.trace.conditions import Held
 from funcopt._engine.trace.draws import Draws
 from funcopt._engine.trace.errors import NoRehearsal, located, reads_values, stage_name
 from funcopt._engine.trace.failures import Failures
@@ -33,6 +35,7 @@ from funcopt._engine.trace.subgraphs import SubgraphTrace, dtype_on
 aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
+_FLOAT = Value(Op.INPUT, (), None, (), torch.float64, _CPU)
 _WHOLE_REDUCTIONS = {aten.sum.default: SUM, aten.amax.default: MAX}
 _OPERANDS = Tensor, numbers.Symbol
 
@@ -144,7 +147,7 @@ class Operations:
                 f"A stage holds a {type(x).__name__} with no dense memory of its own, which `fuse` "
                 "cannot read. Give it a plain tensor, or use `step`."
             )
-        value = given(Op.INPUT, self.builder.hold(x), x)
+        value = Held(self.builder.hold(x), x, weakref.ref(x))
         if _hooks.storage_of(x) in self._donated_memory:  # the last pass overwrites it
             return value.derive(Op.TORCH, TorchCall("clone", torch.clone))
         self.builder.uncopied.append(value.arg)
@@ -161,7 +164,7 @@ class Operations:
             return x
         if (key := ("number", x.place)) not in self._known:
             slot = self.builder.bind(x.hint, numbers.recipe(x))
-            self._known[key] = Value(Op.INPUT, (), slot, (), torch.float64, _CPU)
+            self._known[key] = Held(slot, _FLOAT, functools.partial(float, x.hint))
         return self._known[key]
 
     def on_device(self, value: Value, device: torch.device) -> Value:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base.compat.engine import FakeTensor, alone
-from funcopt._core.functionalize import freeze
+from funcopt._base import pytrees
+from funcopt._base.compat.engine import FakeTensor, alone, mutates
+from funcopt._core.functionalize import freeze, is_stale
 from funcopt._distributed.layout import Layout
-from funcopt._engine.ir.graph import Value
+from funcopt._engine.ir.graph import Op, Value, given
 from funcopt._engine.trace.conditions import constant
 from funcopt._engine.trace.errors import Untraceable, reads_values
 
@@ -29,6 +30,30 @@ class BaseProxy(FakeTensor):
         if not isinstance(current, Proxy) or (found := constant(current.value)) is None:
             raise reads_values(how)
         return found
+
+    def outlived(self) -> Tensor | None:
+        """The real tensor, for one that a memo has kept since an earlier trace.
+
+        There is none if it came of that step's arguments.
+        """
+        if not isinstance(self, Proxy) or is_stale(self):
+            return None
+        if (found := constant(self.value, held=True)) is not None:
+            self.value = given(Op.FIXED, found, found)
+        return found
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """It is used outside any trace."""
+
+        def real(x: BaseProxy) -> Tensor:
+            found = None if mutates(op) else x.outlived()
+            return FakeTensor.__torch_dispatch__() if found is None else found  # which raises
+
+        leaves, spec = pytrees.flatten((args, kwargs or {}))
+        leaves = [real(x) if isinstance(x, BaseProxy) else x for x in leaves]
+        args, kwargs = pytrees.unflatten(spec, leaves)
+        return op(*args, **kwargs)
 
     def tolist(self) -> Any:
         found = self.known()

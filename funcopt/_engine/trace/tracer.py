@@ -25,13 +25,14 @@ from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.errors import (
     ShapeDependsOnValues,
     Untraceable,
+    keeps_tensor,
     locate,
     reads_values,
     writes_input,
 )
 from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.trace.operations import Operations, entry
-from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
+from funcopt._engine.trace.proxies import BaseProxy, Boxed, Proxy, proxy
 from funcopt._engine.trace.subgraphs import ElementProxy, NotPerElement, SubgraphTrace
 from funcopt.tree import _leafwise
 
@@ -132,9 +133,20 @@ class Tracer:
         return tree
 
     def value_of(self, x: Tensor) -> Value:
+        self._take_in(x)
         if type(x) is Proxy and x.storage_ is None:  # nearly all are
             return x.value
         return self.operations.value_of(self._current(x))
+
+    def _take_in(self, x: Tensor) -> None:
+        """A proxy that a memo has kept from another trace becomes a constant, if it can."""
+        if isinstance(x, ElementProxy):
+            if self._subgraph is None or x.expr.builder is not self._subgraph.builder:
+                raise keeps_tensor()
+        elif isinstance(x, BaseProxy) and 0 <= x.born < self._bindings.began:
+            with self.operations.for_real():
+                if x.outlived() is None:
+                    raise keeps_tensor()
 
     # Users' formulas.
 
@@ -418,6 +430,10 @@ class Tracer:
     # Ordinary torch operations.
 
     def _intercept(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for x in samples.tensors_of(args, kwargs):
+            self._take_in(x)
+        if op is aten._to_copy.default and not isinstance(args[0], Tensor):  # a wrapped number
+            op = aten.scalar_tensor.default
         try:
             return self._functionalizer(op, *self._bindings.arguments(op, args, kwargs))
         except WritesInput as error:
