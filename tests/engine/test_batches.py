@@ -213,6 +213,24 @@ def test_batches_give_the_eager_values(donate, backend):
     assert "in batches" in follow(tx, make(), make, donate=donate, steps=2).explain()
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_missing_gradient_is_not_read_through_a_view(size):
+    class Gain(fo.Stage):
+        properties = fo.Properties(skips_none=True)
+
+        def update(self, updates, state, params):
+            def scaled(u):
+                gain = 2 * (u.reshape(()) if size == 1 else u.unbind()[0])
+                return fo.tree.map(lambda x: x * gain, u, elementwise=True)
+
+            return [None if u is None else scaled(u) for u in updates], state
+
+    def make(step):
+        return [None if i == step - 1 else torch.randn(size) for i in range(4)]
+
+    follow(Gain(), make(0), make, steps=5)
+
+
 def test_draws_keep_their_order_across_batches():
     params, grads = ([torch.randn(n, 96) for n in (64, 640, 8, 320)] for _ in range(2))
     found = []

@@ -3,7 +3,7 @@
 import importlib
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,11 +15,6 @@ _MODULES = {"cpp": "cpp.launch", "triton": "triton.launch", "torch": "foreach.la
 _BEST = {"cpu": "cpp", "cuda": "triton", "xpu": "triton"}
 
 _warned: set[str] = set()
-
-
-class Built(NamedTuple):
-    launch: Launch
-    how: str
 
 
 def _backend(name: str) -> Backend:
@@ -50,7 +45,8 @@ class Choice:
 
     def build(
         self, passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
-    ) -> Built:
+    ) -> tuple[Launch, str]:
+        """And what `explain` calls it."""
         backend = _backend(self._names.get(device, "torch"))
         try:
             launch = backend.build(passes, device, constants)
@@ -58,8 +54,8 @@ class Choice:
             self._step_down(device, error)
             return self.build(passes, device, constants)
         if (reason := self._reasons.get(device)) is not None:
-            return Built(launch, f"fallback: fell back ({reason}) to {backend.TITLE}")
-        return Built(launch, backend.TITLE)
+            return launch, f"fallback: fell back ({reason}) to {backend.TITLE}"
+        return launch, backend.TITLE
 
     def _step_down(self, device: torch.device, error: Unavailable) -> None:
         name, detail = self._names[device], f"\n{error.detail}" * bool(error.detail)

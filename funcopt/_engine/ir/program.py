@@ -1,4 +1,4 @@
-"""What the planner hands to a back end: programs, and the rows of memory that each runs on."""
+"""What the scheduler hands to a back end: programs, and the rows of memory that each runs on."""
 
 import math
 from collections.abc import Sequence

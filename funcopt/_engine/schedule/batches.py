@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from funcopt._core.samples import is_row_major
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.jobs import Jobs, unloaded
-from funcopt._engine.schedule.layouts import contiguous_strides, lie_alike
+from funcopt._engine.schedule.layouts import Strides, contiguous_strides
 from funcopt._engine.schedule.outputs import Output
 
 # Bytes. The rest of the 256 MB that the manual promises is for what torch and a back end take.
@@ -18,10 +19,13 @@ def nbytes(value: Value) -> int:
     return value.shape.numel() * value.dtype.itemsize
 
 
+def _has_other_order(value: Value, strides: Strides | None) -> bool:
+    return bool(strides and not is_row_major(value.shape, strides))
+
+
 def _is_strided(value: Value) -> bool:
     """Whether torch will not make it contiguous, so that whatever reads it may copy it."""
-    plain = contiguous_strides(value.shape)
-    return value.op is Op.TORCH and not lie_alike(value.shape, value.arg.strides or plain, plain)
+    return value.op is Op.TORCH and _has_other_order(value, value.arg.strides)
 
 
 def _last_effect(jobs: Sequence[Value]) -> int:
@@ -98,8 +102,7 @@ class Batches:
         """Whether it reshapes an input that is not row-major, which takes a copy."""
         if job.op is not Op.RESHAPE or (x := job.sources[0]).op is not Op.INPUT:
             return False
-        plain = contiguous_strides(x.shape)
-        return not lie_alike(x.shape, self._builder.strides(x.arg) or plain, plain)
+        return _has_other_order(x, self._builder.strides(x.arg))
 
     def _copied(self, outputs: list[Output]) -> set[Value]:
         """The inputs that kernels may have to copy, to walk a leaf's tensors in one order."""

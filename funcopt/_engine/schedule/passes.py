@@ -34,6 +34,11 @@ SCALARS_IN_A_PROGRAM = 256
 UNGATED, MIXED = -1, -2
 
 
+def _whole(operand: Value) -> Value:
+    """The tensor from which a kernel reads it."""
+    return operand.sources[0] if operand.op in (Op.ENTRY, Op.RESHAPE, Op.UNPACK) else operand
+
+
 def _is_common(value: Value, stored: Container[Value]) -> bool:
     """Whether it is of no leaf, as an identity matrix is. Any number of leaves may read it."""
     if value.of_leaf or value.base.op is Op.INPUT:
@@ -132,11 +137,14 @@ class PassPlanner:
 
     def _gate(self, group: FusionGroup, roots: list[Root]) -> int:
         """The slot of the one gradient that a leaf's row formulas read."""
-        gates, inputs = self._builder.gates, [x.arg for x in group.operands if x.op is Op.INPUT]
-        gradients = [slot for slot in inputs if slot in self._builder.gradients]
+        gates, slots = self._builder.gates, self._builder.gradients
+        gradients = [
+            x for x in group.operands if (y := _whole(x)).op is Op.INPUT and y.arg in slots
+        ]
         rows = [call.row_size > 0 for call in group.calls if call.shape and call.shape.numel()]
         if gradients or any(rows):
-            gate = gradients[0] if len(gradients) == 1 and all(rows) else MIXED
+            is_own = len(gradients) == 1 and gradients[0].op is Op.INPUT and all(rows)
+            gate = gradients[0].arg if is_own else MIXED
         else:
             gate = UNGATED
         gates.update({root.slot: gate for root in roots if gates.get(root.slot) != MIXED})
@@ -181,7 +189,7 @@ class PassPlanner:
     ) -> Place:
         if kind == POSITIONS:
             return -1, 0, 0
-        whole = value.sources[0] if value.op in (Op.ENTRY, Op.RESHAPE, Op.UNPACK) else value
+        whole = _whole(value)
         pattern = repeats(value.shape, shape) if kind == BROADCAST else None
         if value.op is Op.UNPACK:
             place, own = tuple(value.arg[1]), whole

@@ -1,4 +1,4 @@
-"""What a plan tells of itself, for `explain` and `source`."""
+"""What an executable tells of itself, for `explain` and `source`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _describe(kernel: Kernel) -> str:
 
 
 class Report:
-    """Collects words while a plan is recorded.
+    """Collects words while a step is scheduled.
 
     Attributes:
         remarks: Sentences, each with the number of times that it holds.

@@ -164,10 +164,8 @@ class Scheduler:
         targets = [builder.new_slot() for _ in jobs]
         builder.stored.update(zip(jobs, targets))
         if first.op is Op.RESHAPE:
-            name, run = (
-                "reshape",
-                _alone(operator.methodcaller("reshape", first.shape), rows, targets),
-            )
+            name, reshape = "reshape", operator.methodcaller("reshape", first.shape)
+            run = _alone(reshape, rows, targets)
         elif first.arg.batch:
             name, settings = first.arg.name, [job.arg.setting for job in jobs]
             run = _together(first.arg.fn, rows, targets, settings)
