@@ -231,6 +231,18 @@ def test_a_missing_gradient_is_not_read_through_a_view(size):
     follow(Gain(), make(0), make, steps=5)
 
 
+def test_a_branch_on_a_gradients_entry_is_not_read_on_the_host():
+    class Branch(fo.Rule):
+        def update_leaf(self, grad, param, _):
+            return fo.cond(grad[0] > 0, lambda: 2 * grad, lambda: 3 * grad)
+
+    def make(step):
+        return [None if i == step - 4 else torch.randn(3) for i in range(6)]
+
+    assert "Traced 1 time " in follow(Branch(), make(0), make, steps=4).explain()
+    follow(Branch(), make(0), make, steps=8)
+
+
 def test_draws_keep_their_order_across_batches():
     params, grads = ([torch.randn(n, 96) for n in (64, 640, 8, 320)] for _ in range(2))
     found = []

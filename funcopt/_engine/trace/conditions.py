@@ -41,14 +41,14 @@ def constant(value: Value, held: bool = False) -> Any:
 
 
 def reader(wanted: Value, inputs: bool = True, held: bool = False) -> Callable[..., Any] | None:
-    """A function from a step's first slots to `wanted`; None if that takes a pass or an effect."""
+    """A function from a step's first slots to `wanted`; None if that takes a leaf or an effect."""
     numbers: dict[Value, int] = {}
     steps: list[tuple[Any, Any]] = []  # a function and its arguments' numbers, or None and a slot
     pending = [wanted]
     while pending:
         value = pending[-1]
         recipe = (value.read, ()) if held and isinstance(value, Held) else _recipe(value)
-        if recipe is None and not (inputs and value.op is Op.INPUT):
+        if recipe is None and not (inputs and value.op is Op.INPUT and not value.of_leaf):
             return None
         fn, operands = recipe or (None, ())
         if missing := [x for x in operands if x not in numbers]:

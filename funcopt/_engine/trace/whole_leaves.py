@@ -35,7 +35,7 @@ def share_out(
     found: Rows = {}
     for owners in (rounds := sharing.rounds(team, cost, rows)):
         wholes = _collected(operations, team, owners, rows)
-        results, made = {}, []
+        results, made = {}, list[Value]()
         since = max(x.value.order for row in wholes.values() for x in row if x is not None)
         for i, owner in owners.items():
             effects, results[i] = operations.effects, follow(i, wholes[i])
