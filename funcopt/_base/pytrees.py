@@ -55,6 +55,12 @@ def unflatten(spec: Spec, values: Sequence[Any]) -> Tree:
     return spec.unflatten(values)
 
 
+def map_kind(fn: Callable[[Any], Any], kind: Any, tree: Tree) -> Tree:
+    """`tree` with `fn(x)` for each leaf that is an instance of `kind`."""
+    found, spec = flatten(tree)
+    return unflatten(spec, [fn(x) if isinstance(x, kind) else x for x in found])
+
+
 def is_masked(node: Any) -> bool:
     return isinstance(node, MaskedNode)
 

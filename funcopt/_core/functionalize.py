@@ -73,12 +73,8 @@ class Function:
     """A pure function of whole tensors, which passes for an ATen operation."""
 
     def __init__(self, fn: Callable[..., Any], op: Any, writes: bool = False) -> None:
-        self._fn, self.__name__, self.is_view, self.namespace = (
-            fn,
-            str(op),
-            op.is_view,
-            op.namespace,
-        )
+        self._fn, self.__name__ = fn, str(op)
+        self.is_view, self.namespace = op.is_view, op.namespace
         self.tags = [
             x for x in op.tags if x != torch.Tag.pointwise or not (writes or is_random(op))
         ]
@@ -145,10 +141,8 @@ class Functionalizer:
         if isinstance(base, FakeTensor) and base.storage_ is None:
             base.storage_, base.seen = storage, storage.content
         if name in (aten.detach, aten.alias, aten.lift_fresh):
-            models, results = (
-                base,
-                self._call(op if name is aten.detach else aten.alias.default, base),
-            )
+            models = base
+            results = self._call(op if name is aten.detach else aten.alias.default, base)
         elif isinstance(models := samples.view(op, args, kwargs), list):
             results = self._apply(op, args, kwargs)
         elif _geometry(models) == _geometry(base):
@@ -216,11 +210,8 @@ class Functionalizer:
         if name in (aten.resize_, aten.resize_as_):
             model = torch.empty(getattr(args[1], "shape", args[1]), device="meta", **kwargs)
             layout = (x, model.shape, x.stride() if model.shape == x.shape else model.stride())
-            return (
-                self._view(aten.as_strided.default, layout, {})
-                if model.numel() <= x.numel()
-                else None
-            )
+            fits = model.numel() <= x.numel()
+            return self._view(aten.as_strided.default, layout, {}) if fits else None
         if (pure := _hooks.out_of_place(op)) is None or not pure.is_view:
             raise WritesInput(op)
         return self._view(pure, args, kwargs)
@@ -253,12 +244,8 @@ class Functionalizer:
         strides = [isinstance(x, Tensor) and x.stride() for x in leaves]
         places = [next(i for i, y in enumerate(leaves) if y is x) for x in targets]
         name = op.overloadpacket.__name__
-        if (
-            is_random(op)
-            and name.endswith(("_like", "_"))
-            and "noise" not in name
-            and not is_sharded(x := leaves[0])
-        ):  # its values are not read
+        only_fills = is_random(op) and name.endswith(("_like", "_")) and "noise" not in name
+        if only_fills and not is_sharded(x := leaves[0]):  # its values are not read
             layout = list(x.shape), list(samples.strides_like(x.shape, x))
             leaves[0] = self._call(
                 aten.empty_strided.default, *layout, dtype=x.dtype, device=x.device
@@ -267,9 +254,8 @@ class Functionalizer:
         def run(*args: Any, **kwargs: Any) -> Any:
             given = pytrees.leaves((args, kwargs))
             for i, own in enumerate(strides):
-                given[i] = (
-                    _laid_out(given[i], own, copy=i in places) if own is not False else given[i]
-                )
+                if own is not False:
+                    given[i] = _laid_out(given[i], own, copy=i in places)
             args, kwargs = pytrees.unflatten(spec, given)
             results = op(*args, **kwargs)
             return (results, [given[i] for i in places]) if places else results

@@ -15,7 +15,7 @@ from funcopt._checkpoint.windows import part_key, split_key
 from funcopt._core.protocol import GradientTransformation
 from funcopt.optim._filing import OWN_NAME, Filing, ages_slots, names_no_parameter
 from funcopt.optim._modes import with_slow_weights
-from funcopt.optim._rates import init_and_locate, with_tensor_rates
+from funcopt.optim._rates import Copies, init_and_locate, with_tensor_rates
 from funcopt.optim._stepper import Closure, Stepper
 
 _SMALL = 16  # elements: a count, a key or a few coefficients
@@ -62,9 +62,9 @@ class Binding:
         self.frozen = [p for name, p in params.items() if name not in self.trained]
         self.owner = next((n for n, p in params.items() if p.requires_grad), next(iter(params)))
         self.tree = {n: p if n in self.trained else _stand_in(p) for n, p in params.items()}
-        self.tx, self.rates = with_tensor_rates(
-            with_slow_weights(tx), numerics.device_of(params.values())
-        )
+        tx = with_slow_weights(tx)
+        self.tx, self.rates = with_tensor_rates(tx, numerics.device_of(params.values()))
+        self.copies = Copies(tx, self.tx)
         self.stepper = Stepper(self.tx, backend)
         state, self.held, self.reports = init_and_locate(self.tx, self.tree, self.rates)
         self.keep(state)

@@ -108,6 +108,11 @@ class Chained:
         return Opened(binding.tx, binding.tree, binding.state, binding.owners, {}, self.backend)
 
     def _with_rates(self, optimizer: Base) -> Binding:
+        for live, value in self.binding.copies.follow():
+            index, rate = next((k, x) for k, x in enumerate(self.binding.rates) if x.live is live)
+            rate.write(value, self.binding.leaves)
+            for tie, group in zip(self.ties, optimizer.param_groups):
+                group.update({"lr": value} if tie.rate == index else {})
         binding = self.current(optimizer)
         for tie, group in zip(self.ties, optimizer.param_groups):
             tie.take_rate(group, binding.rates, binding.leaves)

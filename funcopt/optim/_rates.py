@@ -13,6 +13,7 @@ from funcopt._core.combine import SetToZero
 from funcopt._core.protocol import BaseStage, GradientTransformation
 from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Wrapper, rebuilt
+from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._stages.scaling import ScaleByRate
 from funcopt._stages.wrappers.inject import Injected
 from funcopt.optim._reports import Report, has_reports, reports_of
@@ -95,6 +96,36 @@ def with_tensor_rates(
         return stage
 
     return rebuilt(tx, change), rates
+
+
+class Copies:
+    """The copies that hold the tensor rates of users' stages, whose attributes may yet change."""
+
+    def __init__(self, given: GradientTransformation, made: GradientTransformation) -> None:
+        pairs = [(a, b) for a, b in zip(given._walk(), made._walk()) if a is not b]
+        self._pairs = [(a, b, dict(vars(a))) for a, b in pairs if not _is_frozen(a)]
+
+    def follow(self) -> list[tuple[Tensor, Any]]:
+        """Pass on what has been set since. Returns each rate's tensor that has a new value."""
+        rates = []
+        for stage, copy, seen in self._pairs:
+            for name in seen.keys() - vars(stage).keys():
+                del seen[name]
+                vars(copy).pop(name, None)
+            for name, x in vars(stage).items():
+                if name in seen and is_unchanged(seen[name], x):
+                    continue
+                if name == stage.properties.rate and isinstance(vars(copy)[name], Tensor):
+                    rates.append((vars(copy)[name], checks.rate(name, x)))
+                else:
+                    vars(copy)[name] = x
+                seen[name] = x
+        return rates
+
+
+def _is_frozen(stage: Any) -> bool:
+    is_ours = type(stage).__module__.partition(".")[0] == "funcopt"
+    return is_ours or getattr(vars(type(stage)).get("__dataclass_params__"), "frozen", False)
 
 
 def _repeats(told: Any, rate: Rate) -> bool:

@@ -586,6 +586,52 @@ def test_optimizers_see_an_attribute_and_a_masks_set(build):
     assert (model["a"].item(), model["b"].item()) == (-4.5, -6.5)
 
 
+@pytest.mark.parametrize("options", [{}, {"fused": False}, {"in_backward": True}], ids=str)
+def test_an_optimizer_follows_a_rule_whose_rate_it_drives(options):
+    @dataclass
+    class Descent(fo.Rule):
+        lr: float
+        gain: float = 1.0
+        properties = fo.Properties(rate="lr")
+
+        def update_leaf(self, grad, param, shared):
+            return -self.lr * self.gain * grad
+
+    model, rule, moves = nn.ParameterDict({"a": torch.zeros(1)}), Descent(1.0), []
+    optimizer = fo.Optimizer(model, fo.masked(rule, fo.match("a")), **options)
+    group, own = optimizer.param_groups[0], vars(rule)
+    for holder, name, x in [(own, "lr", 1.0), (group, "lr", 2), (own, "gain", 3), (own, "lr", 4.0)]:
+        holder[name], before = x, model["a"].item()
+        optimizer.zero_grad()
+        model["a"].sum().backward()
+        optimizer.step()
+        moves.append(before - model["a"].item())
+    assert moves == [1, 2, 6, 12] and group["lr"] == 4
+
+
+def test_a_formula_may_reach_its_own_optimizer_or_step():
+    model, trainer = nn.ParameterDict({"a": torch.zeros(1)}), types.SimpleNamespace()
+    rule = Of(lambda g: g * trainer.optimizer.param_groups[0]["lr"] * callable(trainer.step))
+    trainer.optimizer = fo.Optimizer(model, fo.chain(rule, fo.sgd(1.0)))
+    trainer.step, model["a"].grad = fo.fuse(rule), torch.ones(1)
+    for rate in (1.0, 2.0, 3.0):
+        trainer.optimizer.param_groups[0]["lr"] = rate
+        trainer.optimizer.step()
+    assert model["a"].item() == -14
+
+
+def test_autocast_is_seen_when_it_is_turned_on_or_off():
+    class Mixing(fo.Stage):
+        def update(self, updates, state, params):
+            return fo.tree.map(lambda u: (u @ torch.full((2, 2), 1 / 3)).float(), updates), state
+
+    run, moves = Run(Mixing()), []
+    for is_on in (False, True, False):
+        with torch.autocast("cpu", enabled=is_on):
+            moves.append(run.checked())
+    assert moves[1] != pytest.approx(moves[0], rel=1e-4)
+
+
 def test_a_value_that_changes_at_every_step_is_refused():
     tx, put = attribute()
     run = Run(tx)

@@ -124,6 +124,7 @@ def is_intercepted() -> bool:
 
 # `torch.inference_mode` in C++, so that no interrupt can skip its exit. It restores grad mode too.
 inference_mode: Any = torch._C._InferenceMode
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def fast_call(op: Any) -> Callable[..., Any]:
@@ -269,11 +270,6 @@ def parallel_for() -> int | None:
     bundled = Path(torch.__file__).with_name("lib") / (name or "libtorch_cpu.so")
     library = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
-
-
-def data_ptr_function() -> int | None:
-    """The address of the C function that gives `data_ptr()` of a tensor's Python object."""
-    return getattr(torch._C._dynamo.guards, "_torchinductor_pyobject_tensor_data_ptr", None)
 
 
 _first_process = os.getpid()

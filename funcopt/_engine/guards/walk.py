@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from funcopt._core.protocol import BaseStage, GradientTransformation
 from funcopt._core.recipes import Recipe
@@ -151,7 +152,9 @@ def _number(known: dict[int, tuple[int, Any]], x: Any) -> int:
 
 
 def _is_built_in(x: Any) -> bool:
-    return type(x).__module__.partition(".")[0] == "funcopt"
+    """Whether it is a part of a chain, and not an optimizer, its group or a fused step."""
+    is_ours = type(x).__module__.partition(".")[0] == "funcopt"
+    return is_ours and not (isinstance(x, Optimizer | dict) or hasattr(type(x), "explain"))
 
 
 @functools.cache

@@ -91,16 +91,16 @@ def shared() -> Cache:
 
 
 def context(arguments: Arguments) -> Any:
-    """What else a trace may read. It is None if that, or the signature, holds a user's object."""
+    """What else a trace may read. It starts with None if the arguments hold a user's object."""
     signature, leaves = arguments.signature, arguments.leaves
     notes: list[Any] = list(map(vars, map(leaves.__getitem__, signature.tensors)))
     notes = [(k, x) for k, x in enumerate(notes) if x] if any(notes) else []  # a mask may read them
-    if not (signature.is_plain and is_plain(notes)):
-        return None
+    is_shareable = signature.is_plain and is_plain(notes)
     meshes = [Identity(leaves[i].device_mesh) for i in signature.sharded]
     casts = [
         torch.is_autocast_enabled(x.type) and torch.get_autocast_dtype(x.type)
         for x in signature.devices
         if torch.amp.is_autocast_available(x.type)
     ]
-    return repr(notes), meshes, casts, torch.get_default_dtype(), torch.get_default_device()
+    defaults = torch.get_default_dtype(), torch.get_default_device()
+    return repr(notes) if is_shareable else None, meshes, casts, defaults

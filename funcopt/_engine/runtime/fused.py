@@ -117,9 +117,7 @@ class FusedStep:
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
         moved, state = step(self._tx, params, grads, state, **extra)
         if self._donate and self._may_keep_params:  # in its state, which writes must not reach
-            kept, spec = pytrees.flatten(state)
-            kept = [x.clone() if isinstance(x, Tensor) else x for x in kept]
-            state = pytrees.unflatten(spec, kept)
+            state = pytrees.map_kind(lambda x: x.clone(), Tensor, state)
         return moved, state
 
     def _in_compile(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:

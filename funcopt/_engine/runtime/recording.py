@@ -22,6 +22,7 @@ from funcopt._engine.schedule.missing import allows_missing
 from funcopt._engine.schedule.outputs import Output
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace.bindings import Bindings
+from funcopt._engine.trace.callbacks import form_of
 from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
 from funcopt._engine.trace.tracer import Tracer
 
@@ -56,7 +57,8 @@ def record(
     reused: dict[int, int] = {}  # for a result that is an input, changed or not, that one's slot
     for i in [i for i, x in enumerate(new) if isinstance(x, Tensor)]:
         value, is_param = tracer.value_of(new[i]), i < treedef.below[0].size
-        replaces = old[i].value if _alike(new[i], old[i]) else None
+        is_alike = isinstance(old[i], Tensor) and form_of(new[i]) == form_of(old[i])
+        replaces = old[i].value if is_alike else None
         if value is replaces:
             reused[i] = value.arg
         else:  # state from code that runs as written is that code's to place, and may be large
@@ -128,12 +130,6 @@ def _why_uncapturable(builder: Builder, arguments: Arguments, replaces_state: bo
     return None
 
 
-def _alike(a: Any, b: Any) -> bool:
-    if not isinstance(b, Tensor) or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-        return False
-    return getattr(a, "placements", None) == getattr(b, "placements", None)
-
-
 def _changed(signature: Signature, written: dict[int, Any]) -> Callable[..., Sequence[Tensor]]:
     """A function for the written tensors, each of which has its gradient's slot, or None.
 
@@ -142,10 +138,8 @@ def _changed(signature: Signature, written: dict[int, Any]) -> Callable[..., Seq
     local = picker(list(written))
     positions = {signature.tensors[slot] for slot in written}
     params = signature.treedef.below[0].size
-    sharded, whole = (
-        bool(signature.sharded),
-        picker([i for i in signature.sharded if i < params and i in positions]),
-    )
+    sharded = bool(signature.sharded)
+    whole = picker([i for i in signature.sharded if i < params and i in positions])
 
     def changed(leaves: list[Any], inputs: list[Any], addresses: Any) -> Sequence[Tensor]:
         if addresses is not None:

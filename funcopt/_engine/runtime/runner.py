@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from funcopt._base import pytrees
+from funcopt._base.compat.engine import is_any_autocast_on
 from funcopt._base.pytrees import Tree
 from funcopt._core.protocol import GradientTransformation
 from funcopt._engine.backends import streams
@@ -53,7 +54,7 @@ class Runner:
         self._signatures: list[Signature] = []  # the most recently used first
         self._replays: dict[Signature, list[Replay]] = {}
         self._watches: dict[Signature, Any] = {}  # on the leaves' attributes that a mask reads
-        self._dtype = torch.get_default_dtype()
+        self._modes: Any = None
         self._captured: set[Replay] = set()
         self._counted: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._placeholders: Placeholders | None = None
@@ -61,9 +62,11 @@ class Runner:
 
     def step(self, trees: Trees, keep: Keep) -> Any:
         """`(params, state)`, or None if kernels cannot read the leaves."""
-        chain, dtype = self._guarded.current(), torch.get_default_dtype()
-        if chain is not self.chain or dtype is not self._dtype:
-            self.chain, self._dtype, self._replays = chain, dtype, {}
+        chain = self._guarded.current()
+        casts = bool(chain.attributes) and is_any_autocast_on()  # which reaches no rule's formula
+        modes = torch.get_default_dtype(), casts
+        if chain is not self.chain or modes != self._modes:
+            self.chain, self._modes, self._replays = chain, modes, {}
         arguments = self._known(trees) if self._placeholders is None else None
         if arguments is None and (results := self._with_placeholders(trees, keep)) is not None:
             return results
@@ -171,7 +174,7 @@ class Runner:
         )
         signature = copy.copy(arguments.signature)
         used = {device: streams.current(device) for device in signature.accelerators}
-        own = self.chain if bindings.is_private or context is None else None
+        own = self.chain if bindings.is_private or context[0] is None else None
         place, key = self._place(is_private=own is not None)
         entry = cache.Entry(
             key, context, signature, bindings.tape, executable, bindings.has_effects, used, own

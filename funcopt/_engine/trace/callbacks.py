@@ -21,7 +21,7 @@ def _shard(x: Any) -> Tensor:
     return settled_shard(x) if type(x) is not Tensor and _layout.is_sharded(x) else x
 
 
-def _kind(leaf: Any) -> Any:
+def form_of(leaf: Any) -> Any:
     """What later instructions take for granted of a result."""
     if type(leaf) is Tensor:
         return leaf.shape, leaf.dtype, leaf.device, None
@@ -65,7 +65,7 @@ class Callback:
         self.lent = {value.arg for value in values if value in donated and not value.of_leaf}
         builder.stored[Value(Op.CALLBACK, values, None, (), torch.bool, torch.device("cpu"))] = -1
         results, self.result_spec = self._call(builder.slots)
-        self.kinds = [_kind(x) for x in results]
+        self.kinds = [form_of(x) for x in results]
         self.outputs = [
             (i, builder.new_slot(), _shard(x).stride() if isinstance(x, Tensor) else None)
             for i, (x, kind) in enumerate(zip(results, self.kinds))
@@ -97,7 +97,7 @@ class Callback:
 
     def _replay(self, slots: list[Any], _: Any) -> None:
         results, spec = self._call(slots)
-        if spec != self.result_spec or [_kind(x) for x in results] != self.kinds:
+        if spec != self.result_spec or [form_of(x) for x in results] != self.kinds:
             raise GuardFailure
         self._keep(results, slots)
 

@@ -7,7 +7,7 @@ collective, and matrix products of one shape share a call. Anything else is left
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ class Formulas:
         if any(map(_layout.is_sharded, tensors)):
             if is_pointwise(op, args):
                 return self._on_shards(op, args, kwargs, tensors)
-            args, kwargs = _each(self.whole, (args, kwargs))
+            args, kwargs = pytrees.map_kind(self.whole, Tensor, (args, kwargs))
         if torch.Tag.pointwise in op.tags and not lowering.is_known(op, args):
             self._operations.fell_back(op)
         if op is aten.reshape.default and isinstance(x := args[0], Proxy):
@@ -90,10 +90,8 @@ class Formulas:
             if (bounds := (index, whole.shape[axis])) not in self._slices:
                 self._slices[bounds] = checked = checked_index(*bounds)
                 checked.arg = checked.arg._replace(fn=located(checked.arg.fn))
-            index, shape = (
-                self._slices[bounds],
-                totals.kept_shape(whole.shape, (axis % len(whole.shape),)),
-            )
+            index = self._slices[bounds]
+            shape = totals.kept_shape(whole.shape, (axis % len(whole.shape),))
             call = TorchCall(
                 "aten.narrow", views, view=True, batch=(index.order, axis), keeps_strides=True
             )
@@ -147,9 +145,9 @@ class Formulas:
         def local(x: Any) -> Tensor:
             return x.to_local() if takes_shape else self.placed(x, layout)
 
-        args, kwargs = _each(local, (args, kwargs))
+        args, kwargs = pytrees.map_kind(local, Tensor, (args, kwargs))
         made = self._operations.apply(op, args, kwargs, patient=True)
-        return _each(lambda x: proxy(x.value, layout), made)
+        return pytrees.map_kind(lambda x: proxy(x.value, layout), Tensor, made)
 
     def placed(self, x: Any, layout: _layout.Layout | None) -> Tensor:
         """Of a tensor that broadcasts against a leaf, the part that goes with this rank's shard."""
@@ -187,11 +185,6 @@ class Formulas:
             else:
                 raise NeedsWholeLeaves
         return self._wholes[x.value]
-
-
-def _each(fn: Callable[[Any], Any], tree: Any) -> Any:
-    leaves, spec = pytrees.flatten(tree)
-    return pytrees.unflatten(spec, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
 
 
 def _is_one_index(x: Tensor) -> bool:

@@ -21,6 +21,7 @@ from funcopt._engine.ir.nodes import HALVES, Builder, Expr, Node, Setting, bits_
 
 # These operators of a tensor are written in Python, but hand their argument straight to C++.
 _OPERATORS = "__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__pow__", "pow", "pow_"
+_PINNING = "hash", "repr", "str", "format", "int", "round", "floor", "ceil", "trunc"
 
 
 class Tape:
@@ -139,19 +140,7 @@ for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]:
 for _name in ["neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"]:
     setattr(Symbol, f"__{_name}__", _followed(getattr(operator, _name)))
 Symbol.__bool__ = _followed(bool)  # type: ignore[method-assign]
-for _name in [
-    "hash",
-    "repr",
-    "str",
-    "format",
-    "int",
-    "round",
-    "floor",
-    "ceil",
-    "trunc",
-    "divmod",
-    "rdivmod",
-]:
+for _name in [*_PINNING, "divmod", "rdivmod"]:
     setattr(Symbol, f"__{_name}__", _pinning(f"__{_name}__"))
 for _name in [name for name in vars(float) if not name.startswith("_")]:
     setattr(Symbol, _name, _pinning(_name))
@@ -179,7 +168,4 @@ def pinned(x: Any) -> Any:
 
 def each(fn: Callable[[Symbol], Any], tree: Any) -> Any:
     """`tree` with `fn(symbol)` for each symbol, be it bare or as torch has wrapped it."""
-    leaves, spec = pytrees.flatten(tree)
-    return pytrees.unflatten(
-        spec, [fn(x.node) if isinstance(x, torch.SymFloat) else x for x in leaves]
-    )
+    return pytrees.map_kind(lambda x: fn(x.node), torch.SymFloat, tree)

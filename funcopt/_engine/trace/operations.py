@@ -73,10 +73,8 @@ class Operations:
     ) -> None:
         self._scheduler, self.builder, self._bindings = scheduler, scheduler.builder, bindings
         self.donated, self._rehearsing = donated, rehearsing
-        self.for_real, self.resumed = (
-            functools.partial(turned, False),
-            functools.partial(turned, True),
-        )
+        self.for_real = functools.partial(turned, False)
+        self.resumed = functools.partial(turned, True)
         self.through_torch = False  # set in a rule that no kernel can hold
         self.effects: tuple[Value, ...] = ()
         self.returned: list[Value] = []
@@ -113,13 +111,12 @@ class Operations:
             self.realize([*values, *self.effects])
             call = Callback(self.builder, self._bindings, fn, args, self.donated, bool(reason))
             traced, call.traced = call.traced, None
-            return pytrees.flatten(traced)
+            return traced
 
         if reason:
             remark = f"fallback: Runs as written, between the kernels: {reason}."
             self.builder.report.remarks[remark] += 1
-        leaves, spec = self.once(run)
-        return pytrees.unflatten(spec, [x.copy() if isinstance(x, Proxy) else x for x in leaves])
+        return pytrees.map_kind(lambda x: x.copy(), Proxy, self.once(run))
 
     def effect(self, call: TorchCall, sources: Sequence[Value], like: Value) -> Value:
         """A result like `like`, of a call that comes after all earlier effects."""
@@ -320,11 +317,10 @@ class Operations:
 
     def _run(self, call: Value) -> tuple[Any, torch.device]:
         """Its results on the meta device, and the device that they are really on."""
-        leaves, spec = pytrees.flatten(self.builder.slots[self.realize([call])[0]])
-        device = next((x.device for x in leaves if isinstance(x, Tensor)), call.device)
+        results = self.builder.slots[self.realize([call])[0]]
+        first = next((x for x in pytrees.leaves(results) if isinstance(x, Tensor)), call)
         with _hooks.undispatched():
-            models = [samples.on_meta(x) if isinstance(x, Tensor) else x for x in leaves]
-        return pytrees.unflatten(spec, models), device
+            return pytrees.map_kind(samples.on_meta, Tensor, results), first.device
 
 
 def _leaf(index: int) -> Callable[[Any], Any]:

@@ -50,9 +50,7 @@ class BaseProxy(FakeTensor):
             found = None if mutates(op) else x.outlived()
             return FakeTensor.__torch_dispatch__() if found is None else found  # which raises
 
-        leaves, spec = pytrees.flatten((args, kwargs or {}))
-        leaves = [real(x) if isinstance(x, BaseProxy) else x for x in leaves]
-        args, kwargs = pytrees.unflatten(spec, leaves)
+        args, kwargs = pytrees.map_kind(real, BaseProxy, (args, kwargs or {}))
         return op(*args, **kwargs)
 
     def tolist(self) -> Any:

@@ -271,9 +271,7 @@ class Tracer:
                 return numerics.as_scalar(int(x), torch.int64, device)
             return numerics.as_scalar(float(x), numerics.widest_dtype(device), device)
 
-        leaves, spec = pytrees.flatten(tree)
-        found = [self.callback("", tensor, (x,)) if isinstance(x, Boxed) else x for x in leaves]
-        return pytrees.unflatten(spec, found)
+        return pytrees.map_kind(lambda x: self.callback("", tensor, (x,)), Boxed, tree)
 
     # The operations of `_leafwise`.
 
@@ -528,8 +526,6 @@ def _keeps_value(op: Any, x: Any, kwargs: dict[str, Any]) -> bool:
 def _shape_depends_on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    if op.overloadpacket.__name__.startswith(
-        "linalg_lstsq"
-    ):  # these give residuals only at full rank
-        return kwargs.get("driver") in ("gelsd", "gelss")
+    if op.overloadpacket.__name__.startswith("linalg_lstsq"):
+        return kwargs.get("driver") in ("gelsd", "gelss")  # these give residuals only at full rank
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
