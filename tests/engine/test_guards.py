@@ -611,7 +611,7 @@ def test_an_optimizer_follows_a_rule_whose_rate_it_drives(options):
 
 def test_a_formula_may_reach_its_own_optimizer_or_step():
     model, trainer = nn.ParameterDict({"a": torch.zeros(1)}), types.SimpleNamespace()
-    rule = Of(lambda g: g * trainer.optimizer.param_groups[0]["lr"] * callable(trainer.step))
+    rule = Of(lambda g: g * vars(trainer)["optimizer"].param_groups[0]["lr"] * bool(trainer.step))
     trainer.optimizer = fo.Optimizer(model, fo.chain(rule, fo.sgd(1.0)))
     trainer.step, model["a"].grad = fo.fuse(rule), torch.ones(1)
     for rate in (1.0, 2.0, 3.0):
@@ -938,6 +938,12 @@ def tallies_by_calls(trainer):
 def number_with_the_name_of_a_method(trainer):
     inner = types.SimpleNamespace(step=torch.neg)
     return Of(lambda g: inner.step(g) * len(trainer.frozen))
+
+
+@adds_to(ORDINARY)
+def function_that_is_picked_by_name(trainer):
+    trainer.name = "tanh"
+    return Of(lambda g: getattr(torch, trainer.name)(g))
 
 
 @adds_to(ORDINARY)

@@ -33,6 +33,7 @@ class Names:
         keys: For `config["lr"]` or `config.lr`, the pair of "config" and "lr".
         whole: The names whose values it uses in any other way than that.
         effects: The names to which it only writes or logs.
+        searched: The globals of which it reads an attribute whose name it works out.
         reads_any: Whether it reads attributes that it does not name, as with `vars`.
     """
 
@@ -44,6 +45,7 @@ class Names:
     keys: dict[tuple[str, str], None] = dataclasses.field(default_factory=dict)
     whole: set[str] = dataclasses.field(default_factory=set)
     effects: list[str] = dataclasses.field(default_factory=list)
+    searched: set[str] = dataclasses.field(default_factory=set)
     reads_any: bool = False
 
     def keys_of(self, name: str) -> list[str]:
@@ -93,7 +95,10 @@ def _note_use(name: Any, after: list[Instruction], names: Names) -> None:
             names.optional.add(asked)
             names.values.add(asked)
             names.whole.add(asked)
-        names.reads_any |= not asked
+        elif after[0].opname == "LOAD_GLOBAL":
+            names.searched.add(after[0].argval)
+        else:
+            names.reads_any = True
     names.reads_any |= name in ("vars", "asdict", "astuple", "attrgetter", "__dict__")
     if _is_text(after[0]) and (after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]"):
         names.keys[name, after[0].argval] = None

@@ -120,7 +120,9 @@ class Reader:
             return self._opaque(fn, place)
         code, names = fn.__code__, self._learn(fn)
         self._objects.append((fn, place, None))
-        self._names.reads_any |= names.reads_any
+        searched = [fn.__globals__.get(name) for name in names.searched]
+        in_libraries = all(isinstance(x, ModuleType) and is_pure(x) for x in searched)
+        self._names.reads_any |= names.reads_any or not in_libraries
         self.sees_floats |= not _SEE_FLOATS.isdisjoint([*names.variables, *names.attributes])
         if names.effects:
             self._can_go_stale(f"has a side effect on `{names.effects[0]}`")
@@ -200,6 +202,8 @@ class Reader:
             if not isinstance(x, Recipe):  # only a stage is taken to pick its methods by name
                 own = [name for name in own if not callable(inherited.get(name))]
             names += [name for name in (*places.fields(x), *own) if name[:2] != "__"]
+        if package(x) == "funcopt" and not isinstance(x, type | ModuleType):  # as an optimizer
+            names = [name for name in names if name[:1] != "_"]
         return [name for name in names if name not in ("__dict__", "__class__")]
 
     def _attribute(self, x: Any, name: str, place: str, route: Route) -> None:
