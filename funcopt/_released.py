@@ -10,6 +10,7 @@ import torch
 _MODULES = {
     "_combine": "MaskedState PartitionState",
     "_core": "EmptyState",
+    "_engine.fused": "",
     "_linesearch.backtracking": "BacktrackingLinesearchInfo ScaleByBacktrackingLinesearchState",
     "_linesearch.line": "",
     "_linesearch.zoom": "ZoomLinesearchInfo ScaleByZoomLinesearchState",
@@ -88,7 +89,8 @@ def install() -> None:
     """Let `pickle` find these paths, and `torch.load(weights_only=True)` the states among them."""
     for name in {*_MODULES, *[name.partition(".")[0] for name in _MODULES]}:
         module = sys.modules.setdefault(f"funcopt.{name}", ModuleType(f"funcopt.{name}"))
-        vars(module)["__getattr__"] = _find
+        if name in _MODULES:
+            vars(module)["__getattr__"] = _find
     torch.serialization.add_safe_globals(
         [
             (_find(x), f"funcopt.{name}.{x}")

@@ -98,6 +98,10 @@ class Symbol(torch.SymFloat):
         """Its value, unguarded. That may decide nothing but a result's shape and dtype."""
         return self.tape.values[self.place]  # type: ignore[no-any-return]
 
+    def str(self) -> Any:
+        """For torch's profiler, which records an operation's arguments."""
+        return repr(self.hint)
+
     def log(self) -> Any:
         return self.tape.apply(math.log, self)
 
