@@ -476,6 +476,13 @@ def test_the_key_follows_the_value(make):
     assert chain.current() is second
 
 
+def test_a_global_that_is_looked_up_by_its_name_is_guarded(monkeypatch):
+    run = Run(Of(lambda g: g * globals().get("GAIN", 1.0)))
+    first = run.checked()
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert run.checked() != first
+
+
 def test_the_environment_is_guarded(monkeypatch):
     run = Run(Of(lambda g: g * float(os.environ.get("FUNCOPT_TEST_GAIN", 1))))
     first = run.checked()

@@ -127,7 +127,8 @@ class Reader:
         if names.effects:
             self._can_go_stale(f"has a side effect on `{names.effects[0]}`")
         cells = dict(zip(code.co_freevars, fn.__closure__ or ()))
-        for name in names.variables:
+        texts = [x for x in code.co_consts if type(x) is str and "globals" in names.variables]
+        for name in (*names.variables, *texts):
             if name in cells:
                 self._read(partial(places.contents, cells[name]), name, name)
             elif name in fn.__globals__ or name not in fn.__builtins__:
