@@ -78,8 +78,7 @@ class Shake(fo.Rule):
 
 class Loop(fo.Stage):
     def update(self, updates, state, params):
-        units = [u / u.norm() for u in updates]
-        return [u @ (u.T @ u) for u in units], state
+        return [u @ (u.T @ u) / u.norm() ** 3 for u in updates], state
 
 
 def as_written():
@@ -308,9 +307,11 @@ def test_on_shards(name):
         assert_same(whole(params), expected)
 
         shrink(patch, budget=LEAF)
-        tx = fo.chain(BOUNDED[name](), fo.clip_by_global_norm(1.0))
-        told = peak_of(tx, sharded(matrices(count=4)), sharded(matrices(count=4)), steps=1)[1]
-        assert KEPT + "a later stage" in told
+        for later in (fo.identity(), fo.clip_by_global_norm(1.0), fo.scale_by_trust_ratio()):
+            trees = sharded(matrices(count=4)), sharded(matrices(count=4))
+            told = peak_of(fo.chain(BOUNDED[name](), later), *trees, steps=1)[1]
+            is_kept = "identity" not in repr(later) and (name != "a loop" or "clip" in repr(later))
+            assert (KEPT + "a later stage" in told) == is_kept, later
 
 
 @ranks.on(2)

@@ -1,7 +1,7 @@
 """Sorting work into batches of leaves, so that its temporaries stay within a budget."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from funcopt._core.samples import is_row_major
@@ -72,10 +72,10 @@ class Batches:
     def joins_leaves(self, job: Value) -> bool:
         return len(self._gradients(self._data(job))) > 1
 
-    def sums_many(self, job: Value) -> bool:
-        """Whether it reduces several leaves, whose temporaries exceed the budget."""
-        reads = self._jobs.reads(job) if job.op is Op.REDUCE and len(job.sources) > 1 else ()
-        return sum([nbytes(x) for x in reads if x.base.op is not Op.INPUT]) > BUDGET
+    def hold_much(self, values: Iterable[Value]) -> bool:
+        """Whether the temporaries that are stored among them exceed the budget."""
+        held = {x for x in values if x in self._builder.stored and x.base.op is not Op.INPUT}
+        return sum(map(nbytes, held)) > BUDGET
 
     def fit(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> bool:
         at_most = 2 * sum(map(nbytes, jobs)) + sum(map(nbytes, self._copied(outputs)))

@@ -75,10 +75,9 @@ class Scheduler:
                 free += [x for job in barriers for x in self._jobs.needs(job)]
                 due = [output for output in outputs if blocked.isdisjoint(output.reads)]
                 batches = self._batches.of(free, due)
-                taken = [job for job in jobs if job not in blocked] + barriers
                 self._in_batches(batches, Remaining(self._jobs, jobs, outputs), {*free}, barriers)
                 waits = not is_collective(barriers[0]) if barriers else not outputs
-                if (waits and len(batches) > 1) or any(map(self._batches.sums_many, taken)):
+                if (waits and len(batches) > 1) or self._keeps_much(jobs, barriers, outputs):
                     self.builder.report.remarks[_KEPT.format(_JOINED)] = 1
             else:
                 self._in_waves([job for job in jobs if job not in blocked])
@@ -88,6 +87,14 @@ class Scheduler:
             self._in_waves(alone or barriers)
             outputs = [output for output in outputs if not output.written]
             jobs = self._jobs.behind(_goals(wanted, outputs))
+
+    def _keeps_much(self, jobs: list[Value], barriers: list[Value], outputs: list[Output]) -> bool:
+        """Whether leaves' results wait for a sum over all, or for a collective that they share."""
+        sums = [job for job in jobs if job.op is Op.REDUCE and len(job.sources) > 1]
+        waiting = [self._jobs.reads(job) for job in sums if not self._jobs.needs(job)]
+        if barriers and all(is_collective(job) and job.arg.batch for job in barriers):
+            waiting.append(frozenset().union(*[x.reads for x in outputs if not x.written]))
+        return any(map(self._batches.hold_much, waiting))
 
     def _is_barrier(self, job: Value) -> bool:
         return is_collective(job) or self._batches.joins_leaves(job)

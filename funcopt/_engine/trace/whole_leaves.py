@@ -69,9 +69,12 @@ def gathered(operations: Operations, x: Proxy) -> Proxy:
     """A leaf, whole on every rank. Its work is done, and its memory freed, before the next's."""
     operations.cannot_rehearse()
     layout = _layout.layout_of(x)
-    call = TorchCall(
-        "all_gather", lambda own: _layout.gather(_layout.assemble(own, layout)), collective=True
-    )
+
+    def gather(rows: list[Any], _: Any) -> list[Tensor]:
+        return [_layout.gather(_layout.assemble(rows[0][0], layout))]
+
+    # As a batch of its own, it lets the reductions that are ready go with it, and not wait.
+    call = TorchCall("all_gather", gather, collective=True, batch=gather)
     whole = operations.effect(call, [x.value], like=x.value)
     whole.shape, whole.of_leaf = x.shape, True
     remark = "fallback: A stage gathers a sharded leaf, for more than a reduction."
