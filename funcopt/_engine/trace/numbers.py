@@ -111,7 +111,7 @@ class Symbol(torch.SymFloat):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(float(self), dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(ufunc, method)(*map(pinned, args), **kwargs)
 
     @classmethod
