@@ -16,6 +16,7 @@ from funcopt._base.compat.engine import alone, undispatched
 
 SMALL = 2**14  # elements
 UNKNOWN: Any = object()
+_BY_DEVICE = "batch_norm", "attention", "rnn", "lstm", "gru", "cudnn"  # what they save differs
 
 # These work element by element, though torch does not tag them so in every release.
 _UNTAGGED = {
@@ -103,7 +104,8 @@ def tiny(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _zeros(shape: Sequence[int], strides: Sequence[int], like: Tensor, device: str) -> Tensor:
     x = torch.empty_strided(shape, strides, dtype=like.dtype, device=device)
-    return x if x.is_meta else x.zero_()
+    # LAPACK's pivots are int32 and count from 1. With zeros, it writes out of bounds.
+    return x if x.is_meta else x.fill_(x.dtype == torch.int32)
 
 
 def _scaled(op: Any, args: Any, kwargs: Any) -> Any:
@@ -140,10 +142,13 @@ def result(op: Any, args: Sequence[Any], kwargs: dict[str, Any], meta: bool = Tr
 
         return _run(op, args, kwargs, zeros, device)
 
+    name, tensors = op.overloadpacket.__name__, tensors_of(args, kwargs)
+    if any([part in name for part in _BY_DEVICE]) and not all([x.is_cpu for x in tensors]):
+        return UNKNOWN
     ways: list[Callable[[], Any]] = [lambda: on("meta")] * (meta or is_view(op))
-    if all([x.numel() <= SMALL for x in tensors_of(args, kwargs)]):
+    if all([x.numel() <= SMALL for x in tensors]):
         ways.insert(0, lambda: on("cpu"))
-    elif op.overloadpacket.__name__ in _SCALABLE or is_pointwise(op):
+    elif name in _SCALABLE or is_pointwise(op):
         ways.insert(0, lambda: _scaled(op, args, kwargs))
     for way in ways:
         state = torch.get_rng_state() if is_random(op) else None

@@ -13,6 +13,7 @@ import torch
 
 import funcopt as fo
 from funcopt._engine.backends.cpp import cache, compiler
+from funcopt._engine.runtime import cache as executables
 from tests.support.engine import assert_unchanged, clipped_adamw, copied, follow, run_python
 
 pytestmark = pytest.mark.slow
@@ -127,6 +128,7 @@ def test_a_full_or_read_only_disk(folder, monkeypatch, code):
     monkeypatch.setattr(Path, "write_bytes", fail)
     assert "C++ kernel" in steps() and not list(folder.iterdir())
     bad[0] = Path(folder.anchor)  # the temporary folder too
+    executables.clear()
     with pytest.warns(RuntimeWarning, match="TMPDIR has room"):
         assert "fallback" in steps()
 

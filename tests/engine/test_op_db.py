@@ -190,4 +190,10 @@ def test_all_the_operators_as_if_they_were_large(part, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_the_operators_on_a_gpu(part):
-    check(lambda infos: infos[part::PARTS], 2, device="cuda")
+    # One returns a seed that nothing has written. The other reads its lengths on the host there.
+    others = "_efficient_attention_forward", "ctc_loss"
+    check(
+        lambda infos: [x for x in infos[part::PARTS] if not x.name.endswith(others)],
+        2,
+        device="cuda",
+    )

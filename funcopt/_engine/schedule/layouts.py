@@ -27,6 +27,11 @@ class Buffer(NamedTuple):
         x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         return x.zero_() if self.zeroed else x
 
+    def fits(self, x: Tensor) -> bool:
+        """Whether a kernel may read `x` in its place."""
+        alike = x.shape == self.shape and x.dtype == self.dtype and not x.is_neg()
+        return alike and lie_alike(self.shape, x.stride(), self.strides)
+
     def make_lasting(self) -> Tensor:
         """One that outlives the step, and so is never an inference tensor."""
         with inference_mode(False):

@@ -238,7 +238,7 @@ class PassPlanner:
                 x = slots[source]
                 if source in gradients and not addresses[source]:
                     x = buffer.make()
-                elif not may_serve or x.is_neg() or not lie_alike(x.shape, x.stride(), buffer[1]):
+                elif not (may_serve and buffer.fits(x)):
                     x = buffer.make().copy_(x)
                 slots[slot] = x
 

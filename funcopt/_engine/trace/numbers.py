@@ -98,10 +98,6 @@ class Symbol(torch.SymFloat):
         """Its value, unguarded. That may decide nothing but a result's shape and dtype."""
         return self.tape.values[self.place]  # type: ignore[no-any-return]
 
-    def str(self) -> Any:
-        """For torch's profiler, which records an operation's arguments."""
-        return repr(self.hint)
-
     def log(self) -> Any:
         return self.tape.apply(math.log, self)
 
@@ -164,6 +160,10 @@ class SymbolicBuilder(Builder):
 
 def recipe(x: Symbol) -> Callable[[Any], float]:
     return lambda given, place=x.place: given.floats[place]  # type: ignore[misc]
+
+
+# torch's profiler asks this of an operation's arguments.
+Symbol.str = lambda self: repr(self.hint)  # type: ignore[attr-defined]
 
 
 def pinned(x: Any) -> Any:

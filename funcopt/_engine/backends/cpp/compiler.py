@@ -41,6 +41,9 @@ def processor() -> str:
     return f"{sys.platform} {platform.machine()} {torch.backends.cpu.get_cpu_capability()} {model}"
 
 
+_LONG = 50_000  # characters; g++ takes four times as long over such a kernel at the widest vectors
+
+
 class Compiler(NamedTuple):
     command: tuple[str, ...]
 
@@ -48,11 +51,12 @@ class Compiler(NamedTuple):
     def is_msvc(self) -> bool:
         return Path(self.command[0]).stem.lower() in ("cl", "clang-cl")
 
-    def flags(self) -> tuple[str, ...]:
+    def flags(self, length: int = 0) -> tuple[str, ...]:
+        """For a source of so many characters."""
         vectors = torch.backends.cpu.get_cpu_capability()
         if self.is_msvc:
             return (*_MSVC_FLAGS, *["/arch:AVX2"] * vectors.startswith("AVX"))
-        widest = ["-mprefer-vector-width=512"] * (vectors == "AVX512")
+        widest = ["-mprefer-vector-width=512"] * (vectors == "AVX512" and length < _LONG)
         return (*_GNU_FLAGS, *["-march=native"] * _is_x86(), *widest)  # others' baselines will do
 
     def identity(self) -> str:
@@ -65,7 +69,7 @@ class Compiler(NamedTuple):
         (folder / "kernel.cpp").write_text(source, encoding="utf-8")
         name = "kernel.dll" if self.is_msvc else "kernel.so"
         output = [f"/Fe{name}"] if self.is_msvc else ["-o", name]
-        command = [*self.command, *self.flags(), "kernel.cpp", *output]
+        command = [*self.command, *self.flags(len(source)), "kernel.cpp", *output]
         done = subprocess.run(
             command,
             cwd=folder,
