@@ -37,7 +37,7 @@ class Failures:
         if name in _DIVISIONS:
             return not any(x.is_floating_point() for x in args if isinstance(x, Tensor))
         if op.is_view or name in _ANY_DTYPE:
-            return False
+            return bool(name == "as_strided")  # its window may pass the end of the storage
         is_plain = torch.Tag.pointwise in op.tags or reductions.is_reduction(op)
         return not ((is_plain or name in _SOME_DTYPES) and _takes_dtypes(op, args, kwargs))
 
