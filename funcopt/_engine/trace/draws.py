@@ -81,8 +81,8 @@ class Draws:
 def _default(device: torch.device) -> list[torch.Generator]:
     if device.type == "cpu":
         return [torch.default_generator]
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     generators = list(getattr(module, "default_generators", ()))
-    return generators and [
-        generators[module.current_device() if device.index is None else device.index]
-    ]  # type: ignore[union-attr]
+    if not generators:
+        return []
+    return [generators[module.current_device() if device.index is None else device.index]]

@@ -286,14 +286,14 @@ class Tracer(Dispatcher):
         return isinstance(x, Proxy) and x.value in self._no_updates
 
     def decide(self, flag: Tensor) -> bool | None:
-        """Branch on any CPU flag. A replay that finds it otherwise goes on with another plan."""
+        """Branch on any CPU flag. A replay that finds it otherwise takes another executable."""
         if isinstance(self._current(flag), ElementProxy) or not flag.is_cpu:
             return None
         if (known := self._read(flag)) is not None:
             return known
         (operations := self.operations).cannot_rehearse(is_effect=False)
         if (value := self.value_of(flag)) not in self._decided:
-            if value.of_leaf:  # a plan for each combination of the leaves' branches would never end
+            if value.of_leaf:  # a trace for each combination of the leaves would never end
                 return None
             outcome = operations.once(lambda: self.builder.decide(*operations.realize([value])))
             self._decided[value] = outcome
