@@ -224,3 +224,14 @@ def test_it_pickles_and_copies_as_its_chain_does():
     for other in (pickle.loads(pickle.dumps(fused)), copy.deepcopy(fused)):
         assert repr(other) == repr(fused)
         assert_unchanged(other(params, grads, tx.init(params)), expected)
+
+
+def test_a_reduction_that_is_returned_as_it_is_outlives_a_missing_leaf():
+    tx = fo.chain(fo.clip_by_global_norm(1.0, norm_type="inf"), fo.sgd(0.1))
+    params, fused = [torch.zeros(3, dtype=torch.float64) for _ in range(3)], fo.fuse(tx)
+    state = tx.init(params)
+    for size, missing in enumerate([(), (0,), (1,), (2,), (0, 1, 2)], 1):
+        grads = [None if k in missing else p * 0 + size for k, p in enumerate(params)]
+        params, state = fused(params, grads, state)
+        assert fo.tree.get(state, "grad_norm") == size * (len(missing) < 3)
+    assert "Traced 2 times" in fused.explain()  # so one trace served the last three

@@ -147,7 +147,8 @@ class PassPlanner:
             gate = gradients[0].arg if is_own else MIXED
         else:
             gate = UNGATED
-        gates.update({root.slot: gate for root in roots if gates.get(root.slot) != MIXED})
+        # A reduction is made whichever of its rows are skipped.
+        gates.update({root.slot: gate for root in roots if root.action == STORE or gate == MIXED})
         return gate
 
     def _strides(
