@@ -13,6 +13,7 @@ from funcopt._core.combine import SetToZero
 from funcopt._core.protocol import BaseStage, GradientTransformation
 from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Wrapper, rebuilt
+from funcopt._engine.guards.origins import package
 from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._stages.scaling import ScaleByRate
 from funcopt._stages.wrappers.inject import Injected
@@ -124,7 +125,7 @@ class Copies:
 
 
 def _is_frozen(stage: Any) -> bool:
-    is_ours = type(stage).__module__.partition(".")[0] == "funcopt"
+    is_ours = package(type(stage)) == "funcopt"
     return is_ours or getattr(vars(type(stage)).get("__dataclass_params__"), "frozen", False)
 
 

@@ -193,6 +193,12 @@ def tensor_by_tensor(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 identity_of = operator.attrgetter("_cdata")  # of a generator, which may get a new Python object
 
 
+def is_operator_or_placement(x: Any) -> bool:
+    """Whether it is one of torch's operators, placements or settings of a collective."""
+    homes = "torch._ops", "torch.distributed.tensor.placement_types", "torch._C._distributed"
+    return type(x).__module__.startswith(homes)
+
+
 def compiled_calls() -> list[str]:
     """The names of what the graph that Dynamo is building calls so far, in its branches too."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

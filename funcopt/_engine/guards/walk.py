@@ -12,6 +12,7 @@ from funcopt._core.recipes import Recipe
 from funcopt._core.stage import Pure
 from funcopt._engine.guards import places
 from funcopt._engine.guards.findings import PLAIN, Findings
+from funcopt._engine.guards.origins import package
 from funcopt._engine.guards.reader import Reader, Route
 from funcopt.schedules._base import Schedule
 
@@ -153,7 +154,7 @@ def _number(known: dict[int, tuple[int, Any]], x: Any) -> int:
 
 def _is_built_in(x: Any) -> bool:
     """Whether it is a part of a chain, and not an optimizer, its group or a fused step."""
-    is_ours = type(x).__module__.partition(".")[0] == "funcopt"
+    is_ours = package(type(x)) == "funcopt"
     return is_ours and not (isinstance(x, Optimizer | dict) or hasattr(type(x), "explain"))
 
 

@@ -150,6 +150,10 @@ class Value:
         return value
 
     @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
     def is_step_scalar(self) -> bool:
         """Whether it is a count, a rate, a flag or the like, and not a leaf of no axes."""
         return not self.shape and not self.of_leaf

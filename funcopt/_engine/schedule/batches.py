@@ -15,8 +15,8 @@ from funcopt._engine.schedule.outputs import Output
 BUDGET = 144 * 2**20
 
 
-def nbytes(value: Value) -> int:
-    return value.shape.numel() * value.dtype.itemsize
+def _bytes_of(values: Iterable[Value]) -> int:
+    return sum(value.nbytes for value in values)
 
 
 def _has_other_order(value: Value, strides: Strides | None) -> bool:
@@ -75,10 +75,10 @@ class Batches:
     def hold_much(self, values: Iterable[Value]) -> bool:
         """Whether the temporaries that are stored among them exceed the budget."""
         held = {x for x in values if x in self._builder.stored and x.base.op is not Op.INPUT}
-        return sum(map(nbytes, held)) > BUDGET
+        return _bytes_of(held) > BUDGET
 
     def fit(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> bool:
-        at_most = 2 * sum(map(nbytes, jobs)) + sum(map(nbytes, self._copied(outputs)))
+        at_most = 2 * _bytes_of(jobs) + _bytes_of(self._copied(outputs))
         return at_most <= BUDGET or self._peak(jobs, wanted, outputs) <= BUDGET
 
     def _peak(self, jobs: Sequence[Value], wanted: Sequence[Value], outputs: list[Output]) -> int:
@@ -93,10 +93,10 @@ class Batches:
         ends.update({y: len(jobs) for x in wanted for y in (x, x.base)})
         changes = [0] * (len(jobs) + 2)
         for job, start in starts.items():
-            size = nbytes(job) * ((job.base is job) + _is_strided(job) + self._is_reordered(job))
+            size = job.nbytes * ((job.base is job) + _is_strided(job) + self._is_reordered(job))
             changes[start] += size
             changes[ends[job] + 1] -= size
-        return max(itertools.accumulate(changes)) + sum(map(nbytes, self._copied(outputs)))
+        return max(itertools.accumulate(changes)) + _bytes_of(self._copied(outputs))
 
     def _is_reordered(self, job: Value) -> bool:
         """Whether it reshapes an input that is not row-major, which takes a copy."""
@@ -175,6 +175,6 @@ class Batches:
                 continue
             loads = temporaries & self._jobs.loads(value)
             held = temporaries & {x.base for x in loads}
-            if sum(map(nbytes, [*held, *filter(_is_strided, loads)])) > 1.5 * nbytes(value):
+            if _bytes_of([*held, *filter(_is_strided, loads)]) > 1.5 * value.nbytes:
                 found += [value] * value.has_extent
         return found

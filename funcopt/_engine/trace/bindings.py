@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, pytrees
-from funcopt._base.compat.engine import FakeTensor
+from funcopt._base.compat.engine import FakeTensor, is_operator_or_placement
 from funcopt._core.recipes import Recipe as Data
 from funcopt._distributed import layout as _layout
+from funcopt._engine.guards.origins import package
 from funcopt._engine.ir import lowering
 from funcopt._engine.trace import numbers
 from funcopt._engine.trace.numbers import Symbol, Tape
@@ -49,7 +50,7 @@ def is_plain(x: Any) -> bool:
 
 
 def _is_ours(x: Any) -> bool:
-    return str(getattr(x, "__module__", "")).partition(".")[0] in ("funcopt", "optree", "torch")
+    return package(x) in ("funcopt", "optree", "torch")
 
 
 class Bindings:
@@ -116,8 +117,7 @@ def _is_global(x: Any) -> bool:
     if isinstance(x, type | BuiltinFunctionType):
         return _is_ours(x)
     is_of_ranks = checks.is_group(x) or isinstance(x, _layout.Layout)
-    homes = "torch._ops", "torch.distributed.tensor.placement_types", "torch._C._distributed"
-    return is_of_ranks or type(x).__module__.startswith((*homes, "optree"))
+    return is_of_ranks or is_operator_or_placement(x) or package(type(x)) == "optree"
 
 
 def _taken_apart(x: Any) -> tuple[Sequence[Any], Any]:
@@ -127,7 +127,7 @@ def _taken_apart(x: Any) -> tuple[Sequence[Any], Any]:
         return [x.__self__], lambda owner, name=x.__name__: getattr(owner, name)
     if kind is functools.partial:
         return (x.func, x.args, x.keywords), lambda f, a, k: functools.partial(f, *a, **k)
-    if kind is FunctionType and str(x.__globals__.get("__name__")).startswith("funcopt."):
+    if kind is FunctionType and package(x) == "funcopt":
         try:
             cells = [cell.cell_contents for cell in x.__closure__ or ()]
         except ValueError:  # one is not filled yet

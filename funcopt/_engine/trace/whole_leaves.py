@@ -107,7 +107,7 @@ def _exchange(
     operations: Operations, fn: Any, sources: Sequence[Value], shards: Sequence[Value]
 ) -> Value:
     """A collective with many results. Its value has their size, and as much for its buffer."""
-    size = 2 * sum(x.shape.numel() * x.dtype.itemsize for x in shards)
+    size = 2 * sum(x.nbytes for x in shards)
     like = Value(Op.FIXED, (), None, (size,), torch.uint8, torch.device("cpu"))
     return operations.effect(TorchCall("all_to_all", fn, collective=True), sources, like)
 
