@@ -159,3 +159,14 @@ class Spikes(fo.Stage):
             return fo.tree.map(torch.sign, updates)
 
         return fo.cond(fo.tree.norm(updates) > self.bound, signs, lambda u: u, updates), state
+
+
+class Config:
+    gain = 1.0
+
+    def __init__(self):
+        self.step = 0
+
+
+def gain_of(config):
+    return config.gain
