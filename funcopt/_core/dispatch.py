@@ -1,0 +1,51 @@
+"""Handing `step`, `update` and `apply_updates` to the engine, which lies above this layer."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from funcopt._base.pytrees import Tree
+
+Trees = tuple[Tree, ...]  # params, grads, state and extra
+
+
+class Function(NamedTuple):
+    """A call as it is written.
+
+    Attributes:
+        run: `run(tx, params, grads, state, extra)` returns a tree and the new state.
+        succeeds: The place among those four of the tree whose successor it returns.
+    """
+
+    run: Callable[..., tuple[Tree, Tree]]
+    succeeds: int
+
+
+class _Mode(threading.local):
+    is_eager = False
+
+
+mode = _Mode()
+engine: Callable[[Function, Any, Trees], tuple[Tree, Tree]]  # `_engine/runtime/pure` sets it
+
+
+def call(function: Function, tx: Any, *trees: Tree) -> tuple[Tree, Tree]:
+    return function.run(tx, *trees) if mode.is_eager else engine(function, tx, trees)
+
+
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """A context in which `step`, `update` and `apply_updates` run as written, on this thread.
+
+    Use it to step through a rule in a debugger, or as an oracle. `fuse` keeps its kernels.
+
+    >>> with fo.eager():
+    ...     fo.step(fo.scale(-0.5), [torch.ones(1)], [torch.ones(1)], fo.EmptyState())[0]
+    [tensor([0.5000])]
+    """
+    before, mode.is_eager = mode.is_eager, True
+    try:
+        yield
+    finally:
+        mode.is_eager = before
