@@ -3,9 +3,10 @@
 python examples/benchmarks/step.py [--trees small many] [--peers fused floor] [--device cuda]
 
 On a GPU it also gives the share of a device copy's bandwidth that the fused step reaches.
+pure_step.py times the forms that change no input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import common
@@ -49,7 +50,8 @@ def funcopt_eager(values: Tensors, grads: Tensors, masked: bool) -> Contender:
     run = [values, tx.init(values)]
 
     def step() -> None:
-        run[:] = fo.step(tx, run[0], grads, run[1])
+        with fo.eager():
+            run[:] = fo.step(tx, run[0], grads, run[1])
 
     return step, lambda: run[0]
 
@@ -69,7 +71,7 @@ def torch_optim(values: Tensors, grads: Tensors, masked: bool, **mode: bool) -> 
     return step, lambda: params
 
 
-def optax_jit(values: Tensors, grads: Tensors, masked: bool) -> Contender:
+def optax_jit(values: Tensors, grads: Tensors, masked: bool, donate: bool = True) -> Contender:
     import jax
     import numpy as np
     import optax
@@ -83,7 +85,7 @@ def optax_jit(values: Tensors, grads: Tensors, masked: bool) -> Contender:
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    jitted = jax.jit(update, donate_argnums=(0, 1))
+    jitted = jax.jit(update, donate_argnums=(0, 1) if donate else ())
 
     def step() -> None:
         run[:] = jax.block_until_ready(jitted(*run, given))
@@ -136,7 +138,7 @@ CONTENDERS: dict[str, tuple[str, Callable[..., Contender]]] = {
     "foreach": ("torch foreach", lambda *args: torch_optim(*args, foreach=True)),
     "backend-torch": ('funcopt backend="torch"', lambda *args: funcopt_fused(*args, "torch")),
     "optax": ("optax jit", optax_jit),
-    "eager": ("funcopt step", funcopt_eager),
+    "eager": ("funcopt eager", funcopt_eager),
     "torchopt": ("TorchOpt", torchopt_eager),
 }
 # Heats, so that the gpt2 tree fits in 16 GB. Each ratio is between peers of one heat.
@@ -152,6 +154,12 @@ RATIOS = {  # the peers whose times a column divides, and its format
 }
 MAIN_TREES = ["gpt2", "small", "many"]
 OTHER_TREES = ["mid-sized", "conv", "channels-last", "gpt2-masked", "small-masked"]
+
+
+def check_agreement(contenders: Iterable[Contender]) -> None:
+    first, *others = [params for _, params in contenders if params is not None]
+    for other in others:
+        torch.testing.assert_close(first(), other(), rtol=1e-3, atol=RATE / 4)
 
 
 def measure(tree: str, peers: set[str], device: str) -> dict[str, float]:
@@ -172,11 +180,8 @@ def measure(tree: str, peers: set[str], device: str) -> dict[str, float]:
         new = common.time_in_turn(steps, rounds, repeats=1 if large else 10)
         ratios = {title: new[a] / new[b] for title, (a, b, _) in RATIOS.items() if {a, b} <= {*new}}
         times = new | ratios | times
-        results = [params for _, params in made.values() if params is not None]
-        for other in results[1:]:
-            for x, y in ((results[0]()[k], v) for k, v in other().items()):
-                torch.testing.assert_close(x, y, rtol=1e-3, atol=RATE / 4)
-        del made, steps, results
+        check_agreement(made.values())
+        del made, steps
     return times
 
 
