@@ -44,6 +44,7 @@ from funcopt._core.combine import (
     named_chain as named_chain,
     selective_transform as selective_transform,
 )
+from funcopt._core.dispatch import eager as eager
 from funcopt._core.protocol import (
     GradientTransformationExtraArgs as GradientTransformationExtraArgs,
 )

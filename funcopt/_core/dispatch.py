@@ -27,7 +27,7 @@ class _Mode(threading.local):
 
 
 mode = _Mode()
-engine: Callable[[Function, Any, Trees], tuple[Tree, Tree]]  # `_engine/runtime/pure` sets it
+engine: Any = None  # `engine(function, tx, trees)`, which `_engine/runtime/pure` supplies
 
 
 def call(function: Function, tx: Any, *trees: Tree) -> tuple[Tree, Tree]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Spec, Tree
+from funcopt._core.dispatch import eager
 from funcopt._core.recipes import changed
 from funcopt._distributed import flat_shards
 from funcopt.tree import _leafwise
@@ -107,7 +108,7 @@ def _is_per_element(
         kept = [x for x in pytrees.leaves(state) if isinstance(x, Tensor) and not x.ndim]
         return seen + [x for x in kept if x.dtype != torch.bool]  # a flag may tell of the shard
 
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), eager():
         alone = run(None)
         return all(
             torch.allclose(x, y, rtol=1e-4, equal_nan=True)

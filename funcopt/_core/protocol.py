@@ -12,7 +12,7 @@ from torch import Tensor
 from funcopt._base import checks, compat, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.pytrees import Tree
-from funcopt._core import equal_draws, per_element, reports, skipping, sums
+from funcopt._core import dispatch, equal_draws, per_element, reports, skipping, sums
 from funcopt._core.properties import (
     RESHAPES,
     UNSTATED,
@@ -71,6 +71,8 @@ class Context(NamedTuple):
             updates, new = self.guarded(None, None).run(stage, updates, state, params)
             self.report(Report(None, keep))
             return skipping.mask_updates(keep, updates), skipping.rewind(keep, new, state)
+        if keep is None and self.log is None and self.present is None:  # the engine may take it
+            return dispatch.call(RUN, stage, params, updates, state, self.extra)
         updates, new = self.call(stage, updates, state, params)
         if self.log is not None and not stage._children():
             stated, is_traced = stage.properties, isinstance(stage, BaseStage)
@@ -164,6 +166,7 @@ class GradientTransformation:
     [tensor([3., 3.])]
     """
 
+    __slots__ = ("__dict__", "__walk__", "__weakref__")  # the engine keeps what it knows of it
     properties: Properties = UNSTATED
 
     def __init__(
@@ -207,16 +210,13 @@ class GradientTransformation:
             self, updates: Tree, state: Tree, params: Tree = None, **extra: Any
         ) -> tuple[Tree, Tree]:
             """Turn gradients into updates for `apply_updates`. Returns `(updates, state)`."""
-            if extra:
-                self._check_extras(extra)
-            # A lookahead's pair, of which one half has gradients. Dynamo cannot ask a dict.
-            if not isinstance(params, dict) and hasattr(params, "_as_gradients"):
-                updates = params._as_gradients(updates)
-            leaves, spec = _validate.gradients(updates, params, "grads")
-            sums.check(self, params, leaves, spec, state)
-            per_element.check(self, updates if params is None else params)
-            updates = pytrees.unflatten(spec, _leafwise.promoted(leaves))
-            return Context(extra).call(self, updates, state, params)
+            return dispatch.call(UPDATE, self, params, updates, state, extra)
+
+    def __getstate__(self) -> Any:
+        if type(state := super().__getstate__()) is not tuple:
+            return state
+        slots = {name: x for name, x in state[1].items() if name != "__walk__"}
+        return (state[0], slots) if slots else state[0]
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
@@ -252,6 +252,11 @@ class GradientTransformation:
     def _taken(self, extra: dict[str, Any]) -> dict[str, Any]:
         own = self._own_extras()
         return {name: value for name, value in extra.items() if name in own or ANY_EXTRA in own}
+
+    def _needed(self, extra: dict[str, Any]) -> dict[str, Any]:
+        """The extras that it or a stage within it takes."""
+        names = self._extras() if extra else ()
+        return extra if ANY_EXTRA in names else {k: x for k, x in extra.items() if k in names}
 
     def _checked_result(self, updates: Tree, result: Any) -> tuple[Tree, Tree]:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -315,6 +320,29 @@ class GradientTransformation:
                 f"No stage of {self!r} takes the extra {pytrees.some(unknown)}. {known}. "
                 "Remove the argument, or add the stage that uses it."
             )
+
+
+def _update(
+    tx: GradientTransformation, params: Tree, grads: Tree, state: Tree, extra: dict[str, Any]
+) -> tuple[Tree, Tree]:
+    if extra:
+        tx._check_extras(extra)
+    # A lookahead's pair, of which one half has gradients. Dynamo cannot ask a dict.
+    if not isinstance(params, dict) and hasattr(params, "_as_gradients"):
+        grads = params._as_gradients(grads)
+    leaves, spec = _validate.gradients(grads, params, "grads")
+    sums.check(tx, params, leaves, spec, state)
+    per_element.check(tx, grads if params is None else params)
+    return _run(tx, params, pytrees.unflatten(spec, _leafwise.promoted(leaves)), state, extra)
+
+
+def _run(
+    tx: GradientTransformation, params: Tree, updates: Tree, state: Tree, extra: dict[str, Any]
+) -> tuple[Tree, Tree]:
+    return Context(extra).call(tx, updates, state, params)
+
+
+UPDATE, RUN = dispatch.Function(_update, 1), dispatch.Function(_run, 1)
 
 
 def _is_plain(x: Any) -> bool:

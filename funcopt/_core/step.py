@@ -6,6 +6,7 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._core import dispatch
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt.tree import _leafwise, _validate
 
@@ -17,6 +18,22 @@ def add_update(update: Tensor, param: Tensor) -> Tensor:
     return numerics.cast(numerics.promote(param) + update, param.dtype)
 
 
+def _apply(_: Any, params: Tree, updates: Tree, state: Tree, extra: Any) -> tuple[Tree, Tree]:
+    leaves, spec = _validate.gradients(updates, params, "updates", any_precision=True)
+    weights = pytrees.leaves(params)
+    leaves = [None if _leafwise.is_no_update(u) else u for u in leaves]
+    moved = _leafwise.map_elements(add_update, leaves, weights)
+    return pytrees.unflatten(spec, pytrees.overlay(moved, weights)), state
+
+
+def _step(tx: Any, params: Tree, grads: Tree, state: Tree, extra: Any) -> tuple[Tree, Tree]:
+    updates, state = tx.update(grads, state, params, **extra)
+    return apply_updates(params, updates), state
+
+
+APPLY, STEP = dispatch.Function(_apply, 0), dispatch.Function(_step, 0)
+
+
 def apply_updates(params: Params, updates: Tree) -> Params:
     """New parameters: each leaf plus its update, in the leaf's dtype. None changes nothing.
 
@@ -25,11 +42,7 @@ def apply_updates(params: Params, updates: Tree) -> Params:
     """
     if params is None:
         raise ValueError("`params` is None. Pass the tree of parameters.")
-    leaves, spec = _validate.gradients(updates, params, "updates", any_precision=True)
-    weights = pytrees.leaves(params)
-    leaves = [None if _leafwise.is_no_update(u) else u for u in leaves]
-    moved = _leafwise.map_elements(add_update, leaves, weights)
-    return pytrees.unflatten(spec, pytrees.overlay(moved, weights))
+    return dispatch.call(APPLY, None, params, updates, (), {})[0]
 
 
 def step(
@@ -38,7 +51,7 @@ def step(
     """One optimizer step, `tx.update` and then `apply_updates`. Returns `(params, state)`.
 
     It changes no input and follows the grad mode, so it can be differentiated, vmapped and
-    compiled. `fuse` gives the same values faster.
+    compiled. On 4,096 elements or more it runs as a few fused kernels, which its first call builds.
 
     >>> tx = fo.sgd(0.1)
     >>> params = {"w": torch.ones(2)}
@@ -46,5 +59,4 @@ def step(
     >>> params
     {'w': tensor([0.9000, 0.8000])}
     """
-    updates, state = check_stage("tx", tx).update(grads, state, params, **extra)
-    return apply_updates(params, updates), state
+    return dispatch.call(STEP, check_stage("tx", tx), params, grads, state, extra)

@@ -9,6 +9,7 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._core import per_element
+from funcopt._core.dispatch import eager
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 from funcopt._distributed import layout as _layout
@@ -52,7 +53,8 @@ class Stepper:
         if self.fused is not None:
             self.fused._step((params, grads, state, extra), keep)
         else:
-            moved, state = step(self.tx, params, grads, state, **extra)
+            with eager():
+                moved, state = step(self.tx, params, grads, state, **extra)
             uninterrupted(write, moved, _apart(state, params) if self._may_keep_params else state)
 
 

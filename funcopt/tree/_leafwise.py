@@ -59,6 +59,8 @@ class Tracer(Protocol):
 
 class _Active(threading.local):
     tracer: Tracer | None = None
+    # Under vmap or autograd the engine follows single operations, and takes only what has none.
+    follower: Tracer | None = None
 
 
 active = _Active()
@@ -69,6 +71,10 @@ def tracer() -> Tracer | None:
     return None if compat.is_compiling() else active.tracer
 
 
+def _either() -> Tracer | None:
+    return None if compat.is_compiling() else active.tracer or active.follower
+
+
 def callback(reason: str, fn: Callable[..., T], *args: Any) -> T:
     """Call `fn(*args)` on real values at every step, even on the tuned path.
 
@@ -76,14 +82,14 @@ def callback(reason: str, fn: Callable[..., T], *args: Any) -> T:
     Whatever changes between steps must reach `fn` through `args`, which are trees, and not through
     its closure. `reason` appears in `explain()`; an empty one marks routine work.
     """
-    if (trace := tracer()) is not None:
+    if (trace := _either()) is not None:
         return trace.callback(reason, fn, args)
     return fn(*args)
 
 
 def communicate(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Call a collective whose result is like `x`. The tuned path keeps these in order."""
-    if (trace := tracer()) is not None:
+    if (trace := _either()) is not None:
         return trace.communicate(fn, x)
     return fn(x)
 
@@ -267,7 +273,7 @@ def is_no_update(x: Any) -> bool:
 
 def decide(flag: Tensor) -> bool | None:
     """The value of a CPU flag, or None where it is batched, compiled or on a device."""
-    if (trace := tracer()) is not None:
+    if (trace := _either()) is not None:
         return trace.decide(flag)
     return bool(flag) if compat.is_readable(flag) else None
 

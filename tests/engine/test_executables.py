@@ -46,7 +46,7 @@ def followed(tx, params=None, **options):
 def scaled(tx, factor=0.96875):
     """With other floats, but for whole ones, which are mostly exponents and the orders of norms."""
     walk = Walk(tx)
-    return walk.with_floats([x if x.is_integer() else x * factor for x in walk.floats])[0]
+    return walk.with_values([x if x.is_integer() else x * factor for x in walk.floats], ())[0]
 
 
 # torch takes a root for a power of 0.5, which rounds otherwise than a power near it.

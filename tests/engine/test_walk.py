@@ -29,7 +29,7 @@ CHANGES = []
 def test_a_built_in_chain_has_one_key(entry):
     first, second = Walk(entry.make()), Walk(entry.make())
     assert (first.key, first.floats, first.shareable) == (second.key, second.floats, True)
-    copy, objects = first.with_floats([x / 2 for x in first.floats])
+    copy, objects = first.with_values([x / 2 for x in first.floats], ())
     assert Walk(copy).floats == [x / 2 for x in first.floats]
     assert [*map(type, objects)] == [*map(type, second.objects)]
 

@@ -69,6 +69,7 @@ def has_memory(x: Tensor) -> bool:
         and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not x.is_meta
         and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and not torch._C._functorch.is_legacy_batchedtensor(x)
         and not torch._is_functional_tensor(x)
     )
 

@@ -29,8 +29,8 @@ class Choice:
     the CPU. Those are not worth a compiler.
     """
 
-    def __init__(self, name: str, devices: Iterable[torch.device]) -> None:
-        self.name = name
+    def __init__(self, name: str, devices: Iterable[torch.device], warns: bool = True) -> None:
+        self.name, self._warns = name, warns
         self._names = {d: _BEST.get(d.type, "torch") if name == "auto" else name for d in devices}
         self._reasons: dict[torch.device, str] = {}
         for device, chosen in self._names.items():
@@ -64,7 +64,7 @@ class Choice:
                 f"backend={name!r} cannot step leaves on {device}: {error.reason}. "
                 f"{error.remedy}, or pass backend='auto'.{detail}"
             ) from error
-        if error.reason not in _warned:
+        if self._warns and error.reason not in _warned:
             _warned.add(error.reason)
             warnings.warn(
                 f"funcopt.fuse uses its torch back end on {device}, which gives the same values "

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +28,7 @@ class Walk(Findings):
     Attributes:
         key: Equal for two chains if one trace serves both, given `floats`, `tensors` and `objects`.
         floats: The float fields of frozen stages and schedules, unless zero or not finite.
-        objects: The stages, the schedules, and the functions that run as written.
+        is_opaque: Whether it has a plain stage, or a tensor that `with_values` cannot replace.
     """
 
     def __init__(self, tx: GradientTransformation) -> None:
@@ -38,14 +40,28 @@ class Walk(Findings):
         self._reader: Reader | None = None
         self._open: set[int] = set()
         self._cycles: set[int] = set()
+        self._routes: dict[Any, int] = {}  # to each tensor, with its number
+        self.is_opaque = False
         self._visit(tx, "self", ())
         self.key, self.floats = tuple(self.parts), list(self._floats.values())
         self.tensors = [x for _, x in self._tensors.values()]
-        self.objects = [x for _, x in self._objects.values()]
+        self._below = [x for _, x in self._objects.values()][1:]
+        self._root: Callable[[], Any] = lambda: tx
+        self._objects, self._met = {}, {}
 
-    def with_floats(self, floats: list[Any]) -> tuple[Any, list[Any]]:
-        """A copy of the chain with these in the places of `floats`, and its `objects`."""
-        new, copies = dict(zip(self._floats, floats, strict=True)), {}
+    @property
+    def objects(self) -> list[Any]:
+        """The stages, the schedules, and the functions that run as written."""
+        return [self._root(), *self._below]
+
+    def loosen(self) -> None:
+        """Hold the chain weakly, so that it may hold this."""
+        self._root = weakref.ref(self._root())
+
+    def with_values(self, floats: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """A copy of the chain, and its `objects`. A list that is empty replaces nothing."""
+        new, copies = dict(zip(self._floats, floats)), {}
+        new |= {route: tensors[k] for route, k in self._routes.items() if tensors}
         on_the_way = {route[:n] for route in new for n in range(len(route))}
 
         def copy(x: Any, route: tuple[Any, ...]) -> Any:
@@ -60,7 +76,7 @@ class Walk(Findings):
                 object.__setattr__(made, name, copy(y, (*route, name)))
             return made
 
-        return copy(self.objects[0], ()), [copies.get(id(x), x) for x in self.objects]
+        return copy(self._root(), ()), [copies.get(id(x), x) for x in self.objects]
 
     def _visit(self, x: Any, place: str, route: Route, as_written: bool = False) -> None:
         kind = type(x)
@@ -74,7 +90,8 @@ class Walk(Findings):
             for index, entry in enumerate(x):
                 self._visit(entry, place, route and (*route, index), as_written)
         elif isinstance(x, Tensor):
-            self.parts.append((_number(self._tensors, x), places.form(x)))
+            self.parts.append((number := _number(self._tensors, x), places.form(x)))
+            self._routes[route], self.is_opaque = number, self.is_opaque or not route
             self.by_identity(getattr(x, "device_mesh", Tensor))
             if self._reader is not None:
                 self._reader.take(x, place, None)
@@ -89,6 +106,7 @@ class Walk(Findings):
         is_traced = isinstance(x, (BaseStage, Pure))
         if not is_traced:
             self._as_written(x)
+            self.is_opaque = True
         if id(x) in self._open:  # reached from its own code, it is not the copy that is traced
             return self._cycles.add(id(x))
         if self._reader is not None and not _is_built_in(x):

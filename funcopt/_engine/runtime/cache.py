@@ -58,10 +58,13 @@ class Cache:
 
     Its tuple is only ever replaced, so it needs no lock that a fork or an interrupt could leave
     held. If two threads add at once, the worst outcome is one more trace.
+
+    Attributes:
+        runners, operators: What pure calls keep, which rests on the entries.
     """
 
     def __init__(self) -> None:
-        self._entries: tuple[Entry, ...] = ()
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -74,7 +77,9 @@ class Cache:
         self._entries = entry, *[x for x in self._entries if x is not entry][: SIZE - 1]
 
     def clear(self) -> None:
-        self._entries = ()
+        self._entries: tuple[Entry, ...] = ()
+        self.runners: dict[Any, Any] = {}
+        self.operators: tuple[Any, ...] = ()
 
 
 _shared, _job = Cache(), Identity(Cache)
@@ -90,11 +95,11 @@ def shared() -> Cache:
     return _shared
 
 
-def context(arguments: Arguments) -> Any:
+def context(arguments: Arguments, chain: Walk) -> Any:
     """What else a trace may read. It starts with None if the arguments hold a user's object."""
     signature, leaves = arguments.signature, arguments.leaves
     notes: list[Any] = list(map(vars, map(leaves.__getitem__, signature.tensors)))
-    notes = [(k, x) for k, x in enumerate(notes) if x] if any(notes) else []  # a mask may read them
+    notes = [(k, x) for k, x in enumerate(notes) if x] if chain.attributes else []  # as of a mask
     is_shareable = signature.is_plain and is_plain(notes)
     meshes = [Identity(leaves[i].device_mesh) for i in signature.sharded]
     casts = [

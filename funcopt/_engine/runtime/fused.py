@@ -8,19 +8,26 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt._base import checks, compat, pytrees
+from funcopt._base.compat import transforms as _levels
 from funcopt._base.compat.engine import under_forward_ad
 from funcopt._base.pytrees import Tree
 from funcopt._core import per_element, sums
+from funcopt._core.dispatch import Trees, eager
 from funcopt._core.protocol import GradientTransformation, check_stage
-from funcopt._core.step import step
+from funcopt._core.step import STEP, step
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
-from funcopt._engine.runtime.donation import alias, alias_traced
+from funcopt._engine.guards import Guarded
+from funcopt._engine.runtime import pure
+from funcopt._engine.runtime.callers import Caller
+from funcopt._engine.runtime.donation import alias, alias_traced, written_through
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.replay import Keep, no_capture
-from funcopt._engine.runtime.runner import NO_AUTOGRAD, Runner, Trees
+from funcopt._engine.runtime.runner import HasHistory, Runner
+from funcopt._engine.runtime.signature import ARGUMENTS
 from funcopt._engine.runtime.stale import StaleState, first_difference, model_of
 from funcopt._engine.schedule.layouts import unsupported
+from funcopt._engine.trace.errors import AsWritten
 
 Params = TypeVar("Params")
 
@@ -30,7 +37,11 @@ class FusedStep:
 
     def __init__(self, tx: GradientTransformation, donate: bool, backend: str = "auto") -> None:
         self._tx, self._donate, self._backend = tx, donate, backend
-        self._runner = Runner(tx, donate, backend)
+        self._runner, self._guarded = Runner(STEP, donate, backend, False), Guarded(tx)
+        self._runner.traced = self._guarded.traced
+        self._derived: dict[
+            Any, Any
+        ] = {}  # the executables of the last call, if it was transformed
         known = tx._known
         self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
         self._why_no_kernels = "It has not run yet."
@@ -46,6 +57,9 @@ class FusedStep:
     def explain(self) -> str:
         """How the last call ran: its passes and kernels, and each fallback, with the reason."""
         runner = self._runner
+        if self._derived:
+            parts = [[f"For {f.title}:", *x.report.lines()] for f, x in self._derived.items()]
+            return "\n".join([repr(self), *map("\n".join, parts)])
         if runner.last is None:
             return f"{self!r}\n{self._why_no_kernels}"
         traces = f"Traced {runner.needed} time{'s' * (runner.needed != 1)} so far."
@@ -54,7 +68,8 @@ class FusedStep:
 
     def source(self) -> str:
         """The generated code of the last call. It is empty if that had none."""
-        return "" if self._runner.last is None else self._runner.last.report.source()
+        ran = self._derived.values() or filter(None, [self._runner.last])
+        return "\n".join([x.report.source() for x in ran])
 
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
@@ -80,19 +95,48 @@ class FusedStep:
     def _step(self, trees: Trees, keep: Keep) -> Any:
         if self._needs_sum:
             sums.check_tree(self._tx, *trees[:3])
-        if compat.under_torch_func() or under_forward_ad():
-            raise RuntimeError(f"This call is under a torch.func transform, but {NO_AUTOGRAD}")
-        grad_mode = torch.is_grad_enabled()
+        grad_mode, chain = torch.is_grad_enabled(), self._guarded.current()
+        is_learnt = grad_mode and not self._donate and any(x.requires_grad for x in chain.tensors)
+        if is_learnt or compat.under_torch_func() or under_forward_ad():
+            return self._transformed(trees)
+        if self._derived:
+            self._derived = {}
         try:
-            return self._runner.step(trees, keep) or self._as_written(trees, keep)
+            if _levels.is_recorded():
+                return self._as_written(trees, keep, "torch is recording its operations")
+            if self._donate:
+                return self._runner.step(chain, trees, keep) or self._as_written(trees, keep)
+            results = pure.watching_history(self._runner.step, chain, trees, keep)
+            return results or self._as_written(trees, keep)
+        except (HasHistory, AsWritten):
+            pass
         except BaseException:
             torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
             raise
+        return self._transformed(trees)
 
-    def _as_written(self, trees: Trees, keep: Keep) -> Any:
+    def _transformed(self, trees: Trees) -> Any:
+        """A step under autograd or torch.func, which is pure until a donated one copies it."""
+        if self._donate:
+            _refuse_derivatives(trees)
+        self._runner.last, self._derived = None, {}
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._donate):
+            try:
+                results = pure.on_engine(
+                    STEP, Caller(self._tx, self._backend, self._derived), trees
+                )
+            except AsWritten as refusal:
+                self._derived = {}
+                self._why_no_kernels = f"fallback: it ran stage by stage, since {refusal}"
+                results = pure.as_written(STEP, self._tx, trees, refusal.has_parts)
+            return written_through(trees, *results) if self._donate else results
+
+    def _as_written(self, trees: Trees, keep: Keep, why: str | None = None) -> Any:
         leaves = pytrees.leaves(trees)
-        reason = unsupported(leaves)
-        if self._backend != "auto":
+        if torch.is_grad_enabled() and any(getattr(x, "grad_fn", None) for x in leaves):
+            raise HasHistory
+        reason = why or unsupported(leaves)
+        if self._backend != "auto" and not why:
             raise RuntimeError(
                 f"backend={self._backend!r} cannot take this step, since {reason}. Pass "
                 "backend='auto', which falls back to funcopt.step."
@@ -115,7 +159,8 @@ class FusedStep:
             return uninterrupted(write, *results) if self._donate else results
 
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
-        moved, state = step(self._tx, params, grads, state, **extra)
+        with eager():
+            moved, state = step(self._tx, params, grads, state, **extra)
         if self._donate and self._may_keep_params:  # in its state, which writes must not reach
             state = pytrees.map_kind(lambda x: x.clone(), Tensor, state)
         return moved, state
@@ -129,6 +174,24 @@ class FusedStep:
             return params, alias_traced(state, new, (params, grads, extra))
 
 
+def _refuse_derivatives(trees: Trees) -> None:
+    remedy = (
+        "a donated step has no derivative. Call it under torch.no_grad(), or leave out `donate`."
+    )
+    for name, tree in zip(ARGUMENTS, trees if torch.is_grad_enabled() else ()):
+        leaves, spec = pytrees.flatten(tree)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor) and _levels.bare(leaf).grad_fn is not None:
+                where = pytrees.leaf_name(name, spec, index)
+                made = " If `init` made it from a parameter, detach that." * (name == "state")
+                raise RuntimeError(f"{where} has a grad_fn, but {remedy}{made}")
+    if under_forward_ad() or not _levels.are_all_vmaps():
+        raise RuntimeError(
+            "This call is under a torch.func transform that differentiates, but a donated step has "
+            "no derivative. Leave out `donate`."
+        )
+
+
 def _copy_into(params: Tree, moved: Tree) -> None:
     for param, value in zip(pytrees.leaves(params), pytrees.leaves(moved)):
         if value is not param:
@@ -139,9 +202,9 @@ def fuse(tx: GradientTransformation, *, donate: bool = False, backend: str = "au
     """`step` for this chain, compiled into a few passes over memory.
 
     The result is called as `step(params, grads, state, **extra)` and returns `(params, state)`
-    with `funcopt.step`'s values, to rounding. It records no autograd history. Its `explain()` says
-    how the last call ran, and its `source()` gives the generated code. Chains that differ only in
-    their float and tensor hyperparameters share their traces, so a new one is quick to start.
+    with `funcopt.step`'s values, to rounding. Its `explain()` says how the last call ran, and its
+    `source()` gives the generated code. Outside `torch.func` it records history only if an input
+    has a `grad_fn` or a hyperparameter requires a gradient, so a model's loop keeps none.
 
     Args:
         tx: Any chain.

@@ -50,6 +50,13 @@ class Placeholders:
         return self._blanks[key]
 
 
+def without(updates: Tree, grads: Tree) -> Tree:
+    """The updates, with None for each gradient that was missing."""
+    leaves, spec = pytrees.flatten(updates)
+    given = pytrees.line_up(spec, grads, "grads")
+    return pytrees.unflatten(spec, [None if g is None else u for u, g in zip(leaves, given)])
+
+
 def _like(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 

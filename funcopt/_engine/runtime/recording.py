@@ -1,5 +1,6 @@
 """Making an executable: trace the step, schedule its graph, and say how to build its results."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,12 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.compat.engine import disguise
 from funcopt._base.descriptions import leaves_of_kind
-from funcopt._core.step import step
+from funcopt._core.dispatch import Function
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.ir.graph import Op, Value, given
+from funcopt._engine.runtime.operators import Operator
 from funcopt._engine.runtime.signature import Arguments, Signature
 from funcopt._engine.runtime.treedefs import TreeDef
 from funcopt._engine.schedule.branches import Found
@@ -23,11 +25,14 @@ from funcopt._engine.schedule.outputs import Output
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.callbacks import form_of
+from funcopt._engine.trace.errors import AsWritten, NoRehearsal
+from funcopt._engine.trace.plainly import PlainTracer
 from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
 from funcopt._engine.trace.tracer import Tracer
 
 
 def record(
+    function: Function | Operator,
     bindings: Bindings,
     donate: bool,
     backend: str,
@@ -36,18 +41,72 @@ def record(
     found: Found,
 ) -> tuple[Executable, Builder]:
     """The builder has begun the step, if the trace needed real values. Nothing is written."""
-    signature = arguments.signature
-    backends = Choice(backend, signature.devices)
+    backends = Choice(backend, arguments.signature.devices, warns=not bindings.is_implicit)
     builder = Builder(arguments.inputs, arguments.addresses, backends, found)
-    params, grads, state, extra = _proxies(arguments)
+    trees = params, grads, state, *_ = _proxies(arguments, isinstance(function, Operator))
     slots = [x.value.arg for x in pytrees.leaves(grads) if x is not None and x.value.has_extent]
     builder.gradients = {slot for slot in slots if arguments.addresses[slot]}
     donated = {x.value for x in pytrees.leaves((params, state)) if donate and isinstance(x, Proxy)}
-    tracer = Tracer(scheduler := Scheduler(builder), donated, rehearse, bindings)
-    results = tracer.follow(lambda: step(bindings.tx, params, grads, state, **extra))
+    kind = PlainTracer if isinstance(function, Operator) else Tracer
+    tracer = kind(Scheduler(builder), donated, rehearse, bindings)
+    try:
+        if isinstance(function, Operator):
+            results = tracer.follow(lambda: function(bindings.chain_with, trees[0]))
+        else:
+            tx = bindings.chain_with(*trees[4:])
+            results = tracer.follow(lambda: function.run(tx, *trees[:4]))
+    except Exception as error:
+        if not bindings.is_implicit or tracer.operations.has_failed or type(error) is NoRehearsal:
+            raise
+        executable = _refusal(tracer, bindings, str(error))
+    else:
+        if isinstance(function, Operator):
+            executable = _operator(tracer, bindings, *results)
+        else:
+            given = trees[function.succeeds], state
+            executable = _step(tracer, bindings, arguments, donate, given, results)
+    # Another branch's executable would be tried first, and its effects would then be repeated.
+    bindings.is_private |= bindings.has_effects and bool(builder.flags)
+    bindings.is_private |= backends.has_stepped_down and not bindings.is_implicit
+    bindings.tape.is_open = False
+    return executable, builder
 
-    treedef, before = TreeDef(results), TreeDef((params, state))
-    by_path = dict(zip(before.paths(), before.leaves((params, state))))
+
+def _sealed(tracer: Tracer, bindings: Bindings, made: set[int], **outputs: Any) -> Executable:
+    builder = tracer.builder
+    builder.bound |= {slot: bindings.always(builder.slots[slot]) for slot in builder.held}
+    pure = {"in_place": False, "written": (), "renewable": frozenset(), "changed": lambda *_: ()}
+    return builder.seal(made, **{**pure, "allows_missing": False, "uncapturable": None, **outputs})
+
+
+def _refusal(tracer: Tracer, bindings: Bindings, reason: str) -> Executable:
+    """An executable that raises, for just the floats and branches that led the trace to fail.
+
+    It first repeats what has run, if that finds the branch or involves other ranks.
+    """
+
+    def results(*_: Any) -> None:
+        raise AsWritten(reason)
+
+    executable = _sealed(tracer, bindings, set(), results=results)
+    repeats = executable.flags or bindings.has_effects
+    return executable if repeats else dataclasses.replace(executable, prepare=())
+
+
+def _operator(tracer: Tracer, bindings: Bindings, results: list[Tensor], note: Any) -> Executable:
+    outputs = [Output(tracer.value_of(x), None, False, False) for x in results]
+    tracer.operations.finish(outputs)
+    pick = picker(made := [output.slot for output in outputs])
+    return _sealed(tracer, bindings, set(made), results=lambda slots, *_: (list(pick(slots)), note))
+
+
+def _step(
+    tracer: Tracer, bindings: Bindings, arguments: Arguments, donate: bool, given: Any, results: Any
+) -> Executable:
+    """`results` are the successors of the two trees `given`."""
+    signature, builder, donated = arguments.signature, tracer.builder, tracer.operations.donated
+    treedef, before = TreeDef(results), TreeDef(given)
+    by_path = dict(zip(before.paths(), before.leaves(given)))
     new: list[Any] = [
         x if isinstance(x, (Tensor, Boxed)) else bindings.constant(x)
         for x in treedef.leaves(results)
@@ -64,7 +123,7 @@ def record(
         else:  # state from code that runs as written is that code's to place, and may be large
             in_place = replaces in donated and (is_param or value.op is not Op.RETURNED)
             outputs[i] = Output(value, replaces, in_place, is_param)
-    scheduler.finish(tracer.operations.effects, list(outputs.values()))
+    tracer.operations.finish(list(outputs.values()))
 
     written = {i: x.replaces.arg for i, x in outputs.items() if x.replaces and x.in_place}
     made = {i: x.slot for i, x in enumerate(new) if isinstance(x, Boxed)}
@@ -76,13 +135,14 @@ def record(
     gated = [(i, gate, signature.tensors[old[i].value.arg]) for i, gate in gates.items()]
     collect = _collector(treedef, new, made, positions, gated)
     same = all(i in positions or x is old[i] for i, x in enumerate(new)) and not made
-    same = same and pytrees.flatten(results)[1] == pytrees.flatten((params, state))[1]
+    same = same and pytrees.flatten(results)[1] == pytrees.flatten(given)[1]
     counters = {id(x) for x in leaves_of_kind(results[1], "counter")}
-    builder.bound |= {slot: bindings.always(builder.slots[slot]) for slot in builder.held}
-    executable = builder.seal(
+    return _sealed(
+        tracer,
+        bindings,
         set(made.values()),
-        in_place=same,
-        results=_as_given(collect) if same else collect,
+        in_place=same and donate,
+        results=_as_given(collect) if same and donate else collect,
         written=tuple(written.values()),
         renewable=frozenset(x for i, x in written.items() if _is_renewable(outputs[i], new[i])),
         changed=_changed(signature, {slot: gates.get(i) for i, slot in written.items()}),
@@ -93,18 +153,13 @@ def record(
         ),
         uncapturable=_why_uncapturable(builder, arguments, donate and bool(made)),
     )
-    # Another branch's executable would be tried first, and its effects would then be repeated.
-    bindings.is_private |= backends.has_stepped_down or (
-        bindings.has_effects and bool(builder.flags)
-    )
-    bindings.tape.is_open = False
-    return executable, builder
 
 
-def _proxies(arguments: Arguments) -> Any:
+def _proxies(arguments: Arguments, is_flat: bool) -> Any:
     signature, traced = arguments.signature, list(arguments.leaves)
     for slot, i in enumerate(signature.tensors):
-        value = given(Op.INPUT, slot, arguments.inputs[slot], of_leaf=i < signature.state_start)
+        x = arguments.inputs[slot]
+        value = given(Op.INPUT, slot, x, x.ndim > 0 if is_flat else i < signature.state_start)
         traced[i] = proxy(value, _layout.layout_of(arguments.leaves[i]))
         disguise(traced[i], arguments.leaves[i])  # a mask may pick leaves by these
     for slot, i in enumerate(signature.boxed, len(signature.tensors)):

@@ -21,10 +21,13 @@ STEP_FIRST = "Take an ordinary step first, and capture one on the state that it 
 
 
 class Replay:
-    """A workspace, last used on the streams `last`. `captured` keeps it alive for a CUDA graph."""
+    """A workspace, last used on the streams `last`. `captured` keeps it alive for a CUDA graph.
+
+    If that is None, nothing could.
+    """
 
     def __init__(
-        self, workspace: Workspace, last: dict[Any, Any], donate: bool, captured: set["Replay"]
+        self, workspace: Workspace, last: dict[Any, Any], donate: bool, captured: Any
     ) -> None:
         self.workspace, self.executable = workspace, workspace.executable
         self._donate, self._captured, self._checks = donate, captured, WriteChecks(workspace)
@@ -71,6 +74,8 @@ class Replay:
     def _follow_streams(self, arguments: Arguments) -> None:
         for device, last in self._streams.items():
             if streams.is_capturing(device):
+                if self._captured is None:
+                    raise no_capture("only `fuse` keeps a step's memory for as long as a graph")
                 if self.executable.uncapturable is not None:
                     raise no_capture(self.executable.uncapturable)
                 if arguments.is_renewed:

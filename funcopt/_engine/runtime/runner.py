@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ import torch
 from funcopt._base import pytrees
 from funcopt._base.compat.engine import is_any_autocast_on
 from funcopt._base.pytrees import Tree
-from funcopt._core.protocol import GradientTransformation
+from funcopt._core.dispatch import Function, Trees
 from funcopt._engine.backends import streams
-from funcopt._engine.guards import Guarded
+from funcopt._engine.guards import Walk
 from funcopt._engine.runtime import cache
 from funcopt._engine.runtime.memory import check_allocated
-from funcopt._engine.runtime.placeholders import Placeholders
+from funcopt._engine.runtime.placeholders import Placeholders, without
 from funcopt._engine.runtime.recording import record
 from funcopt._engine.runtime.replay import STEP_FIRST, Keep, Replay, no_capture
 from funcopt._engine.runtime.signature import ARGUMENTS, Arguments, Signature
@@ -27,46 +28,53 @@ from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.errors import NoRehearsal
 from funcopt.tree import _validate
 
-Trees = tuple[Tree, ...]  # those that `ARGUMENTS` names
-
-NO_AUTOGRAD = (
-    "`fuse` records no autograd history. Call it under torch.no_grad(), or use funcopt.step to "
-    "differentiate or vmap through the step."
-)
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
 
 
+class HasHistory(Exception):
+    """Autograd must see the step. Nothing has run."""
+
+
 class Runner:
-    """One caller's steps with one chain.
+    """One caller's steps with one chain; or if it `is_implicit`, with any that equals it.
+
+    An implicit call can run as written, so the runner never warns, and keeps the failures to trace.
 
     Attributes:
         last: The executable that ran last.
         needed: How many traces it has used, and `shared`, how many of them the cache gave.
+        traced: It is called after a trace, and says whether that may be used again.
+        is_bound: Whether it holds something of one chain's, and so can serve no other.
     """
 
-    def __init__(self, tx: GradientTransformation, donate: bool, backend: str) -> None:
-        self._tx, self._donate, self._backend = tx, donate, backend
+    def __init__(self, function: Any, donate: bool, backend: str, is_implicit: bool) -> None:
+        self._kind = self._function, self._donate, self._backend, self._is_implicit = (
+            function,
+            donate,
+            backend,
+            is_implicit,
+        )
         self.last: Executable | None = None
         self.needed = self.shared = 0
         self.chain: Any = None
-        self._guarded, self._private = Guarded(tx), cache.Cache()
+        self.traced: Callable[[], bool] = lambda: True
+        self.is_bound, self._private = False, cache.Cache()
         self._signatures: list[Signature] = []  # the most recently used first
         self._replays: dict[Signature, list[Replay]] = {}
         self._watches: dict[Signature, Any] = {}  # on the leaves' attributes that a mask reads
         self._modes: Any = None
-        self._captured: set[Replay] = set()
+        self._captured: set[Replay] | None = None if is_implicit else set()
         self._counted: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._placeholders: Placeholders | None = None
         self._may_use_placeholders = True
 
-    def step(self, trees: Trees, keep: Keep) -> Any:
+    def step(self, chain: Walk, trees: Trees, keep: Keep) -> Any:
         """`(params, state)`, or None if kernels cannot read the leaves."""
-        chain = self._guarded.current()
         casts = bool(chain.attributes) and is_any_autocast_on()  # which reaches no rule's formula
-        modes = torch.get_default_dtype(), casts
-        if chain is not self.chain or modes != self._modes:
-            self.chain, self._modes, self._replays = chain, modes, {}
+        self.chain, modes = chain, (torch.get_default_dtype(), casts, self._is_implicit or chain)
+        if modes != self._modes:
+            self._modes, self._replays = modes, {}
         arguments = self._known(trees) if self._placeholders is None else None
         if arguments is None and (results := self._with_placeholders(trees, keep)) is not None:
             return results
@@ -123,8 +131,9 @@ class Runner:
         arguments = known or self._known(trees)
         if arguments is None and (arguments := self._new(trees)) is not None:
             self._put_first(arguments.signature)
-        if torch.is_grad_enabled() and (arguments is None or arguments.has_history()):
-            _refuse_history(trees)
+        mark = "requires_grad" if self._is_implicit else "grad_fn"
+        if arguments and torch.is_grad_enabled() and arguments.have(mark):
+            raise HasHistory
         return arguments
 
     # Executables.
@@ -133,7 +142,7 @@ class Runner:
         """A cache, and the chain's key there."""
         chain = self.chain
         if not is_private:
-            return cache.shared(), (self._donate, self._backend, chain.key)
+            return cache.shared(), (self._kind, chain.key)
         return self._private, (chain.key, chain.floats, [*map(id, chain.objects + chain.tensors)])
 
     def _own(self, arguments: Arguments, found: Found) -> Replay | None:
@@ -149,7 +158,7 @@ class Runner:
         self, arguments: Arguments, found: Found, is_rehearsal: bool = False
     ) -> Replay | None:
         _refuse_capture(arguments)  # a new workspace must allocate and upload first
-        context = cache.context(arguments)
+        context = cache.context(arguments, self.chain)
         for place, key in map(self._place, (True, False) if self._private else (False,)):
             for entry in place.under(key):
                 if entry.context != context or not arguments.fit(entry.signature):
@@ -168,9 +177,12 @@ class Runner:
     ) -> tuple[Replay, Builder]:
         _refuse_capture(arguments)
         check_allocated(arguments)
-        bindings, context = Bindings(self.chain), cache.context(arguments)
+        bindings, context = (
+            Bindings(self.chain, self._is_implicit, isinstance(self._function, Function)),
+            cache.context(arguments, self.chain),
+        )
         executable, builder = record(
-            bindings, self._donate, self._backend, arguments, is_rehearsal, found
+            self._function, bindings, self._donate, self._backend, arguments, is_rehearsal, found
         )
         signature = copy.copy(arguments.signature)
         used = {device: streams.current(device) for device in signature.accelerators}
@@ -179,13 +191,14 @@ class Runner:
         entry = cache.Entry(
             key, context, signature, bindings.tape, executable, bindings.has_effects, used, own
         )
-        if self._guarded.traced():
+        if self.traced():
             place.use(entry)
         return self._adopt(arguments, entry, builder.workspace(executable)), builder
 
     def _adopt(self, arguments: Arguments, entry: cache.Entry, workspace: Workspace) -> Replay:
         self.needed += entry.executable not in self._counted
         self._counted.add(entry.executable)
+        self.is_bound |= entry.chain is not None or workspace.holds_objects
         self._watches[arguments.signature] = self.chain.watching(arguments.leaves)
         replay = Replay(workspace, entry.streams, self._donate, self._captured)
         self._replays.setdefault(arguments.signature, []).append(replay)
@@ -195,10 +208,12 @@ class Runner:
 
     def _with_placeholders(self, trees: Trees, keep: Keep) -> Any:
         """The results, if the executable for a full set of gradients is to serve; or None."""
+        if trees[0] is None:
+            return None
         if self._placeholders is None:
             varied = self._may_use_placeholders and len(self._signatures) >= _PATTERNS_BEFORE_GAPS
             gaps = varied and any(x is None for x in pytrees.flatten(trees[1], "grads")[0])
-            if not (gaps and self._tx._known.skips_none):
+            if not (gaps and self.chain.objects[0]._known.skips_none):
                 return None
             self._placeholders = Placeholders()
         with contextlib.suppress(NoRehearsal, GuardFailure):
@@ -206,7 +221,10 @@ class Runner:
             if replay.executable.allows_missing:
                 self.last = replay.executable
                 with torch.no_grad():
-                    return replay.run(arguments, keep, NOTHING_FOUND, self._placeholders.ids)
+                    first, state = replay.run(
+                        arguments, keep, NOTHING_FOUND, self._placeholders.ids
+                    )
+                return without(first, trees[1]) if self._function.succeeds else first, state
         self._placeholders, self._may_use_placeholders = None, False
         return None
 
@@ -231,13 +249,3 @@ class Runner:
 def _refuse_capture(arguments: Arguments) -> None:
     if any(map(streams.is_capturing, arguments.signature.accelerators)):
         raise no_capture("it has not been traced", STEP_FIRST)
-
-
-def _refuse_history(trees: Trees) -> None:
-    for name, tree in zip(ARGUMENTS, trees):
-        leaves, spec = pytrees.flatten(tree)
-        for index, leaf in enumerate(leaves):
-            if getattr(leaf, "grad_fn", None) is not None:
-                where = pytrees.leaf_name(name, spec, index)
-                made = " If `init` made it from a parameter, detach that." * (name == "state")
-                raise RuntimeError(f"{where} has a grad_fn, but {NO_AUTOGRAD}{made}")

@@ -22,9 +22,7 @@ from funcopt._engine.trace.bindings import is_plain
 from funcopt._engine.trace.proxies import is_static
 from funcopt.tree import _validate
 
-ARGUMENTS = ("params", "grads", "state", "extra")
-
-_grad_fn = operator.attrgetter("grad_fn")
+ARGUMENTS = ("params", "grads", "state", "extra", "tx")  # the last has the chain's tensors, if any
 
 
 @dataclass(slots=True)
@@ -52,8 +50,9 @@ class Arguments:
     def fit(self, other: "Signature") -> bool:
         return other.treedef is self.signature.treedef or other.match(self.trees) is not None
 
-    def has_history(self) -> bool:
-        return any(map(_grad_fn, self.signature.pick_tracked(self.leaves)))
+    def have(self, mark: str) -> bool:
+        """Whether any has a `grad_fn`, or `requires_grad`."""
+        return any(map(operator.attrgetter(mark), self.signature.pick_tracked(self.leaves)))
 
 
 class Signature:
@@ -88,14 +87,13 @@ class Signature:
         # Only these can have a grad_fn. The checks below see a DTensor's shard, not its own flag.
         self.state_start = sum(part.size for part in self.treedef.below[:2])
         tracked = [i for i in self.tensors if leaves[i].requires_grad]
-        tracked += [i for i in self.sharded if i < self.state_start]
-        self.pick_tracked = picker(sorted(set(tracked)))
+        self.pick_tracked = picker(sorted({*tracked, *self.sharded}))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
         self._loops = fastest(len(tensors) * may_compile)
         self._traits = traits(tensors)
         self._watch(tensors)
         self.bump_versions = self._loops.bump_versions
-        params = [x for i, x in zip(self.tensors, tensors) if i < self.treedef.below[0].size]
+        params = [x for i, x in zip(self.tensors, tensors) if i < self.state_start]
         self.devices = list(dict.fromkeys(x.device for x in params))
         self.accelerators = [device for device in self.devices if streams.has_streams(device)]
         extents = [_validate.extent(x) if x.numel() and not x.is_meta else 0 for x in tensors]

@@ -98,6 +98,7 @@ class Workspace:
         self.executable, self.in_use = executable, threading.Lock()
         self.held: list[Tensor] = [given[slot] for slot in executable.held]
         self.uncopied: list[Tensor] = [given[slot] for slot in executable.uncopied]
+        self.holds_objects = any(type(given[slot]) is not float for slot in executable.bound)
         self._held_traits = list(executable.held.values())
         self._rest, addresses = list(executable.blank), array("q", executable.constants)
         inputs = len(addresses) - len(self._rest)

@@ -57,21 +57,30 @@ class Bindings:
     """`chain` is a `Walk`.
 
     Attributes:
-        tx: The chain to trace.
+        is_implicit: Whether the call can run as written, and so must, where the engine falters.
         began: The time before which a proxy is another trace's.
         has_effects: Whether the step draws or communicates, so that no part may be taken twice.
     """
 
-    def __init__(self, chain: Any) -> None:
+    def __init__(self, chain: Any, is_implicit: bool, has_symbols: bool) -> None:
+        self.is_implicit = is_implicit
         self.is_private, self.has_effects = not chain.shareable, False
         self.tape = Tape([] if self.is_private else chain.floats)
-        self.tx, copies, self.began = chain.objects[0], (), FakeTensor.now()
-        if not self.is_private:
-            self.tx, copies = chain.with_floats(self.tape.symbols())
+        self._has_symbols = has_symbols
+        self._chain, self.began = chain, FakeTensor.now()
         self.given = Given(chain.objects, chain.tensors, self.tape.values)
-        lists = (0, copies), (0, chain.objects), (1, chain.tensors)
-        self._places = {id(x): (n, k) for n, own in lists for k, x in enumerate(own)}
-        self._copies = copies  # so that their ids stay their own
+        self._places = {id(x): (n, k) for n in (0, 1) for k, x in enumerate(self.given[n])}
+        self._copies: list[Any] = []  # so that their ids stay their own
+
+    def chain_with(self, tensors: Sequence[Tensor] = ()) -> Any:
+        """The chain to trace. `tensors` replace its own, which the executable otherwise holds."""
+        tx, copies = self._chain.with_values(
+            self.tape.symbols() if self._has_symbols else [float(x) for x in self.tape.symbols()],
+            tensors,
+        )
+        self._places |= {id(x): (0, k) for k, x in enumerate(copies)}
+        self._copies += copies
+        return tx
 
     def arguments(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Those of an operation, with symbols only if its result's form cannot depend on them."""

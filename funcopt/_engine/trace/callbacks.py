@@ -1,5 +1,6 @@
 """Calls that run as written at every step, on real tensors."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import is_lazy_zero, settled_shard, storage_of
+from funcopt._core.dispatch import eager
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
 from funcopt._engine.ir.graph import Op, Value
@@ -15,6 +17,20 @@ from funcopt._engine.schedule.builder import Builder, Instruction
 from funcopt._engine.schedule.executable import GuardFailure
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.proxies import Boxed, Proxy, is_static, proxy
+
+
+class _History(threading.local):
+    """A user's schedule may close over a tensor that needs a derivative, as only a call shows.
+
+    Attributes:
+        is_wanted: Whether the step's caller has grad mode on, and can take the step as written.
+        is_found: Whether a function of scalars has since given a result with a history.
+    """
+
+    is_wanted = is_found = False
+
+
+history = _History()
 
 
 def _shard(x: Any) -> Tensor:
@@ -63,6 +79,7 @@ class Callback:
         self.donated = [builder.slot_of(value) for value in values if value.base in donated]
         # A step may point a state's tensors elsewhere, which must not reach those that `fn` keeps.
         self.lent = {value.arg for value in values if value in donated and not value.of_leaf}
+        self.is_watched = not is_users and not any(x.of_leaf or x.shape for x in values)
         builder.stored[Value(Op.CALLBACK, values, None, (), torch.bool, torch.device("cpu"))] = -1
         results, self.result_spec = self._call(builder.slots)
         self.kinds = [form_of(x) for x in results]
@@ -82,7 +99,10 @@ class Callback:
             x = slots[slot].detach() if slot in self.lent else slots[slot]
             leaves[i] = _layout.assemble(x, sharding) if sharding else x
         arguments = pytrees.unflatten(self.spec, leaves)
-        return pytrees.flatten(slots[self.branches].call(lambda: fn(*arguments)))
+        with eager(), torch.set_grad_enabled(watches := self.is_watched and history.is_wanted):
+            results, spec = pytrees.flatten(slots[self.branches].call(lambda: fn(*arguments)))
+        history.is_found |= watches and any(getattr(x, "requires_grad", False) for x in results)
+        return results, spec
 
     def _keep(self, results: list[Any], slots: list[Any]) -> None:
         changing = {storage_of(slots[slot]) for slot in self.donated}

@@ -21,6 +21,17 @@ class ShapeDependsOnValues(Untraceable):
     """The formula may still run as written."""
 
 
+class AsWritten(Exception):
+    """The engine leaves a pure call to the code as written. Its argument says why.
+
+    If it `has_parts`, the engine may still take some of the stages, one by one.
+    """
+
+    def __init__(self, reason: str, has_parts: bool = True) -> None:
+        super().__init__(reason)
+        self.has_parts = has_parts
+
+
 class NoRehearsal(Exception):
     """The step communicates or draws random numbers, so one more of it would be noticed."""
 

@@ -21,13 +21,14 @@ from funcopt._engine.ir import lowering
 from funcopt._engine.ir.graph import Call, Op, Reduction, Subgraph, TorchCall, Value, given
 from funcopt._engine.ir.program import MAX, SUM, repeats
 from funcopt._engine.schedule.layouts import unsupported
+from funcopt._engine.schedule.outputs import Output
 from funcopt._engine.schedule.scheduler import Scheduler
 from funcopt._engine.trace import numbers
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.callbacks import Callback
 from funcopt._engine.trace.conditions import Held
 from funcopt._engine.trace.draws import Draws
-from funcopt._engine.trace.errors import NoRehearsal, located, reads_values, stage_name
+from funcopt._engine.trace.errors import AsWritten, NoRehearsal, located, reads_values, stage_name
 from funcopt._engine.trace.failures import Failures
 from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import SubgraphTrace, dtype_on
@@ -60,6 +61,7 @@ class Operations:
         effects: The last collective or draw, and the checks since. None is left out.
         returned: What formulas have returned. Their other values are temporaries.
         outcomes: What came of all that has been run so far.
+        has_failed: Whether something raised as it ran, which other values might not make it do.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Operations:
         self.effects: tuple[Value, ...] = ()
         self.returned: list[Value] = []
         self.outcomes: list[Any] = []
+        self.has_failed = False
         self.draws: Draws = first.draws if first else Draws()
         self._earlier = first and iter(first.outcomes)
         self._failures = Failures()
@@ -92,13 +95,18 @@ class Operations:
     def once(self, run: Callable[[], Any]) -> Any:
         """`run()`, on real tensors. A trace that repeats another gets what that one got."""
         with self.for_real():
+            self.has_failed = True
             self.outcomes.append(next(self._earlier) if self._earlier else run())
+            self.has_failed = False
         return self.outcomes[-1]
 
     def realize(self, values: Sequence[Value]) -> list[int]:
         """Work these out now, in the first step, within `once`. Returns their slots."""
         self._scheduler.realize(values, self.returned)
         return list(map(self.builder.slot_of, values))
+
+    def finish(self, outputs: list[Output]) -> None:
+        self._scheduler.finish(self.effects, outputs)
 
     def cannot_rehearse(self, is_effect: bool = True) -> None:
         self._bindings.has_effects |= is_effect
@@ -113,6 +121,8 @@ class Operations:
             traced, call.traced = call.traced, None
             return traced
 
+        if reason and self._bindings.is_implicit:
+            raise AsWritten(reason)
         if reason:
             remark = f"fallback: Runs as written, between the kernels: {reason}."
             self.builder.report.remarks[remark] += 1

@@ -1,0 +1,137 @@
+"""The levels of torch.func and of autograd, for an operator that has a rule for each."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch as _theirs  # type: ignore[attr-defined]
+from torch.autograd.function import _SingleLevelFunction
+
+VMAP, GRAD = _theirs.TransformType.Vmap, _theirs.TransformType.Grad
+
+# A level has a `key()`, which is one of those two or another, and its number is `level()`.
+innermost: Callable[[], Any] = _theirs.peek_interpreter_stack
+unbatched, batched = _theirs._unwrap_batched, _theirs._add_batch_dim
+untracked, tracked = _theirs._unwrap_for_grad, _theirs._wrap_for_grad
+level_of, alive = _theirs.maybe_get_level, _theirs.unwrap_if_dead
+forward_mode_on = functools.partial(torch.autograd.forward_ad._set_fwd_grad_enabled, True)
+no_levels: Any = torch._C._DisableFuncTorch
+
+_TRACING = [getattr(torch._C._TorchDispatchModeKey, x) for x in ("PROXY", "FAKE", "FUNCTIONAL")]
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def is_recorded() -> bool:
+    """Whether torch's own operations are being recorded, as by `make_fx` or `jit.trace`."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING)):
+        return True
+    is_early = torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return is_early or torch._C._is_tracing()
+
+
+def members() -> int:
+    """Those of all the running vmaps together; 0 if a level is neither a vmap nor a `grad`."""
+    count = 1
+    for level in _theirs.get_interpreter_stack() or ():
+        count *= batch_size(level) if level.key() == VMAP else level.key() == GRAD
+    return count
+
+
+def are_all_vmaps() -> bool:
+    return all(level.key() == VMAP for level in _theirs.get_interpreter_stack() or ())
+
+
+def batch_levels(x: Tensor) -> set[int]:
+    """The vmaps whose members each have their own."""
+    return {level_of(x), *batch_levels(_theirs.get_unwrapped(x))} if level_of(x) > 0 else set()
+
+
+def batch_size(level: Any) -> int:
+    return _theirs.CVmapInterpreterPtr(level).batchSize()  # type: ignore[no-any-return]
+
+
+def below(level: Any, fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)` with the innermost level set aside, in the grad mode from before that began."""
+    was_on = torch.is_grad_enabled()
+    is_on = was_on and (level.key() != GRAD or _theirs.CGradInterpreterPtr(level).prevGradMode())
+    saved = _theirs.pop_dynamic_layer_stack()
+    try:
+        torch._C._set_grad_enabled(is_on)
+        return fn(*args)
+    finally:
+        _theirs.push_dynamic_layer_stack(saved)
+        torch._C._set_grad_enabled(was_on)
+
+
+def bare(x: Tensor, batches_too: bool = True) -> Tensor:
+    """The tensor within all of torch.func's wrappers."""
+    while _theirs.is_gradtrackingtensor(x) or (batches_too and _theirs.is_batchedtensor(x)):
+        x = _theirs.get_unwrapped(x)
+    return x
+
+
+@contextlib.contextmanager
+def vmap_level(size: int) -> Iterator[int]:
+    level = _theirs._vmap_increment_nesting(size, "error")
+    try:
+        yield level
+    finally:
+        _theirs._vmap_decrement_nesting()
+
+
+@contextlib.contextmanager
+def grad_level(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Iterator[tuple[int, Any]]:
+    """A new level, and the tensors as its leaves. All stays on this thread, and calls no hook."""
+    level, allowed = _theirs._grad_increment_nesting(), _theirs.get_inplace_requires_grad_allowed()
+    hooks = []
+    try:
+        while own := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            hooks.append(own)
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        _theirs.set_inplace_requires_grad_allowed(True)
+        leaves = [tracked(x, level).requires_grad_(own) for x, own in zip(tensors, wanted)]
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            yield level, leaves
+    finally:
+        _theirs.set_inplace_requires_grad_allowed(allowed)
+        _theirs._grad_decrement_nesting()
+        for own in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(*own)
+
+
+def gradients(outputs: Any, cotangents: Any, inputs: Any, records: bool) -> Any:
+    """`torch.autograd.grad`, without the second that its checks take to import sympy."""
+    trees = tuple(outputs), tuple(cotangents), records, records, tuple(inputs)
+    return torch.autograd.graph._engine_run_backward(*trees, True, accumulate_grad=False)
+
+
+def saved_for(outputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """What their backward pass will read; None if it runs Python, which may read anything."""
+    found, pending, seen = [], [x.grad_fn for x in outputs], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        if isinstance(node, torch.autograd.function.BackwardCFunction) or "Slices" in node.name():
+            return None
+        seen.add(node)
+        pending += [parent for parent, _ in node.next_functions]
+        for name in [name for name in vars(type(node)) if name.startswith("_raw_saved_")]:
+            saved = getattr(node, name.removeprefix("_raw"))
+            found += saved if isinstance(saved, tuple | list) else [saved]
+    return [x for x in found if x is not None]
+
+
+class OneLevel(_SingleLevelFunction):
+    """An `autograd.Function` that only the innermost level sees."""
+
+    @classmethod
+    def record(cls, *args: Any) -> Any:
+        before = _theirs.get_single_level_autograd_function_allowed()
+        try:
+            _theirs.set_single_level_autograd_function_allowed(True)
+            return cls.apply(*args)  # type: ignore[attr-defined]
+        finally:
+            _theirs.set_single_level_autograd_function_allowed(before)

@@ -1,0 +1,75 @@
+"""What `step` and `update` keep between calls, for which `fuse` has an object of its own.
+
+What is known of a chain lives on the chain. Equal chains share a runner, so one that is built anew
+for each call costs only a walk.
+"""
+
+from typing import Any
+
+import torch
+
+from funcopt._core import sums
+from funcopt._core.dispatch import Trees
+from funcopt._distributed.groups import job_size
+from funcopt._engine.backends.base import Unavailable
+from funcopt._engine.guards import Walk
+from funcopt._engine.guards.findings import Guard
+from funcopt._engine.runtime import cache
+from funcopt._engine.runtime.runner import HasHistory, Runner
+from funcopt._engine.schedule.executable import Executable
+from funcopt._engine.trace.errors import AsWritten
+
+RUNNERS_KEPT = 32
+
+
+def _keep(_: Any) -> None:
+    """Only a donated step has a state to hand over."""
+
+
+class Known(Walk):
+    """A chain's walk, and the runners that serve no other chain."""
+
+    def __init__(self, tx: Any) -> None:
+        super().__init__(tx)
+        self.loosen()
+        self.has_noise, self.runners = sums.has_noise(tx), dict[Any, Runner]()
+
+
+class Caller:
+    """Pure calls with one chain. `ran` has the last executable of each function."""
+
+    def __init__(self, tx: Any, backend: str, ran: dict[Any, Executable] | None = None) -> None:
+        chain = getattr(tx, "__walk__", None)
+        if chain is None or not (chain.stale or all(map(Guard.holds, chain.guards))):
+            object.__setattr__(tx, "__walk__", chain := Known(tx))
+        self.tx, self.chain, self._backend, self._ran = tx, chain, backend, ran
+
+    def run(self, function: Any, trees: Trees) -> Any:
+        """The results. It raises `AsWritten` or `HasHistory` if they must be had in another way."""
+        chain, shared = self.chain, cache.shared().runners
+        own = function, self._backend
+        name = own, chain.key, *chain.floats
+        # A runner is taken out while it is in use, so threads need no lock.
+        runner = chain.runners.pop(own, None) or shared.pop(name, None)
+        runner = runner or Runner(function, False, self._backend, is_implicit=True)
+        try:
+            if (results := runner.step(chain, trees, _keep)) is None:
+                raise AsWritten("a leaf has no dense memory of its own", has_parts=False)
+            if self._ran is not None and runner.last is not None:
+                self._ran[function] = runner.last
+            return results
+        except (AsWritten, HasHistory, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            # A step that has begun may have met other ranks, which would not meet it again.
+            if isinstance(error.__cause__, Unavailable) or (runner.last and job_size() > 1):
+                raise
+            raise AsWritten(str(error)) from None
+        finally:
+            runner.chain = runner.last = None
+            if runner.is_bound:
+                chain.runners[own] = runner
+            else:
+                shared[name] = runner
+                if len(shared) > RUNNERS_KEPT:
+                    shared.pop(next(iter(shared)), None)

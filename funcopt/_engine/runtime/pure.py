@@ -1,0 +1,95 @@
+"""`step`, `update` and `apply_updates`: on the engine if it can take them, and else as written."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import compat, pytrees
+from funcopt._base.compat import transforms as _levels
+from funcopt._base.compat.engine import is_intercepted, under_forward_ad
+from funcopt._base.pytrees import Tree
+from funcopt._core import dispatch, per_element, sums
+from funcopt._core.combine import identity
+from funcopt._core.dispatch import Function, Trees
+from funcopt._core.protocol import RUN
+from funcopt._engine.runtime import compiled, transforms
+from funcopt._engine.runtime.callers import Caller
+from funcopt._engine.runtime.runner import HasHistory
+from funcopt._engine.trace.callbacks import history
+from funcopt._engine.trace.errors import AsWritten
+from funcopt.tree import _leafwise
+
+FEWEST = 4096  # elements, of all a vmap's members together, that are worth a kernel
+_NO_STAGE = identity()
+
+
+def call(function: Function, tx: Any, trees: Trees) -> Any:
+    if compat.is_compiling():
+        return compiled.call(function, tx, trees)
+    has_parts = False
+    if is_large(trees) and not (is_intercepted() or _leafwise.active.tracer):
+        try:
+            return on_engine(function, Caller(tx or _NO_STAGE, "auto"), trees)
+        except AsWritten as refusal:
+            has_parts = refusal.has_parts
+    return as_written(function, tx, trees, has_parts)
+
+
+dispatch.engine = call
+
+
+def as_written(function: Function, tx: Any, trees: Trees, has_parts: bool) -> Any:
+    """If it `has_parts` that the engine may take, each of the calls that it makes tries again."""
+    mode = dispatch.mode
+    before = mode.is_eager
+    try:
+        mode.is_eager = before or not has_parts
+        return function.run(tx, *trees)
+    finally:
+        mode.is_eager = before
+
+
+def is_large(trees: Trees) -> bool:
+    tree: Tree = trees[1] if trees[0] is None else trees[0]
+    members, count = _levels.members() if compat.under_torch_func() else 1, 0
+    for part in tree.values() if type(tree) is dict else tree if type(tree) is list else [tree]:
+        for x in [part] if isinstance(part, Tensor) else pytrees.leaves(part):
+            if isinstance(x, Tensor) and (count := count + x.numel()) * members >= FEWEST:
+                return True
+    return False
+
+
+def on_engine(function: Function, caller: Caller, trees: Trees) -> Any:
+    """The results, under whatever transformations are running. It may raise `AsWritten`."""
+    chain, tx = caller.chain, caller.tx
+    if _levels.is_recorded() or under_forward_ad() or not _levels.members():
+        raise AsWritten("torch is recording, or taking a forward derivative", has_parts=False)
+    params, grads, state, extra = trees
+    if function is RUN:
+        trees = params, grads, state, (extra := tx._needed(extra))
+    if chain.stale or chain.is_opaque or any(map(callable, extra.values())):
+        raise AsWritten(" ".join(chain.lines()) or "a stage calls code that is not declared pure")
+    if function is not RUN:  # these read what no signature holds
+        if chain.has_noise:
+            sums.check_tree(tx, params, grads, state)
+        per_element.check(tx, grads if params is None else params)
+    trees = *trees, chain.tensors
+    if not compat.under_torch_func():
+        try:
+            return watching_history(caller.run, function, trees)
+        except HasHistory:
+            pass
+    return transforms.call(function, caller, trees)
+
+
+def watching_history(run: Any, *args: Any) -> Any:
+    """`run(*args)`, unless a schedule's value turns out to need a derivative."""
+    try:
+        history.is_wanted, history.is_found = torch.is_grad_enabled(), False
+        results = run(*args)
+    finally:
+        history.is_wanted = False
+    if history.is_found:
+        raise AsWritten("a schedule's value needs a derivative")
+    return results
