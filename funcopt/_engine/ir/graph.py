@@ -71,13 +71,13 @@ class Reduction(NamedTuple):
     """A sum or a maximum.
 
     Attributes:
-        entries: The entry of the result to which each source goes whole. If it is None, there is
-            one source, whose element i goes to entry `i // run % count`.
+        entries: The entry of the result to which each source goes whole. If it is None, a
+            source's element i goes to entry `i // run % count`, with its own of the `runs`.
     """
 
     action: str
     entries: tuple[int, ...] | None
-    run: int = 0
+    runs: tuple[int, ...] = ()
 
 
 class TorchCall(NamedTuple):

@@ -1,6 +1,6 @@
 """A step as a function of a list of tensors, and what `vmap` and reverse mode make of one.
 
-Each is torch code round the step as it is written, which the engine traces and plans like any other.
+Each is torch code round the step as it is written, and is traced and planned like any other.
 """
 
 from collections.abc import Callable, Sequence
@@ -123,6 +123,7 @@ class Backward(Operator):
             wanted = [x for x, own in zip(given, self._wanted) if own]
             found = _levels.gradients(outputs, tensors[count:], wanted, records)
             found = [x if x is None else _levels.untracked(x, level) for x in found]
-        known = {id(x): x for x in (*tensors, *found) if x is not None}
-        places = {key: k for k, key in enumerate(known)}
-        return list(known.values())[len(tensors) :], [places.get(id(x)) for x in found]
+        places = {id(x): k for k, x in enumerate(tensors)}
+        made = {id(x): x for x in found if x is not None and id(x) not in places}
+        places |= {key: k for k, key in enumerate(made, len(tensors))}
+        return list(made.values()), [places.get(id(x)) for x in found]

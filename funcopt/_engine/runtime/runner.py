@@ -11,7 +11,7 @@ import torch
 from funcopt._base import pytrees
 from funcopt._base.compat.engine import is_any_autocast_on
 from funcopt._base.pytrees import Tree
-from funcopt._core.dispatch import Function, Trees
+from funcopt._core.dispatch import Trees
 from funcopt._engine.backends import streams
 from funcopt._engine.guards import Walk
 from funcopt._engine.runtime import cache
@@ -178,7 +178,7 @@ class Runner:
         _refuse_capture(arguments)
         check_allocated(arguments)
         bindings, context = (
-            Bindings(self.chain, self._is_implicit, isinstance(self._function, Function)),
+            Bindings(self.chain, self._is_implicit),
             cache.context(arguments, self.chain),
         )
         executable, builder = record(

@@ -189,11 +189,11 @@ class Scheduler:
             if job.op is not Op.REDUCE:
                 roots.append(Root(STORE, job, slot, (0, 0), spares.get(job), True))
                 continue
-            (action, entries, run), shape = job.arg, job.shape
+            (action, entries, runs), shape = job.arg, job.shape
             builder.allocate(
                 slot, Buffer(shape, contiguous_strides(shape), job.dtype, job.device, True)
             )
-            places = [(run, shape.numel())] if entries is None else [(k, 0) for k in entries]
+            places = [(k, 0) for k in entries] if entries else [(n, shape.numel()) for n in runs]
             roots += [Root(action, term, slot, place) for term, place in zip(job.sources, places)]
         (planner := PassPlanner(builder, roots)).add()
         for job, slot in zip(jobs, slots):

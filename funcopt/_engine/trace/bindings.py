@@ -62,11 +62,10 @@ class Bindings:
         has_effects: Whether the step draws or communicates, so that no part may be taken twice.
     """
 
-    def __init__(self, chain: Any, is_implicit: bool, has_symbols: bool) -> None:
+    def __init__(self, chain: Any, is_implicit: bool) -> None:
         self.is_implicit = is_implicit
         self.is_private, self.has_effects = not chain.shareable, False
         self.tape = Tape([] if self.is_private else chain.floats)
-        self._has_symbols = has_symbols
         self._chain, self.began = chain, FakeTensor.now()
         self.given = Given(chain.objects, chain.tensors, self.tape.values)
         self._places = {id(x): (n, k) for n in (0, 1) for k, x in enumerate(self.given[n])}
@@ -74,10 +73,7 @@ class Bindings:
 
     def chain_with(self, tensors: Sequence[Tensor] = ()) -> Any:
         """The chain to trace. `tensors` replace its own, which the executable otherwise holds."""
-        tx, copies = self._chain.with_values(
-            self.tape.symbols() if self._has_symbols else [float(x) for x in self.tape.symbols()],
-            tensors,
-        )
+        tx, copies = self._chain.with_values(self.tape.symbols(), tensors)
         self._places |= {id(x): (0, k) for k, x in enumerate(copies)}
         self._copies += copies
         return tx

@@ -114,7 +114,7 @@ class Formulas:
             result = value.derive(Op.TORCH, TorchCall(f"aten.{op}", local), **like)
         else:
             term = self._operations.readable(value, value.shape, of_leaf=False)
-            how = Reduction(op, None if math.prod(shape) > 1 else (0,), pattern[0])
+            how = Reduction(op, None if math.prod(shape) > 1 else (0,), pattern[:1])
             result = term.derive(Op.REDUCE, how, **like)
         return self._joined(result, op, terms, axes)
 

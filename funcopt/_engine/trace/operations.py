@@ -154,6 +154,8 @@ class Operations:
                 f"A stage holds a {type(x).__name__} with no dense memory of its own, which `fuse` "
                 "cannot read. Give it a plain tensor, or use `step`."
             )
+        if x.requires_grad and self._bindings.is_implicit:
+            raise AsWritten("a stage reads a tensor that needs a derivative, and is no field")
         value = Held(self.builder.hold(x), x, weakref.ref(x))
         if _hooks.storage_of(x) in self._donated_memory:  # the last pass overwrites it
             return value.derive(Op.TORCH, TorchCall("clone", torch.clone))
@@ -345,6 +347,8 @@ def entry(vector: Value, index: int) -> Value:
 def reshaped(x: Value, shape: Sequence[int], of_leaf: bool) -> Value:
     """`x.reshape(shape)`, at no cost if only kernels read it."""
     whole = x.sources[0] if x.op is Op.RESHAPE else x
+    if whole.shape == tuple(shape) and whole.of_leaf == of_leaf:
+        return whole
     return whole.derive(Op.RESHAPE, shape=shape, of_leaf=of_leaf)
 
 

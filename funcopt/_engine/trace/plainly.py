@@ -3,19 +3,26 @@
 The primitives on trees run as written, since those transformations know nothing of them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from funcopt._base import pytrees
 from funcopt._base.compat.transforms import bare, no_levels
 from funcopt._core import samples
 from funcopt._core.dispatch import eager
 from funcopt._engine.ir.graph import Value
 from funcopt._engine.trace.errors import AsWritten
+from funcopt._engine.trace.operands import SymbolsAsTensors
 from funcopt._engine.trace.proxies import Proxy
+from funcopt._engine.trace.sums import Sums
 from funcopt._engine.trace.tracer import Tracer
 from funcopt.tree import _leafwise
+
+aten = torch.ops.aten
 
 
 class PlainTracer(Tracer):
@@ -25,12 +32,14 @@ class PlainTracer(Tracer):
         super().__init__(*args)
         self._in_formula = True
         self.branched: list[Value] = []
+        self._sums = Sums(self._as_it_comes)
+        self._expanded: dict[Value, Proxy] = {}  # what each repeats, with as many axes
 
     def follow(self, step: Callable[[], Any]) -> Any:
         before = _leafwise.active.follower
         try:
             _leafwise.active.follower = self
-            with eager():
+            with eager(), SymbolsAsTensors():
                 return super().follow(step)
         finally:
             _leafwise.active.follower = before
@@ -41,7 +50,44 @@ class PlainTracer(Tracer):
     def _intercept(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if samples.is_random(op):  # a backward pass would draw other numbers
             raise AsWritten("a stage draws from torch's generator")
+        if any(map(_is_number, samples.tensors_of(args, kwargs))):
+            args, kwargs = pytrees.map_kind(self._constant, Tensor, (args, kwargs))
         return super()._intercept(op, args, kwargs)
+
+    def _constant(self, x: Tensor) -> Tensor:
+        """torch's own formulas wrap some numbers in tensors, unseen."""
+        if not _is_number(x):
+            return x
+        return self._as_it_comes(aten.full.default, [], x.item(), dtype=x.dtype, device=x.device)
+
+    def _apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else None
+        if op is aten.expand.default and isinstance(x, Proxy):
+            return self._broadcast(x, samples.view(op, args, kwargs).shape)
+        source = (
+            self._expanded.get(args[0].value)
+            if op is aten.select.int and type(x) is Proxy
+            else None
+        )
+        if source is not None and source.shape[axis := args[1] % source.ndim] == 1:
+            shape, own = [[*y.shape[:axis], *y.shape[axis + 1 :]] for y in (args[0], source)]
+            return self._broadcast(self._as_it_comes(aten.reshape.default, source, own), shape)
+        return self._sums.apply(op, args, kwargs)
+
+    def _as_it_comes(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return super()._apply(op, args, kwargs)
+
+    def _broadcast(self, x: Proxy, shape: Sequence[int]) -> Proxy:
+        """`x.expand(shape)`, as the derivative of a sum takes it. A kernel reads `x` as it goes."""
+        if x.shape.numel() == math.prod(shape):
+            return self._as_it_comes(aten.reshape.default, x, list(shape))
+        always = self._as_it_comes(
+            aten.ones.default, list(shape), dtype=torch.bool, device=x.device
+        )
+        made = self._as_it_comes(aten.where.self, always, x, x)
+        padded = [1] * (len(shape) - x.ndim) + list(x.shape)
+        self._expanded[made.value] = self._as_it_comes(aten.reshape.default, x, padded)
+        return made
 
     def decide(self, flag: Tensor) -> bool | None:
         if not isinstance(flag := bare(flag, batches_too=False), Proxy):
@@ -55,6 +101,10 @@ class PlainTracer(Tracer):
 
     def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         raise AsWritten("a stage communicates")
+
+
+def _is_number(x: Tensor) -> bool:
+    return type(x) is Tensor and not (x.ndim or x.requires_grad) and x.is_cpu
 
 
 def inputs_behind(saved: Sequence[Tensor] | None, inputs: Sequence[Tensor]) -> list[bool]:

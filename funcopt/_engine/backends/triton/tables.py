@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from funcopt._engine.backends.triton.source import (
     BLOCK,
@@ -66,6 +66,7 @@ class Tables:
         work: dict[Case, list[tuple[int, ...]]] = {}
         joins: dict[Case, list[tuple[int, ...]]] = {}
         wholes: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
+        alongs: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
         for program, rows in kernels:
             walked = not all(output.along for output in program.outputs)
             walks = work.setdefault(Walk(program), []) if walked else []
@@ -76,20 +77,25 @@ class Tables:
                     size, step = size // grid.width * grid.stored(BLOCKS), length // LARGEST
                 begins = range(0, size, step)
                 walks += [(start, i, min(i + step, size), n) for n, i in enumerate(begins)]
-                for k, (output, (slot, entry, _)) in enumerate(zip(program.outputs, row.outputs)):
+                for k, (output, (slot, entry, count)) in enumerate(
+                    zip(program.outputs, row.outputs)
+                ):
                     word = start + 1 + 3 * (len(row.inputs) + k)
                     if output.along:
-                        self.rows[word] = self.partials
-                        self._along(program, k, row, start, length, work, joins)
+                        shares = _along(program, k, row, start, length, work)
+                        alongs.setdefault((output.action, slot, count), []).append((word, shares))
                     elif output.action != STORE:
                         wholes.setdefault((output.action, slot, entry), []).append(
                             (word, len(begins))
                         )
-        for (action, slot, entry), shares in wholes.items():
-            first = self.partials
-            for word, count in shares:
-                self.rows[word] = self.partials
-                self.partials += count
+        for (action, slot, count), words in alongs.items():
+            first = self._place(words)
+            joins.setdefault(Join(action, True), []).extend(
+                (self._entries[slot], first + entry, self.partials, entry, count)
+                for entry in range(0, count, JOIN_TILES[True][1])
+            )
+        for (action, slot, entry), words in wholes.items():
+            first = self._place(words)
             joins.setdefault(Join(action, False), []).append(
                 (self._entries[slot], first, self.partials, entry)
             )
@@ -108,31 +114,30 @@ class Tables:
             self.rows += self._entries[slot], a, b
         return start
 
-    def _along(
-        self,
-        program: Program,
-        k: int,
-        row: Row,
-        start: int,
-        length: int,
-        work: dict[Case, list[tuple[int, ...]]],
-        joins: dict[Case, list[tuple[int, ...]]],
-    ) -> None:
-        slot, run, count = row.outputs[k]
-        width, terms = ENTRIES[_is_wide(run, count)], row.size // count
-        depth = BLOCK // width
-        share = -(-max(length // width, -(-terms // SPLITS)) // depth) * depth
-        begins = range(0, terms, share)
-        work.setdefault(WalkAlong(program, k, _is_wide(run, count)), []).extend(
-            (start, i, min(i + share, terms), n, entry)
-            for n, i in enumerate(begins)
-            for entry in range(0, count, width)
-        )
-        first, self.partials = self.partials, self.partials + len(begins) * count
-        joins.setdefault(Join(program.outputs[k].action, True), []).extend(
-            (self._entries[slot], first + entry, self.partials, entry, count)
-            for entry in range(0, count, JOIN_TILES[True][1])
-        )
+    def _place(self, words: list[tuple[int, int]]) -> int:
+        """Lay the partials of one reduction's rows side by side. Returns the first."""
+        first = self.partials
+        for word, count in words:
+            self.rows[word] = self.partials
+            self.partials += count
+        return first
+
+
+def _along(
+    program: Program, k: int, row: Row, start: int, length: int, work: dict[Case, list[Any]]
+) -> int:
+    """Add the pieces of a reduction along axes. Returns the number of their partials."""
+    _, run, count = row.outputs[k]
+    width, terms = ENTRIES[_is_wide(run, count)], row.size // count
+    depth = BLOCK // width
+    share = -(-max(length // width, -(-terms // SPLITS)) // depth) * depth
+    begins = range(0, terms, share)
+    work.setdefault(WalkAlong(program, k, _is_wide(run, count)), []).extend(
+        (start, i, min(i + share, terms), n, entry)
+        for n, i in enumerate(begins)
+        for entry in range(0, count, width)
+    )
+    return len(begins) * count
 
 
 class Grid(NamedTuple):
