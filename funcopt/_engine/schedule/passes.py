@@ -39,19 +39,22 @@ def _whole(operand: Value) -> Value:
     return operand.sources[0] if operand.op in (Op.ENTRY, Op.RESHAPE, Op.UNPACK) else operand
 
 
-def _is_common(value: Value, stored: Container[Value]) -> bool:
+def _is_common(value: Value, stored: Container[Value], known: dict[Value, bool]) -> bool:
     """Whether it is of no leaf, as an identity matrix is. Any number of leaves may read it."""
     if value.of_leaf or value.base.op is Op.INPUT:
         return False
-    return call_of(value, stored) is None or all(
-        x.shape != value.shape or _is_common(x, stored) for x in value.sources
-    )
+    if value not in known:
+        known[value] = call_of(value, stored) is None or all(
+            x.shape != value.shape or _is_common(x, stored, known) for x in value.sources
+        )
+    return known[value]
 
 
 def _by_leaf(roots: Sequence[Root], stored: Container[Value]) -> list[list[Root]]:
     """Put roots that read or write the same leaf together, so that one kernel does them all."""
     parent = list(range(len(roots)))
     owner: dict[Any, int] = {}
+    known: dict[Value, bool] = {}
 
     def top(i: int) -> int:
         while parent[i] != i:
@@ -64,7 +67,9 @@ def _by_leaf(roots: Sequence[Root], stored: Container[Value]) -> list[list[Root]
             value = stack.pop()
             call = call_of(value, stored)
             key = value if call is None else call
-            if value.is_step_scalar or (value is not root.value and _is_common(value, stored)):
+            if value.is_step_scalar or (
+                value is not root.value and _is_common(value, stored, known)
+            ):
                 continue
             if key in owner:
                 a, b = sorted((top(owner[key]), top(i)))
