@@ -19,6 +19,7 @@ from jax import lax
 from torch import Tensor
 
 from funcopt._base.compat.jax_trace import Hollow, Intercept, not_intercepted, traits
+from funcopt._core.dispatch import eager
 from funcopt.interop import _ops
 from funcopt.interop._arrays import jax_dtype, tensor_of, to_numpy, torch_dtype
 
@@ -105,7 +106,7 @@ def value_of(x: Any) -> Any:
 
 @contextmanager
 def translating() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad(), Intercept(_dispatch):
+    with torch.inference_mode(False), torch.enable_grad(), eager(), Intercept(_dispatch):
         yield
 
 

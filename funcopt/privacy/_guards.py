@@ -93,6 +93,8 @@ _PLAIN = {Tensor, torch.nn.Parameter}
 class Guard(TorchFunctionMode):
     """Runs a loss as written, and tells `memory` what no operator would."""
 
+    is_recording = True  # so a step within the loss uses no kernel, which `memory` would miss
+
     def __init__(self, memory: Memory) -> None:
         super().__init__()
         self.memory = memory

@@ -1,6 +1,7 @@
 """Check funcopt on this machine, and print a table for a bug report.
 
-It compares fused steps with eager ones, donated and not, and times clip + AdamW beside torch's.
+It compares fused steps with eager ones, donated, pure and transformed, and times clip + AdamW
+beside torch's.
 It exits with 1 if a row fails, and with 2 if the device or the back end cannot be used.
 """
 
@@ -19,7 +20,7 @@ from funcopt._engine.runtime.fused import fuse
 from funcopt._stages.sgd import sgd
 from funcopt.testing import _machine, _timing
 from funcopt.testing._catalogue import catalogue
-from funcopt.testing._compare import WRONG_KERNEL, compare
+from funcopt.testing._compare import WRONG_KERNEL, compare, compare_transformed
 
 Check = Callable[[list[str]], str]  # notes how it ran in the list, and returns a result or raises
 
@@ -55,9 +56,12 @@ def _checks(device: torch.device, backend: str, quick: bool) -> dict[str, Check]
         for sizes in (_timing.shapes(128, 4), _timing.shapes(512, 8))[: 1 if quick else 2]:
             name = f"time of clip + AdamW, {sum(map(math.prod, sizes)) / 1e6:.1f}M elements"
             checks[name] = functools.partial(_timing.race, sizes, device, backend)
+    cases = catalogue(device)
+    if not quick and (usual := cases.get("clip with a schedule")):
+        checks["vmap and grad"] = functools.partial(compare_transformed, usual, device, backend)
     return checks | {
         name: functools.partial(compare, case, device, backend)
-        for name, case in catalogue(device).items()
+        for name, case in cases.items()
         if case.quick or not quick
     }
 

@@ -7,6 +7,7 @@ import torch
 
 from funcopt._base import checks
 from funcopt._base.pytrees import Tree
+from funcopt._core.dispatch import eager
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt.testing import _eager, _paths
 from funcopt.testing._trial import Trial, copied, normal_like
@@ -29,6 +30,7 @@ _CHECKS = {
 }
 CHECKS = tuple(_CHECKS)
 """The names of the checks, in the order in which they run."""
+_ON_THE_ENGINE = "vmap", "derivatives", "compile"
 
 
 def check_transform(
@@ -61,7 +63,9 @@ def check_transform(
     | `pickle` | A run goes on exactly after the stage and its state are pickled. |
     | `checkpoint` | A run goes on exactly after `state_dict` and `load_state_dict`. |
 
-    `compile` and `fuse` take seconds, and the rest a fraction of one.
+    `compile` and `fuse` take seconds, and the rest a fraction of one. The values to match are
+    those of `funcopt.eager()`. Given `params` large enough to fuse, `vmap` and `derivatives` check
+    the kernels.
 
     Args:
         tx: The stage or chain.
@@ -100,7 +104,7 @@ def check_transform(
         for name in CHECKS:
             try:
                 if name in chosen and name not in skipped:
-                    _CHECKS[name](trial)
+                    (_CHECKS[name] if name in _ON_THE_ENGINE else eager()(_CHECKS[name]))(trial)
             except Exception as error:
                 failures[name] = error
     if failures:

@@ -1,11 +1,14 @@
 """Running a case fused, beside eager steps."""
 
+import functools
 import re
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
+from funcopt._core.dispatch import eager
 from funcopt._core.step import step
 from funcopt._engine.runtime.fused import FusedStep, fuse
 from funcopt.testing._catalogue import Case
@@ -43,7 +46,8 @@ def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> s
             given = {"params": params, "grads": case.grads(params, index), "state": state}
             kept = {"grads": given["grads"]} if donate else given
             before = copied(kept)
-            wanted = step(case.tx, *copied(list(given.values())), **case.extra)
+            with eager():
+                wanted = step(case.tx, *copied(list(given.values())), **case.extra)
             params, state = call(*given.values(), **case.extra)
             ran += ways(fused, device)
             expect(WRONG_KERNEL not in fused.explain(), "A kernel failed the engine's own trial.")
@@ -54,4 +58,26 @@ def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> s
             expect_equal(kept, before, "the input", when)
             if donate:
                 expect_equal(given["params"], params, "the donated params", when)
+    return "ok"
+
+
+def compare_transformed(case: Case, device: torch.device, backend: str, ran: list[str]) -> str:
+    """A pure step under `vmap` and `grad`. With no back end named, it is `funcopt.step`'s too."""
+    empty = each(lambda x: x.expand(2, *x.shape), case.empty(device))
+    params, grads = normal_like(empty, seed=0), case.grads(empty, 0)
+    state = torch.vmap(case.tx.init)(params)
+
+    def outcome(call: Any) -> Any:
+        def size(*trees: Any) -> Any:
+            moved, new = call(*trees)
+            return sum(x.square().sum() for x in moved.values()), (moved, new)
+
+        return torch.vmap(torch.func.grad(size, has_aux=True))(params, grads, state)
+
+    fused, pure = fuse(case.tx, backend=backend), functools.partial(step, case.tx)
+    with eager():
+        wanted = outcome(pure)
+    for call in (fused, pure) if backend == "auto" else (fused,):
+        expect_close(outcome(call), wanted, "results", "Under vmap and grad", 1.0, torch.float32)
+    ran += ways(fused, device)
     return "ok"

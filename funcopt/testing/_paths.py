@@ -13,7 +13,7 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import load_state_dict, state_dict
-from funcopt._core.step import step as eager_step
+from funcopt._core.step import step as pure_step
 from funcopt._engine.runtime import fused
 from funcopt.testing._eager import without
 from funcopt.testing._trial import (
@@ -85,7 +85,7 @@ def compile_(trial: Trial) -> None:
     tx, calls = trial.tx, trial.run()
 
     def step(params: Tree, grads: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree]:
-        return eager_step(tx, params, grads, state, **extra)
+        return pure_step(tx, params, grads, state, **extra)
 
     # Dynamo limits the compilations of one code object, so each trial brings its own.
     code = step.__code__.replace(co_name=f"step_{uuid.uuid4().hex}")
@@ -141,6 +141,6 @@ def checkpoint(trial: Trial) -> None:
 
 def _resume(trial: Trial, tx: Any, restored: Callable[[Tree], Tree], when: str) -> None:
     for params, grads, state, extra, wanted in trial.run():
-        result = eager_step(tx, params, grads, restored(state), **extra)
+        result = pure_step(tx, params, grads, restored(state), **extra)
         for name, a, b in zip(("params", "state"), result, wanted):
             expect_equal(a, b, name, when)

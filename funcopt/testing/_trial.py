@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._core.dispatch import eager
 from funcopt._core.protocol import GradientTransformation
 from funcopt._core.step import step
 
@@ -43,6 +44,7 @@ class Trial:
         grads = self.grads(params, index)
         return grads, dict(self.extras(params, grads, index))
 
+    @eager()
     def run_from(self, params: Tree) -> list[Call]:
         calls, state = [], self.tx.init(params)
         for index in range(self.steps):

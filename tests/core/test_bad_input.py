@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 TX = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(0.1))
 
@@ -68,7 +69,7 @@ BAD_STATES = {
 @pytest.fixture(params=["step", "donated"])
 def step(request):
     """A step that has run once, so that any plan it keeps is put to the test."""
-    run = fo.fuse(TX, donate=True) if request.param == "donated" else lambda *a: fo.step(TX, *a)
+    run = fo.fuse(TX, donate=True) if request.param == "donated" else lambda *a: eager_step(TX, *a)
     run(tree(), tree(), TX.init(tree()))
     return run
 

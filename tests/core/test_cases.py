@@ -9,6 +9,7 @@ import torch
 
 import funcopt as fo
 from tests.support.paths import Run, assert_values, compiled, on_every_path, tensors
+from tests.support.pure import eager_step
 
 
 def clipped_descent(bound=1.0, rate=1.0):
@@ -106,7 +107,7 @@ def follow_changing_hyperparameters(step, state):
         grads, rate, b1 = {"w": torch.randn(3)}, 0.1 / (i + 1), 0.5 + i / 50
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             params, state = step(params, grads, state, torch.tensor(rate), torch.tensor(b1))
-        wanted, eager = fo.step(fo.adam(rate, b1), wanted, grads, eager)
+        wanted, eager = eager_step(fo.adam(rate, b1), wanted, grads, eager)
         torch.testing.assert_close(params, wanted)
 
 

@@ -10,6 +10,7 @@ import funcopt as fo
 from tests.registry import Entry
 from tests.support.oracle import follow_optax
 from tests.support.paths import PATHS, Run
+from tests.support.pure import eager_step
 
 STEPS = 50
 SHAPES = {"bias": (5,), "empty": (0, 3), "gain": (), "weight": (6, 5)}
@@ -131,7 +132,7 @@ def test_half_precision_is_float32_rounded_once(path, dtype):
     for _ in range(STEPS):
         grads = draw(dtype)
         wide = [{k: x.float() for k, x in tree.items()} for tree in (params, grads)]
-        wanted, state = fo.step(tx, *wide, state)
+        wanted, state = eager_step(tx, *wide, state)
         params = run(grads)
         torch.testing.assert_close(run.state, state)
         for name, leaf in params.items():
@@ -144,7 +145,7 @@ def test_half_precision_is_float32_rounded_once(path, dtype):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_tree_with_no_tensors(empty, fused):
     tx, params = recipe(fo, None), [empty]
-    step = fo.fuse(tx) if fused else lambda *args: fo.step(tx, *args)
+    step = fo.fuse(tx) if fused else lambda *args: eager_step(tx, *args)
     new, state = step(params, params, tx.init(params))
     assert new == params
     assert (fo.tree.get(state, "count"), fo.tree.get(state, "grad_norm")) == (1, 0)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests import registry
+from tests.support.pure import eager_step
 
 PARAMS = {"a": torch.ones(2, 2), "b": torch.ones(2, 2)}
 A, B = fo.match("a"), fo.match("b")
@@ -319,9 +320,9 @@ def test_a_guard_and_tree_set_read_the_description():
     ids=repr,
 )
 def test_a_stage_that_keeps_only_records_needs_no_state(tx):
-    expected = fo.step(tx, PARAMS, PARAMS, tx.init(PARAMS))
+    expected = eager_step(tx, PARAMS, PARAMS, tx.init(PARAMS))
     compiled = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
-    for step in (lambda *args: fo.step(tx, *args), fo.fuse(tx), compiled):
+    for step in (lambda *args: eager_step(tx, *args), fo.fuse(tx), compiled):
         assert_close(step(PARAMS, PARAMS, None), expected)
     assert_close(fo.step(tx, PARAMS, PARAMS, fo.EmptyState()), expected)
 

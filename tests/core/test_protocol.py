@@ -16,6 +16,7 @@ import torch.utils._pytree as torch_trees
 
 import funcopt as fo
 from tests.support.paths import Run, assert_values, tensors
+from tests.support.pure import eager_step
 
 TX = fo.chain(fo.clip_by_global_norm(10.0), fo.adamw(0.1, weight_decay=0.1))
 
@@ -54,7 +55,7 @@ TREES = {
 def test_results_keep_the_type_and_order_of_params(name, fused):
     tx = fo.adamw(0.1, weight_decay=0.1, mask=fo.match("*"))
     params = TREES[name](lambda: torch.ones(1))
-    step = fo.fuse(tx) if fused else lambda *args: fo.step(tx, *args)
+    step = fo.fuse(tx) if fused else lambda *args: eager_step(tx, *args)
     new, _ = step(params, params, tx.init(params))
     assert optree.tree_structure(new) == optree.tree_structure(params)
     assert not isinstance(new, dict) or list(new) == list(params)

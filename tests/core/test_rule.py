@@ -8,6 +8,7 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import assert_unchanged, copied, follow, tree
+from tests.support.pure import eager_step
 from tests.support.tracing import CLOSE, SHAPES, Counting
 from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, RowState
 
@@ -41,7 +42,9 @@ def test_on_triton(name):
 def test_in_other_dtypes(name, dtype):
     tx = Of((REDUCING | SIGNED | WHOLE)[name])
     params, grads = tree(dtype, shapes=SHAPES), tree(dtype, shapes=SHAPES)
-    torch.testing.assert_close(fo.fuse(tx)(params, grads, None), fo.step(tx, params, grads, None))
+    torch.testing.assert_close(
+        fo.fuse(tx)(params, grads, None), eager_step(tx, params, grads, None)
+    )
 
 
 @pytest.mark.parametrize("values", [[-3.0, -0.5], [0.0, -1.0], [math.nan, 1.0], [-math.inf] * 2])
@@ -94,7 +97,7 @@ def test_a_refresh_runs_only_when_it_is_due(path):
     assert (
         "Traced 2 times" in follow(tx, copied(params), lambda _: params, steps=7, **CLOSE).explain()
     )
-    step = fo.fuse(tx) if path == "fuse" else lambda *args: fo.step(tx, *args)
+    step = fo.fuse(tx) if path == "fuse" else lambda *args: eager_step(tx, *args)
     state = tx.init(params)
     for _ in range(3):
         state = step(params, params, state)[1]
@@ -170,7 +173,7 @@ class Shrinks(fo.Rule):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_slot_may_not_change_its_shape(fused):
     tx, params = Shrinks(), [torch.ones(3, 2)]
-    step = fo.fuse(tx) if fused else lambda *args: fo.step(tx, *args)
+    step = fo.fuse(tx) if fused else lambda *args: eager_step(tx, *args)
     with pytest.raises(ValueError, match=r"Shrinks.*`nu`.*\(3, 2\) to \(3,\).*py:\d+.*init_slot"):
         step(params, params, tx.init(params))
 
@@ -208,7 +211,7 @@ class ByAxis(fo.Rule):
 def test_each_leaf_may_get_its_own_copy_of_a_rule(fused):
     x = torch.arange(6.0).view(2, 3)
     params, grads = {"a0": 0 * x, "b1": 0 * x, "c1": 0 * x}, {"a0": x, "b1": x.clone(), "c1": None}
-    step = fo.fuse(ByAxis()) if fused else lambda *args: fo.step(ByAxis(), *args)
+    step = fo.fuse(ByAxis()) if fused else lambda *args: eager_step(ByAxis(), *args)
     wanted = {"a0": x - x.mean(0), "b1": x - x.mean(1, keepdim=True), "c1": 0 * x}
     torch.testing.assert_close(step(params, grads, fo.EmptyState())[0], wanted)
 

@@ -12,6 +12,7 @@ from funcopt._distributed import groups
 from tests.support import ranks
 from tests.support import sharding as common
 from tests.support.grid import gathered, spread, wholes
+from tests.support.pure import eager_step
 from tests.support.users_stages import REDUCING, SIGNED, WHOLE, Galore, Of, RowAdam, Spikes, Trust
 from tests.support.writes import OTHERS, PER_ELEMENT, OfGradient, OfGradients
 
@@ -24,7 +25,7 @@ def compare(tx, path, steps=2, dtype=torch.float64, tolerance=1e-9):
     state, expected_state = tx.init(params), tx.init(expected)
     before = common.layouts((params, state))
     for i in range(steps):
-        expected, expected_state = fo.step(tx, expected, wholes(1 + i, dtype), expected_state)
+        expected, expected_state = eager_step(tx, expected, wholes(1 + i, dtype), expected_state)
         params, state = step(params, spread(wholes(1 + i, dtype)), state)
     assert common.layouts((params, state)) == before
     assert_close(
@@ -130,7 +131,7 @@ def test_totals_along_the_rows_of_a_strided_shard_compile():
     params = {"strided": spread(wholes(0))["strided"]}
     torch.compiler.reset()
     step = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
-    wanted = fo.step(tx, whole, whole, tx.init(whole))[0]
+    wanted = eager_step(tx, whole, whole, tx.init(whole))[0]
     assert_close(gathered(step(params, params, tx.init(params))[0]), wanted)
 
 
@@ -145,7 +146,7 @@ def test_writes_to_temporaries_on_uneven_shards(path):
     for kind, name, fn in cases:
         tx, leaves = kind(fn), [common.spread(x, ranks.mesh(), Shard(0)) for x in whole]
         found = common.stepper(path, tx)([x.clone() for x in leaves], leaves, tx.init(leaves))[0]
-        expected = fo.step(tx, whole, whole, tx.init(whole))[0]
+        expected = eager_step(tx, whole, whole, tx.init(whole))[0]
         assert_close(common.whole(found), expected, rtol=1e-4, atol=1e-4, msg=name)
 
 

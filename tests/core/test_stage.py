@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support.engine import assert_unchanged, copied, follow, tree
+from tests.support.pure import eager_step
 from tests.support.tracing import CLOSE, SHAPES, Counting
 from tests.support.users_stages import Of, Spikes, Trust, TrustState
 
@@ -248,7 +249,7 @@ def test_a_slot_that_a_map_over_missing_gradients_leaves_out_is_kept():
         return updates, fo.tree.map(torch.add, updates, state)
 
     tx, ones = stage(update, fo.tree.ones_like), [torch.ones(1), torch.ones(1)]
-    for step in (fo.fuse(tx), lambda *args: fo.step(tx, *args)):
+    for step in (fo.fuse(tx), lambda *args: eager_step(tx, *args)):
         assert step(ones, [torch.ones(1), None], tx.init(ones))[1] == [2, 1]
 
 

@@ -6,6 +6,7 @@ from torch.func import functional_call, grad, vmap
 
 import funcopt as fo
 from tests.support.paths import compiled
+from tests.support.pure import eager_step
 
 
 def recipe(rate=0.1, b1=0.9, b2=0.99, eps=1e-3, decay=0.1, bound=1.0, inject=False):
@@ -79,7 +80,7 @@ def test_step_follows_the_grad_mode():
 def test_autocast_and_the_default_dtype_change_nothing():
     params = {name: leaf.float() for name, leaf in draw().items()}
     tx = recipe(fo.cosine_decay_schedule(0.1, 10))
-    wanted = fo.step(tx, params, params, tx.init(params))
+    wanted = eager_step(tx, params, params, tx.init(params))
     torch.set_default_dtype(torch.float64)
     try:
         with torch.autocast("cpu"):

@@ -24,6 +24,7 @@ from funcopt._base import pytrees
 from funcopt._distributed import layout
 from tests import registry
 from tests.support import ranks
+from tests.support.pure import eager_step
 from tests.support.sharding import alone, spread, stepper
 from tests.support.simulator import SYNC, UPLOAD, Accelerator
 from tests.support.trees import CASES, OTHERS
@@ -103,7 +104,7 @@ def follows(name, path, backend):
             ours |= {"value_fn": whole_loss} if "value_fn" in extra else {}
             params, state = step(params, sharded, state, **ours)
             with alone():
-                plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)
+                plain, plain_state = eager_step(tx, plain, grads, plain_state, **extra)
         for key, x in gathered(params).items():
             bound = entry.tolerance(dtype) * plain[key].abs().max()
             assert_close(x, plain[key], rtol=0, atol=bound)
@@ -153,7 +154,7 @@ def partly_follows(name, path, parity):
         for i in range(2):
             grads = entry.grads(plain, i)
             params, state = step(params, placed(grads), state)
-            plain, plain_state = fo.step(tx, plain, grads, plain_state)
+            plain, plain_state = eager_step(tx, plain, grads, plain_state)
         assert [x.device for x in pytrees.leaves((params, state))] == homes
         for key, x in gathered(fo.tree.map(torch.Tensor.cpu, params)).items():
             assert_close(
@@ -187,7 +188,7 @@ def test_a_compiled_step(compiler):
         state = tx.init(params := offload(plain))
         for grads in [torch.randn(5, 3)], [torch.randn(5, 3)]:
             params, state = step(params, offload(grads), state)
-            plain, plain_state = fo.step(tx, plain, grads, plain_state)
+            plain, plain_state = eager_step(tx, plain, grads, plain_state)
     assert_close(gathered((params, state)), (plain, plain_state))
 
 

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support import ranks
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +38,10 @@ def chain(bits):
 
 def trained(bits, place, fused):
     tx, params = chain(bits), place(values(0))
-    state, step = tx.init(params), fo.fuse(tx, donate=True) if fused else lambda *x: fo.step(tx, *x)
+    state, step = (
+        tx.init(params),
+        fo.fuse(tx, donate=True) if fused else lambda *x: eager_step(tx, *x),
+    )
     for i in range(1, 4):
         params, state = step(params, place(values(i)), state)
     assert not fused or "fallback" not in step.explain(), step.explain()

@@ -17,6 +17,7 @@ import funcopt as fo
 from funcopt._distributed import layout
 from funcopt._stages import kronecker, muon
 from tests.support import parallel, ranks
+from tests.support.pure import eager_step
 from tests.support.sharding import layouts, spread, stepper, whole
 
 pytestmark = pytest.mark.slow
@@ -153,7 +154,7 @@ def with_empty_shards(name, path):
     before = layouts(state)
     for index in range(4):
         grads, sharded = [tree | ({"short": None} if index == 1 else {}) for tree in drawn()]
-        plain, wanted = fo.step(tx, plain, grads, wanted)
+        plain, wanted = eager_step(tx, plain, grads, wanted)
         params, state = step(params, sharded, state)
     assert layouts(state) == before
     assert_close(whole(params), plain, rtol=0, atol=1e-6)

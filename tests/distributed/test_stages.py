@@ -14,6 +14,7 @@ from funcopt._distributed import layout
 from tests import registry
 from tests.support import ranks
 from tests.support.checkpoints import assert_same
+from tests.support.pure import eager_step
 from tests.support.sharding import alone, layouts, spread, stepper, whole
 
 pytestmark = pytest.mark.slow
@@ -69,7 +70,7 @@ def follows(name, path, place, dtype):
             return
         params, state = step(params, sharded, state, **ours)
         with alone():
-            plain, plain_state = fo.step(tx, plain, grads, plain_state, **extra)
+            plain, plain_state = eager_step(tx, plain, grads, plain_state, **extra)
         assert layouts((params, state)) == before
     for key, x in whole(params).items():
         bound = entry.tolerance(dtype) * plain[key].abs().max()
@@ -124,7 +125,7 @@ def test_a_compiled_step_meets_a_second_shape():
             shard.shape, shard.stride(), shard.numel()
         )
         grads = [layout.assemble(view, layout.layout_of(grads[0]))]
-        wanted = fo.step(tx, *whole_leaves, tx.init(whole_leaves[0]))[0]
+        wanted = eager_step(tx, *whole_leaves, tx.init(whole_leaves[0]))[0]
         (found,), _ = compiled(params, grads, tx.init(params))
         torch.testing.assert_close([found.full_tensor()], wanted)
 

@@ -19,6 +19,7 @@ from tests.support import ranks
 from tests.support.contract import check
 from tests.support.engine import assert_same, assert_unchanged, copied, follow
 from tests.support.memory import peak_bytes
+from tests.support.pure import eager_step
 from tests.support.sharding import alone, spread, whole
 
 BUDGET, LEAVES = 2**18, 16
@@ -245,7 +246,7 @@ def test_a_branch_on_a_gradients_entry_is_not_read_on_the_host():
 def test_draws_keep_their_order_across_batches():
     params, grads = ([torch.randn(n, 96) for n in (64, 640, 8, 320)] for _ in range(2))
     found = []
-    for step in (functools.partial(fo.step, Shake()), fo.fuse(Shake())):
+    for step in (functools.partial(eager_step, Shake()), fo.fuse(Shake())):
         torch.manual_seed(1)
         found.append(step(params, grads, fo.EmptyState())[0])
     assert_same(*found)
@@ -301,7 +302,7 @@ def test_on_shards(name):
         tx = fo.chain(BOUNDED[name](), fo.scale_by_trust_ratio(), fo.clip_by_global_norm(1.0))
         params, grads = ([torch.randn(n, n).double() for n in (41, 3, 40, 1, 43)] for _ in range(2))
         with alone():
-            expected = fo.step(tx, params, grads, tx.init(params))[0]
+            expected = eager_step(tx, params, grads, tx.init(params))[0]
         params = sharded(params)
         fo.fuse(tx, donate=True)(params, sharded(grads), tx.init(params))
         assert_same(whole(params), expected)
@@ -330,5 +331,5 @@ def test_no_rank_writes_while_another_could_raise():
         patch.setattr(dist, "all_to_all_single", watched)
         (step := fo.fuse(Lookup(), donate=True))(params, grads, fo.EmptyState())
     assert written == [False] * 4
-    assert_same(whole(params), fo.step(Lookup(), before, before, fo.EmptyState())[0])
+    assert_same(whole(params), eager_step(Lookup(), before, before, fo.EmptyState())[0])
     assert "in rounds" in step.explain() and KEPT + "aten.take" in step.explain()

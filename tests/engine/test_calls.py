@@ -11,6 +11,7 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
+from tests.support.pure import eager_step
 
 
 def test_a_donated_step_trains_a_module_in_place():
@@ -22,7 +23,7 @@ def test_a_donated_step_trains_a_module_in_place():
         model(torch.randn(2, 4)).sum().backward()
         grads = {name: p.grad for name, p in params.items()}
         with torch.no_grad():
-            expected = fo.step(tx, params, grads, state)[0]
+            expected = eager_step(tx, params, grads, state)[0]
         stale = model.weight.square().sum()
         new, state = fused(params, grads, state)
         assert new["weight"] is model.weight and fo.tree.get(state, "mu")["weight"] is moment
@@ -133,7 +134,7 @@ def test_one_gradient_may_serve_two_leaves():
     tx, params, grad = clipped_adamw(), [torch.ones(8), torch.zeros(8)], torch.randn(8)
     fused, state = fo.fuse(tx, donate=True), tx.init(params)
     for _ in range(2):
-        expected = fo.step(tx, params, [grad, grad], state)
+        expected = eager_step(tx, params, [grad, grad], state)
         params, state = fused(params, [grad, grad], state)
         assert_same((params, state), expected)
 
@@ -187,7 +188,7 @@ def test_parameters_kept_in_the_state_survive_donation_inside_torch_compile():
 
 def test_it_works_in_inference_mode():
     tx, params, grads = clipped_adamw(), tree(), tree()
-    expected = fo.step(tx, params, grads, tx.init(params))
+    expected = eager_step(tx, params, grads, tx.init(params))
     with torch.inference_mode():
         assert_same(fo.fuse(tx, donate=True)(params, grads, tx.init(params)), expected)
 
@@ -197,7 +198,7 @@ def test_it_works_in_inference_mode():
 def test_it_works_inside_torch_compile(donate):
     tx, params, grads = clipped_adamw(), [torch.randn(3)], [torch.randn(3)]
     state, fused = tx.init(params), fo.fuse(tx, donate=donate)
-    expected, before = fo.step(tx, params, grads, state), copied(params)
+    expected, before = eager_step(tx, params, grads, state), copied(params)
     compiled = torch.compile(lambda *args: fused(*args), fullgraph=True, backend="aot_eager")
     assert_same(compiled(params, grads, state), expected)
     assert_same(params, expected[0] if donate else before)

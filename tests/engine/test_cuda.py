@@ -15,6 +15,7 @@ from tests.registry import entries
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
 from tests.support.formulas import FUNCTIONS, run_all, samples
 from tests.support.kernels import LAID_OUT, assert_layout_changes_no_bit, assert_within
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -93,7 +94,7 @@ def test_a_graph_replays(name, chosen):
     for _ in range(4):
         for grad in grads.values():
             grad.normal_()
-        expected = fo.step(tx, expected[0], grads, expected[1])
+        expected = eager_step(tx, expected[0], grads, expected[1])
         graph.replay()
         assert_same((params, state), expected)
 
@@ -140,7 +141,7 @@ def test_a_step_runs_on_the_current_stream():
     tx, params, grads, side = clipped_adamw(), make(), make(), torch.cuda.Stream()
     fused, state = fo.fuse(tx, donate=True), tx.init(params)
     fused(params, grads, state)
-    expected = fo.step(tx, params, fo.tree.scale(-1.0, grads), state)
+    expected = eager_step(tx, params, fo.tree.scale(-1.0, grads), state)
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         torch.cuda._sleep(10**8)
@@ -160,7 +161,7 @@ class Drawing(fo.Rule):
 def test_draws_are_the_eager_ones():
     params, grads, fused = make(), make(), fo.fuse(Drawing())
     found = []
-    for step in (functools.partial(fo.step, Drawing()), fused):
+    for step in (functools.partial(eager_step, Drawing()), fused):
         torch.manual_seed(1)
         found.append([step(params, grads, fo.EmptyState())[0] for _ in range(3)])
     assert_same(*found)
@@ -177,7 +178,7 @@ def test_new_chains_share_a_trace_and_keep_their_own_rates_in_graphs():
         runs.append((tx, params, state, graph, fused))
     assert "The cache of executables gave 1" in fused.explain()
     for tx, params, state, graph, _ in runs:
-        expected = fo.step(tx, params, grads, state)
+        expected = eager_step(tx, params, grads, state)
         graph.replay()
         assert_same((params, state), expected)
 
@@ -295,7 +296,7 @@ def test_torch_compile():
     tx, params, grads = clipped_adamw(), make(), make()
     compiled = torch.compile(lambda *trees: fo.step(tx, *trees), fullgraph=True)
     assert_same(
-        compiled(params, grads, tx.init(params)), fo.step(tx, params, grads, tx.init(params))
+        compiled(params, grads, tx.init(params)), eager_step(tx, params, grads, tx.init(params))
     )
 
 

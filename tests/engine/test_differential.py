@@ -20,6 +20,7 @@ from funcopt._core import codes, sharing
 from funcopt._engine.schedule import batches
 from tests.support import ranks, sharding
 from tests.support.engine import assert_unchanged, copied
+from tests.support.pure import eager_step
 
 STEPS = 5  # enough for three patterns of None gradients, and for a window to end twice
 
@@ -353,13 +354,13 @@ def _check(seed, backend, mesh):
     for step in range(STEPS):
         given = params, {name: gradient(leaf) for name, leaf in leaves.items()}, state
         before = copied(given)
-        wanted = fo.step(tx, *before)
+        wanted = eager_step(tx, *before)
         try:
             params, state = fused(*given)
         except Exception as error:
             raise AssertionError(f"Step {step} of {case}") from error
         if problems := list(_mismatches((params, state), wanted, floor)):
-            nearby = [fo.step(tx, *_jittered(before)) for _ in range(3)]
+            nearby = [eager_step(tx, *_jittered(before)) for _ in range(3)]
             problems = list(_mismatches((params, state), wanted, floor, nearby))
         assert not problems, f"Step {step} of {case}: {problems}"
         kept = slice(1, 2) if donate else slice(None)

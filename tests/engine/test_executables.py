@@ -27,6 +27,7 @@ from tests.registry import entries, tiered
 from tests.support import ranks
 from tests.support.donation import make
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied, follow
+from tests.support.pure import eager_step
 from tests.support.sharding import spread, whole
 
 
@@ -75,7 +76,7 @@ def test_entry_with_other_floats(entry):
     assert_unchanged(hit, missed)
     assert_same(
         hit,
-        run(other, lambda *args, **extra: fo.step(other, *args, **extra), state),
+        run(other, lambda *args, **extra: eager_step(other, *args, **extra), state),
         rtol=1e-6,
         atol=1e-7,
     )
@@ -97,7 +98,7 @@ def test_a_workspace_that_was_made_in_inference_mode_works_outside_it(backend):
     expected = copied((params, state))
     for inference in (True, False):
         grads = copied(grads)
-        expected = fo.step(tx, expected[0], grads, expected[1])
+        expected = eager_step(tx, expected[0], grads, expected[1])
         with torch.inference_mode(inference):
             assert_same(step(params, grads, state), expected)
     assert not traces(step)
@@ -106,7 +107,7 @@ def test_a_workspace_that_was_made_in_inference_mode_works_outside_it(backend):
 @pytest.mark.slow
 def test_dynamo_still_takes_a_decay_that_it_has_made_dynamic():
     def stepped(params, b1):
-        return fo.step(tx := fo.adam(0.1, b1), params, params, tx.init(params))
+        return eager_step(tx := fo.adam(0.1, b1), params, params, tx.init(params))
 
     compiled, params = torch.compile(stepped, fullgraph=True, backend="eager"), make()
     for b1 in (0.9, 0.8):
@@ -266,7 +267,7 @@ def test_a_mask_sees_the_attributes_of_its_own_parameters():
         tx, params, grads = fo.masked(fo.set_to_zero(), frozen), make(), make()
         params[name].frozen = True
         step, state = fo.fuse(tx, backend="torch"), tx.init(params)
-        assert_same(step(params, grads, state), fo.step(tx, params, grads, state))
+        assert_same(step(params, grads, state), eager_step(tx, params, grads, state))
         new.append(traces(step))
     assert new == [1, 1, 0]
 
@@ -355,7 +356,7 @@ def test_ranks_that_have_cached_unlike_executables_stay_in_step(branches):
         expected = plain, tx.init(plain)
         for factor in (first, 1, 1, 1):
             grads = fo.tree.scale(factor, make())
-            expected = fo.step(tx, expected[0], grads, expected[1])
+            expected = eager_step(tx, expected[0], grads, expected[1])
             grads = fo.tree.map(lambda g: spread(g, ranks.mesh(), Shard(0)), grads)
             params, state = step(params, grads, state)
         assert_same(fo.tree.map(whole, params), expected[0])

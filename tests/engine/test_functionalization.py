@@ -10,6 +10,7 @@ import funcopt as fo
 from funcopt._engine.schedule import batches
 from tests.support.engine import assert_same, assert_unchanged, copied, follow
 from tests.support.memory import peak_bytes
+from tests.support.pure import eager_step
 from tests.support.tracing import CLOSE
 from tests.support.writes import OTHERS, PER_ELEMENT, OfGradient, OfGradients, gram, writing
 
@@ -121,7 +122,7 @@ def same_draws(make, grads=leaves):
         step = fo.fuse(tx, donate=True, backend="torch") if fuses else None
         for given in gradients:
             params, state = (
-                step(params, given, state) if fuses else fo.step(tx, params, given, state)
+                step(params, given, state) if fuses else eager_step(tx, params, given, state)
             )
         runs.append((params, torch.rand(2)))
     assert_same(*runs, **CLOSE)

@@ -29,6 +29,7 @@ from torch import nn
 import funcopt as fo
 from funcopt._engine.guards import Guarded
 from tests.support.engine import assert_same, assert_unchanged, copied
+from tests.support.pure import eager_step
 from tests.support.users_stages import Config, Of, gain_of
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Run:
 
     def checked(self):
         before = copied(self.params)
-        expected, _ = fo.step(self.tx, before, leaves(), copied(self.state))
+        expected, _ = eager_step(self.tx, before, leaves(), copied(self.state))
         assert_same(self.fused(), expected)
         return (self.params["a"] - before["a"]).tolist()
 

@@ -10,6 +10,7 @@ import funcopt as fo
 from tests.registry import entries, tiered
 from tests.support.donation import Trace, as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_same, assert_unchanged
+from tests.support.pure import eager_step
 
 
 @pytest.mark.slow
@@ -36,7 +37,7 @@ def test_entry(entry):
     for i in range(entry.steps):
         grads = entry.grads(params, i)
         extra = entry.extra(copied(params), grads, i)
-        expected = fo.step(tx, expected[0], grads, expected[1], **extra)
+        expected = eager_step(tx, expected[0], grads, expected[1], **extra)
         assert step(params, grads, state, **extra)[1] is state
         assert_same((params, state), expected, rtol=1e-6, atol=1e-7)
 
@@ -110,7 +111,7 @@ def test_what_tree_get_gave_keeps_its_value(compiled):
     step = fused = fo.fuse(tx, donate=True, backend="torch")
     if compiled:
         step = torch.compile(lambda *args: fused(*args), fullgraph=True, backend="aot_eager")
-    expected = logs(lambda *args: fo.step(tx, *args), True)
+    expected = logs(lambda *args: eager_step(tx, *args), True)
     assert_same(logs(step, True), expected)
     assert_same(logs(step, False), expected)
 
@@ -144,7 +145,7 @@ def test_a_state_that_was_left_behind_is_refused_when_it_comes_back(name, chaine
         state = tx.init(params)
         expected = copied((params, state))
         for i in range(3):
-            expected = fo.step(tx, expected[0], grads, expected[1])
+            expected = eager_step(tx, expected[0], grads, expected[1])
             last, state = state, step(params, grads, state)[1]
             step(other := make(), grads, tx.init(other))  # another model's step does not hide it
             before = copied((params, state))
@@ -195,7 +196,7 @@ def test_an_older_state_and_another_fused_step_go_on_from_the_newest():
 @pytest.mark.slow
 def test_a_compiled_function_may_make_the_state_that_it_donates():
     tx, params, grads = fo.adam(0.1), make(), make()
-    fused, expected = fo.fuse(tx, donate=True), fo.step(tx, params, grads, tx.init(params))
+    fused, expected = fo.fuse(tx, donate=True), eager_step(tx, params, grads, tx.init(params))
     step = torch.compile(lambda p, g: fused(p, g, tx.init(p)), fullgraph=True, backend="aot_eager")
     assert_same(step(params, grads), expected)
 

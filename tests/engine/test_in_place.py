@@ -7,6 +7,7 @@ import torch
 import funcopt as fo
 from tests.support.engine import assert_same, clipped_adamw, copied, follow, tree
 from tests.support.kernels import Formula
+from tests.support.pure import eager_step
 
 SHAPES = {"a": (6, 5), "b": (3,), "c": ()}
 CHAINS = {
@@ -30,7 +31,7 @@ def test_the_state_that_was_given_is_the_new_state(backend, name):
     expected = copied((params, state))
     for _ in range(4):
         grads = make()
-        expected = fo.step(tx, expected[0], grads, expected[1])
+        expected = eager_step(tx, expected[0], grads, expected[1])
         fused(params, grads, state)
         assert_same((params, state), expected)
 
@@ -84,7 +85,7 @@ def test_a_count_that_cannot_be_overwritten_is_replaced(warm, kind):
     first, second = state.inner_opt_state
     second = second._replace(count=count) if kind == "shared" else second
     state = state._replace(inner_opt_state=(first._replace(count=count), second))
-    expected = fo.step(tx, copied(params), grads, copied(state), **copied(extra))
+    expected = eager_step(tx, copied(params), grads, copied(state), **copied(extra))
     results = fused(params, grads, state, **extra)
     assert_same(results, expected)
     assert extra["count"] == 3

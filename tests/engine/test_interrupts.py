@@ -21,6 +21,7 @@ from funcopt._engine.runtime.interrupts import uninterrupted
 from tests.support import ranks
 from tests.support.donation import as_written, copied, gapped, ignoring, make
 from tests.support.engine import assert_unchanged, clipped_adamw
+from tests.support.pure import eager_step
 from tests.support.sharding import spread, whole
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -151,7 +152,7 @@ def test_a_number_that_an_interrupt_kept_from_the_caller_is_not_lost():
     state, step = tx.init(params), fo.fuse(tx, donate=True, backend="torch")
     expected = copied((params, state))
     for _ in range(3):
-        expected = fo.step(tx, expected[0], grads, expected[1])
+        expected = eager_step(tx, expected[0], grads, expected[1])
 
     def profile(frame, event, argument):
         if event == "call" and frame.f_code.co_name == "alias":

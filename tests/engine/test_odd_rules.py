@@ -8,6 +8,7 @@ import torch
 import funcopt as fo
 from tests.support.engine import assert_same, copied, follow
 from tests.support.kernels import Formula
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.usefixtures("backend")
 PATTERNS = list(itertools.product([False, True], repeat=3))[1:]
@@ -42,7 +43,7 @@ def test_changing_none_patterns_take_no_extra_random_draws():
     for i in range(4):
         grads = some_leaves(i)
         with torch.random.fork_rng(devices=[]):
-            expected = fo.step(tx, params, grads, state)
+            expected = eager_step(tx, params, grads, state)
         assert_same(fused(params, grads, state), expected)
 
 
@@ -64,7 +65,7 @@ def test_a_held_parameter_is_read_before_it_is_written():
     tx = Formula(lambda g, p, count, a: (g * params[0], a))
     fused, state = fo.fuse(tx, donate=True), tx.init(params)
     for grads in (leaves(), leaves()):
-        expected = copied(fo.step(tx, params, grads, state))
+        expected = copied(eager_step(tx, params, grads, state))
         assert_same(fused(params, grads, state), expected)
 
 

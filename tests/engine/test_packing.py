@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import funcopt as fo
 from tests.support.codes import BITS, SHAPES, small
 from tests.support.engine import assert_unchanged, clipped_adamw, copied, tree
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,7 @@ def follow(tx, params, next_grads, donate=True, steps=3):
     fused, state = fo.fuse(tx, donate=donate), tx.init(params)
     for i in range(steps):
         grads = next_grads(i)
-        expected = copied(fo.step(tx, params, grads, state))
+        expected = copied(eager_step(tx, params, grads, state))
         params, state = fused(params, grads, state)
         agree((params, state), expected)
     assert "fallback" not in fused.explain()
@@ -102,7 +103,7 @@ def test_rounding_is_bit_equal(backend, dtype, last):
     fused, state = fo.fuse(last, donate=True), last.init(params)
     for _ in range(3):
         updates = {name: torch.randn(p.shape) * 1e-3 for name, p in params.items()}
-        expected = copied(fo.step(last, params, updates, state))
+        expected = copied(eager_step(last, params, updates, state))
         params, state = fused(params, updates, state)
         assert_unchanged((params, state), expected)
 

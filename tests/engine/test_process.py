@@ -20,6 +20,7 @@ from tests.support.engine import (
     tree,
 )
 from tests.support.kernels import Formula
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.slow
 
@@ -151,7 +152,7 @@ def test_a_step_is_fused_while_another_thread_compiles():
 @pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
 def test_an_interrupt_anywhere_in_the_first_step_leaves_a_step_that_works(backend):
     tx, params, grads = clipped_adamw(), small(), small()
-    expected = fo.step(tx, params, grads, tx.init(params))
+    expected = eager_step(tx, params, grads, tx.init(params))
 
     def interrupted(fused, at):
         calls = 0

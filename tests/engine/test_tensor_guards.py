@@ -8,6 +8,7 @@ import torch
 import funcopt as fo
 from funcopt._engine.backends.cpp import tensors
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.torch_version
 
@@ -78,7 +79,7 @@ def test_a_step_on_many_leaves_keeps_its_checks():
     for last in (grads[-1], grads[-1], torch.randn(2, 3).T, grads[-1]._neg_view(), grads[0]):
         loss = (params[-1] * params[-1]).sum()
         with torch.no_grad():
-            wanted = fo.step(tx, copied(params), [*grads[:-1], last], copied(state))
+            wanted = eager_step(tx, copied(params), [*grads[:-1], last], copied(state))
         assert_same(fused(params, [*grads[:-1], last], state), wanted)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()

@@ -7,6 +7,7 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import follow, tree
+from tests.support.pure import eager_step
 
 # Runs and counts below, at and across a block and a piece, and axes that no kernel takes.
 SHAPES = [(3, 5), (16, 32), (17, 33), (300, 250), (2, 70001), (70001, 2), (129, 1031), (1, 40)]
@@ -64,7 +65,7 @@ def test_the_number_of_threads_changes_no_bit():
 
 def test_sums_past_float32s_range_are_right_on_both_paths():
     tx, grads = STAGES["sums"](), [torch.full((128, 1024), 1e18)]
-    for step in (fo.fuse(tx), lambda *args: fo.step(tx, *args)):
+    for step in (fo.fuse(tx), lambda *args: eager_step(tx, *args)):
         (moved,), _ = step([torch.zeros(128, 1024)], grads, tx.init(grads))
         torch.testing.assert_close(moved, torch.ones(128, 1024))
 
@@ -78,4 +79,4 @@ def test_torch_compile_takes_shapes_that_vary(name):
     compiled = torch.compile(lambda *args: fo.step(tx, *args), backend="eager", fullgraph=True)
     for shape in [(4, 6), (7, 5)]:
         args = [torch.randn(shape)], [torch.randn(shape)], tx.init([torch.zeros(shape)])
-        torch.testing.assert_close(compiled(*args), fo.step(tx, *args))
+        torch.testing.assert_close(compiled(*args), eager_step(tx, *args))

@@ -28,6 +28,7 @@ from tests.support.engine import (
 )
 from tests.support.formulas import every_kind_of_kernel
 from tests.support.kernels import LAID_OUT, Formula, assert_layout_changes_no_bit
+from tests.support.pure import eager_step
 
 pytestmark = [pytest.mark.usefixtures("interpreter"), pytest.mark.slow]
 RATE = fo.warmup_cosine_decay_schedule(0.0, 0.1, 2, 9)
@@ -193,11 +194,11 @@ def test_a_captured_step_replays_counts_schedules_and_noise(device, stream):
     assert_unchanged((params, state), expected)
     for _ in range(3):
         other = make()  # an ordinary step in between, with other addresses
-        expected = fo.step(tx, expected[0], other, expected[1])
+        expected = eager_step(tx, expected[0], other, expected[1])
         fused(params, other, state)
         for grad in grads.values():
             grad.normal_()
-        expected = fo.step(tx, expected[0], grads, expected[1])
+        expected = eager_step(tx, expected[0], grads, expected[1])
         with np.errstate(all="ignore"):
             for kernel, args in device.graph:
                 kernel(*args)

@@ -17,6 +17,7 @@ from tests.support.engine import (
     tree,
 )
 from tests.support.kernels import Formula
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.usefixtures("backend")
 both_modes = pytest.mark.parametrize("donate", [False, True])
@@ -155,7 +156,7 @@ def test_results_keep_the_type_and_key_order_of_params():
             for _ in range(2):
                 new, _ = fused(params, grads, tx.init(params))
                 assert type(new) is type(params) and "".join(new) == order
-                assert_same(new, fo.step(tx, params, grads, tx.init(params))[0])
+                assert_same(new, eager_step(tx, params, grads, tx.init(params))[0])
 
 
 def test_a_mask_may_pick_by_class_flag_or_attribute():
@@ -200,7 +201,7 @@ def test_python_extras_and_schedules_cause_no_new_trace():
     state = tx.init(params)
     for i in range(5):
         grads = tree()
-        expected = fo.step(tx, params, grads, state, gain=1.0 + i)
+        expected = eager_step(tx, params, grads, state, gain=1.0 + i)
         params, state = fused(params, grads, state, gain=1.0 + i)
         assert_same((params, state), expected)
     assert state[0] == 5 and "Traced 1 time " in fused.explain()

@@ -15,6 +15,7 @@ from funcopt.interop import from_optax, state_from_optax, to_jax, to_optax
 from tests.registry import Entry, loss, tiered
 from tests.support import ranks
 from tests.support.interop import assert_close, jax_step, recipe, run_in_jax
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.slow
 
@@ -112,7 +113,7 @@ def test_in_a_fused_chain_with_donation():
     for _ in range(3):
         grads = {"w": torch.randn(5)}
         state = step(params, grads, state)[1]
-        expected, other = fo.step(ours, expected, grads, other)
+        expected, other = eager_step(ours, expected, grads, other)
     assert_close({"w": params["w"].detach()}, expected, 1e-5)
     assert "runs in JAX" in step.explain()
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt.privacy import add_noise, clipped_grad
+from tests.support.pure import eager_step
 
 SIZE = 40_000
 ZEROS = {"w": torch.zeros(SIZE)}
@@ -23,7 +24,7 @@ fused_when_full = pytest.mark.parametrize(
 
 
 def stepper(tx, path):
-    return fo.fuse(tx) if path == "fuse" else lambda *args, **extra: fo.step(tx, *args, **extra)
+    return fo.fuse(tx) if path == "fuse" else lambda *args, **extra: eager_step(tx, *args, **extra)
 
 
 def assert_deviation(noise, wanted):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt.privacy import PoissonSampler, add_noise, clipped_grad
 from tests.support import ranks
+from tests.support.pure import eager_step
 
 
 def gathered(value):
@@ -27,7 +28,7 @@ def test_data_parallel_ranks_take_the_steps_of_one_process(fused):
     grad_fn = clipped_grad(lambda p, x: F.linear(x, p["w"]).sin().sum())
     noisy = add_noise(1.0, 1.0, 2.2, group=group)
     tx = fo.accumulate(noisy, every=2, loss="sum", group=group)
-    step = fo.fuse(tx) if fused else lambda *args: fo.step(tx, *args)
+    step = fo.fuse(tx) if fused else lambda *args: eager_step(tx, *args)
     params, state = start, tx.init(start)
     alone = add_noise(1.0, 1.0, 2.2, group=None)
     wanted, alone_state, sizes = start, state.inner_opt_state, []
@@ -36,7 +37,7 @@ def test_data_parallel_ranks_take_the_steps_of_one_process(fused):
             params, state = step(params, grad_fn(params, part)[0], state)
         everyone = [i for indices in gathered(own) for i in indices]
         grads, _ = grad_fn(wanted, data[everyone])
-        wanted, alone_state = fo.step(alone, wanted, grads, alone_state)
+        wanted, alone_state = eager_step(alone, wanted, grads, alone_state)
         assert_close(params, wanted, rtol=1e-4, atol=1e-4)
         wanted = params
         sizes.append(len(own))
@@ -84,7 +85,7 @@ def test_a_group_that_is_left_out_is_refused():
 @ranks.on(2)
 def test_a_key_that_is_drawn_on_loading_is_shared(fused):
     params, noisy = {"w": torch.zeros(50)}, add_noise(1.0, 1.0, 1, group=dist.group.WORLD)
-    step = fo.fuse(noisy) if fused else lambda *args: fo.step(noisy, *args)
+    step = fo.fuse(noisy) if fused else lambda *args: eager_step(noisy, *args)
     state = noisy.init(params)
     loaded = fo.load_state_dict(state, fo.state_dict(state))
     unpickled = pickle.loads(gathered(pickle.dumps(state))[0])

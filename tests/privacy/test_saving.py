@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt.privacy import PoissonSampler, add_noise
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -241,7 +242,7 @@ def test_an_optimizer_is_not_saved_inside_a_window():
 def test_a_secret_state_stays_secret_on_every_path(path):
     tx = fo.chain(fo.clip_by_global_norm(9.0), private())
     state = tx.init(ZEROS)
-    wanted, key = fo.step(tx, ZEROS, SUMS, state), key_of(state)
+    wanted, key = eager_step(tx, ZEROS, SUMS, state), key_of(state)
     if path == "vmap":
         stacked = fo.tree.map(lambda x: x[None], (ZEROS, SUMS, state))
         got = fo.tree.map(lambda x: x[0], torch.vmap(lambda *xs: fo.step(tx, *xs))(*stacked))

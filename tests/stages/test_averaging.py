@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.registry.recipes import warming
+from tests.support.pure import eager_step
 
 same = functools.partial(assert_close, rtol=0, atol=0)
 
@@ -23,7 +24,9 @@ def run(tx, grads, way="eager", dtype=torch.float32):
     """Copies of the parameters and the average after each step."""
     params = tree(0, dtype)
     step = (
-        functools.partial(fo.step, tx) if way == "eager" else fo.fuse(tx, donate=True, backend=way)
+        functools.partial(eager_step, tx)
+        if way == "eager"
+        else fo.fuse(tx, donate=True, backend=way)
     )
     state, found = tx.init(params), []
     for g in grads:

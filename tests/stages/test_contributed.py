@@ -16,6 +16,7 @@ from tests.registry.shaped import with_value
 from tests.support import ranks
 from tests.support.edges import RUNS, calls, is_finite
 from tests.support.oracle import follow_optax
+from tests.support.pure import eager_step
 
 RATES = {"acprop": [0.01], "madgrad": [0.01], "simplified_ademamix": [0.01]}
 REDUCING = ["dadapt_adamw", "dog", "dowg", "momo", "momo_adam", "normalize"]
@@ -249,7 +250,7 @@ def test_a_scheduler_drives_a_rate_that_is_inside_the_stage(name):
     torch.optim.lr_scheduler.ConstantLR(optimizer, factor=0.5)
     weight.grad, tx = normal(3, 1), build(0.25, weight_decay=0.1)
     optimizer.step(**extras(name, 9.0))
-    wanted, _ = fo.step(tx, normal(3), normal(3, 1), tx.init(normal(3)), **extras(name, 9.0))
+    wanted, _ = eager_step(tx, normal(3), normal(3, 1), tx.init(normal(3)), **extras(name, 9.0))
     assert_close(weight.detach(), wanted, rtol=1e-12, atol=0)
 
 

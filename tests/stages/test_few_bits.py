@@ -18,6 +18,7 @@ import funcopt as fo
 from funcopt._stages.rounding import carry_as
 from tests import registry
 from tests.support.codes import BITS, small
+from tests.support.pure import eager_step
 
 STEPS, WIDTH = 12, 128
 BF16, F16 = torch.bfloat16, torch.float16
@@ -43,7 +44,7 @@ def gradients(seed, steps=STEPS):
 def steps_of(tx, grads, fused=False):
     """The updates at each step, in float64. The weights stay at zero, so no step is rounded."""
     params, found = {"weight": torch.zeros_like(grads[0])}, []
-    state, step = tx.init(params), fo.fuse(tx) if fused else functools.partial(fo.step, tx)
+    state, step = tx.init(params), fo.fuse(tx) if fused else functools.partial(eager_step, tx)
     for grad in grads:
         moved, state = step(params, {"weight": grad}, state)
         found.append(moved["weight"])

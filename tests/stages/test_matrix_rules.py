@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt.contrib import MatrixAxes, muon, normuon, scale_by_muon, shampoo, soap
 from tests.support.optimizers import WithoutBfloat16
+from tests.support.pure import eager_step
 
 pytestmark = pytest.mark.slow(way="cpp")
 
@@ -25,7 +26,7 @@ def gradients(shape, count=12, dtype=torch.float64, seed=0):
 
 def run(tx, grads, way="step"):
     """The weights after each step from zero, and the last state."""
-    step = functools.partial(fo.step, tx) if way == "step" else fo.fuse(tx, backend=way)
+    step = functools.partial(eager_step, tx) if way == "step" else fo.fuse(tx, backend=way)
     params, seen = {"w": torch.zeros_like(grads[0])}, []
     state = tx.init(params)
     for grad in grads:
@@ -361,7 +362,7 @@ def test_a_guard_drops_a_bad_step_at_a_refresh(make, way):
 @pytest.mark.parametrize("way", ["step", "cpp"])
 def test_only_a_refresh_factorises(way):
     tx = shampoo(0.1)
-    step = functools.partial(fo.step, tx) if way == "step" else fo.fuse(tx)
+    step = functools.partial(eager_step, tx) if way == "step" else fo.fuse(tx)
     params, grad, due = torch.zeros(3, 4), gradients((3, 4), 1, torch.float32)[0], []
     state = tx.init(params)
     for number in range(1, 23):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import funcopt as fo
 from funcopt import contrib
 from tests.support import ranks
+from tests.support.pure import eager_step
 
 BF16, F16, FULL = torch.bfloat16, torch.float16, pytest.mark.full
 pytestmark = pytest.mark.slow
@@ -197,7 +198,7 @@ def four_steps(tx, step, place=lambda x: x):
 @pytest.mark.parametrize("name", ROUNDED)
 def test_each_path_rounds_alike(name, path):
     tx = ROUNDED[name]
-    step = eager = functools.partial(fo.step, tx)
+    step = eager = functools.partial(eager_step, tx)
     if path == "dynamo":
         torch.compiler.reset()
         step = torch.compile(eager, backend="eager", fullgraph="reset" not in name)

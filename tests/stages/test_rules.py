@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.registry.rules import ENTRIES
+from tests.support.pure import eager_step
 
 contrib = fo.contrib
 
@@ -101,7 +102,7 @@ def test_split_parts_are_fused_to_the_same_values():
     tx = contrib.split_real_and_imaginary(fo.sign_sgd(0.1))
     params, grads = [{"z": torch.randn(9, dtype=torch.complex64)} for _ in range(2)]
     state = tx.init(params)
-    assert_close(fo.fuse(tx)(params, grads, state), fo.step(tx, params, grads, state))
+    assert_close(fo.fuse(tx)(params, grads, state), eager_step(tx, params, grads, state))
 
 
 PLAIN = [entry for entry in ENTRIES if not entry.extras]
@@ -160,7 +161,7 @@ def test_schedule_free_evaluates_the_mean_of_its_iterates(state_dtype, fused):
     tx = fo.chain(fo.clip(1.0), fo.selective_transform(free, freeze_mask=fo.match("held")))
     params = {"w": torch.randn(9).bfloat16().float(), "held": torch.ones(1), "n": torch.tensor(1)}
     state, iterates = tx.init(params), []
-    step = fo.fuse(tx) if fused else functools.partial(fo.step, tx)
+    step = fo.fuse(tx) if fused else functools.partial(eager_step, tx)
     for _ in range(10):
         grads = {"w": torch.randn(9), "held": torch.ones(1), "n": None}
         params, state = step(params, grads, state)

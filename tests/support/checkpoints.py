@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 
 def assert_same(got, expected):
@@ -24,7 +25,7 @@ def stepped(tx, params, steps=1):
     state = tx.init(params)
     with torch.no_grad():
         for _ in range(steps):
-            state = fo.step(tx, params, params, state)[1]
+            state = eager_step(tx, params, params, state)[1]
     return state
 
 

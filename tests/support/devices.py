@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import funcopt as fo
 from funcopt._base import pytrees
+from tests.support.pure import eager_step
 from tests.support.simulator import CPU, SYNC, UPLOAD
 
 WAYS = ("eager", "fused", "donated")
@@ -88,7 +89,7 @@ def excusing_traces(gpu, fused, call):
 
 def stepper(gpu, tx, way):
     if way == "eager":
-        return functools.partial(fo.step, tx)
+        return functools.partial(eager_step, tx)
     fused = fo.fuse(tx, donate=way == "donated")
 
     def step(*args, **extra):
@@ -107,7 +108,7 @@ def on_cpu(entry, tx, steps, missing, dtype):
         grads = entry.grads(params, i)
         grads |= {name: None for k, name in enumerate(grads) if i in missing and k % 2}
         calls.append((grads, entry.extra(params, grads, i)))
-        params, state = fo.step(tx, params, grads, state, **calls[-1][1])
+        params, state = eager_step(tx, params, grads, state, **calls[-1][1])
     return calls, (params, state)
 
 
@@ -156,15 +157,18 @@ def check(
 
 
 class WithTensors:
-    """funcopt, but every hyperparameter that may be a 0-d tensor is one, defaults too."""
+    """funcopt, but every hyperparameter that may be a 0-d tensor is one, defaults too.
 
-    def __init__(self, dtype, module=fo):
-        self._dtype, self._module = dtype, module
+    Each is multiplied by `factor`, if there is one, which may be batched or need a derivative.
+    """
+
+    def __init__(self, dtype, module=fo, factor=None):
+        self._dtype, self._module, self._factor = dtype, module, factor
 
     def __getattr__(self, name):
         found = getattr(self._module, name)
         if isinstance(found, types.ModuleType):
-            return WithTensors(self._dtype, found)
+            return WithTensors(self._dtype, found, self._factor)
         if not inspect.isfunction(found) or name.startswith(("skip_", "apply_updates")):
             return found
         signature = inspect.signature(found)
@@ -172,7 +176,10 @@ class WithTensors:
         def boxed(value):
             if type(value) is tuple:
                 return tuple(map(boxed, value))
-            return torch.tensor(value, dtype=self._dtype) if type(value) in (int, float) else value
+            if type(value) not in (int, float):
+                return value
+            value = torch.tensor(value, dtype=self._dtype)
+            return value if self._factor is None else value * self._factor
 
         @functools.wraps(found)
         def make(*args, **kwargs):

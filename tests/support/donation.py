@@ -6,6 +6,7 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import assert_same, tree
+from tests.support.pure import eager_step
 
 
 def make():
@@ -35,7 +36,7 @@ def ignoring(tx, params, state, step, steps=3):
     expected = copied((params, state))
     for _ in range(steps):
         grads = fo.tree.map(torch.randn_like, params)
-        expected = fo.step(tx, expected[0], grads, expected[1])
+        expected = eager_step(tx, expected[0], grads, expected[1])
         step(params, grads, state)
         assert_same((params, state), expected)
 

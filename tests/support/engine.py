@@ -8,6 +8,7 @@ import optree
 import torch
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 SHAPES = {"big": (300, 250), "matrix": (5, 7), "bias": (3,), "scalar": (), "empty": (0, 2)}
 
@@ -45,7 +46,7 @@ def follow(
         inputs = (grads,) if donate else (params, grads, state)
         before = copied(inputs)
         with torch.no_grad():
-            expected, expected_state = fo.step(tx, expected, grads, expected_state, **extra(i))
+            expected, expected_state = eager_step(tx, expected, grads, expected_state, **extra(i))
         params, state = fused(params, grads, state, **extra(i))
         assert_same((params, state), (expected, expected_state), **tolerance)
         assert_unchanged(inputs, before)

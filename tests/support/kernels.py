@@ -9,6 +9,7 @@ import torch
 
 import funcopt as fo
 from tests.support.engine import assert_unchanged, clipped_adamw, copied, follow, tree
+from tests.support.pure import eager_step
 
 
 class Slots(NamedTuple):
@@ -95,8 +96,8 @@ def assert_layout_changes_no_bit(name, device):
     shapes = {"wide": (19, 200), "tall": (68, 12), "deep": (5, 20, 8), "odd": (6, 67)}
     tx, params, grads = LAID_OUT[name](), *[tree(device=device, shapes=shapes) for _ in range(2)]
     fused = fo.fuse(tx, donate=True, backend="triton")
-    params, state = fo.step(tx, params, tree(device=device, shapes=shapes), tx.init(params))
-    expected = copied(fo.step(tx, params, grads, state))
+    params, state = eager_step(tx, params, tree(device=device, shapes=shapes), tx.init(params))
+    expected = copied(eager_step(tx, params, grads, state))
     found = fused(*optree.tree_map(shifted, (params, grads, state)))
     assert_unchanged(fused(params, grads, state), found)
     for x, y in zip(*map(optree.tree_leaves, (found, expected)), strict=True):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
 from funcopt._distributed import groups
+from tests.support.pure import eager_step
 
 PATHS = ("step", "compile", "fuse")
 
@@ -20,11 +21,10 @@ def stepper(path, tx, backend="aot_eager"):
         return fo.fuse(tx, donate=True, backend=path)
     if path == "fuse":
         return fo.fuse(tx, donate=True)
-    step = functools.partial(fo.step, tx)
     if path == "compile":
         torch.compiler.reset()
-        return torch.compile(step, fullgraph=True, backend=backend)
-    return step
+        return torch.compile(functools.partial(fo.step, tx), fullgraph=True, backend=backend)
+    return functools.partial(eager_step, tx)
 
 
 def alone():

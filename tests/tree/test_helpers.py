@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support import ranks
+from tests.support.pure import eager_step
 from tests.support.simulator import Accelerator
 
 full = functools.partial(pytest.param, marks=pytest.mark.full)
@@ -134,7 +135,7 @@ def ported():
 
 
 def two_steps(tx, fused, place=lambda x: x):
-    step = fo.fuse(tx, backend="torch") if fused else lambda *args: fo.step(tx, *args)
+    step = fo.fuse(tx, backend="torch") if fused else lambda *args: eager_step(tx, *args)
     params = {"w": place(matrix())}
     state = tx.init(params)
     for grad in (matrix(), matrix().cos()):

@@ -25,7 +25,13 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def is_recorded() -> bool:
-    """Whether torch's own operations are being recorded, as by `make_fx` or `jit.trace`."""
+    """Whether torch's own operations are being recorded, as by `make_fx` or `jit.trace`.
+
+    A function mode that must see every operation says so with `is_recording`.
+    """
+    for index in range(torch._C._len_torch_function_stack()):
+        if hasattr(torch._C._get_function_stack_at(index), "is_recording"):
+            return True
     if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING)):
         return True
     is_early = torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)

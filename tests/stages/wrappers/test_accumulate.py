@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support.bits import bits
+from tests.support.pure import eager_step
 
 ZERO = torch.zeros(2)
 
@@ -152,7 +153,7 @@ def test_one_compilation_serves_every_position_and_count():
     compiled = eager = params, tx.init(params)
     for grads, extra in micro_steps():
         compiled = step(tx, compiled[0], grads, compiled[1], **extra)
-        eager = fo.step(tx, eager[0], grads, eager[1], **extra)
+        eager = eager_step(tx, eager[0], grads, eager[1], **extra)
         assert_close(compiled, eager)
     assert len(graphs) == 1
     assert fo.tree.get(eager[1], "count") == 2

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
 from tests.support.codes import BITS, SHAPES, small
+from tests.support.pure import eager_step
 
 
 def tree(shapes=SHAPES, dtype=torch.float32):
@@ -203,7 +204,7 @@ def test_compiled(bits):
     tx, params, grads = small(fo.adam(0.1), bits), tree({"w": (4, 131)}), tree({"w": (4, 131)})
     compiled = torch.compile(fo.step, backend="aot_eager", fullgraph=True)
     params, state = run(tx, params, [grads])
-    assert_equal(compiled(tx, params, grads, state), fo.step(tx, params, grads, state))
+    assert_equal(compiled(tx, params, grads, state), eager_step(tx, params, grads, state))
 
 
 @BITS

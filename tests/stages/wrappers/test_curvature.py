@@ -19,13 +19,14 @@ from tests.registry import Entry, loss
 from tests.registry.curvature import with_objective, with_slope
 from tests.support import ranks
 from tests.support.oracle import follow_optax, to_jax
+from tests.support.pure import eager_step
 from tests.support.sharding import alone, spread, whole
 
 BOTH_WAYS = pytest.mark.parametrize("fused", [False, True])
 
 
 def stepper(tx, fused):
-    return fo.fuse(tx, backend="torch") if fused else lambda *a, **k: fo.step(tx, *a, **k)
+    return fo.fuse(tx, backend="torch") if fused else lambda *a, **k: eager_step(tx, *a, **k)
 
 
 def problem():
@@ -135,7 +136,7 @@ def test_a_guard_drops_a_bad_gradient_at_any_step(tx, fused):
     for i in range(3):
         params, state = step(params, {"w": torch.full((3, 2), torch.nan)}, state)
         params, state = step(params, entry.grads(twin[0], i), state)
-        twin = fo.step(tx, twin[0], entry.grads(twin[0], i), twin[1])
+        twin = eager_step(tx, twin[0], entry.grads(twin[0], i), twin[1])
         assert_close((params, state.inner_state), twin)
 
 
@@ -353,7 +354,7 @@ def test_a_users_function_sees_the_models_own_frozen_parameters(extra, fused):
     tx = contrib.sophia(1e-3, clip_threshold=None) if extra == "obj_fn" else sam
     params = {"weight": model.weight.detach().clone()}
     grads = torch.func.grad(loss)(params)
-    wanted = fo.step(tx, params, grads, tx.init(params), **extras)[0]
+    wanted = eager_step(tx, params, grads, tx.init(params), **extras)[0]
     model.weight.grad = grads["weight"]
     optimizer = fo.Optimizer(dict(model.named_parameters()), tx, fused=fused)
     optimizer.step(**extras)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 
 @pytest.mark.parametrize("path", ["step", "fuse"])
@@ -13,7 +14,7 @@ import funcopt as fo
 @pytest.mark.parametrize("last", [None, torch.ones(1)], ids=["missing", "given"])
 def test_its_decay_is_no_part_of_a_later_norm(window, path, last):
     tx = window(fo.chain(fo.add_decayed_weights(1.0), fo.clip_by_global_norm(1.0)), 2)
-    step = functools.partial(fo.step, tx) if path == "step" else fo.fuse(tx, backend="torch")
+    step = functools.partial(eager_step, tx) if path == "step" else fo.fuse(tx, backend="torch")
     params = {"seen": torch.ones(1), "unseen": torch.tensor([100.0])}
     state = tx.init(params)
     for grad in (torch.ones(1), last):

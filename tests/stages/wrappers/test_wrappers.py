@@ -12,6 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 
 def normal(seed):
@@ -33,7 +34,7 @@ def compiled(tx):
 
 
 PATHS = {
-    "eager": lambda tx: functools.partial(fo.step, pickle.loads(pickle.dumps(tx))),
+    "eager": lambda tx: functools.partial(eager_step, pickle.loads(pickle.dumps(tx))),
     "fused": lambda tx: fo.fuse(tx, donate=True),
     "compiled": compiled,
 }
