@@ -110,7 +110,7 @@ class Transparent(SharpnessAware):
         since, ctx = state.steps_since_sync, _without_grad_fn(ctx)
 
         def cache_of_params() -> Tree:
-            copies = each(lambda _, p: numerics.state_copy(p, p.dtype), cached, weights)
+            copies = each(lambda _, p: p.clone(), cached, weights)
             return pytrees.unflatten(spec, pytrees.overlay(copies, held))
 
         def climb() -> tuple[Tree, Tree]:
