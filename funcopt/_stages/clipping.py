@@ -43,6 +43,11 @@ class ClipByGlobalNormState(NamedTuple):
     grad_norm: Tensor
 
 
+_RECORDS = Properties(keeps_bound=True, keeps_updates=True, skips_none=True)
+_PROJECTS = Properties(keeps_bound=True, keeps_updates=False, skips_none=True)
+_SHRINKS = Properties(keeps_bound=False, keeps_updates=False, skips_none=True)
+
+
 @frozen
 class ClipByGlobalNorm(Stage):
     max_norm: Scalar
@@ -57,9 +62,7 @@ class ClipByGlobalNorm(Stage):
         # Only then is it the projection onto a ball, which brings any two points closer.
         projects = self.norm_type == 2 and self.exclude is None
         only_records = not isinstance(self.max_norm, Tensor) and self.max_norm == math.inf
-        return Properties(
-            keeps_bound=projects or only_records, keeps_updates=only_records, skips_none=True
-        )
+        return _RECORDS if only_records else _PROJECTS if projects else _SHRINKS
 
     def init(self, params: Params) -> Any:
         return self.State(new_scalars(params, 0.0)[1])

@@ -1,7 +1,6 @@
 """The levels of torch.func and of autograd, for an operator that has a rule for each."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ innermost: Callable[[], Any] = _theirs.peek_interpreter_stack
 unbatched, batched = _theirs._unwrap_batched, _theirs._add_batch_dim
 untracked, tracked = _theirs._unwrap_for_grad, _theirs._wrap_for_grad
 level_of, alive = _theirs.maybe_get_level, _theirs.unwrap_if_dead
-forward_mode_on = functools.partial(torch.autograd.forward_ad._set_fwd_grad_enabled, True)
 no_levels: Any = torch._C._DisableFuncTorch
 
 _TRACING = [getattr(torch._C._TorchDispatchModeKey, x) for x in ("PROXY", "FAKE", "FUNCTIONAL")]
@@ -36,6 +34,12 @@ def is_recorded() -> bool:
         return True
     is_early = torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     return is_early or torch._C._is_tracing()
+
+
+def may_bypass() -> bool:
+    """Whether nothing but `vmap` and reverse mode needs to see each operation."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return not (has_tangents or is_recorded() or torch.is_anomaly_enabled()) and members() > 0
 
 
 def members() -> int:

@@ -246,7 +246,8 @@ class Reader:
 
     def _container(self, x: Any, place: str) -> None:
         entries = self._guard(partial(places.entries, x, isinstance(x, Mapping)), place)
-        if not isinstance(x, tuple | frozenset):
+        is_field = not (self._functions or self.computes)  # such as a mask, which no code reaches
+        if not (is_field or isinstance(x, tuple | frozenset)):
             self._can_go_stale(f"reads `{place}`")
         if isinstance(x, set) and PLAIN.issuperset(map(type, entries)):
             entries = tuple(sorted(entries, key=repr))

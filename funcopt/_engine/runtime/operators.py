@@ -101,7 +101,7 @@ class Forward(Operator):
         with _levels.grad_level(tensors, self._wanted) as (level, given):
             outputs, note = self._inner(chain_with, given)
             tracked = [_levels.level_of(x) == level and x.requires_grad for x in outputs]
-            needed = inputs_behind(_levels.saved_for(outputs), tensors)
+            needed = inputs_behind(outputs, tensors)
             return [_levels.untracked(x, level) for x in outputs], (note, tracked, needed)
 
 

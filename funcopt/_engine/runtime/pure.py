@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt._base import compat, pytrees
 from funcopt._base.compat import transforms as _levels
-from funcopt._base.compat.engine import is_intercepted, under_forward_ad
+from funcopt._base.compat.engine import is_intercepted
 from funcopt._base.pytrees import Tree
 from funcopt._core import dispatch, per_element, sums
 from funcopt._core.combine import identity
@@ -63,12 +63,12 @@ def is_large(trees: Trees) -> bool:
 def on_engine(function: Function, caller: Caller, trees: Trees) -> Any:
     """The results, under whatever transformations are running. It may raise `AsWritten`."""
     chain, tx = caller.chain, caller.tx
-    if _levels.is_recorded() or under_forward_ad() or not _levels.members():
+    if not _levels.may_bypass():
         raise AsWritten("torch is recording, or taking a forward derivative", has_parts=False)
     params, grads, state, extra = trees
     if function is RUN:
-        trees = params, grads, state, (extra := tx._needed(extra))
-    if chain.stale or chain.is_opaque or any(map(callable, extra.values())):
+        trees = params, grads, state, tx._needed(extra)
+    if chain.stale or chain.is_opaque:
         raise AsWritten(" ".join(chain.lines()) or "a stage calls code that is not declared pure")
     if function is not RUN:  # these read what no signature holds
         if chain.has_noise:

@@ -12,6 +12,7 @@ from funcopt._base import pytrees
 from funcopt._base.compat.engine import is_any_autocast_on
 from funcopt._base.pytrees import Tree
 from funcopt._core.dispatch import Trees
+from funcopt._distributed.layout import is_sharded
 from funcopt._engine.backends import streams
 from funcopt._engine.guards import Walk
 from funcopt._engine.runtime import cache
@@ -25,7 +26,8 @@ from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.executable import Executable, GuardFailure, Workspace
 from funcopt._engine.schedule.layouts import unsupported
 from funcopt._engine.trace.bindings import Bindings
-from funcopt._engine.trace.errors import NoRehearsal
+from funcopt._engine.trace.errors import AsWritten, NoRehearsal
+from funcopt._engine.trace.proxies import is_static
 from funcopt.tree import _validate
 
 _SIGNATURES_KEPT = 32
@@ -121,6 +123,8 @@ class Runner:
                 return arguments
         _validate.tensors(trees[0], "params")
         _validate.tensors(trees[1], "grads")
+        if self._is_implicit:
+            _check_ordinary(trees)
         if unsupported(
             [x for tree, n in zip(trees, ARGUMENTS) for x in pytrees.flatten(tree, n)[0]]
         ):
@@ -244,6 +248,17 @@ class Runner:
             with torch.no_grad():
                 replay = self._traced(full, NOTHING_FOUND, is_rehearsal=True)[0]
         return arguments, replay
+
+
+def _check_ordinary(trees: Trees) -> None:
+    """A trace would show a stage a stand-in for any other leaf, and return another kind."""
+    for name, tree in zip(ARGUMENTS, trees):
+        for x in pytrees.leaves(tree):
+            is_tensor = type(x) in (torch.Tensor, torch.nn.Parameter) or is_sharded(x)
+            is_number = name == "extra" and type(x) in (int, float)
+            if not (is_tensor or is_number or x is None or is_static(x)):
+                reason = f"`{name}` holds a {type(x).__name__}"
+                raise AsWritten(reason, has_parts=not isinstance(x, torch.Tensor))
 
 
 def _refuse_capture(arguments: Arguments) -> None:

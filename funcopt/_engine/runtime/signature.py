@@ -14,7 +14,7 @@ from funcopt._base.compat import engine as _hooks
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
-from funcopt._engine.backends.cpp.tensors import addresses_of, fastest
+from funcopt._engine.backends.cpp.tensors import WORTH_A_COMPILER, addresses_of, fastest
 from funcopt._engine.runtime.treedefs import TreeDef
 from funcopt._engine.schedule.executable import picker
 from funcopt._engine.schedule.layouts import traits
@@ -89,7 +89,8 @@ class Signature:
         tracked = [i for i in self.tensors if leaves[i].requires_grad]
         self.pick_tracked = picker(sorted({*tracked, *self.sharded}))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
-        self._loops = fastest(len(tensors) * may_compile)
+        repeats = len(set(map(id, tensors))) < len(tensors)  # which torch's own guard cannot pass
+        self._loops = fastest((WORTH_A_COMPILER if repeats else len(tensors)) * may_compile)
         self._traits = traits(tensors)
         self._watch(tensors)
         self.bump_versions = self._loops.bump_versions

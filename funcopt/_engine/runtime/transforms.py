@@ -14,7 +14,7 @@ from torch import Tensor
 
 from funcopt._base import compat
 from funcopt._base.compat import transforms as _levels
-from funcopt._base.compat.engine import inference_mode, is_any_autocast_on, under_forward_ad
+from funcopt._base.compat.engine import inference_mode, is_any_autocast_on
 from funcopt._core.dispatch import Function, Trees, eager
 from funcopt._engine.runtime import cache
 from funcopt._engine.runtime.callers import Caller
@@ -130,7 +130,7 @@ class _Step(_levels.OneLevel):
     def forward(ctx: Any, call: _Call, *_: Tensor) -> Any:
         inputs, call.inputs = call.inputs, ()
         forward = call.operator.derived(Forward, call.wanted)
-        with torch.enable_grad(), _levels.forward_mode_on():  # for the levels below
+        with torch.enable_grad():  # for the levels below
             call.outputs, notes = _lowered(call.level, forward, call.caller, inputs)
             call.note, call.tracked, needed = notes
             kept = [x for x, own in zip(inputs, needed) if own]
@@ -161,8 +161,7 @@ class _Step(_levels.OneLevel):
 
 def _backward(operator: Operator, caller: Caller, tensors: list[Tensor]) -> Results:
     try:
-        is_traced = compat.is_compiling() or _levels.is_recorded() or under_forward_ad()
-        if not is_traced and _levels.members():
+        if not compat.is_compiling() and _levels.may_bypass():
             return _bind(operator, caller, tensors)
     except AsWritten:
         pass

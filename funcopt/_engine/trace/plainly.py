@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
-from funcopt._base.compat.transforms import bare, no_levels
+from funcopt._base.compat.transforms import bare, no_levels, saved_for
 from funcopt._core import samples
 from funcopt._core.dispatch import eager
-from funcopt._engine.ir.graph import Value
+from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.trace.errors import AsWritten
 from funcopt._engine.trace.operands import SymbolsAsTensors
 from funcopt._engine.trace.proxies import Proxy
@@ -92,9 +92,12 @@ class PlainTracer(Tracer):
     def decide(self, flag: Tensor) -> bool | None:
         if not isinstance(flag := bare(flag, batches_too=False), Proxy):
             return None
-        self.branched.append(self.value_of(flag))
         with no_levels():
             return super().decide(flag)
+
+    def _read(self, flag: Tensor) -> bool | None:
+        self.branched.append(self.value_of(flag))
+        return super()._read(flag)
 
     def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
         raise AsWritten(reason or "a stage calls a function that cannot be traced")
@@ -107,14 +110,27 @@ def _is_number(x: Tensor) -> bool:
     return type(x) is Tensor and not (x.ndim or x.requires_grad) and x.is_cpu
 
 
-def inputs_behind(saved: Sequence[Tensor] | None, inputs: Sequence[Tensor]) -> list[bool]:
-    """For each input, whether it takes part in working out `saved`, or in choosing a branch."""
+def inputs_behind(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[bool]:
+    """For each input, whether a backward pass that takes the step again needs its values.
+
+    It does for what autograd has saved, for each branch, and for each operation that could raise.
+    """
     follower: Any = _leafwise.active.follower
-    if saved is None or follower is None:
+    if follower is None or (saved := saved_for(outputs)) is None:
         return [True] * len(inputs)
-    pending, seen = [*follower.branched, *[follower.value_of(bare(x)) for x in saved]], set()
+
+    def values(tensors: Sequence[Tensor]) -> list[Value]:
+        return [follower.value_of(x) for x in map(bare, tensors) if isinstance(x, Proxy)]
+
+    risky = [x for x in _behind(values(outputs)) if x.op is Op.TORCH and x.arg.may_raise]
+    needed = _behind([*values(saved), *follower.branched, *risky, *follower.operations.effects])
+    return [not x.is_floating_point() or needed.issuperset(values([x])) for x in inputs]
+
+
+def _behind(pending: list[Value]) -> set[Value]:
+    seen = set()
     while pending:
         if (value := pending.pop()) not in seen:
             seen.add(value)
             pending += value.sources
-    return [follower.value_of(bare(x)) in seen or not x.is_floating_point() for x in inputs]
+    return seen
