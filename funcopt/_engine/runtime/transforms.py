@@ -173,4 +173,5 @@ def _backward(operator: Operator, caller: Caller, tensors: list[Tensor]) -> Resu
 def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """It stands for an input that no derivative reads, and so was not saved."""
     with _levels.no_levels(), inference_mode(False):
-        return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
+        filler = math.nan if dtype.is_floating_point else 0
+        return torch.full((), filler, dtype=dtype, device=device).expand(shape)

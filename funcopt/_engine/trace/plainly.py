@@ -124,7 +124,7 @@ def inputs_behind(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[b
 
     risky = [x for x in _behind(values(outputs)) if x.op is Op.TORCH and x.arg.may_raise]
     needed = _behind([*values(saved), *follower.branched, *risky, *follower.operations.effects])
-    return [not x.is_floating_point() or needed.issuperset(values([x])) for x in inputs]
+    return [needed.issuperset(values([x])) for x in inputs]
 
 
 def _behind(pending: list[Value]) -> set[Value]:
