@@ -15,9 +15,9 @@ from funcopt.tree import _validate
 
 def check_allocated(arguments: Arguments, placeholders: Set[int] = frozenset()) -> None:
     """`placeholders` has the ids of the tensors that need no memory."""
-    if 0 not in arguments.addresses:
+    starts, inputs = np.frombuffer(arguments.addresses, np.int64), arguments.inputs
+    if np.count_nonzero(starts) == len(starts):
         return
-    starts, inputs = np.array(arguments.addresses, np.int64), arguments.inputs
     empty = np.flatnonzero((starts == 0) & (arguments.signature.extents > 0)).tolist()
     if not set(map(id, map(inputs.__getitem__, empty))) <= placeholders:
         slot = next(slot for slot in empty if id(inputs[slot]) not in placeholders)

@@ -133,7 +133,7 @@ def _step(
     }
     positions = {i: signature.tensors[slot] for i, slot in (reused | written).items()}
     gated = [(i, gate, signature.tensors[old[i].value.arg]) for i, gate in gates.items()]
-    collect = _collector(treedef, new, made, positions, gated)
+    collect = _collector(treedef, new, made, positions, gated, len(arguments.leaves))
     same = all(i in positions or x is old[i] for i, x in enumerate(new)) and not made
     same = same and pytrees.flatten(results)[1] == pytrees.flatten(given)[1]
     counters = {id(x) for x in leaves_of_kind(results[1], "counter")}
@@ -212,18 +212,19 @@ def _collector(
     slots: dict[int, int],
     reused: dict[int, int],
     gated: Sequence[tuple[int, int, int]],
+    leaf_count: int,
 ) -> Callable[..., Any]:
     """A function for `(params, state)`. It gets the addresses if gradients are missing."""
-    size = len(new)
-    pick = picker([reused.get(i, 0) for i in range(size)]) if reused else lambda _: [None] * size
-    made = [(i, slot, getattr(new[i], "sharding", None)) for i, slot in slots.items()]
+    places = reused | {i: leaf_count + slot for i, slot in slots.items()}
+    pick = picker([places.get(i, 0) for i in range(len(new))])
+    sharded = [(i, x) for i in slots if (x := getattr(new[i], "sharding", None)) is not None]
     fixed = [(i, x) for i, x in enumerate(new) if i not in slots and i not in reused]
     gated = [entry for entry in gated if entry[0] in slots]
 
     def collect(slots: list[Any], arguments: Arguments, addresses: Any) -> Any:
-        results = list(pick(arguments.leaves))
-        for i, slot, sharding in made:
-            results[i] = _layout.assemble(slots[slot], sharding)
+        results = list(pick(arguments.leaves + slots))
+        for i, sharding in sharded:
+            results[i] = _layout.assemble(results[i], sharding)
         for i, x in fixed:
             results[i] = x
         for i, gate, position in gated if addresses is not None else ():
