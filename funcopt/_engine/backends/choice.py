@@ -43,6 +43,9 @@ class Choice:
     def has_stepped_down(self) -> bool:
         return bool(self._reasons)
 
+    def uses(self, name: str) -> bool:
+        return name in self._names.values()
+
     def build(
         self, passes: Sequence[Pass], device: torch.device, constants: Sequence[int]
     ) -> tuple[Launch, str]:

@@ -3,7 +3,7 @@
 import functools
 from array import array
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcopt._base.compat.engine import inference_mode
 from funcopt._engine.backends.choice import Choice
+from funcopt._engine.backends.cpp import recycling
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.ir.nodes import Setting
 from funcopt._engine.ir.program import Pass, slots_of
@@ -22,6 +23,7 @@ from funcopt._engine.schedule.report import Report
 # A workspace keeps temporaries this small, up to this many elements in all. Others are allocated
 # at each step, and freed after their last use.
 KEPT_ELEMENTS, KEPT_IN_ALL = 2**16, 2**21
+WORTH_RECYCLING = 2**12  # new elements in a step; for fewer, the allocator is not compiled
 
 
 class Instruction(NamedTuple):
@@ -40,14 +42,21 @@ class _Kernels:
         launches: The slots of the back ends' functions, one for each device.
         buffers: What it allocates.
         moving: The slots whose addresses it must look up.
+        recycled: What else it allocates, all in one call of `allocate`.
     """
 
     launches: list[int]
     buffers: dict[int, Buffer]
     moving: list[int]
     atomic: bool
+    recycled: dict[int, Buffer] = field(default_factory=dict)
+    allocate: recycling.Allocate | None = None
 
     def __call__(self, slots: Slots, addresses: "array[int]") -> None:
+        if self.allocate and not self.allocate(slots, addresses):
+            for slot, buffer in self.recycled.items():  # for torch's own error
+                slots[slot] = buffer.make()
+                addresses[slot] = slots[slot].data_ptr()
         for slot, buffer in self.buffers.items():
             slots[slot] = buffer.make()
         for slot in self.moving:
@@ -58,6 +67,12 @@ class _Kernels:
     def without(self, kept: Container[int]) -> "_Kernels":
         buffers = {slot: x for slot, x in self.buffers.items() if slot not in kept}
         return replace(self, buffers=buffers, moving=[x for x in self.moving if x not in kept])
+
+    def recycling(self) -> "_Kernels":
+        own = {k: x for k, x in self.buffers.items() if x.device.type == "cpu" and not x.zeroed}
+        if not (allocate := own and recycling.allocator(own)):
+            return self
+        return replace(self.without(own), recycled=own, allocate=allocate)
 
 
 class Builder:
@@ -235,10 +250,14 @@ class Builder:
         for slot, buffer in self._buffers.items():
             if slot not in exposed and (size := buffer.shape.numel()) <= min(KEPT_ELEMENTS, room):
                 self._scratch[slot], room = buffer.make_lasting, room - size
-        instructions = [
-            x._replace(run=x.run.without(self._scratch)) if isinstance(x.run, _Kernels) else x
-            for x in self._instructions
-        ]
+        # Memory that is kept for reuse would count against a donated step's bound on temporaries.
+        recycles = self._backends.uses("cpp") and not outputs["written"]
+        recycles &= sum(x.shape.numel() for x in self._buffers.values()) >= WORTH_RECYCLING
+        instructions = list(self._instructions)
+        for k, x in enumerate(instructions):
+            if isinstance(x.run, _Kernels):
+                kernels = x.run.without(self._scratch)
+                instructions[k] = x._replace(run=kernels.recycling() if recycles else kernels)
         lasting = returned.union(self._scratch, self.bound, self._fixed.values())
         steps = _freeing(instructions, set(range(self.inputs, len(self.slots))) - lasting)
         writes = [step for step, _ in steps[self._prepared :]]

@@ -1,4 +1,4 @@
-// The vocabulary of generated kernels. It holds no arithmetic of any rule, and no intrinsics.
+// The vocabulary of generated kernels. It holds no arithmetic of any rule.
 // A SHARED function has loops of its own, and is compiled once however many operands use it.
 #if defined(__GNUC__) || defined(__clang__)
 #define INLINE inline __attribute__((always_inline))
@@ -149,6 +149,26 @@ struct Broadcast {
     }
     return block;
   }
+};
+
+// An output. If its place has `a`, whole blocks are streamed, which saves reading the old bytes.
+template <class T>
+struct Store {
+  T* data;
+  bool streams;
+  alignas(64) T block[BLOCK];
+  INLINE Store(Place out, void* const* addresses)
+      : data((T*)addresses[out.slot]), streams(out.a && uintptr_t(data) % 64 == 0) {}
+#if defined(STREAM)
+  INLINE T* at(int64_t i, int n) { return streams && n == BLOCK ? block : data + i; }
+  INLINE void end_block(int64_t i, int n) { if (streams && n == BLOCK) stream((Vector*)(data + i)); }
+  SHARED void stream(Vector* to) {
+    ROLLED for (unsigned k = 0; k < sizeof block / sizeof *to; ++k) STREAM(to + k, ((Vector*)block)[k]);
+  }
+#else
+  INLINE T* at(int64_t i, int) { return data + i; }
+  INLINE void end_block(int64_t, int) {}
+#endif
 };
 
 // Follows the blocks of a grid. Each row has its own, and its own bytes for nibbles.

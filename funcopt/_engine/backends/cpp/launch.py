@@ -19,6 +19,7 @@ PIECE = 2**15  # elements that one thread takes at a time
 PIECE_OVERHEAD = 128  # what starting a piece costs, in elements
 ELEMENTS_PER_PARTIAL = 64
 WORK_PER_THREAD = 2**14  # below this, waking a thread costs more than it saves
+STREAMED_BYTES = 2**24  # a pass that stores more than this gains nothing from the caches
 
 
 def require(device: torch.device) -> None:
@@ -38,11 +39,29 @@ def _piece_length(program: Program, row: Row) -> int:
     return PIECE * -(-max(met_again, default=1) * ELEMENTS_PER_PARTIAL // PIECE)
 
 
+def _places(program: Program, row: Row, streams: bool) -> list[int]:
+    """The runner's `Row`. If it `streams`, the outputs that it does not read are marked in `a`."""
+    outputs = row.outputs
+    if streams:
+        read = {place[0] for place in row.inputs}
+        outputs = [
+            (place[0], place[0] not in read, 0) if output.action == STORE else place
+            for output, place in zip(program.outputs, outputs)
+        ]
+    return [row.gate, *itertools.chain(*row.inputs, *outputs)]
+
+
 def _pass_fields(kernels: Pass, functions: Sequence[int], alive: list[Any]) -> list[int]:
     """The runner's `Pass`. The arrays at which it points are added to `alive`."""
     pieces, joins, progress, partials = [], [], [], 0
+    stored = sum(
+        program.nodes[output.node].dtype.itemsize * sum(row.size for row in rows)
+        for program, rows in kernels
+        for output in program.outputs
+        if output.action == STORE
+    )
     for (program, rows), function in zip(kernels, functions):
-        places = [[row.gate, *itertools.chain(*row.inputs, *row.outputs)] for row in rows]
+        places = [_places(program, row, stored > STREAMED_BYTES) for row in rows]
         alive.append(table := np.array(places, np.int64))
         done, size = 0, sum(row.size for row in rows)
         for row, address in zip(rows, itertools.count(table.ctypes.data, table.strides[0])):

@@ -51,6 +51,7 @@ static void run_threads(int64_t from, int64_t to, void* context) {
     else
       for (int64_t k = 0; k < piece.partial_count; ++k) partials[k] = 0;
   }
+  FENCE();
 }
 
 template <class Action>

@@ -73,6 +73,10 @@ def tensors() -> str:
     return _file("common.h") + _file("tensors.cpp")
 
 
+def recycling() -> str:
+    return _file("common.h") + _file("recycling.cpp")
+
+
 def prelude() -> str:
     return _file("common.h") + _file("kernel.h")
 
@@ -255,7 +259,12 @@ def kernel(program: Program) -> str:
             writes.append(f"pack(out{k}, walk.bytes({target}), n);")
         elif action == STORE:
             ctype = _IN_MEMORY[dtype]
-            reads.append(f"{ctype}* out{k} = ({ctype}*){target} + i;")
+            if program.single or gridded is not None:
+                reads.append(f"{ctype}* out{k} = ({ctype}*){target} + i;")
+            else:
+                setup.append(f"Store<{ctype}> store{k}(places[{k}], addresses);")
+                reads.append(f"{ctype}* out{k} = store{k}.at(i, n);")
+                writes.append(f"store{k}.end_block(i, n);")
             results.append((node, f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};"))
         else:
             reduction = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
