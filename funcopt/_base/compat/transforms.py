@@ -16,6 +16,7 @@ innermost: Callable[[], Any] = _theirs.peek_interpreter_stack
 unbatched, batched = _theirs._unwrap_batched, _theirs._add_batch_dim
 untracked, tracked = _theirs._unwrap_for_grad, _theirs._wrap_for_grad
 level_of, alive = _theirs.maybe_get_level, _theirs.unwrap_if_dead
+no_function_modes: Any = torch._C.DisableTorchFunction
 no_levels: Any = torch._C._DisableFuncTorch
 
 _TRACING = [getattr(torch._C._TorchDispatchModeKey, x) for x in ("PROXY", "FAKE", "FUNCTIONAL")]

@@ -16,6 +16,17 @@ _FILLS = "full", "full_like", "new_full"  # which neither looks at
 class SymbolsAsTensors(TorchFunctionMode):
     """A symbol for which no tensor can stand is pinned."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[Any, Tensor] = {}
+
+    def _tensor(self, x: Any, like: Tensor) -> Any:
+        if type(x) is not Symbol:
+            return x
+        if (key := (x.place, like.dtype, like.device)) not in self._made:
+            self._made[key] = torch.full((), x, dtype=like.dtype, device=like.device)
+        return self._made[key]
+
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if Symbol not in map(type, (*args, *kwargs.values())) or fn.__name__ in _FILLS:
@@ -25,8 +36,9 @@ class SymbolsAsTensors(TorchFunctionMode):
         if not (is_plain and name in _ARITHMETIC and set(kwargs) <= {"alpha", "value"}):
             args, kwargs = each(float, (args, kwargs))
             return fn(*args, **kwargs)
-        like: Any = {"dtype": tensors[0].dtype, "device": tensors[0].device}
-        args, factors = each(lambda x: torch.full((), x, **like), (args, [*kwargs.values()]))
+        args, factors = [
+            [self._tensor(x, tensors[0]) for x in xs] for xs in (args, kwargs.values())
+        ]
         if not factors:
             return fn(*args)
         if name == "add" and len(_tensors([*args, *factors])) == 3:  # it rounds once, as `add` does

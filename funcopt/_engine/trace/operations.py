@@ -51,6 +51,14 @@ class _Use(NamedTuple):
     device: torch.device
 
 
+class Lowered(NamedTuple):
+    """One operation: its subgraph, the places of its operands that this reads, and its function."""
+
+    subgraph: Subgraph
+    places: list[int]
+    fn: Callable[..., Any]
+
+
 class Operations:
     """Makes the values of a trace.
 
@@ -272,12 +280,17 @@ class Operations:
                 return None
             subgraph = trace.finish([result], result.shape)
             places = [values.index(x) for x in subgraph.captured]
-            self._known[key] = subgraph, places, result.shape, _bound(op, args, kwargs)
-        subgraph, places, shape, fn = self._known[key]
-        subgraph = subgraph._replace(captured=[values[k] for k in places])
+            self._known[key] = Lowered(subgraph, places, _bound(op, args, kwargs)), result.shape
+        lowered, shape = self._known[key]
+        return self.lone(lowered, values, shape, device)
+
+    def lone(
+        self, lowered: Lowered, values: list[Value], shape: torch.Size, device: torch.device
+    ) -> Value:
+        subgraph = lowered.subgraph._replace(captured=[values[k] for k in lowered.places])
         of_leaf = any(value.of_leaf for value in subgraph.captured)
         call = self.call(subgraph, [], shape, device, of_leaf)
-        call.recipe = fn, values
+        call.recipe = lowered.fn, values
         return call.result(0, device, of_leaf)
 
     def _over_all_leaves(self, vector: Value, action: str) -> Value | None:

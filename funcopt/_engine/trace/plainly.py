@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from funcopt._base import pytrees
-from funcopt._base.compat.transforms import bare, no_levels, saved_for
+from funcopt._base.compat.transforms import bare, no_function_modes, no_levels, saved_for
 from funcopt._core import samples
 from funcopt._core.dispatch import eager
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.trace.errors import AsWritten
 from funcopt._engine.trace.operands import SymbolsAsTensors
 from funcopt._engine.trace.proxies import Proxy
+from funcopt._engine.trace.repeats import Repeats
 from funcopt._engine.trace.sums import Sums
 from funcopt._engine.trace.tracer import Tracer
 from funcopt.tree import _leafwise
@@ -33,6 +34,7 @@ class PlainTracer(Tracer):
         self._in_formula = True
         self.branched: list[Value] = []
         self._sums = Sums(self._as_it_comes)
+        self._repeats = Repeats(self.operations, self._in_full, self._is_special)
         self._expanded: dict[Value, Proxy] = {}  # what each repeats, with as many axes
 
     def follow(self, step: Callable[[], Any]) -> Any:
@@ -48,6 +50,13 @@ class PlainTracer(Tracer):
         self._interceptor.turn(on)
 
     def _intercept(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with no_function_modes():
+            return self._repeats(op, args, kwargs)
+
+    def _is_special(self, x: Proxy) -> bool:
+        return x.born < self._bindings.began or self._sums.sum_of(x) is not None
+
+    def _in_full(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if samples.is_random(op):  # a backward pass would draw other numbers
             raise AsWritten("a stage draws from torch's generator")
         if any(map(_is_number, samples.tensors_of(args, kwargs))):

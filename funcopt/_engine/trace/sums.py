@@ -47,12 +47,12 @@ class Sums:
         made = self._apply(op, *args, **kwargs)
         if op is aten.stack.default:
             self._stacks[made.value] = [y.copy() for y in args[0]], (*args, 0)[1] % made.ndim
-        known = self._sum_of(x) if op in _KEEPING and _is_alike(made, args[0]) else None
+        known = self.sum_of(x) if op in _KEEPING and _is_alike(made, args[0]) else None
         if known and (known.rest is None or made.shape == args[0].shape):
             self._sums[made.value] = known
         return made
 
-    def _sum_of(self, x: Any) -> _Sum | None:
+    def sum_of(self, x: Any) -> _Sum | None:
         if not isinstance(x, Proxy):
             return None
         value = x.value
@@ -63,7 +63,7 @@ class Sums:
         first = parts[0]
         if not all(isinstance(x, Proxy) and x.shape == first.shape for x in parts):
             return None
-        sums = [self._sum_of(x) or _Sum((), x.copy()) for x in parts]
+        sums = [self.sum_of(x) or _Sum((), x.copy()) for x in parts]
         reductions = tuple([x for own in sums for x in own.reductions])
         if not (reductions and all(_is_alike(x, first) and x.dtype == first.dtype for x in parts)):
             return None

@@ -131,7 +131,7 @@ struct Cursor {
 
 template <class T>
 struct Broadcast {
-  const T* data;
+  const T *data, *repeated = nullptr;  // the entry that fills all of `block`, if one does
   Cursor at;
   alignas(64) T block[BLOCK];
   INLINE Broadcast(Place in, void* const* addresses, int64_t begin)
@@ -142,6 +142,8 @@ struct Broadcast {
       const T *from = data + at.entry, value = *from;
       at.advance(length);
       if (at.run == 1 && length == n) return from;
+      if (length == n && from == repeated) break;
+      repeated = length == BLOCK ? from : nullptr;
       T* to = block + done;
       if (at.run == 1) for (int k = 0; k < length; ++k) to[k] = from[k];
       else for (int k = 0; k < length; ++k) to[k] = value;
