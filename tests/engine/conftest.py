@@ -6,6 +6,8 @@ import pytest
 
 import funcopt as fo
 from funcopt._engine.backends import choice
+from funcopt._engine.runtime import runner
+from tests.support.pure import spying
 
 
 @pytest.fixture
@@ -21,6 +23,21 @@ def backend(request, monkeypatch):
         request.getfixturevalue("interpreter")
     monkeypatch.setattr(fo, "fuse", functools.partial(fo.fuse, backend=request.param))
     return request.param
+
+
+@pytest.fixture
+def seen():
+    """What the pure calls of a test have run, on the back end that compiles nothing."""
+    with spying("torch") as found:
+        yield found
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that grows at each trace."""
+    calls, record = [], runner.record
+    monkeypatch.setattr(runner, "record", lambda *args: calls.append(1) or record(*args))
+    return calls
 
 
 @pytest.fixture
