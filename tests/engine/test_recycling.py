@@ -4,6 +4,7 @@ import gc
 import io
 import sys
 from array import array
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -189,3 +190,20 @@ assert copies() - start < 1, "and all goes with the results"
 @pytest.mark.slow
 def test_memory_is_used_again_and_goes_back_with_the_results():
     run_python(RESIDENT, MALLOC_MMAP_THRESHOLD_=2**17)
+
+
+Pair = namedtuple("Pair", ["first", "second"])
+
+
+def test_results_come_in_the_containers_that_were_given():
+    def many(kind, *factory):
+        return kind(*factory, {(k, "'"): torch.randn(500) for k in range(12, 0, -1)})
+
+    few = OrderedDict(b=Pair(torch.randn(3), [torch.randn(3)]), a=deque([torch.randn(2)]), c={})
+    params = {"z": many(dict), "y": (many(defaultdict, list), few), "x": [*many(dict).values()]}
+    tx = clipped_adamw()
+    results = fo.fuse(tx)(params, params, tx.init(params))
+    with fo.eager():
+        assert_same(results, fo.step(tx, params, params, tx.init(params)))
+    assert repr(fo.tree.map(len, results[0])) == repr(fo.tree.map(len, params))
+    assert list(results[0]["z"]) == list(params["z"])

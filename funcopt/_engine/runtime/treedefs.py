@@ -1,6 +1,7 @@
-"""Flattening a tree whose structure is already known, faster than optree can discover it."""
+"""Flattening and building a tree whose structure is already known, faster than optree can."""
 
 import functools
+import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
+
+_SPELLED_OUT = 8  # leaves of one container; for more, a slice is as quick and compiles faster
 
 
 class TreeDef:
@@ -63,21 +66,34 @@ class TreeDef:
         elif self.below:
             lines.append(f"leaves += {values}")
 
-    def build(self, leaves: Sequence[Any], start: int = 0) -> Tree:
+    @functools.cached_property
+    def build(self) -> Callable[[Sequence[Any]], Tree]:
+        """The tree of some leaves, likewise."""
+        lines: list[str] = []
+        names: dict[str, Any] = {}
+        tree = self._write_build(0, lines, names)
+        exec("\n    ".join(["def build(leaves):", *lines, f"return {tree}"]), names)
+        return names.pop("build")
+
+    def _write_build(self, start: int, lines: list[str], names: dict[str, Any]) -> str:
         if self.is_leaf:
-            return leaves[start]
-        if self.is_flat:
-            values = leaves[start : start + self.size]
+            return f"leaves[{start}]"
+        is_slice = self.is_flat and self.size > _SPELLED_OUT
+        children = zip(self.below, itertools.accumulate([start, *[x.size for x in self.below]]))
+        items = [] if is_slice else [x._write_build(at, lines, names) for x, at in children]
+        values = f"leaves[{start}:{start + self.size}]" if is_slice else f"[{', '.join(items)}]"
+        n = len(lines)
+        names.update({f"type{n}": self.type, f"keys{n}": self.keys, f"factory{n}": self.factory})
+        if self.type is dict and not is_slice:
+            text = "{" + ", ".join(f"keys{n}[{i}]: {x}" for i, x in enumerate(items)) + "}"
+        elif self.is_dict:
+            text = f"type{n}(*factory{n}, zip(keys{n}, {values}))"
+        elif self.is_sequence:
+            text = f"type{n}({'*' * (self.type not in (list, tuple))}{values})"
         else:
-            values = []
-            for child in self.below:
-                values.append(child.build(leaves, start))
-                start += child.size
-        if self.is_dict:
-            return self.type(*self.factory, zip(self.keys, values))
-        if not self.is_sequence:
-            return self.spec.unflatten(values)
-        return self.type(values) if self.type in (list, tuple) else self.type(*values)
+            names[f"spec{n}"], text = self.spec, f"spec{n}.unflatten({values})"
+        lines.append(f"x{n} = {text}")
+        return f"x{n}"
 
     def leaves(self, node: Any) -> list[Any]:
         found: list[Any] = []
