@@ -16,10 +16,12 @@ class Function(NamedTuple):
     Attributes:
         run: `run(tx, params, grads, state, extra)` returns a tree and the new state.
         succeeds: The place among those four of the tree whose successor it returns.
+        donates: Whether kernels under vmap may write the results into those trees.
     """
 
     run: Callable[..., tuple[Tree, Tree]]
     succeeds: int
+    donates: bool = False
 
 
 class _Mode(threading.local):

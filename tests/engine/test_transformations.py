@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import funcopt as fo
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied
+from tests.support.memory import peak_bytes
 from tests.support.pure import eager_step
 
 SHAPES = {"w": (64, 65), "b": (65,), "gain": ()}
@@ -129,6 +130,7 @@ def test_nestings(name, seen):
     assert plan in seen.finished if plan else not seen.finished
 
 
+@pytest.mark.full(backend="triton")
 def test_members_have_their_own_norms_counts_and_guards(backend):
     tx = fo.apply_if_finite(clipped_adamw(), 3)
     step, params, grads = fo.fuse(tx), tree(3), tree(3)
@@ -219,7 +221,8 @@ def test_a_loop_may_change_its_tensors_before_the_backward(seen):
                 grads[name].zero_()
         return torch.autograd.grad(fo.tree.norm(moved), rate)
 
-    agree(lambda given=(tree(), tree()): run(*given))
+    given = tree(), tree()
+    agree(lambda: run(*given))
 
 
 def test_derivatives_are_finite_at_a_zero_gradient(seen):
@@ -287,7 +290,6 @@ def test_a_mask_sees_the_same_leaves_in_the_backward(seen):
 
 
 def test_other_floats_need_no_new_trace(seen, traces):
-    params = tree()
     for k in range(3):
         tx = fo.chain(fo.clip_by_global_norm(k + 0.5), fo.adamw(0.1 + k, 0.5 + k / 9, eps=k + 0.1))
         agree(
@@ -324,9 +326,10 @@ def test_fuse_records_history_only_where_it_is_asked_for():
             assert not step(params, given, state)[0]["w"].requires_grad
 
 
-def test_donation_under_vmap():
+@pytest.mark.full(backend="triton")
+def test_donation_under_vmap(backend):
     tx = clipped_adamw()
-    step, params, grads = fo.fuse(tx, donate=True, backend="torch"), tree(3), tree(3)
+    step, params, grads = fo.fuse(tx, donate=True), tree(3), tree(3)
     state = vmap(tx.init)(params)
     with pytest.raises(ValueError, match=r"params\['b'\] is shared.*donate=False"):
         vmap(step, (None, 0, 0))(shared := tree(), grads, state)
@@ -338,3 +341,24 @@ def test_donation_under_vmap():
         returned = vmap(step)(params, grads, state)
         assert_same((params, state), wanted)
         assert_unchanged(returned, (params, state))
+    assert "For vmap of the step:" in step.explain()
+    assert (
+        peak_bytes(lambda: vmap(step)(params, grads, state)) < params["w"].nbytes
+        or backend == "torch"
+    )
+
+
+def test_a_donated_state_that_is_made_within_a_vmap():
+    tx = clipped_adamw()
+
+    def train(params, step):
+        state = tx.init(params)
+        for _ in range(3):
+            params, state = step(params, fo.tree.map(torch.sin, params), state)
+        return params
+
+    params, fused = tree(2, 3), fo.fuse(tx, donate=True, backend="torch")
+    wanted = vmap(vmap(lambda p: train(p, lambda *args: eager_step(tx, *args))), 1, 1)(params)
+    vmap(vmap(lambda p: train(p, fused)), 1)(params)
+    assert_same(params, wanted)
+    assert "For vmap of vmap of the step:" in fused.explain()

@@ -121,7 +121,8 @@ def gradients(outputs: Any, cotangents: Any, inputs: Any, records: bool) -> Any:
 
 def saved_for(outputs: Sequence[Tensor]) -> list[Tensor] | None:
     """What their backward pass will read; None if it runs Python, which may read anything."""
-    found, pending, seen = [], [x.grad_fn for x in outputs], set()
+    found: list[Any] = []
+    pending, seen = [x.grad_fn for x in outputs], set()
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue

@@ -63,6 +63,8 @@ class Cache:
         runners, operators: What pure calls keep, which rests on the entries.
     """
 
+    _entries: tuple[Entry, ...]
+
     def __init__(self) -> None:
         self.clear()
 
@@ -77,7 +79,7 @@ class Cache:
         self._entries = entry, *[x for x in self._entries if x is not entry][: SIZE - 1]
 
     def clear(self) -> None:
-        self._entries: tuple[Entry, ...] = ()
+        self._entries = ()
         self.runners: dict[Any, Any] = {}
         self.operators: tuple[Any, ...] = ()
 

@@ -13,10 +13,8 @@ from torch import Tensor
 
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.engine import inference_mode, point_at, settled_shard, wrapped
-from funcopt._base.compat.transforms import bare, batch_levels
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
-from funcopt._engine.runtime.interrupts import uninterrupted
 
 
 def is_unchanged(old: Any, new: Any) -> bool:
@@ -81,34 +79,6 @@ def _moves_within(old: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
         return []
     found = [_moves(*pair) for pair in zip(olds, news)]
     return [move for own in found for move in own] if all(found) else []
-
-
-def written_through(trees: Sequence[Tree], moved: Tree, new: Tree) -> tuple[Tree, Tree]:
-    """Under vmap, copy a step's results into the parameters and the state among its `trees`."""
-    olds = dict(zip(pytrees.key_paths(trees[::2]), pytrees.leaves(trees[::2])))
-    leaves, spec = pytrees.flatten((moved, new))
-    uses = Counter([id(bare(x)) for x in pytrees.leaves(trees) if isinstance(x, Tensor)])
-    copies = []
-    for i, (path, x) in enumerate(zip(pytrees.key_paths((moved, new)), leaves)):
-        old: Any = olds.get(path)
-        if old is x or not (isinstance(x, Tensor) and isinstance(old, Tensor)):
-            continue
-        if batch_levels(x) <= batch_levels(old) and uses[id(bare(old))] == 1 and _is_own(old, x):
-            copies.append((old, x))
-            leaves[i] = old
-        elif not path[0] or x.ndim:
-            where = pytrees.describe(("params", "state")[path[0]], path[1:])
-            raise ValueError(
-                f"{where} is shared, by the members of a vmap or with another leaf, so it cannot "
-                "be updated in place. Give each its own copy, or pass donate=False."
-            )
-    uninterrupted(lambda: [old.copy_(x) for old, x in copies])
-    return trees[0], pytrees.unflatten(spec, leaves)[1]
-
-
-def _is_own(old: Tensor, new: Tensor) -> bool:
-    is_expanded = any(step == 0 and n > 1 for step, n in zip(bare(old).stride(), bare(old).shape))
-    return (old.shape, old.dtype) == (new.shape, new.dtype) and not is_expanded
 
 
 def alias_traced(state: Tree, new: Tree, others: Tree) -> Tree:

@@ -12,15 +12,15 @@ from funcopt._base.compat import transforms as _levels
 from funcopt._base.compat.engine import under_forward_ad
 from funcopt._base.pytrees import Tree
 from funcopt._core import per_element, sums
-from funcopt._core.dispatch import Trees, eager
+from funcopt._core.dispatch import Function, Trees, eager
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import STEP, step
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.guards import Guarded
-from funcopt._engine.runtime import pure
+from funcopt._engine.runtime import members, pure
 from funcopt._engine.runtime.callers import Caller
-from funcopt._engine.runtime.donation import alias, alias_traced, written_through
+from funcopt._engine.runtime.donation import alias, alias_traced
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.replay import Keep, no_capture
 from funcopt._engine.runtime.runner import HasHistory, Runner
@@ -31,6 +31,8 @@ from funcopt._engine.trace.errors import AsWritten
 
 Params = TypeVar("Params")
 
+_DONATED = STEP._replace(donates=True)
+
 
 class FusedStep:
     """What `fuse` returns. Call it as `step(params, grads, state, **extra)`."""
@@ -39,9 +41,7 @@ class FusedStep:
         self._tx, self._donate, self._backend = tx, donate, backend
         self._runner, self._guarded = Runner(STEP, donate, backend, False), Guarded(tx)
         self._runner.traced = self._guarded.traced
-        self._derived: dict[
-            Any, Any
-        ] = {}  # the executables of the last call, if it was transformed
+        self._derived: dict[Any, Any] = {}  # the last call's executables, if it was transformed
         known = tx._known
         self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
         self._why_no_kernels = "It has not run yet."
@@ -98,7 +98,7 @@ class FusedStep:
         grad_mode, chain = torch.is_grad_enabled(), self._guarded.current()
         is_learnt = grad_mode and not self._donate and any(x.requires_grad for x in chain.tensors)
         if is_learnt or compat.under_torch_func() or under_forward_ad():
-            return self._transformed(trees)
+            return self._transformed(trees, keep)
         if self._derived:
             self._derived = {}
         try:
@@ -113,23 +113,26 @@ class FusedStep:
         except BaseException:
             torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
             raise
-        return self._transformed(trees)
+        return self._transformed(trees, keep)
 
-    def _transformed(self, trees: Trees) -> Any:
-        """A step under autograd or torch.func, which is pure until a donated one copies it."""
-        if self._donate:
-            _refuse_derivatives(trees)
+    def _transformed(self, trees: Trees, keep: Keep) -> Any:
+        """A step under autograd or torch.func."""
         self._runner.last, self._derived = None, {}
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._donate):
-            try:
-                results = pure.on_engine(
-                    STEP, Caller(self._tx, self._backend, self._derived), trees
-                )
-            except AsWritten as refusal:
-                self._derived = {}
-                self._why_no_kernels = f"fallback: it ran stage by stage, since {refusal}"
-                results = pure.as_written(STEP, self._tx, trees, refusal.has_parts)
-            return written_through(trees, *results) if self._donate else results
+        if not self._donate:
+            return self._as_operator(STEP, trees)
+        _refuse_derivatives(trees)
+        members.spread(trees[2])
+        with torch.no_grad():
+            keep(state := members.written(trees, self._as_operator(_DONATED, trees)))
+        return trees[0], state
+
+    def _as_operator(self, function: Function, trees: Trees) -> Any:
+        try:
+            return pure.on_engine(function, Caller(self._tx, self._backend, self._derived), trees)
+        except AsWritten as refusal:
+            self._why_no_kernels = f"fallback: it ran stage by stage, since {refusal}"
+            has_parts = refusal.has_parts
+        return pure.as_written(STEP, self._tx, trees, has_parts)
 
     def _as_written(self, trees: Trees, keep: Keep, why: str | None = None) -> Any:
         leaves = pytrees.leaves(trees)

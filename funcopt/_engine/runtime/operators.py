@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcopt._base import pytrees
 from funcopt._base.compat import transforms as _levels
 from funcopt._core.dispatch import Function
+from funcopt._engine.runtime import members
 from funcopt._engine.runtime.treedefs import TreeDef
-from funcopt._engine.trace.plainly import inputs_behind
+from funcopt._engine.trace.plainly import in_place, inputs_behind
 
 Flags = tuple[bool, ...]
 Results = tuple[list[Tensor], Any]  # and a note, which is the same at each run of one trace
@@ -48,28 +50,26 @@ class Flat(Operator):
         self.function, self.treedef, self.fixed = function, treedef, fixed
 
     def __call__(self, chain_with: Callable[..., Any], tensors: Sequence[Tensor]) -> Results:
-        rest, function = iter(tensors), self.function
-        leaves = [
-            self.fixed[i] if i in self.fixed else next(rest) for i in range(self.treedef.size)
-        ]
+        rest, function, fixed = iter(tensors), self.function, self.fixed
+        leaves = [fixed[i] if i in fixed else next(rest) for i in range(self.treedef.size)]
         *trees, own = self.treedef.build(leaves)
         results = function.run(chain_with(own), *trees)
         treedef, olds = TreeDef(results), TreeDef(given := (trees[function.succeeds], trees[2]))
         by_path, news = dict(zip(olds.paths(), olds.leaves(given))), treedef.leaves(results)
-        passed = [by_path.get(path) is x for path, x in zip(treedef.paths(), news)]
-        outputs = [x for x, same in zip(news, passed) if isinstance(x, Tensor) and not same]
-        fixed = [x for x in news if not isinstance(x, Tensor)]
         places = {id(x): k for k, x in enumerate(tensors)}
-        made, others = iter(range(len(tensors), len(tensors) + len(outputs))), -len(fixed)
-        picks = [
-            (others := others + 1) - 1
-            if not isinstance(x, Tensor)
-            else places[id(x)]
-            if same
-            else next(made)
-            for x, same in zip(news, passed)
-        ]
-        return outputs, (treedef, fixed, picks)
+        picks = {
+            i: places[id(x)]
+            for i, (path, x) in enumerate(zip(treedef.paths(), news))
+            if isinstance(x, Tensor) and by_path.get(path) is x
+        }
+        made = [i for i, x in enumerate(news) if isinstance(x, Tensor) and i not in picks]
+        others = [i for i, x in enumerate(news) if not isinstance(x, Tensor)]
+        picks |= {i: k for k, i in enumerate(made + others, len(tensors))}
+        outputs = [news[i] for i in made]
+        if function.donates:
+            targets = pytrees.flatten(results)[1].unflatten(members.targets(tuple(trees), results))
+            outputs = in_place(outputs, [*map(treedef.leaves(targets).__getitem__, made)])
+        return outputs, (treedef, [news[i] for i in others], [picks[i] for i in range(len(news))])
 
 
 class Vmapped(Operator):

@@ -93,11 +93,20 @@ def _refusal(tracer: Tracer, bindings: Bindings, reason: str) -> Executable:
     return executable if repeats else dataclasses.replace(executable, prepare=())
 
 
-def _operator(tracer: Tracer, bindings: Bindings, results: list[Tensor], note: Any) -> Executable:
-    outputs = [Output(tracer.value_of(x), None, False, False) for x in results]
+def _operator(tracer: Any, bindings: Bindings, results: list[Tensor], note: Any) -> Executable:
+    olds = map(tracer.replaced.get, range(len(results)))
+    outputs = [Output(tracer.value_of(x), old, bool(old), True) for x, old in zip(results, olds)]
     tracer.operations.finish(outputs)
-    pick = picker(made := [output.slot for output in outputs])
-    return _sealed(tracer, bindings, set(made), results=lambda slots, *_: (list(pick(slots)), note))
+    slots = [x.replaces.arg if x.replaces else x.slot for x in outputs]
+    pick, changed = picker(slots), picker(written := [x.arg for x in tracer.replaced.values()])
+    return _sealed(
+        tracer,
+        bindings,
+        set(slots),
+        results=lambda slots, *_: (list(pick(slots)), note),
+        written=tuple(written),
+        changed=lambda _, inputs, __: changed(inputs),
+    )
 
 
 def _step(

@@ -54,7 +54,8 @@ class Replay:
             gates = arguments.addresses if placeholders else None
             changed = executable.changed(arguments.leaves, arguments.inputs, gates)
             arguments.signature.bump_versions(changed)
-            if not self._donate or (executable.atomic and not arguments.is_renewed):
+            is_pure = not (self._donate or executable.written)
+            if is_pure or (executable.atomic and not arguments.is_renewed):
                 workspace.write(slots, addresses)
                 return executable.results(slots, arguments, gates)
             return uninterrupted(self._write, arguments, keep, slots, addresses, gates)
@@ -65,7 +66,7 @@ class Replay:
         self.workspace.write(slots, addresses)
         params, new = self.executable.results(slots, arguments, gates)
         _, _, state, extra = arguments.trees
-        if new is not state:
+        if self._donate and new is not state:
             others = arguments.leaves[: arguments.signature.state_start] + pytrees.leaves(extra)
             if (new := alias(state, new, others + self.workspace.held)) is not state:
                 keep(new)

@@ -42,7 +42,7 @@ def _flattened(function: Function, trees: Trees) -> tuple[Flat, list[Tensor]]:
     shared = cache.shared()
     for flat in shared.operators:
         leaves: list[Any] = []
-        if flat.function is function and flat.treedef.collect(trees, leaves):
+        if flat.function == function and flat.treedef.collect(trees, leaves):
             tensors = [x for x in leaves if isinstance(x, Tensor)]
             if len(tensors) + len(flat.fixed) == len(leaves) and _has(leaves, flat.fixed):
                 break

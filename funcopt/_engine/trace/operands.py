@@ -1,6 +1,6 @@
 """Symbolic floats as 0-d tensors, since autograd's formulas and vmap's rules read a number."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class SymbolsAsTensors(TorchFunctionMode):
         if type(x) is not Symbol:
             return x
         if (key := (x.place, like.dtype, like.device)) not in self._made:
-            self._made[key] = torch.full((), x, dtype=like.dtype, device=like.device)
+            self._made[key] = torch.full((), cast(float, x), dtype=like.dtype, device=like.device)
         return self._made[key]
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -33,6 +33,7 @@ class PlainTracer(Tracer):
         super().__init__(*args)
         self._in_formula = True
         self.branched: list[Value] = []
+        self.replaced: dict[int, Value] = {}  # for each result that is donated, its input
         self._sums = Sums(self._as_it_comes)
         self._repeats = Repeats(self.operations, self._in_full, self._is_special)
         self._expanded: dict[Value, Proxy] = {}  # what each repeats, with as many axes
@@ -117,6 +118,16 @@ class PlainTracer(Tracer):
 
 def _is_number(x: Tensor) -> bool:
     return type(x) is Tensor and not (x.ndim or x.requires_grad) and x.is_cpu
+
+
+def in_place(results: list[Tensor], targets: Sequence[Tensor | None]) -> list[Tensor]:
+    """Have each result go into its target, if it has one. It gets a value for each member there."""
+    follower: Any = _leafwise.active.follower
+    for k, old in enumerate(targets):
+        if old is not None:
+            follower.replaced[k] = bare(old).value  # type: ignore[attr-defined]
+            results[k] = torch.where(torch.ones_like(old, dtype=torch.bool), results[k], old)
+    return results
 
 
 def inputs_behind(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[bool]:
