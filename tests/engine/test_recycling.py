@@ -184,6 +184,16 @@ for extra in range(1, 6):
 assert copies() - start < 7, "the memory of other shapes has gone"
 del results
 assert copies() - start < 1, "and all goes with the results"
+
+params, state = leaves(5), chain().init(grads)
+for _ in range(2):
+    run(params, state, 1)
+before = faults()
+for _ in range(20):
+    run(params, state, 1)
+assert faults() - before < 1000, "nor does a loop that drops its results touch one"
+del params, state
+assert copies() - start < 1, "whose room goes with its parameters"
 """
 
 

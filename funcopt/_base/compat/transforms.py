@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _functorch as _theirs  # type: ignore[attr-defined]
 from torch.autograd.function import _SingleLevelFunction
 
-VMAP, GRAD = _theirs.TransformType.Vmap, _theirs.TransformType.Grad
+_KNOWN = VMAP, GRAD = _theirs.TransformType.Vmap, _theirs.TransformType.Grad
 
 # A level has a `key()`, which is one of those two or another, and its number is `level()`.
 innermost: Callable[[], Any] = _theirs.peek_interpreter_stack
@@ -40,14 +40,15 @@ def is_recorded() -> bool:
 def may_bypass() -> bool:
     """Whether nothing but `vmap` and reverse mode needs to see each operation."""
     has_tangents = torch.autograd.forward_ad._current_level >= 0
-    return not (has_tangents or is_recorded() or torch.is_anomaly_enabled()) and members() > 0
+    is_known = all([level.key() in _KNOWN for level in _theirs.get_interpreter_stack() or ()])
+    return is_known and not (has_tangents or is_recorded() or torch.is_anomaly_enabled())
 
 
 def members() -> int:
-    """Those of all the running vmaps together; 0 if a level is neither a vmap nor a `grad`."""
+    """Those of all the running vmaps together."""
     count = 1
     for level in _theirs.get_interpreter_stack() or ():
-        count *= batch_size(level) if level.key() == VMAP else level.key() == GRAD
+        count *= batch_size(level) if level.key() == VMAP else 1
     return count
 
 

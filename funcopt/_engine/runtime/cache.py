@@ -5,6 +5,7 @@ it to its own chain, in a workspace of its own. One that would have to is kept i
 """
 
 import atexit
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -84,16 +85,16 @@ class Cache:
         self.operators: tuple[Any, ...] = ()
 
 
-_shared, _job = Cache(), Identity(Cache)
+_shared, _job = Cache(), weakref.ref(Cache)
 clear = atexit.register(_shared.clear)  # process groups must not outlive the interpreter
 
 
 def shared() -> Cache:
     """The process's cache. A trace knows its job's groups, so a new job begins with none."""
     global _job
-    if (job := Identity(_groups.whole_job() or Cache)) != _job:
+    if (job := _groups.whole_job() or Cache) is not _job():
         _shared.clear()
-        _job = job
+        _job = weakref.ref(job)
     return _shared
 
 

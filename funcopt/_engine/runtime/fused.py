@@ -17,6 +17,7 @@ from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._core.step import STEP, step
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
+from funcopt._engine.backends.cpp.recycling import lease
 from funcopt._engine.guards import Guarded
 from funcopt._engine.runtime import members, pure
 from funcopt._engine.runtime.callers import Caller
@@ -106,6 +107,7 @@ class FusedStep:
                 return self._as_written(trees, keep, "torch is recording its operations")
             if self._donate:
                 return self._runner.step(chain, trees, keep) or self._as_written(trees, keep)
+            lease.renew(trees[0])
             results = pure.watching_history(self._runner.step, chain, trees, keep)
             return results or self._as_written(trees, keep)
         except (HasHistory, AsWritten):

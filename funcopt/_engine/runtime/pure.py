@@ -13,6 +13,7 @@ from funcopt._core import dispatch, per_element, sums
 from funcopt._core.combine import identity
 from funcopt._core.dispatch import Function, Trees
 from funcopt._core.protocol import RUN
+from funcopt._engine.backends.cpp.recycling import lease
 from funcopt._engine.runtime import compiled, transforms
 from funcopt._engine.runtime.callers import Caller
 from funcopt._engine.runtime.runner import HasHistory
@@ -27,12 +28,15 @@ _NO_STAGE = identity()
 def call(function: Function, tx: Any, trees: Trees) -> Any:
     if compat.is_compiling():
         return compiled.call(function, tx, trees)
-    has_parts = False
+    has_parts, grad_mode = False, torch.is_grad_enabled()
     if is_large(trees) and not (is_intercepted() or _leafwise.active.tracer):
         try:
             return on_engine(function, Caller(tx or _NO_STAGE, "auto"), trees)
         except AsWritten as refusal:
             has_parts = refusal.has_parts
+        except BaseException:
+            torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
+            raise
     return as_written(function, tx, trees, has_parts)
 
 
@@ -74,6 +78,7 @@ def on_engine(function: Function, caller: Caller, trees: Trees) -> Any:
         if chain.has_noise:
             sums.check_tree(tx, params, grads, state)
         per_element.check(tx, grads if params is None else params)
+    lease.renew(grads if params is None else params)
     trees = *trees, chain.tensors
     if not compat.under_torch_func():
         try:

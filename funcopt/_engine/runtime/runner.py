@@ -11,7 +11,7 @@ import torch
 from funcopt._base import pytrees
 from funcopt._base.compat.engine import is_any_autocast_on
 from funcopt._base.pytrees import Tree
-from funcopt._core.dispatch import Trees
+from funcopt._core.dispatch import Function, Trees
 from funcopt._distributed.layout import is_sharded
 from funcopt._engine.backends import streams
 from funcopt._engine.guards import Walk
@@ -136,7 +136,8 @@ class Runner:
         if arguments is None and (arguments := self._new(trees)) is not None:
             self._put_first(arguments.signature)
         mark = "requires_grad" if self._is_implicit else "grad_fn"
-        if arguments and torch.is_grad_enabled() and arguments.have(mark):
+        is_seen = torch.is_grad_enabled() and type(self._function) is Function  # no operator is
+        if arguments and is_seen and arguments.have(mark):
             raise HasHistory
         return arguments
 

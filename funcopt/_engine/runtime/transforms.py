@@ -7,6 +7,8 @@ level's work, and goes on with the level below. At the bottom, the operator runs
 import functools
 import math
 from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from funcopt._engine.trace.bindings import is_plain
 from funcopt._engine.trace.errors import AsWritten
 
 _ORDINARY = Tensor, torch.nn.Parameter
+_requires_grad = attrgetter("requires_grad")
 
 
 def call(function: Function, caller: Caller, trees: Trees) -> Any:
@@ -74,7 +77,7 @@ def _vmap_rule(
     level: Any, operator: Operator, caller: Caller, tensors: Sequence[Tensor]
 ) -> Results:
     number = level.level()
-    pairs = [_levels.unbatched(x, number) for x in tensors]
+    pairs = list(map(_levels.unbatched, tensors, repeat(number)))
     if not any(batched := tuple([axis is not None for _, axis in pairs])):
         return _levels.below(level, _bind, operator, caller, tensors)  # type: ignore[no-any-return]
 
@@ -91,23 +94,26 @@ def _grad_rule(
 ) -> Results:
     """For a level of `torch.func.grad`, or with no level, for autograd itself."""
     number = -1 if level is None else level.level()
-    wanted = tuple([x.requires_grad and _levels.level_of(x) == number for x in tensors])
-    if not (any(wanted) and torch.is_grad_enabled()):
+    wanted = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else ()
+    if level is not None and any(wanted):
+        wanted = tuple(
+            [own and at == number for own, at in zip(wanted, map(_levels.level_of, tensors))]
+        )
+    if not any(wanted):
         return _lowered(level, operator, caller, tensors)
     call = _Call(level, operator, caller, wanted, tensors)
-    tracked = iter(_Step.record(call, *[x for x, own in zip(tensors, wanted) if own]))
+    tracked = iter(_Step.record(call, *compress(tensors, wanted)))
     outputs, call.outputs = call.outputs, []
     return [next(tracked) if own else x for x, own in zip(outputs, call.tracked)], call.note
 
 
 def _lowered(level: Any, operator: Operator, caller: Caller, tensors: Sequence[Tensor]) -> Results:
     if level is None:
-        with torch.no_grad():
-            return caller.run(operator, (list(tensors), (), (), ()))  # type: ignore[no-any-return]
+        return caller.run(operator, (list(tensors), (), (), ()))  # type: ignore[no-any-return]
     number = level.level()
-    inputs = [_levels.untracked(x, number) for x in tensors]
+    inputs = list(map(_levels.untracked, tensors, repeat(number)))
     outputs, note = _levels.below(level, _bind, operator, caller, inputs)
-    return [_levels.tracked(x, number) for x in outputs], note
+    return list(map(_levels.tracked, outputs, repeat(number))), note
 
 
 class _Call:
@@ -133,7 +139,7 @@ class _Step(_levels.OneLevel):
         with torch.enable_grad():  # for the levels below
             call.outputs, notes = _lowered(call.level, forward, call.caller, inputs)
             call.note, call.tracked, needed = notes
-            kept = [x for x, own in zip(inputs, needed) if own]
+            kept = list(compress(inputs, needed))
             if call.level is None:  # a loop may change its parameters and gradients in place
                 kept = [x if x.grad_fn else x.clone() for x in kept]
         ctx.save_for_backward(*kept)
@@ -142,7 +148,7 @@ class _Step(_levels.OneLevel):
             None if own else _blank(x.shape, x.dtype, x.device) for x, own in zip(inputs, needed)
         ]
         ctx.call, call.level = call, None
-        return tuple([x for x, own in zip(call.outputs, call.tracked) if own])
+        return tuple(compress(call.outputs, call.tracked))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:

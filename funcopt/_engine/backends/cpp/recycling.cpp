@@ -30,6 +30,8 @@ struct alignas(64) Block { Bin* bin; Block* below; };  // the data follows
 constexpr size_t BUCKETS = 1021, HUGE_PAGE = 2 << 20;
 Bin* bins[BUCKETS];
 int64_t calls;
+// A loop may hold none of its results. While it has a lease, any block is kept, up to `room` bytes.
+size_t room, kept_bytes, asked_bytes;
 pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;  // torch frees on any thread, without the GIL
 
 void lock() { pthread_mutex_lock(&mutex); }
@@ -43,7 +45,7 @@ Bin*& find(size_t bytes) {
 
 Block* pop(Bin& bin) {
   Block* block = bin.top;
-  bin.top = block->below, --bin.kept;
+  bin.top = block->below, --bin.kept, kept_bytes -= bin.bytes;
   return block;
 }
 
@@ -62,17 +64,29 @@ Block* take(size_t bytes) {
   block->bin = bin, bin->bytes = bytes, ++bin->used;
   bin->asked = bin->call == calls ? bin->asked + 1 : 1, bin->call = calls;
   if (bin->asked > bin->most) bin->most = bin->asked;
+  if (room && 2 * (asked_bytes += bytes) > room) room = 2 * asked_bytes;
   return block;
 }
 
 // A loop needs its next results, and updates that come and go between two calls: hence the 2.
+bool trim(Bin& bin) {
+  while (bin.kept > 2 * bin.used || bin.kept > 2 * bin.most) free(pop(bin));
+  return bin.used || (find(bin.bytes) = bin.next, free(&bin), false);
+}
+
+void end_lease() {
+  room = 0;
+  for (Bin*& first : bins)
+    for (Bin** link = &first; *link;) link = trim(**link) ? &(*link)->next : link;
+}
+
 void release(void* data) {
   Block* block = (Block*)data - 1;
   Bin& bin = *block->bin;
   lock();
-  block->below = bin.top, bin.top = block, ++bin.kept, --bin.used;
-  while (bin.kept > 2 * bin.used || bin.kept > 2 * bin.most) free(pop(bin));
-  if (!bin.used) find(bin.bytes) = bin.next, free(&bin);
+  block->below = bin.top, bin.top = block, ++bin.kept, --bin.used, kept_bytes += bin.bytes;
+  if (!room) trim(bin);
+  else if (kept_bytes > room) end_lease();
   unlock();
 }
 
@@ -100,9 +114,13 @@ Allocator* start(const Torch* given) {
 
 // `words` has a slot, a dtype, a number of axes, and the sizes and strides of each tensor.
 EXPORT bool make(const Torch* given, const int64_t* words, int64_t count, void* slots,
-                 void** addresses) {
+                 void** addresses, bool has_lease) {
   static Allocator* const ours = start(given);
-  lock(), ++calls, unlock();
+  lock();
+  ++calls, asked_bytes = 0;
+  if (has_lease) room += !room;
+  else if (room) end_lease();
+  unlock();
   const bool had_gc = torch.pause_gc();  // it would walk the new tensors again and again
   try {
     for (; count; --count, words += 3 + 2 * words[2]) {
