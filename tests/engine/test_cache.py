@@ -27,7 +27,8 @@ for rate, decay in ((0.1, 0.1), (0.2, 0.3)):
     result = fused(params, grads, tx.init(params))
     heavy = {"torch._inductor.codecache", "torch._dynamo", "triton"} & set(sys.modules)
     print(heavy or "light", fused.explain())
-    torch.testing.assert_close(result, eager_step(tx, params, grads, tx.init(params)))
+    with fo.eager():
+        torch.testing.assert_close(result, fo.step(tx, params, grads, tx.init(params)))
 """
 
 

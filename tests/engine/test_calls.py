@@ -65,22 +65,38 @@ def test_a_step_keeps_no_tensor_of_its_caller_alive():
         gc.enable()
 
 
-def test_history_is_refused_unless_grad_mode_is_off():
+def test_a_donated_step_refuses_history_unless_grad_mode_is_off():
     tx, params = clipped_adamw(), {"w": torch.ones(2, requires_grad=True)}
-    fused, state = fo.fuse(tx), tx.init(params)
+    fused, state = fo.fuse(tx, donate=True), tx.init(params)
     fused(params, {"w": torch.ones(2, requires_grad=True)}, state)
-    with pytest.raises(RuntimeError, match=r"grads\['w'\] has a grad_fn.*no_grad.*step"):
+    with pytest.raises(RuntimeError, match=r"grads\['w'\] has a grad_fn.*no_grad.*donate"):
         fused(params, {"w": params["w"] * 2}, state)
     grads = {"w": params["w"] * 2}
     with torch.no_grad():
         assert fused(params, grads, state)[0]["w"].grad_fn is None
 
 
+def test_history_is_recorded_only_if_an_input_has_some():
+    tx, w = fo.sgd(0.1), torch.ones(2, requires_grad=True)
+    fused, state = fo.fuse(tx), tx.init(w)
+    assert fused(w, torch.ones(2, requires_grad=True), state)[0].grad_fn is None
+    fused(w, w * 2, state)[0].sum().backward()
+    assert_same(w.grad, torch.full((2,), 0.8))
+
+
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
-def test_torch_func_is_refused(transform):
+def test_torch_func_sees_through_a_pure_step(transform):
     tx = fo.sgd(0.1)
-    with pytest.raises(RuntimeError, match="no_grad.*step"):
-        transform(lambda w: fo.fuse(tx)(w, w, tx.init(w))[0].sum())(torch.ones(2))
+    found = transform(lambda w: fo.fuse(tx)(w, w, tx.init(w))[0].sum())(torch.ones(2))
+    assert_same(found, torch.full((2,), 0.9))
+
+
+def test_grad_refuses_a_donated_step():
+    tx = fo.sgd(0.1)
+    with pytest.raises(RuntimeError, match="donated step has no derivative"):
+        torch.func.grad(lambda w: fo.fuse(tx, donate=True)(w, w, tx.init(w))[0].sum())(
+            torch.ones(2)
+        )
 
 
 def fails_late(updates, state, params):

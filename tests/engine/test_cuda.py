@@ -11,11 +11,13 @@ from torch.distributed.fsdp import fully_shard
 
 import funcopt as fo
 from funcopt.testing._cuda import unsynced
+from funcopt.testing._trial import each
 from tests.registry import entries
+from tests.support import transformed
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, copied, follow, tree
 from tests.support.formulas import FUNCTIONS, run_all, samples
 from tests.support.kernels import LAID_OUT, assert_layout_changes_no_bit, assert_within
-from tests.support.pure import eager_step
+from tests.support.pure import eager_step, spying
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -51,6 +53,17 @@ def test_the_registry(entry):
 
     slack = dict.fromkeys(["rtol", "atol"], 5 * entry.tolerance(torch.float32))
     follow(entry.make(), on_gpu(entry.params()), grads, backend="triton", **slack)
+
+
+@pytest.mark.parametrize("way", ["plain", "vmap", "shared", "nested", "autograd", "grad", "both"])
+@pytest.mark.parametrize("name", ["chain", "lamb", "adafactor:factored", "apply_if_finite"])
+def test_the_pure_calls(name, way):
+    entry = transformed.enlarged(next(x for x in entries() if x.name == name))
+    with spying() as seen:
+        for when, fn, *args in transformed.cases(entry, way):
+            args = each(torch.Tensor.cuda, args)
+            transformed.compare(entry.tolerance(torch.float64), when, fn, *args)
+    assert seen.finished and not (seen.refused or seen.fallbacks)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

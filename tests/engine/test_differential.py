@@ -1,6 +1,7 @@
 """Random formulas, wrappers and trees: each fused step against the eager step on the same inputs.
 
-A seed decides the whole case. To see one, call `check(seed, backend)`.
+A seed decides the whole case. To see one, call `check(seed, backend)`, or for `fo.step` plainly,
+under `vmap` and under `grad`, `check_pure(seed, backend)`.
 """
 
 import contextlib
@@ -17,10 +18,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import funcopt as fo
 from funcopt._core import codes, sharing
+from funcopt._engine.guards.reader import Reader
 from funcopt._engine.schedule import batches
-from tests.support import ranks, sharding
+from tests.support import ranks, sharding, transformed
 from tests.support.engine import assert_unchanged, copied
-from tests.support.pure import eager_step
+from tests.support.pure import eager_step, spying
 
 STEPS = 5  # enough for three patterns of None gradients, and for a window to end twice
 
@@ -367,6 +369,68 @@ def _check(seed, backend, mesh):
         assert_unchanged(sharding.whole(given[kept]), sharding.whole(before[kept]))
 
 
+def check_pure(seed, backend):
+    """Returns what the engine took. A call that fails as written, as with `out=`, is left out."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    tx, dtypes = (
+        random_chain(chance),
+        chance.choice([DTYPES, [torch.float32], *[[torch.float64]] * 2]),
+    )
+    leaves = {name: Leaf(chance, dtypes, None) for name in "abcd"[: chance.randint(1, 4)]}
+    broken, floor = 0.2 * ("apply_if_finite" in repr(tx)[:20]), 1e-4
+    floor = 1e-9 if dtypes == [torch.float64] else floor
+    case = f"seed {seed}, {tx!r}, {[(x.shape, x.dtype) for x in leaves.values()]}"
+    missing = [name for name in leaves if chance.random() < 0.1]
+
+    def gradients():
+        bad = torch.nan if chance.random() < broken else 1
+        return {k: None if k in missing else x.as_grad(x.draw() * bad) for k, x in leaves.items()}
+
+    params = {name: leaf.as_param(leaf.draw()) for name, leaf in leaves.items()}
+    calls = [(params, gradients(), tx.init(params))]
+    for _ in range(3):
+        params, state = eager_step(tx, *calls[-1])
+        calls.append((params, gradients(), state))
+
+    def some():
+        return sorted(chance.sample(range(3), chance.randint(1, 3)))
+
+    step, last = functools.partial(fo.step, tx), chance.choice(calls)
+    batched, by, with_autograd = some(), some(), chance.random() < 0.5
+    members = transformed.stacked(calls[1:])
+    batch = [members[k] if k in batched else last[k] for k in range(3)]
+    vmapped = transformed.vmapped(step, batched)
+
+    def each_member(*trees):
+        results = vmapped(*trees)
+        return [optree.tree_map(lambda x, k=k: x[k], results) for k in range(3)]
+
+    def slopes(fn):
+        return lambda *trees: transformed.gradient(fn, by, with_autograd)(*trees)[0]
+
+    ways = {f"step {k}": (step, call) for k, call in enumerate(calls)}
+    ways[f"vmap over {batched}"] = each_member, batch
+    ways[f"gradient by {by}"] = slopes(step), last
+    if seed % 3 == 0:
+        ways[f"gradient by {by} of vmap over {batched}"] = slopes(vmapped), batch
+    # `Random` reads this module's dicts, which would keep it off the engine. Nothing changes them.
+    with spying(backend, fewest=0) as seen, mock.patch.object(Reader, "_can_go_stale"):
+        for way, (fn, given) in ways.items():
+            before = copied(given)
+            try:
+                wanted = fo.eager()(fn)(*given)
+            except RuntimeError:
+                continue
+            found = fn(*given)
+            if problems := list(_mismatches(found, wanted, floor)):
+                nearby = [fo.eager()(fn)(*_jittered(before)) for _ in range(3)]
+                problems = list(_mismatches(found, wanted, floor, nearby))
+            assert not problems, f"The {way} of {case}: {problems}"
+            assert_unchanged(given, before)
+    return seen
+
+
 def _seeds(default, full, size):
     """Parameters that are ranges of seeds."""
     marks = lambda start: () if start < default else pytest.mark.full  # noqa: E731
@@ -399,3 +463,15 @@ def test_triton(interpreter, seeds):
 def test_shards(seeds):
     for seed in seeds:
         check(seed, "torch" if seed % 10 else "cpp", ranks.mesh())
+
+
+@pytest.mark.parametrize("seeds", _seeds(10, 600, 10))
+def test_pure_calls(seeds):
+    finished = {name for seed in seeds for name in check_pure(seed, "torch").finished}
+    assert {"step", "vmap of the step", "the backward of the step"} <= finished
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(40))
+def test_pure_calls_in_cpp(seed):
+    check_pure(seed, "cpp")

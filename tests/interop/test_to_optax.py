@@ -19,6 +19,7 @@ from flax.training.train_state import TrainState
 import funcopt as fo
 from funcopt.interop import from_jax, to_jax, to_optax
 from tests.support.interop import assert_close, jax_step, recipe
+from tests.support.pure import spying
 
 pytestmark = pytest.mark.slow
 
@@ -244,3 +245,13 @@ def test_arrays_sharded_over_four_devices():
     command = [sys.executable, "-m", "tests.interop.on_four_devices"]
     done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     assert done.stdout.split() == ["Auto", "Explicit", "shard_map"], done.stderr
+
+
+def test_a_large_tree_is_translated_and_never_offered_to_the_engine():
+    x = jnp.linspace(-1, 1, 5000)
+    with spying() as seen:
+        ours, theirs = (
+            jax.jit(tx.update)(x, tx.init(x))[0] for tx in (to_optax(fo.adam(0.1)), optax.adam(0.1))
+        )
+    assert_close(ours, theirs, 1e-5)
+    assert not (seen.finished or seen.refused)

@@ -11,8 +11,10 @@ from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import funcopt as fo
 from funcopt.privacy import clipped_grad
 from tests.support.privacy import MODES, check, flat, output_loss, randn, trainable
+from tests.support.pure import spying
 
 every_mode = pytest.mark.parametrize("mode", MODES)
 
@@ -411,3 +413,18 @@ def test_cross_entropy(options, reduction):
 
     labels = torch.tensor([[0, 1, 2], [2, 2, 0], [1, 1, 0]])
     check(loss, {"w": randn(4, 3)}, (randn(3, 3, 4), labels))
+
+
+@every_mode
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_within_the_loss_runs_where_the_watch_can_see_it(mode, fused):
+    tx, w, x = fo.sgd(0.5), randn(5000), randn(3, 5000)
+    step = fo.fuse(tx) if fused else lambda *trees: fo.step(tx, *trees)
+
+    def adapted(w, x):
+        return (step(w, w - x[0], tx.init(w))[0] * x[0]).sum()
+
+    with spying() as seen:
+        grad, aux = clipped_grad(adapted, mode=mode)(w, x)
+    assert seen.refused and not seen.finished
+    assert_close((aux.norms, grad), (x.norm(dim=1) / 2, F.normalize(x).sum(0)))

@@ -41,6 +41,9 @@ OF_TWO = _torch(
     "addcdiv": lambda x, y: x.abs().addcdiv(x.abs(), y.abs(), value=0.5),
     "where": lambda x, y: torch.where(x < y, x, 2.0),
     "logical": lambda x, y: x.logical_and(y).logical_xor(x.logical_or(y)),
+    "sigmoid_backward": torch.ops.aten.sigmoid_backward,
+    "tanh_backward": lambda x, y: torch.ops.aten.tanh_backward(x, y.clamp(-0.5, 0.5)),
+    "threshold_backward": lambda x, y: torch.ops.aten.threshold_backward(x, y, 0.5),
 }
 OF_INTEGERS = _torch(
     "add sub mul div maximum minimum lt eq bitwise_and bitwise_or bitwise_xor bitwise_left_shift "

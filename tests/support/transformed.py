@@ -4,7 +4,6 @@ Each of `WAYS` yields the calls to compare. They start from an eager run, so no 
 """
 
 import dataclasses
-import functools
 import math
 
 import torch
@@ -92,15 +91,15 @@ def _is_float(x):
 
 def score(results):
     """A number that depends on each float of the results, by a weight of its own."""
-    floats = [x for x in pytrees.leaves(results) if _is_float(x)]
-    waves = [
-        torch.arange(k, k + x.numel(), dtype=torch.float64).cos() for k, x in enumerate(floats)
-    ]
-    return sum((x.nan_to_num(0, 0, 0).flatten() * w).sum() for x, w in zip(floats, waves))
+    floats = [x.nan_to_num(0, 0, 0).flatten() for x in pytrees.leaves(results) if _is_float(x)]
+    return sum(
+        (x * torch.arange(k, k + len(x), dtype=torch.float64, device=x.device).cos()).sum()
+        for k, x in enumerate(floats)
+    )
 
 
 def gradient(fn, by, with_autograd=False):
-    """The results, and the gradient of their `score` by the floats of the arguments at `by`."""
+    """The gradient of `score` by the floats of the arguments at `by`; and the results."""
 
     def call(*args):
         floats, rebuilt = _tensors({k: args[k] for k in by}, _is_float)
@@ -110,7 +109,7 @@ def gradient(fn, by, with_autograd=False):
             return score(results) + 0 * xs[0].sum(), _tensors(results)[0]
 
         if not floats:
-            return fn(*args)
+            return [], _tensors(fn(*args))[0]
         if not with_autograd:
             return grad(scored, has_aux=True)(floats)
         floats = [x.detach().requires_grad_() for x in floats]
@@ -172,7 +171,7 @@ def _twice(tx, params, grads, state, extra):
 
 def _grad(entry, tx, calls):
     for k, name in enumerate(Call._fields[:3], 1):
-        yield f"by {name}", gradient(_twice, [k]), tx, *calls[k][:4]
+        yield f"by {name}", gradient(_twice, [k]), tx, *calls[k % len(calls)][:4]
 
 
 def _both(entry, tx, calls):
@@ -190,8 +189,7 @@ def _hyperparameters(entry, tx, calls):
         return params, state
 
     factors = torch.tensor([0.99, 0.9], dtype=torch.float64)
-    if "vmap" not in entry.exempt:
-        yield "vmap", vmap(run), factors
+    yield "vmap", vmap(run), factors
     if "derivatives" not in entry.exempt:
         yield "grad", gradient(run, [0]), factors[0]
 
@@ -205,24 +203,24 @@ WAYS = {
     "autograd": (["derivatives"], _autograd),
     "grad": (["derivatives"], _grad),
     "both": (["vmap", "derivatives"], _both),
-    "hyperparameters": ((), _hyperparameters),
+    "hyperparameters": (["vmap"], _hyperparameters),
 }
 
 
-def comparisons(entry, way, dtype=torch.float64):
-    """Functions that each compare one call with its eager values."""
+def cases(entry, way, dtype=torch.float64):
+    """Each is a name, a function, and its arguments."""
     tx = entry.make()
+    return WAYS[way][1](entry, tx, eager_run(entry, tx, dtype))
 
-    def compare(when, fn, *args):
-        with fo.eager():
-            wanted = fn(*args)
-        kept = _tensors(args)[0]
-        before = [x.clone() for x in kept]
-        assert_agree(fn(*args), wanted, entry.tolerance(dtype), f"{entry}, {way}, {when}")
-        torch.testing.assert_close(kept, before, rtol=0, atol=0, equal_nan=True)
 
-    cases = WAYS[way][1](entry, tx, eager_run(entry, tx, dtype))
-    return [functools.partial(compare, *case) for case in cases]
+def compare(tolerance, when, fn, *args):
+    """`fn(*args)` has its eager values, and changes no argument."""
+    with fo.eager():
+        wanted = fn(*args)
+    kept = _tensors(args)[0]
+    before = [x.clone() for x in kept]
+    assert_agree(fn(*args), wanted, tolerance, when)
+    torch.testing.assert_close(kept, before, rtol=0, atol=0, equal_nan=True)
 
 
 def gradcheck(entry):
