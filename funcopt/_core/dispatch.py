@@ -25,7 +25,8 @@ class Function(NamedTuple):
 
 
 class _Mode(threading.local):
-    is_eager = False
+    def __init__(self) -> None:
+        self.is_eager = False  # an older Dynamo would read a class attribute in place of this
 
 
 mode = _Mode()

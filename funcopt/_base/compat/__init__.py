@@ -4,6 +4,7 @@ This module holds the few that the eager path needs; it must stay cheap to impor
 """
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,11 +16,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OLD_DYNAMO = torch.__version__ < "2.13"
 
 
+class _Aside(threading.local):
+    is_on = False
+
+
+aside = _Aside()  # on while Dynamo waits for code of ours that it does not follow
+
+
 def is_compiling() -> bool:
     """`torch.compiler.is_compiling`, but false while it is another thread that compiles."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return torch.compiler.is_compiling() and (
+    return (torch.compiler.is_compiling() and not aside.is_on) and (
         torch._guards.TracingContext.try_get() is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )

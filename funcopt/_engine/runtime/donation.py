@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, pytrees
-from funcopt._base.compat.engine import inference_mode, point_at, settled_shard, wrapped
+from funcopt._base.compat.engine import inference_mode, settled_shard, wrapped
 from funcopt._base.pytrees import Tree
 from funcopt._distributed import layout as _layout
 
@@ -57,7 +57,7 @@ def _moves(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
     if old.requires_grad or old.device != new.device:
         return []
     if type(old) is not Tensor and not compat.has_memory(old):
-        inner = _moves_within(old, new) if _same_form(old, new) else []
+        inner = _moves_within(old, new) if same_form(old, new) else []
         return [(target, source.detach()) for target, source in inner]
     if old.layout != torch.strided or new.layout != torch.strided:
         return []
@@ -81,28 +81,7 @@ def _moves_within(old: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [move for own in found for move in own] if all(found) else []
 
 
-def alias_traced(state: Tree, new: Tree, others: Tree) -> Tree:
-    """The same in code that `torch.compile` follows, for leaves that keep their form."""
-    olds = dict(zip(pytrees.key_paths(state), pytrees.leaves(state)))
-    leaves, spec = pytrees.flatten(new)
-    seen: set[Tensor] = set()
-    shared: set[Tensor] = set()
-    for x in pytrees.leaves((state, others)):
-        if isinstance(x, Tensor):
-            (shared if x in seen else seen).add(x)
-    moves = []
-    for i, path in enumerate(pytrees.key_paths(new)):
-        old: Any = olds.get(path)
-        x = leaves[i]
-        if _same_form(old, x) and old is not x and old not in shared:
-            moves.append((old, x.clone()))
-            leaves[i] = old
-    for old, x in moves:
-        point_at(old, x) if type(old) is Tensor else old.copy_(x)
-    return pytrees.unflatten(spec, leaves)
-
-
-def _same_form(old: Any, new: Any) -> bool:
+def same_form(old: Any, new: Any) -> bool:
     if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or old.requires_grad:
         return False
     same = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)

@@ -19,9 +19,9 @@ from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.backends.cpp.recycling import lease
 from funcopt._engine.guards import Guarded
-from funcopt._engine.runtime import members, pure
+from funcopt._engine.runtime import compiled, members, pure
 from funcopt._engine.runtime.callers import Caller
-from funcopt._engine.runtime.donation import alias, alias_traced
+from funcopt._engine.runtime.donation import alias
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.replay import Keep, no_capture
 from funcopt._engine.runtime.runner import HasHistory, Runner
@@ -76,7 +76,10 @@ class FusedStep:
         self, params: Params, grads: Tree, state: Tree, **extra: Any
     ) -> tuple[Params, Tree]:
         if compat.is_compiling():
-            return self._in_compile(params, grads, state, extra)
+            trees = params, grads, state, extra
+            return compiled.fused(
+                self._tx, trees, self._donate, self._backend, self._may_keep_params
+            )
         if not self._runner.needed:  # FSDP1 may have wrapped the model since `init`
             per_element.check(self._tx, params)
         last = self._stale and self._stale.get(model_of(params))
@@ -169,14 +172,6 @@ class FusedStep:
         if self._donate and self._may_keep_params:  # in its state, which writes must not reach
             state = pytrees.map_kind(lambda x: x.clone(), Tensor, state)
         return moved, state
-
-    def _in_compile(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
-        with torch.no_grad():
-            moved, new = self._unfused(params, grads, state, extra)
-            if not self._donate:
-                return moved, new
-            _copy_into(params, moved)
-            return params, alias_traced(state, new, (params, grads, extra))
 
 
 def _refuse_derivatives(trees: Trees) -> None:

@@ -249,7 +249,7 @@ def _as_given(collect: Callable[..., Any]) -> Callable[..., Any]:
 
     def given(slots: list[Any], arguments: Arguments, addresses: Any) -> Any:
         return (
-            collect(slots, arguments, addresses) if arguments.is_renewed else arguments.trees[::2]
+            collect(slots, arguments, addresses) if arguments.is_renewed else arguments.trees[:3:2]
         )
 
     return given

@@ -15,6 +15,7 @@ from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.executable import Workspace
 
 # A donated step calls this as one of its writes, if its new state is not the object that it got.
+# With None, no tensor of the state is pointed elsewhere: the caller copies what was made anew.
 Keep = Callable[[Tree], None]
 
 STEP_FIRST = "Take an ordinary step first, and capture one on the state that it returns"
@@ -36,7 +37,7 @@ class Replay:
     def run(
         self,
         arguments: Arguments,
-        keep: Keep,
+        keep: Keep | None,
         found: Found,
         placeholders: Set[int] = frozenset(),
         begun: Builder | None = None,
@@ -61,12 +62,12 @@ class Replay:
             return uninterrupted(self._write, arguments, keep, slots, addresses, gates)
 
     def _write(
-        self, arguments: Arguments, keep: Keep, slots: Any, addresses: Any, gates: Any
+        self, arguments: Arguments, keep: Keep | None, slots: Any, addresses: Any, gates: Any
     ) -> Any:
         self.workspace.write(slots, addresses)
         params, new = self.executable.results(slots, arguments, gates)
-        _, _, state, extra = arguments.trees
-        if self._donate and new is not state:
+        state, extra = arguments.trees[2:4]
+        if self._donate and new is not state and keep is not None:
             others = arguments.leaves[: arguments.signature.state_start] + pytrees.leaves(extra)
             if (new := alias(state, new, others + self.workspace.held)) is not state:
                 keep(new)

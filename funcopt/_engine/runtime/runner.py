@@ -71,7 +71,7 @@ class Runner:
         self._placeholders: Placeholders | None = None
         self._may_use_placeholders = True
 
-    def step(self, chain: Walk, trees: Trees, keep: Keep) -> Any:
+    def step(self, chain: Walk, trees: Trees, keep: Keep | None) -> Any:
         """`(params, state)`, or None if kernels cannot read the leaves."""
         casts = bool(chain.attributes) and is_any_autocast_on()  # which reaches no rule's formula
         self.chain, modes = chain, (torch.get_default_dtype(), casts, self._is_implicit or chain)
@@ -211,7 +211,7 @@ class Runner:
 
     # Missing gradients.
 
-    def _with_placeholders(self, trees: Trees, keep: Keep) -> Any:
+    def _with_placeholders(self, trees: Trees, keep: Keep | None) -> Any:
         """The results, if the executable for a full set of gradients is to serve; or None."""
         if trees[0] is None:
             return None

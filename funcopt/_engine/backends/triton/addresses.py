@@ -13,8 +13,8 @@ from funcopt._engine.backends import streams
 class Addresses:
     """Uploads a table when it changes, on the current stream and without waiting.
 
-    A captured graph repeats its upload at each replay. So it gets a table of its own, and pinned
-    memory that nothing changes or frees.
+    A captured graph repeats its upload at each replay. So it gets a temporary table in its own
+    pool, and pinned memory that nothing changes or frees.
     """
 
     def __init__(self, slots: Sequence[int], device: torch.device) -> None:
@@ -22,7 +22,7 @@ class Addresses:
         self._table = torch.empty(len(slots), dtype=torch.int64, device=device)
         self._uploaded = b""
         self._spare: Tensor | None = None  # pinned ahead, since a capture may forbid pinning
-        self._captured: list[tuple[Tensor, Tensor]] = []
+        self._captured: list[Tensor] = []
 
     def _staging(self) -> Tensor:
         return streams.pinned_words(len(self._slots), self._device)
@@ -33,8 +33,8 @@ class Addresses:
         if streams.is_capturing(self._device):
             staged, self._spare = self._staging() if self._spare is None else self._spare, None
             staged.numpy()[:] = wanted
-            self._captured.append((staged, table := torch.empty_like(self._table)))
-            return table.copy_(staged, non_blocking=True)
+            self._captured.append(staged)
+            return torch.empty_like(self._table).copy_(staged, non_blocking=True)
         if self._spare is None:
             self._spare = self._staging()
         if wanted.tobytes() != self._uploaded:

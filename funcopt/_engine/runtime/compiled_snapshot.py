@@ -1,0 +1,161 @@
+"""Copying a call's arguments out of Dynamo, which guards all that is read on the way."""
+
+import builtins
+import enum
+import functools
+from collections import OrderedDict
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._base import checks, compat
+from funcopt._base.compat import dynamo
+from funcopt._base.compat.dynamo import Variable
+from funcopt._core.protocol import GradientTransformation
+from funcopt._core.recipes import Recipe
+from funcopt._distributed import layout as _layout
+from funcopt._engine.guards import places
+from funcopt._engine.guards.bytecode import names_of
+from funcopt._engine.guards.findings import PLAIN
+from funcopt._engine.guards.origins import is_pure, package
+from funcopt._engine.trace.errors import AsWritten
+
+_DEEPEST = 60
+# What a mask may ask of a leaf, but an operator's inputs do not keep.
+NOT_KEPT = {"requires_grad", "grad", "is_leaf", "Parameter"}
+
+
+def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
+    return torch.ones((), dtype=dtype, device="cpu") * number
+
+
+class Snapshot:
+    """Its copies hold nothing of the user's but classes, code and constants.
+
+    Attributes:
+        parts: All that was read, in order.
+        inputs: For each fake tensor in the copies, the variable for its local tensor. One with a
+            `number` stands for a Python number in a tree, which may change.
+        wholes: For each, the variable that was copied.
+        is_dynamic: Whether later calls may have other sizes or numbers.
+    """
+
+    def __init__(self, frame: dynamo.Frame) -> None:
+        self.frame, self.mode = frame, dynamo.fake_mode()
+        self.parts: list[Any] = []
+        self.inputs: dict[Any, Variable] = {}
+        self.wholes: dict[Any, Variable] = {}
+        self.is_dynamic = False
+        self._fakes: dict[int, tuple[int, Any]] = {}
+
+    def copy(self, x: Variable, within: type | None = None, depth: int = 0) -> Any:
+        """`within` is None in a tree, `Recipe` in a chain, and `FunctionType` in its functions."""
+        frame, kind = self.frame, x.python_type()
+
+        def each(found: Any, within: type | None = within) -> list[Any]:
+            found = found if type(found) is list else frame.items(found)
+            self.parts.append(len(found))
+            return [self.copy(y, within, depth + 1) for y in found]
+
+        if issubclass(kind, Tensor) and within is not FunctionType:
+            return self._tensor(x)
+        self.parts.append(kind)
+        if depth > _DEEPEST:
+            raise AsWritten("it is nested too deeply")
+        if kind in (int, float) and within is None and dynamo.example(x) is not None:
+            return self._number(x, kind)
+        if kind in PLAIN:
+            return self._constant(x)
+        if kind in (dict, OrderedDict):
+            return kind(zip(each(x, FunctionType), each(frame.call(lambda x: x.values(), x))))
+        if kind in (list, tuple, set, frozenset, torch.Size):
+            return kind(each(x))
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return tuple.__new__(kind, each(x))
+        if within is None:
+            raise AsWritten(f"a tree holds a {kind.__name__}")
+        if kind is functools.partial:
+            fn, args, named = each(
+                [frame.call(getattr, x, k) for k in ("func", "args", "keywords")]
+            )
+            return kind(fn, *args, **named)
+        if kind is FunctionType and not _is_library(getattr(x, "fn", None)):
+            code, scope, held = frame.function(x)
+            read = [name for name in names_of(code).variables if name not in code.co_freevars]
+            held += frame.items(frame.call(eval(f"lambda: [{', '.join(read)}]", scope)))
+            return self._function(code, scope.get("__name__"), read, each(held, FunctionType))
+        is_ours = package(kind) == "funcopt" and not issubclass(kind, GradientTransformation)
+        if issubclass(kind, Recipe) or (is_ours and not issubclass(kind, enum.Enum)):
+            before, assigned = frame.assigned(x)
+            self.parts += (names := sorted({*places.fields(before), *assigned} - {"_call"}))
+            made = object.__new__(kind)
+            for name, y in zip(names, each([frame.call(getattr, x, name) for name in names])):
+                object.__setattr__(made, name, y)
+            return made
+        if not _is_fixed(found := self._constant(x)):
+            raise AsWritten(f"the chain holds a {kind.__name__}")
+        return found
+
+    def _constant(self, x: Variable) -> Any:
+        self.parts.append(found := self.frame.constant(x))
+        return found
+
+    def _function(self, code: Any, module: Any, read: list[str], held: list[Any]) -> Any:
+        names, cells = names_of(code), held[2 : len(held) - len(read)]
+        if names.effects or names.imports or names.optional or NOT_KEPT & {*names.attributes}:
+            raise AsWritten(f"{code.co_name} does more than a copy of it would")
+        self.parts.append(code)
+        scope = dict(zip(read, held[2 + len(cells) :]), __name__=module, __builtins__=builtins)
+        made = FunctionType(code, scope, None, held[0], tuple(map(CellType, cells)))
+        made.__kwdefaults__ = held[1]
+        return made
+
+    def _number(self, x: Variable, kind: type) -> Any:
+        dtype = torch.int64 if kind is int else torch.float64
+        made = self._tensor(self.frame.call(_as_tensor, x, dtype))
+        made.number, self.is_dynamic = dynamo.hint(dynamo.example(x)), True
+        return made
+
+    def _tensor(self, x: Variable) -> Any:
+        example = dynamo.example(x)
+        if example.requires_grad and torch.is_grad_enabled():
+            raise AsWritten("autograd must see it")
+        if id(example) not in self._fakes:
+            self._fakes[id(example)] = len(self._fakes), self._fake(x, example)
+        self.parts.append(self._fakes[id(example)][0])
+        return self._fakes[id(example)][1]
+
+    def _fake(self, x: Variable, example: Any) -> Any:
+        layout, given = None, x
+        known: Any = dynamo.hint
+        if _layout.is_sharded(example):
+            known = int  # which guards a size
+            whole = torch.Size(map(int, example.shape)), tuple(map(int, example.stride()))
+            layout = _layout.Layout(example.device_mesh, tuple(example.placements), *whole)
+            x, example = self.frame.call(_layout.local, x), compat.stored_shard(example)
+        if x.python_type() not in (Tensor, torch.nn.Parameter) or not dynamo.is_ordinary(example):
+            raise AsWritten("kernels cannot read a leaf")
+        form = tuple(map(known, example.shape)), tuple(map(known, example.stride()))
+        self.is_dynamic |= layout is None and not all(type(n) is int for n in example.shape)
+        self.parts.append((*form, example.dtype, example.device, layout))
+        with self.mode:
+            made = torch.empty_strided(*form, dtype=example.dtype, device=example.device)
+            made = _layout.assemble(made, layout)
+        self.inputs[made], self.wholes[made] = x, given
+        return made
+
+
+def _is_library(x: Any) -> bool:
+    return x is not None and is_pure(x) and "<locals>" not in getattr(x, "__qualname__", "")
+
+
+def _is_fixed(x: Any) -> bool:
+    """Whether an object does the same for as long as it is the same object."""
+    if isinstance(x, type):
+        is_data = issubclass(x, tuple | enum.Enum | Recipe)
+        return is_data or (is_pure(x) and not issubclass(x, torch.nn.Parameter))
+    if isinstance(x, FunctionType | BuiltinFunctionType | ModuleType):
+        return _is_library(x) and isinstance(getattr(x, "__self__", None), ModuleType | None)
+    return isinstance(x, enum.Enum) or checks.is_group(x) or hasattr(x, "get_coordinate")
