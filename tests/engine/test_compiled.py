@@ -236,6 +236,13 @@ def test_the_neighbours_of_a_plain_stage_are_operators():
     assert follow(stepper(tx, False), tx, 2).names() == ["step"] * 3
 
 
+def test_a_schedule_that_holds_a_tensor_runs_as_written_and_compiles_once():
+    compiled = Compiled(lambda tx, grads: tx.update(grads, tx.init(grads)))
+    for tx in map(lambda rate: fo.scale_by_schedule(lambda _: rate), torch.tensor([0.1, 0.2])):
+        compiled.check(tx, make())
+    assert len(compiled.graphs) == 1
+
+
 def test_a_rule_that_reads_a_global_runs_as_written(monkeypatch):
     @dataclass(frozen=True)
     class Scaled(fo.Rule):

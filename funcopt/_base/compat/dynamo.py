@@ -57,7 +57,7 @@ class Frame:
             return x.evaluate_expr()
         if x.source is not None and not isinstance(x, variables.ConstantVariable):
             guards.install_guard(x.source.make_guard(guards.GuardBuilder.ID_MATCH))
-        return x.as_python_constant() if x.is_python_constant() else x.value
+        return peek(x)
 
     def assigned(self, x: Variable) -> tuple[Any, list[str]]:
         """An object as it was before the compiled code began, and the attributes set since."""
@@ -86,6 +86,11 @@ class Frame:
             builder.guard_manager.root.add_lambda_guard(lambda _: (weak() or bool)(), [text], None)
 
         guards.install_guard(source.GlobalStateSource().make_guard(add))
+
+
+def peek(x: Variable) -> Any:
+    """The object for which a variable stands, with no guard on it; or None."""
+    return x.as_python_constant() if x.is_python_constant() else getattr(x, "value", None)
 
 
 def example(x: Variable) -> Any:

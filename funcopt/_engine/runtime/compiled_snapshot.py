@@ -94,9 +94,9 @@ class Snapshot:
             for name, y in zip(names, each([frame.call(getattr, x, name) for name in names])):
                 object.__setattr__(made, name, y)
             return made
-        if not _is_fixed(found := self._constant(x)):
+        if not _is_fixed(dynamo.peek(x)):
             raise AsWritten(f"the chain holds a {kind.__name__}")
-        return found
+        return self._constant(x)
 
     def _constant(self, x: Variable) -> Any:
         self.parts.append(found := self.frame.constant(x))
