@@ -2,10 +2,11 @@
 
 python examples/benchmarks/compiled.py [--trees small gpt2] [--compile-trees small many]
 
-Each compilation has an empty cache, and begins once Inductor has started. It includes the first
-step, and so the building of funcopt's kernels.
+The caches begin empty, and each compilation begins once Inductor has started. It includes the first
+step, and so the building of funcopt's kernels. On trees of 200 leaves or more only `fo.step` is timed.
 """
 
+import argparse
 import os
 import tempfile
 import time
@@ -67,22 +68,23 @@ def seconds_to_compile(make: Callable[..., Callable[[], object]], tree: str) -> 
     return time.perf_counter() - start
 
 
-def compile_times(tree: str, with_torch: bool) -> list[object]:
-    ours = [seconds_to_compile(make, tree) for make in (pure, donated)]
-    if not with_torch:
-        return [tree, *ours, "", ""]
-    theirs = seconds_to_compile(foreach, tree)
-    return [tree, *ours, theirs, f"{theirs / ours[0]:.1f}x"]
+def compile_times(tree: str, with_others: bool) -> list[object]:
+    ours = seconds_to_compile(pure, tree)
+    if not with_others:
+        return [tree, ours, "", "", ""]
+    others = [seconds_to_compile(make, tree) for make in (donated, foreach)]
+    return [tree, ours, *others, f"{others[1] / ours:.1f}x"]
 
 
 def main() -> None:
-    parser = common.parser(__doc__, ["small", "gpt2"])
-    parser._option_string_actions["--trees"].nargs = "*"
-    parser.add_argument("--compile-trees", nargs="*", choices=common.TREES)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trees", nargs="*", choices=common.TREES, default=["small", "gpt2"])
+    parser.add_argument(
+        "--compile-trees", nargs="*", choices=common.TREES, default=["small", "many"]
+    )
     args = parser.parse_args()
-    trees = ["small", "many"] if args.compile_trees is None else args.compile_trees
     with tempfile.TemporaryDirectory() as folder:
-        if trees:
+        if trees := args.compile_trees:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
             torch.compile(lambda x: x.sin() + 1)(torch.ones(9))
             rows = [compile_times(tree, len(common.TREES[tree]) < 200) for tree in trees]

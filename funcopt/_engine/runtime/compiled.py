@@ -67,7 +67,7 @@ def _node(function: Function, tx: Any, trees: Trees, donate: bool, backend: str 
 
 @compat.constant_result
 def _set_results(donate: bool, backend: str | None) -> bool:
-    """It reads its caller's `function`, `tx` and `trees`, and sets its `results` and `has_noise`."""
+    """It reads its caller's `function`, `tx` and `trees`, and sets `results` and `has_noise`."""
     from funcopt._base.compat import dynamo
     from funcopt._engine.runtime.compiled_node import add
 
