@@ -253,6 +253,15 @@ def test_chains_that_are_built_anew_share_a_trace_and_are_freed(rate, seen, trac
     assert len(cache.shared().runners) <= callers.RUNNERS_KEPT
 
 
+def test_many_chains_take_turns_with_no_new_trace(seen, traces, monkeypatch):
+    monkeypatch.setattr(cache, "SIZE", 2)
+    monkeypatch.setattr(callers, "RUNNERS_KEPT", 2)
+    chains = [fo.chain(*[fo.scale(0.5)] * n) for n in range(1, 6)]
+    for tx in chains * 3:
+        follow(tx, 1)
+    assert len(traces) == 5
+
+
 def test_a_stage_that_has_stepped_copies_and_pickles_as_before(seen):
     for tx in (Signs(), clipped_adamw()):
         before = pickle.dumps(tx)

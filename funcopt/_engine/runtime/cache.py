@@ -62,6 +62,7 @@ class Cache:
 
     Attributes:
         runners, operators: What pure calls keep, which rests on the entries.
+        epoch: It is another after each `clear`.
     """
 
     _entries: tuple[Entry, ...]
@@ -80,7 +81,7 @@ class Cache:
         self._entries = entry, *[x for x in self._entries if x is not entry][: SIZE - 1]
 
     def clear(self) -> None:
-        self._entries = ()
+        self._entries, self.epoch = (), object()
         self.runners: dict[Any, Any] = {}
         self.operators: tuple[Any, ...] = ()
 

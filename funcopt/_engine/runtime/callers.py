@@ -4,6 +4,8 @@ What is known of a chain lives on the chain. Equal chains share a runner, so one
 for each call costs only a walk.
 """
 
+import contextlib
+import weakref
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ class Known(Walk):
     def __init__(self, tx: Any) -> None:
         super().__init__(tx)
         self.loosen()
+        self.epoch = cache.shared().epoch
         self.has_noise, self.runners = sums.has_noise(tx), dict[Any, Runner]()
 
 
@@ -39,8 +42,9 @@ class Caller:
     """Pure calls with one chain. `ran` has the last executable of each function."""
 
     def __init__(self, tx: Any, backend: str, ran: dict[Any, Executable] | None = None) -> None:
-        chain = getattr(tx, "__walk__", None)
-        if chain is None or not (chain.stale or all(map(Guard.holds, chain.guards))):
+        chain: Any = getattr(tx, "__walk__", None)
+        is_current = chain is not None and chain.epoch is cache.shared().epoch
+        if not (is_current and (chain.stale or all(map(Guard.holds, chain.guards)))):
             object.__setattr__(tx, "__walk__", chain := Known(tx))
         self.tx, self.chain, self._backend, self._ran = tx, chain, backend, ran
 
@@ -50,8 +54,8 @@ class Caller:
         own = function, self._backend
         name = own, chain.key, *chain.floats
         # A runner is taken out while it is in use, so threads need no lock.
-        runner = chain.runners.pop(own, None) or shared.pop(name, None)
-        runner = runner or Runner(function, False, self._backend, is_implicit=True)
+        kept = chain.runners.pop(own, None)
+        runner = kept or shared.pop(name, [None])[0] or Runner(function, False, self._backend, True)
         try:
             if (results := runner.step(chain, trees, _keep)) is None:
                 raise AsWritten("a leaf has no dense memory of its own", has_parts=False)
@@ -67,9 +71,17 @@ class Caller:
             raise AsWritten(str(error)) from None
         finally:
             runner.chain = runner.last = None
-            if runner.is_bound:
+            if kept or runner.is_bound:
                 chain.runners[own] = runner
             else:
-                shared[name] = runner
+                shared[name] = runner, own, weakref.ref(chain)
                 if len(shared) > RUNNERS_KEPT:
-                    shared.pop(next(iter(shared)), None)
+                    _evict(shared)
+
+
+def _evict(shared: dict[Any, Any]) -> None:
+    """The oldest goes to its last chain, so any number of chains may take turns."""
+    with contextlib.suppress(KeyError):  # another thread has taken it
+        runner, own, last = shared.pop(next(iter(shared)))
+        if (chain := last()) is not None:
+            chain.runners[own] = runner
