@@ -117,12 +117,12 @@ def test_a_replay_copies_no_constants(name):
     entry = BY_NAME[name]
     tx, step = entry.make(), fo.fuse(entry.make())
     with Accelerator() as gpu:
-        params = gpu.put(entry.params())
+        params, grads = gpu.put(entry.params()), gpu.put(entry.params())
         state = tx.init(params)
-        step(params, params, state)
+        step(params, grads, state)
         gpu.faults.clear()
         gpu.made.clear()
-        step(params, params, state)
+        step(params, grads, state)
     assert gpu.made
     assert [made for made in gpu.made if made.source is not None] == []
 
@@ -138,6 +138,7 @@ def test_tree_functions(name, count):
 
 
 @pytest.mark.parametrize("norm_type", [1, 2, 3, "inf"])
+@fo.eager()
 def test_clipping_over_two_devices_moves_only_totals(norm_type, monkeypatch):
     monkeypatch.setattr(_leafwise, "DEVICE_BLOCK", block := 256)
     shapes = [(2048,), (64, 32), (1, 64, 32), (2, 2048), (3,), (5,)]
