@@ -3,7 +3,7 @@
 python examples/benchmarks/compiled.py [--trees small gpt2] [--compile-trees small many]
 
 The caches begin empty, and each compilation begins once Inductor has started. It includes the first
-step, and so the building of funcopt's kernels. On trees of 200 leaves or more only `fo.step` is timed.
+step, and so the building of funcopt's kernels. From 200 leaves on, only `fo.step` is timed.
 """
 
 import argparse

@@ -150,6 +150,7 @@ def test_numbers_and_tensors_as_extras():
 
 
 @pytest.mark.torch_version
+@pytest.mark.full(donate=True)
 @donated_or_not
 def test_a_chain_may_be_built_inside_from_a_tensor(donate):
     compiled = Compiled(lambda rate, *args: stepper(fo.adamw(2 * rate), donate)(*args))
@@ -200,6 +201,7 @@ def test_a_users_schedule_and_mask_are_guarded_by_what_they_read(monkeypatch):
 
 
 @pytest.mark.torch_version
+@pytest.mark.full(donate=True)
 @donated_or_not
 def test_dynamic_sizes_compile_once(donate):
     tx = clipped_adamw()
@@ -256,6 +258,7 @@ def test_a_rule_that_reads_a_global_runs_as_written(monkeypatch):
     assert not compiled.names()
 
 
+@pytest.mark.full
 def test_a_donated_state_whose_number_changes_is_returned():
     counting = fo.GradientTransformation(lambda _: 0, lambda u, s, p: (u, s + 1))
     tx, params = fo.chain(counting, fo.sgd(RATE, 0.9)), make()
@@ -287,9 +290,11 @@ def test_small_trees_and_eager_blocks_run_as_written():
 
 
 @pytest.mark.torch_version
-@pytest.mark.parametrize("call", [functools.partial(fo.step), lambda tx, *x: fo.fuse(tx)(*x)])
-def test_derivatives_and_vmap_inside_stay_right(call):
+@pytest.mark.full(fused=False)
+@pytest.mark.parametrize("fused", [False, True])
+def test_derivatives_and_vmap_inside_stay_right(fused):
     params, grads = make(), make()
+    call = (lambda tx, *args: fo.fuse(tx)(*args)) if fused else fo.step
 
     def loss(rate):
         return call(fo.scale(rate), params, grads, ())[0]["w"].square().mean()
@@ -301,6 +306,7 @@ def test_derivatives_and_vmap_inside_stay_right(call):
     Compiled(torch.vmap(torch.func.grad(loss))).check(torch.tensor([0.1, 0.2]))
 
 
+@pytest.mark.full
 def test_bad_input_gets_its_own_error():
     torch.compiler.reset()
     tx = clipped_adamw()
@@ -309,6 +315,7 @@ def test_bad_input_gets_its_own_error():
 
 
 @pytest.mark.torch_version
+@pytest.mark.full(how="non-strict")
 @pytest.mark.parametrize("how", ["strict", "non-strict", "make_fx"])
 def test_an_exported_step_has_only_torchs_operations(how):
     tx, given = fo.chain(fo.clip_by_global_norm(1.0), fo.scale(-0.1)), (make(), make())
