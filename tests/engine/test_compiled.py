@@ -1,6 +1,5 @@
 """Under `torch.compile` a step is one operator, which runs the engine's plan."""
 
-import dataclasses
 import functools
 import gc
 import math
@@ -17,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import funcopt as fo
 from funcopt._engine.backends import streams
-from funcopt._engine.runtime import compiled_node, compiled_plan
+from funcopt._engine.runtime import compiled_node, compiled_plan, pure
 from tests import registry
 from tests.support import ranks
 from tests.support.compiling import Compiled
@@ -258,6 +257,14 @@ def test_a_rule_that_reads_a_global_runs_as_written(monkeypatch):
     assert not compiled.names()
 
 
+@pytest.mark.torch_version
+def test_scalars_of_float64_are_written_where_a_donated_step_is_copied_back():
+    tx = fo.GradientTransformation(lambda p: p + 1, lambda u, s, p: (u, s * 3))
+    param = torch.tensor(1.0, dtype=torch.float64)
+    Compiled(fo.fuse(tx, donate=True))(param, param + 4, state := tx.init(param))
+    assert (param.item(), state.item()) == (6.0, 6.0)
+
+
 @pytest.mark.full
 def test_a_donated_state_whose_number_changes_is_returned():
     counting = fo.GradientTransformation(lambda _: 0, lambda u, s, p: (u, s + 1))
@@ -476,8 +483,8 @@ def test_dtensors_go_in_as_shards_and_meet_inside_the_operator(donate, backend):
 @pytest.mark.full
 @donated_or_not
 @pytest.mark.parametrize("entry", registry.entries("compile"), ids=str)
-def test_every_stage_takes_its_eager_steps(entry, donate):
-    entry = dataclasses.replace(entry, shapes={**entry.shapes, "wide": (2, 2048)})
+def test_every_stage_takes_its_eager_steps(monkeypatch, entry, donate):
+    monkeypatch.setattr(pure, "FEWEST", 0)
     tx, params = entry.make(), entry.params(torch.float64)
     compiled, state = Compiled(stepper(tx, donate)), tx.init(params)
     for i in range(min(entry.steps, 4)):

@@ -43,7 +43,7 @@ def fused(tx: Any, trees: Trees, donate: bool, backend: str, keeps_params: bool)
         new = pytrees.map_kind(lambda x: x.clone(), Tensor, new) if keeps_params else new
         for param, value in zip(pytrees.leaves(params), pytrees.leaves(moved)):
             if value is not param:
-                param.copy_(value)
+                _writable(param).copy_(value)
         return params, _alias(state, new, (params, grads, extra))
 
 
@@ -84,6 +84,11 @@ def _set_results(donate: bool, backend: str | None) -> bool:
     return True
 
 
+def _writable(x: Tensor) -> Tensor:
+    """Up to torch 2.13, a write straight to a 0-d input of float64 is lost."""
+    return x[None] if x.ndim == 0 and x.dtype == torch.float64 else x
+
+
 def _alias(state: Tree, new: Tree, others: Tree) -> Tree:
     """`donation.alias`, for leaves that keep their form."""
     olds = dict(zip(pytrees.key_paths(state), pytrees.leaves(state)))
@@ -101,5 +106,6 @@ def _alias(state: Tree, new: Tree, others: Tree) -> Tree:
             moves.append((old, x.clone()))
             leaves[i] = old
     for old, x in moves:
-        point_at(old, x) if type(old) is Tensor else old.copy_(x)
+        target = _writable(old)
+        point_at(old, x) if type(old) is Tensor and target is old else target.copy_(x)
     return pytrees.unflatten(spec, leaves)

@@ -40,13 +40,19 @@ class FusedStep:
 
     def __init__(self, tx: GradientTransformation, donate: bool, backend: str = "auto") -> None:
         self._tx, self._donate, self._backend = tx, donate, backend
-        self._runner, self._guarded = Runner(STEP, donate, backend, False), Guarded(tx)
-        self._runner.traced = self._guarded.traced
+        self._guarded = Guarded(tx)
         self._derived: dict[Any, Any] = {}  # the last call's executables, if it was transformed
         known = tx._known
         self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
         self._why_no_kernels = "It has not run yet."
         self._stale: Any = None  # for each model, the last state that could not be updated in place
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        """It is made late, so that Dynamo need not follow that where `fuse` is called."""
+        runner = Runner(STEP, self._donate, self._backend, False)
+        runner.traced = self._guarded.traced
+        return runner
 
     def __repr__(self) -> str:
         backend = f", backend={self._backend!r}" * (self._backend != "auto")
