@@ -362,3 +362,17 @@ def test_a_donated_state_that_is_made_within_a_vmap():
     vmap(vmap(lambda p: train(p, fused)), 1)(params)
     assert_same(params, wanted)
     assert "For vmap of vmap of the step:" in fused.explain()
+
+
+def test_a_formula_may_make_a_scalar_tensor(seen):
+    @dataclass(frozen=True)
+    class Floored(fo.Rule):
+        def update_leaf(self, grad, param, shared):
+            return torch.maximum(grad, torch.tensor(0.25))
+
+    def loss(params):
+        return loss_after(params, 0.1, lambda _: Floored(), 1)
+
+    params = tree(2)
+    agree(lambda: vmap(grad(loss))(params))
+    assert seen.finished and not seen.refused

@@ -60,7 +60,8 @@ class PlainTracer(Tracer):
     def _in_full(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if samples.is_random(op):  # a backward pass would draw other numbers
             raise AsWritten("a stage draws from torch's generator")
-        if any(map(_is_number, samples.tensors_of(args, kwargs))):
+        is_literal = op is aten.lift_fresh.default  # `torch.tensor(1.0)`, which must stay real
+        if not is_literal and any(map(_is_number, samples.tensors_of(args, kwargs))):
             args, kwargs = pytrees.map_kind(self._constant, Tensor, (args, kwargs))
         return super()._intercept(op, args, kwargs)
 
