@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
@@ -14,7 +15,7 @@ NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def run(tx, param, updates):
     params, state = [param], tx.init([param])
     for update in updates:
-        params, state = fo.step(tx, params, [update], state)
+        params, state = eager_step(tx, params, [update], state)
     return params[0]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 BF16 = torch.bfloat16
 
@@ -15,7 +16,7 @@ BF16 = torch.bfloat16
 def run(tx, weight, grads, step=None):
     state = tx.init(weight)
     for grad in grads:
-        weight, state = (step or (lambda *args: fo.step(tx, *args)))(weight, grad, state)
+        weight, state = (step or (lambda *args: eager_step(tx, *args)))(weight, grad, state)
     return weight, state
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from tests.support.pure import eager_step
 
 PATHS = ["step", "fuse", "donated", "compile", "Optimizer"]
 # Dynamo takes seconds for each case. By default, tests/testing/test_stages.py stands for these.
@@ -34,7 +35,7 @@ class Run:
 
     def __init__(self, path, tx, params):
         self.params = {name: leaf.clone() for name, leaf in params.items()}
-        self.step = functools.partial(fo.step, tx)
+        self.step = functools.partial(eager_step, tx)
         if path in ("donated", "Optimizer"):
             self.params = {name: torch.nn.Parameter(p) for name, p in self.params.items()}
         self.state = tx.init(self.params)

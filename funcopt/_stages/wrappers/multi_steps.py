@@ -22,6 +22,7 @@ from funcopt._core import (
     identity,
     skipping,
 )
+from funcopt._core.dispatch import eager
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.reports import Report
@@ -169,7 +170,8 @@ class MultiSteps(Wrapper):
         position, closed = numerics.zero_count(device), numerics.zero_count(device)
         report = ()
         if self._skip is not None:
-            report = self._ask(no_updates(as_gradients(params)), closed, params)[1]
+            with eager():  # one call is not worth a kernel
+                report = self._ask(no_updates(as_gradients(params)), closed, params)[1]
         sums = _window.zero_sums(params, self._dtype)
         return self.State(position, closed, self.inner._init(params), sums, report)
 

@@ -22,7 +22,7 @@ def tree(shapes=SHAPES, dtype=torch.float32):
 def run(tx, params, grads):
     state = tx.init(params)
     for each in grads:
-        params, state = fo.step(tx, params, each, state)
+        params, state = eager_step(tx, params, each, state)
     return params, state
 
 

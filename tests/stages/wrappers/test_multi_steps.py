@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import funcopt as fo
+from tests.support.pure import spying
 
 GRADS = [1.0, math.nan, 2.0, 30.0, -1.0, math.inf, math.nan, 0.5, 3.0, -2.0, 1.0]
 
@@ -74,3 +75,11 @@ def test_bad_settings():
         fo.MultiSteps(fo.sgd(1.0), 0)
     with pytest.raises(ValueError, match="`k` is 0"):
         fo.apply_every(0)
+
+
+def test_init_builds_no_kernel():
+    with spying() as seen:
+        fo.MultiSteps(fo.sgd(0.1), 2, should_skip_update_fn=fo.skip_not_finite).init(
+            torch.ones(5000)
+        )
+    assert not (seen.finished or seen.refused)
