@@ -16,7 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import funcopt as fo
 from funcopt._engine.backends import streams
-from funcopt._engine.runtime import compiled_node, compiled_plan, pure
+from funcopt._engine.runtime import pure
+from funcopt._engine.runtime.compiled import node as compiled_node
+from funcopt._engine.runtime.compiled import plan as compiled_plan
 from tests import registry
 from tests.support import ranks
 from tests.support.compiling import Compiled

@@ -5,7 +5,7 @@ import operator
 import torch
 
 import funcopt as fo
-from funcopt._engine.runtime.compiled_plan import plans
+from funcopt._engine.runtime.compiled.plan import plans
 from tests.support.engine import assert_same, copied
 
 

@@ -19,8 +19,9 @@ from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.backends.cpp.recycling import lease
 from funcopt._engine.guards import Guarded
-from funcopt._engine.runtime import compiled, members, pure
+from funcopt._engine.runtime import members, pure
 from funcopt._engine.runtime.callers import Caller
+from funcopt._engine.runtime.compiled import calls as compiled
 from funcopt._engine.runtime.donation import alias
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.replay import Keep, no_capture

@@ -14,8 +14,9 @@ from funcopt._core.combine import identity
 from funcopt._core.dispatch import Function, Trees
 from funcopt._core.protocol import RUN
 from funcopt._engine.backends.cpp.recycling import lease
-from funcopt._engine.runtime import compiled, transforms
+from funcopt._engine.runtime import transforms
 from funcopt._engine.runtime.callers import Caller
+from funcopt._engine.runtime.compiled import calls as compiled
 from funcopt._engine.runtime.runner import HasHistory
 from funcopt._engine.trace.callbacks import history
 from funcopt._engine.trace.errors import AsWritten

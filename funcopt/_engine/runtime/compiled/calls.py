@@ -69,7 +69,7 @@ def _node(function: Function, tx: Any, trees: Trees, donate: bool, backend: str 
 def _set_results(donate: bool, backend: str | None) -> bool:
     """It reads its caller's `function`, `tx` and `trees`, and sets `results` and `has_noise`."""
     from funcopt._base.compat import dynamo
-    from funcopt._engine.runtime.compiled_node import add
+    from funcopt._engine.runtime.compiled.node import add
 
     try:
         compat.aside.is_on = True

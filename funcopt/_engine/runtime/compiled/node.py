@@ -23,8 +23,8 @@ from funcopt._engine.backends import streams
 from funcopt._engine.guards import Walk
 from funcopt._engine.guards.findings import Guard
 from funcopt._engine.guards.origins import package
-from funcopt._engine.runtime.compiled_plan import WIDTH, Plan, operator, plans
-from funcopt._engine.runtime.compiled_snapshot import NOT_KEPT, Snapshot
+from funcopt._engine.runtime.compiled.plan import WIDTH, Plan, operator, plans
+from funcopt._engine.runtime.compiled.snapshot import NOT_KEPT, Snapshot
 from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._engine.runtime.pure import is_large
 from funcopt._engine.schedule.layouts import Buffer, is_dense

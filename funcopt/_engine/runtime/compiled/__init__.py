@@ -1,0 +1,1 @@
+"""A step as one operator inside `torch.compile`. Dynamo follows only `calls`."""
