@@ -376,3 +376,27 @@ def test_a_formula_may_make_a_scalar_tensor(seen):
     params = tree(2)
     agree(lambda: vmap(grad(loss))(params))
     assert seen.finished and not seen.refused
+
+
+@pytest.mark.parametrize("tx", [fo.sgd(0.1), smooth(0.1)], ids=repr)
+def test_a_step_that_saves_only_scalars_takes_a_backward_for_each_leaf(tx, seen):
+    given, grads = tree(), tree()
+
+    def in_turn():
+        params = tracked(given)
+        for x in fo.step(tx, params, grads, tx.init(params))[0].values():
+            x.sum().backward()
+        return [x.grad for x in params.values()]
+
+    agree(in_turn)
+    assert seen.finished.count(BACKWARD) == 3
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,)], ids=["dict", "in a tuple"])
+def test_the_backward_has_the_mask_of_its_forward(wrap, seen, traces):
+    mask, params = dict.fromkeys(SHAPES, True), tracked(tree())
+    tx = fo.add_decayed_weights(0.5, mask=wrap(mask))
+    moved, _ = fo.step(tx, wrap(params), wrap(tree()), tx.init(wrap(params)))
+    mask["gain"] = False
+    (moved if type(moved) is dict else moved[0])["gain"].backward()
+    assert (params["gain"].grad, seen.finished) == (1.5, [FORWARD, BACKWARD])

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from funcopt._base import pytrees
 from funcopt._core.protocol import BaseStage, GradientTransformation
 from funcopt._core.recipes import Recipe
 from funcopt._core.stage import Pure
@@ -41,6 +42,7 @@ class Walk(Findings):
         self._open: set[int] = set()
         self._cycles: set[int] = set()
         self._routes: dict[Any, int] = {}  # to each tensor, with its number
+        self._masks: dict[Any, Any] = {}  # as they are now, since a backward pass is traced later
         self.is_opaque = False
         self._visit(tx, "self", ())
         self.key, self.floats = tuple(self.parts), list(self._floats.values())
@@ -60,7 +62,7 @@ class Walk(Findings):
 
     def with_values(self, floats: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
         """A copy of the chain, and its `objects`. A list that is empty replaces nothing."""
-        new, copies = dict(zip(self._floats, floats)), {}
+        new, copies = self._masks | dict(zip(self._floats, floats)), {}
         new |= {route: tensors[k] for route, k in self._routes.items() if tensors}
         on_the_way = {route[:n] for route in new for n in range(len(route))}
 
@@ -132,6 +134,8 @@ class Walk(Findings):
         if is_built_in or isinstance(x, Recipe):
             self.parts.append(_number(self._objects, x))
         if not is_built_in:
+            if route and isinstance(x, dict | list) and not self._users().computes:
+                self._masks[route] = pytrees.unflatten(*pytrees.flatten(x)[::-1])
             return self._users().take(x, place, route)
         if type(x) is Pure:
             self._users().computes = True

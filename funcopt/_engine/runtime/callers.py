@@ -81,7 +81,7 @@ class Caller:
 
 def _evict(shared: dict[Any, Any]) -> None:
     """The oldest goes to its last chain, so any number of chains may take turns."""
-    with contextlib.suppress(KeyError):  # another thread has taken it
+    with contextlib.suppress(KeyError, RuntimeError):  # another thread has come between
         runner, own, last = shared.pop(next(iter(shared)))
         if (chain := last()) is not None:
             chain.runners[own] = runner

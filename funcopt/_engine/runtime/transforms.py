@@ -139,24 +139,27 @@ class _Step(_levels.OneLevel):
         with torch.enable_grad():  # for the levels below
             call.outputs, notes = _lowered(call.level, forward, call.caller, inputs)
             call.note, call.tracked, needed = notes
-            kept = list(compress(inputs, needed))
-            if call.level is None:  # a loop may change its parameters and gradients in place
-                kept = [x if x.grad_fn else x.clone() for x in kept]
-        ctx.save_for_backward(*kept)
+            ctx.held, saved = [], []
+            for x, own in zip(inputs, needed):
+                if not own:
+                    x = _blank(x.shape, x.dtype, x.device)
+                elif call.level is None and not x.grad_fn:  # a loop may change it in place
+                    x, own = x.clone(), x.ndim > 0  # a count must not forbid a second backward
+                ctx.held.append(None if own else x)
+                saved += [x] * own
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.blanks = [
-            None if own else _blank(x.shape, x.dtype, x.device) for x, own in zip(inputs, needed)
-        ]
         ctx.call, call.level = call, None
         return tuple(compress(call.outputs, call.tracked))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        call, saved, rest = ctx.call, iter(ctx.saved_tensors), iter(cotangents)
+        call, rest = ctx.call, iter(cotangents)
         given = tuple([own and next(rest) is not None for own in call.tracked])
         if not any(given):
             return (None,) * len(ctx.needs_input_grad)
-        tensors = [next(saved) if x is None else x for x in ctx.blanks]
+        saved = iter(ctx.saved_tensors if any([x is None for x in ctx.held]) else ())
+        tensors = [next(saved) if x is None else x for x in ctx.held]
         tensors = list(map(_levels.alive, tensors + [x for x in cotangents if x is not None]))
         outputs, picks = _backward(
             call.operator.derived(Backward, call.wanted, given), call.caller, tensors
