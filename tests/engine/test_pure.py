@@ -294,3 +294,51 @@ def test_a_resumed_run_is_equal_bit_for_bit(seen):
     for own in grads[3:]:
         params, state = fo.step(tx, params, own, state)
     assert_unchanged((params, state), runs[-1])
+
+
+@dataclass(frozen=True)
+class Catches(fo.Rule):
+    def update_leaf(self, grad, param, shared):
+        try:
+            return grad / float(grad.norm())
+        except Exception:
+            return grad
+
+
+@dataclass(frozen=True)
+class ReadsGrad(fo.Stage):
+    def update(self, updates, state, params):
+        return {k: updates[k] if x.grad is None else x.grad for k, x in params.items()}, state
+
+
+@dataclass(frozen=True)
+class Debiases(fo.Stage):
+    def update(self, updates, state, params, *, count):
+        return fo.tree.scale(1 / (1 - 0.9999**count), updates), state
+
+
+@pytest.mark.parametrize("odd", [Catches(), ReadsGrad(), Debiases()], ids=repr)
+def test_a_stage_that_would_take_a_trace_for_real_runs_as_written(odd, seen, traces):
+    tx, params, grads = fo.chain(odd, fo.sgd(0.1)), large(), large()
+    params["w"].grad, extra = torch.ones(64, 65), {"count": 1} if type(odd) is Debiases else {}
+    given = tx, params, grads, tx.init(params)
+    torch.testing.assert_close(fo.step(*given, **extra), eager_step(*given, **extra))
+    assert seen.finished == ["run", "apply"]
+    count = len(traces)
+    fo.step(*given, **extra)
+    assert len(traces) == count
+
+
+def test_fuse_lets_no_formula_catch_what_its_trace_raises():
+    @dataclass(frozen=True)
+    class Normalizes(fo.Rule):
+        def update_leaf(self, grad, param, shared):
+            try:
+                return grad / grad.norm()
+            except Exception:
+                return grad
+
+    given = large(), large(), fo.EmptyState()
+    assert_same(fo.fuse(Normalizes(), backend="torch")(*given), eager_step(Normalizes(), *given))
+    with pytest.raises(ValueError, match="Catches reads a tensor's values"):
+        fo.fuse(Catches(), backend="torch")(*given)

@@ -35,6 +35,7 @@ class Names:
         effects: The names to which it only writes or logs.
         searched: The globals of which it reads an attribute whose name it works out.
         reads_any: Whether it reads attributes that it does not name, as with `vars`.
+        catches: Whether it has an `except` or a `finally`.
     """
 
     variables: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -47,6 +48,7 @@ class Names:
     effects: list[str] = dataclasses.field(default_factory=list)
     searched: set[str] = dataclasses.field(default_factory=set)
     reads_any: bool = False
+    catches: bool = False
 
     def keys_of(self, name: str) -> list[str]:
         return [key for holder, key in self.keys if holder == name]
@@ -67,6 +69,7 @@ def _collect(code: CodeType, names: Names, local: set[str]) -> None:
     for index, op in enumerate(ops):
         name, after = op.argval, ops[index + 1 :]
         is_variable = op.opname in (*_VARIABLES, *_STORES[2:]) and name not in local
+        names.catches |= op.opname == "PUSH_EXC_INFO" and after[0].opname != "WITH_EXCEPT_START"
         if index in unread:
             names.effects += [name] * (is_variable or op.opname in (*_ATTRIBUTES, "STORE_ATTR"))
         elif isinstance(name, CodeType):

@@ -50,6 +50,8 @@ _UNCALLED = {"init", "post_init", "repr", "str", "eq", "hash", "getstate", "sets
 _UNCALLED |= {"delattr", "reduce", "del", "annotate_func", "setitem", "delitem", "dir"}
 # With these, code can tell a float from its stand-in, write to a copy, or make a stage anew.
 _SEE_FLOATS = {"type", "id", "__setattr__", "__dict__", "copy", "deepcopy", "pickle"}
+# A trace's stand-ins answer these otherwise than the real tensors do.
+_UNTRACED = "grad", "grad_fn", "is_leaf", "_version", "is_grad_enabled"
 
 
 class Reader:
@@ -126,6 +128,10 @@ class Reader:
         self.sees_floats |= not _SEE_FLOATS.isdisjoint([*names.variables, *names.attributes])
         if names.effects:
             self._can_go_stale(f"has a side effect on `{names.effects[0]}`")
+        for name in filter(names.attributes.__contains__, _UNTRACED):
+            self._can_go_stale(f"reads `.{name}`, which a trace does not see")
+        if names.catches:
+            self._can_go_stale("catches exceptions, which may be the trace's own")
         cells = dict(zip(code.co_freevars, fn.__closure__ or ()))
         texts = [x for x in code.co_consts if type(x) is str and "globals" in names.variables]
         for name in (*names.variables, *texts):

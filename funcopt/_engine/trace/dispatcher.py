@@ -20,6 +20,7 @@ from funcopt._engine.trace import conditions
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.errors import (
     ShapeDependsOnValues,
+    Untraceable,
     keeps_tensor,
     locate,
     reads_values,
@@ -28,7 +29,7 @@ from funcopt._engine.trace.errors import (
 from funcopt._engine.trace.formulas import Formulas, NeedsWholeLeaves
 from funcopt._engine.trace.operations import Operations, entry
 from funcopt._engine.trace.proxies import BaseProxy, Proxy, proxy
-from funcopt._engine.trace.subgraphs import ElementProxy, SubgraphTrace
+from funcopt._engine.trace.subgraphs import ElementProxy, NotPerElement, SubgraphTrace
 from funcopt.tree import _leafwise
 
 aten = torch.ops.aten
@@ -59,6 +60,7 @@ class Dispatcher:
         self._functionalizer = Functionalizer(self._apply, self.operations.resumed)
         self._formulas, self._in_formula, self._on_shards = Formulas(self.operations), False, False
         self._subgraph: SubgraphTrace | None = None
+        self._signal: Exception | None = None  # one of the trace's, which a formula may have caught
 
     def follow(self, step: Callable[[], Any]) -> Any:
         """Call `step` on proxies. However it ends, this thread is left as it was."""
@@ -97,10 +99,13 @@ class Dispatcher:
 
     def _pure(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(*args)`, which may write only to the tensors that it makes."""
-        functionalizer = self._functionalizer
+        functionalizer, signal = self._functionalizer, self._signal
         since, functionalizer.since = functionalizer.since, _hooks.FakeTensor.now()
         try:
-            return self._current(fn(*args))
+            results = fn(*args)
+            if self._signal is not None:
+                raise self._signal
+            return self._current(results)
         except RuntimeError as error:
             if "its data is not allocated" in str(error):
                 raise reads_values("through its address").with_traceback(
@@ -108,7 +113,7 @@ class Dispatcher:
                 ) from None
             raise
         finally:
-            functionalizer.since = since
+            functionalizer.since, self._signal = since, signal
 
     def _current(self, tree: Any) -> Any:
         """The same tree, with its views up to date."""
@@ -157,9 +162,14 @@ class Dispatcher:
         try:
             return self._functionalizer(op, *self._bindings.arguments(op, args, kwargs))
         except WritesInput as error:
-            raise writes_input(error) from error
+            self._signal = writes_input(error)
+            raise self._signal from error
         except WritesFrozen:
-            raise reads_values("as the index of a view", ShapeDependsOnValues) from None
+            self._signal = reads_values("as the index of a view", ShapeDependsOnValues)
+            raise self._signal from None
+        except (NotPerElement, Unsupported, NeedsWholeLeaves, Untraceable) as error:
+            self._signal = error
+            raise
 
     def _apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results of an operation that writes nothing."""

@@ -19,10 +19,7 @@ from funcopt._engine.ir.graph import Op, Reduction, Subgraph, TorchCall, Value
 from funcopt._engine.ir.lowering import Unsupported
 from funcopt._engine.trace import packing, whole_leaves
 from funcopt._engine.trace.dispatcher import Dispatcher, DrawsInFormula
-from funcopt._engine.trace.errors import (
-    ShapeDependsOnValues,
-    Untraceable,
-)
+from funcopt._engine.trace.errors import AsWritten, ShapeDependsOnValues, Untraceable
 from funcopt._engine.trace.formulas import NeedsWholeLeaves
 from funcopt._engine.trace.proxies import Boxed, Proxy, proxy
 from funcopt._engine.trace.subgraphs import ElementProxy, NotPerElement, SubgraphTrace
@@ -158,6 +155,9 @@ class Tracer(Dispatcher):
 
     def as_tensors(self, tree: Any, device: torch.device) -> Any:
         """The tree with a 0-d tensor for each Python number that may differ at the next step."""
+        given = [self.builder.slots[x.slot] for x in pytrees.leaves(tree) if type(x) is Boxed]
+        if self._bindings.is_implicit and int in map(type, given):  # `0.999**x` would be float32
+            raise AsWritten("a stage takes a Python integer as an extra")
 
         def tensor(x: Any) -> Any:
             if not isinstance(x, numbers.Real):
