@@ -415,9 +415,10 @@ def test_only_a_step_that_cannot_be_captured_is_tagged_unsafe(stream, tx, is_saf
     assert (torch.Tag.cudagraph_unsafe in compiled.operators()[0].target.tags) != is_safe
 
 
+@pytest.mark.parametrize("backend", ["auto", "torch"])
 @donated_or_not
 def test_a_warm_up_makes_its_scratch_on_another_thread_and_a_capture_follows(
-    monkeypatch, stream, donate
+    monkeypatch, stream, donate, backend
 ):
     tx, threads, build = clipped_adamw(), [], compiled_plan.Runner._traced
 
@@ -431,7 +432,7 @@ def test_a_warm_up_makes_its_scratch_on_another_thread_and_a_capture_follows(
         return make()
 
     monkeypatch.setattr(compiled_plan.Runner, "_traced", traced)
-    compiled = follow(fo.fuse(tx, donate=donate, backend="torch"), tx, 3, grads)
+    compiled = follow(fo.fuse(tx, donate=donate, backend=backend), tx, 3, grads)
     assert len(threads) == len(compiled.names()) == 1
     assert threads[0] is not threading.current_thread()
     stream.__enter__.assert_called_once()

@@ -47,6 +47,7 @@ class Runner:
         last: The executable that ran last.
         needed: How many traces it has used, and `shared`, how many of them the cache gave.
         traced: It is called after a trace, and says whether that may be used again.
+        captured: What it keeps alive for CUDA graphs; None if it may not live as long as one.
         is_bound: Whether it holds something of one chain's, and so can serve no other.
     """
 
@@ -66,7 +67,7 @@ class Runner:
         self._replays: dict[Signature, list[Replay]] = {}
         self._watches: dict[Signature, Any] = {}  # on the leaves' attributes that a mask reads
         self._modes: Any = None
-        self._captured: set[Replay] | None = None if is_implicit else set()
+        self.captured: set[Replay] | None = None if is_implicit else set()
         self._counted: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._placeholders: Placeholders | None = None
         self._may_use_placeholders = True
@@ -205,7 +206,7 @@ class Runner:
         self._counted.add(entry.executable)
         self.is_bound |= entry.chain is not None or workspace.holds_objects
         self._watches[arguments.signature] = self.chain.watching(arguments.leaves)
-        replay = Replay(workspace, entry.streams, self._donate, self._captured)
+        replay = Replay(workspace, entry.streams, self._donate, self.captured)
         self._replays.setdefault(arguments.signature, []).append(replay)
         return replay
 

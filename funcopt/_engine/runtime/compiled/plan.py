@@ -52,6 +52,7 @@ class Plan:
         self.key: Any = None
         self.chain, self._function = chain, kind[0]
         self.runner = Runner(*kind, is_implicit=kind[2] == "auto")
+        self.runner.captured = set()  # it lives as long as the compiled code
         leaves, self._spec = pytrees.flatten(trees)
         self._constants = [x for x in leaves if not isinstance(x, Tensor)]
         places = {id(x): k for k, x in enumerate(inputs + self._constants)}
