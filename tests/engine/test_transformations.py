@@ -400,3 +400,9 @@ def test_the_backward_has_the_mask_of_its_forward(wrap, seen, traces):
     mask["gain"] = False
     (moved if type(moved) is dict else moved[0])["gain"].backward()
     assert (params["gain"].grad, seen.finished) == (1.5, [FORWARD, BACKWARD])
+
+
+def test_batched_cotangents_never_reach_the_engine(seen, capfd):
+    params, rate = tree(), scalar(0.1)
+    agree(lambda: with_batched_cotangents(params, rate))
+    assert (seen.finished, seen.refused, capfd.readouterr().err) == ([FORWARD], [], "")

@@ -21,6 +21,7 @@ no_levels: Any = torch._C._DisableFuncTorch
 
 _TRACING = [getattr(torch._C._TorchDispatchModeKey, x) for x in ("PROXY", "FAKE", "FUNCTIONAL")]
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_OLD_VMAP = torch._C._dispatch_key_parse("VmapMode")  # which `is_grads_batched` uses
 
 
 def is_recorded() -> bool:
@@ -41,6 +42,7 @@ def may_bypass() -> bool:
     """Whether nothing but `vmap` and reverse mode needs to see each operation."""
     has_tangents = torch.autograd.forward_ad._current_level >= 0
     is_known = all([level.key() in _KNOWN for level in _theirs.get_interpreter_stack() or ()])
+    is_known &= not torch._C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
     return is_known and not (has_tangents or is_recorded() or torch.is_anomaly_enabled())
 
 
