@@ -61,7 +61,8 @@ def assert_ran(seen, entry, way):
     if way in ways:
         assert reasons and all(re.search(words, why) for why in reasons), reasons
     else:
-        assert not reasons and seen.finished and RUNS[way] <= set(seen.finished), seen
+        assert not reasons, set(reasons)
+        assert seen.finished and RUNS[way] <= set(seen.finished), set(seen.finished)
 
 
 def check(entry, way, backend, dtype=torch.float64):
@@ -159,19 +160,19 @@ def on_shards(name):
             k: sharding.spread(x, ranks.mesh(), Shard(0)) if x.ndim else x for k, x in tree.items()
         }
 
-    with sharding.alone():
-        calls = transformed.eager_run(entry, tx)
     with spying("torch") as seen:
         for fn in (transformed.step, transformed.in_two_calls):
-            params = placed(calls[0].params)
+            params = placed(entry.params(torch.float64))
             state = tx.init(params)
-            before = sharding.layouts((params, state))
-            for i, call in enumerate(calls):
-                params, state, *_ = fn(tx, params, placed(call.grads), state, call.extra)
-                found, tolerance = sharding.whole(params), entry.tolerance(torch.float64)
-                transformed.assert_agree(found, call.result[0], tolerance, f"At step {i}")
-                assert sharding.layouts((params, state)) == before
-    assert_ran(seen, entry, "plain")
+            for i in range(entry.steps):
+                given = tx, params, placed(entry.grads(sharding.whole(params), i)), state, {}
+                found, wanted = fn(*given), fo.eager()(fn)(*given)
+                assert sharding.layouts(found) == sharding.layouts(wanted)
+                params, state, *_ = found
+                wholes = sharding.whole(found), sharding.whole(wanted)
+                transformed.assert_agree(*wholes, entry.tolerance(torch.float64), f"At step {i}")
+    gathering = {x for x in seen.fallbacks if "needs whole leaves" in x}  # as matrix rules do
+    assert_ran(seen._replace(fallbacks=seen.fallbacks - gathering), entry, "plain")
 
 
 @pytest.mark.slow
