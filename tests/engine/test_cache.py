@@ -101,11 +101,11 @@ def test_a_failing_compiler(folder, tmp_path, monkeypatch, fault):
 def test_a_damaged_kernel_is_built_again(folder, damage):
     tx, x = fo.scale(2.0), [torch.ones(40)]
     running = fo.fuse(tx, backend="cpp")
-    running(x, x, tx.init(x))
+    running(x, [torch.ones(40)], tx.init(x))
     whole = {path: path.read_bytes() for path in folder.iterdir()}
     for path, data in whole.items():
         path.write_bytes(damage(data))
-    assert running(x, x, tx.init(x))[0][0].tolist() == [3] * 40
+    assert running(x, [torch.ones(40)], tx.init(x))[0][0].tolist() == [3] * 40
     assert "C++ kernel" in steps("cpp")
     assert {path: path.read_bytes() for path in folder.iterdir()} == whole
 

@@ -142,7 +142,7 @@ def appends(g):
         (fo.freeze(lambda p: {name: name.endswith("bias") for name in p}), None, True),
         (fo.stateless(lambda u, p: time.time()), None, True),
         (Of(lambda g: g * GAIN), "reads `GAIN`", True),
-        (fo.freeze({"a": True}), "reads `mask`", True),
+        (fo.freeze({"a": True}), None, True),
         (Of(appends), "has a side effect on `CHANGES`", True),
         (Of(lambda g: g * time.time()), "calls `time.time`, which is not known to be pure", False),
         (Of(lambda g: g * eval("GAIN")), "calls `eval`, which is not known to be pure", False),
