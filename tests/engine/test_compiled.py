@@ -173,6 +173,22 @@ def test_another_chain_never_runs_a_stale_plan():
 
 
 @pytest.mark.torch_version
+@pytest.mark.full(donate=True)
+@donated_or_not
+def test_a_chains_changing_numbers_become_inputs(monkeypatch, donate):
+    def build(rate):
+        decay = fo.add_decayed_weights(lambda step: RATE / (1 + step))
+        return fo.chain(Damp(rate), decay, fo.adam(rate))
+
+    compiled = Compiled(lambda *args, rate: stepper(build(rate), donate)(*args))
+    for i, rate in enumerate([0.5, 0.25, 0.25, 1.0, 0.0, *(0.01 * k for k in range(1, 8))]):
+        monkeypatch.setitem(globals(), "RATE", 1 / (1 + i))
+        compiled.check(make(), make(), build(rate).init(make()), rate=rate)
+    assert len(compiled.names()) == 1
+    assert len(compiled.graphs) <= 3
+
+
+@pytest.mark.torch_version
 def test_a_changed_rule_never_runs_a_stale_plan(monkeypatch):
     compiled = Compiled(stepper(Damp(), False))
     compiled.check(make(), make(), fo.EmptyState())

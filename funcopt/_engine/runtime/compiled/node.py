@@ -1,5 +1,6 @@
 """Putting a call into Dynamo's graph as one node. It is first rehearsed on fake tensors."""
 
+import functools
 import hashlib
 import itertools
 import math
@@ -24,7 +25,7 @@ from funcopt._engine.guards import Walk
 from funcopt._engine.guards.findings import Guard
 from funcopt._engine.guards.origins import package
 from funcopt._engine.runtime.compiled.plan import WIDTH, Plan, operator, plans
-from funcopt._engine.runtime.compiled.snapshot import NOT_KEPT, Snapshot
+from funcopt._engine.runtime.compiled.snapshot import NOT_KEPT, Snapshot, settled
 from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._engine.runtime.pure import is_large
 from funcopt._engine.schedule.layouts import Buffer, is_dense
@@ -42,13 +43,17 @@ def add(frame: dynamo.Frame, donate: bool, backend: str | None) -> Any:
     if backend is None and not is_large(trees):
         raise AsWritten("it is small")
     trees = *trees, snapshot.copy(state), snapshot.copy(extra)
-    chain = _walk(tx := snapshot.copy(frame["tx"], Recipe) or identity())
+    build = functools.partial(settled, snapshot.copy(frame["tx"], Recipe) or identity())
+    chain = _walk(tx := build([x.number for x in snapshot.numbers]))
     has_noise = sums.has_noise(tx)
-    trees, inputs = (*trees, chain.tensors), list(snapshot.inputs)
+    trees, inputs = (*trees, chain.tensors, snapshot.numbers), list(snapshot.inputs)
     results, is_capturable = _rehearse(function, chain, trees, snapshot)
     leaves, spec = pytrees.flatten(results)
     if any(hasattr(x, "number") for x in inputs) and {int, float} & {*map(type, leaves)}:
         raise AsWritten("a number in the state changes")
+    gaps = [sum(y is None for y in pytrees.flatten(x)[0]) for x in (results[0], trees[1])]
+    if snapshot.numbers and gaps[0] > gaps[1]:
+        raise AsWritten("a number may decide which leaves have updates")
     # With other sizes or numbers, a leaf that is now passed through may not be.
     same = set() if snapshot.is_dynamic else set(map(id, inputs))
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and id(x) not in same]
@@ -58,7 +63,7 @@ def add(frame: dynamo.Frame, donate: bool, backend: str | None) -> Any:
     made = dict(zip(places, _forms([leaves[i] for i in places], inputs, snapshot)))
 
     kind = function, donate, backend or "auto"
-    plan = Plan(kind, chain, trees, inputs, results, made)
+    plan = Plan(kind, build, trees, inputs, results, made)
     name = _register(plan, (kind, snapshot.parts, made))
     plan = plans[name]
     frame.guard(lambda: all(map(Guard.holds, plan.chain.guards)), "a stage's code is unchanged")

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,8 @@ class Plan:
     """What an operator runs. The compiled code keeps it alive, and it holds only fake tensors.
 
     Args:
-        trees: The arguments, and then the chain's tensors.
+        build: It makes the chain from those of its numbers that may change.
+        trees: The arguments, and then the chain's tensors and those numbers.
         inputs: Those of their leaves that the operator gets. The ones that it writes come first.
         results: What the call returns for `trees`.
         made: By their places among its leaves, the results that the operator makes or writes.
@@ -43,16 +44,15 @@ class Plan:
     def __init__(
         self,
         kind: tuple[Function, bool, str],
-        chain: Walk,
+        build: Callable[[list[Any]], Any],
         trees: Any,
         inputs: list[Any],
         results: Any,
         made: dict[int, tuple[Buffer, int | None]],
     ) -> None:
         self.key: Any = None
-        self.chain, self._function = chain, kind[0]
-        self.runner = Runner(*kind, is_implicit=kind[2] == "auto")
-        self.runner.captured = set()  # it lives as long as the compiled code
+        self._kind, self._build = kind, build
+        self._take([x.number for x in trees[5]])
         leaves, self._spec = pytrees.flatten(trees)
         self._constants = [x for x in leaves if not isinstance(x, Tensor)]
         places = {id(x): k for k, x in enumerate(inputs + self._constants)}
@@ -63,6 +63,12 @@ class Plan:
         self._result_spec, self._pick_made = pytrees.flatten(results)[1], picker(list(made))
         self._forms, self._lock = list(made.values()), threading.Lock()
         self._as_promised: weakref.WeakSet[Executable] = weakref.WeakSet()
+
+    def _take(self, numbers: list[Any]) -> None:
+        """A new runner finds its executable in the cache, as that of a chain built anew does."""
+        self.chain, self._values = Walk(self._build(numbers)), numbers
+        self.runner = Runner(*self._kind, is_implicit=self._kind[2] == "auto")
+        self.runner.captured = set()  # it lives as long as the compiled code
 
     def blanks(self, tensors: list[Tensor]) -> list[Tensor]:
         return [
@@ -92,7 +98,8 @@ class Plan:
     def step_(self, written: list[Tensor], read: list[Tensor]) -> None:
         """What no kernel could write in place is copied: the graph may hold views of it."""
         trees = self._trees(written + read)
-        results = self._run(trees)
+        with self._lock:
+            results = self._run(trees)
         if results[0] is not trees[0] or results[1] is not trees[2]:
             moves = [(old, x) for old, x in zip(written, self._made(results)) if x is not old]
             changing = {storage_of(old) for old, _ in moves}
@@ -115,6 +122,9 @@ class Plan:
         return list(made)
 
     def _run(self, trees: Any) -> Any:
+        trees, numbers = trees[:5], trees[5]
+        if numbers != self._values:
+            self._take(numbers)
         if any(map(is_warming_up, self._devices)):
             return _outside_pools(functools.partial(self._here, trees), self._devices)
         return self._here(trees)
@@ -127,7 +137,7 @@ class Plan:
         tx = self.chain.with_values((), trees[4])[0]
         with torch.no_grad():  # a CUDA graph would not keep the stages' own runners alive
             has_parts = not any(map(streams.is_capturing, self._devices))
-            return as_written(self._function, tx, trees[:4], has_parts)
+            return as_written(self._kind[0], tx, trees[:4], has_parts)
 
 
 def _lies_like(x: Tensor, blank: Tensor) -> bool:

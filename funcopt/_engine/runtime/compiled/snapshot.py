@@ -4,6 +4,8 @@ import builtins
 import enum
 import functools
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -31,13 +33,33 @@ def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
     return torch.ones((), dtype=dtype, device="cpu") * number
 
 
+@dataclass(frozen=True)
+class Varying:
+    """A part of a chain that holds a number which may change. It is `make(parts)`."""
+
+    make: Callable[[list[Any]], Any] | None  # None for the number; its part is then its index
+    parts: list[Any]
+
+
+def settled(x: Any, numbers: list[Any]) -> Any:
+    if type(x) is not Varying:
+        return x
+    return x.make([settled(y, numbers) for y in x.parts]) if x.make else numbers[x.parts[0]]
+
+
+def _built(make: Any, parts: list[Any], *first: Any) -> Any:
+    make = functools.partial(make, *first)
+    return Varying(make, parts) if Varying in map(type, parts) else make(parts)
+
+
 class Snapshot:
     """Its copies hold nothing of the user's but classes, code and constants.
 
     Attributes:
         parts: All that was read, in order.
         inputs: For each fake tensor in the copies, the variable for its local tensor. One with a
-            `number` stands for a Python number in a tree, which may change.
+            `number` stands for a Python number, which may change.
+        numbers: Those that stand for numbers in the chain, whose copy is then `Varying`.
         wholes: For each, the variable that was copied.
         is_dynamic: Whether later calls may have other sizes or numbers.
     """
@@ -47,6 +69,7 @@ class Snapshot:
         self.parts: list[Any] = []
         self.inputs: dict[Any, Variable] = {}
         self.wholes: dict[Any, Variable] = {}
+        self.numbers: list[Any] = []
         self.is_dynamic = False
         self._fakes: dict[int, tuple[int, Any]] = {}
 
@@ -64,36 +87,41 @@ class Snapshot:
         self.parts.append(kind)
         if depth > _DEEPEST:
             raise AsWritten("it is nested too deeply")
-        if kind in (int, float) and within is None and dynamo.example(x) is not None:
-            return self._number(x, kind)
+        if kind in (int, float) and dynamo.example(x) is not None:
+            if within is None:
+                return self._number(x, kind)
+            if kind is float or within is FunctionType:  # a stage's own ints set its form
+                self.numbers.append(self._number(x, kind))
+                return Varying(None, [len(self.numbers) - 1])
         if kind in PLAIN:
             return self._constant(x)
         if kind in (dict, OrderedDict):
-            return kind(zip(each(x, FunctionType), each(frame.call(lambda x: x.values(), x))))
+            keys = each(x, FunctionType)
+            values = each(frame.call(lambda x: x.values(), x))
+            return _built(lambda values: kind(zip(keys, values)), values)
         if kind in (list, tuple, set, frozenset, torch.Size):
-            return kind(each(x))
+            return _built(kind, each(x))
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            return tuple.__new__(kind, each(x))
+            return _built(tuple.__new__, each(x), kind)
         if within is None:
             raise AsWritten(f"a tree holds a {kind.__name__}")
         if kind is functools.partial:
-            fn, args, named = each(
-                [frame.call(getattr, x, k) for k in ("func", "args", "keywords")]
-            )
-            return kind(fn, *args, **named)
+            held = each([frame.call(getattr, x, k) for k in ("func", "args", "keywords")])
+            return _built(lambda held: kind(held[0], *held[1], **held[2]), held)
         if kind is FunctionType and not _is_library(getattr(x, "fn", None)):
             code, scope, held = frame.function(x)
-            read = [name for name in names_of(code).variables if name not in code.co_freevars]
+            used = names_of(code)
+            read = [name for name in used.variables if name not in code.co_freevars]
             held += frame.items(frame.call(eval(f"lambda: [{', '.join(read)}]", scope)))
-            return self._function(code, scope.get("__name__"), read, each(held, FunctionType))
+            if used.effects or used.imports or used.optional or NOT_KEPT & {*used.attributes}:
+                raise AsWritten(f"{code.co_name} does more than a copy of it would")
+            self.parts.append(code)
+            return _built(_function, each(held, FunctionType), code, scope.get("__name__"), read)
         is_ours = package(kind) == "funcopt" and not issubclass(kind, GradientTransformation)
         if issubclass(kind, Recipe) or (is_ours and not issubclass(kind, enum.Enum)):
             before, assigned = frame.assigned(x)
             self.parts += (names := sorted({*places.fields(before), *assigned} - {"_call"}))
-            made = object.__new__(kind)
-            for name, y in zip(names, each([frame.call(getattr, x, name) for name in names])):
-                object.__setattr__(made, name, y)
-            return made
+            return _built(_object, each([frame.call(getattr, x, k) for k in names]), kind, names)
         if not _is_fixed(dynamo.peek(x)):
             raise AsWritten(f"the chain holds a {kind.__name__}")
         return self._constant(x)
@@ -101,16 +129,6 @@ class Snapshot:
     def _constant(self, x: Variable) -> Any:
         self.parts.append(found := self.frame.constant(x))
         return found
-
-    def _function(self, code: Any, module: Any, read: list[str], held: list[Any]) -> Any:
-        names, cells = names_of(code), held[2 : len(held) - len(read)]
-        if names.effects or names.imports or names.optional or NOT_KEPT & {*names.attributes}:
-            raise AsWritten(f"{code.co_name} does more than a copy of it would")
-        self.parts.append(code)
-        scope = dict(zip(read, held[2 + len(cells) :]), __name__=module, __builtins__=builtins)
-        made = FunctionType(code, scope, None, held[0], tuple(map(CellType, cells)))
-        made.__kwdefaults__ = held[1]
-        return made
 
     def _number(self, x: Variable, kind: type) -> Any:
         dtype = torch.int64 if kind is int else torch.float64
@@ -145,6 +163,21 @@ class Snapshot:
             made = _layout.assemble(made, layout)
         self.inputs[made], self.wholes[made] = x, given
         return made
+
+
+def _function(code: Any, module: Any, read: list[str], held: list[Any]) -> Any:
+    cells = held[2 : len(held) - len(read)]
+    scope = dict(zip(read, held[2 + len(cells) :]), __name__=module, __builtins__=builtins)
+    made = FunctionType(code, scope, None, held[0], tuple(map(CellType, cells)))
+    made.__kwdefaults__ = held[1]
+    return made
+
+
+def _object(kind: type, names: list[str], values: list[Any]) -> Any:
+    made: Any = object.__new__(kind)
+    for name, x in zip(names, values):
+        object.__setattr__(made, name, x)
+    return made
 
 
 def _is_library(x: Any) -> bool:
