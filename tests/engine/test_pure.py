@@ -127,6 +127,39 @@ def test_python_state_acts_at_every_step(seen):
         assert moved["w"][0].item() == pytest.approx(-rate)
 
 
+def ported(gain):
+    def stage(update):
+        return fo.pure(fo.GradientTransformation(lambda _: fo.EmptyState(), update))
+
+    half, late, shared = gain / 2, 1.0, 1.0
+
+    def rebind():
+        nonlocal shared
+        shared = 2.0
+
+    stages = {
+        "argument": stage(lambda u, s, _: (fo.tree.scale(gain * half, u), s)),
+        "late": stage(lambda u, s, _: (fo.tree.scale(late, u), s)),
+        "nonlocal": stage(lambda u, s, _: (fo.tree.scale(shared, u), s)),
+    }
+    for size in (1.0, 2.0):
+        stages["loop"] = stage(lambda u, s, _: (fo.tree.scale(size, u), s))  # noqa: B023
+    late = 3.0
+    return stages
+
+
+@pytest.mark.parametrize("kind", ["argument", "late", "nonlocal", "loop"])
+def test_a_closure_is_fused_if_nothing_can_rebind_it(kind, seen):
+    for gain in (0.5, 0.25):
+        follow(ported(gain)[kind], 1)
+    assert seen.finished == ["step" if kind == "argument" else "apply"] * 2
+
+
+def test_an_injected_chain_may_have_a_mask(seen):
+    follow(fo.inject_hyperparams(fo.adamw)(learning_rate=0.1, mask=dict.fromkeys(SHAPES, True)))
+    assert not seen.refused
+
+
 def test_a_mask_that_changes_acts_at_once(seen):
     mask = dict.fromkeys(SHAPES, True)
     tx = fo.adamw(0.1, weight_decay=0.5, mask=mask)

@@ -265,6 +265,14 @@ def test_a_function_that_closes_over_the_rate_runs_between_kernels(make, seen):
     assert BACKWARD in seen.finished
 
 
+def test_a_hook_on_an_unused_leaf_is_not_called(seen):
+    params, tx = tracked(tree()), fo.sgd(0.5)
+    for x in params.values():
+        x.register_hook(lambda grad: 2 * grad)
+    fo.step(tx, params, tree(), tx.init(params))[0]["gain"].backward()
+    assert (params["gain"].grad, params["w"].grad) == (2, None)
+
+
 def test_a_draw_is_the_same_in_the_backward(seen):
     @dataclass(frozen=True)
     class Drops(fo.Rule):

@@ -214,6 +214,7 @@ def under_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+has_hooks = operator.attrgetter("_backward_hooks")
 sharding_spec = operator.attrgetter("_spec")
 shard_as_stored = operator.attrgetter("_local_tensor")
 # Equal for two tensors if one is a view of the other.

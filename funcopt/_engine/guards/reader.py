@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from funcopt._core.protocol import BaseStage
 from funcopt._core.recipes import Recipe
 from funcopt._core.rule import Rule
-from funcopt._engine.guards import places
+from funcopt._engine.guards import closures, places
 from funcopt._engine.guards.bytecode import COLLECTING, Names, names_of
 from funcopt._engine.guards.findings import PLAIN, Findings, Guard
 from funcopt._engine.guards.origins import PURE, is_installed, is_pure, package
@@ -64,7 +64,7 @@ class Reader:
 
     def __init__(self, found: Findings, stage: Any, visit: Callable[..., None]) -> None:
         self._found, self._stage, self._visit = found, stage, visit
-        self.computes = self.sees_floats = False
+        self.computes = self.sees_floats = self._has_code = False
         self._names = Names()  # of all the code so far
         self._objects: list[tuple[Any, str, Route]] = []
         self._mappings: list[tuple[Any, str, str]] = []  # each with the name that it goes by
@@ -120,7 +120,7 @@ class Reader:
             if not is_pure(fn):
                 self._learn(fn)  # what it reads of its arguments
             return self._opaque(fn, place)
-        code, names = fn.__code__, self._learn(fn)
+        code, names, self._has_code = fn.__code__, self._learn(fn), True
         self._objects.append((fn, place, None))
         searched = [fn.__globals__.get(name) for name in names.searched]
         in_libraries = all(isinstance(x, ModuleType) and is_pure(x) for x in searched)
@@ -133,10 +133,11 @@ class Reader:
         if names.catches:
             self._can_go_stale("catches exceptions, which may be the trace's own")
         cells = dict(zip(code.co_freevars, fn.__closure__ or ()))
+        settled = closures.settled(fn) if cells else ()
         texts = [x for x in code.co_consts if type(x) is str and "globals" in names.variables]
         for name in (*names.variables, *texts):
             if name in cells:
-                self._read(partial(places.contents, cells[name]), name, name)
+                self._read(partial(places.contents, cells[name]), name, name, None, name in settled)
             elif name in fn.__globals__ or name not in fn.__builtins__:
                 self._read(partial(fn.__globals__.get, name, ABSENT), name, name)
             else:
@@ -252,7 +253,7 @@ class Reader:
 
     def _container(self, x: Any, place: str) -> None:
         entries = self._guard(partial(places.entries, x, isinstance(x, Mapping)), place)
-        is_field = not (self._functions or self.computes)  # such as a mask, which no code reaches
+        is_field = not (self._has_code or self.computes)  # such as a mask, which no code reaches
         if not (is_field or isinstance(x, tuple | frozenset)):
             self._can_go_stale(f"reads `{place}`")
         if isinstance(x, set) and PLAIN.issuperset(map(type, entries)):

@@ -90,6 +90,7 @@ class Signature:
         self.pick_tracked = picker(sorted({*tracked, *self.sharded}))
         tensors = self._local_tensors(leaves, _hooks.settled_shard)
         repeats = len(set(map(id, tensors))) < len(tensors)  # which torch's own guard cannot pass
+        repeats = repeats and not any(x.is_meta for x in tensors)
         self._loops = fastest((WORTH_A_COMPILER if repeats else len(tensors)) * may_compile)
         self._traits = traits(tensors)
         self._watch(tensors)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from funcopt._base import compat
 from funcopt._base.compat import transforms as _levels
-from funcopt._base.compat.engine import inference_mode, is_any_autocast_on
+from funcopt._base.compat.engine import has_hooks, inference_mode, is_any_autocast_on
 from funcopt._core.dispatch import Function, Trees, eager
 from funcopt._engine.runtime import cache
 from funcopt._engine.runtime.callers import Caller
@@ -33,6 +33,8 @@ def call(function: Function, caller: Caller, trees: Trees) -> Any:
     flat, tensors = _flattened(function, trees)
     if not set(map(type, tensors)).issubset(_ORDINARY):
         raise AsWritten("a derivative or a vmap has a DTensor or another subclass", has_parts=False)
+    if any(map(has_hooks, tensors)):  # which one node would call with None for an unused leaf
+        raise AsWritten("a leaf has a hook")
     if names := caller.chain.attributes:  # the backward pass would not see the same
         is_marked = any(vars(x) or type(x) is not Tensor for x in tensors)
         if is_marked or "requires_grad" in names or is_any_autocast_on():
