@@ -18,9 +18,9 @@ Y = (2 * X).sin()
 def train(params, rate, steps):
     """One member's final loss. The rate is a 0-d tensor, so `vmap` can batch it."""
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adam(fo.cosine_decay_schedule(rate, steps)))
-    state = tx.init(params)
+    state, step = tx.init(params), fo.fuse(tx)  # fo.step would run one such small net as written
     for _ in range(steps):
-        params, state = fo.step(tx, params, grad(mlp.loss)(params, X, Y), state)
+        params, state = step(params, grad(mlp.loss)(params, X, Y), state)
     return mlp.loss(params, X, Y)
 
 
@@ -32,7 +32,8 @@ def main(argv=None):
     members = [mlp.init(1, 32, 32, 1) for _ in range(args.seeds)]
     stacked = fo.tree.map(lambda *leaves: torch.stack(leaves), *members)
     sweep = vmap(vmap(train, in_dims=(0, None, None)), in_dims=(None, 0, None))
-    sweep(stacked, rates, 1)  # so that neither side pays for first-use imports
+    sweep(stacked, rates, 2)  # so that neither side pays for imports or kernels
+    train(members[0], rates[0], 2)
 
     start = time.perf_counter()
     losses = sweep(stacked, rates, args.steps)
