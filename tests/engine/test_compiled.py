@@ -189,6 +189,29 @@ def test_a_chains_changing_numbers_become_inputs(monkeypatch, donate):
 
 
 @pytest.mark.torch_version
+def test_explain_tells_of_the_last_call_compiled_or_not():
+    compiled, tx = Compiled(lambda step, *args: step(*args)), fo.scale(-RATE)
+    for step in [fo.fuse(tx, donate=True, backend="torch") for _ in range(2)]:
+        compiled(step, make(), make(), fo.EmptyState())
+        assert "as one node:\nPass 1" in step.explain()
+    assert len(compiled.graphs) == 1
+    compiled(step, list(torch.ones(2, 3)), list(torch.ones(2, 3).clone()), fo.EmptyState())
+    assert "fallback: its results are copied into place, since inputs share" in step.explain()
+    step(make(), make(), fo.EmptyState())
+    assert "torch.compile" not in step.explain()
+    step = fo.fuse(fo.GradientTransformation(lambda _: (), lambda u, s, p: (u, s)))
+    compiled(step, make(), make(), ())
+    assert "fallback: it ran stage by stage" in step.explain()
+
+
+@pytest.mark.torch_version
+def test_a_fused_step_may_be_a_branch_of_torch_cond():
+    step = fo.fuse(fo.scale(-RATE))
+    branches = lambda x: step(x, x.sin(), fo.EmptyState())[0], torch.clone
+    Compiled(lambda x: torch.cond(x.sum() > 0, *branches, (x,))).check(torch.ones(3))
+
+
+@pytest.mark.torch_version
 def test_a_changed_rule_never_runs_a_stale_plan(monkeypatch):
     compiled = Compiled(stepper(Damp(), False))
     compiled.check(make(), make(), fo.EmptyState())

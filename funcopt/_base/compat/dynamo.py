@@ -24,6 +24,7 @@ class Frame:
 
     Attributes:
         is_portable: Whether the graph is to run in a process that does not trace it.
+        may_assign: Whether code may change outer objects, as that in a `torch.cond` may not.
     """
 
     def __init__(self) -> None:
@@ -31,6 +32,7 @@ class Frame:
         self._tx: Any = output.current_tx
         is_exported = output.export or torch.compiler.is_exporting()
         self.is_portable = is_exported or output.package is not None
+        self.may_assign = output.current_tracer.parent is None
 
     def __getitem__(self, name: str) -> Variable:
         return self._tx.symbolic_locals[name].realize()

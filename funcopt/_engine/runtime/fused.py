@@ -1,6 +1,7 @@
 """`fuse`: a step on the engine, or as written where the engine cannot take it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +47,7 @@ class FusedStep:
         known = tx._known
         self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
         self._why_no_kernels = "It has not run yet."
+        self._notes: Sequence[str] = ()  # on the last call, if it was compiled
         self._stale: Any = None  # for each model, the last state that could not be updated in place
 
     @functools.cached_property
@@ -65,6 +67,8 @@ class FusedStep:
     def explain(self) -> str:
         """How the last call ran: its passes and kernels, and each fallback, with the reason."""
         runner = self._runner
+        if self._notes:
+            return "\n".join([repr(self), *[x for y in self._notes for x in compiled.lines(y)]])
         if self._derived:
             parts = [[f"For {f.title}:", *x.report.lines()] for f, x in self._derived.items()]
             return "\n".join([repr(self), *map("\n".join, parts)])
@@ -76,6 +80,8 @@ class FusedStep:
 
     def source(self) -> str:
         """The generated code of the last call. It is empty if that had none."""
+        if self._notes:
+            return "\n".join([x.source() for x in map(compiled.report, self._notes) if x])
         ran = self._derived.values() or filter(None, [self._runner.last])
         return "\n".join([x.report.source() for x in ran])
 
@@ -84,9 +90,14 @@ class FusedStep:
     ) -> tuple[Params, Tree]:
         if compat.is_compiling():
             trees = params, grads, state, extra
-            return compiled.fused(
-                self._tx, trees, self._donate, self._backend, self._may_keep_params
+            notes: list[str] = []
+            results = compiled.fused(
+                self._tx, trees, self._donate, self._backend, self._may_keep_params, notes
             )
+            if notes:  # Dynamo repeats this at each call
+                self._notes = notes
+            return results
+        self._notes = ()
         if not self._runner.needed:  # FSDP1 may have wrapped the model since `init`
             per_element.check(self._tx, params)
         last = self._stale and self._stale.get(model_of(params))

@@ -14,7 +14,12 @@ from torch import Tensor
 
 from funcopt._base import compat, pytrees
 from funcopt._base.compat import dynamo
-from funcopt._base.compat.engine import Interceptor, is_any_autocast_on, storage_of
+from funcopt._base.compat.engine import (
+    Interceptor,
+    is_any_autocast_on,
+    storage_of,
+    under_forward_ad,
+)
 from funcopt._core import sums
 from funcopt._core.combine import identity
 from funcopt._core.dispatch import Function, eager
@@ -35,7 +40,9 @@ _WAITS = re.compile(r"aten\._?linalg_(?!vector_norm)|(?!aten|prim|_?c10d)")  # s
 
 
 def add(frame: dynamo.Frame, donate: bool, backend: str | None) -> Any:
-    """The call's results, as variables, and whether it adds a privacy noise. It may raise."""
+    """The results, as variables; whether it adds privacy noise; the plan's name. It may raise."""
+    if compat.under_torch_func() or under_forward_ad():
+        raise AsWritten("it is under torch.func")
     snapshot = Snapshot(frame)
     function = Function(*map(frame.constant, frame.items(frame["function"])))
     params, grads, state, extra = frame.items(frame["trees"])
@@ -70,7 +77,7 @@ def add(frame: dynamo.Frame, donate: bool, backend: str | None) -> Any:
     if donate:
         count = len(written)
         frame.call(operator(True, is_capturable, 0), name, given[:count], given[count:])
-        return (params, state), has_noise
+        return (params, state), has_noise, name
     found = [snapshot.wholes.get(x, x) if isinstance(x, Tensor) else x for x in leaves]
     like = {_layout.layout_of(x): whole for x, whole in snapshot.wholes.items()}
     models = [_layout.is_sharded(leaves[i]) and like[_layout.layout_of(leaves[i])] for i in places]
@@ -79,7 +86,7 @@ def add(frame: dynamo.Frame, donate: bool, backend: str | None) -> Any:
     lists = frame.items(node) if count > 1 else [node] * count
     for i, x, model in zip(places, [x for own in lists for x in frame.items(own)], models):
         found[i] = frame.call(_assemble_like, x, model) if model is not False else x
-    return pytrees.unflatten(spec, found), has_noise
+    return pytrees.unflatten(spec, found), has_noise, name
 
 
 def _assemble_like(shard: Tensor, model: Tensor) -> Tensor:
