@@ -354,6 +354,16 @@ def test_derivatives_and_vmap_inside_stay_right(fused):
     Compiled(torch.vmap(torch.func.grad(loss))).check(torch.tensor([0.1, 0.2]))
 
 
+@pytest.mark.torch_version
+@pytest.mark.parametrize("is_built_in", [False, True])
+def test_a_fused_step_keeps_the_derivative_by_a_schedules_tensor(is_built_in):
+    rate = torch.tensor(RATE, requires_grad=True)
+    schedule = fo.cosine_decay_schedule(rate, 9) if is_built_in else lambda _: 1 * rate
+    params, tx = torch.ones(3, requires_grad=is_built_in), fo.scale_by_schedule(schedule)
+    moved, _ = Compiled(fo.fuse(tx))(params, torch.ones(3), tx.init(params))
+    assert torch.autograd.grad(moved.sum(), rate)[0].item() == pytest.approx(3)
+
+
 @pytest.mark.full
 def test_bad_input_gets_its_own_error():
     torch.compiler.reset()
