@@ -24,6 +24,10 @@ from tests.support.pure import eager_step, spying
 SHAPES = {"w": (64, 65), "b": (65,), "gain": ()}
 
 
+ENDLESS = {}
+ENDLESS["w"] = ENDLESS
+
+
 def large(**options):
     return tree(shapes=SHAPES, **options)
 
@@ -234,6 +238,8 @@ def test_a_schedule_that_closes_over_a_parameter_gets_its_derivative(seen):
         {"state": fo.sgd(0.1).init(large())},
         {"state": clipped_adamw().init(large(dtype=torch.float64))},
         {"state": None},
+        {"params": ENDLESS},
+        {"grads": ENDLESS},
         {"loss": 1.0},
     ],
     ids=lambda change: next(iter(change)),
@@ -245,7 +251,7 @@ def test_bad_input_gets_the_error_of_the_code_as_written(change, seen):
     for step in (eager_step, fo.step, fo.step):
         with pytest.raises((TypeError, ValueError)) as caught:
             step(tx, **given)
-        errors.append((caught.type, str(caught.value), caught.value.__context__ is None))
+        errors.append((caught.type, str(caught.value), type(caught.value.__context__)))
     assert errors[1:] == errors[:1] * 2
 
 

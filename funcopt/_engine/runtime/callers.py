@@ -45,7 +45,10 @@ class Caller:
         chain: Any = getattr(tx, "__walk__", None)
         is_current = chain is not None and chain.epoch is cache.shared().epoch
         if not (is_current and (chain.stale or all(map(Guard.holds, chain.guards)))):
-            object.__setattr__(tx, "__walk__", chain := Known(tx))
+            try:
+                object.__setattr__(tx, "__walk__", chain := Known(tx))
+            except Exception as error:
+                raise AsWritten(f"its stages cannot be read: {error}") from None
         self.tx, self.chain, self._backend, self._ran = tx, chain, backend, ran
 
     def run(self, function: Any, trees: Trees) -> Any:

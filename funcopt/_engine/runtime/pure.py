@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
-from funcopt._base import compat, pytrees
+from funcopt._base import compat
 from funcopt._base.compat import transforms as _levels
 from funcopt._base.compat.engine import is_intercepted
 from funcopt._base.pytrees import Tree
@@ -30,14 +31,16 @@ def call(function: Function, tx: Any, trees: Trees) -> Any:
     if compat.is_compiling():
         return compiled.call(function, tx, trees)
     has_parts, grad_mode = False, torch.is_grad_enabled()
-    if is_large(trees) and not (is_intercepted() or _leafwise.active.tracer):
-        try:
-            return on_engine(function, Caller(tx or _NO_STAGE, "auto"), trees)
-        except AsWritten as refusal:
-            has_parts = refusal.has_parts
-        except BaseException:
-            torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
-            raise
+    try:
+        if is_large(trees) and not (is_intercepted() or _leafwise.active.tracer):
+            return on_engine(function, Caller(_NO_STAGE if tx is None else tx, "auto"), trees)
+    except AsWritten as refusal:
+        has_parts = refusal.has_parts
+    except RecursionError:  # the code as written names the tree that contains itself
+        pass
+    except BaseException:
+        torch.set_grad_enabled(grad_mode)  # an interrupt can skip the exit of `no_grad`
+        raise
     return as_written(function, tx, trees, has_parts)
 
 
@@ -59,7 +62,7 @@ def is_large(trees: Trees) -> bool:
     tree: Tree = trees[1] if trees[0] is None else trees[0]
     members, count = _levels.members() if compat.under_torch_func() else 1, 0
     for part in tree.values() if type(tree) is dict else tree if type(tree) is list else [tree]:
-        for x in [part] if isinstance(part, Tensor) else pytrees.leaves(part):
+        for x in [part] if isinstance(part, Tensor) else optree.tree_iter(part):
             if isinstance(x, Tensor) and (count := count + x.numel()) * members >= FEWEST:
                 return True
     return False
