@@ -159,6 +159,13 @@ def test_fuse_has_a_fused_backward(backend):
     assert steps[0].source()
 
 
+def test_explain_names_a_backward_that_ran_as_written():
+    step, params = fo.fuse(tx := smooth(rate := tracked(scalar(0.1))), backend="torch"), tree()
+    moved = step(params, params, tx.init(params))[0]["b"]
+    torch.autograd.grad(moved, rate, torch.eye(65).double(), is_grads_batched=True)
+    assert f"For {BACKWARD}:\nfallback: it ran as written, since torch must" in step.explain()
+
+
 def test_members_along_another_axis(seen):
     tx = smooth(0.1)
     params, grads = tree(), fo.tree.map(lambda x: x.movedim(0, -1), tree(3))

@@ -46,7 +46,7 @@ def spying(backend=None, fewest=None):
         self._ran = {} if self._ran is None else self._ran
         results = noting(run, function, self, function, trees)
         seen.finished.append(_name(function))
-        seen.fallbacks.update(x for x in self._ran[function].report.lines() if "fallback" in x)
+        seen.fallbacks.update(x for x in self._ran[function].lines() if "fallback" in x)
         return results
 
     with (

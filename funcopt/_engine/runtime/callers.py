@@ -18,14 +18,10 @@ from funcopt._engine.guards import Walk
 from funcopt._engine.guards.findings import Guard
 from funcopt._engine.runtime import cache
 from funcopt._engine.runtime.runner import HasHistory, Runner
-from funcopt._engine.schedule.executable import Executable
+from funcopt._engine.schedule.report import Report
 from funcopt._engine.trace.errors import AsWritten
 
 RUNNERS_KEPT = 32
-
-
-def _keep(_: Any) -> None:
-    """Only a donated step has a state to hand over."""
 
 
 class Known(Walk):
@@ -39,9 +35,9 @@ class Known(Walk):
 
 
 class Caller:
-    """Pure calls with one chain. `ran` has the last executable of each function."""
+    """Pure calls with one chain. `ran` gets the report of each function's last run."""
 
-    def __init__(self, tx: Any, backend: str, ran: dict[Any, Executable] | None = None) -> None:
+    def __init__(self, tx: Any, backend: str, ran: dict[Any, Report] | None = None) -> None:
         chain: Any = getattr(tx, "__walk__", None)
         is_current = chain is not None and chain.epoch is cache.shared().epoch
         if not (is_current and (chain.stale or all(map(Guard.holds, chain.guards)))):
@@ -50,6 +46,11 @@ class Caller:
             except Exception as error:
                 raise AsWritten(f"its stages cannot be read: {error}") from None
         self.tx, self.chain, self._backend, self._ran = tx, chain, backend, ran
+
+    def fell_back(self, function: Any, reason: AsWritten) -> None:
+        if self._ran is not None:
+            self._ran[function] = report = Report()
+            report.remarks[f"fallback: it ran as written, since {reason}."] = 1
 
     def run(self, function: Any, trees: Trees) -> Any:
         """The results. It raises `AsWritten` or `HasHistory` if they must be had in another way."""
@@ -60,10 +61,10 @@ class Caller:
         kept = chain.runners.pop(own, None)
         runner = kept or shared.pop(name, [None])[0] or Runner(function, False, self._backend, True)
         try:
-            if (results := runner.step(chain, trees, _keep)) is None:
+            if (results := runner.step(chain, trees, None)) is None:
                 raise AsWritten("a leaf has no dense memory of its own", has_parts=False)
             if self._ran is not None and runner.last is not None:
-                self._ran[function] = runner.last
+                self._ran[function] = runner.last.report
             return results
         except (AsWritten, HasHistory, torch.OutOfMemoryError):
             raise

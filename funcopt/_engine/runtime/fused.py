@@ -43,7 +43,7 @@ class FusedStep:
     def __init__(self, tx: GradientTransformation, donate: bool, backend: str = "auto") -> None:
         self._tx, self._donate, self._backend = tx, donate, backend
         self._guarded = Guarded(tx)
-        self._derived: dict[Any, Any] = {}  # the last call's executables, if it was transformed
+        self._derived: dict[Any, Any] = {}  # the last call's reports, if it was transformed
         known = tx._known
         self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
         self._why_no_kernels = "It has not run yet."
@@ -70,7 +70,7 @@ class FusedStep:
         if self._notes:
             return "\n".join([repr(self), *[x for y in self._notes for x in compiled.lines(y)]])
         if self._derived:
-            parts = [[f"For {f.title}:", *x.report.lines()] for f, x in self._derived.items()]
+            parts = [[f"For {f.title}:", *x.lines()] for f, x in self._derived.items()]
             return "\n".join([repr(self), *map("\n".join, parts)])
         if runner.last is None:
             return f"{self!r}\n{self._why_no_kernels}"
@@ -82,8 +82,8 @@ class FusedStep:
         """The generated code of the last call. It is empty if that had none."""
         if self._notes:
             return "\n".join([x.source() for x in map(compiled.report, self._notes) if x])
-        ran = self._derived.values() or filter(None, [self._runner.last])
-        return "\n".join([x.report.source() for x in ran])
+        last = self._runner.last
+        return "\n".join([x.source() for x in ([last.report] if last else self._derived.values())])
 
     def __call__(
         self, params: Params, grads: Tree, state: Tree, **extra: Any
@@ -153,7 +153,9 @@ class FusedStep:
         try:
             return pure.on_engine(function, Caller(self._tx, self._backend, self._derived), trees)
         except AsWritten as refusal:
-            self._why_no_kernels = f"fallback: it ran stage by stage, since {refusal}"
+            self._why_no_kernels = (
+                f"fallback: it ran stage by stage, since {str(refusal).rstrip('.')}."
+            )
             has_parts = refusal.has_parts
         return pure.as_written(STEP, self._tx, trees, has_parts)
 

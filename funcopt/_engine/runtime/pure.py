@@ -72,7 +72,7 @@ def on_engine(function: Function, caller: Caller, trees: Trees) -> Any:
     """The results, under whatever transformations are running. It may raise `AsWritten`."""
     chain, tx = caller.chain, caller.tx
     if not _levels.may_bypass():
-        raise AsWritten("torch is recording, or taking a forward derivative", has_parts=False)
+        raise AsWritten(transforms.WATCHED, has_parts=False)
     params, grads, state, extra = trees
     if function is RUN:
         trees = params, grads, state, tx._needed(extra)

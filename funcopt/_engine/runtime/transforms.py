@@ -25,6 +25,7 @@ from funcopt._engine.runtime.treedefs import TreeDef
 from funcopt._engine.trace.bindings import is_plain
 from funcopt._engine.trace.errors import AsWritten
 
+WATCHED = "torch must see each operation, to record, check or push a tangent through it"
 _ORDINARY = Tensor, torch.nn.Parameter
 _requires_grad = attrgetter("requires_grad")
 
@@ -172,10 +173,11 @@ class _Step(_levels.OneLevel):
 
 def _backward(operator: Operator, caller: Caller, tensors: list[Tensor]) -> Results:
     try:
-        if not compat.is_compiling() and _levels.may_bypass():
-            return _bind(operator, caller, tensors)
-    except AsWritten:
-        pass
+        if compat.is_compiling() or not _levels.may_bypass():
+            raise AsWritten(WATCHED)
+        return _bind(operator, caller, tensors)
+    except AsWritten as refusal:
+        caller.fell_back(operator, refusal)
     with eager():
         return operator(lambda own: caller.chain.with_values((), own)[0], tensors)
 
