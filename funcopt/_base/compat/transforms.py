@@ -9,6 +9,8 @@ from torch import Tensor
 from torch._C import _functorch as _theirs  # type: ignore[attr-defined]
 from torch.autograd.function import _SingleLevelFunction
 
+from funcopt._base.compat.engine import under_forward_ad
+
 _KNOWN = VMAP, GRAD = _theirs.TransformType.Vmap, _theirs.TransformType.Grad
 
 # A level has a `key()`, which is one of those two or another, and its number is `level()`.
@@ -40,10 +42,9 @@ def is_recorded() -> bool:
 
 def may_bypass() -> bool:
     """Whether nothing but `vmap` and reverse mode needs to see each operation."""
-    has_tangents = torch.autograd.forward_ad._current_level >= 0
     is_known = all([level.key() in _KNOWN for level in _theirs.get_interpreter_stack() or ()])
     is_known &= not torch._C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
-    return is_known and not (has_tangents or is_recorded() or torch.is_anomaly_enabled())
+    return is_known and not (under_forward_ad() or is_recorded() or torch.is_anomaly_enabled())
 
 
 def members() -> int:

@@ -11,6 +11,7 @@ from funcopt._base.compat.transforms import bare, batch_levels, no_levels
 from funcopt._base.pytrees import Tree
 from funcopt._core.dispatch import Trees
 from funcopt._engine.runtime.interrupts import uninterrupted
+from funcopt._engine.schedule.layouts import is_expanded
 
 
 def targets(trees: Trees, results: Tree) -> list[Tensor | None]:
@@ -36,7 +37,7 @@ def targets(trees: Trees, results: Tree) -> list[Tensor | None]:
 
 
 def _is_expanded(x: Tensor) -> bool:
-    return any(step == 0 and size > 1 for step, size in zip(x.stride(), x.shape))
+    return is_expanded(x.shape, x.stride())
 
 
 def spread(state: Tree) -> None:

@@ -52,12 +52,8 @@ class Runner:
     """
 
     def __init__(self, function: Any, donate: bool, backend: str, is_implicit: bool) -> None:
-        self._kind = self._function, self._donate, self._backend, self._is_implicit = (
-            function,
-            donate,
-            backend,
-            is_implicit,
-        )
+        self._kind = function, donate, backend, is_implicit
+        self._function, self._donate, self._backend, self._is_implicit = self._kind
         self.last: Executable | None = None
         self.needed = self.shared = 0
         self.chain: Any = None
@@ -183,10 +179,8 @@ class Runner:
     ) -> tuple[Replay, Builder]:
         _refuse_capture(arguments)
         check_allocated(arguments)
-        bindings, context = (
-            Bindings(self.chain, self._is_implicit),
-            cache.context(arguments, self.chain),
-        )
+        bindings = Bindings(self.chain, self._is_implicit)
+        context = cache.context(arguments, self.chain)
         executable, builder = record(
             self._function, bindings, self._donate, self._backend, arguments, is_rehearsal, found
         )

@@ -15,6 +15,7 @@ from funcopt._distributed import layout as _layout
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.builder import Builder, Instruction
 from funcopt._engine.schedule.executable import GuardFailure
+from funcopt._engine.schedule.layouts import is_expanded
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.proxies import Boxed, Proxy, is_static, proxy
 
@@ -144,7 +145,7 @@ class Callback:
 
 
 def _copy(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    if any(step == 0 and size > 1 for step, size in zip(strides, x.shape)):
+    if is_expanded(x.shape, strides):
         if x.stride() != strides:
             raise GuardFailure  # only an expanded tensor can have these strides
         return x.clone()
