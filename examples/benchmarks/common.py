@@ -48,6 +48,7 @@ TREES: dict[str, Shapes] = {
     "gpt2": gpt_shapes(768, 12, 50257, 1024),  # 148 leaves, 124M
     "medium": gpt_shapes(512, 8, 10000, 512),  # 100 leaves, 30.6M
     "small": gpt_shapes(128, 4, 1000, 128),  # 52 leaves, 0.94M
+    "six": {f"leaf{i}": (32,) if i % 2 else (32, 32) for i in range(6)},
     "many": {f"leaf{i}": (8, 128) if i % 2 else (128, 8) for i in range(1000)},
     "mid-sized": {f"leaf{i}": (256, 256) for i in range(200)},
     "conv": conv_shapes(),
@@ -82,11 +83,19 @@ def parameters(values: dict[str, torch.Tensor]) -> dict[str, torch.nn.Parameter]
 
 
 def time_in_turn(
-    steps: dict[str, Callable[[], object]], rounds: int, repeats: int = 1, warm_up: int = 2
+    steps: dict[str, Callable[[], object]],
+    rounds: int,
+    repeats: int = 1,
+    warm_up: int = 2,
+    before: Callable[[str], object] = lambda name: None,
 ) -> dict[str, float]:
-    """Median milliseconds a call. In each round, each contender makes `repeats` calls in turn."""
-    for step in steps.values():
+    """Median milliseconds a call. In each round, each contender makes `repeats` calls in turn.
+
+    `before(name)` precedes each call, and is not timed.
+    """
+    for name, step in steps.items():
         for _ in range(warm_up):
+            before(name)
             step()
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
@@ -94,6 +103,7 @@ def time_in_turn(
             if "jax" in sys.modules:  # XLA frees memory for a while after a call, on our cores
                 time.sleep(0.08)
             for _ in range(repeats):
+                before(name)
                 start = time.perf_counter()
                 step()
                 if torch.cuda.is_initialized():
