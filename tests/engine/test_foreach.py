@@ -10,6 +10,7 @@ from tests.support.engine import clipped_adamw, follow, tree
 from tests.support.kernels import follow_a_random_formula
 
 SHAPES = dict(enumerate([(37, 11), (3,), (2, 2), (5, 4, 9), (), (200,), (7,), (2, 151)]))
+SHAPES |= {8: (3, 2), 9: (), 10: (1, 2), 11: (2, 1, 3), 12: (1, 1, 3)}
 CHAINS = {
     "adamw": clipped_adamw,
     "lamb": lambda: fo.lamb(0.1),
@@ -52,6 +53,27 @@ def test_no_temporary_is_larger_than_a_chunk():
         fused(params, grads, state)
     assert limit // 2 < max(sizes) <= limit
     assert {"_foreach_lerp_", "_foreach_addcmul_"} <= names and "_local_scalar_dense" not in names
+
+
+@pytest.mark.parametrize(("device", "width"), [("meta", 768), ("meta", 16), ("cpu", 16)])
+def test_a_transformer_takes_fewer_calls_than_it_has_leaves(device, width):
+    calls = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.append(op)
+            return op(*args, **kwargs or {})
+
+    block = [(3, 1), (1, 1), (4, 1), (1, 4), (3,), (4,), *[(1,)] * 6]
+    shapes = [[n * width for n in x] for x in [(65, 1), (2, 1), (1,), (1,), *block * 12]]
+    params, grads = ([torch.ones(x, device=device) for x in shapes] for _ in range(2))
+    bound, *options = torch.tensor([1, 1e-3, 0.9, 0.99, 1e-8], dtype=torch.float64).to(device)
+    tx = fo.chain(fo.clip_by_global_norm(bound), fo.adamw(*options))
+    fused, state = fo.fuse(tx, donate=True, backend="torch"), tx.init(params)
+    fused(params, grads, state)
+    with Count():
+        fused(params, grads, state)
+    assert 0 < len(calls) < len(params) == 148
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e-19, 0.1, 1e19, 1e30, torch.inf, torch.nan])

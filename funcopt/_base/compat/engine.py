@@ -256,20 +256,6 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
-def gathered(tensors: list[Tensor]) -> Tensor:
-    """The elements of several tensors, in one new vector."""
-    if all([x.ndim == 1 for x in tensors]):
-        return torch.cat(tensors)
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
-
-
-def scattered(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
-    """Views that undo `gathered`."""
-    if all([x.ndim == 1 for x in like]):
-        return flat.split_with_sizes([x.numel() for x in like])
-    return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
-
-
 @functools.cache
 def parallel_for() -> int | None:
     """The address of `torch_parallel_for`, from torch's stable C interface."""
@@ -279,12 +265,14 @@ def parallel_for() -> int | None:
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
 
 
-_first_process = os.getpid()
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def usable_threads() -> int:
     """torch's threads, but one in a forked process, where OpenMP would hang waiting for its own."""
-    return torch.get_num_threads() if os.getpid() == _first_process else 1
+    return 1 if _forks else torch.get_num_threads()
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

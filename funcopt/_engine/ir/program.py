@@ -87,12 +87,14 @@ class Row(NamedTuple):
         outputs: For each, `(slot, a, b)`. A whole row's total goes to entry `a`, which other rows
             may share. Along axes, element i goes to entry `i // a % b`.
         gate: The slot of the leaf's gradient, or -1. A null address there skips the row.
+        shape: The leaf's.
     """
 
     size: int
     inputs: Sequence[Place]
     outputs: Sequence[Place]
     gate: int = -1
+    shape: tuple[int, ...] = (-1,)
 
 
 class Kernel(NamedTuple):

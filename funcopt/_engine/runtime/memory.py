@@ -1,5 +1,6 @@
 """Making sure that a step's tensors have memory, and that writing in place harms no other."""
 
+from array import array
 from collections.abc import Iterator, Set
 from typing import Any
 
@@ -33,6 +34,7 @@ class WriteChecks:
     def __init__(self, workspace: Workspace) -> None:
         self._written, self._uncopied = workspace.executable.written, workspace.uncopied
         self._renewable = workspace.executable.renewable
+        self._held_extents = np.array([*map(_validate.extent, self._uncopied)], np.int64)
         self._kinds: Any = None
         self._addresses: Any = None
 
@@ -45,15 +47,16 @@ class WriteChecks:
         if kinds != self._kinds:
             self._check_writable(arguments, in_inference=kinds[1])
             self._kinds = None if arguments.is_renewed else kinds
-        held = list(map(Tensor.data_ptr, self._uncopied))
-        if self._addresses != (arguments.addresses, held):
-            if any(self._overwrites(x, arguments) for x in self._uncopied):
+        addresses = arguments.addresses + array("q", map(Tensor.data_ptr, self._uncopied))
+        if addresses != self._addresses:
+            extents = np.concatenate([arguments.signature.extents, self._held_extents])
+            may_harm = self._written and _any_meet(np.frombuffer(addresses, np.int64), extents)
+            if may_harm and any(self._overwrites(x, arguments) for x in self._uncopied):
                 raise GuardFailure
             check_allocated(arguments, placeholders)
-            if self._written:
+            if may_harm:
                 self._check_overlap(arguments)
-            if not placeholders:
-                self._addresses = arguments.addresses, held
+            self._addresses = None if placeholders or arguments.is_renewed else addresses
 
     def _overwrites(self, held: Tensor, arguments: Arguments) -> bool:
         starts, start = np.array(arguments.addresses, np.int64), held.data_ptr()
@@ -90,6 +93,14 @@ class WriteChecks:
                     "without changing the other. Clone one of them, or pass donate=False."
                 )
             arguments.renew(slot)
+
+
+def _any_meet(starts: Any, extents: Any) -> bool:
+    """Stretches lie apart just if the k-th to end has ended when the next begins."""
+    ends, starts = starts + extents * (starts != 0), starts.copy()
+    starts.sort()
+    ends.sort()
+    return bool(np.count_nonzero(starts[1:] < ends[:-1]))
 
 
 def _neighbours(starts: Any, extents: Any) -> Iterator[tuple[int, int]]:

@@ -17,7 +17,7 @@ from funcopt._engine.ir.nodes import Setting
 from funcopt._engine.ir.program import Pass, slots_of
 from funcopt._engine.schedule.branches import Branches, Found
 from funcopt._engine.schedule.executable import Executable, Slots, Step, Workspace, run
-from funcopt._engine.schedule.layouts import Buffer, Strides, traits
+from funcopt._engine.schedule.layouts import Buffer, Strides, likeness
 from funcopt._engine.schedule.report import Report
 
 # A workspace keeps temporaries this small, up to this many elements in all. Others are allocated
@@ -271,7 +271,8 @@ class Builder:
             blank=tuple([fixed.get(slot) for slot in range(self.inputs, len(self.slots))]),
             constants=constants.tobytes(),
             scratch=self._scratch,
-            held=dict(zip(self.held, traits([self.slots[slot] for slot in self.held]))),
+            held=tuple(self.held),
+            are_held=likeness([self.slots[slot] for slot in self.held]),
             bound=self.bound,
             settings={slot: x for x, slot in self._constants.items() if isinstance(x, Setting)},
             uncopied=tuple(self.uncopied),

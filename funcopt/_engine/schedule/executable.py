@@ -15,7 +15,6 @@ from torch import Tensor
 
 from funcopt._engine.ir.nodes import Setting, bits_of
 from funcopt._engine.schedule.branches import NOTHING_FOUND, Found
-from funcopt._engine.schedule.layouts import traits
 from funcopt._engine.schedule.report import Report
 
 Slots = list[Any]
@@ -49,7 +48,7 @@ class Executable:
         constants: The table of addresses, with the bits of the kernels' floats.
         scratch: For each slot that a workspace keeps from step to step, what makes it. The first
             slot after the inputs holds the step's `Branches`.
-        held: The slots of tensors that stages hold, and their traits.
+        held: The slots of tensors that stages hold, and `are_held`, a test that others are alike.
         bound: The slots of all the chain's values, those too, each with how to find it in a chain.
         settings: The constants that are floats of the chain.
         uncopied: The held tensors that no written input may alias.
@@ -69,7 +68,8 @@ class Executable:
     blank: tuple[Any, ...]
     constants: bytes
     scratch: Mapping[int, Callable[[], Any]]
-    held: Mapping[int, Any]
+    held: tuple[int, ...]
+    are_held: Callable[[Sequence[Tensor]], bool]
     bound: Mapping[int, Callable[[Any], Any]]
     settings: Mapping[int, Setting]
     uncopied: tuple[int, ...]
@@ -99,7 +99,6 @@ class Workspace:
         self.held: list[Tensor] = [given[slot] for slot in executable.held]
         self.uncopied: list[Tensor] = [given[slot] for slot in executable.uncopied]
         self.holds_objects = any(type(given[slot]) is not float for slot in executable.bound)
-        self._held_traits = list(executable.held.values())
         self._rest, addresses = list(executable.blank), array("q", executable.constants)
         inputs = len(addresses) - len(self._rest)
         for slot in executable.bound:
@@ -116,7 +115,7 @@ class Workspace:
         executable = self.executable
         if found.flags and executable.flags[: len(found.flags)] != found.flags:
             return False
-        if self.held and traits(self.held) != self._held_traits:
+        if self.held and not executable.are_held(self.held):
             return False
         if not executable.conditions:
             return True

@@ -1,14 +1,14 @@
 """How tensors lie in memory, and whether kernels can read them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcopt._base import compat
-from funcopt._base.compat.engine import inference_mode, is_lazy_zero, settled_shard
+from funcopt._base.compat.engine import inference_mode, is_lazy_zero, quick_check, settled_shard
 from funcopt._distributed import layout as _layout
 
 Strides = tuple[int, ...]
@@ -68,6 +68,13 @@ def traits(tensors: Sequence[Tensor]) -> list[Any]:
         and (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), x.is_conj())
         for x in tensors
     ]
+
+
+def likeness(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test that others have the same traits."""
+    known = traits(tensors)
+    alike = quick_check(tensors) if all(known) and not unsupported(tensors) else lambda *_: False
+    return lambda others: alike(*others) or traits(others) == known
 
 
 def unsupported(leaves: Sequence[Any]) -> str | None:

@@ -135,7 +135,7 @@ class PassPlanner:
             reads = zip(own.program.inputs, used)
             inputs = [self._input(kind, x, shape, strides, number) for (kind, _), x in reads]
             inputs += [(builder.constant(bits), 0, 0) for bits in own.constants]
-            kernels[id(own)].append(Row(shape.numel(), inputs, outputs, max(gate, UNGATED)))
+            kernels[id(own)].append(Row(shape.numel(), inputs, outputs, max(gate, UNGATED), shape))
         self._passes: dict[torch.device, Pass] = {}
         for (device, program), rows in programs.items():
             self._passes.setdefault(device, []).append(Kernel(program, rows))

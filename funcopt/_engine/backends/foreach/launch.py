@@ -5,14 +5,14 @@ into one tensor, since an operation costs more than a small leaf does.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._base.compat.engine import copy_each, gathered, inference_mode, scattered
+from funcopt._base.compat.engine import copy_each, inference_mode
 from funcopt._engine.backends.base import Launch, Run
 from funcopt._engine.backends.foreach import source
 from funcopt._engine.backends.foreach.reductions import Reductions
@@ -20,9 +20,11 @@ from funcopt._engine.backends.foreach.segments import (
     Segment,
     boxes,
     flat,
+    gathered,
     on_grid,
     own_grid,
     packed_view,
+    scattered,
     segments_of,
 )
 from funcopt._engine.ir.nodes import number_of, tensor_of
@@ -42,7 +44,8 @@ from funcopt.tree._blocks import BLOCKS, NIBBLES, collect, spread
 TITLE = "torch operations"
 # A chunk's elements, and those of a leaf that is gathered. The CPU's stay in its cache, and an
 # accelerator's hide a launch.
-CPU_SIZES, DEVICE_SIZES = (2**18, 2**13), (2**24, 2**16)
+CPU_SIZES, DEVICE_SIZES = (2**18, 2**13), (2**26, 2**16)
+BY_POSITION = 2**24  # the most for a program that works out positions, whose temporaries are many
 
 
 def require(device: torch.device) -> None:
@@ -64,6 +67,7 @@ class _Batch:
 
     def _chunks(self, rows: list[Row]) -> list[list[Segment]]:
         limit, gather_below = CPU_SIZES if self.device.type == "cpu" else DEVICE_SIZES
+        limit = min(limit, BY_POSITION) if self.by_position else limit
         chunks: list[list[Segment]] = []
         room = 0
         segments = segments_of(rows, limit, 0 if self.by_position else gather_below)
@@ -120,36 +124,32 @@ class _Batch:
             )
             if self.has_grid:
                 inputs[source.GRIDS] = [own_grid(p, self._grid(p.rows[0])) for p in chunk]
+            copies: list[tuple[Tensor, Tensor]] = []
             for k, values in enumerate(self.kernel(inputs, numbers, self.literals)):
                 if self.program.outputs[k].action != STORE:
                     reductions.add(self.program, k, chunk, values)
                 elif values is None:
-                    self._store(k, chunk, inputs[self.replaced[k] or 0], True, slots)
+                    copies += self._stores(k, chunk, inputs[self.replaced[k] or 0], True, slots)
                 else:
-                    self._store(k, chunk, values, False, slots)
+                    copies += self._stores(k, chunk, values, False, slots)
+            for dtype in {x.dtype for x, _ in copies}:  # a GPU joins only copies of one dtype
+                copy_each(*zip(*[pair for pair in copies if pair[0].dtype is dtype]))
 
-    def _store(
+    def _stores(
         self, k: int, chunk: list[Segment], values: Any, in_place: bool, slots: list[Any]
-    ) -> None:
-        targets: list[Tensor] = []
-        sources: list[Tensor] = []
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor that must still be filled, and from what."""
         for n, segment in enumerate(chunk):
             x = values if isinstance(values, Tensor) else values[n]
             if len(segment.rows) > 1:
                 own = [slots[row.outputs[k][0]] for row in segment.rows]
-                targets += own
-                sources += [x] * len(own) if x is values else scattered(x, own)
+                yield from zip(own, [x] * len(own) if x is values else scattered(x, own))
             elif (kind := self.program.stores(self.program.outputs[k])) != ELEMENTS:
                 grid = self._grid(segment.rows[0])
-                targets.append(
-                    packed_view(slots[segment.rows[0].outputs[k][0]], kind, segment, grid)
-                )
-                sources.append(collect(x, kind, own_grid(segment, grid), targets[-1].shape, x))
+                target = packed_view(slots[segment.rows[0].outputs[k][0]], kind, segment, grid)
+                yield target, collect(x, kind, own_grid(segment, grid), target.shape, x)
             elif not in_place:
-                targets.append(self._view(slots[segment.rows[0].outputs[k][0]], segment))
-                sources.append(x)
-        if targets:
-            copy_each(targets, sources)
+                yield self._view(slots[segment.rows[0].outputs[k][0]], segment), x
 
 
 def _replaced(program: Program, row: Row) -> tuple[int | None, ...]:

@@ -38,6 +38,9 @@ def _sum_of_squares(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
         result: Any = torch.dot(wide, wide)
         if 1e-24 < result.tolist() < math.inf:
             return result
+    if not tensors[0].is_cpu and tensors[0].is_floating_point() and len(tensors) > 1:
+        norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+        return torch.dot(norms, norms)
     widened = (flat(x).to(dtype) for x in tensors)
     return _joined([torch.dot(x, x) for x in widened], SUM)
 
@@ -59,7 +62,8 @@ class Reductions:
             if along:
                 self._add_along(action, places[0], segment, x)
                 continue
-            each = [x] if len(set(places)) == 1 else x.split([row.size for row in segment.rows])
+            sizes = [row.size for row in segment.rows]
+            each = [x] if len(set(places)) == 1 else x.reshape(-1).split(sizes)
             for place, own in zip(places, each):
                 terms.setdefault(place, []).append(own)
         for (slot, entry, _), tensors in terms.items():

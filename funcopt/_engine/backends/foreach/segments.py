@@ -1,8 +1,9 @@
 """Cutting rows into the segments that torch's operations take."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcopt._engine.ir.program import Row
@@ -63,19 +64,30 @@ def boxes(begin: int, end: int, run: int, count: int) -> Iterator[tuple[int, tup
 
 
 def segments_of(rows: Sequence[Row], limit: int, gather_below: int) -> Iterator[Segment]:
-    small: list[Row] = []
-    size = 0
+    """Small leaves are gathered if they differ only along the first axis, so none needs a view."""
+    small: dict[Any, list[Row]] = {}
     for row in rows:
-        if row.size >= gather_below:
-            length = -(-row.size // -(-row.size // limit))
-            yield from (
-                Segment([row], i, min(i + length, row.size)) for i in range(0, row.size, length)
-            )
+        if row.size < gather_below:
+            small.setdefault(row.shape[1:] if row.shape else None, []).append(row)
             continue
-        if size + row.size > limit:
-            yield Segment(small, 0, size)
-            small, size = [], 0
-        small.append(row)
-        size += row.size
-    if small:
-        yield Segment(small, 0, size)
+        length = -(-row.size // -(-row.size // limit))
+        yield from (
+            Segment([row], i, min(i + length, row.size)) for i in range(0, row.size, length)
+        )
+    for alike in small.values():
+        first = size = 0
+        for k, row in enumerate(alike):
+            if size + row.size > limit:
+                yield Segment(alike[first:k], 0, size)
+                first, size = k, 0
+            size += row.size
+        yield Segment(alike[first:], 0, size)
+
+
+def gathered(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)
+
+
+def scattered(x: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
+    """Views that undo `gathered`."""
+    return x.split_with_sizes([y.size(0) for y in like]) if like[0].ndim else x.unbind()
