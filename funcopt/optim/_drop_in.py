@@ -13,6 +13,9 @@ from funcopt._base import checks, numerics, pytrees
 from funcopt._base.compat.optim import keeps_saved_dtypes, never_compiled, takes_scaled_gradients
 from funcopt._checkpoint import packed
 from funcopt._core import EmptyState, identity
+from funcopt._core.properties import TRANSPARENT
+from funcopt._core.recipes import frozen
+from funcopt._core.wrapper import Wrapper
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.runtime.fused import FusedStep, fuse
 from funcopt._stages.clipping import clip_by_global_norm
@@ -27,6 +30,19 @@ from funcopt.optim._table import Numbers, Table
 from funcopt.optim._torch_state import Members, each_once, grad_of, misfit
 
 _CLIP_EPS = 1e-6  # that of `clip_grad_norm_`
+
+
+@frozen
+class _ByKey(Wrapper):
+    """`inner` on lists, given dicts by position."""
+
+    inner: Any
+    State = tuple
+    _before = TRANSPARENT
+
+    def _update(self, updates: Any, state: Any, params: Any, ctx: Any) -> Any:
+        moves, state = ctx.run(self.inner, list(updates.values()), state, list(params.values()))
+        return dict(enumerate(moves)), state
 
 
 class _Run:
@@ -126,6 +142,7 @@ class _Run:
             self.tx = Scaled(
                 (clip, counted if self.storage.is_torchs else Stored(counted, self.storage))
             )
+            self.by_key = _ByKey(self.tx)
             self.fused, self.fused_for = fuse(self.tx, donate=True, backend=backend), wanted
         self.record = clip._init(members.params)
         self.max_norm, self.fused_is_current = max_norm, True
@@ -149,7 +166,9 @@ class _Run:
         # The paths of slots are (1, "slots", name, leaf). Complex leaves wait for `step`.
         owners = [path[3] if len(path) > 3 else None for path in pytrees.key_paths(state)]
         params = members.trees([None] * len(members.params))[0]
-        return Opened(self.tx, params, state, owners, self.extra, optimizer._backend)
+        return Opened(
+            self.by_key, dict(enumerate(params)), state, owners, self.extra, optimizer._backend
+        )
 
     def step(self, optimizer: "DropIn") -> None:
         if not (members := self.current(optimizer)).params:
@@ -290,8 +309,6 @@ class DropIn(torch.optim.Optimizer):
             if self._hooks is None:
                 self._run.step(self)
             else:
-                if hasattr(self, "grad_scale"):
-                    raise _needs_all("GradScaler, whose scaled gradients it has stepped on,")
                 self._hooks.check_rates()
                 self._run.step(self)
                 self._hooks.close()

@@ -1,37 +1,50 @@
-"""Stepping each parameter as soon as autograd has finished its gradient.
+"""Stepping parameters in buckets, as soon as autograd has finished their gradients.
 
-A hook steps one leaf, and leaves what the leaves share, such as counts, as it was. The optimizer's
-`step` then advances those, with an ordinary step in which no gradient is left.
+A bucket's step leaves what the leaves share, such as counts, as it was. The optimizer's `step` then
+advances those, with an ordinary step in which no gradient is left.
 """
 
 import functools
+import math
 import numbers
+import threading
 import weakref
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from funcopt import tree
 from funcopt._base import compat, pytrees
+from funcopt._base.compat import autograd
 from funcopt._base.compat.optim import writes_to
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import GradientTransformation, codes
+from funcopt._core.dispatch import eager
+from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
+from funcopt._core.step import step
 from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import layout as _layout
+from funcopt._engine.runtime.fused import fuse
 from funcopt._engine.runtime.interrupts import uninterrupted
-from funcopt.optim._stepper import Stepper
+from funcopt._stages.averaging import averages_in
 
-_hooks = WeakTensorKeyDictionary()  # so that a parameter's newest optimizer is its only one
+BUCKET = 2**20  # elements
+_MOST_BUCKETS = 128  # of a larger model they grow, since each one's trace sees the whole tree
+_MOST_TRACES = 4  # of a bucket, before it steps new patterns of missing gradients leaf by leaf
+
+# By a parameter's id, its newest optimizer's hooks. `swap_tensors` refuses a weak reference to it.
+_owners: "weakref.WeakValueDictionary[int, InBackward]" = weakref.WeakValueDictionary()
 
 
 class Opened(NamedTuple):
     """A step that is ready to be taken. `owners` has each state leaf's key in `params`, or None."""
 
     tx: GradientTransformation
-    params: Any
+    params: dict[Any, Any]
     state: Tree
     owners: list[Any]
     extra: dict[str, Any]
@@ -54,123 +67,227 @@ def check_per_leaf(tx: GradientTransformation) -> None:
 
 
 @frozen
-class OneLeaf(Wrapper):
-    """`inner` on the leaf `key`. Its state is a list: the leaves at `places` in the whole state."""
+class OnBucket(Wrapper):
+    """`inner` on some leaves. Its state is a list: the leaves at `places` in the whole state."""
 
-    inner: GradientTransformation
-    key: Any
-    params: dict[Any, Any] | list[Any]
-    spec: pytrees.Spec
+    keys: tuple[Any, ...]
     places: tuple[int, ...]
-    own: int  # how many of them, which come first, are the leaf's
+    own: int  # how many of them, which come first, it changes
+    inner: GradientTransformation
+    spec: pytrees.Spec
+    packs: bool
+    params: dict[Any, Any]
+    shapes: str  # all that a trace reads of the other leaves
+    _traced_fields = ("keys", "places", "own", "inner", "spec", "packs", "shapes")
     State = list
+    _before = TRANSPARENT
 
     def __post_init__(self) -> None:
         pass
 
     def __repr__(self) -> str:
-        return f"{self.inner!r} on {self.key!r}"
+        return repr(self.inner)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         leaves: list[Any] = [MaskedNode()] * self.spec.num_leaves
         for place, x in zip(self.places, state):
             leaves[place] = x
-        whole = codes.map_slots(_unless_masked, pytrees.unflatten(self.spec, leaves))
-        weights = self.params.copy()
-        grads: Any = dict.fromkeys(weights) if isinstance(weights, dict) else [None] * len(weights)
-        grads[self.key], weights[self.key] = updates["leaf"], params["leaf"]
+        whole = pytrees.unflatten(self.spec, leaves)
+        whole = codes.map_slots(_unless_masked, whole) if self.packs else whole
+        grads, weights = dict.fromkeys(self.params) | updates, self.params | params
         moves, new = ctx.run(self.inner, grads, whole, weights)
         found = dict(zip(sorted(self.places), pytrees.leaves(new), strict=True))
         kept = [found[place] for place in self.places[: self.own]] + state[self.own :]
-        return {"leaf": moves[self.key]}, kept
+        return {key: moves[key] for key in self.keys}, kept
 
 
 def _unless_masked(path: codes.Path, slot: Any) -> Any:
     return MaskedNode() if codes.is_packed(slot) and pytrees.is_masked(slot[codes.SCALES]) else slot
 
 
+class Bucket:
+    """Leaves that step together. `grads` has those of their gradients that wait, by key."""
+
+    def __init__(self, whole: tuple[Any, ...], *keys: Any) -> None:
+        self.whole, self.keys, self.size, self.held = whole, list(keys), 0, 0
+        self.grads: dict[Any, Tensor] = {}
+        self.tx = self.fused = cast(Any, None)
+        self._traced: set[frozenset[Any]] = set()
+        self._alone = functools.cache(functools.partial(Bucket, whole))
+
+    def step(self, grads: dict[Any, Any], leaves: list[Any], opened: Opened) -> None:
+        if self.tx is None:
+            places, still, *fields = self.whole
+            own = [i for key in self.keys for i in places[key] if i not in still]
+            held = [i for key in (*self.keys, None) for i in places[key] if i in still]
+            self.tx = OnBucket(tuple(self.keys), (*own, *held), len(own), *fields)
+            self.fused = opened.backend and fuse(self.tx, donate=True, backend=opened.backend)
+        pattern, params = frozenset(grads), {key: opened.params[key] for key in self.keys}
+        state = [leaves[i] for i in self.tx.places]
+        trees = params, dict.fromkeys(params) | grads, state
+        if self.fused is None:
+            with eager():
+                moved, new = step(self.tx, *trees, **opened.extra)
+            _copy([*state, *params.values()], [*new, *moved.values()])
+        elif (
+            len(self._traced) < _MOST_TRACES or pattern in self._traced or len(grads) == len(params)
+        ):
+            traces = self.fused._runner.needed
+            self.fused._step((*trees, opened.extra), functools.partial(_copy, state))
+            if self.fused._runner.needed > traces:
+                self._traced.add(pattern)
+        else:
+            for key, grad in grads.items():
+                self._alone(key).step({key: grad}, leaves, opened)
+
+
+def _in_buckets(opened: Opened, keys: list[Any], size: int) -> dict[int, tuple[Any, Bucket]]:
+    """By id, each leaf's key and bucket, smallest leaf first. A resumed run gets the same."""
+    check_per_leaf(opened.tx)
+    params, places, (leaves, spec) = opened.params, defaultdict(list), pytrees.flatten(opened.state)
+    for place, owner in enumerate(opened.owners):
+        places[owner].append(place)
+    averages = set(map(id, pytrees.leaves(averages_in(opened.state))))  # which `step` moves
+    still = {i for i, x in enumerate(leaves) if id(x) in averages}.union(places[None])
+    packs = any(map(codes.is_packed, codes.slots_of(opened.state).values()))
+    shapes = repr([(key, p.shape) for key, p in params.items()])
+    whole, found, last = (
+        (places, still, opened.tx, spec, packs, params, shapes),
+        {},
+        dict[Any, Bucket](),
+    )
+    for key in keys:
+        kind = (p := params[key]).device, _layout.is_sharded(p), p.numel() > size // 2
+        if kind not in last or last[kind].size + p.numel() > size:
+            last[kind] = Bucket(whole)
+        last[kind].keys.append(key)
+        last[kind].size += p.numel()
+        found[id(p)] = key, last[kind]
+    return dict(sorted(found.items(), key=lambda x: params[x[1][0]].numel() or math.inf))
+
+
+def _copy(olds: list[Any], news: list[Any]) -> None:
+    for old, new in zip(olds, news):
+        if new is not old:
+            old.copy_(new)
+
+
 class InBackward:
     """The hooks of an optimizer that has `_open_step`. They do not keep it alive.
 
     Attributes:
-        stepped: The ids of the parameters that have taken this step.
+        stepped: The ids of the parameters that have taken this step, or wait in a bucket.
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = weakref.ref(optimizer)
-        self._hooked: dict[int, Tensor] = {}
-        self._opened: Opened | None = None
-        self._layout: Any = None
-        self._steppers: dict[Any, tuple[Stepper, OneLeaf]] = {}
+        self._optimizer, self._lock = weakref.ref(optimizer), threading.RLock()
+        self._hooked: dict[int, tuple[Tensor, Any]] = {}
+        self._opened = self._state = self._layout = self._stand_in = cast(Any, None)
+        self._buckets: dict[int, tuple[Any, Bucket]] = {}
+        self._waiting: dict[Bucket, None] = {}  # in order, since ranks must agree
+        self._is_queued = self._has_closed = self.has_run = False
         self.stepped: set[int] = set()
         _check_alone(optimizer)
         self.watch()
+
+    def __del__(self) -> None:
+        self._drop_stand_in()
 
     def watch(self) -> None:
         """Hook the parameters that have none yet."""
         hook = functools.partial(_on_gradient, weakref.ref(self))
         for p in _parameters(self._optimizer()):
-            if p.requires_grad and id(p) not in self._hooked:
-                if p in _hooks:
-                    _hooks[p].remove()
-                _hooks[p], self._hooked[id(p)] = p.register_post_accumulate_grad_hook(hook), p
+            if id(p) in self._hooked:
+                autograd.reattach_hooks(p)
+            elif p.requires_grad:
+                _unhook(p)
+                self._hooked[id(p)] = p, p.register_post_accumulate_grad_hook(hook)
+                _owners[id(p)] = self
 
+    @torch.no_grad()
     def _open(self, optimizer: Any) -> Opened:
         _check_alone(optimizer)
         opened: Opened = optimizer._open_step()
-        self._leaves, spec = pytrees.flatten(opened.state)
-        params = opened.params
-        self._keys = {
-            id(params[k]): k for k in (params if isinstance(params, dict) else range(len(params)))
-        }
-        if (layout := (opened.tx, spec, self._keys)) != self._layout:
-            check_per_leaf(opened.tx)
-            self._layout, self._steppers = layout, {}
-            self._places: dict[Any, list[int]] = {}
-            for place, owner in enumerate(opened.owners):
-                self._places.setdefault(owner, []).append(place)
-        self._options = _options(optimizer)
+        if opened.state is not self._state:
+            self._state, self._flat = opened.state, pytrees.flatten(opened.state)
+        params, owners = opened.params, set(opened.owners)
+        keys = [key for key, p in params.items() if key in owners or p.requires_grad]
+        if (
+            layout := (opened.tx, self._flat[1], keys, [*map(id, params.values())])
+        ) != self._layout:
+            self._size = max(BUCKET, sum(params[key].numel() for key in keys) // _MOST_BUCKETS)
+            self._buckets, self._layout = _in_buckets(opened, keys, self._size), layout
+        self._options, self._held = _options(optimizer), 0
         return opened
 
-    @torch.no_grad()
-    def step(self, p: Tensor) -> None:
-        if (optimizer := self._optimizer()) is None:
+    def take(self, p: Tensor) -> None:
+        """Take the gradient of `p`, and step its bucket if that is complete."""
+        grad: Any = p.grad
+        p.grad = None
+        if id(p) in self.stepped:
+            self._drop_stand_in()
+            raise RuntimeError(
+                "With `in_backward=True`, a parameter got a second gradient before "
+                "optimizer.step(), and has already stepped on the first. Call step() after "
+                "each backward(), even one that failed, and pass use_reentrant=False to "
+                "checkpoint(). To accumulate gradients, drop `in_backward`."
+            )
+        self._opened = self._opened or self._open(self._optimizer())
+        if id(p) not in self._buckets:  # it has left the groups, or is left to `step`
+            p.grad = grad
             return
-        try:
-            if id(p) in self.stepped:
-                raise RuntimeError(
-                    "With `in_backward=True`, a parameter got a second gradient before "
-                    "optimizer.step(), and has already stepped on the first. Call step() after "
-                    "each backward(), even one that failed, and pass use_reentrant=False to "
-                    "checkpoint(). To accumulate gradients, drop `in_backward`."
-                )
-            self._opened = self._opened or self._open(optimizer)
-            if id(p) not in self._keys:  # it has left the groups, or is left to `step`
-                return
-            self._step(self._opened, self._keys[id(p)], p)
-        except BaseException:
-            p.grad = None
-            raise
+        (key, bucket), size = self._buckets[id(p)], p.numel()
+        is_last = len(bucket.grads) + 1 == len(bucket.keys)
+        # FSDP2's gradient is a view, which keeps all those of its layer alive.
+        bucket.grads[key] = grad if is_last or type(grad) is Tensor else grad.clone()
+        bucket.held, self._held, self._waiting[bucket] = bucket.held + size, self._held + size, None
+        self.stepped.add(id(p))
+        if is_last:
+            uninterrupted(self._step, bucket)
+        while self._held > 2 * self._size:  # some gradients are late, or will not come
+            uninterrupted(self._step, max(self._waiting, key=lambda x: x.held))
+        if not self._is_queued:
+            self._is_queued = True
+            autograd.after_backward(self._end_backward)
 
-    def _step(self, opened: Opened, key: Any, p: Tensor) -> None:
-        if key not in self._steppers:
-            own, shared = self._places.get(key, []), self._places.get(None, [])
-            tx = OneLeaf(opened.tx, key, opened.params, self._layout[1], (*own, *shared), len(own))
-            self._steppers[key] = Stepper(tx, opened.backend), tx
-        stepper, tx = self._steppers[key]
-        state = [self._leaves[place] for place in tx.places]
+    @torch.no_grad()
+    def _step(self, bucket: Bucket) -> None:
+        del self._waiting[bucket]
+        grads, self._held, bucket.grads, bucket.held = bucket.grads, self._held - bucket.held, {}, 0
+        self.stepped -= (ids := {id(self._opened.params[key]) for key in grads})
+        # A scaler shows only in `step`, so until the first, leave it what may have overflowed.
+        if self._has_closed or tree.norm(list(grads.values()), wide=True) < 1e18:
+            bucket.step(grads, self._flat[0], self._opened)
+            self.stepped |= ids
+            self.has_run = True
+        else:
+            for key, grad in grads.items():
+                self._opened.params[key].grad = grad
 
-        def keep(new: list[Any]) -> None:
-            for old, x in zip(state[: tx.own], new):
-                if x is not old:
-                    old.copy_(x)
+    @autograd.as_python
+    def _end_backward(self) -> None:
+        """Leave one gradient, which any clip changes. The Trainer "clips" at infinity, to log."""
+        self._is_queued = False
+        for bucket in list(self._waiting):
+            uninterrupted(self._step, bucket)
+        if self.stepped and self._stand_in is None:
+            p = self._hooked[next(filter(self.stepped.__contains__, self._buckets))][0]
+            most = torch.finfo(dtype := p.grad_dtype or p.dtype).max / 2 / (p.numel() + 1) ** 0.5
+            value = 2.0 ** min(30, int(math.log2(most)))  # so that its norm is finite
+            p.grad = grad = torch.full_like(p, value, dtype=dtype)
+            self._stand_in = p, grad, value, _stamp(grad)
 
-        def finish() -> None:
-            stepper.step({"leaf": p}, state, opened.extra, None, keep)
-            self.stepped.add(id(p))
-            p.grad = None
+    def _drop_stand_in(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in[0].grad, self._stand_in = None, None
 
-        uninterrupted(finish)
+    def _is_clipped(self) -> bool:
+        p, grad, value, stamp = self._stand_in
+        grad = grad if p.grad is None else p.grad
+        may_be = (
+            grad.is_cpu or not self._has_closed or _stamp(grad) != stamp
+        )  # or wait for no device
+        return may_be and bool((_layout.gather(grad) != value).any())
 
     def check_closed(self, action: str) -> None:
         if self.stepped:
@@ -179,46 +296,75 @@ class InBackward:
                 "must wait. Call optimizer.step() first."
             )
 
+    def check_rates(self) -> None:
+        """Before the closing step: refuse, once, whatever has come too late for this step."""
+        optimizer, late = cast(Any, self._optimizer()), None
+        self._end_backward()  # if that failed
+        if hasattr(optimizer, "found_inf"):
+            del optimizer.found_inf, optimizer.grad_scale  # as the scaler would have
+            optimizer.zero_grad()
+            late = "GradScaler unscales after it. Use bfloat16 alone, or drop `in_backward`"
+        elif self._stand_in is not None and self._is_clipped():
+            late = (
+                "the gradients were changed after it, as by clip_grad_norm_. Turn that clip off "
+                "(for the Trainer, max_grad_norm=0) and clip each leaf, as with Optimizer's "
+                "before=funcopt.clip_by_block_rms(1.0), or drop `in_backward`"
+            )
+        elif self.stepped and (now := _options(optimizer)) != self._options:
+            old, self._options = self._options, now
+            number, name = next(key for key in old | now if old.get(key) != now.get(key))
+            late = (
+                f"param_groups[{number}][{name!r}] was changed after it. Set it before backward() "
+                "or after step()"
+            )
+        self._drop_stand_in()
+        if late is not None:
+            raise RuntimeError(
+                f"With `in_backward=True`, the step is taken in backward(), but {late}. The "
+                "weights may have moved. To end this step, call step() again."
+            )
+
     def close(self) -> None:
         """After the step that has advanced the counts."""
-        optimizer, self._opened = self._optimizer(), None
+        self._has_closed |= bool(self.stepped)
+        for bucket in self._waiting:  # after a load
+            bucket.grads, bucket.held = {}, 0
+        self._opened, self._stand_in, self._waiting, self._is_queued = None, None, {}, False
         self.stepped.clear()
-        for p in _parameters(optimizer):
+        for p in _parameters(self._optimizer()):
             p.grad = None
         self.watch()
 
-    def check_rates(self) -> None:
-        """Refuse an option that has changed since the step began."""
-        if self.stepped and (now := _options(self._optimizer())) != self._options:
-            old, self._options = self._options, now
-            number, name = next(key for key in old | now if old.get(key) != now.get(key))
-            raise RuntimeError(
-                f"With `in_backward=True`, the step is taken in backward(), but "
-                f"param_groups[{number}][{name!r}] was changed after it. Set it before backward() "
-                "or after step(). To end this step, which used the old value, call step() again."
-            )
-
     def explain(self) -> str:
-        """Of the largest parameter that has stepped."""
-        stepper, _ = max(self._steppers.values(), key=lambda x: x[1].params[x[1].key].numel())
-        how = "It runs eagerly." if stepper.fused is None else stepper.fused.explain()
-        return f"{len(self._steppers)} parameters step in backward, each like this:\n{how}"
-
-    @property
-    def has_run(self) -> bool:
-        return bool(self._steppers)
+        buckets = dict.fromkeys(x for _, x in self._buckets.values())
+        fused = max(buckets, key=lambda x: (x.tx is not None, x.size)).fused
+        return (
+            f"{len(self._buckets)} parameters step in backward. Buckets: {len(buckets)}. The "
+            f"largest:\n{'It runs eagerly.' if fused is None else fused.explain()}"
+        )
 
 
 def unhook(optimizer: Any) -> None:
     """Take its parameters from any older optimizer that would step them in backward."""
-    for p in _parameters(optimizer) if len(_hooks) else ():
-        if p in _hooks:
-            _hooks.pop(p).remove()
+    for p in _parameters(optimizer) if _owners else ():
+        _unhook(p)
 
 
+def _unhook(p: Tensor) -> None:
+    if (older := _owners.pop(id(p), None)) is not None:
+        older._drop_stand_in()
+        older._hooked[id(p)][1].remove()
+
+
+@autograd.as_python
 def _on_gradient(hooks: "weakref.ref[InBackward]", p: Tensor) -> None:
-    if (alive := hooks()) is not None and p.grad is not None:
-        alive.step(p)
+    if (alive := hooks()) is not None and p.grad is not None and alive._optimizer() is not None:
+        with alive._lock:  # autograd has a thread for each device
+            alive.take(p)
+
+
+def _stamp(x: Tensor) -> Any:
+    return id(x), writes_to(x), writes_to(_layout.local(x))
 
 
 def _parameters(optimizer: Any) -> list[Tensor]:
