@@ -93,6 +93,10 @@ class Summed(Field):
     """The same, but only while the window's gradients are not synced."""
 
 
+class Follows(Field):
+    """This slot follows its parameter whenever the counter beside it moves, gradient or none."""
+
+
 class Skips(Field):
     """It counts the steps that a guard has skipped."""
 
@@ -197,6 +201,12 @@ def secrets_of(cls: Any) -> tuple[str, ...]:
 @compat.constant_result
 def positions(cls: type) -> tuple[str, ...]:
     return tuple(name for name in getattr(cls, "_fields", ()) if field_of(cls, name).position)
+
+
+@compat.constant_result
+def followers(cls: type) -> tuple[str, ...]:
+    described = getattr(cls, "_described", {})
+    return tuple(name for name, x in described.items() if isinstance(x, Follows))
 
 
 @compat.constant_result

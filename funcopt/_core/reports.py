@@ -14,6 +14,7 @@ from funcopt._base import numerics, pytrees
 from funcopt._base.descriptions import is_of_guard, positions
 from funcopt._base.pytrees import Tree
 from funcopt._core import skipping
+from funcopt._core.following import with_followers_of
 from funcopt._core.properties import Properties
 from funcopt.tree import _leafwise, _norms
 from funcopt.tree._cond import cond
@@ -172,4 +173,5 @@ def where_present(
     present: dict[tuple[Any, ...], Tensor], updates: Tree, new: Tree, old: Tree
 ) -> tuple[Tree, Tree]:
     flags = [present.get(path) for path in pytrees.key_paths(updates)]
-    return skipping.mask_updates(flags, updates), skipping.select_per_leaf(updates, flags, new, old)
+    state = with_followers_of(new, skipping.select_per_leaf(updates, flags, new, old))
+    return skipping.mask_updates(flags, updates), state

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Dtype, Flag, Scalar, ScalarOrSchedule
+from funcopt._base.descriptions import Follows
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Field, GradientTransformation, Properties, Stage, describe
 from funcopt._core.recipes import factory, frozen
@@ -62,7 +63,7 @@ def ema(
     )
 
 
-@describe(average_count="counter", average=Field("slot", exact=True))
+@describe(average_count="counter", average=Follows("slot", exact=True))
 class AverageWeightsState(NamedTuple):
     """The steps taken, and the moving average of the parameters."""
 
@@ -78,7 +79,7 @@ class AverageWeights(ReadsSchedules, Stage):
     State = AverageWeightsState
     needs_params = True
     properties = Properties(
-        keeps_bound=False, keeps_updates=True, tracks_params=True, skips_none=True, per_leaf=True
+        keeps_bound=False, keeps_updates=True, tracks_params=True, per_leaf=True
     )
 
     def init(self, params: Params) -> Any:
@@ -91,12 +92,19 @@ class AverageWeights(ReadsSchedules, Stage):
         rest = numerics.complement(value_at(self.decay, state.average_count))
         share = numerics.per_kind(lambda leaf: numerics.scalar_for(rest, leaf))
 
-        def follow(update: Tensor, param: Tensor, average: Tensor) -> Tensor:
-            landed = numerics.promote(param) + update
-            landed = nearest(landed, param.dtype) if numerics.is_narrow(param) else landed
+        def follow(average: Tensor, param: Tensor) -> Tensor:
+            landed = numerics.promote(param)
             return numerics.towards(numerics.cast(average, landed.dtype), landed, share(landed))
 
-        new = pytrees.overlay(each(follow, given, pytrees.leaves(params), old), old)
+        def land(update: Tensor, param: Tensor, average: Tensor) -> Tensor:
+            landed = numerics.promote(param) + update
+            is_narrow = numerics.is_narrow(param)
+            return follow(average, nearest(landed, param.dtype) if is_narrow else landed)
+
+        weights = pytrees.leaves(params)
+        idle = [x if u is None and isinstance(x, Tensor) else None for u, x in zip(given, old)]
+        new = pytrees.overlay(each(follow, idle, weights), old)
+        new = pytrees.overlay(each(land, given, weights, old), new)
         count = numerics.safe_increment(state.average_count)
         return updates, self.State(count, pytrees.unflatten(spec, new))
 
@@ -111,7 +119,7 @@ def average_weights(decay: ScalarOrSchedule) -> GradientTransformation:
     Approximation by Averaging", 1992.
 
     Inside or after `accumulate`, it moves once a window. Inside or after a guard, it stays as it is
-    on a skipped step. So does the average of a leaf whose gradient is None.
+    on a skipped step. At any other it follows every leaf, even one whose gradient is None.
 
     Args:
         decay: A number from 0 to 1, a 0-d tensor or a schedule. `lambda t: t / (t + 1)` gives the

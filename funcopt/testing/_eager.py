@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
+from funcopt._base.descriptions import followers
 from funcopt._base.pytrees import Tree
 from funcopt._core.step import apply_updates
 from funcopt.testing._trial import (
@@ -132,7 +133,8 @@ def _slots(node: Any, params: Tree, field: Any = "") -> Iterator[tuple[Any, list
         yield field, pytrees.line_up(pytrees.flatten(params)[1], node, "state")
     elif (below := pytrees.children(node)) is not None:
         for key, child in zip(below[0], below[1]):
-            yield from _slots(child, params, key)
+            if key not in followers(type(node)):
+                yield from _slots(child, params, key)
 
 
 def half(trial: Trial) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import funcopt as fo
+from funcopt._base import pytrees
 from tests.registry.recipes import warming
 from tests.support.pure import eager_step
 
@@ -102,14 +103,86 @@ def test_a_window_on_other_leaves_does_not_hold_it():
 
 
 @pytest.mark.parametrize("way", ["eager", "torch"])
-def test_a_skipped_step_and_a_none_gradient_leave_it(way):
+def test_a_skipped_step_leaves_it(way):
     tx = fo.apply_if_finite(fo.chain(fo.sgd(0.1), fo.average_weights(warming)))
     a, b = gradients(2)
-    found = run(tx, [a, fo.tree.scale(torch.nan, a), b, a | {"b": None}], way)
+    found = run(tx, [a, fo.tree.scale(torch.nan, a), b], way)
     same(found[1], found[0])
     assert_close(found[2], run(tx, [a, b])[1])
-    same(found[3][1]["b"], found[2][1]["b"])
-    assert not torch.equal(found[3][1]["w"], found[2][1]["w"])
+
+
+def last(tx):
+    return fo.chain(tx, fo.average_weights(0.5))
+
+
+def guard(tx):
+    return fo.apply_if_finite(tx)
+
+
+DECAYED = fo.chain(fo.add_decayed_weights(0.5), fo.sgd(0.1, momentum=0.5))
+# Each chain, and the calls that make one step of it.
+WITH_GAPS = {
+    "plain": (last(DECAYED), 1),
+    "in a guard": (guard(last(DECAYED)), 1),
+    "after a guard": (last(guard(DECAYED)), 1),
+    "in a window": (fo.accumulate(last(DECAYED), 2), 2),
+    "after a window": (last(fo.accumulate(DECAYED, 2)), 2),
+    "after apply_every": (last(fo.chain(DECAYED, fo.apply_every(2))), 2),
+    "in MultiSteps": (fo.MultiSteps(last(DECAYED), 2), 2),
+    "in flatten": (fo.flatten(last(DECAYED)), 1),
+    "in a flat window": (fo.flatten(fo.accumulate(last(DECAYED), 2)), 2),
+    "flat in a window": (fo.accumulate(fo.flatten(last(DECAYED)), 2), 2),
+    "injected in flatten": (
+        fo.flatten(fo.chain(DECAYED, fo.inject_hyperparams(fo.average_weights)(0.5))),
+        1,
+    ),
+}
+
+
+def joined(tree):
+    return torch.cat([x.flatten() for x in pytrees.leaves(tree)])
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [(name, way) for name in WITH_GAPS for way in ("eager", "torch")]
+    + [pytest.param(name, "compiled", marks=pytest.mark.full) for name in ("plain", "in flatten")],
+)
+def test_it_follows_a_leaf_with_no_gradient(name, way):
+    (tx, period), params = WITH_GAPS[name], tree(0) | {"c": torch.ones(3)}
+    state, wanted = tx.init(params), joined(params)
+    step = functools.partial(eager_step, tx) if way == "eager" else fo.fuse(tx, backend="torch")
+    gaps = ["", "", "bc", "b", "w", "bw", "bw", "bw"]
+    if way == "compiled":
+        torch.compiler.reset()
+        step = torch.compile(functools.partial(fo.step, tx), fullgraph=True, backend="aot_eager")
+        gaps = gaps[1:5]
+    for i, missing in enumerate(gaps):
+        grads = tree(1 + i) | {"c": torch.ones(3)} | dict.fromkeys(missing)
+        params, state = step(params, grads, state)
+        wanted = wanted.lerp(joined(params), 0.5 * ((i + 1) % period == 0))
+        assert_close(joined(fo.averaged_params(state)), wanted)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("where", ["none", "around", "before", "on a part"])
+def test_one_trace_serves_the_patterns_of_missing_gradients(where, donate):
+    inner, average = fo.adamw(0.1), fo.average_weights(fo.linear_schedule(0.5, 0.9, 8))
+    tx = {
+        "none": fo.chain(inner, fo.masked(average, ~fo.match("3"))),
+        "around": guard(fo.chain(inner, average)),
+        "before": fo.chain(guard(inner), average),
+        "on a part": fo.chain(fo.masked(guard(inner), fo.match("[01]")), average),
+    }[where]
+    params, twin = ({str(i): torch.ones(5) for i in range(4)} for _ in range(2))
+    step, state, other = fo.fuse(tx, donate=donate, backend="torch"), *map(tx.init, (params, twin))
+    for i in range(8 if where == "on a part" else 16):
+        grads = {k: None if i >> int(k) & 1 else torch.full((5,), 1.0 + i) for k in params}
+        if where != "none" and i == 6:
+            grads["0"] = torch.full((5,), torch.nan)
+        params, state = step(params, grads, state)
+        twin, other = eager_step(tx, twin, grads, other)
+        assert_close((params, state), (twin, other))
 
 
 @pytest.mark.parametrize("way", ["eager", "torch"])

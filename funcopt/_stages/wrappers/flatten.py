@@ -1,18 +1,18 @@
 """Running a stage on all the leaves as one vector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
-from funcopt._base.descriptions import fields_of, positions
+from funcopt._base.descriptions import fields_of, followers, positions
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import vectors
 from funcopt._core import GradientTransformation, narrow
 from funcopt._core.protocol import Context, check_stage
-from funcopt._core.recipes import factory, frozen
+from funcopt._core.recipes import changed, factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
 from funcopt._distributed import layout as _layout
 from funcopt._stages.common import as_gradients
@@ -68,9 +68,32 @@ def _restored(new: Any, old: Any, sizes: list[int], stepped: list[Any]) -> Any:
         return _chosen(new, old, sizes, stepped)
     named = pytrees.is_named_tuple(new)
     whole = fields_of(type(new), "counter", "key", "setting", "shared") if named else ()
+    whole = (*whole, *followers(type(new))) if named else ()
     return pytrees.map_fields(
         lambda key, x, y: x if key in whole else _restored(x, y, sizes, stepped), new, old
     )
+
+
+@frozen
+class _Shown(Wrapper):
+    """A stage that tracks the parameters, which sees only what `landing` leaves of an update."""
+
+    inner: GradientTransformation
+    landing: Callable[[Any], Any]
+    State = object
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        return updates, ctx.run(self.inner, self.landing(updates), state, params)[1]
+
+
+def _tracking(stage: Any, landing: Callable[[Any], Any]) -> Any:
+    if not any([stated.tracks_params for stated in stage._stated()]):
+        return stage
+    if hasattr(stage, "finishes"):  # it builds its stage at each step
+        return changed(stage, finishes=(*stage.finishes, lambda x: _tracking(x, landing)))
+    if stage._children():
+        return stage._with_children(lambda child: _tracking(child, landing))
+    return _Shown(stage, landing)
 
 
 def _sizes(leaves: Sequence[Any]) -> list[int]:
@@ -118,19 +141,28 @@ class Flatten(Wrapper):
         param = None if params is None else _leafwise.callback(_REASON, self._weights, like)
         if known is None:
             state = with_carry(state, self.inner, param)
-        update, new = ctx.with_present(None).run(self.inner, grad, state, param)
         stepped = [g is not None or size == 0 for g, size in zip(grads, sizes)]
         paths = pytrees.key_paths(updates) if ctx.present else []
         present = [(ctx.present or {}).get(path) for path in paths]
 
-        def without_absent(update: Any, new: Tree, old: Tree, present: Any) -> tuple[Any, Tree]:
-            flags = pytrees.overlay(present, stepped) if present else stepped
-            flags = _in_window(old, sizes, flags)
-            if stated.accumulates and update is not None:
-                update = _chosen(update, torch.full_like(update, -0.0), sizes, flags)
-            return update, _restored(new, old, sizes, flags)
+        def flags(old: Tree, present: Any) -> list[Any]:
+            return _in_window(old, sizes, pytrees.overlay(present, stepped) if present else stepped)
 
-        if (present or not all(stepped)) and not stated.fills_none:
+        def cut(update: Any, old: Tree, present: Any) -> Tensor:
+            return _chosen(update, torch.full_like(update, -0.0), sizes, flags(old, present))
+
+        def landing(update: Any) -> Any:
+            return None if update is None else _leafwise.callback("", cut, update, state, present)
+
+        def without_absent(update: Any, new: Tree, old: Tree, present: Any) -> tuple[Any, Tree]:
+            if stated.accumulates and update is not None:
+                update = cut(update, old, present)
+            return update, _restored(new, old, sizes, flags(old, present))
+
+        has_gaps = (len(present) > 0 or not all(stepped)) and not stated.fills_none
+        inner = _tracking(self.inner, landing) if has_gaps else self.inner
+        update, new = ctx.with_present(None).run(inner, grad, state, param)
+        if has_gaps:
             update, new = _leafwise.callback("", without_absent, update, new, state, present)
         if update is not None and (stated.fills_none or stated.accumulates):
             grads = [g if step else p for g, p, step in zip(grads, as_gradients(like), stepped)]
