@@ -205,9 +205,9 @@ class InBackward:
                 _owners[id(p)] = self
 
     @torch.no_grad()
-    def _open(self, optimizer: Any) -> Opened:
+    def _open(self, optimizer: Any) -> None:
         _check_alone(optimizer)
-        opened: Opened = optimizer._open_step()
+        self._opened = opened = optimizer._open_step()
         if opened.state is not self._state:
             self._state, self._flat = opened.state, pytrees.flatten(opened.state)
         params, owners = opened.params, set(opened.owners)
@@ -218,7 +218,6 @@ class InBackward:
             self._size = max(BUCKET, sum(params[key].numel() for key in keys) // _MOST_BUCKETS)
             self._buckets, self._layout = _in_buckets(opened, keys, self._size), layout
         self._options, self._held = _options(optimizer), 0
-        return opened
 
     def take(self, p: Tensor) -> None:
         """Take the gradient of `p`, and step its bucket if that is complete."""
@@ -232,7 +231,8 @@ class InBackward:
                 "each backward(), even one that failed, and pass use_reentrant=False to "
                 "checkpoint(). To accumulate gradients, drop `in_backward`."
             )
-        self._opened = self._opened or self._open(self._optimizer())
+        if not self.stepped:
+            self._open(self._optimizer())
         if id(p) not in self._buckets:  # it has left the groups, or is left to `step`
             p.grad = grad
             return
