@@ -20,6 +20,11 @@ CHAINS = {
 }
 
 
+def as_for_accelerators(monkeypatch):
+    function = source.function
+    monkeypatch.setattr(source, "function", lambda *args: function(*args[:3], on_host=False))
+
+
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("name", CHAINS)
 def test_chunks_may_cut_a_leaf_anywhere(monkeypatch, name, donate):
@@ -29,6 +34,18 @@ def test_chunks_may_cut_a_leaf_anywhere(monkeypatch, name, donate):
         return tree(shapes=SHAPES)
 
     follow(CHAINS[name](), make(), make, donate=donate, backend="torch", steps=3)
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("make", [fo.lamb, fo.lars, fo.novograd, fo.fromage])
+def test_leaves_with_scalars_of_their_own_share_calls(monkeypatch, make, on_host):
+    monkeypatch.setattr(launch, "CPU_SIZES", (50, 8))
+    if not on_host:
+        as_for_accelerators(monkeypatch)
+    params, tx = tree(shapes=SHAPES), make(0.1)
+    follow(tx, params, lambda _: tree(shapes=SHAPES), donate=True, backend="torch", steps=3)
+    (fused := fo.fuse(tx, backend="torch"))(params, params, tx.init(params))
+    assert ".unbind()" in fused.source()
 
 
 def test_no_temporary_is_larger_than_a_chunk():
@@ -85,6 +102,5 @@ def test_a_norm_keeps_its_range_and_its_digits(size):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_formulas_in_the_code_for_accelerators(monkeypatch, seed):
-    function = source.function
-    monkeypatch.setattr(source, "function", lambda *args: function(*args[:2], on_host=False))
+    as_for_accelerators(monkeypatch)
     follow_a_random_formula("torch", seed)

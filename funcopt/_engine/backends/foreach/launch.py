@@ -53,12 +53,19 @@ def require(device: torch.device) -> None:
 
 
 class _Batch:
-    """Rows of one program that read the same scalars, and replace the same inputs."""
+    """Rows of one program that have the same constants, and replace the same inputs.
+
+    Attributes:
+        apart: The scalar inputs that differ between the rows.
+    """
 
     def __init__(self, program: Program, rows: list[Row], device: torch.device) -> None:
         self.program, self.rows, self.device = program, rows, device
         self.replaced = _replaced(program, rows[0])
-        self.kernel, self.text = source.function(program, self.replaced, device.type == "cpu")
+        scalars = [k for k, (kind, _) in enumerate(program.inputs) if kind == SCALAR]
+        self.apart = tuple([k for k in scalars if len({row.inputs[k] for row in rows}) > 1])
+        on_host = device.type == "cpu"
+        self.kernel, self.text = source.function(program, self.replaced, self.apart, on_host)
         self.literals = source.literals(program, device)
         places = enumerate(zip(program.inputs, rows[0].inputs))
         self.constants = [(k, x[0], dtype) for k, ((kind, dtype), x) in places if kind == CONSTANT]
@@ -70,7 +77,7 @@ class _Batch:
         limit = min(limit, BY_POSITION) if self.by_position else limit
         chunks: list[list[Segment]] = []
         room = 0
-        segments = segments_of(rows, limit, 0 if self.by_position else gather_below)
+        segments = segments_of(rows, limit, 0 if self.by_position or self.apart else gather_below)
         if self.has_grid:
             segments = (x for row in rows for x in on_grid(row, self._grid(row), limit))
         for segment in segments:
@@ -117,11 +124,16 @@ class _Batch:
         ):
             if kind == SCALAR and present:
                 inputs[k] = flat(slots[slot])[entry] if slots[slot].ndim else slots[slot]
+        vectors = {row.inputs[k][0] for k in self.apart for row in present}
+        entries = {x: flat(slots[x]).unbind() if slots[x].ndim else [slots[x]] for x in vectors}
         varying = [(k, kind) for k, (kind, _) in enumerate(self.program.inputs) if k not in inputs]
         for chunk in self.chunks if len(present) == len(self.rows) else self._chunks(present):
             inputs.update(
                 {k: [self._read(kind, k, p, slots) for p in chunk] for k, kind in varying}
             )
+            for k in self.apart:
+                places = [p.rows[0].inputs[k] for p in chunk]
+                inputs[k] = torch.stack([entries[slot][entry] for slot, entry, _ in places])
             if self.has_grid:
                 inputs[source.GRIDS] = [own_grid(p, self._grid(p.rows[0])) for p in chunk]
             copies: list[tuple[Tensor, Tensor]] = []
@@ -139,12 +151,13 @@ class _Batch:
         self, k: int, chunk: list[Segment], values: Any, in_place: bool, slots: list[Any]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Each tensor that must still be filled, and from what."""
+        kind = self.program.stores(self.program.outputs[k])
         for n, segment in enumerate(chunk):
             x = values if isinstance(values, Tensor) else values[n]
             if len(segment.rows) > 1:
                 own = [slots[row.outputs[k][0]] for row in segment.rows]
                 yield from zip(own, [x] * len(own) if x is values else scattered(x, own))
-            elif (kind := self.program.stores(self.program.outputs[k])) != ELEMENTS:
+            elif kind != ELEMENTS:
                 grid = self._grid(segment.rows[0])
                 target = packed_view(slots[segment.rows[0].outputs[k][0]], kind, segment, grid)
                 yield target, collect(x, kind, own_grid(segment, grid), target.shape, x)
@@ -158,14 +171,18 @@ def _replaced(program: Program, row: Row) -> tuple[int | None, ...]:
 
 
 def _batches(kernels: Pass, device: torch.device) -> list[_Batch]:
+    """Rows that read the same scalars go together, and so do those that each have their own."""
     batches = []
     for program, rows in kernels:
-        uniform = [k for k, (kind, _) in enumerate(program.inputs) if kind in (SCALAR, CONSTANT)]
+        varying = program.varying()
+        may_differ = all([varying[x.node] for x in program.outputs]) and program.gridded() is None
         alike: dict[Any, list[Row]] = {}
         for row in rows:
-            alike.setdefault(
-                (_replaced(program, row), *[row.inputs[k] for k in uniform]), []
-            ).append(row)
+            read = [(kind, x) for (kind, _), x in zip(program.inputs, row.inputs)]
+            constants, scalars = ([x for kind, x in read if kind == y] for y in (CONSTANT, SCALAR))
+            alike.setdefault(((_replaced(program, row), *constants), *scalars), []).append(row)
+        for key in [key for key, members in alike.items() if may_differ and len(members) == 1]:
+            alike.setdefault((key[0], None), []).extend(alike.pop(key))
         batches += [_Batch(program, members, device) for members in alike.values()]
     return batches
 

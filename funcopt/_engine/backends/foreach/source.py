@@ -1,6 +1,7 @@
 """A program as a Python function of `_foreach_` operations, in place wherever that is safe.
 
-A value that varies is a list with a tensor for each segment of a chunk. Any other is a 0-d tensor.
+A value that varies is a list with a tensor for each segment of a chunk. Any other is a 0-d tensor,
+or a vector if each segment has its own.
 """
 
 import functools
@@ -73,9 +74,15 @@ def _contracted(program: Program, is_number: Callable[[int], bool]) -> Program:
 
 
 class _Writer:
-    def __init__(self, program: Program, replaced: Sequence[int | None], on_host: bool) -> None:
+    def __init__(
+        self, program: Program, replaced: Sequence[int | None], apart: Sequence[int], on_host: bool
+    ) -> None:
         self.program, self.varying, self.on_host = program, program.varying(), on_host
         self.inputs = {i: node.value for i, node in enumerate(program.nodes) if node.op == "input"}
+        self.vectors = {i for i, number in self.inputs.items() if number in apart}
+        for index, node in enumerate(program.nodes):
+            if not (self.varying[index] or self.vectors.isdisjoint(node.args)):
+                self.vectors.add(index)
         self.program = program = _contracted(program, lambda k: self._number(k) is not None)
         self.results = [
             output.node if (squared := squared_node(program, k)) is None else squared
@@ -123,14 +130,18 @@ class _Writer:
         if number is not None and self.program.inputs[number].kind == CONSTANT:
             return f"numbers[{number}]"
         readable = self.on_host and not self.varying[index] and node.dtype.is_floating_point
-        return f"v{index}.tolist()" if readable else None
+        return f"v{index}.tolist()" if readable and index not in self.vectors else None
+
+    def _operand(self, index: int) -> str:
+        return f"list(v{index}.unbind())" if index in self.vectors else f"v{index}"
 
     def _listed(self, index: int, like: int) -> str:
-        return f"v{index}" if self.varying[index] else f"[v{index}] * len(v{like})"
+        is_list = self.varying[index] or index in self.vectors
+        return self._operand(index) if is_list else f"[v{index}] * len(v{like})"
 
     def _second(self, op: str, index: int, first: int) -> str:
         """A call's last argument. A GPU is quickest with a number, and the CPU with a tensor."""
-        given = f"v{index}" if op in ("mul", "div") else self._listed(index, first)
+        given = self._operand(index) if op in ("mul", "div") else self._listed(index, first)
         return given if self.on_host and op != "lerp" else self._number(index) or given
 
     def _calls(self, index: int, node: Node, into: int | None) -> list[tuple[str, list[str]]]:
@@ -187,6 +198,7 @@ class _Writer:
                 lines.append(f"torch._foreach_{op}_({', '.join(given)})")
             else:
                 lines.append(f"{name} = list(torch._foreach_{op}({', '.join(given)}))")
+        args = ", ".join(map(self._operand, node.args))
         lines = lines or [f"{name} = each({node.op!r}, {node.dtype}, {args})"]
         dead = sorted({k for k in node.args if self.last_use[k] == index and self.varying[k]})
         return lines + [f"del v{k}" for k in dead]
@@ -209,14 +221,15 @@ class _Writer:
 
 @functools.lru_cache(maxsize=1024)
 def function(
-    program: Program, replaced: tuple[int | None, ...], on_host: bool
+    program: Program, replaced: tuple[int | None, ...], apart: tuple[int, ...], on_host: bool
 ) -> tuple[Callable[..., Any], str]:
     """`kernel(inputs, numbers, literals)`, and its text.
 
     `replaced` has the input that each output goes into, if any. The kernel returns each output's
     value, or None if that is already in place. For a sum of squares it returns what is squared.
+    The scalar inputs in `apart` are vectors.
     """
-    text = _Writer(program, replaced, on_host).text()
+    text = _Writer(program, replaced, apart, on_host).text()
     names: dict[str, Any] = {
         "torch": torch,
         "apply": apply,
