@@ -79,7 +79,7 @@ class AverageWeights(ReadsSchedules, Stage):
     State = AverageWeightsState
     needs_params = True
     properties = Properties(
-        keeps_bound=False, keeps_updates=True, tracks_params=True, per_leaf=True
+        keeps_bound=False, keeps_updates=True, tracks_params=True, skips_none=True, per_leaf=True
     )
 
     def init(self, params: Params) -> Any:

@@ -183,6 +183,7 @@ def test_one_trace_serves_the_patterns_of_missing_gradients(where, donate):
         params, state = step(params, grads, state)
         twin, other = eager_step(tx, twin, grads, other)
         assert_close((params, state), (twin, other))
+    assert where == "on a part" or re.search(r"Traced [123] time", step.explain())
 
 
 @pytest.mark.parametrize("way", ["eager", "torch"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from funcopt._distributed.layout import is_sharded
 from funcopt._engine.backends import streams
 from funcopt._engine.guards import Walk
 from funcopt._engine.runtime import cache
+from funcopt._engine.runtime.idle import with_idle_leaves
 from funcopt._engine.runtime.memory import check_allocated
 from funcopt._engine.runtime.placeholders import Placeholders, without
 from funcopt._engine.runtime.recording import record
@@ -215,14 +217,19 @@ class Runner:
             gaps = varied and any(x is None for x in pytrees.flatten(trees[1], "grads")[0])
             if not (gaps and self.chain.objects[0]._known.skips_none):
                 return None
-            self._placeholders = Placeholders()
+            self._placeholders, spec = Placeholders(), pytrees.flatten(trees[0])[1]
+            # So that a quick guess leaves no gap, and never matches a trace that has one.
+            self._placeholders.fill(trees[0], pytrees.unflatten(spec, [None] * spec.num_leaves))
         with contextlib.suppress(NoRehearsal, GuardFailure):
             arguments, replay = self._filled(self._placeholders, *trees)
             if replay.executable.allows_missing:
                 self.last = replay.executable
+                run = functools.partial(
+                    replay.run, arguments, keep, NOTHING_FOUND, self._placeholders.ids
+                )
                 with torch.no_grad():
-                    first, state = replay.run(
-                        arguments, keep, NOTHING_FOUND, self._placeholders.ids
+                    first, state = with_idle_leaves(
+                        run, self._function, self.chain.objects[0], trees, self._donate
                     )
                 return without(first, trees[1]) if self._function.succeeds else first, state
         self._placeholders, self._may_use_placeholders = None, False
