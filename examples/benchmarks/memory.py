@@ -9,6 +9,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -118,18 +119,19 @@ def peak(tree: str) -> list[list[object]]:
 
 
 def gradients(_: str) -> list[list[object]]:
-    """The most bytes in `.grad` at one time, on a GPT of 12 layers."""
+    """The most bytes of gradients alive at one time, on a GPT of 12 layers."""
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True)
     rows: list[list[object]] = []
     for in_backward in (False, True):
         model = torch.nn.TransformerEncoder(layer, 12)
-        params, held = list(model.parameters()), [0]
+        params, seen, held = list(model.parameters()), [], [0]
+
+        def note(p: Any, seen: list[Any] = seen, held: list[int] = held) -> None:
+            seen.append(weakref.ref(p.grad))
+            held.append(fo.tree.nbytes([x() for x in seen]))
+
         for p in params:
-            p.register_post_accumulate_grad_hook(
-                lambda _, params=params, held=held: held.append(
-                    fo.tree.nbytes([x.grad for x in params])
-                )
-            )
+            p.register_post_accumulate_grad_hook(note)
         optimizer = fo.optim.AdamW(params, in_backward=in_backward)
         model(torch.randn(4, 64, 256)).square().mean().backward()
         optimizer.step()
