@@ -40,6 +40,8 @@ class Field:
             with a secret key, such a field is saved as zeros, or stops the saving if it is a
             wrapper's slot and is not zero. By default, records and wrappers' slots are raw.
         position: Say that a counter is the place in a window, which is 0 between windows.
+        follows: A slot of a stage that `tracks_params` moves at each step that its state's counter
+            counts, even if its leaf's gradient is None. `skips_none` then speaks only for the rest.
 
     >>> fo.Field("key", rewinds=False).rewinds
     False
@@ -55,12 +57,14 @@ class Field:
     secret: bool = field(default=False, kw_only=True)
     raw: bool | None = field(default=None, kw_only=True)
     position: bool = field(default=False, kw_only=True)
+    follows: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.choice("kind", self.kind, get_args(Kind))
         checks.flag("rewinds", self.rewinds)
         checks.flag("whole", self.whole)
         checks.flag("exact", self.exact)
+        checks.flag("follows", self.follows)
         checks.flag("unbiased", self.unbiased)
         if checks.flag("spread", self.spread) and self.whole:
             raise ValueError("A slot cannot be both `whole` and `spread`. Leave one out.")
@@ -91,10 +95,6 @@ class Tally(Field):
 
 class Summed(Field):
     """The same, but only while the window's gradients are not synced."""
-
-
-class Follows(Field):
-    """This slot follows its parameter whenever the counter beside it moves, gradient or none."""
 
 
 class Skips(Field):
@@ -129,6 +129,8 @@ def describe(**fields: Field | Kind) -> Callable[[T], T]:
                 f"{cls.__name__} has no field {pytrees.some(unknown)}. Pick from {cls._fields}."
             )
         cls._described = {**getattr(cls, "_described", {}), **given}  # type: ignore[attr-defined]
+        if followers(cls) and not fields_of(cls, "counter"):
+            raise ValueError(f"{cls.__name__} has a slot that `follows`. Give it a counter too.")
         _RECORDS.update((stage_name(cls), n) for n, x in given.items() if x.kind == "record")
         if any(x.secret or x.kind == "inner" for x in given.values()):
             for name, method in {"__reduce__": _reduce, **COPIES}.items():
@@ -206,7 +208,7 @@ def positions(cls: type) -> tuple[str, ...]:
 @compat.constant_result
 def followers(cls: type) -> tuple[str, ...]:
     described = getattr(cls, "_described", {})
-    return tuple(name for name, x in described.items() if isinstance(x, Follows))
+    return tuple(name for name, x in described.items() if x.follows)
 
 
 @compat.constant_result

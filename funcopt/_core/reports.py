@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
-from funcopt._base.descriptions import is_of_guard, positions
+from funcopt._base.descriptions import followers, is_of_guard, positions
 from funcopt._base.pytrees import Tree
 from funcopt._core import skipping
-from funcopt._core.following import with_followers_of
 from funcopt._core.properties import Properties
 from funcopt.tree import _leafwise, _norms
 from funcopt.tree._cond import cond
@@ -108,6 +107,14 @@ def held(log: Sequence[Report], updates: Tree, new: Tree, old: Tree) -> Tree:
     flags, no = [stepped(x) for x in parts], torch.zeros((), dtype=torch.bool, device="cpu")
     slots = skipping.select_per_leaf(updates, [flags[k] for k in places], new, old)
     return skipping.select_per_leaf(updates, [no] * len(places), whole, slots)
+
+
+def with_followers_of(source: Any, state: Tree) -> Tree:
+    """`state`, with each slot that `follows` its parameter taken from `source`."""
+    own = followers(type(state)) if pytrees.is_named_tuple(state) else ()
+    return pytrees.map_fields(
+        lambda key, x, other: other if key in own else with_followers_of(other, x), state, source
+    )
 
 
 def from_branch(flag: Flag) -> Tensor | None:

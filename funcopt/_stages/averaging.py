@@ -7,7 +7,6 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.checks import Dtype, Flag, Scalar, ScalarOrSchedule
-from funcopt._base.descriptions import Follows
 from funcopt._base.pytrees import Params, Tree, Updates
 from funcopt._core import Field, GradientTransformation, Properties, Stage, describe
 from funcopt._core.recipes import factory, frozen
@@ -63,7 +62,7 @@ def ema(
     )
 
 
-@describe(average_count="counter", average=Follows("slot", exact=True))
+@describe(average_count="counter", average=Field("slot", exact=True, follows=True))
 class AverageWeightsState(NamedTuple):
     """The steps taken, and the moving average of the parameters."""
 

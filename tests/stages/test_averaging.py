@@ -1,5 +1,6 @@
 """`average_weights`, cautious decay and the warm-up, stable, decay schedule."""
 
+import collections
 import functools
 import pickle
 import re
@@ -310,3 +311,5 @@ def test_warmup_stable_decay(lengths, wanted):
     )
     assert [schedule(t) for t in range(8)] == pytest.approx(wanted)
     assert schedule(torch.arange(8)).tolist() == pytest.approx(wanted)
+    with pytest.raises(ValueError, match="Give it a counter"):
+        fo.describe(mean=fo.Field("slot", follows=True))(collections.namedtuple("State", "mean"))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, pytrees
-from funcopt._base.descriptions import fields_of, followers, positions
+from funcopt._base.descriptions import fields_of, positions
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import vectors
-from funcopt._core import GradientTransformation, narrow
+from funcopt._core import GradientTransformation, narrow, reports
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import changed, factory, frozen
 from funcopt._core.wrapper import Visit, Wrapper, repacked_visits
@@ -68,7 +68,6 @@ def _restored(new: Any, old: Any, sizes: list[int], stepped: list[Any]) -> Any:
         return _chosen(new, old, sizes, stepped)
     named = pytrees.is_named_tuple(new)
     whole = fields_of(type(new), "counter", "key", "setting", "shared") if named else ()
-    whole = (*whole, *followers(type(new))) if named else ()
     return pytrees.map_fields(
         lambda key, x, y: x if key in whole else _restored(x, y, sizes, stepped), new, old
     )
@@ -157,7 +156,8 @@ class Flatten(Wrapper):
         def without_absent(update: Any, new: Tree, old: Tree, present: Any) -> tuple[Any, Tree]:
             if stated.accumulates and update is not None:
                 update = cut(update, old, present)
-            return update, _restored(new, old, sizes, flags(old, present))
+            restored = _restored(new, old, sizes, flags(old, present))
+            return update, reports.with_followers_of(new, restored)
 
         has_gaps = (len(present) > 0 or not all(stepped)) and not stated.fills_none
         inner = _tracking(self.inner, landing) if has_gaps else self.inner

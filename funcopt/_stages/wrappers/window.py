@@ -8,7 +8,6 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._core import GradientTransformation, Properties, cond, reports, skipping
-from funcopt._core.following import with_followers_of
 from funcopt._core.protocol import Context
 from funcopt._stages.common import each, slot_tree
 from funcopt.tree import _leafwise
@@ -89,7 +88,7 @@ def step_on_window(
     ctx = ctx.with_present({**(ctx.present or {}), **own})
     updates, new_state, outcome = ctx.relay(inner, window, state, params)
     undone = skipping.select_per_leaf(window, flags, new_state, state)
-    new_state = with_followers_of(new_state, undone)
+    new_state = reports.with_followers_of(new_state, undone)
     given = zip(pytrees.line_up(spec, updates, "updates"), absent)
     left_out = pytrees.unflatten(spec, [None if is_absent else u for u, is_absent in given])
     masked = skipping.mask_updates(flags, updates)  # not in a branch, which takes no two views
