@@ -4,7 +4,6 @@ import importlib as _importlib
 import typing as _typing
 
 from funcopt import (
-    _released,
     contrib as contrib,
     optim as optim,
     projections as projections,
@@ -51,6 +50,7 @@ from funcopt._core.protocol import (
 from funcopt._core.stage import pure as pure
 from funcopt._core.step import step as step
 from funcopt._engine.runtime.fused import FusedStep as FusedStep, fuse as fuse
+from funcopt._legacy import pickles as _pickles
 from funcopt._stages.adafactor import (
     FactoredState as FactoredState,
     adafactor as adafactor,
@@ -330,4 +330,4 @@ if not _typing.TYPE_CHECKING:
 
 
 _recipes.publish(globals(), *_ON_FIRST_USE)
-_released.install()
+_pickles.install()

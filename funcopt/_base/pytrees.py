@@ -102,6 +102,14 @@ def walk(node: Any, keys: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], A
     return found
 
 
+def at(node: Any, keys: Sequence[Any], default: Any = None) -> Any:
+    """What these keys lead to."""
+    for key in keys:
+        names, values, _ = children(node) or ([], [], None)
+        node = values[names.index(key)] if key in names else default
+    return node
+
+
 def named_tuples(state: Any) -> list[Any]:
     """The stages' own states, at any depth."""
     return [node for _, node in walk(state) if is_named_tuple(node)]
@@ -158,6 +166,19 @@ def key_paths(tree: Tree, *, with_masked: bool = False) -> list[tuple[Any, ...]]
         else:
             pending += [((*keys, key), child) for key, child in zip(below[0], below[1])][::-1]
     return paths
+
+
+def path_to(spec: Spec, position: int) -> tuple[Any, ...]:
+    """The keys down to one leaf, found without visiting the others."""
+    path = []
+    while not spec.is_leaf():
+        names = getattr(spec.type, "_fields", None) or spec.entries()
+        for name, spec in zip(names, spec.children()):  # noqa: B020
+            if position < spec.num_leaves:
+                path.append(name)
+                break
+            position -= spec.num_leaves
+    return tuple(path)
 
 
 def dotted(keys: Sequence[Any]) -> str:

@@ -1,6 +1,6 @@
 """Running `init` so that a tensor with one value throughout takes no memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -68,3 +68,23 @@ class LazyFills(DispatchMode):
         result = op(*ones, **{key: x for key, x in kwargs.items() if key != "memory_format"})
         shape = torch.broadcast_shapes(*[x.shape for x in lazy])
         return _first(result).expand(shape) if isinstance(result, Tensor) else op(*args, **kwargs)
+
+
+class Copies(LazyFills):
+    """It also notes which tensors are worked out from the values of `sources`."""
+
+    def __init__(self, sources: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._found = {_layout.memory_of(x): x for x in sources}  # alive, so none is reused
+
+    def has(self, x: Any) -> bool:
+        return (memory := _layout.memory_of(x)) is not None and memory in self._found
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result, name = super().__torch_dispatch__(op, types, args, kwargs), op.__name__
+        reads_values = "_like" not in name and not name.startswith("new_")
+        if reads_values and any(map(self.has, pytrees.leaves((args, kwargs)))):
+            self._found |= {_layout.memory_of(x): x for x in pytrees.leaves(result)}
+        return result

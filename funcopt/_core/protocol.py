@@ -12,7 +12,7 @@ from torch import Tensor
 from funcopt._base import checks, compat, pytrees
 from funcopt._base.descriptions import only_records
 from funcopt._base.pytrees import Tree
-from funcopt._core import dispatch, equal_draws, per_element, reports, skipping, sums
+from funcopt._core import dispatch, equal_draws, own_counts, per_element, reports, skipping, sums
 from funcopt._core.properties import (
     RESHAPES,
     UNSTATED,
@@ -247,7 +247,12 @@ class GradientTransformation:
     def _call_update(
         self, updates: Tree, state: Tree, params: Tree, extra: dict[str, Any]
     ) -> tuple[Tree, Tree]:
-        return self._checked_result(updates, self._functions[1](updates, state, params, **extra))
+        if compat.is_compiling():
+            result = self._functions[1](updates, state, params, **extra)
+        else:
+            with own_counts.using(()):  # as under `fuse`, which calls this after the trace
+                result = self._functions[1](updates, state, params, **extra)
+        return self._checked_result(updates, result)
 
     def _taken(self, extra: dict[str, Any]) -> dict[str, Any]:
         own = self._own_extras()

@@ -20,7 +20,7 @@ from funcopt._base.descriptions import (
     is_whole,
 )
 from funcopt._base.pytrees import Tree
-from funcopt._core import narrow, shards, sharing
+from funcopt._core import narrow, own_counts, shards, sharing
 from funcopt._core.properties import PROMISES, UNSTATED, Properties
 from funcopt._core.protocol import BaseStage, Context
 from funcopt._core.recipes import changed
@@ -109,7 +109,8 @@ class Rule(BaseStage):
         """Scalars worked out once a step for all leaves, as any tree. By default, `count`.
 
         `count` is an int32 tensor that is 1 on the first step, or None if `State` has no
-        counter. Floating tensors in the result reach `update_leaf` in the leaf's precision.
+        counter. Floating tensors in the result reach `update_leaf` in the leaf's precision. Under
+        `Optimizer`, a leaf that has missed steps gets the scalars of its own count, if it has slots.
         """
         return count
 
@@ -220,15 +221,18 @@ class Rule(BaseStage):
         slots = [self._checked_slots(state, name, grads, spec) for name in names]
         weights = pytrees.leaves(params) if self.needs_params else [None] * len(grads)
         fields: dict[Any, Any] = {}
+        apart = None
         if (counter := self._counter()) is not None:
-            fields[counter] = numerics.safe_increment(getattr(state, counter))
-        shared = self.shared(fields.get(counter))
+            fields[counter] = numerics.safe_increment(count := getattr(state, counter))
+            if (own := own_counts.beside(count)) is not None:
+                apart = own.shared(self, updates)
+        shared, scalars = (self.shared(fields.get(counter)), []) if apart is None else apart
         slow = [x for name, x in zip(names, slots) if narrow.is_slow(self.slot_decay(name))]
         if counter is not None and any([numerics.is_narrow(x) for own in slow for x in own]):
             shared = narrow.Phased(shared, narrow.phase(fields[counter]))
         rules, places = self._rules(updates if params is None else params, spec)
         try:
-            rows = self._results(rules, places, shared, grads, weights, *slots)
+            rows = self._results(rules, places, shared, grads, weights, *slots, *scalars)
             results = pytrees.unzip(rows, 1 + len(names))
         except (RuntimeError, ValueError, IndexError):
             for name, column in zip(names, slots):
@@ -279,6 +283,7 @@ class Rule(BaseStage):
         if any([row is not None for row in rest]):
             on_wholes = self._on_whole_leaves(rules, shared, on_cpu, kinds, rest)
             found = pytrees.overlay(found, on_wholes)
+        forms = [_without(shared, form) for form in forms]
         return [
             row if form is None else [row[0], *_nested(form, row[1:])]
             for row, form in zip(found, forms)
@@ -350,7 +355,10 @@ class Rule(BaseStage):
     def _apply(
         self, shared: Any, form: Form, grad: Tensor, param: Any, *slots: Tensor
     ) -> list[Tensor]:
+        form = _without(shared, form)
         shared, phase = shared if isinstance(shared, narrow.Phased) else (shared, None)
+        if isinstance(shared, own_counts.Apart):
+            shared, slots = shared.filled(slots, grad), slots[: len(slots) - shared.width]
         weight = None if param is None else numerics.promote(param)
         given = [_for(slot, grad) for slot in slots]
         arguments: Any = grad, weight, shared, *_nested(form, given)
@@ -445,6 +453,14 @@ def _at(place: int, places: list[int], column: Sequence[Any]) -> list[Any]:
 def _form_of(slots: Sequence[Any]) -> Form:
     form = tuple([len(x) if isinstance(x, list) else None for x in slots])
     return form if any([n is not None for n in form]) else None
+
+
+def _without(shared: Any, form: Form) -> Form:
+    """The form of the slots alone, where a leaf's own scalars follow them in its row."""
+    shared = shared[0] if isinstance(shared, narrow.Phased) else shared
+    if form is None or not isinstance(shared, own_counts.Apart):
+        return form
+    return form[: len(form) - shared.width]
 
 
 def _flat(slots: Sequence[Any]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.descriptions import never_rewound
 from funcopt._base.pytrees import Tree
+from funcopt._core import own_counts
 from funcopt.tree import _leafwise, _norms
 from funcopt.tree._cond import select_leaves, with_leaves
 
@@ -51,6 +52,8 @@ def select_per_leaf(template: Tree, flags: Sequence[Any], new: Tree, old: Tree) 
     """Choose each leaf's part of a state by that leaf's flag. Shared fields come from `new`."""
     if pytrees.is_masked(new):
         return new
+    if (own := own_counts.beside(old)) is not None:
+        own.limit(template, flags)
     if pytrees.mirrors(template, new) and _states_in(new) <= _states_in(template):
         by_leaf = pytrees.unflatten(pytrees.flatten(template)[1], flags)
         return _select_mirrored(by_leaf, new, old)

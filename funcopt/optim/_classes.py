@@ -54,20 +54,7 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
         rounding: str = "nearest",
         in_backward: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-        )
-        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
+        super().__init__(locals())
 
 
 class Adam(DropIn, torch.optim.Adam):  # type: ignore[misc]
@@ -96,21 +83,7 @@ class Adam(DropIn, torch.optim.Adam):  # type: ignore[misc]
         rounding: str = "nearest",
         in_backward: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
-        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
+        super().__init__(locals())
 
 
 class SGD(DropIn, torch.optim.SGD):  # type: ignore[misc]
@@ -137,19 +110,7 @@ class SGD(DropIn, torch.optim.SGD):  # type: ignore[misc]
         rounding: str = "nearest",
         in_backward: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            foreach=foreach,
-            differentiable=differentiable,
-            fused=fused,
-        )
-        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
+        super().__init__(locals())
 
 
 class RMSprop(DropIn, torch.optim.RMSprop):  # type: ignore[misc]
@@ -177,20 +138,7 @@ class RMSprop(DropIn, torch.optim.RMSprop):  # type: ignore[misc]
         rounding: str = "nearest",
         in_backward: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-            capturable=capturable,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-        )
-        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
+        super().__init__(locals())
 
 
 class Adagrad(DropIn, torch.optim.Adagrad):  # type: ignore[misc]
@@ -217,16 +165,4 @@ class Adagrad(DropIn, torch.optim.Adagrad):  # type: ignore[misc]
         rounding: str = "nearest",
         in_backward: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            fused=fused,
-        )
-        self._set_up(max_grad_norm, backend, state_bits, rounding, in_backward)
+        super().__init__(locals())

@@ -21,8 +21,8 @@ from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
 from funcopt._stages.layouts import ByName
 from funcopt._stages.wrappers.inject import Injected, Injector
-from funcopt.optim._group_checks import Group, meant, unknown_option
-from funcopt.optim._modes import with_slow_weights
+from funcopt.optim._checks import Group, meant, unknown_option
+from funcopt.optim._whole import Options
 from funcopt.tree import _leafwise
 from funcopt.tree._masks import Match
 
@@ -31,7 +31,8 @@ _FLOATS = ("lr", "learning_rate", "weight_decay", "momentum")
 # What torch's schedulers, timm and ZeroRedundancyOptimizer put into groups.
 _OTHERS_KEYS = (
     *("params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"),
-    *("max_momentum", "base_momentum", "tx", "fused", "backend", "before", VERSION_KEY),
+    *("max_momentum", "base_momentum", "tx", "fused", "max_grad_norm", *Options._fields),
+    VERSION_KEY,
 )
 
 
@@ -43,9 +44,10 @@ class Factory:
         arguments: Their names, in the order of `values`.
     """
 
-    _traced_fields = ("make",)
+    _traced_fields = ("make", "_stored")
 
-    def __init__(self, make: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    def __init__(self, make: Callable[..., Any], given: Mapping[str, Any], stored: Options) -> None:
+        self._stored = stored._replace(before=None)
         self.make, self._signature = make, inspect.signature(make)
         every = self._signature.parameters.values()
         own = {
@@ -125,7 +127,7 @@ class Factory:
     def _made(self, arguments: Mapping[str, Any]) -> GradientTransformation:
         if _leafwise.tracer() is None:  # as with a float, `lr *= 2` must change only a local name
             arguments = {k: x.clone() if _is_scalar(x) else x for k, x in arguments.items()}
-        return with_slow_weights(check_stage(f"{self}(...)", self.make(**arguments)))
+        return self._stored.applied(check_stage(f"{self}(...)", self.make(**arguments)))
 
     def settle(self, group: Group, static: Collection[str]) -> "Settings":
         """Check a group's values, and find those that may be tensors."""
@@ -203,8 +205,9 @@ class Settings(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The leaves of a cohort, its group's settings, and where that group's live values begin."""
+    """A group's number, leaves and settings, and where its live values begin."""
 
+    number: int
     names: tuple[str, ...]
     settings: Settings
     start: int
@@ -212,7 +215,7 @@ class Share(NamedTuple):
 
 @frozen
 class SideBySide(Wrapper):
-    """Runs the factory's stage on each share of a dict of leaves. Other leaves get no update.
+    """Runs the factory's stage on each group's share of a dict of leaves.
 
     The stage is built within the step, so what the factory works out from an option is live too.
     """
@@ -220,7 +223,7 @@ class SideBySide(Wrapper):
     factory: Factory
     shares: tuple[Share, ...]
     values: Tensor
-    State = tuple
+    State = dict
     elementwise = True
     _before = TRANSPARENT
 
@@ -238,20 +241,21 @@ class SideBySide(Wrapper):
         return [[visit for stage in self._children() for visit in repacked_visits(stage)]]
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        entries, moves, states = self.values.unbind(), dict.fromkeys(updates), []
-        for share, old in zip(self.shares, state):
+        entries, moves, states = self.values.unbind(), dict.fromkeys(updates), {}
+        for share in self.shares:
             grads, weights = ({name: x[name] for name in share.names} for x in (updates, params))
             live = entries[share.start : share.start + len(share.settings.live)]
             alone = ctx.logging(None if ctx.log is None else list(ctx.log))  # they share no leaf
-            own, new = self._on_share(share.settings, live, alone, grads, old, weights)
+            own, states[share.number] = self._on_share(
+                share.settings, live, alone, grads, state[share.number], weights
+            )
             moves.update(own)
-            states.append(new)
-        return moves, tuple(states)
+        return moves, states
 
     def _as_built(self, state: Tree) -> GradientTransformation:
         """The stages that the next step will build."""
         stages, labels = [], dict[str, int]()
-        for number, (names, settings, start) in enumerate(self.shares):
+        for number, (_, names, settings, start) in enumerate(self.shares):
             live = dict(zip(settings.live, self.values[start : start + len(settings.live)]))
             stages.append(self.factory.build(settings.fixed | live))
             labels |= dict.fromkeys(names, number)

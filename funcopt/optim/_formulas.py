@@ -41,7 +41,7 @@ class Formula:
         return any(name not in group for name in self.required)
 
     def shared(self, options: Values, count: Tensor) -> Values:
-        """What `direction` reads. Each tensor, there as here, has an entry for each leaf."""
+        """What `direction` reads. Each is a vector, with an entry for each group or leaf."""
         return options
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
@@ -102,7 +102,7 @@ class SgdFormula(Formula):
 
     def shared(self, options: Values, count: Tensor) -> Values:
         """The first gradient becomes the buffer as it is."""
-        return options | {"gain": (1 - options["dampening"]).masked_fill(count == 1, 1)}
+        return options | {"gain": torch.where(count == 1, 1, 1 - options["dampening"])}
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
         if not slots:

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from funcopt import tree
 from funcopt._base import checks
 from funcopt._base.checks import Scalar
 from funcopt._core import GradientTransformation, chain
+from funcopt._legacy import pickles
 from funcopt._stages.adam import scale_by_adam
-from funcopt._stages.clipping import clip_by_global_norm
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.muon import ScaleByShape, scale_by_muon
 from funcopt._stages.orthogonal import STANDARD
@@ -46,7 +44,7 @@ class MuonAdamW(Optimizer):
         split: As for `contrib.matrix_layout`.
         layout: A layout of your own, in place of the one that is read off the model.
         ns_dtype: `torch.bfloat16` multiplies as torch.optim.Muon does.
-        max_grad_norm: Clip the gradients to this global norm first. See `grad_norm`.
+        max_grad_norm: As for `AdamW`, and so are `state_bits`, `rounding` and `in_backward`.
         group: Under DDP, the ranks that share out the matrices. DTensors need none.
         backend: As for `fuse`.
 
@@ -79,6 +77,9 @@ class MuonAdamW(Optimizer):
         max_grad_norm: Scalar | None = None,
         group: Any = None,
         backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
@@ -87,13 +88,14 @@ class MuonAdamW(Optimizer):
             )
         if split is not None and layout is not None:
             raise ValueError("Both `split` and `layout` are given. Pass `split` to matrix_layout.")
-        if max_grad_norm is not None:
-            max_grad_norm = checks.number("max_grad_norm", max_grad_norm, above=0, allow_inf=True)
         super().__init__(
             model,
             self._stage,
-            before=None if max_grad_norm is None else clip_by_global_norm(max_grad_norm),
             backend=backend,
+            max_grad_norm=max_grad_norm,
+            state_bits=state_bits,
+            rounding=rounding,
+            in_backward=in_backward,
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
@@ -110,10 +112,8 @@ class MuonAdamW(Optimizer):
             group=group,
         )
 
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The gradients' norm before the last clip, or None with no `max_grad_norm`."""
-        return tree.get(self.chain_state, "grad_norm", None)  # type: ignore[no-any-return]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickles.with_bound(state))
 
     @classmethod
     def _stage(  # pickles hold this name

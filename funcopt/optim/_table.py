@@ -1,6 +1,5 @@
 """Live options: from `param_groups` to the tensors that a fused step reads."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,39 +9,20 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics
 
-_PLAIN = frozenset((float, int, bool))
+PLAIN = frozenset((float, int, bool))
 
 
-class Numbers:
-    """The options that were last read.
-
-    Attributes:
-        values: As floats, with 1 for a tensor on an accelerator, which is never read on the host.
-        elsewhere: Those tensors, by position.
-    """
-
-    def __init__(self) -> None:
-        self._given: Sequence[Any] | None = None
-        self.values = np.zeros(0)
-        self.elsewhere: dict[int, Tensor] = {}
-
-    def read(self, given: Sequence[Any], name_of: Callable[[int], str]) -> bool:
-        """Take these, and say whether any may have changed."""
-        last = self._given
-        if last is not None and len(last) == len(given) and all(map(operator.is_, given, last)):
-            return False
-        plain, elsewhere, has_tensors = list(given), {}, False
-        if not _PLAIN.issuperset(map(type, given)):
-            for k, x in enumerate(given):
-                if isinstance(x, Tensor):
-                    x = checks.number(name_of(k), x.detach().squeeze())
-                    plain[k], has_tensors = float(x) if x.is_cpu else 1.0, True
-                    elsewhere.update({} if x.is_cpu else {k: x})
-                elif type(x) not in _PLAIN and not isinstance(x, np.bool_):
-                    plain[k] = checks.number(name_of(k), x, allow_inf=True)
-        self.values, self.elsewhere = np.array(plain, np.float64), elsewhere
-        self._given = None if has_tensors else given  # a tensor may be filled in place
-        return True
+def numbers(given: Sequence[Any], name_of: Callable[[int], str]) -> tuple[Any, dict[int, Tensor]]:
+    """As floats, with 1 for a tensor on an accelerator, which is never read; and those tensors."""
+    plain, elsewhere = list(given), {}
+    for k, x in () if PLAIN.issuperset(map(type, given)) else enumerate(given):
+        if isinstance(x, Tensor):
+            x = checks.number(name_of(k), x.detach().squeeze())
+            plain[k] = float(x) if x.is_cpu else 1.0
+            elsewhere.update({} if x.is_cpu else {k: x})
+        elif type(x) not in PLAIN and not isinstance(x, np.bool_):
+            plain[k] = checks.number(name_of(k), x, allow_inf=True)
+    return np.array(plain, np.float64), elsewhere
 
 
 class Table:
@@ -61,5 +41,7 @@ class Table:
             x.copy_(numerics.moved(torch.as_tensor(values, device="cpu"), x.device, x.dtype))
             self._written = values
 
-    def put(self, index: Any, value: Tensor) -> None:
-        self.tensor[index].copy_(numerics.moved(value, self.tensor.device))
+    def put(self, places: Any, value: Tensor) -> None:
+        """Write a 0-d tensor at these ascending places, with one copy for each run of them."""
+        for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1) if len(places) else ():
+            self.tensor[run[0] : run[-1] + 1].copy_(numerics.moved(value, self.tensor.device))

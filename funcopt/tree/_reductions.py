@@ -198,6 +198,7 @@ def nbytes(tree: Tree) -> int:
     32
     """
     tree = list(tree.values()) if _is_by_parameter(tree) else tree
+    tree = pytrees.map_kind(dict, dict, tree)  # such as a subclass in an optimizer's `state`
     tensors = [x for x in pytrees.leaves(tree) if isinstance(x, Tensor)]
     _validate.check_dense(*pytrees.flatten(tree), "tree")
     return builtins.sum([_layout.local(x.detach()).nbytes for x in tensors])

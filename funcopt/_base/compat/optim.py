@@ -31,15 +31,6 @@ def writes_to(x: Tensor) -> int:
     return x._version
 
 
-def _takes_scaled_gradients(optimizer: Any) -> bool:
-    return sys._getframe(1).f_code.co_name != "_optimizer_handles_unscaling"
-
-
-# As `_step_supports_amp_scaling`, it makes `GradScaler` leave unscaling and skipping to the step.
-# Lightning refuses to clip for such an optimizer. Told no, it unscales first, which is also right.
-takes_scaled_gradients: Any = property(_takes_scaled_gradients, lambda optimizer, value: None)
-
-
 def aliases_of(x: Tensor) -> int:
     """A number that falls by one when a tensor stops using the memory of `x`."""
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata)

@@ -215,6 +215,10 @@ def compact(
     return Compact(coder(check_stage("inner", inner)))
 
 
+def _is_entries(node: Any) -> bool:
+    return type(node) is dict or (isinstance(node, dict) and pytrees.children(node) is None)
+
+
 def expand(state: Tree) -> Tree:
     """The state of a `compact` chain as the chain inside would hold it, with its slots in floats.
 
@@ -228,5 +232,5 @@ def expand(state: Tree) -> Tree:
         return expand(state.inner_state)
     if codes.is_packed(state):
         return codes.as_floats(state)
-    slots = packed.by_slot(state) if type(state) is dict else state
+    slots = packed.by_slot(state) if _is_entries(state) else state
     return pytrees.map_fields(lambda _, child: expand(child), slots)

@@ -1,21 +1,20 @@
-"""Version 1 checkpoints that went through `get_state_dict` with groups out of the model's order.
+"""An `Optimizer`'s checkpoints of format version 1, which have no notes.
 
-That version numbered the parameters in the model's order, and torch named the numbers in the order
-of the groups. So the state of the model's i-th parameter lies under the name of the groups' i-th.
-As saved, each group's `params` and `param_names` show this side by side. `set_state_dict` replaces
-`params`, and hands each group the settings of whichever saved group holds its names.
+That version numbered the parameters in the model's order, and `get_state_dict` named the numbers in
+the order of the groups. So the state of the model's i-th parameter lies under the name of the
+groups' i-th. As saved, each group's `params` and `param_names` show this side by side.
+`set_state_dict` replaces `params`, and hands each group the settings of whichever saved group holds
+its names.
 """
 
 import math
+import warnings
 from typing import Any, TypeAlias
 
 from funcopt._base import pytrees
 from funcopt._checkpoint.windows import split_key
-from funcopt.optim._binding import Binding
-from funcopt.optim._group_checks import Group
-from funcopt.optim._groups import Tie
-from funcopt.optim._saving import Saved
 
+Group: TypeAlias = dict[str, Any]
 # Our names in the model's order, each with the keys that its state needs, or None if it is frozen.
 Held: TypeAlias = dict[str, set[str] | None]
 
@@ -65,24 +64,47 @@ def recovered(
     ]
 
 
-def check_rates(saved: Saved, ties: list[Tie], groups: list[Group], binding: Binding) -> None:
+def check_rates(rows: list[tuple[Any, Any, Group, Any]]) -> None:
     """A group whose settings were dropped keeps its rate, if the state shows that it is right.
 
-    The state has each rate as last used. That is the saved one unless a scheduler has moved on.
+    Each row has a group's tie, the saved group, ours, and the rate that its state last used. That
+    is the saved one unless a scheduler has moved on.
     """
-    lost = [tie for tie, group in zip(ties, saved.groups) if group and group.pop(_LOST, False)]
-    if not any(tie.is_driven(binding.rates) for tie in lost):
-        return
-    entries = {key: x for own in saved.states.values() for key, x in own.items()}
-    for tie, group, ours in zip(ties, saved.groups, groups):
-        if group and tie.rate is not None and (rate := binding.rates[tie.rate]).is_constant:
-            used = None if rate.position is None else entries.get(binding.homes[rate.position][1])
+    lost = [tie for tie, group, *_ in rows if group and group.pop(_LOST, False)]
+    for tie, group, ours, used in rows if any(tie.is_driven for tie in lost) else ():
+        if group and tie.names and tie.is_driven:
             lr = (ours if tie in lost else group)["lr"]
             if "initial_lr" in group or used is None or not math.isclose(lr, used, rel_tol=1e-6):
                 raise ValueError(
                     f"{_FAULT}, and set_state_dict has dropped the rate of the group of "
                     f"{pytrees.some(lost[0].names)}. {_REMEDY}"
                 )
+
+
+def was_record(names: list[str], saved: Group, ours: Group, used: Any) -> bool:
+    """Whether a saved rate only reported a schedule. If so, it is, to the bit, the last `used`."""
+    lr = saved.get("lr")
+    if lr is None or used is None or float(lr) != float(used) or float(lr) == float(ours["lr"]):
+        return False
+    if "initial_lr" in saved:
+        if float(saved["initial_lr"]) != float(ours.get("initial_lr") or ours["lr"]):
+            return True
+        if "initial_lr" in ours:  # a scheduler that starts where the saved one did
+            return False
+    warnings.warn(
+        f"The checkpoint sets the rate of {pytrees.some(names, 3)} to {float(lr):g}. If "
+        "that is only where a schedule in its chain had got to, set param_groups[i]['lr'].",
+        stacklevel=5,
+    )
+    return False
+
+
+def with_models_names(groups: list[Group]) -> list[Group]:
+    """Of an optimizer that had only numbers for names, after `get_state_dict`."""
+    saved = [name for group in groups for name in group["param_names"]]
+    key_of = dict(zip(saved, [key for group in groups for key in group["params"]]))
+    key_of = {name: key_of[str(position)] for position, name in enumerate(saved)}
+    return [group | {"param_names": [key_of[n] for n in group["param_names"]]} for group in groups]
 
 
 def regrouped(names: list[str]) -> ValueError:

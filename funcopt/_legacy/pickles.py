@@ -98,3 +98,11 @@ def install() -> None:
             for x in states.split()
         ]
     )
+
+
+def with_bound(state: dict[str, Any]) -> dict[str, Any]:
+    """The pickled attributes of a `MuonAdamW`. Release 0.1 had its clip in `before`."""
+    make, before, backend = state.get("_factory", (None,) * 3)
+    if before is None:
+        return state
+    return state | {"_factory": (make, None, backend), "max_grad_norm": before.max_norm}

@@ -1,0 +1,1 @@
+"""All that exists only so that the state of earlier releases loads."""

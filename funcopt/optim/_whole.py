@@ -1,0 +1,158 @@
+"""The stage that an optimizer steps with: a front end's chain, and all that is put round it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from funcopt import tree
+from funcopt._base import checks, numerics
+from funcopt._base.pytrees import Tree
+from funcopt._core import GradientTransformation, chain, identity, own_counts, reports
+from funcopt._core.combine import Chain
+from funcopt._core.properties import TRANSPARENT
+from funcopt._core.protocol import Context, check_stage
+from funcopt._core.recipes import frozen
+from funcopt._core.wrapper import Wrapper
+from funcopt._engine.backends.choice import NAMES
+from funcopt._stages.blocks import ClipByBlockRms
+from funcopt._stages.clipping import Clip, ClipByGlobalNorm
+from funcopt._stages.rounding import compensate_rounding, round_stochastically
+from funcopt._stages.units import AdaptiveClip, ClipUnits
+from funcopt._stages.wrappers.compact import check_bits, compact
+from funcopt.optim._counts import Counter, Counts
+from funcopt.optim._modes import with_slow_weights
+
+SCALING = ("grad_scale", "found_inf")  # what a `GradScaler` sets on an optimizer
+_CLIPS = (Clip, ClipByGlobalNorm, ClipByBlockRms, AdaptiveClip, ClipUnits)
+_COMES_FIRST = {"unscales": "loss scale", "accumulates": "window", "needs_sum": "privacy noise"}
+
+
+class Options(NamedTuple):
+    """What every optimizer takes, and keeps for good. A `backend` of None steps eagerly."""
+
+    before: GradientTransformation | None = None
+    backend: str | None = "auto"
+    state_bits: int = 32
+    rounding: str = "nearest"
+    in_backward: bool = False
+
+    def checked(self) -> "Options":
+        return Options(
+            None if self.before is None else check_stage("before", self.before),
+            self.backend and checks.choice("backend", self.backend, NAMES),
+            check_bits("state_bits", self.state_bits, (32, 8, 4)),
+            checks.choice("rounding", self.rounding, ("nearest", "stochastic", "compensated")),
+            checks.flag("in_backward", self.in_backward),
+        )
+
+    def applied(self, tx: GradientTransformation) -> GradientTransformation:
+        """A user's chain as it runs on a model, with its state and weights stored as asked."""
+        tx = with_slow_weights(tx)
+        tx = tx if self.state_bits == 32 else compact(tx, self.state_bits)
+        if self.rounding == "nearest":
+            return tx
+        carry = torch.float32 if self.state_bits == 32 else torch.int8
+        is_random = self.rounding == "stochastic"
+        return _rounded(
+            tx, round_stochastically(0) if is_random else compensate_rounding(carry_dtype=carry)
+        )
+
+
+def _rounded(tx: Any, rounding: GradientTransformation) -> GradientTransformation:
+    """An average of the weights follows where they land, so it stays last."""
+    if not tx.properties.tracks_params or not tx._children():
+        return chain(rounding, tx) if tx.properties.tracks_params else chain(tx, rounding)
+    first = next(x for x in tx._children() if x.properties.tracks_params)
+    is_chain = isinstance(tx, Chain)
+    return tx._with_children(  # type: ignore[no-any-return]
+        lambda x: _rounded(x, rounding) if x is first or not is_chain else x
+    )
+
+
+def check_clip(what: str, stages: list[GradientTransformation]) -> None:
+    """Refuse a clip in front of stages that must see the gradients as they are."""
+    for flag, name in _COMES_FIRST.items():
+        if any(getattr(stage.properties, flag) for stage in stages):
+            raise ValueError(
+                f"{what} would clip the gradients before the chain's {name} has had them. Put "
+                f"clip_by_global_norm into the chain, inside or after the {name}."
+            )
+
+
+def has_clip(tx: GradientTransformation | None) -> bool:
+    stages = [] if tx is None else tx._walk()
+    return any(isinstance(x, _CLIPS) and not x.properties.keeps_updates for x in stages)
+
+
+@frozen
+class _Obeying(Wrapper):
+    """`inner`, which stands still if a `GradScaler`, or a guard or window before it, says so."""
+
+    inner: GradientTransformation
+    State = object
+    elementwise = True
+    _before = TRANSPARENT
+
+    def __post_init__(self) -> None:
+        pass  # the chain round it checks the order
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        extra = dict(ctx.extra)
+        keep = extra.pop(_Obeying, None)  # type: ignore[call-overload]
+        if ctx.log:
+            keep = reports.both(keep, reports.stepped(reports.outcome(ctx.log, updates)))
+        return Context(extra, keep, present=ctx.present).run(self.inner, updates, state, params)
+
+
+@frozen
+class Whole(Wrapper):
+    """Its state is `((before, main), the clip's record, the vectors of each counter)`.
+
+    If it `unscales`, it does a `GradScaler`'s part. The clip is never skipped, so that it records
+    the norm that was not finite.
+    """
+
+    inner: GradientTransformation
+    counters: tuple[Counter, ...]
+    is_apart: bool
+    unscales: bool
+    listens: bool
+    State = tuple
+    elementwise = True
+    _before = TRANSPARENT
+
+    @classmethod
+    def of(cls, before: Any, clip: Any, main: GradientTransformation, *rest: Any) -> "Whole":
+        listens = before is not None and (before._known.guards or before._known.accumulates)
+        stages = before or identity(), clip or identity(), _Obeying(main)
+        return cls(Chain(stages), *rest, listens)  # type: ignore[call-arg]
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        shown = [x for x in map(repr, self.inner._children()) if x != "identity()"]
+        return f"chain({', '.join(shown)})" if len(shown) != 1 else shown[0]
+
+    def _own_extras(self) -> tuple[str, ...]:
+        return SCALING * self.unscales
+
+    def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        (old, record, vectors), extra = state, dict[Any, Any](ctx.extra)
+        scale, found = [extra.pop(name, None) if self.unscales else None for name in SCALING]
+        grads = updates if scale is None else tree.scale(1 / _scalar(scale), updates)
+        extra |= {} if found is None else {_Obeying: _scalar(found) == 0}
+        counts = [Counts(x, old, own, self.is_apart) for x, own in zip(self.counters, vectors)]
+        with own_counts.using(counts):
+            moves, (before, record, main) = Context(extra, log=[] if self.listens else None).run(
+                self.inner, grads, (old[0], record, old[1]), params
+            )
+        new = before, main
+        return moves, (new, record, tuple([x.advanced(new, updates) for x in counts]))
+
+
+def _scalar(x: Any) -> Any:
+    return numerics.widen(x.reshape(()))
