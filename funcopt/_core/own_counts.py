@@ -6,7 +6,7 @@ tensor's identity, so no stage in between has to know of it.
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +14,19 @@ from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.pytrees import Tree
+from funcopt._core.dispatch import eager
+from funcopt.tree import _leafwise
 
 
 class OwnCounts(Protocol):
     count: Tensor
+    is_apart: bool
+
+    def packed(self) -> tuple[Callable[..., "OwnCounts"], Sequence[Tensor]]:
+        """What makes one like it from real tensors, and its own tensors."""
+
+    def stepped(self, told: Tensor | None = None) -> Tensor:
+        """1 for each leaf that has stepped. It may be `told` that by the one made in a callback."""
 
     def shared(self, rule: Any, updates: Tree) -> "tuple[Apart, list[list[Any]]] | None":
         """Note which leaves step. If their counts differ, give each one's scalars, in columns."""
@@ -47,6 +56,25 @@ def beside(count: Any) -> Any:
     if compat.is_compiling():
         return None
     return next((own for own in _active.counts if own.count is count), None)
+
+
+def callback(reason: str, fn: Callable[..., Any], *args: Any) -> Any:
+    """`_leafwise.callback`, in which the counts among `args` still have theirs beside them."""
+    apart = [] if compat.is_compiling() else [own for own in _active.counts if own.is_apart]
+    ids = set(map(id, pytrees.leaves(args))) if apart else ()
+    if not (apart := [own for own in apart if id(own.count) in ids]):
+        return _leafwise.callback(reason, fn, *args)
+    makers, tensors = zip(*[own.packed() for own in apart])
+
+    def run(tensors: Any, *args: Any) -> Any:
+        counts = [make(*own) for make, own in zip(makers, tensors)]
+        with using(counts), eager():
+            return fn(*args), [own.stepped() for own in counts]
+
+    result, stepped = _leafwise.callback(reason, run, tensors, *args)
+    for own, told in zip(apart, stepped):
+        own.stepped(told)
+    return result
 
 
 @dataclass(frozen=True)

@@ -242,17 +242,12 @@ class GradientTransformation:
         """`update` on checked trees: in the parameters' order and at least float32."""
         extra = self._taken(ctx.extra)
         reason = "" if _leafwise.tracer() is None else f"{self!r} is not declared `pure`"
-        return _leafwise.callback(reason, self._call_update, updates, state, params, extra)
+        return own_counts.callback(reason, self._call_update, updates, state, params, extra)
 
     def _call_update(
         self, updates: Tree, state: Tree, params: Tree, extra: dict[str, Any]
     ) -> tuple[Tree, Tree]:
-        if compat.is_compiling():
-            result = self._functions[1](updates, state, params, **extra)
-        else:
-            with own_counts.using(()):  # as under `fuse`, which calls this after the trace
-                result = self._functions[1](updates, state, params, **extra)
-        return self._checked_result(updates, result)
+        return self._checked_result(updates, self._functions[1](updates, state, params, **extra))
 
     def _taken(self, extra: dict[str, Any]) -> dict[str, Any]:
         own = self._own_extras()

@@ -110,7 +110,7 @@ class Rule(BaseStage):
 
         `count` is an int32 tensor that is 1 on the first step, or None if `State` has no
         counter. Floating tensors in the result reach `update_leaf` in the leaf's precision. Under
-        `Optimizer`, a leaf that has missed steps gets the scalars of its own count, if it has slots.
+        `Optimizer`, a rule with slots gives a leaf that has missed steps those of its own count.
         """
         return count
 

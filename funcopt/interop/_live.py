@@ -13,9 +13,9 @@ from funcopt._stages.adam import adam, adamw
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.scaling import scale
 from funcopt._stages.sgd import sgd
+from funcopt.optim._checks import named
 from funcopt.optim._formulas import in_range
 from funcopt.optim._groups import WithEmptyGroups
-from funcopt.optim._checks import named
 from funcopt.tree import _fields
 
 _BUFFERS = {

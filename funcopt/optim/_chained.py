@@ -155,7 +155,7 @@ class Chained(Runtime):
         )
 
     def _follow_stages(self, groups: list[Group]) -> None:
-        """A step runs copies of the stages that have knobs, so take them anew if one has changed."""
+        """A step runs copies of the stages with knobs, so take them anew if one has changed."""
         for knob, (stage, seen) in self._mutable.items():
             now = vars(stage)
             if now.keys() != seen.keys() or not all(is_unchanged(seen[k], now[k]) for k in now):

@@ -1,6 +1,8 @@
 """Each parameter's own count: the run's, less the steps that the parameter has missed."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,20 +42,32 @@ class Lags(NamedTuple):
 class Counts:
     """One counter during a step. Unless it `is_apart`, no leaf that steps has a lag."""
 
-    def __init__(self, counter: Counter, state: Tree, vectors: Lags, is_apart: bool) -> None:
-        self.count, self.is_apart = pytrees.at(state, counter.path), is_apart
-        self._counter, self._vectors = counter, vectors
+    def __init__(
+        self,
+        names: Sequence[Any],
+        has: Sequence[bool],
+        is_apart: bool,
+        count: Tensor,
+        *rest: Tensor,
+    ) -> None:
+        """`has` says which of the leaves `names` came with a gradient. `rest` is of `Lags`."""
+        self._names, self._has, self.is_apart, self.count = names, has, is_apart, count
+        self._lags, self._present = rest
         self._stepped: dict[Any, Any] = {}
+
+    def packed(self) -> tuple[Callable[..., "Counts"], Sequence[Tensor]]:
+        make = functools.partial(Counts, self._names, self._has, self.is_apart)
+        return make, (self.count, self._lags, self._present)
 
     def own(self) -> Tensor:
         """Before this step."""
-        return (self.count - self._vectors.lags).clamp_min(0)
+        return (self.count - self._lags).clamp_min(0)
 
     def shared(self, rule: Rule, updates: Tree) -> tuple[Apart, list[list[Any]]] | None:
         owners = _owners(updates)
         self._stepped |= dict.fromkeys(owners, False)
         self._stepped |= {n: True for n, x in zip(owners, pytrees.leaves(updates)) if x is not None}
-        places = {name: i for i, name in enumerate(self._counter.names)}
+        places = {name: i for i, name in enumerate(self._names)}
         if not (self.is_apart and places):
             return None
         own, run = numerics.safe_increment(self.own()), numerics.safe_increment(self.count)
@@ -76,20 +90,22 @@ class Counts:
             if flag is not None and (was := self._stepped.get(name, True)) is not False:
                 self._stepped[name] = flag if was is True else both(was, flag)
 
-    def advanced(self, state: Tree, grads: Mapping[Any, Any]) -> Lags:
-        """The vectors beside the new state. Only a window or the like overrules `present`."""
-        (lags, shown, present), count = self._vectors, pytrees.at(state, self._counter.path)
-        stepped, flags = present, [self._stepped.get(name) for name in self._counter.names]
-        flags = [
-            None if x is (grads.get(name) is not None) else x
-            for name, x in zip(self._counter.names, flags)
-        ]
-        if any([x is not None for x in flags]):
-            rows = zip(flags, present.unbind())
-            stepped = torch.stack([x if own is None else _like(own, x) for own, x in rows])
-        # A wrapper may have started its stage afresh.
-        lags = torch.where(count < self.count, 0, lags + (count - self.count) * (1 - stepped))
-        return Lags(lags, None if shown is None else (count - lags).to(shown.dtype), present)
+    def stepped(self, told: Tensor | None = None) -> Tensor:
+        """Only a window or the like overrules `present`."""
+        if told is not None:
+            self._present, self._stepped = told, {}
+        flags = [self._stepped.get(name, has) for name, has in zip(self._names, self._has)]
+        if all(map(operator.is_, flags, self._has)):
+            return self._present
+        rows = zip(flags, self._has, self._present.unbind())
+        return torch.stack([x if flag is has else _like(flag, x) for flag, has, x in rows])
+
+    def advanced(self, count: Tensor, old: Lags) -> Lags:
+        """The vectors beside the new count. A wrapper may have started its stage afresh."""
+        lags = self._lags + (count - self.count) * (1 - self.stepped())
+        lags = torch.where(count < self.count, 0, lags)
+        shown = None if old.shown is None else (count - lags).to(old.shown.dtype)
+        return Lags(lags, shown, old.present)
 
 
 def _owners(tree: Tree) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics, pytrees
+from funcopt._base import numerics
 from funcopt._base.compat.optim import keeps_saved_dtypes
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import packed

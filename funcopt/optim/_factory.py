@@ -14,6 +14,7 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.flat import VERSION_KEY
+from funcopt._core import own_counts
 from funcopt._core.combine import identity, partition
 from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, GradientTransformation, check_stage
@@ -23,6 +24,7 @@ from funcopt._stages.layouts import ByName
 from funcopt._stages.wrappers.inject import Injected, Injector
 from funcopt.optim._checks import Group, meant, unknown_option
 from funcopt.optim._whole import Options
+from funcopt.schedules._basic import constant_schedule
 from funcopt.tree import _leafwise
 from funcopt.tree._masks import Match
 
@@ -154,7 +156,13 @@ class Factory:
             )
         masks = tuple([mask for x in plain for mask in _matches(x).values()])
         fixed = {k: x for k, x in given.items() if k not in live}
-        return Settings(fixed, tuple(live), stage, masks, stage._known.calls_user_code)
+        calls = may_hold = stage._known.calls_user_code
+        # A schedule that is given cannot hold an option, as a function that the factory makes can.
+        if calls and (rates := [k for k, x in fixed.items() if k in _FLOATS and callable(x)]):
+            constants = dict.fromkeys(rates, constant_schedule(1.0))
+            with contextlib.suppress(TypeError, ValueError):
+                may_hold = self._made(given | constants)._known.calls_user_code
+        return Settings(fixed, tuple(live), stage, masks, calls, may_hold)
 
     def _is_number(self, name: str, value: Any) -> bool:
         """An int is a size or a period, unless something says that it may be a float."""
@@ -196,12 +204,13 @@ class Settings(NamedTuple):
     stage: GradientTransformation
     masks: tuple[Match | ByName, ...]
     calls_user_code: bool
+    may_hold_options: bool
 
     @property
     def _as_written(self) -> tuple[str, ...]:
         if not self.calls_user_code:
             return ()
-        return self._fields if self.live else ("fixed",)
+        return self._fields if self.live and self.may_hold_options else ("fixed",)
 
 
 class Share(NamedTuple):
@@ -232,7 +241,7 @@ class SideBySide(Wrapper):
 
     @property
     def _as_written(self) -> tuple[str, ...]:
-        return ("factory",) * all([share.settings.calls_user_code for share in self.shares])
+        return ("factory",) * all([share.settings.may_hold_options for share in self.shares])
 
     def _children(self) -> tuple[GradientTransformation, ...]:
         return tuple([share.settings.stage for share in self.shares])
@@ -270,10 +279,10 @@ class SideBySide(Wrapper):
                 self.factory.build(settings.fixed | dict(zip(settings.live, live))), *trees
             )
 
-        if not settings.calls_user_code:
+        if not settings.may_hold_options:
             return run(*args)
         if not settings.live:
             return args[1].run(settings.stage, *args[2:])  # type: ignore[no-any-return]
-        return _leafwise.callback(
+        return own_counts.callback(
             "an option may be in the closure of a user's function", run, *args
         )

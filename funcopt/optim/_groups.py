@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from funcopt._base import compat, numerics, pytrees
+from funcopt._base import compat, numerics
 from funcopt._base.compat.optim import writes_to
 from funcopt._base.pytrees import Tree
 from funcopt._core.properties import TRANSPARENT

@@ -29,7 +29,7 @@ from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.optim import _checks, _saved
-from funcopt.optim._checks import Group, each_once, parameter_name
+from funcopt.optim._checks import Group, parameter_name
 from funcopt.optim._in_backward import InBackward, Opened
 from funcopt.optim._modes import TRAINING_WEIGHTS, Mode, Parts
 from funcopt.optim._saved import Saved
@@ -240,7 +240,7 @@ class Runtime:
         self.adopt(optimizer, self.arranged(optimizer, None))
 
     def _carried(self, optimizer: Optimizer) -> States:
-        """The entries with the hidden ones, but for those of a parameter that is to start afresh."""
+        """The entries with the hidden ones, unless a parameter is to start afresh."""
         view, states = self.view, dict(optimizer.state)
         for p, own in view.hidden(view.leaves).items() if view.leaves else ():
             if states.get(p):

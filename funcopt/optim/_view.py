@@ -12,6 +12,7 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -377,9 +378,9 @@ class View:
     """
 
     members = Members({}, {}, ())  # these serve before there is a view
-    leaves: list[Any] = []
-    lent: list[Any] = []
-    untouched: dict[int, tuple[Tensor, int]] = {}
+    leaves: Any = ()
+    lent: Any = ()
+    untouched: Any = MappingProxyType({})
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from funcopt import tree
-from funcopt._base import checks, numerics
+from funcopt._base import checks, numerics, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._core import GradientTransformation, chain, identity, own_counts, reports
 from funcopt._core.combine import Chain
@@ -145,13 +145,28 @@ class Whole(Wrapper):
         scale, found = [extra.pop(name, None) if self.unscales else None for name in SCALING]
         grads = updates if scale is None else tree.scale(1 / _scalar(scale), updates)
         extra |= {} if found is None else {_Obeying: _scalar(found) == 0}
-        counts = [Counts(x, old, own, self.is_apart) for x, own in zip(self.counters, vectors)]
+        counts = [
+            Counts(
+                names,
+                [updates[n] is not None for n in names],
+                self.is_apart,
+                pytrees.at(old, path),
+                x.lags,
+                x.present,
+            )
+            for (path, _, names), x in zip(self.counters, vectors)
+        ]
         with own_counts.using(counts):
             moves, (before, record, main) = Context(extra, log=[] if self.listens else None).run(
                 self.inner, grads, (old[0], record, old[1]), params
             )
         new = before, main
-        return moves, (new, record, tuple([x.advanced(new, updates) for x in counts]))
+        rows = zip(counts, self.counters, vectors)
+        return moves, (
+            new,
+            record,
+            tuple([x.advanced(pytrees.at(new, y.path), z) for x, y, z in rows]),
+        )
 
 
 def _scalar(x: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import GradientTransformation, Properties, describe
+from funcopt._core import GradientTransformation, Properties, describe, own_counts
 from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import frozen, show_call
@@ -109,7 +109,7 @@ class Injected(Wrapper):
         args = (updates, state.inner_state, params)
         if _leafwise.tracer() is not None and self.inner._known.calls_user_code:
             reason = "an injected hyperparameter may be in the closure of a user's function"
-            updates, inner, outcome = _leafwise.callback(reason, relay, values, ctx, *args)
+            updates, inner, outcome = own_counts.callback(reason, relay, values, ctx, *args)
             ctx.report(ctx.relayed(self.inner, outcome))
         else:
             updates, inner = ctx.run(self._build(values), *args)
