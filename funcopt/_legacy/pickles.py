@@ -1,10 +1,13 @@
 """The private paths that pickles of format version 1 hold. Newer ones hold public paths."""
 
+import math
 import sys
 from types import ModuleType
 from typing import Any
 
 import torch
+
+from funcopt._stages.clipping import clip_by_global_norm
 
 # Each module of that release, and the classes of state in it.
 _MODULES = {
@@ -103,6 +106,7 @@ def install() -> None:
 def with_bound(state: dict[str, Any]) -> dict[str, Any]:
     """The pickled attributes of a `MuonAdamW`. Release 0.1 had its clip in `before`."""
     make, before, backend = state.get("_factory", (None,) * 3)
-    if before is None:
+    if before is None or "max_grad_norm" in state:
         return state
-    return state | {"_factory": (make, None, backend), "max_grad_norm": before.max_norm}
+    recorder = clip_by_global_norm(math.inf)
+    return state | {"_factory": (make, recorder, backend), "max_grad_norm": before.max_norm}

@@ -15,7 +15,7 @@ from funcopt.optim import _checks
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
 from funcopt.optim._modes import Mode
 from funcopt.optim._view import States
-from funcopt.optim._whole import SCALING
+from funcopt.optim._whole import SCALER
 
 _OURS = ("_own", "_factory", "_backend", "_stored_as", "_options", "_eval", "_hooked", "_hidden")
 
@@ -129,8 +129,8 @@ class Base(torch.optim.Optimizer):
             extra, run.fed = run.fed | extra, {}
         if loss is not None and self._takes("value"):
             extra.setdefault("value", loss)
-        if run.unscales and "found_inf" in vars(self):
-            extra |= {name: x for name in SCALING if (x := getattr(self, name, None)) is not None}
+        if run.hooks is None and (found := vars(self).get("found_inf")) is not None:
+            extra[SCALER] = vars(self).get("grad_scale"), found
         grad_mode = torch.is_grad_enabled()
         try:
             torch.set_grad_enabled(False)

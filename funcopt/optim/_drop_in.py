@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics
+from funcopt._base import numerics, pytrees
 from funcopt._base.compat.optim import keeps_saved_dtypes
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import packed
@@ -26,7 +26,7 @@ from funcopt.optim._counted import Counted, CountedState, Stored
 from funcopt.optim._formulas import Form, Formula, in_range
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._saved import Saved
-from funcopt.optim._stepper import Closure
+from funcopt.optim._stepper import Closure, Stepper
 from funcopt.optim._view import Home, Members, Named, States, View
 from funcopt.optim._whole import Options
 
@@ -40,6 +40,8 @@ class Torchs(Runtime):
     """
 
     waits_for_gradients, optional, stamp = True, ("step", *CARRIES), "lr"
+
+    _has_complex = False
 
     def __init__(self, formula: Formula, options: Options, optimizer: Optimizer) -> None:
         super().__init__(options)
@@ -100,6 +102,7 @@ class Torchs(Runtime):
 
     def build(self, view: View, table: Callable[[Any], Tensor]) -> GradientTransformation:
         """The vectors have an entry for each group, or for each leaf if their counts differ."""
+        self._has_complex |= any(map(Tensor.is_complex, view.tree.values()))
         setup, width = view.layout.setup, len(self.formula.numbers)
         groups = {name: view.members.places[name][0] for name in view.tree}
         forms = tuple(dict.fromkeys(setup[number] for number in groups.values()))
@@ -127,6 +130,22 @@ class Torchs(Runtime):
                     ) from None
             error.add_note("Leaves are numbered through all groups.")
             raise
+
+    def run(
+        self, stepper: Stepper, optimizer: Optimizer, extra: Any, closure: Any, grads: Any
+    ) -> None:
+        """Kernels take a complex tensor as a real one, with its two parts along a last axis."""
+        if not self._has_complex:
+            return super().run(stepper, optimizer, extra, closure, grads)
+        params, grads, state = pytrees.map_kind(
+            _as_real, Tensor, (self.view.tree, grads, self._state)
+        )
+
+        kept = [state]
+        stepper.step(params, state, extra, closure, kept.append, grads)
+        for old, x in zip(map(_as_real, pytrees.leaves(self._state)), pytrees.leaves(kept[-1])):
+            if old is not None and old.data_ptr() != x.data_ptr():
+                old.copy_(x)
 
     # State.
 
@@ -248,6 +267,11 @@ class Torchs(Runtime):
 
 
 _first = operator.itemgetter(0)
+
+
+def _as_real(x: Any) -> Any:
+    is_complex = x is not None and x.is_complex()
+    return torch.view_as_real(x.detach().resolve_conj()) if is_complex else x
 
 
 def _has_halves(entries: Any) -> bool:

@@ -211,7 +211,7 @@ class Grouped(Runtime):
     def set_chain_state(self, optimizer: Optimizer, state: Tree) -> None:
         spec, (before, old) = pytrees.flatten(self.chain_state(optimizer))[1], self.view.chain_state
         states = pytrees.unflatten(spec, pytrees.line_up(spec, state, "state"))
-        whole = states[-1] if len(states) > len(old) else before, dict(zip(sorted(old), states))
+        whole = states[len(old)] if before else before, dict(zip(sorted(old), states))
         self.assign(optimizer, self.entries_of(whole, self.view.members))
 
     # Checkpoints. Each parameter has a copy of what it shares, with its own counts.

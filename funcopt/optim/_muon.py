@@ -1,5 +1,6 @@
 """Muon and AdamW as one optimizer class."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from funcopt._base.checks import Scalar
 from funcopt._core import GradientTransformation, chain
 from funcopt._legacy import pickles
 from funcopt._stages.adam import scale_by_adam
+from funcopt._stages.clipping import clip_by_global_norm
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.muon import ScaleByShape, scale_by_muon
 from funcopt._stages.orthogonal import STANDARD
@@ -91,6 +93,8 @@ class MuonAdamW(Optimizer):
         super().__init__(
             model,
             self._stage,
+            # It only records the norm, which checkpoints hold, and shares the clip's sum.
+            before=None if max_grad_norm is None else clip_by_global_norm(math.inf),
             backend=backend,
             max_grad_norm=max_grad_norm,
             state_bits=state_bits,

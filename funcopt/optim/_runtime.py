@@ -27,7 +27,7 @@ from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import flat_shards
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
-from funcopt._stages.clipping import clip_by_global_norm
+from funcopt._stages.clipping import ClipByGlobalNormState, clip_by_global_norm
 from funcopt.optim import _checks, _saved
 from funcopt.optim._checks import Group, parameter_name
 from funcopt.optim._in_backward import InBackward, Opened
@@ -383,7 +383,9 @@ class Runtime:
         if (bound is None) != (self.max_grad_norm is None):
             if bound is not None:
                 self._check_bound(optimizer)
-            self.built, self.record = None, EmptyState()
+            first = torch.zeros((), device="cpu")
+            self.record = EmptyState() if bound is None else ClipByGlobalNormState(first)
+            self.built = None
         self.max_grad_norm = bound
 
     def _check_bound(self, optimizer: Optimizer) -> None:
@@ -456,7 +458,7 @@ class Runtime:
             main = self.build(view, table)
             clip = clip_by_global_norm(made[0].tensor[-1], eps=_CLIP_EPS) if clips else None
             counters = tuple(view.layout.counters.values())
-            tx = Whole.of(self.options.before, clip, main, counters, view.is_apart, self.unscales)
+            tx = Whole.of(self.options.before, clip, main, counters, view.is_apart)
             steppers[key] = Built(Stepper(tx, self.options.backend), *made)
         first = steppers[key].stepper.tx.inner.stages[1]._init(self._tensors)
         is_kept = list(map(kind_of, first)) == list(map(kind_of, self.record))
@@ -510,8 +512,7 @@ class Runtime:
             if arrivals:
                 view.waiting.difference_update(arrivals)
                 self._show(optimizer)
-            keep = functools.partial(self._keep, optimizer)
-            stepper.step(view.tree, self._state, extra, closure, keep, dict(zip(view.tree, grads)))
+            self.run(stepper, optimizer, extra, closure, dict(zip(view.tree, grads)))
         except Exception as error:
             view.waiting.update(arrivals)
             view.pattern = None
@@ -525,6 +526,12 @@ class Runtime:
                 tally.follow()
             self.report(optimizer)  # an interrupt may come after the step
         view.untouched, self.has_stepped = {}, True
+
+    def run(
+        self, stepper: Stepper, optimizer: Optimizer, extra: Any, closure: Any, grads: Any
+    ) -> None:
+        keep = functools.partial(self._keep, optimizer)
+        stepper.step(self.view.tree, self._state, extra, closure, keep, grads)
 
     def report(self, optimizer: Optimizer) -> None:
         """Bring the entries of the groups that only report up to date."""

@@ -89,6 +89,7 @@ def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: boo
     in_turn = [list(group["params"]) for group in own]
     if in_order:
         by_name = [_by_name([theirs], [ours]) for theirs, ours in zip(full, own)]
+        by_name = [None] * len(own) if are_numbers(_names(own) or []) else by_name
         keyed, listed = in_turn, [x[0] if x else mine for x, mine in zip(by_name, in_turn)]
     else:
         full = _with_models_names(full, own)

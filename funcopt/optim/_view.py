@@ -79,7 +79,7 @@ class Home(NamedTuple):
 def homes_of(state: Tree, names: Iterable[str], sharers: Any, prefix: str = "") -> list[Any]:
     """Each leaf's `Home` and `Place`, with the keys of `funcopt.state_dict`."""
     filing, places = Filing(names), _keys.places(state)
-    filed = [filing.split(place.key) for place in places]
+    filed = [(None, x.key) if x.is_in("setting") else filing.split(x.key) for x in places]
     return [(Home(n, prefix + key, sharers), x) for (n, key), x in zip(filed, places)]
 
 

@@ -22,7 +22,7 @@ from funcopt._stages.wrappers.compact import check_bits, compact
 from funcopt.optim._counts import Counter, Counts
 from funcopt.optim._modes import with_slow_weights
 
-SCALING = ("grad_scale", "found_inf")  # what a `GradScaler` sets on an optimizer
+SCALER = "from GradScaler"  # an extra: the scale, and whether to skip
 _CLIPS = (Clip, ClipByGlobalNorm, ClipByBlockRms, AdaptiveClip, ClipUnits)
 _COMES_FIRST = {"unscales": "loss scale", "accumulates": "window", "needs_sum": "privacy noise"}
 
@@ -111,14 +111,13 @@ class _Obeying(Wrapper):
 class Whole(Wrapper):
     """Its state is `((before, main), the clip's record, the vectors of each counter)`.
 
-    If it `unscales`, it does a `GradScaler`'s part. The clip is never skipped, so that it records
-    the norm that was not finite.
+    Given the extra `SCALER`, it does a `GradScaler`'s part. The clip is never skipped, so that it
+    records the norm that was not finite.
     """
 
     inner: GradientTransformation
     counters: tuple[Counter, ...]
     is_apart: bool
-    unscales: bool
     listens: bool
     State = tuple
     elementwise = True
@@ -137,12 +136,12 @@ class Whole(Wrapper):
         shown = [x for x in map(repr, self.inner._children()) if x != "identity()"]
         return f"chain({', '.join(shown)})" if len(shown) != 1 else shown[0]
 
-    def _own_extras(self) -> tuple[str, ...]:
-        return SCALING * self.unscales
+    def _check_extras(self, extra: dict[str, Any]) -> None:
+        self.inner._check_extras({name: x for name, x in extra.items() if name != SCALER})
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         (old, record, vectors), extra = state, dict[Any, Any](ctx.extra)
-        scale, found = [extra.pop(name, None) if self.unscales else None for name in SCALING]
+        scale, found = extra.pop(SCALER, (None, None))
         grads = updates if scale is None else tree.scale(1 / _scalar(scale), updates)
         extra |= {} if found is None else {_Obeying: _scalar(found) == 0}
         counts = [

@@ -415,14 +415,14 @@ def test_a_loop_that_offloads_the_state_through_data():
     assert_twins(program)
 
 
-def test_plain_steps_keep_the_members():
+def test_plain_steps_keep_the_view():
     optimizer = drop_in((model := mlp()).parameters())
     train(model, optimizer, range(1))
-    members = optimizer._run.members
+    view = optimizer._run.view
     for step in range(1, 4):
         train(model, optimizer, [step])
         copy.deepcopy(optimizer.state_dict())
-    assert optimizer._run.members is members
+    assert optimizer._run.view is view
 
 
 @BOTH

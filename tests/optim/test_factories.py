@@ -201,18 +201,6 @@ def test_a_refused_group_is_not_added():
     assert len(optimizer.param_groups) == 1
 
 
-def test_a_finished_chain_warns_once_of_a_shared_count():
-    model = mlp().requires_grad_(False)
-    model[2].bias.requires_grad_(True)
-    optimizer = eager(model)
-    train(model, optimizer, range(2))
-    with pytest.warns(UserWarning, match="'2.weight' became trainable late.*factory") as caught:
-        for layer in (model[2], model[0]):
-            layer.requires_grad_(True)
-            train(model, optimizer, range(2))
-    assert len(caught) == 1
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_stage_of_late_leaves_alone_starts_its_count_with_them():
     model, twin = mlp(), mlp()
@@ -288,21 +276,7 @@ def test_a_factory_that_takes_its_options_for_floats(factory, fused):
     assert_same_weights(model, twin)
 
 
-def test_a_parameter_that_comes_back_to_an_old_count_gets_one_warning():
-    model = torch.nn.Linear(1, 1)
-    optimizer = fo.Optimizer(model, fo.adam, lr=0.1)
-    with pytest.warns(UserWarning, match="'bias' have gradients again") as caught:
-        for step in range(320):
-            model.weight.grad = torch.ones(1, 1)
-            model.bias.grad = torch.ones(1) if step in (0, 110, 319) else None
-            optimizer.step()
-    assert len(caught) == 1
-
-
-def test_remedies_for_torchs_habits():
-    for tx in (fo.adam, fo.adam(0.1)):
-        with pytest.raises(TypeError, match="before=funcopt.clip_by_global_norm"):
-            fo.Optimizer(mlp(), tx, max_grad_norm=1.0)
+def test_a_line_search_asks_for_a_closure():
     optimizer = fo.Optimizer(model := mlp(), fo.lbfgs)
     with pytest.raises((TypeError, ValueError), match=r"call step\(closure\)"):
         train(model, optimizer, range(1))

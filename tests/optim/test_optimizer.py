@@ -385,7 +385,7 @@ def test_bad_parameters(given, words):
 
 @pytest.mark.parametrize(
     ("key", "value", "words"),
-    [("lr", "1e-3", "text"), ("lr", -1.0, "at least 0"), ("weight_decay", 0.1, "only its 'lr'")],
+    [("lr", "1e-3", "text"), ("lr", -1.0, "at least 0"), ("alpha", 0.1, "'alpha'")],
 )
 def test_bad_groups_change_nothing(key, value, words):
     optimizer = eager(model := mlp())
