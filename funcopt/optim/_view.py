@@ -189,13 +189,14 @@ class Filling:
         for i, home in enumerate(layout.homes):
             if home.name is None:
                 value = self._shared(home, i in layout.counters)
-            elif (value := self.entries.get(home.name, {}).get(home.key)) is not None:
-                self.with_slots.add(home.name)
+            else:
+                value = self.entries.get(home.name, {}).get(home.key)
             if value is None or getattr(value, "is_meta", False):
                 new.append(i)
                 absent.add(i)
                 leaves.append(self._missing(i, home, value is None))
             else:
+                self.with_slots.add(home.name)
                 leaves.append(self._taken(i, home, value))
                 new += [i] * (leaves[i] is not value and run.view.is_untouched(value))
         tallies = [self._tally(i, leaves, i in absent) for i in layout.counters]
