@@ -74,10 +74,11 @@ _MODULES = {
     "_wrappers.monitoring": "SnapshotState MonitorState",
     "_wrappers.multi_steps": "MultiStepsState ApplyEvery",
     "_wrappers.schedule_free": "ScheduleFreeState",
+    "optim._modes": "SlowWeightsState",
 }
 _HOMES = (
     *("", ".contrib", ".tree._masks", ".optim._groups", "._stages.adopt"),
-    *("._stages.wrappers.inject", "._stages.wrappers.complex_parts"),
+    *("._stages.wrappers.inject", "._stages.wrappers.complex_parts", ".optim._slow_weights"),
 )
 
 

@@ -13,7 +13,6 @@ from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import sums
 from funcopt.optim import _checks
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
-from funcopt.optim._modes import Mode
 from funcopt.optim._view import States
 from funcopt.optim._whole import SCALER
 
@@ -48,6 +47,7 @@ class Base(torch.optim.Optimizer):
             if states is not None:
                 run.redraw(view)
             run.adopt(self, view, None if states is None else ())
+        run.weights.watch(self)
         if any(stage.properties.needs_sum for stage in stages):
             sums.watch(p for group in groups for p in group["params"])
         if run.options.in_backward:
@@ -90,7 +90,7 @@ class Base(torch.optim.Optimizer):
             self._run.hooks.check_closed(action)
 
     def _check_training(self) -> None:
-        if self._run.mode.evaluating:
+        if self._run.weights.evaluating:
             raise RuntimeError(
                 "The model holds the weights to evaluate, since optimizer.eval() was called, or a "
                 "checkpoint from that mode was loaded. Call optimizer.train() before the forward "
@@ -161,15 +161,14 @@ class Base(torch.optim.Optimizer):
         They are the average of `average_weights`, or else schedule-free's average or lookahead's
         slow weights. A second call does nothing.
         """
-        run = self._run
-        if not run.mode.evaluating and (parts := run.parts(self)):
+        if not self._run.weights.evaluating and self._run.parts(self):
             self._check_closed("eval()")
-            run.mode.eval(parts)
+            self._run.weights.eval(self)
 
     def train(self) -> None:
         """Undo `eval`. A second call does nothing."""
-        if self._run.mode.evaluating:
-            self._run.mode.train(self._run.parts(self))
+        if self._run.weights.evaluating:
+            self._run.weights.train(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. It is refused with a finished chain, which decides the groups."""
@@ -182,6 +181,8 @@ class Base(torch.optim.Optimizer):
             _checks.check_keys(number, param_group, names, param_group, run.options)
         run.add_group(self, param_group)
         run.known_keys.update(param_group)
+        if run.view.members.params:  # or else it is still being built
+            run.weights.watch(self)
         if run.hooks is not None:
             run.hooks.watch()
 
@@ -251,7 +252,7 @@ class Base(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._check_closed("a copy")
         run = self._run
-        states, leaves = run.savable(self)
+        weights, (states, leaves) = run.weights.pickled(run), run.savable(self)
         untouched = [x for x in leaves if run.view.is_untouched(x)]
         return {
             **super().__getstate__(),
@@ -259,7 +260,7 @@ class Base(torch.optim.Optimizer):
             "state": states,
             "max_grad_norm": run.max_grad_norm,
             "_hidden": (run.view.hidden(leaves), untouched, run.has_stepped),
-            "_eval": (run.mode.evaluating, run.mode.kept),
+            "_eval": weights,
             "_hooked": run.hooks is not None,
         }
 
@@ -272,7 +273,8 @@ class Base(torch.optim.Optimizer):
             states = dict(self._unpickled(state, bool(state.get("_hooked"))))
             states |= {p: own | dict(states.get(p, {})) for p, own in hidden.items()}
             run = self._run
-            run.mode, run.has_stepped = Mode.loaded(*state.get("_eval", (False, {}))), has_stepped
+            run.has_stepped = has_stepped
+            run.weights.restore(*state.get("_eval", (False, {})))
             run.view.untouched = {}
             run.view.mark(untouched)
             self._start(state.get("max_grad_norm"), states)

@@ -23,7 +23,6 @@ from funcopt.optim import _saved
 from funcopt.optim._checks import Group
 from funcopt.optim._groups import SETTINGS, ReportingGroup, Tie, as_shown, tie_groups
 from funcopt.optim._knobs import Knob, located, with_tensors
-from funcopt.optim._modes import TRAINING_WEIGHTS, Parts
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._stepper import Closure
@@ -38,6 +37,7 @@ from funcopt.optim._view import (
     View,
     homes_of,
 )
+from funcopt.optim._weights import TRAINING_WEIGHTS, Parts
 from funcopt.optim._whole import Options
 
 _SMALL = 16  # elements: a count, a key or a few coefficients

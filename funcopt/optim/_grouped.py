@@ -19,11 +19,11 @@ from funcopt._legacy.cohorts import STARTED, shared_of_eldest
 from funcopt.optim import _saved
 from funcopt.optim._checks import Group, each_once, is_plain, names_in, parameter_name
 from funcopt.optim._factory import Factory, Settings, Share, SideBySide
-from funcopt.optim._modes import Parts
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._stepper import Closure
 from funcopt.optim._view import RUN, Members, Named, States, View, homes_of
+from funcopt.optim._weights import Parts
 from funcopt.optim._whole import Options
 
 BEFORE = "before/"  # begins each key of that stage

@@ -126,18 +126,11 @@ class Optimizer(Base):
         `tree.set`, which is copied; a parameter that has missed steps stays that far behind. With a
         factory it is a tuple: a state for each group, and then that of `before`.
         """
-        run, state = self._run, self._run.chain_state(self)
-        return run.mode.shown(state, run.parts(self)) if run.mode.evaluating else state
+        return self._run.weights.shown(self)
 
     @chain_state.setter
     def chain_state(self, state: Tree) -> None:
-        run = self._run
-        with (
-            run.mode.assigning(lambda: run.parts(self)),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
-            run.set_chain_state(self, state)
+        self._run.weights.assign(self, state)
 
     def feed(self, **extra: Any) -> None:
         """Give the next step these extras, where a wrapper calls `step` and passes none on."""

@@ -31,7 +31,6 @@ from funcopt._stages.clipping import ClipByGlobalNormState, clip_by_global_norm
 from funcopt.optim import _checks, _saved
 from funcopt.optim._checks import Group, parameter_name
 from funcopt.optim._in_backward import InBackward, Opened
-from funcopt.optim._modes import TRAINING_WEIGHTS, Mode, Parts
 from funcopt.optim._saved import Saved
 from funcopt.optim._stepper import Closure, Stepper
 from funcopt.optim._table import Table, numbers
@@ -48,6 +47,7 @@ from funcopt.optim._view import (
     is_stages,
     kind_of,
 )
+from funcopt.optim._weights import TRAINING_WEIGHTS, Parts, Weights
 from funcopt.optim._whole import Options, Whole, check_clip
 
 Optimizer = torch.optim.Optimizer
@@ -88,8 +88,8 @@ class Runtime:
     stamp: ClassVar[str] = VERSION_KEY
 
     def __init__(self, options: Options, model: Any = None) -> None:
-        self.options, self.model, self.view = options, model, object.__new__(View)
-        self.mode, self.fed = Mode(), dict[str, Any]()
+        self.options, self.view = options, object.__new__(View)
+        self.weights, self.fed = Weights(model), dict[str, Any]()
         self.hooks: InBackward | None = None
         self.max_grad_norm: Any = None
         self.record: Any = EmptyState()
@@ -418,6 +418,8 @@ class Runtime:
             self.check(groups)
         self._follow(optimizer, is_changed)
         self._fixed = fixed
+        if self.weights.is_needed:
+            self.weights.begin(self)
         if self.view.untouched:
             self._take_copies()
         return self.view
@@ -531,7 +533,10 @@ class Runtime:
         self, stepper: Stepper, optimizer: Optimizer, extra: Any, closure: Any, grads: Any
     ) -> None:
         keep = functools.partial(self._keep, optimizer)
-        stepper.step(self.view.tree, self._state, extra, closure, keep, grads)
+        if self.weights.is_needed:
+            self.weights.step(self, stepper, extra, closure, keep, grads)
+        else:
+            stepper.step(self.view.tree, self._state, extra, closure, keep, grads)
 
     def report(self, optimizer: Optimizer) -> None:
         """Bring the entries of the groups that only report up to date."""
@@ -583,11 +588,9 @@ class Runtime:
         return defaultdict(dict, states), leaves
 
     def written(self, optimizer: Optimizer) -> dict[str, Any]:
+        kept, notes = self.weights.saved(optimizer)
         states = {p: dict(own) for p, own in self.savable(optimizer)[0].items()}
-        kept = self.mode.to_save(self.parts(optimizer))
-        groups = self.saved_groups(
-            optimizer, states, {"eval": True} if self.mode.evaluating else {}
-        )
+        groups = self.saved_groups(optimizer, states, notes)
         for p, x in kept.items():
             states.setdefault(p, {})[TRAINING_WEIGHTS] = x
         # torch takes the numbers to run through the groups in order.
@@ -619,10 +622,7 @@ class Runtime:
 
     def load(self, optimizer: Optimizer, saved: Saved, copies: bool = True, **how: Any) -> None:
         """If anything is refused, nothing has changed."""
-        owns = saved.states
-        kept = {p: own.pop(TRAINING_WEIGHTS) for p, own in owns.items() if TRAINING_WEIGHTS in own}
-        mode = Mode.loaded(any(notes.get("eval") for notes in saved.notes), kept)
-        mode.check_arrived(self.parts(optimizer), {p for p, own in owns.items() if own})
+        owns, resume = saved.states, self.weights.checked(optimizer, saved)
         for params, notes in zip(saved.listed, saved.notes):
             for p, added in zip(params, notes.get("added", ())):
                 for key, x in added.items() if owns.get(p) else ():
@@ -639,7 +639,7 @@ class Runtime:
             view.untouched.pop(id(x), None)
         self.redraw(view)
         self.adopt(optimizer, view, groups)
-        vars(self.mode).update(vars(mode))
+        resume()
 
     def settle_loaded(self, old: list[Group], new: list[Group]) -> Any:
         known, self.known_keys = self.known_keys, {key for group in new for key in group}

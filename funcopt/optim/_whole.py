@@ -20,7 +20,7 @@ from funcopt._stages.rounding import compensate_rounding, round_stochastically
 from funcopt._stages.units import AdaptiveClip, ClipUnits
 from funcopt._stages.wrappers.compact import check_bits, compact
 from funcopt.optim._counts import Counter, Counts
-from funcopt.optim._modes import with_slow_weights
+from funcopt.optim._slow_weights import with_slow_weights
 
 SCALER = "from GradScaler"  # an extra: the scale, and whether to skip
 _CLIPS = (Clip, ClipByGlobalNorm, ClipByBlockRms, AdaptiveClip, ClipUnits)

@@ -133,8 +133,8 @@ def test_it_wins_on_its_leaves_over_another_second_set(inner):
     same(weights(model), training)
 
 
-def test_an_average_inside_flatten_is_refused_by_eval():
-    optimizer = fo.Optimizer(mlp(), fo.flatten(averaged(0.1)), fused=False)
+def test_an_average_that_flatten_has_widened_is_refused_by_eval():
+    optimizer = fo.Optimizer(mlp(torch.bfloat16), fo.flatten(averaged(0.1)), fused=False)
     with pytest.raises(ValueError, match="Put average_weights outside that wrapper"):
         optimizer.eval()
 

@@ -1,8 +1,8 @@
 """What a subclass of `torch.optim.Optimizer` needs, and torch keeps private."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,9 +36,42 @@ def aliases_of(x: Tensor) -> int:
     return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
 
 
-def drop_gathered_weights() -> None:
-    """Make FSDP2 gather anew. A root keeps its whole weights after a forward with no backward."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
-        for module in list(torch.distributed._composable_state._module_state_mapping):
-            if isinstance(module, fsdp.FSDPModule):
+def drop_gathered_weights(params: Iterable[Tensor]) -> None:
+    """Make FSDP2 gather these anew. A root keeps them whole after a forward with no backward."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    ids = set(map(id, params))
+    for module in list(torch.distributed._composable_state._module_state_mapping):
+        if isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            if any(id(x.sharded_param) in ids for own in groups if own for x in own.fsdp_params):
                 module.reshard()
+
+
+class Insides(NamedTuple):
+    """A module's own dicts. Copied or pickled along with the module, they stay the same objects.
+
+    `load_state_dict` calls each of `load_hooks` with the dict and the prefix first.
+    """
+
+    prefix: str
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    unsaved: set[str]
+    load_hooks: dict[Any, Any]
+
+
+def insides(model: torch.nn.Module) -> list[Insides]:
+    """Of each module that has parameters or buffers."""
+    return [
+        Insides(
+            f"{name}." if name else "",
+            x._parameters,
+            x._buffers,
+            x._non_persistent_buffers_set,
+            x._load_state_dict_pre_hooks,
+        )
+        for name, x in model.named_modules()
+        if len(x._parameters) + len(x._buffers)
+    ]
