@@ -89,5 +89,6 @@ def converted(like: Mapping[str, Any], flat: Mapping[str, Any]) -> Mapping[str, 
             saved[key] = in_floats(saved[key]).to(own[key].dtype)
     for keys in together.values():
         values = [in_floats(saved[key]) for key in keys]
-        saved.update(zip(keys, codes.packed_like([own[key] for key in keys], values, "any")))
+        use = codes.use_of(dict, keys[0])  # which only torch's names of slots tell
+        saved.update(zip(keys, codes.packed_like([own[key] for key in keys], values, use)))
     return by_part(saved)

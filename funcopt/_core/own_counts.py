@@ -20,7 +20,7 @@ from funcopt.tree import _leafwise
 
 class OwnCounts(Protocol):
     count: Tensor
-    is_apart: bool
+    is_needed: bool  # or else the step is the same without it
 
     def packed(self) -> tuple[Callable[..., "OwnCounts"], Sequence[Tensor]]:
         """What makes one like it from real tensors, and its own tensors."""
@@ -60,7 +60,7 @@ def beside(count: Any) -> Any:
 
 def callback(reason: str, fn: Callable[..., Any], *args: Any) -> Any:
     """`_leafwise.callback`, in which the counts among `args` still have theirs beside them."""
-    apart = [] if compat.is_compiling() else [own for own in _active.counts if own.is_apart]
+    apart = [] if compat.is_compiling() else [own for own in _active.counts if own.is_needed]
     ids = set(map(id, pytrees.leaves(args))) if apart else ()
     if not (apart := [own for own in apart if id(own.count) in ids]):
         return _leafwise.callback(reason, fn, *args)

@@ -1,53 +1,42 @@
 """The front end for a finished chain: one state for all parameters, and a group for each rate."""
 
-import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, numerics, pytrees, secrecy
+from funcopt._base import checks, numerics, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._checkpoint import flat as _flat
-from funcopt._checkpoint import vectors, windows
-from funcopt._checkpoint.distributed import Checkpoint
-from funcopt._checkpoint.keys import names_a_record
 from funcopt._core import EmptyState, GradientTransformation, chain
 from funcopt._engine.guards.origins import package
 from funcopt._engine.runtime.donation import is_unchanged
-from funcopt._legacy import version_1
-from funcopt._stages.wrappers.flatten import Flatten
-from funcopt.optim import _saved
+from funcopt._stages.wrappers.inject import Injected
 from funcopt.optim._checks import Group
 from funcopt.optim._groups import SETTINGS, ReportingGroup, Tie, as_shown, tie_groups
 from funcopt.optim._knobs import Knob, located, with_tensors
 from funcopt.optim._runtime import Optimizer, Runtime
-from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._stepper import Closure
 from funcopt.optim._view import (
-    LAG,
-    OWN_NAME,
-    RUN,
-    Filing,
     Members,
     Named,
     States,
     View,
     homes_of,
 )
-from funcopt.optim._weights import TRAINING_WEIGHTS, Parts
+from funcopt.optim._weights import Parts
 from funcopt.optim._whole import Options
 
-_SMALL = 16  # elements: a count, a key or a few coefficients
 _OF_PARAMS = ("obj_fn", "grad_fn", "value_fn")  # the extras that are functions of them
 
-# For each live number: its knobs, and the group, key and item that set it, or None for none.
-Setup = tuple[tuple[tuple[Knob, ...], int | None, str, int | None], ...]
+# For each live number: its knobs, and the group, key and item that set it, if it is one of a pair.
+Setup = tuple[tuple[tuple[Knob, ...], int, str, int | None], ...]
 
 
 class Chained(Runtime):
+    """`SavedChain` adds its checkpoints."""
+
     def __init__(self, tx: GradientTransformation, params: Named, options: Options, model: Any):
         super().__init__(options, model)
         self.given, self.tx, self._params = tx, options.applied(tx), params
@@ -126,7 +115,7 @@ class Chained(Runtime):
                 problem = "no stage of the chain has that setting for them"
             elif not all(knob.is_constant for knob in knobs):
                 problem = "the chain has its own schedule for it"
-            elif len(set(names)) < len(names) or not {*names} <= {*self.ties[number or 0].names}:
+            elif len(set(names)) < len(names) or not {*names} <= {*self.ties[number].names}:
                 problem = "it is not that of one stage for this group alone"
             else:
                 continue
@@ -189,6 +178,13 @@ class Chained(Runtime):
             extra = extra | {k: self._on_trained(k, f) for k, f in extra.items() if k in _OF_PARAMS}
         super().step(optimizer, extra, closure)
 
+    def take_settings(self, groups: list[Group]) -> None:
+        """Show in the groups what a state that was assigned has for their settings."""
+        for knobs, number, key, item in self.view.layout.setup:
+            if knobs and knobs[0].in_state:
+                x, old = knobs[0].last_used(self.view.chain_state).item(), groups[number][key]
+                groups[number][key] = x if item is None else (*old[:item], x, *old[item + 1 :])
+
     def _on_trained(self, name: str, function: Any) -> Any:
         """A user's function of the parameters must not take a stand-in for a frozen one."""
 
@@ -233,8 +229,12 @@ class Chained(Runtime):
                 states[heirs[name]] = states[p]
         return states
 
+    def current(self, optimizer: Optimizer, anew: bool = False) -> View:
+        """Distributed checkpoints drop what lies under a frozen parameter."""
+        return super().current(optimizer, anew or self._owner != owner_of(self._params))
+
     def _show(self, optimizer: Optimizer) -> None:
-        ids = set(map(id, self._params.values()))
+        ids, self._owner = set(map(id, self._params.values())), owner_of(self._params)
         for p in [p for p in optimizer.state if id(p) not in ids]:
             del optimizer.state[p]
         super()._show(optimizer)
@@ -259,7 +259,7 @@ class Chained(Runtime):
         return homes_of(state, members.params, members.trained or tuple(members.params))
 
     def holders(self, sharers: tuple[Any, ...], members: Members) -> Iterable[Any]:
-        return [_owner(members.params)]
+        return [self._owner]
 
     def parts(self, optimizer: Optimizer) -> Parts:
         view = self.current(optimizer)
@@ -269,354 +269,18 @@ class Chained(Runtime):
     def chain_state(self, optimizer: Optimizer) -> Tree:
         return self.parts(optimizer)[0][0]
 
-    def set_chain_state(self, optimizer: Optimizer, state: Tree) -> None:
-        view = self.current(optimizer)
-        try:
-            states = self._split(_by_key(vectors.to_sorted(state)), view.members.params)
-            shared, trained = states.pop(None), set(view.members.trained)
-            owns = {
-                view.members.params[name]: own
-                for name, own in states.items()
-                if name in trained or any(x.any() for x in own.values() if x.is_floating_point())
-            }
-            self.assign(optimizer, self._entries(optimizer, owns, shared, _flat.SORTED_VECTORS))
-        except (TypeError, ValueError) as error:
-            error.add_note(
-                f"`chain_state` takes a state of {self}. That of a `chain` is the tuple of its "
-                "stages' states. For the optimizer's state_dict, call load_state_dict."
-            )
-            raise
-        for knobs, number, key, item in self.view.layout.setup:
-            if knobs and knobs[0].in_state:
-                value, group = (
-                    knobs[0].last_used(self.view.chain_state).item(),
-                    optimizer.param_groups[number],
-                )
-                group[key] = (
-                    value if item is None else (*group[key][:item], value, *group[key][item + 1 :])
-                )
-
-    # Checkpoints. They hold the entries of `funcopt.state_dict`, in which windows and vectors do
-    # not depend on ranks or on the order of the leaves.
-
-    def _split(self, flat: Mapping[str, Any], names: Iterable[str]) -> dict[Any, dict[str, Any]]:
-        filing, found = Filing(names), {name: dict[str, Any]() for name in (None, *names)}
-        for key, value in flat.items():
-            name, key = filing.split(key)
-            found[name][key] = value
-        return found
-
-    def _entries(
-        self,
-        optimizer: Optimizer,
-        owns: States,
-        shared: Any,
-        version: int,
-        opened: Checkpoint | None = None,
-    ) -> States:
-        """What a view takes, from these parameters' entries and the shared ones."""
-        view = self.view
-        is_native = not any(
-            isinstance(x, Flatten) or x._windows() or hasattr(x, "injected")
-            for tx in self.all_stages(None)
-            for x in tx._walk()
-        )
-        if is_native and opened is None:
-            held = {RUN + key: x for key, x in shared.items()}
-            return {p: {**held, **own} for p, own in owns.items()}
-        members = self.members(optimizer, view.layout.setup, owns)
-        like = self.init(None, members)
-        filing = Filing(members.params)
-        first = {entry.key: entry.tensor for entry in _flat.entries(like, "like")}
-        known, flat = {filing.split(key): key for key in first}, dict(shared)
-        for name, p in members.params.items():
-            for key, value in owns.get(p, {}).items():
-                base, rank = windows.split_key(key)
-                before, _, after = base.rpartition(f"/{OWN_NAME}")  # a stage may be named "*" too
-                whole = known.get((name, base), f"{before}/{filing.segments[name]}{after}")
-                flat[windows.part_key(whole, rank)] = value
-        fresh = {name for name, p in members.params.items() if p not in owns}
-        own_keys = {k: x for k, x in _by_key(like).items() if filing.split(k)[0] in fresh}
-        flat[_flat.VERSION_KEY] = torch.tensor(version, device="cpu")
-        loader = _flat.restored if opened is None else opened.load
-        states = self.entries_of(loader(like, own_keys | flat), members)
-        return {p: own for p, own in states.items() if p in owns or not self._has_slots(own)}
-
-    def _has_slots(self, entries: Any) -> bool:
-        return any(OWN_NAME in key.split("/") and "/hyperparams/" not in key for key in entries)
-
-    def saved_groups(self, optimizer: Optimizer, states: Any, notes: Any) -> list[Group]:
-        view, self._written = self.view, {}  # the caller may fill the state's own tensors
-        params, state = view.members.params, secrecy.withheld(view.chain_state)
-        entries = _flat.entries(state, "state")
-        owns = self._split({entry.own_key: entry.tensor for entry in entries}, params)
-        # A window's ranks describe this run, and a count must not go back while a secret key stays.
-        is_lent = state is view.chain_state
-        shared = {
-            k: x if is_lent and "/ranks/" not in k else x.clone() for k, x in owns.pop(None).items()
-        }
-        owners, trained = [_owner(params)], set(view.members.trained)
-        if self.has_stepped:  # so that an optimizer in which they are not frozen finds them too
-            earlier = list(params)[: list(params).index(owners[0])]
-            owners += [name for name in earlier if name in trained or not any(owns.values())]
-        for name, own in owns.items():
-            states[params[name]] = (shared if name in owners else {}) | own
-        # set_state_dict drops the state of a parameter that is frozen at loading, even the owner's.
-        small = {
-            x.key: x.tensor.clone()
-            for x in entries
-            if _is_small(x) and (x.own_key in shared or x.place.is_in("setting"))
-        }
-        sizes, found = vectors.sizes_in(state), []
-        for tie, group in zip(self.ties, optimizer.param_groups):
-            held = [i for i, name in enumerate(tie.names) if name in owners]
-            own = notes | {
-                "lr_is_record": not tie.is_driven,
-                "frozen": [i for i, name in enumerate(tie.names) if name not in trained],
-                "owner": held if len(held) > 1 else next(iter(held), None),
-            }
-            own |= ({"sizes": sizes} if sizes else {}) | self.added(states, group["params"])
-            stamp = Stamp.of(own, shared=small, lags=self._lags(tie))
-            found.append(
-                _settings(group) | {"param_names": list(tie.names), _flat.VERSION_KEY: stamp}
-            )
-        return found
-
-    def _lags(self, tie: Tie) -> dict[str, Tensor]:
-        found = {}
-        for tally in [tally for tally in self.view.tallies if tally.behind.any()]:
-            places, lags = (
-                {name: i for i, name in enumerate(tally.counter.names)},
-                tally.vectors.lags,
-            )
-            index = numerics.constants(
-                [places.get(n, 0) for n in tie.names], torch.int64, lags.device
-            )
-            found[tally.counter.key] = lags[index]
-        return found
-
-    def written(self, optimizer: Optimizer) -> dict[str, Any]:
-        view = self.current(optimizer)
-        shown = {key for name, key, _ in view.homes if name is None}
-        if (
-            not shown
-            <= optimizer.state.get(view.members.params[_owner(view.members.params)], {}).keys()
-        ):
-            self.current(optimizer, anew=True)  # distributed checkpoints drop a frozen owner
-        return super().written(optimizer)
-
-    def check_layout(self, saved: list[Group]) -> None:
-        if not any(_flat.VERSION_KEY in group for group in saved):
-            raise ValueError(
-                "This state_dict is not from a funcopt.Optimizer. Load it into the class of "
-                "funcopt.optim that has its optimizer's name, or into that optimizer, and go on from "
-                "there with funcopt.interop.from_torch_optim."
-            )
-        if "options" in _saved.notes_of(saved[0]):
-            raise ValueError(
-                "This state_dict is from an Optimizer that was given a factory, and this one has a "
-                "finished chain. Build it as the one that was saved."
-            )
-
-    def matched(self, optimizer: Optimizer, state_dict: Mapping[str, Any], is_raw: bool) -> Saved:
-        saved, groups = _saved.saved_groups(state_dict), optimizer.param_groups
-        self.check_layout(saved)
-        full, own = ([x for x in side if x["params"]] for side in (saved, groups))
-        in_order = not is_raw and _saved.is_from_set_state_dict(full, own)
-        names, seen = [x["param_names"] for x in own], [x.get("param_names", ()) for x in full]
-        ours, theirs = ([name for x in side for name in x] for side in (names, seen))
-        is_old, keys = not any(map(_saved.notes_of, saved)), [k for x in full for k in x["params"]]
-        if in_order:
-            renamed = _saved.matched(theirs, ours, partly=True)
-            if is_old and ours != list(self._params):
-                full = version_1.recovered(
-                    full, state_dict["state"], renamed, names, self._needed(optimizer)
-                )
-                in_order = False
-            elif any(seen) and not (all(seen) and (renamed is None or _saved.are_numbers(ours))):
-                for listed, mine in zip(seen, names):
-                    if not listed or (renamed and {renamed[name] for name in listed} != set(mine)):
-                        raise version_1.regrouped(mine)
-        elif (
-            is_old
-            and _saved.are_numbers(theirs)
-            and theirs
-            and not _saved.are_numbers(ours)
-            and all(isinstance(k, str) for k in keys)
-            and _saved.matched(keys, ours)
-        ):
-            full = version_1.with_models_names(full)
-        saved = full + [group for group in saved if not group["params"]]
-        return _saved.match(saved, state_dict["state"], groups, in_order)
-
-    def _needed(self, optimizer: Optimizer) -> version_1.Held:
-        params = self.current(optimizer).members.params
-        owns = self._split(_by_key(self.view.chain_state), params)
-        owns[_owner(params)] |= owns.pop(None)
-        needed = {
-            n: {windows.split_key(k)[0] for k in own if not names_a_record(k)}
-            for n, own in owns.items()
-        }
-        return {name: needed[name] if p.requires_grad else None for name, p in params.items()}
-
-    def read(
-        self, optimizer: Optimizer, saved: Saved, opened: Checkpoint | None = None
-    ) -> tuple[States, list[Group]]:
-        view = self.current(optimizer)
-        frozen, owners = self._noted(saved, "frozen"), self._noted(saved, "owner")
-        kinds = {
-            key: kind for (name, key, _), kind in zip(view.homes, view.layout.kinds) if name is None
-        }
-        owns, shared = dict[Tensor, Any](), dict[str, Any]()
-        for p, entries in saved.states.items():
-            is_shared = {
-                k: k in kinds or OWN_NAME not in windows.split_key(k)[0].split("/")[2:]
-                for k in entries
-            }
-            if not owners or p in owners:  # after a partial `dcp.load`, others' are the template's
-                shared |= {k: x for k, x in entries.items() if is_shared[k]}
-            if p not in frozen:
-                owns[p] = {k: x for k, x in entries.items() if not is_shared[k]}
-        for key, value in [row for notes in saved.notes for row in notes.get("shared", {}).items()]:
-            if key not in shared or not owners:
-                shared[key] = torch.as_tensor(
-                    value, dtype=kinds[key][1] if kinds.get(key) else None
-                )
-        self._find_dropped(optimizer, saved, owns, frozen)
-        self._check_vectors(optimizer, saved, owns, frozen)
-        states = self._entries(optimizer, owns, shared, _flat.VERSION, opened)
-        for params, notes in zip(saved.listed, saved.notes):
-            for key, lags in notes.get("lags", {}).items():
-                for p, lag in zip(params, lags):
-                    states.get(p, {})[LAG + key] = lag  # type: ignore[index]
-        return states, self._loaded_groups(optimizer.param_groups, saved, states)
-
-    def _noted(self, saved: Saved, note: str) -> set[Tensor]:
-        found: set[Tensor] = set()
-        for params, notes in zip(saved.listed, saved.notes):
-            given = [] if notes.get(note) is None else notes[note]
-            given = given if isinstance(given, list) else [given]
-            if not saved.is_sure:  # torch has matched them by names that we lack
-                blank = [i for i, p in enumerate(params) if not saved.states.get(p)]
-                given = blank if note == "frozen" and len(blank) == len(given) else []
-            found.update(params[i] for i in given)
-        return found
-
-    def _find_dropped(self, optimizer: Optimizer, saved: Saved, owns: Any, frozen: Any) -> None:
-        """`dcp.load` fills the optimizer's own tensors, those of a frozen parameter included."""
-        view, params = self.view, self.view.members.params
-        dropped = [name for name, p in params.items() if p not in owns and p not in frozen]
-        if not dropped:
-            return
-        ids = set(map(id, view.leaves))
-        in_place = any(id(x) in ids for own in saved.states.values() for x in own.values())
-        members = view.members._replace(trained=tuple({*view.members.trained, *dropped}))
-        held = self._split(_by_key(view.chain_state), params)
-        state = (
-            view.chain_state
-            if len(members.trained) == len(view.members.trained)
-            else self.init(None, members)
-        )
-        needed = self._split(_by_key(state), params)
-        for name in dropped:
-            if not needed[name] or (in_place and name in view.members.trained):
-                owns[params[name]] = held[name]
-        if any(saved.notes) and (lost := [name for name in dropped if params[name] not in owns]):
-            raise ValueError(
-                f"{pytrees.some(sorted(lost))} had state when this checkpoint was saved, "
-                "but it did not arrive. torch's set_state_dict drops that of a frozen parameter. "
-                "Freeze after loading, or read the checkpoint with "
-                "Optimizer.load_distributed_checkpoint."
-            )
-
-    def _check_vectors(self, optimizer: Optimizer, saved: Saved, owns: Any, frozen: Any) -> None:
-        if not any(isinstance(stage, Flatten) for stage in self.tx._walk()):
-            return
-        view, sizes = self.view, vectors.sizes_in(self.view.chain_state)
-        params, trained = view.members.params, self.members(optimizer, (), owns).trained
-        rows = [
-            row
-            for g, own in zip(saved.groups, saved.listed)
-            if g
-            for row in zip(g.get("param_names", ()), own)
-        ]
-        order = [id(p) for _, p in sorted(rows, key=lambda row: row[0])]
-        is_in_order = not (order and saved.is_sure) or order == [
-            id(params[n]) for n in sorted(params)
-        ]
-        held = {id(p) for name, p in params.items() if name not in trained}
-        if (
-            not is_in_order
-            or any(notes.get("sizes", sizes) != sizes for notes in saved.notes)
-            or (any(saved.notes) and held != set(map(id, frozen)))
-        ):
-            raise ValueError(
-                "The chain keeps one vector for all the trained parameters, in the order of their "
-                "names. Load it with the same names and sizes, and with the same parameters frozen."
-            )
-
-    def _loaded_groups(self, groups: list[Group], saved: Saved, states: States) -> list[Group]:
-        """A rate that only reports is no setting."""
-        view, rows, found = self.view, [], []
-        for tie, theirs, ours in zip(self.ties, saved.groups, groups):
-            used = None
-            if not any(saved.notes) and tie.rate is not None and tie.rate.path is not None:
-                leaf = pytrees.at(view.chain_state, tie.rate.path)
-                key = next(home.key for home, x in zip(view.homes, view.leaves) if x is leaf)
-                used = next((own[RUN + key] for own in states.values() if RUN + key in own), None)
-            rows.append((tie, theirs, ours, used))
-        version_1.check_rates(rows)
-        for (tie, theirs, ours, used), notes in zip(rows, saved.notes):
-            own, is_record = _settings(theirs or {}), notes.get("lr_is_record")
-            if is_record is None:
-                is_record = not tie.is_driven or version_1.was_record(tie.names, own, ours, used)
-            if (
-                is_record == tie.is_driven
-            ):  # a constant rate on one side, and a schedule on the other
-                own.pop("initial_lr", None)
-            if is_record or not tie.is_driven:
-                own.pop("lr", None)
-            found.append({**ours, **own})
-        return found
-
-    def load_distributed(self, optimizer: Optimizer, opened: Checkpoint) -> None:
-        """Each rank reads only its own parts of a window."""
-        saved = self.outlined(optimizer, opened)
-        owns = {p: own for p, own in saved.states.items() if TRAINING_WEIGHTS in own}
-        into = {own[TRAINING_WEIGHTS]: torch.empty_like(p) for p, own in owns.items()}
-        if any(notes.get("eval") for notes in saved.notes):
-            opened.read(into)
-        for own in owns.values():
-            own[TRAINING_WEIGHTS] = into[own[TRAINING_WEIGHTS]]
-        self.load(optimizer, saved, copies=False, opened=opened)
-
 
 def _stand_in(p: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
 
 
-def _owner(params: Named) -> str:
+def owner_of(params: Named) -> str:
     """The parameter under which the entries that belong to none are filed."""
     return next((n for n, p in params.items() if p.requires_grad), next(iter(params)))  # type: ignore[no-any-return]
 
 
-def _by_key(state: Tree) -> dict[str, Tensor]:
-    return {entry.own_key: entry.tensor for entry in _flat.entries(state, "state")}
-
-
-def _is_small(entry: _flat.Entry) -> bool:
-    x = entry.tensor
-    is_plain = type(x) is Tensor and not (x.is_meta or x.is_complex() or entry.place.is_nameless)
-    return is_plain and entry.sum is None and not entry.is_record and x.numel() <= _SMALL
-
-
-def _settings(group: Group) -> Group:
-    own = ("params", "param_names", _flat.VERSION_KEY)
-    return copy.deepcopy({key: value for key, value in group.items() if key not in own})
-
-
 def _children_first(tx: GradientTransformation) -> list[Any]:
-    below = () if hasattr(tx, "injected") else tx._children()
+    below = () if isinstance(tx, Injected) else tx._children()
     return [*[x for child in below for x in _children_first(child)], tx]
 
 

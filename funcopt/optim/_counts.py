@@ -46,17 +46,18 @@ class Counts:
         self,
         names: Sequence[Any],
         has: Sequence[bool],
-        is_apart: bool,
+        modes: Any,
         count: Tensor,
         *rest: Tensor,
     ) -> None:
         """`has` says which of the leaves `names` came with a gradient. `rest` is of `Lags`."""
-        self._names, self._has, self.is_apart, self.count = names, has, is_apart, count
+        self._names, self._has, self.count = names, has, count
+        self.is_apart, self.is_needed = modes
         self._lags, self._present = rest
         self._stepped: dict[Any, Any] = {}
 
     def packed(self) -> tuple[Callable[..., "Counts"], Sequence[Tensor]]:
-        make = functools.partial(Counts, self._names, self._has, self.is_apart)
+        make = functools.partial(Counts, self._names, self._has, (self.is_apart, True))
         return make, (self.count, self._lags, self._present)
 
     def own(self) -> Tensor:
@@ -169,6 +170,15 @@ class Tally:
             # On the CPU each has its own storage, or pickle would save the vector for each.
             on_cpu = (from_dlpack(to_dlpack(x)) for x in shown.unbind())
             self.steps = list(on_cpu if shown.is_cpu else map(shown.__getitem__, range(len(shown))))
+
+    def expect(self, present: Any, may_fill: bool, is_final: bool) -> bool:
+        """Whether a leaf with a lag may step. Unless `is_final`, `present` is only a bound."""
+        lags = self.vectors.lags
+        behind = lags.numpy() != 0 if compat.is_readable(lags) else self.behind
+        if is_final:
+            self.present.write(present.copy())
+            self.behind = behind | ~present
+        return bool((behind & (present | may_fill)).any())
 
     def adopt(self) -> None:
         """torch counts in place, so whoever holds one of the `given` counts must see it advance."""

@@ -235,7 +235,7 @@ class Grouped(Runtime):
             options = {
                 k: x if is_plain(x) else _NOT_SAVED for k, x in group.items() if k != "params"
             }
-            stamp = Stamp.of(notes | self.added(states, group["params"]), shared=counts)
+            stamp = Stamp.of(notes | self.added(states, group["params"]), counts)
             found.append(options | {VERSION_KEY: stamp})
         return found
 

@@ -14,7 +14,7 @@ from funcopt._checkpoint.flat import VERSION, VERSION_KEY
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._legacy import arguments
 from funcopt.optim._base import Base
-from funcopt.optim._chained import Chained
+from funcopt.optim._chained_saving import SavedChain
 from funcopt.optim._checks import named
 from funcopt.optim._factory import Factory
 from funcopt.optim._grouped import Grouped
@@ -109,7 +109,7 @@ class Optimizer(Base):
                     f"`{min(defaults)}` is for a factory, but `tx` is the finished chain {tx!r}. "
                     "Pass the function itself, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
                 )
-            chained = Chained(tx, params, options, model)
+            chained = SavedChain(tx, params, options, model)
             groups = chained.first_groups()
             super().__init__(groups, {"lr": groups[0]["lr"], VERSION_KEY: VERSION})
             self._run = chained
@@ -164,7 +164,7 @@ class Optimizer(Base):
         tx, backend, _, params, trained, chain_state = state["_own"]
         backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused`
         options = Options(*state.get("_options", (None, backend)))._replace(in_backward=hooked)
-        chained = self._run = Chained(tx, params, options, None)
+        chained = self._run = SavedChain(tx, params, options, None)
         chained.attach(self)
         members = chained.view.members = Members(
             params, {}, tuple(filter(trained.__contains__, params))

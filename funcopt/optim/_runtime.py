@@ -35,6 +35,7 @@ from funcopt.optim._saved import Saved
 from funcopt.optim._stepper import Closure, Stepper
 from funcopt.optim._table import Table, numbers
 from funcopt.optim._view import (
+    LAG,
     RUN,
     Filling,
     Layout,
@@ -425,23 +426,23 @@ class Runtime:
         return self.view
 
     def _expect(self, pattern: bytes, is_final: bool = True) -> None:
-        """Tell the counters which parameters have gradients."""
+        """Tell the counters which parameters have gradients, and see whether their counts differ.
+
+        On the CPU that follows from the state alone, so a resumed run rounds alike.
+        """
         view, present = self.view, np.frombuffer(pattern, np.bool_)
-        places = {name: i for i, name in enumerate(view.tree)}
+        stated = [x for tx in self.all_stages(view.layout.setup) for x in tx._stated()]
+        # A window may step a leaf that has no gradient now, or on this rank.
+        view.may_fill = any(x.accumulates or x.fills_none for x in stated)
+        places, is_apart = {name: i for i, name in enumerate(view.tree)}, False
         for tally in view.tallies:
             names = tally.counter.names
             own = present if len(names) == len(present) else present[[places[n] for n in names]]
-            is_apart = bool((tally.behind & own).any())
-            if is_final:
-                tally.present.write(own.copy())
-                tally.behind = tally.behind | ~own
-            if not (is_apart or view.is_apart) and tally.behind.any():
-                # A window may step a leaf that has no gradient now, or on this rank.
-                stated = [x.properties for x in self.all_stages(view.layout.setup)]
-                is_apart = any(x.accumulates or x.fills_none for x in stated)
-            if is_apart and not view.is_apart:
-                view.is_apart, self.built = True, None
-        view.pattern = pattern if is_final else view.pattern
+            is_apart |= tally.expect(own, view.may_fill, is_final)
+        if is_apart != view.is_apart:
+            view.is_apart, self.built = is_apart, None
+        is_settled = not (view.may_fill and any([x.behind.any() for x in view.tallies]))
+        view.pattern = pattern if is_final and is_settled else None
 
     @torch.inference_mode(False)
     def _build(self, optimizer: Optimizer) -> Built:
@@ -460,7 +461,7 @@ class Runtime:
             main = self.build(view, table)
             clip = clip_by_global_norm(made[0].tensor[-1], eps=_CLIP_EPS) if clips else None
             counters = tuple(view.layout.counters.values())
-            tx = Whole.of(self.options.before, clip, main, counters, view.is_apart)
+            tx = Whole.of(self.options.before, clip, main, counters, view.is_apart, view.may_fill)
             steppers[key] = Built(Stepper(tx, self.options.backend), *made)
         first = steppers[key].stepper.tx.inner.stages[1]._init(self._tensors)
         is_kept = list(map(kind_of, first)) == list(map(kind_of, self.record))
@@ -603,10 +604,9 @@ class Runtime:
         return {"state": state | others, "param_groups": groups}
 
     def added(self, states: Any, params: Sequence[Tensor]) -> dict[str, Any]:
-        """Take out the entries that are `Added` fields, and return the note that holds them."""
-        keys = self.view.layout.added
-        owns = [states.get(p, {}) for p in params] if keys else []
-        found = [{key: int(own.pop(key)) for key in keys if key in own} for own in owns]
+        """Take out the lags and the `Added` fields, and return the note that holds them."""
+        keys = [*self.view.layout.added, *{LAG + x.counter.key for x in self.view.tallies}]
+        found = [{k: int(states[p].pop(k)) for k in keys if k in states.get(p, ())} for p in params]
         return {"added": found} if any(found) else {}
 
     def matched(self, optimizer: Optimizer, state_dict: Mapping[str, Any], is_raw: bool) -> Saved:

@@ -6,7 +6,7 @@ apart any container in it. So all else is JSON, in the value of each group's ver
 
 import codecs
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from funcopt._base import pytrees
 from funcopt._base.pytrees import bare
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._checkpoint.flat import VERSION_KEY, check_known
+from funcopt._checkpoint.names import are_numbers, matched
 from funcopt.optim._checks import Group, names_in
 
 VERSION = 2
@@ -23,18 +24,18 @@ _REMEDY = "Build the optimizer with the model and the groups that were saved."
 
 
 class Stamp(str):
-    """The notes as text. Those of `late` hold tensors, and join it when it is pickled."""
+    """The notes as text. The tensors of `shared` join it when it is pickled, so nothing syncs."""
 
-    late: dict[str, dict[str, Tensor]]
+    shared: dict[str, Tensor]
 
     @classmethod
-    def of(cls, notes: dict[str, Any], **late: dict[str, Tensor]) -> "Stamp":
+    def of(cls, notes: dict[str, Any], shared: dict[str, Tensor]) -> "Stamp":
         stamp = cls(json.dumps({"version": VERSION, **notes}))
-        stamp.late = late
+        stamp.shared = shared
         return stamp
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        notes = json.loads(self) | pytrees.map_kind(Tensor.tolist, Tensor, self.late)
+        notes = json.loads(self) | {"shared": {key: x.tolist() for key, x in self.shared.items()}}
         return codecs.encode, (json.dumps(notes), "latin1")  # as `weights_only` reads any bytes
 
 
@@ -43,7 +44,7 @@ def notes_of(group: Group | None) -> dict[str, Any]:
     stamp = (group or {}).get(VERSION_KEY, 1)
     notes = json.loads(stamp) if isinstance(stamp, str | bytes) else {"version": stamp}
     check_known(notes.pop("version"))
-    return notes | stamp.late if isinstance(stamp, Stamp) else notes
+    return notes | {"shared": stamp.shared} if isinstance(stamp, Stamp) else notes
 
 
 class Saved(NamedTuple):
@@ -194,40 +195,6 @@ def _with_models_names(full: list[Group], own: list[Group]) -> list[Group]:
     if _by_name(full, own) or matched(keys, ours) is None:
         return full
     return [group | {"param_names": list(group["params"])} for group in full]
-
-
-def are_numbers(names: list[str]) -> bool:
-    """Whether these are what `named` gives to parameters that have no names."""
-    return set(names) == set(map(str, range(len(names))))
-
-
-def matched(theirs: list[str], ours: list[str], *, partly: bool = False) -> dict[str, str] | None:
-    """Our name for each of theirs, or None. With `partly`, ours may be more.
-
-    Wrappers' names are passed over, and so is a prefix that all of one side have, as when a
-    trainer holds the model in an attribute.
-    """
-    for spell in (str, bare):
-        for prefix, stem in [("", ""), *_prefixes(theirs, ours, spell)]:
-            known = {prefix + spell(name): name for name in ours}
-            found = {name: known.get(stem + spell(name)) for name in theirs}
-            hits = set(found.values()) - {None}
-            if len(hits) == len(found) and (partly or len(hits) == len(ours)):
-                return found  # type: ignore[return-value]
-    return None
-
-
-def _prefixes(
-    theirs: list[str], ours: list[str], spell: Callable[[str], str]
-) -> Iterator[tuple[str, str]]:
-    """What to put before our names, or before theirs, that the other side's all begin with."""
-    for side, names in enumerate((theirs, ours)):
-        prefix = ""
-        for column in zip(*[spell(name).split(".")[:-1] for name in names]):
-            if len(set(column)) > 1:
-                break
-            prefix += f"{column[0]}."
-            yield ("", prefix) if side else (prefix, "")
 
 
 def outline(checkpoint: Checkpoint, ours: list[str], option: str) -> dict[str, Any]:

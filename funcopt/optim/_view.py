@@ -211,10 +211,7 @@ class Filling:
     def _convert(self) -> None:
         """Give each slot the form that it has in the layout: floats, or codes of some kind."""
         keys = {key for own in self.entries.values() for key in own}
-        wanted = {home.key for home in self.layout.homes} if keys else set()
-        if not any(packed.slot_of(k) for k in keys ^ wanted) and not (
-            self.layout.is_packed and keys & (self.layout.slots - wanted)
-        ):
+        if not (keys and (self.layout.is_packed or any(map(packed.slot_of, keys)))):
             return
         likes: dict[Any, dict[str, int]] = {}
         for i, home in enumerate(self.layout.homes):
@@ -224,7 +221,8 @@ class Filling:
             own = {k: x for k, x in own.items() if packed.slot_of(k) not in own}  # floats win
             if any(k not in own for k in like):
                 models = {k: self.place(i).value for k, i in like.items()}
-                self.entries[name] = dict(packed.converted(models, own))
+                own = dict(packed.converted(models, own))
+            self.entries[name] = own
 
     def _shared(self, home: Home, is_counter: bool) -> Any:
         """Where the parameters differ, a value that someone has put in wins."""
@@ -397,7 +395,7 @@ class View:
         self.chain_state = pytrees.unflatten(layout.spec, leaves)
         self.lent, self.untouched, self.waiting = [], {}, set[Any]()
         self.pattern: bytes | None = None
-        self.is_apart = False
+        self.is_apart = self.may_fill = False
 
     def mark(self, leaves: Iterable[Any]) -> None:
         self.untouched |= {id(x): (x, _version(x)) for x in leaves if isinstance(x, Tensor)}

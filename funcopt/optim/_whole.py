@@ -118,6 +118,7 @@ class Whole(Wrapper):
     inner: GradientTransformation
     counters: tuple[Counter, ...]
     is_apart: bool
+    may_fill: bool
     listens: bool
     State = tuple
     elementwise = True
@@ -144,17 +145,11 @@ class Whole(Wrapper):
         scale, found = extra.pop(SCALER, (None, None))
         grads = updates if scale is None else tree.scale(1 / _scalar(scale), updates)
         extra |= {} if found is None else {_Obeying: _scalar(found) == 0}
-        counts = [
-            Counts(
-                names,
-                [updates[n] is not None for n in names],
-                self.is_apart,
-                pytrees.at(old, path),
-                x.lags,
-                x.present,
-            )
-            for (path, _, names), x in zip(self.counters, vectors)
-        ]
+        counts = []
+        for (path, _, names), own in zip(self.counters, vectors):
+            has = [updates[name] is not None for name in names]
+            modes = self.is_apart, self.is_apart or (self.may_fill and not all(has))
+            counts.append(Counts(names, has, modes, pytrees.at(old, path), own.lags, own.present))
         with own_counts.using(counts):
             moves, (before, record, main) = Context(extra, log=[] if self.listens else None).run(
                 self.inner, grads, (old[0], record, old[1]), params
