@@ -252,6 +252,8 @@ class Filling:
 
     def _taken(self, position: int, home: Home, value: Any) -> Any:
         kind, wanted = kind_of(value), self.layout.kinds[position]
+        if isinstance(value, int | float) and wanted and len(wanted) == 3 and not wanted[0]:
+            return torch.full((), value, dtype=wanted[1], device=wanted[2])
         is_new = id(value) not in self.old
         if kind == wanted and not (is_new and home.name is None) and not _layout.is_sharded(value):
             return value.detach().clone() if self.copies and is_new and kind else value
@@ -260,8 +262,6 @@ class Filling:
             like, place = self.place(position).value, self.place(position)
             if not isinstance(like, Tensor):
                 return value.item() if isinstance(value, Tensor) and like is not None else value
-            if isinstance(value, int | float) and not like.ndim:
-                return torch.full_like(like, value)
             if problem := _misfit(value, like, self.strict):
                 is_flags = home.name is None and like.dtype == torch.bool and not self.strict
                 if is_flags or place.is_in("record"):  # a window's, when the leaves have changed
