@@ -83,7 +83,7 @@ class Base(torch.optim.Optimizer):
 
     def _open_step(self) -> Opened:
         self._check_training()
-        return self._run.opened(self)._replace(extra=dict(self._run.fed))  # type: ignore[no-any-return]
+        return self._run.opened(self)  # type: ignore[no-any-return]
 
     def _check_closed(self, action: str) -> None:
         if self._run.hooks is not None:
@@ -137,7 +137,7 @@ class Base(torch.optim.Optimizer):
             if run.hooks is None:
                 run.step(self, extra, closure)
             else:
-                run.hooks.check_rates()
+                run.hooks.check_late()
                 run.step(self, extra, closure)
                 run.hooks.close()
         except Exception as error:

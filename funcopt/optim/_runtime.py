@@ -492,10 +492,10 @@ class Runtime:
 
     def opened(self, optimizer: Optimizer) -> Opened:
         view = self.ready(optimizer)
-        self._expect(b"\1" * len(view.tree), is_final=False)
+        if view.pattern != (pattern := b"\1" * len(view.tree)):
+            self._expect(pattern, is_final=False)
         tx, view.untouched = self._upload(optimizer).stepper.tx, {}
-        owners = [home.name for home in view.homes] + [None] * len(pytrees.leaves(self._state[1:]))
-        return Opened(tx, view.tree, self._state, owners, {}, self.options.backend)
+        return Opened(tx, view.tree, self._state, dict(self.fed))
 
     def step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
         view = self.ready(optimizer)
@@ -553,7 +553,7 @@ class Runtime:
         self._show(optimizer)
 
     def explain(self) -> str:
-        if self.hooks is not None and self.hooks.has_run:
+        if self.hooks is not None and self.hooks.last is not None:
             return self.hooks.explain()
         if self.options.backend is None:
             return f"{self} runs eagerly."
