@@ -500,6 +500,19 @@ def test_a_load_frees_the_old_state(make):
     assert old and all(x() is None for x in old)
 
 
+@EACH_KIND
+def test_a_layer_is_unfrozen_between_backward_and_step(make):
+    models = mlp(), mlp()
+    for model, in_backward in zip(models, (False, True)):
+        model[0].requires_grad_(False)
+        optimizer = make(model, in_backward=in_backward)
+        loss_at(model, 0).backward()
+        model[0].requires_grad_(True)
+        optimizer.step()
+        train(model, optimizer, [1, 2])
+    assert_same_weights(*models)
+
+
 def test_a_complex_parameter_is_stepped_once():
     found = []
     for in_backward in (False, True):
