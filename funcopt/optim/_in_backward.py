@@ -178,7 +178,7 @@ class InBackward:
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._lock = weakref.ref(optimizer), threading.RLock()
+        self._optimizer, self._lock = cast(Any, weakref.ref(optimizer)), threading.RLock()
         self._hooked: dict[int, tuple[Tensor, Any]] = {}
         self._opened = self._layout = self._stand_in = self.last = cast(Any, None)
         self._buckets: dict[int, tuple[Any, Bucket, int]] = {}
@@ -211,7 +211,10 @@ class InBackward:
             if (layout := (opened.tx, spec, [*map(id, params)])) != self._layout:
                 total = sum(p.numel() for p in params if numerics.is_inexact(p))
                 self._size = max(BUCKET, total // _MOST_BUCKETS)
-                self._buckets, self._layout = _in_buckets(optimizer._run, opened, self._size), layout
+                self._buckets, self._layout = (
+                    _in_buckets(optimizer._run, opened, self._size),
+                    layout,
+                )
         self._opened, self._options, self._held = opened, _options(optimizer), 0
 
     def take(self, p: Tensor, grad: Tensor) -> None:
@@ -263,6 +266,7 @@ class InBackward:
         self._is_queued = False
         for bucket in list(self._waiting):
             uninterrupted(self._step, bucket)
+        (optimizer := self._optimizer())._run.show_stepped(optimizer, self.stepped)
         if self.stepped and self._stand_in is None:
             p = self._hooked[next(filter(self.stepped.__contains__, self._buckets))][0]
             most = torch.finfo(dtype := p.grad_dtype or p.dtype).max / 2 / (p.numel() + 1) ** 0.5
@@ -291,7 +295,7 @@ class InBackward:
 
     def check_late(self) -> None:
         """Before the closing step: refuse, once, whatever has come too late for this step."""
-        optimizer, late = cast(Any, self._optimizer()), None
+        optimizer, late = self._optimizer(), None
         self._end_backward()  # if that failed
         if hasattr(optimizer, "found_inf"):
             del optimizer.found_inf, optimizer.grad_scale  # as the scaler would have
@@ -324,7 +328,7 @@ class InBackward:
             bucket.grads, bucket.held = {}, 0
         self._stand_in, self._waiting, self._is_queued = None, {}, False
         self.stepped.clear()
-        optimizer: Any = self._optimizer()
+        optimizer = self._optimizer()
         if self._opened is not None and self._opened.state is not optimizer._run._state:
             self._opened, self._leaves = None, []  # so that the old state is freed
         for p in _parameters(optimizer):

@@ -497,6 +497,12 @@ class Runtime:
         tx, view.untouched = self._upload(optimizer).stepper.tx, {}
         return Opened(tx, view.tree, self._state, dict(self.fed))
 
+    def show_stepped(self, optimizer: Optimizer, ids: Collection[int]) -> None:
+        """Backward has stepped these, and a new view would drop the state that is not shown."""
+        if arrivals := {name for name in self.view.waiting if id(self.view.tree[name]) in ids}:
+            self.view.waiting -= arrivals
+            self._show(optimizer)
+
     def step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
         view = self.ready(optimizer)
         if not view.tree:
