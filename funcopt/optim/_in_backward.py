@@ -211,16 +211,14 @@ class InBackward:
             if (layout := (opened.tx, spec, [*map(id, params)])) != self._layout:
                 total = sum(p.numel() for p in params if numerics.is_inexact(p))
                 self._size = max(BUCKET, total // _MOST_BUCKETS)
-                self._buckets, self._layout = (
-                    _in_buckets(optimizer._run, opened, self._size),
-                    layout,
-                )
+                self._buckets = _in_buckets(optimizer._run, opened, self._size)
+                self._layout = layout
         self._opened, self._options, self._held = opened, _options(optimizer), 0
 
     def take(self, p: Tensor, grad: Tensor) -> None:
         """Take the gradient of `p`, and step its bucket if that is complete."""
-        p.grad, place = None, id(p)
-        if place in self.stepped:
+        p.grad = None
+        if (p_id := id(p)) in self.stepped:
             self._drop_stand_in()
             raise RuntimeError(
                 "With `in_backward=True`, a parameter got a second gradient before "
@@ -230,15 +228,15 @@ class InBackward:
             )
         if not self.stepped:
             self._open(self._optimizer())
-        if place not in self._buckets:  # it has left the groups
+        if p_id not in self._buckets:  # it has left the groups
             p.grad = grad
             return
-        key, bucket, size = self._buckets[place]
+        key, bucket, size = self._buckets[p_id]
         is_last = len(bucket.grads) + 1 == len(bucket.keys)
         # FSDP2's gradient is a view, which keeps all those of its layer alive.
         bucket.grads[key] = grad if is_last or type(grad) is Tensor else grad.clone()
         bucket.held, self._held, self._waiting[bucket] = bucket.held + size, self._held + size, None
-        self.stepped.add(place)
+        self.stepped.add(p_id)
         if is_last:
             uninterrupted(self._step, bucket)
         while self._held > 2 * self._size:  # some gradients are late, or will not come
@@ -281,9 +279,8 @@ class InBackward:
     def _is_clipped(self) -> bool:
         p, grad, value, stamp = self._stand_in
         grad = grad if p.grad is None else p.grad
-        may_be = (
-            grad.is_cpu or not self._has_closed or _stamp(grad) != stamp
-        )  # or wait for no device
+        # A write through `.data` leaves the stamp alone, but reading would wait for a device.
+        may_be = grad.is_cpu or not self._has_closed or _stamp(grad) != stamp
         return may_be and bool((_layout.gather(grad) != value).any())
 
     def check_closed(self, action: str) -> None:
