@@ -32,7 +32,7 @@ class Adopt(ReadsSchedules, Moments):
     eps: Scalar
     mu_dtype: torch.dtype | None
     nesterov: bool
-    bound: ScalarOrSchedule | None
+    bound_fn: ScalarOrSchedule | None  # of the age of v, so it goes by each leaf's own count
     State = ScaleByAdamState
     real_slots = ("nu",)
 
@@ -47,7 +47,7 @@ class Adopt(ReadsSchedules, Moments):
         begun = numerics.widen(count > 1)
         b2 = begun * self.b2
         into_mu = begun * (1 - numerics.wide_scalar_for(self.b1, begun))
-        return into_mu, b2, 1 - b2, self.eps, value_at(self.bound, count - 1)
+        return into_mu, b2, 1 - b2, self.eps, value_at(self.bound_fn, count - 1)
 
     def update_leaf(self, grad: Tensor, param: Any, shared: Any, mu: Tensor, nu: Tensor) -> Any:
         into_mu, b2, into_nu, eps, bound = shared

@@ -1,6 +1,7 @@
 """The front end for a finished chain: one state for all parameters, and a group for each rate."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from funcopt._core import EmptyState, GradientTransformation, chain
 from funcopt._engine.guards.origins import package
 from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._stages.wrappers.inject import Injected
-from funcopt.optim._checks import Group
+from funcopt.optim._checks import Group, unknown_option
 from funcopt.optim._groups import SETTINGS, ReportingGroup, Tie, as_shown, tie_groups
 from funcopt.optim._knobs import Knob, located, with_tensors
 from funcopt.optim._runtime import Optimizer, Runtime
@@ -109,6 +110,11 @@ class Chained(Runtime):
 
     def check(self, groups: list[Group]) -> None:
         super().check(groups)
+        calls = filter(None, [getattr(x, "_call", None) for x in self.given._walk()])
+        fixed = {k for make, *_ in calls for k in inspect.signature(make).parameters}
+        for number, group in enumerate(groups):  # the arguments that built the chain are for good
+            for key in fixed.intersection(group) - {*self.option_names()} - self.known_keys:
+                raise ValueError(unknown_option(f"Group {number}", key, self.option_names()))
         for knobs, number, key, _ in [row for row in self.settle(groups) if row[2] != "lr"]:
             names = [name for knob in knobs for name in knob.names - self._held]
             if not knobs:

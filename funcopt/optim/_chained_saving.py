@@ -24,6 +24,7 @@ from funcopt._stages.wrappers.inject import Injected
 from funcopt.optim import _saved
 from funcopt.optim._chained import Chained, owner_of
 from funcopt.optim._checks import Group
+from funcopt.optim._groups import SETTINGS
 from funcopt.optim._runtime import Optimizer
 from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._view import LAG, OWN_NAME, RUN, Filing, States
@@ -113,12 +114,14 @@ class SavedChain(Chained):
         notes, found = notes | ({"sizes": x} if (x := vectors.sizes_in(state)) else {}), []
         for tie, group in zip(self.ties, optimizer.param_groups):
             held = [i for i, name in enumerate(tie.names) if name in owners]
-            own = {
+            told: dict[str, Any] = {
                 "lr_is_record": not tie.is_driven,
                 "frozen": [i for i, name in enumerate(tie.names) if name not in trained],
                 "owner": held if len(held) > 1 else next(iter(held), None),
             }
-            stamp = Stamp.of(notes | own | self.added(states, group["params"]), small)
+            if assigned := {k: _plain(group[k]) for k in SETTINGS if k in group}:
+                told["settings"] = assigned  # `dcp.load` reads only the keys that it has
+            stamp = Stamp.of(notes | told | self.added(states, group["params"]), small)
             found.append(_settings(group) | {"param_names": list(tie.names), VERSION_KEY: stamp})
         return found
 
@@ -225,7 +228,8 @@ class SavedChain(Chained):
             used = [entries.get(keys.get(id(pytrees.at(view.chain_state, x)))) for x in paths]
             records = version_1.records(list(zip(self.ties, saved.groups, groups, used)))
         for tie, theirs, ours, is_record in zip(self.ties, saved.groups, groups, records):
-            own = _settings(theirs or {})
+            noted = _saved.notes_of(theirs).get("settings", {}).items()
+            own = {k: tuple(x) if k == "betas" else x for k, x in noted} | _settings(theirs or {})
             if is_record == tie.is_driven:  # one side has a constant rate, the other a schedule
                 own.pop("initial_lr", None)
             if is_record or not tie.is_driven:
@@ -261,6 +265,10 @@ def _is_small(entry: _flat.Entry) -> bool:
     x = entry.tensor
     is_plain = type(x) is Tensor and not (x.is_meta or x.is_complex() or entry.place.is_nameless)
     return is_plain and entry.sum is None and not entry.is_record and x.numel() <= _SMALL
+
+
+def _plain(x: Any) -> Any:
+    return list(map(float, x)) if isinstance(x, tuple | list) else float(x)
 
 
 def _settings(group: Group) -> Group:

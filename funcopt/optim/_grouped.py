@@ -107,9 +107,8 @@ class Grouped(Runtime):
                 is_plain(x, tensors=False) and is_plain(old, tensors=False) and x == old
             ):
                 return f"{self.factory.option_of(name)!r} from {old!r} to {x!r}"
-        return next(
-            (f"{name!r} to None" for name in own.settings.live if values[name] is None), None
-        )
+        unset = [self.factory.option_of(x) for x in own.settings.live if values[x] is None]
+        return f"{unset[0]!r} to None" if unset else None
 
     def check(self, groups: list[Group]) -> None:
         super().check(groups)

@@ -435,12 +435,13 @@ class View:
     def show(self, run: "Runtime", state: Any) -> list[dict[Any, Any]]:
         """Put the entries into `optimizer.state`, and return the dicts that hold them."""
         shown, dicts, others = self.entries(run, self.leaves), [], self._others
+        shared = {key for name, key, _ in self.homes if name is None}
         for name in dict.fromkeys([*shown, *others]):
             p, own = self.members.params[name], shown.get(name, {})
             if name in others:
                 own |= others[name]
-            elif p in state:
-                own = state[p] | own
+            elif p in state:  # it may have held the shared entries until it was frozen
+                own = {k: x for k, x in state[p].items() if k not in shared} | own
             entries = state.get(p)
             if self.layout.is_packed and type(entries) is not Entries:
                 entries = Entries() if any(map(packed.slot_of, own)) else entries

@@ -71,9 +71,8 @@ def _rounded(tx: Any, rounding: GradientTransformation) -> GradientTransformatio
 
 def check_clip(what: str, stages: list[GradientTransformation]) -> None:
     """Refuse a clip in front of stages that must see the gradients as they are."""
-    stated = [x for stage in stages for x in stage._stated()]
     for flag, name in _COMES_FIRST.items():
-        if any(getattr(x, flag) for x in stated):
+        if any(getattr(stage.properties, flag) for stage in stages):
             raise ValueError(
                 f"{what} would clip the gradients before the chain's {name} has had them. Put "
                 f"clip_by_global_norm into the chain, inside or after the {name}."
@@ -141,6 +140,10 @@ class Whole(Wrapper):
     def _check_extras(self, extra: dict[str, Any]) -> None:
         self.inner._check_extras({name: x for name, x in extra.items() if name != SCALER})
 
+    def update(self, updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> Any:
+        grads = {name: _for_parameter(x, params[name]) for name, x in updates.items()}
+        return super().update(grads, state, params, **extra)
+
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         (old, record, vectors), extra = state, dict[Any, Any](ctx.extra)
         scale, found = extra.pop(SCALER, (None, None))
@@ -162,6 +165,13 @@ class Whole(Wrapper):
             record,
             tuple([x.advanced(pytrees.at(new, y.path), z) for x, y, z in rows]),
         )
+
+
+def _for_parameter(grad: Any, p: Any) -> Any:
+    """A parameter's `grad_dtype` may be any floating one."""
+    if grad is None or grad.dtype == p.dtype or not grad.is_floating_point():
+        return grad
+    return numerics.cast(grad, numerics.working_dtype(p.dtype))
 
 
 def _scalar(x: Any) -> Any:
