@@ -55,6 +55,7 @@ nav:
       - memory.md
       - sharding.md
       - checkpoints.md
+      - checkpoint-format.md
       - private-training.md
       - research.md
       - writing-a-rule.md

@@ -1,1 +1,1 @@
-"""States as flat dicts of tensors. docs/checkpoints.md defines the format, which is frozen."""
+"""States as flat dicts of tensors. docs/checkpoint-format.md defines the format."""

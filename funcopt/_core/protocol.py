@@ -294,7 +294,8 @@ class GradientTransformation:
         stated, shown = self.properties, self._shown()
         if stated.reads is None:
             shown["reads"] = read_through([x for x in self._extras() if x != ANY_EXTRA])
-        return dataclasses.replace(stated, **shown)
+        # `replace` checks every field again, which is slow, but Dynamo can follow it.
+        return (dataclasses.replace if compat.is_compiling() else changed)(stated, **shown)
 
     def _shown(self) -> dict[str, Any]:
         return {"skips_none": False, "calls_user_code": True}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import secrecy
-from funcopt._base.compat.optim import hooks, never_compiled
+from funcopt._base.compat.optim import hooks, never_compiled, when_observed
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import sums
 from funcopt.optim import _checks
@@ -33,6 +33,7 @@ class Base(torch.optim.Optimizer):
     _run: Any
     _copies: ClassVar[bool] = True
     state_bits, rounding, in_backward = map(_for_good, ("state_bits", "rounding", "in_backward"))
+    profile_hook_step = staticmethod(when_observed)
 
     def _start(self, max_grad_norm: Any, states: States | None = None) -> None:
         """Once the groups and the runtime are there. `states` are a pickle's."""
@@ -48,7 +49,7 @@ class Base(torch.optim.Optimizer):
                 run.redraw(view)
             run.adopt(self, view, None if states is None else ())
         run.weights.watch(self)
-        if any(stage.properties.needs_sum for stage in stages):
+        if any(map(sums.has_noise, stages)):
             sums.watch(p for group in groups for p in group["params"])
         if run.options.in_backward:
             for stage in stages:
@@ -83,7 +84,7 @@ class Base(torch.optim.Optimizer):
 
     def _open_step(self) -> Opened:
         self._check_training()
-        return self._run.opened(self)._replace(extra=dict(self._run.fed))  # type: ignore[no-any-return]
+        return self._run.opened(self)  # type: ignore[no-any-return]
 
     def _check_closed(self, action: str) -> None:
         if self._run.hooks is not None:
@@ -137,7 +138,7 @@ class Base(torch.optim.Optimizer):
             if run.hooks is None:
                 run.step(self, extra, closure)
             else:
-                run.hooks.check_rates()
+                run.hooks.check_late()
                 run.step(self, extra, closure)
                 run.hooks.close()
         except Exception as error:

@@ -123,7 +123,11 @@ def check_keys(number: int, group: Group, own: Collection[str], known: Any, opti
 def meant(key: Any, options: Collection[str]) -> str | None:
     """The option of which `key` is a misspelling. A name built on one, as "max_lr" is, is none."""
     word = str(key).lower()
-    if key in options or any(f"_{x}_" in f"_{word}_" and x != word for x in options):
+    if (
+        key in options
+        or key == "params"
+        or any(f"_{x}_" in f"_{word}_" and x != word for x in options)
+    ):
         return None
     close = difflib.get_close_matches(word, options, cutoff=0.85)
     return next((x for x in (_TORCH_SPELLINGS.get(word), *close) if x in options), None)

@@ -134,18 +134,20 @@ class Factory:
     def settle(self, group: Group, static: Collection[str]) -> "Settings":
         """Check a group's values, and find those that may be tensors."""
         given = dict(zip(self.arguments, self.values(group)))
-        given = {
-            k: x.squeeze() if self._is_number(k, x) and isinstance(x, Tensor) else x
-            for k, x in given.items()
-        }
-        plain = self._made(given)._walk()
+        numeric = [k for k, x in given.items() if self._is_number(k, x)]
+        given |= {k: given[k].squeeze() for k in numeric if isinstance(given[k], Tensor)}
+        plain, stage = self._made(given)._walk(), None
         live: dict[str, Tensor] = {}
-        for name in [k for k, x in given.items() if k not in static and self._is_number(k, x)]:
-            tried = live | {name: torch.as_tensor(given[name], dtype=torch.float64)}
+        names = [k for k in numeric if k not in static]
+        for more in [names, *[[name] for name in names]]:  # all at once, or else one by one
+            tried = live | {k: torch.as_tensor(given[k], dtype=torch.float64) for k in more}
             with contextlib.suppress(TypeError, ValueError, AssertionError):
                 # `if isinstance(decay, float)` would leave a stage out.
-                live = tried if len(self._made(given | tried)._walk()) >= len(plain) else live
-        stage = self.build(given | live)
+                if len((made := self.build(given | tried))._walk()) >= len(plain):
+                    live, stage = tried, made
+            if len(live) == len(names):
+                break
+        stage = stage or self.build(given)
         if any(
             isinstance(x, Injected) and not all(map(callable, x.injected.values()))
             for x in stage._walk()

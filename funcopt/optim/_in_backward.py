@@ -16,21 +16,19 @@ import torch
 from torch import Tensor
 
 from funcopt import tree
-from funcopt._base import compat, pytrees
+from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat import autograd
 from funcopt._base.compat.optim import writes_to
 from funcopt._base.pytrees import MaskedNode, Tree
-from funcopt._core import GradientTransformation, codes
-from funcopt._core.dispatch import eager
+from funcopt._core import GradientTransformation, Rule, codes
 from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
-from funcopt._core.step import step
 from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import layout as _layout
-from funcopt._engine.runtime.fused import fuse
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._stages.averaging import averages_in
+from funcopt.optim._stepper import Stepper
 
 BUCKET = 2**20  # elements
 _MOST_BUCKETS = 128  # of a larger model they grow, since each one's trace sees the whole tree
@@ -41,14 +39,12 @@ _owners: "weakref.WeakValueDictionary[int, InBackward]" = weakref.WeakValueDicti
 
 
 class Opened(NamedTuple):
-    """A step that is ready to be taken. `owners` has each state leaf's key in `params`, or None."""
+    """A step that is ready to be taken."""
 
     tx: GradientTransformation
     params: dict[Any, Any]
     state: Tree
-    owners: list[Any]
     extra: dict[str, Any]
-    backend: str | None
 
 
 def check_per_leaf(tx: GradientTransformation) -> None:
@@ -106,70 +102,71 @@ def _unless_masked(path: codes.Path, slot: Any) -> Any:
 
 
 class Bucket:
-    """Leaves that step together. `grads` has those of their gradients that wait, by key."""
+    """Leaves that step together. `grads` has those of their gradients that wait, by key.
+
+    Where the engine needs a trace for each pattern of missing gradients, only a few get one, and
+    the others go leaf by leaf. That would show in the bits of a batched product, and a resumed run
+    has seen other patterns, so none gets one if the chain may have products.
+    """
 
     def __init__(self, whole: tuple[Any, ...], *keys: Any) -> None:
         self.whole, self.keys, self.size, self.held = whole, list(keys), 0, 0
         self.grads: dict[Any, Tensor] = {}
-        self.tx = self.fused = cast(Any, None)
+        self.stepper: Any = None
         self._traced: set[frozenset[Any]] = set()
         self._alone = functools.cache(functools.partial(Bucket, whole))
 
-    def step(self, grads: dict[Any, Any], leaves: list[Any], opened: Opened) -> None:
-        if self.tx is None:
-            places, still, *fields = self.whole
+    def step(self, grads: dict[Any, Any], leaves: list[Any], opened: Opened) -> Any:
+        """Returns the last `Stepper` that ran."""
+        backend, most, places, still, *fields = self.whole
+        pattern = frozenset(grads if len(grads) < len(self.keys) else ())
+        if pattern and pattern not in self._traced and len(self._traced) >= most:
+            return [self._alone(k).step({k: x}, leaves, opened) for k, x in grads.items()][-1]
+        if self.stepper is None:
             own = [i for key in self.keys for i in places[key] if i not in still]
             held = [i for key in (*self.keys, None) for i in places[key] if i in still]
-            self.tx = OnBucket(tuple(self.keys), (*own, *held), len(own), *fields)
-            self.fused = opened.backend and fuse(self.tx, donate=True, backend=opened.backend)
-        pattern, params = frozenset(grads), {key: opened.params[key] for key in self.keys}
-        state = [leaves[i] for i in self.tx.places]
-        trees = params, dict.fromkeys(params) | grads, state
-        if self.fused is None:
-            with eager():
-                moved, new = step(self.tx, *trees, **opened.extra)
-            _copy([*state, *params.values()], [*new, *moved.values()])
-        elif (
-            len(self._traced) < _MOST_TRACES or pattern in self._traced or len(grads) == len(params)
-        ):
-            traces = self.fused._runner.needed
-            self.fused._step((*trees, opened.extra), functools.partial(_copy, state))
-            if self.fused._runner.needed > traces:
-                self._traced.add(pattern)
-        else:
-            for key, grad in grads.items():
-                self._alone(key).step({key: grad}, leaves, opened)
+            tx = OnBucket(tuple(self.keys), (*own, *held), len(own), *fields)
+            self.stepper = Stepper(tx, backend)
+            self._params = {key: opened.params[key] for key in self.keys}
+
+        def keep(new: list[Any]) -> None:
+            for old, x in zip(state, new):
+                if x is not old:
+                    old.copy_(x)
+
+        fused, state = self.stepper.fused, [leaves[i] for i in self.stepper.tx.places]
+        traces, grads = fused and fused._runner.needed, dict.fromkeys(self.keys) | grads
+        self.stepper.step(self._params, state, opened.extra, None, keep, grads)
+        if fused and fused._runner.needed > traces:
+            self._traced.add(pattern)
+        return self.stepper
 
 
-def _in_buckets(opened: Opened, keys: list[Any], size: int) -> dict[int, tuple[Any, Bucket]]:
-    """By id, each leaf's key and bucket, smallest leaf first. A resumed run gets the same."""
-    check_per_leaf(opened.tx)
+def _in_buckets(run: Any, opened: Opened, size: int) -> dict[int, tuple[Any, Bucket, int]]:
+    """By id, each leaf's key, bucket and size, smallest first. A resumed run gets the same."""
     params, places, (leaves, spec) = opened.params, defaultdict(list), pytrees.flatten(opened.state)
-    for place, owner in enumerate(opened.owners):
-        places[owner].append(place)
+    for place in range(len(leaves)):
+        places[run.view.homes[place].name if place < len(run.view.homes) else None].append(place)
     averages = set(map(id, pytrees.leaves(averages_in(opened.state))))  # which `step` moves
     still = {i for i, x in enumerate(leaves) if id(x) in averages}.union(places[None])
     packs = any(map(codes.is_packed, codes.slots_of(opened.state).values()))
     shapes = repr([(key, p.shape) for key, p in params.items()])
-    whole, found, last = (
-        (places, still, opened.tx, spec, packs, params, shapes),
-        {},
-        dict[Any, Bucket](),
-    )
-    for key in keys:
-        kind = (p := params[key]).device, _layout.is_sharded(p), p.numel() > size // 2
-        if kind not in last or last[kind].size + p.numel() > size:
-            last[kind] = Bucket(whole)
-        last[kind].keys.append(key)
-        last[kind].size += p.numel()
-        found[id(p)] = key, last[kind]
-    return dict(sorted(found.items(), key=lambda x: params[x[1][0]].numel() or math.inf))
-
-
-def _copy(olds: list[Any], news: list[Any]) -> None:
-    for old, new in zip(olds, news):
-        if new is not old:
-            old.copy_(new)
+    most = _MOST_TRACES
+    for stage in run.all_stages(run.view.layout.setup):
+        check_per_leaf(stage)
+        inmost = [x for x in stage._walk() if not x._children()]
+        most *= all(x.elementwise if isinstance(x, Rule) else x._known.skips_none for x in inmost)
+    whole = run.options.backend, most, places, still, opened.tx, spec, packs, params, shapes
+    found, last = {}, dict[Any, Bucket]()
+    for key, p in params.items():
+        if numerics.is_inexact(p):  # as a frozen parameter's placeholder is not
+            kind = p.device, _layout.is_sharded(p), p.numel() > size // 2
+            if kind not in last or last[kind].size + p.numel() > size:
+                last[kind] = Bucket(whole)
+            last[kind].keys.append(key)
+            last[kind].size += p.numel()
+            found[id(p)] = key, last[kind], p.numel()
+    return dict(sorted(found.items(), key=lambda x: x[1][2] or math.inf))
 
 
 class InBackward:
@@ -177,15 +174,16 @@ class InBackward:
 
     Attributes:
         stepped: The ids of the parameters that have taken this step, or wait in a bucket.
+        last: The `Stepper` that ran last, or None.
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._lock = weakref.ref(optimizer), threading.RLock()
+        self._optimizer, self._lock = cast(Any, weakref.ref(optimizer)), threading.RLock()
         self._hooked: dict[int, tuple[Tensor, Any]] = {}
-        self._opened = self._state = self._layout = self._stand_in = cast(Any, None)
-        self._buckets: dict[int, tuple[Any, Bucket]] = {}
+        self._opened = self._layout = self._stand_in = self.last = cast(Any, None)
+        self._buckets: dict[int, tuple[Any, Bucket, int]] = {}
         self._waiting: dict[Bucket, None] = {}  # in order, since ranks must agree
-        self._is_queued = self._has_closed = self.has_run = False
+        self._is_queued = self._has_closed = False
         self.stepped: set[int] = set()
         _check_alone(optimizer)
         self.watch()
@@ -207,23 +205,20 @@ class InBackward:
     @torch.no_grad()
     def _open(self, optimizer: Any) -> None:
         _check_alone(optimizer)
-        self._opened = opened = optimizer._open_step()
-        if opened.state is not self._state:
-            self._state, self._flat = opened.state, pytrees.flatten(opened.state)
-        params, owners = opened.params, set(opened.owners)
-        keys = [key for key, p in params.items() if key in owners or p.requires_grad]
-        if (
-            layout := (opened.tx, self._flat[1], keys, [*map(id, params.values())])
-        ) != self._layout:
-            self._size = max(BUCKET, sum(params[key].numel() for key in keys) // _MOST_BUCKETS)
-            self._buckets, self._layout = _in_buckets(opened, keys, self._size), layout
-        self._options, self._held = _options(optimizer), 0
+        last, opened = self._opened, optimizer._open_step()
+        if last is None or last.state is not opened.state or last.tx is not opened.tx:
+            (self._leaves, spec), params = pytrees.flatten(opened.state), opened.params.values()
+            if (layout := (opened.tx, spec, [*map(id, params)])) != self._layout:
+                total = sum(p.numel() for p in params if numerics.is_inexact(p))
+                self._size = max(BUCKET, total // _MOST_BUCKETS)
+                self._buckets = _in_buckets(optimizer._run, opened, self._size)
+                self._layout = layout
+        self._opened, self._options, self._held = opened, _options(optimizer), 0
 
-    def take(self, p: Tensor) -> None:
+    def take(self, p: Tensor, grad: Tensor) -> None:
         """Take the gradient of `p`, and step its bucket if that is complete."""
-        grad: Any = p.grad
         p.grad = None
-        if id(p) in self.stepped:
+        if (p_id := id(p)) in self.stepped:
             self._drop_stand_in()
             raise RuntimeError(
                 "With `in_backward=True`, a parameter got a second gradient before "
@@ -233,15 +228,15 @@ class InBackward:
             )
         if not self.stepped:
             self._open(self._optimizer())
-        if id(p) not in self._buckets:  # it has left the groups, or is left to `step`
+        if p_id not in self._buckets:  # it has left the groups
             p.grad = grad
             return
-        (key, bucket), size = self._buckets[id(p)], p.numel()
+        key, bucket, size = self._buckets[p_id]
         is_last = len(bucket.grads) + 1 == len(bucket.keys)
         # FSDP2's gradient is a view, which keeps all those of its layer alive.
         bucket.grads[key] = grad if is_last or type(grad) is Tensor else grad.clone()
         bucket.held, self._held, self._waiting[bucket] = bucket.held + size, self._held + size, None
-        self.stepped.add(id(p))
+        self.stepped.add(p_id)
         if is_last:
             uninterrupted(self._step, bucket)
         while self._held > 2 * self._size:  # some gradients are late, or will not come
@@ -257,9 +252,8 @@ class InBackward:
         self.stepped -= (ids := {id(self._opened.params[key]) for key in grads})
         # A scaler shows only in `step`, so until the first, leave it what may have overflowed.
         if self._has_closed or tree.norm(list(grads.values()), wide=True) < 1e18:
-            bucket.step(grads, self._flat[0], self._opened)
+            self.last = bucket.step(grads, self._leaves, self._opened)
             self.stepped |= ids
-            self.has_run = True
         else:
             for key, grad in grads.items():
                 self._opened.params[key].grad = grad
@@ -270,6 +264,7 @@ class InBackward:
         self._is_queued = False
         for bucket in list(self._waiting):
             uninterrupted(self._step, bucket)
+        (optimizer := self._optimizer())._run.show_stepped(optimizer, self.stepped)
         if self.stepped and self._stand_in is None:
             p = self._hooked[next(filter(self.stepped.__contains__, self._buckets))][0]
             most = torch.finfo(dtype := p.grad_dtype or p.dtype).max / 2 / (p.numel() + 1) ** 0.5
@@ -284,9 +279,8 @@ class InBackward:
     def _is_clipped(self) -> bool:
         p, grad, value, stamp = self._stand_in
         grad = grad if p.grad is None else p.grad
-        may_be = (
-            grad.is_cpu or not self._has_closed or _stamp(grad) != stamp
-        )  # or wait for no device
+        # A write through `.data` leaves the stamp alone, but reading would wait for a device.
+        may_be = grad.is_cpu or not self._has_closed or _stamp(grad) != stamp
         return may_be and bool((_layout.gather(grad) != value).any())
 
     def check_closed(self, action: str) -> None:
@@ -296,9 +290,9 @@ class InBackward:
                 "must wait. Call optimizer.step() first."
             )
 
-    def check_rates(self) -> None:
+    def check_late(self) -> None:
         """Before the closing step: refuse, once, whatever has come too late for this step."""
-        optimizer, late = cast(Any, self._optimizer()), None
+        optimizer, late = self._optimizer(), None
         self._end_backward()  # if that failed
         if hasattr(optimizer, "found_inf"):
             del optimizer.found_inf, optimizer.grad_scale  # as the scaler would have
@@ -329,18 +323,21 @@ class InBackward:
         self._has_closed |= bool(self.stepped)
         for bucket in self._waiting:  # after a load
             bucket.grads, bucket.held = {}, 0
-        self._opened, self._stand_in, self._waiting, self._is_queued = None, None, {}, False
+        self._stand_in, self._waiting, self._is_queued = None, {}, False
         self.stepped.clear()
-        for p in _parameters(self._optimizer()):
+        optimizer = self._optimizer()
+        if self._opened is not None and self._opened.state is not optimizer._run._state:
+            self._opened, self._leaves = None, []  # so that the old state is freed
+        for p in _parameters(optimizer):
             p.grad = None
         self.watch()
 
     def explain(self) -> str:
-        buckets = dict.fromkeys(x for _, x in self._buckets.values())
-        fused = max(buckets, key=lambda x: (x.tx is not None, x.size)).fused
+        buckets = dict.fromkeys(x[1] for x in self._buckets.values())
+        fused = self.last.fused
         return (
             f"{len(self._buckets)} parameters step in backward. Buckets: {len(buckets)}. The "
-            f"largest:\n{'It runs eagerly.' if fused is None else fused.explain()}"
+            f"last:\n{'It runs eagerly.' if fused is None else fused.explain()}"
         )
 
 
@@ -358,9 +355,9 @@ def _unhook(p: Tensor) -> None:
 
 @autograd.as_python
 def _on_gradient(hooks: "weakref.ref[InBackward]", p: Tensor) -> None:
-    if (alive := hooks()) is not None and p.grad is not None and alive._optimizer() is not None:
+    if (alive := hooks()) is not None and (grad := p.grad) is not None and alive._optimizer():
         with alive._lock:  # autograd has a thread for each device
-            alive.take(p)
+            alive.take(p, grad)
 
 
 def _stamp(x: Tensor) -> Any:

@@ -4,6 +4,7 @@ A front end is a subclass. It supplies its chain, its split of the parameters an
 """
 
 import functools
+import gc
 import itertools
 import operator
 from collections import defaultdict
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees, secrecy
+from funcopt._base.compat.engine import quick_check
 from funcopt._base.compat.optim import writes_to
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
@@ -64,6 +66,10 @@ def are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
+def _never(*_: Any) -> bool:
+    return False
+
+
 class Built(NamedTuple):
     """A step, the table that it reads, and for each entry there, its place among the options."""
 
@@ -104,6 +110,8 @@ class Runtime:
         self._dicts: list[dict[Any, Any]] = []
         self._fixed: list[Any] = []
         self._given: list[Any] = []
+        self._forms: list[Any] = []
+        self._are_alike: Callable[..., bool] = _never
         self._first: set[int] = set()
         self._shown_in: Any = None
 
@@ -202,7 +210,7 @@ class Runtime:
             found.append(group)
         found += optimizer.state
         found += optimizer.state.values()
-        found += itertools.chain.from_iterable(map(dict.values, self._dicts))
+        found += gc.get_referents(*self._dicts)  # their values, several times faster than a loop
         return found
 
     def _is_as_shown(self, optimizer: Optimizer) -> bool:
@@ -214,8 +222,16 @@ class Runtime:
             are_same(self._seen(optimizer), self._snapshot)
             and not (self._outside and self._has_newcomers())
             and not any([tally.is_edited() for tally in view.tallies])
-            and list(map(_form, self._tensors)) == self._forms
+            and (self._are_alike(*self._tensors) or self._have_same_forms())
         )
+
+    def _have_same_forms(self) -> bool:
+        """If so, a quicker test is made, which is stricter."""
+        if list(map(_form, self._tensors)) != self._forms:
+            return False
+        if all([x.layout == torch.strided and not x.is_nested for x in self._tensors]):
+            self._are_alike = quick_check(self._tensors)
+        return True
 
     def _has_newcomers(self) -> bool:
         has_gradients = map(operator.is_not, map(grad_of, self._outside), itertools.repeat(None))
@@ -328,7 +344,8 @@ class Runtime:
             members, setup = view.members, view.layout.setup
             self.view, self.built, self._fixed = view, None, []
             self._tensors = list(view.tree.values())
-            self._forms = list(map(_form, self._tensors))
+            if (forms := list(map(_form, self._tensors))) != self._forms:
+                self._forms, self._are_alike = forms, _never
             others = members.params.keys() - set(members.trained)
             self._outside = [members.params[name] for name in others]
             self._expected = [
@@ -492,10 +509,16 @@ class Runtime:
 
     def opened(self, optimizer: Optimizer) -> Opened:
         view = self.ready(optimizer)
-        self._expect(b"\1" * len(view.tree), is_final=False)
+        if view.pattern != (pattern := b"\1" * len(view.tree)):
+            self._expect(pattern, is_final=False)
         tx, view.untouched = self._upload(optimizer).stepper.tx, {}
-        owners = [home.name for home in view.homes] + [None] * len(pytrees.leaves(self._state[1:]))
-        return Opened(tx, view.tree, self._state, owners, {}, self.options.backend)
+        return Opened(tx, view.tree, self._state, dict(self.fed))
+
+    def show_stepped(self, optimizer: Optimizer, ids: Collection[int]) -> None:
+        """Backward has stepped these, and a new view would drop the state that is not shown."""
+        if arrivals := {name for name in self.view.waiting if id(self.view.tree[name]) in ids}:
+            self.view.waiting -= arrivals
+            self._show(optimizer)
 
     def step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
         view = self.ready(optimizer)
@@ -553,7 +576,7 @@ class Runtime:
         self._show(optimizer)
 
     def explain(self) -> str:
-        if self.hooks is not None and self.hooks.has_run:
+        if self.hooks is not None and self.hooks.last is not None:
             return self.hooks.explain()
         if self.options.backend is None:
             return f"{self} runs eagerly."

@@ -71,8 +71,9 @@ def _rounded(tx: Any, rounding: GradientTransformation) -> GradientTransformatio
 
 def check_clip(what: str, stages: list[GradientTransformation]) -> None:
     """Refuse a clip in front of stages that must see the gradients as they are."""
+    stated = [x for stage in stages for x in stage._stated()]
     for flag, name in _COMES_FIRST.items():
-        if any(getattr(stage.properties, flag) for stage in stages):
+        if any(getattr(x, flag) for x in stated):
             raise ValueError(
                 f"{what} would clip the gradients before the chain's {name} has had them. Put "
                 f"clip_by_global_norm into the chain, inside or after the {name}."

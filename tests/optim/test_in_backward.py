@@ -95,9 +95,10 @@ def test_a_scheduled_run_resumes_and_equals_its_twin(make):
     assert_same_weights(copied, model)
 
 
-@EACH_KIND
+@pytest.mark.full(kind="factory")
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("unused", [False, True])
-def test_few_gradients_are_held_at_a_time(make, unused, bucket):
+def test_few_gradients_are_held_at_a_time(kind, unused, bucket):
     bucket(24)
     model, seen, held = deep(12), [], []
 
@@ -110,7 +111,7 @@ def test_few_gradients_are_held_at_a_time(make, unused, bucket):
         layer.bias.register_post_accumulate_grad_hook(note)
         if unused:  # so that no bucket is ever complete
             layer.spare = nn.Parameter(torch.zeros(4, dtype=torch.float64))
-    optimizer = make(model, in_backward=True)
+    optimizer = KINDS[kind](model, in_backward=True)
     for step in range(2):
         loss_at(model, step).backward()
         assert all(x() is None for x in seen)
@@ -137,8 +138,10 @@ ON_EXPERTS = KINDS | {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", ON_EXPERTS.values(), ids=ON_EXPERTS)
-def test_gradients_that_come_and_go(make, traces):
+@pytest.mark.full(kind="factory")
+@pytest.mark.parametrize("kind", ON_EXPERTS)
+def test_gradients_that_come_and_go(kind, traces):
+    make = ON_EXPERTS[kind]
     run_experts(twin := deep(8), ordinary := make(twin), range(12))
     run_experts(model := deep(8), optimizer := make(model, in_backward=True), range(12))
     assert_same_weights(model, twin, 1e-9)
@@ -277,9 +280,12 @@ def test_a_cast_that_swaps_tensors(make, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.torch_version
-@EACH_KIND
+@pytest.mark.full(kind="chain")
+@pytest.mark.full(kind="eager")
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("compiled_autograd", [False, True])
-def test_torch_compile_round_backward_and_step(make, compiled_autograd):
+def test_torch_compile_round_backward_and_step(kind, compiled_autograd):
+    make = KINDS[kind]
     train(twin := mlp(), make(twin), [0] * 3)
     optimizer = make(model := mlp(), in_backward=True)
     inputs = torch.randn(5, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -483,6 +489,28 @@ def test_fsdp2_with_a_cast_a_clip_and_an_overflow(kind):
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer)
     assert all(p.full_tensor().isfinite().all() for p in model.parameters())
+
+
+@EACH_KIND
+def test_a_load_frees_the_old_state(make):
+    train(model := mlp(), optimizer := make(model, in_backward=True), [0])
+    old = [weakref.ref(x) for x in optimizer.state[model[0].weight].values() if x.ndim]
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    gc.collect()
+    assert old and all(x() is None for x in old)
+
+
+@EACH_KIND
+def test_a_layer_is_unfrozen_between_backward_and_step(make):
+    models = mlp(), mlp()
+    for model, in_backward in zip(models, (False, True)):
+        model[0].requires_grad_(False)
+        optimizer = make(model, in_backward=in_backward)
+        loss_at(model, 0).backward()
+        model[0].requires_grad_(True)
+        optimizer.step()
+        train(model, optimizer, [1, 2])
+    assert_same_weights(*models)
 
 
 def test_a_complex_parameter_is_stepped_once():

@@ -1,5 +1,6 @@
 """What a subclass of `torch.optim.Optimizer` needs, and torch keeps private."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,25 @@ def never_compiled(fn: F) -> F:
 def hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """The registered hooks of a kind such as "state_dict_pre" or "load_state_dict_post"."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def when_observed(step: F) -> F:
+    """torch's wrapper for hooks and the profiler, which is passed by while there are none."""
+    wrapped: Any = torch.optim.Optimizer.profile_hook_step(step)
+    module, profiler = sys.modules["torch.optim.optimizer"], torch.autograd.profiler
+
+    @functools.wraps(step)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_observed = (
+            profiler._is_profiler_enabled
+            or self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or module._global_optimizer_pre_hooks
+            or module._global_optimizer_post_hooks
+        )
+        return (wrapped if is_observed else step)(self, *args, **kwargs)
+
+    return wrapper  # type: ignore[return-value]
 
 
 def keeps_saved_dtypes() -> bool:

@@ -252,7 +252,8 @@ class Reader:
                     self._read(partial(getattr, x, key, ABSENT), f"{place}.{key}", key)
 
     def _container(self, x: Any, place: str) -> None:
-        entries = self._guard(partial(places.entries, x, isinstance(x, Mapping)), place)
+        read = partial(places.entries, x, isinstance(x, Mapping))
+        entries = read() if type(x) is frozenset else self._guard(read, place)
         is_field = not (self._has_code or self.computes)  # such as a mask, which no code reaches
         if not (is_field or isinstance(x, tuple | frozenset)):
             self._can_go_stale(f"reads `{place}`")

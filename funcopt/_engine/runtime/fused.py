@@ -44,8 +44,7 @@ class FusedStep:
         self._tx, self._donate, self._backend = tx, donate, backend
         self._guarded = Guarded(tx)
         self._derived: dict[Any, Any] = {}  # the last call's reports, if it was transformed
-        known = tx._known
-        self._needs_sum, self._may_keep_params = known.needs_sum, known.calls_user_code
+        self._needs_sum = sums.has_noise(tx)
         self._why_no_kernels = "It has not run yet."
         self._notes: Sequence[str] = ()  # on the last call, if it was compiled
         self._stale: Any = None  # for each model, the last state that could not be updated in place
@@ -56,6 +55,10 @@ class FusedStep:
         runner = Runner(STEP, self._donate, self._backend, False)
         runner.traced = self._guarded.traced
         return runner
+
+    @property
+    def _may_keep_params(self) -> bool:
+        return self._tx._known.calls_user_code
 
     def __repr__(self) -> str:
         backend = f", backend={self._backend!r}" * (self._backend != "auto")

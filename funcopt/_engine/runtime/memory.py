@@ -34,7 +34,7 @@ class WriteChecks:
     def __init__(self, workspace: Workspace) -> None:
         self._written, self._uncopied = workspace.executable.written, workspace.uncopied
         self._renewable = workspace.executable.renewable
-        self._held_extents = np.array([*map(_validate.extent, self._uncopied)], np.int64)
+        self._extents: Any = None  # the inputs', and then the held tensors'
         self._kinds: Any = None
         self._addresses: Any = None
 
@@ -49,21 +49,17 @@ class WriteChecks:
             self._kinds = None if arguments.is_renewed else kinds
         addresses = arguments.addresses + array("q", map(Tensor.data_ptr, self._uncopied))
         if addresses != self._addresses:
-            extents = np.concatenate([arguments.signature.extents, self._held_extents])
-            may_harm = self._written and _any_meet(np.frombuffer(addresses, np.int64), extents)
-            if may_harm and any(self._overwrites(x, arguments) for x in self._uncopied):
-                raise GuardFailure
-            check_allocated(arguments, placeholders)
-            if may_harm:
-                self._check_overlap(arguments)
+            if self._extents is None:
+                held = np.array(
+                    [x.numel() and _validate.extent(x) for x in self._uncopied], np.int64
+                )
+                self._extents = np.concatenate([arguments.signature.extents, held])
+            if not self._written:
+                check_allocated(arguments, placeholders)
+            elif not _lie_apart(addresses, self._extents):
+                check_allocated(arguments, placeholders)
+                self._check_overlap(arguments, np.frombuffer(addresses, np.int64))
             self._addresses = None if placeholders or arguments.is_renewed else addresses
-
-    def _overwrites(self, held: Tensor, arguments: Arguments) -> bool:
-        starts, start = np.array(arguments.addresses, np.int64), held.data_ptr()
-        ends, end = starts + arguments.signature.extents, start + _validate.extent(held)
-        near = np.flatnonzero((starts < end) & (ends > start)).tolist()
-        alike = [slot for slot in near if storage_of(arguments.inputs[slot]) == storage_of(held)]
-        return any(slot in self._written for slot in alike)
 
     def _check_writable(self, arguments: Arguments, in_inference: bool) -> None:
         made_there = () if in_inference else arguments.signature.from_inference
@@ -78,11 +74,15 @@ class WriteChecks:
                 "place. Clone it, or pass donate=False."
             )
 
-    def _check_overlap(self, arguments: Arguments) -> None:
-        signature = arguments.signature
-        pairs = list(_neighbours(np.array(arguments.addresses, np.int64), signature.extents))
+    def _check_overlap(self, arguments: Arguments, starts: Any) -> None:
+        signature, count = arguments.signature, len(arguments.addresses)
+        pairs = list(_neighbours(starts, self._extents))
         writes = set(self._written) if pairs else set()
-        for pair in pairs:
+        for slot, held in [sorted(pair) for pair in pairs if min(pair) < count <= max(pair)]:
+            x = arguments.inputs[slot]
+            if slot in writes and storage_of(x) == storage_of(self._uncopied[held - count]):
+                raise GuardFailure
+        for pair in [pair for pair in pairs if max(pair) < count]:
             a, b = (arguments.inputs[slot] for slot in pair)
             if writes.isdisjoint(pair) or a.device != b.device or not _validate.overlap(a, b):
                 continue
@@ -95,12 +95,13 @@ class WriteChecks:
             arguments.renew(slot)
 
 
-def _any_meet(starts: Any, extents: Any) -> bool:
-    """Stretches lie apart just if the k-th to end has ended when the next begins."""
-    ends, starts = starts + extents * (starts != 0), starts.copy()
+def _lie_apart(addresses: "array[int]", extents: Any) -> bool:
+    """Whether all have memory of their own: the k-th to end has ended when the next begins."""
+    starts = np.frombuffer(addresses[:], np.int64)
+    ends = starts + extents
     starts.sort()
     ends.sort()
-    return bool(np.count_nonzero(starts[1:] < ends[:-1]))
+    return bool(starts[0]) and not np.count_nonzero(starts[1:] < ends[:-1])
 
 
 def _neighbours(starts: Any, extents: Any) -> Iterator[tuple[int, int]]:

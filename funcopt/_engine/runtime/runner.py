@@ -32,6 +32,7 @@ from funcopt._engine.trace.errors import AsWritten, NoRehearsal
 from funcopt._engine.trace.proxies import is_static
 from funcopt.tree import _validate
 
+_AS_IT_IS = contextlib.nullcontext()
 _SIGNATURES_KEPT = 32
 _PATTERNS_BEFORE_GAPS = 2  # of None gradients; one that stays the same is faster traced as it is
 
@@ -81,7 +82,7 @@ class Runner:
             return results
         if (arguments := self._checked(trees, arguments)) is None:
             return None
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS:
             found = NOTHING_FOUND
             while replay := self._own(arguments, found) or self._cached(arguments, found):
                 try:
