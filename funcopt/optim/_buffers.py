@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Buffers:
 
     Attributes:
         training: In eval mode, what the averages have overwritten.
-        unsure: The averages that are copies from before the first step.
+        unsure: Those whose averages begin at the next step, and are only copies till then.
     """
 
     def __init__(self, averages: Named | None = None, training: Named | None = None) -> None:
@@ -65,25 +65,26 @@ class Buffers:
 
     def _averaged(self) -> list[tuple[str, Tensor, Tensor]]:
         """The buffers that differ from their averages, with those."""
-        rows = [(n, x, self.averages.get(n)) for n, x in self.current().items()]
-        rows = [(n, x, a.to(x.device)) for n, x, a in rows if a is not None and a.shape == x.shape]
-        return [(n, x, a) for n, x, a in rows if n not in self.unsure and not a.equal(x.to(a))]
+        own = self.averages
+        rows = [(n, x, own[n].to(x.device)) for n, x in self.current().items() if n in own]
+        rows = [(n, x, a) for n, x, a in rows if n not in self.unsure and a.shape == x.shape]
+        return [(n, x, a) for n, x, a in rows if not a.equal(x.to(a))]
 
-    def start(self, names: Iterable[str]) -> None:
+    def start(self, names: set[str]) -> None:
         """Have these averages begin at the buffers as they are now."""
-        for name, x in self.current().items():
-            if name in names and x.is_floating_point() and x.numel() < _LARGE:
-                self.averages[name] = numerics.state_copy(x)
-                self.unsure.add(name)
+        self.unsure |= names
+        own = self.current().items()
+        self.averages |= {n: numerics.state_copy(x) for n, x in own if n in names and _is_small(x)}
 
     def load(self, name: str, value: Tensor, is_resume: bool) -> None:
         """The model is about to load this value."""
         self._seen.pop(name, None)
         if name in self.unsure or not is_resume:
             self.training.pop(name, None)
-            self.unsure.discard(name)
-            if self.averages.pop(name, None) is not None and _is_writable(value):
+            had = self.averages.pop(name, None) is not None
+            if _is_writable(value) and (had or (name in self.unsure and _is_small(value))):
                 self.averages[name] = numerics.state_copy(value)
+            self.unsure.discard(name)
 
     def _moving(self) -> tuple[Named, Named]:
         """At a step: the buffers that may have changed since the last, and those known to."""
@@ -98,7 +99,7 @@ class Buffers:
     def stepping(self, run: Any, tx: Any, closure: Any, runs_model: Any) -> Iterator[Any]:
         """Round a step. It gives the closure for second passes, and then moves the averages."""
         moving, floats = self._moving()
-        count = _last_count(state := run.view.chain_state) if floats else None
+        count: Any = _last_count(state := run.view.chain_state) if floats else None
         if stages := [] if count is None else _stages(tx, state):
             count, share = count.clone(), numerics.complement(value_at(stages[-1].decay, count))
         with self._held(moving if runs_model else {}):
@@ -156,6 +157,10 @@ class Buffers:
 
     def pickled(self) -> tuple[Named, Named]:
         return dict(self.averages), dict(self.training)
+
+
+def _is_small(x: Tensor) -> bool:
+    return x.is_floating_point() and x.numel() < _LARGE
 
 
 def _is_writable(x: Any) -> bool:

@@ -377,9 +377,10 @@ class Runtime:
             return
         with torch.inference_mode(False), torch.no_grad():
             with Copies(view.tree.values()) as copies:
-                fresh = pytrees.leaves(self.init(view.layout.setup, view.members))
+                fresh = pytrees.leaves(state := self.init(view.layout.setup, view.members))
+            anchored = set(map(id, _anchored(state, copies)))
             taken = [(x, new) for x, new in zip(view.leaves, fresh) if view.is_untouched(x)]
-            taken = [(x, new) for x, new in taken if copies.has(new)]
+            taken = [(x, new) for x, new in taken if copies.has(new) or id(new) in anchored]
             for x, new in taken:
                 x.copy_(new)
         view.untouched = {}
@@ -705,6 +706,14 @@ def _may_copy(stage: Any) -> bool:
     return (stage.needs_params or isinstance(stage, Wrapper)) and bool(
         fields_of(stage.State, "slot")
     )
+
+
+def _anchored(state: Tree, copies: Copies) -> Iterable[Any]:
+    """The slots of rules that keep a copy. From them, `cocob` would move as far again as it has."""
+    for node in pytrees.named_tuples(state):
+        slots = pytrees.leaves([getattr(node, name) for name in fields_of(type(node), "slot")])
+        if not fields_of(type(node), "shared", "inner") and any(map(copies.has, slots)):
+            yield from slots
 
 
 def _is_vector(x: Any) -> bool:

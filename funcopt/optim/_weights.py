@@ -338,12 +338,12 @@ class Weights:
     def pickled(self, run: Any) -> tuple[Any, ...]:
         """The arguments of `restore`. They hold no module, and no hook that might not pickle."""
         self.settle(run)
-        modules = self.modules and [
+        modules = [
             (*x[:4], x.load_hooks if all(type(key) is str for key in x.load_hooks) else {})
-            for x in self.modules
+            for x in self.modules or ()
             if isinstance(x.parameters, dict)  # a scripted module has none
         ]
-        return self.evaluating, self.kept, self.resumed, self.buffers.pickled(), modules
+        return self.evaluating, self.kept, self.resumed, self.buffers.pickled(), modules or None
 
     def restore(
         self,

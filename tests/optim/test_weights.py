@@ -143,14 +143,14 @@ def test_a_later_load_is_both_sets(make, how, mode):
 
 
 @pytest.mark.parametrize("name", COPIERS)
-def test_training_goes_on_from_a_later_load(name):
-    train(model := mlp(), optimizer := built(model, COPIERS[name]), range(3))
+def test_a_later_load_is_not_moved_by_what_came_before(name):
+    train(model := mlp(), optimizer := built(model, COPIERS[name]), range(12))
     model.load_state_dict(values := pretrained(model))
     for _ in range(3):
         for p in model.parameters():
-            p.grad = torch.full_like(p, 1e-3)
+            p.grad = torch.zeros_like(p)
         optimizer.step()
-    assert_close(evaluated(model, optimizer), values, rtol=0, atol=0.5)
+    assert_close(evaluated(model, optimizer), values, rtol=0, atol=1e-12)
 
 
 @two_sets
@@ -296,6 +296,18 @@ def test_buffers_that_were_filled_before_the_first_step_start_their_averages():
     same(evaluated(model, optimizer)["1.running_mean"], model[1].running_mean)
 
 
+def test_a_model_that_is_loaded_from_the_meta_device():
+    with torch.device("meta"):
+        model = with_statistics()
+    optimizer, other = built(model, averaged), built(twin := with_statistics(), averaged)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.to_empty(device="cpu").load_state_dict(twin.state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    same(outcome(model, optimizer), outcome(twin, other))
+
+
 def test_large_constants_cost_nothing_and_large_statistics_are_averaged():
     model = mlp()
     for name in ("table", "codebook"):
@@ -392,6 +404,39 @@ def test_a_second_pass_leaves_the_buffers(way, fused):
         optimizer.step(closure)
     assert len(passes) > 1
     assert (model.running_mean.item(), model.num_batches_tracked) == (pytest.approx(0.1), 1)
+
+
+@ranks.on(2)
+def test_ddp_broadcasts_after_the_optimizer_is_built():
+    model, twin = mlp(), mlp()
+    if torch.distributed.get_rank():
+        fill(model, pretrained(model))
+    optimizer, other = (built(x, TWO_SETS["schedule_free"]) for x in (model, twin))
+    train(nn.parallel.DistributedDataParallel(model), optimizer, range(3))
+    train(twin, other, range(3))
+    assert_close(evaluated(model, optimizer), evaluated(twin, other))
+
+
+@pytest.mark.slow
+def test_the_trainer_loads_the_best_model_at_the_end(tmp_path):
+    from safetensors.torch import load_file
+    from transformers import Trainer, TrainingArguments
+
+    class Model(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    model, every = Model(1, 1), {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    arguments = TrainingArguments(
+        tmp_path, max_steps=6, load_best_model_at_end=True, report_to="none", use_cpu=True, **every
+    )
+    rows, others = ([{"x": torch.ones(1), "labels": torch.tensor([y])}] for y in (9.0, -9.0))
+    optimizer = built(model, TWO_SETS["schedule_free"])
+    trainer = Trainer(model, arguments, None, rows, others, optimizers=(optimizer, None))
+    trainer.train()
+    best = load_file(tmp_path / "checkpoint-2" / "model.safetensors")
+    same(evaluated(model, optimizer), best)
+    same(weights(model), best)
 
 
 @ranks.on(2)
