@@ -21,14 +21,13 @@ from funcopt._base.compat import autograd
 from funcopt._base.compat.optim import writes_to
 from funcopt._base.pytrees import MaskedNode, Tree
 from funcopt._core import GradientTransformation, Rule, codes
-from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context
 from funcopt._core.recipes import frozen
-from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._stages.averaging import averages_in
 from funcopt.optim._stepper import Stepper
+from funcopt.optim._whole import Outermost
 
 BUCKET = 2**20  # elements
 _MOST_BUCKETS = 128  # of a larger model they grow, since each one's trace sees the whole tree
@@ -63,7 +62,7 @@ def check_per_leaf(tx: GradientTransformation) -> None:
 
 
 @frozen
-class OnBucket(Wrapper):
+class OnBucket(Outermost):
     """`inner` on some leaves. Its state is a list: the leaves at `places` in the whole state."""
 
     keys: tuple[Any, ...]
@@ -76,10 +75,6 @@ class OnBucket(Wrapper):
     shapes: str  # all that a trace reads of the other leaves
     _traced_fields = ("keys", "places", "own", "inner", "spec", "packs", "shapes")
     State = list
-    _before = TRANSPARENT
-
-    def __post_init__(self) -> None:
-        pass
 
     def __repr__(self) -> str:
         return repr(self.inner)

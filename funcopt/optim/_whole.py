@@ -108,8 +108,21 @@ class _Obeying(Wrapper):
         return Context(extra, keep, present=ctx.present).run(self.inner, updates, state, params)
 
 
+class Outermost(Wrapper):
+    """It gets a model's gradients, by name, in whatever dtype autograd has made them."""
+
+    _before = TRANSPARENT
+
+    def __post_init__(self) -> None:
+        pass
+
+    def update(self, updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> Any:
+        grads = {name: _for_parameter(x, params[name]) for name, x in updates.items()}
+        return super().update(grads, state, params, **extra)
+
+
 @frozen
-class Whole(Wrapper):
+class Whole(Outermost):
     """Its state is `((before, main), the clip's record, the vectors of each counter)`.
 
     Given the extra `SCALER`, it does a `GradScaler`'s part. The clip is never skipped, so that it
@@ -123,7 +136,6 @@ class Whole(Wrapper):
     listens: bool
     State = tuple
     elementwise = True
-    _before = TRANSPARENT
 
     @classmethod
     def of(cls, before: Any, clip: Any, main: GradientTransformation, *rest: Any) -> "Whole":
@@ -131,19 +143,12 @@ class Whole(Wrapper):
         stages = before or identity(), clip or identity(), _Obeying(main)
         return cls(Chain(stages), *rest, listens)  # type: ignore[call-arg]
 
-    def __post_init__(self) -> None:
-        pass
-
     def __repr__(self) -> str:
         shown = [x for x in map(repr, self.inner._children()) if x != "identity()"]
         return f"chain({', '.join(shown)})" if len(shown) != 1 else shown[0]
 
     def _check_extras(self, extra: dict[str, Any]) -> None:
         self.inner._check_extras({name: x for name, x in extra.items() if name != SCALER})
-
-    def update(self, updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> Any:
-        grads = {name: _for_parameter(x, params[name]) for name, x in updates.items()}
-        return super().update(grads, state, params, **extra)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         (old, record, vectors), extra = state, dict[Any, Any](ctx.extra)

@@ -139,6 +139,9 @@ ON_EXPERTS = KINDS | {
 
 @pytest.mark.slow
 @pytest.mark.full(kind="factory")
+@pytest.mark.full(kind="chain")
+@pytest.mark.full(kind="eager")
+@pytest.mark.full(kind="average")
 @pytest.mark.parametrize("kind", ON_EXPERTS)
 def test_gradients_that_come_and_go(kind, traces):
     make = ON_EXPERTS[kind]
@@ -157,6 +160,8 @@ def test_gradients_that_come_and_go(kind, traces):
 
 
 @pytest.mark.slow
+@pytest.mark.full(kind="chain")
+@pytest.mark.full(kind="factory")
 @pytest.mark.parametrize("kind", ["drop-in", "chain", "factory"])
 def test_the_traces_of_a_first_step_are_bounded(kind, traces, bucket, monkeypatch):
     train(model := deep(20), KINDS[kind](model, in_backward=True), [0])
@@ -282,6 +287,7 @@ def test_a_cast_that_swaps_tensors(make, monkeypatch):
 @pytest.mark.torch_version
 @pytest.mark.full(kind="chain")
 @pytest.mark.full(kind="eager")
+@pytest.mark.full(kind="factory")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("compiled_autograd", [False, True])
 def test_torch_compile_round_backward_and_step(kind, compiled_autograd):
@@ -305,6 +311,7 @@ def test_torch_compile_round_backward_and_step(kind, compiled_autograd):
 
 
 @pytest.mark.slow
+@pytest.mark.full(kind="chain")
 @pytest.mark.parametrize("kind", ["drop-in", "chain"])
 def test_the_trainers_clip_is_refused(kind, tmp_path):
     from transformers import Trainer, TrainingArguments
@@ -329,6 +336,7 @@ def test_the_trainers_clip_is_refused(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
+@pytest.mark.full(kind="drop-in")
 @pytest.mark.parametrize("kind", ["drop-in", "chain"])
 def test_lightnings_clips_and_scaler_are_refused(kind):
     import lightning
@@ -466,6 +474,8 @@ def test_fsdp2_works_and_ddp_is_refused(kind):
         KINDS[kind](nn.parallel.DistributedDataParallel(mlp()), in_backward=True)
 
 
+@pytest.mark.full(kind="chain")
+@pytest.mark.full(kind="factory")
 @pytest.mark.parametrize("kind", ["drop-in", "chain", "factory"])
 @ranks.on(2)
 def test_fsdp2_with_a_cast_a_clip_and_an_overflow(kind):
@@ -511,6 +521,16 @@ def test_a_layer_is_unfrozen_between_backward_and_step(make):
         optimizer.step()
         train(model, optimizer, [1, 2])
     assert_same_weights(*models)
+
+
+@EACH_KIND
+def test_gradients_of_another_dtype(make):
+    models = mlp(torch.float32), mlp(torch.float32)
+    for model, in_backward in zip(models, (False, True)):
+        for p in model.parameters():
+            p.grad_dtype = torch.bfloat16
+        train(model, make(model, in_backward=in_backward), range(2))
+    assert_same_weights(*models, 1e-6)
 
 
 def test_a_complex_parameter_is_stepped_once():
