@@ -33,7 +33,7 @@ _FLOATS = ("lr", "learning_rate", "weight_decay", "momentum")
 # What torch's schedulers, timm and ZeroRedundancyOptimizer put into groups.
 _OTHERS_KEYS = (
     *("params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"),
-    *("max_momentum", "base_momentum", "tx", "fused", "max_grad_norm", *Options._fields),
+    *("max_momentum", "base_momentum", "tx", "model", "fused", "max_grad_norm", *Options._fields),
     VERSION_KEY,
 )
 

@@ -21,7 +21,7 @@ from funcopt.optim._grouped import Grouped
 from funcopt.optim._view import Members, States
 from funcopt.optim._whole import Options, check_clip, has_clip
 
-_UNSET = {"max_grad_norm": None, "state_bits": 32, "rounding": "nearest"}
+_UNSET = {"model": None, "max_grad_norm": None, "state_bits": 32, "rounding": "nearest"}
 
 
 class Optimizer(Base):
@@ -45,6 +45,8 @@ class Optimizer(Base):
         tx: A function that makes a stage, or a finished chain.
         before: A stage that gets the gradients of all groups together, such as a clip. A guard, a
             loss scale or a window there decides for all of them.
+        model: The module, where the first argument is not it. Its loads are then seen, and its
+            buffers averaged.
         fused: Step with `fuse`. False runs the same chain eagerly, and compiles nothing.
         backend: As for `fuse`.
         max_grad_norm: As for `optim.AdamW`, and so are `state_bits` and `rounding`.
@@ -68,6 +70,7 @@ class Optimizer(Base):
         tx: GradientTransformation | Callable[..., GradientTransformation],
         *,
         before: GradientTransformation | None = None,
+        model: torch.nn.Module | None = None,
         fused: bool = True,
         backend: str = "auto",
         max_grad_norm: Scalar | None = None,
@@ -81,12 +84,14 @@ class Optimizer(Base):
             raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
         if not checks.flag("fused", fused) and backend != "auto":
             raise ValueError(f"backend={backend!r} picks how a fused step runs. Drop fused=False.")
-        model = given if isinstance(given, torch.nn.Module) else None
-        own: Any = {"max_grad_norm": max_grad_norm, "state_bits": state_bits, "rounding": rounding}
+        own: Any = dict(zip(_UNSET, (model, max_grad_norm, state_bits, rounding)))
         is_factory = isinstance(tx, type) or (callable(tx) and not hasattr(tx, "init"))
         changed = [name for name, x in own.items() if x is not _UNSET[name] and is_factory]
         for name in [x for x in changed if x in inspect.signature(tx).parameters]:  # type: ignore[arg-type]
             defaults[name], own[name] = own[name], _UNSET[name]  # it is the factory's argument
+        model = given if isinstance(given, torch.nn.Module) else own["model"]
+        if not isinstance(model, torch.nn.Module | None):
+            raise TypeError(f"`model` is a {type(model).__name__}. Pass the torch.nn.Module.")
         options = Options(
             before, backend, own["state_bits"], own["rounding"], in_backward
         ).checked()

@@ -207,8 +207,8 @@ class Weights:
         ):
             raise RuntimeError(
                 "Every parameter has been rewritten since the last step. If that was a load, "
-                "eval() would overwrite it with older weights. Pass the model itself to "
-                "Optimizer, which then tells a load from an edit."
+                "eval() would overwrite it with older weights. Pass the model to Optimizer, beside "
+                "groups as `model=`, which then tells a load from an edit."
             )
         parts = run.parts(optimizer)
         for field, stage in _STAGES.items():

@@ -111,7 +111,7 @@ def test_the_best_weights_are_loaded_at_the_end():
 
 def test_with_bare_parameters_that_is_refused():
     model, optimizer = one_weight(nn.Module.parameters)
-    with pytest.raises(RuntimeError, match="Pass the model itself"):
+    with pytest.raises(RuntimeError, match="Pass the model"):
         optimizer.eval()
     assert model["w"].item() == pytest.approx(-1.5)
 
@@ -451,3 +451,15 @@ def test_under_fsdp2_a_load_is_seen_and_only_our_modules_are_resharded():
     distributed.set_model_state_dict(model, dict(values))
     optimizer.train()
     same((weights(model), evaluated(model, optimizer)), (values, values))
+
+
+def test_groups_with_the_model_beside_them_see_its_loads():
+    model = torch.nn.Linear(1, 1)
+    groups = [{"params": [p]} for p in model.parameters()]
+    optimizer = fo.Optimizer(groups, fo.contrib.schedule_free_sgd, model=model, fused=False)
+    for _ in range(3):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    model.load_state_dict({name: torch.full_like(x, 5) for name, x in model.state_dict().items()})
+    optimizer.eval()
+    assert [p.item() for p in model.parameters()] == [5, 5]

@@ -70,7 +70,7 @@ EXCEPTIONS = [
         "These call a user's function or loss on real tensors, as a plain stage would.",
         "wrappers/* linesearch/line.py",
         "tree._leafwise.callback tree._leafwise.tracer _core.protocol.* _distributed.layout.* "
-        "_base.compat.under_torch_func",
+        "_base.compat.under_torch_func _core.own_counts.callback",
     ),
     (
         "A window adds up the ranks' gradients and counts, and a checkpoint their parts.",
