@@ -1,7 +1,8 @@
 """Whatever a user does, in any order, each front end stays beside torch.optim.
 
 A seed picks a sequence of actions. Each is done to our optimizer and to torch's, which stays in
-float64 and is never copied, saved or loaded. A failure lists the actions up to it.
+float64 and is never copied, saved or loaded. Where torch has no such optimizer, a second one of
+ours takes its place. A failure lists the actions up to it.
 """
 
 import copy
@@ -17,11 +18,11 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support import optimizers
-from tests.support.front_ends import FRONTS, TWINS, build, draw, give, key_of, weights
+from tests.support.front_ends import FRONTS, TWINS, build, draw, from_stage, give, key_of, run, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-SHAPES = {"a": (3, 4), "b": (4,), "c": (3, 4), "d": ()}
+SHAPES = {"a": (3, 8), "b": (4,), "c": (3, 8), "d": ()}
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.bfloat16: 2e-2}
 VALUES = {
     "lr": (0.0, 0.01, 0.03, 0.1),
@@ -35,6 +36,8 @@ BOUNDS = (None, None, 0.5, 2.0, 100.0)
 
 class Pair:
     """Our model and optimizer, and torch's."""
+
+    layouts = (False, True)  # whether a distributed checkpoint is flattened
 
     def __init__(self, front, rule, seed, folder, **settings):
         self.front, self.rule, self.twins, self.folder = front, rule, TWINS[rule], folder
@@ -133,6 +136,65 @@ class Pair:
                 p.requires_grad_(False)
 
 
+class Undisturbed(Pair):
+    """The oracle is the same optimizer of ours, which is never copied, saved or loaded."""
+
+    def __init__(self, front, rule, seed, folder, **settings):
+        self.factory = OTHERS[rule]
+        self.layouts = (False,) if (front, rule) == ("chain", "window") else (False, True)
+        super().__init__(front, "AdamW", f"{rule}{seed}", folder, **settings)
+
+    def fresh(self, front, seed=0):
+        model = params = weights(self.shapes, self.dtype, seed)
+        if self.front == "chain":
+            self.groups = ["abcd"]
+        elif len(self.groups) > 1:
+            params = [{"params": [(name, model[name]) for name in names]} for names in self.groups]
+        return model, from_stage(self.front, params, self.factory, 0.05, **self.settings)
+
+    def check(self):
+        assert_close(self.model.state_dict(), self.their_model.state_dict(), rtol=0, atol=1e-10)
+
+    def advance(self, without=()):
+        for name, p in self.model.items():
+            self.their_model[name].requires_grad_(p.requires_grad)
+        for model, optimizer in self.sides():
+            run(model, optimizer, [len(self.log)], without)
+
+
+def scheduled(lr):
+    ramp = fo.linear_schedule(0.1, 1.0, 20)
+    return fo.chain(fo.adamw(lr, weight_decay=ramp), fo.scale_by_schedule(ramp))
+
+
+def window(lr):
+    return fo.apply_if_finite(fo.accumulate(fo.adam(lr), 3))
+
+
+def packed(lr):
+    return fo.compact(fo.adam(lr), min_size=8)
+
+
+def noisy(lr):
+    return fo.chain(fo.add_noise(0.1, 0.5, 0), fo.adam(lr))
+
+
+def lookahead(lr):
+    return fo.lookahead(fo.adam(lr), 3, 0.5)
+
+
+def soap(lr):
+    return fo.contrib.soap(lr, precondition_every=3)
+
+
+OTHERS = {x.__name__: x for x in (scheduled, window, packed, noisy, lookahead, soap)} | {
+    "muon": fo.contrib.muon,
+    "averaged": TWINS["averaged"].factory,
+    "schedule_free": fo.contrib.schedule_free_adamw,
+    "prodigy": fo.contrib.prodigy,
+}
+
+
 # Each way to save takes a run, and returns the function that loads into one.
 
 
@@ -164,7 +226,7 @@ def through_chain_state(pair, model, optimizer):
 
 
 def layout(pair):
-    return StateDictOptions(flatten_optimizer_state_dict=pair.pick("flattened", (False, True)))
+    return StateDictOptions(flatten_optimizer_state_dict=pair.pick("flattened", pair.layouts))
 
 
 def through_set_state_dict(pair, model, optimizer):
@@ -270,7 +332,9 @@ def cast(pair):
 def restart(pair, name):
     """torch's Adagrad makes its state only when it is built."""
     p = pair.their_model[name]
-    pair.theirs.state[p] = build("torch", [p], pair.rule).state[p]
+    pair.theirs.state.pop(p, None)
+    if pair.rule == "Adagrad":
+        pair.theirs.state[p] = build("torch", [p], pair.rule).state[p]
 
 
 def delete_a_state(pair):
@@ -392,11 +456,20 @@ ACTIONS = {
 }
 
 
-def play(front, rule, seed, folder, length=30, **settings):
-    pair = Pair(front, rule, seed, folder, **settings)
-    actions = pair.random.choices(list(ACTIONS), list(ACTIONS.values()), k=length)
+NEED_TORCH = step_under_a_scaler, change_an_option, change_the_clip, cast, edit_a_moment
+NEED_TORCH += edit_a_count, load_a_bad_checkpoint
+
+
+def unfreeze_all(pair):
+    pair.model.requires_grad_(True)
+
+
+def play(front, rule, seed, folder, length=30, kind=Pair, **settings):
+    pair = kind(front, rule, seed, folder, **settings)
+    odds = {x: n for x, n in ACTIONS.items() if kind is Pair or x not in NEED_TORCH}
+    actions = pair.random.choices(list(odds), list(odds.values()), k=length)
     try:
-        for action in (*actions, lambda pair: pair.model.requires_grad_(True), step, step):
+        for action in (*actions, unfreeze_all, step, step):
             pair.log.append(action.__name__)
             action(pair)
             pair.check()
@@ -420,6 +493,14 @@ def test_any_sequence_of_actions(front, rule, seed, tmp_path):
 @pytest.mark.parametrize("front", FRONTS[1:])
 def test_traced(front, seed, tmp_path):
     play(front, "AdamW", 100 + seed, tmp_path, backend="torch")
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+@pytest.mark.parametrize("rule", OTHERS)
+@pytest.mark.parametrize("front", FRONTS[1:])
+def test_copying_and_resuming_leave_no_trace(front, rule, seed, tmp_path):
+    how = {"backend": "torch"} if seed == 5 else {}
+    play(front, rule, seed, tmp_path, 20, Undisturbed, **how)
 
 
 @pytest.mark.slow
