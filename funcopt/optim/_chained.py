@@ -64,6 +64,15 @@ class Chained(Runtime):
             for tie in self.ties
         ]
 
+    def numbered_ties(self) -> list[Tie]:
+        """For a pickle, since they depend on what was frozen at the start."""
+        numbers = {x: i for i, x in enumerate(x for x in self._knobs if x.key == "lr")}
+        return [Tie(tie.names, numbers.get(tie.rate), tie.shown) for tie in self.ties]
+
+    def take_ties(self, numbered: list[Tie]) -> None:
+        rates = dict(enumerate(x for x in self._knobs if x.key == "lr"))
+        self.ties = [Tie(tie.names, rates.get(tie.rate), tie.shown) for tie in numbered]
+
     def attach(self, optimizer: Optimizer) -> None:
         optimizer.param_groups[:] = groups = list(map(ReportingGroup, optimizer.param_groups))
         for tie, group in zip(self.ties, groups):

@@ -148,8 +148,8 @@ class Optimizer(Base):
                 "_factory": (arguments.whole(run.factory.make), *options[:2]),
                 "_options": options[:4],
             }
-        members = run.view.members
-        own = run.given, options.backend, None, members.params, set(members.trained), None
+        members, ties = run.view.members, run.numbered_ties()
+        own = run.given, options.backend, ties, members.params, set(members.trained), None
         return {"_own": own, "_options": options[:4]}
 
     def _unpickled(self, state: dict[str, Any], hooked: bool) -> States:
@@ -166,10 +166,11 @@ class Optimizer(Base):
             for group in () if "_hidden" in state else self.param_groups:
                 run.merge(states, group["params"], None)
             return states
-        tx, backend, _, params, trained, chain_state = state["_own"]
+        tx, backend, ties, params, trained, chain_state = state["_own"]
         backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused`
         options = Options(*state.get("_options", (None, backend)))._replace(in_backward=hooked)
         chained = self._run = SavedChain(tx, params, options, None)
+        chained.take_ties(ties)
         chained.attach(self)
         members = chained.view.members = Members(
             params, {}, tuple(filter(trained.__contains__, params))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from functools import partial
 
 import pytest
@@ -67,6 +68,9 @@ def distance(ours, theirs):
 
 @EACH_FRONT
 @pytest.mark.parametrize("early", [0, 3], ids=["starts", "comes back"])
+@pytest.mark.full(front="class")
+@pytest.mark.full(front="factory", early=0)
+@pytest.mark.full(front="chain", early=3)
 def test_a_parameter_after_a_thousand_steps(front, early):
     ends = []
     for each in (front, "torch"):
@@ -152,8 +156,14 @@ def check_own_counts(front, rule, freeze=False, **how):
     assert_close(dict(model.state_dict()), expected, rtol=1e-7, atol=1e-7)
 
 
+def mostly_full(cases, usual):
+    return [pytest.param(x, marks=[pytest.mark.full] * (x not in usual)) for x in cases]
+
+
 @WITH_A_STAGE
-@pytest.mark.parametrize("rule", CORRECTED)
+@pytest.mark.parametrize(
+    "rule", mostly_full(CORRECTED, (*TRACED, "adopt", "soap", "ademamix", "partition"))
+)
 @pytest.mark.parametrize("freeze", [False, True], ids=["no gradient", "frozen"])
 @pytest.mark.full(front="factory", freeze=False)
 @pytest.mark.full(front="chain", freeze=True)
@@ -162,9 +172,7 @@ def test_a_late_or_paused_parameter_steps_as_it_would_alone(front, rule, freeze)
 
 
 @WITH_A_STAGE
-@pytest.mark.parametrize(
-    "rule", [pytest.param(x, marks=[pytest.mark.full] * (x not in TRACED)) for x in CORRECTED]
-)
+@pytest.mark.parametrize("rule", mostly_full(CORRECTED, ("adam", "a user's rule", "accumulate")))
 @pytest.mark.full(front="factory")
 def test_own_counts_in_a_traced_step(front, rule):
     check_own_counts(front, rule, backend="torch")
@@ -247,7 +255,7 @@ SCHEDULED = {
 
 
 @pytest.mark.parametrize("place", ["chain", "the same group", "another group", "an added group"])
-@pytest.mark.parametrize("rule", SCHEDULED)
+@pytest.mark.parametrize("rule", mostly_full(SCHEDULED, ("the rate", "ademamix's alpha")))
 def test_a_late_parameter_joins_a_schedule_where_it_stands(rule, place):
     def factory(lr=1.0, start=0):
         return SCHEDULED[rule](lambda count: 0.5 / (1.0 + count.double() + start))
@@ -287,6 +295,8 @@ def test_chain_state_shows_the_runs_count_and_takes_it_back(front, change):
 
 @WITH_A_STAGE
 @pytest.mark.parametrize("rule", ["adam", "muon", "two counts", "accumulate", "partition"])
+@pytest.mark.full(rule="muon")
+@pytest.mark.full(rule="partition")
 def test_own_counts_are_saved(front, rule):
     model, make = weights(SHAPES), partial(from_stage, front, factory=CORRECTED[rule], lr=0.1)
     take_turns(model, optimizer := make(model), range(9))
@@ -340,6 +350,18 @@ def test_a_count_is_found_whichever_layer_was_frozen_from_the_start(tmp_path):
     optimizers.save(model, optimizer, tmp_path)
     optimizers.load(model := zeros(), optimizer := fo.Optimizer(model, tx, fused=False), tmp_path)
     assert step_on(model, optimizer, a=1, b=1) == [-0.75, -0.75]
+
+
+@pytest.mark.parametrize("at_first", [False, True])
+def test_a_copy_has_the_same_groups_whatever_has_been_frozen_since(at_first):
+    model = weights(SHAPES)
+    model["late"].requires_grad_(at_first)
+    optimizer = from_stage("chain", model, C.muon, 0.1, {"adam_learning_rate": 0.01})
+    model["late"].requires_grad_(not at_first)
+    other, copied = pickle.loads(pickle.dumps((model, optimizer)))
+    for each in ((model, optimizer), (other, copied)):
+        run(*each, range(2))
+    assert_same_weights(other, model, 0)
 
 
 # What looks at all the gradients decides for all the parameters.
@@ -590,6 +612,7 @@ def test_an_assigned_attribute(front, name, value):
 
 @ALL_FOUR
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.full(bits=4)
 def test_state_bits(front, bits):
     model, exact, start = Net(), Net(), Net()[0].weight
     optimizer, plain = any_of_ours(front, model, state_bits=bits), any_of_ours(front, exact)
@@ -619,6 +642,9 @@ def creep(model, optimizer, steps=20):
 @ALL_FOUR
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "compensated"])
 @pytest.mark.parametrize("cast", [False, True], ids=["from the start", "cast in mid-run"])
+@pytest.mark.full(rounding="nearest")
+@pytest.mark.full(rounding="stochastic", cast=True)
+@pytest.mark.full(rounding="compensated", cast=False)
 def test_rounding(front, rounding, cast):
     moves = []
     for dtype in (torch.bfloat16, torch.float32):
@@ -662,6 +688,8 @@ def test_compact_moments_outlast_a_cast(front, where, dtype):
 
 @COMPACT
 @pytest.mark.parametrize("resumes", [(), (0,), (1,), (0, 1)], ids=str)
+@pytest.mark.full(resumes=())
+@pytest.mark.full(resumes=(0, 1))
 def test_floats_replace_the_codes_once(front, where, resumes):
     optimizer = packed(front, model := weights(LARGE, torch.float32), where)
     run(model, optimizer, range(2))

@@ -18,7 +18,17 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.support import optimizers
-from tests.support.front_ends import FRONTS, TWINS, build, draw, from_stage, give, key_of, run, weights
+from tests.support.front_ends import (
+    FRONTS,
+    TWINS,
+    build,
+    draw,
+    from_stage,
+    give,
+    key_of,
+    run,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -485,18 +495,29 @@ def seeds(usual, many):
 @pytest.mark.parametrize("seed", seeds(1, 12))
 @pytest.mark.parametrize("rule", TWINS)
 @pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.full(rule="AMSGrad")
+@pytest.mark.full(rule="RMSprop")
+@pytest.mark.full(rule="Adagrad")
 def test_any_sequence_of_actions(front, rule, seed, tmp_path):
     play(front, rule, seed, tmp_path)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 6))
+@pytest.mark.parametrize("seed", seeds(0, 6))
 @pytest.mark.parametrize("front", FRONTS[1:])
 def test_traced(front, seed, tmp_path):
     play(front, "AdamW", 100 + seed, tmp_path, backend="torch")
 
 
 @pytest.mark.parametrize("seed", seeds(1, 6))
-@pytest.mark.parametrize("rule", OTHERS)
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(
+            x, marks=[pytest.mark.full] * (x not in ("scheduled", "window", "schedule_free"))
+        )
+        for x in OTHERS
+    ],
+)
 @pytest.mark.parametrize("front", FRONTS[1:])
 def test_copying_and_resuming_leave_no_trace(front, rule, seed, tmp_path):
     how = {"backend": "torch"} if seed == 5 else {}
