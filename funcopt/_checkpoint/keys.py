@@ -7,11 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from funcopt._base import pytrees
 from funcopt._base.descriptions import Field, Kind, field_of, is_known_record, stage_name
 from funcopt._base.pytrees import WRAPPERS, Tree
 
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40", "[": "%5B"})
+_NOT_AS_SPELT = re.compile("|".join(map(re.escape, [*map(chr, _ESCAPES), *WRAPPERS])))
 
 
 class Holder(NamedTuple):
@@ -103,9 +106,18 @@ def _leaves(place: Place) -> Iterator[Place]:
     if (below := pytrees.children(node)) is None:
         yield place
         return
-    for name, child in zip(unwrapped(below[0]), below[1]):
-        holder = (Holder(node, place.key, name),) if pytrees.is_named_tuple(node) else ()
-        yield from _leaves(Place(f"{place.key}/{_segment(name)}", child, place.holders + holder))
+    is_holder = pytrees.is_named_tuple(node)
+    for name, segment, child in zip(below[0], segments(below[0]), below[1]):
+        holder = (Holder(node, place.key, name),) if is_holder else ()
+        own = Place(f"{place.key}/{segment}", child, place.holders + holder)
+        yield from (own,) if isinstance(child, Tensor) else _leaves(own)
+
+
+def segments(names: list[Any]) -> list[str]:
+    """The keys of one container, as a checkpoint spells them."""
+    if set(map(type, names)) == {str} and not _NOT_AS_SPELT.search("".join(names)):
+        return names
+    return list(map(_segment, unwrapped(names)))
 
 
 def _segment(name: Any) -> str:

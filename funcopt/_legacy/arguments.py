@@ -24,6 +24,8 @@ _LATER: list[tuple[Any, tuple[str, ...]]] = [
 class Narrowed:
     """`whole`, with a signature that lacks some arguments."""
 
+    _traced_fields = ("whole",)
+
     def __init__(self, whole: Callable[..., Any], hidden: Collection[str]) -> None:
         self.whole, self.__name__ = whole, getattr(whole, "__name__", str(whole))
         signature = inspect.signature(whole)

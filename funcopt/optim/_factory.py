@@ -168,20 +168,17 @@ class Factory:
 
     def _is_number(self, name: str, value: Any) -> bool:
         """An int is a size or a period, unless something says that it may be a float."""
-        if callable(value) or not Injector(self.make, (), None)._injects(
-            name, value, self._signature
-        ):
+        if not isinstance(value, Tensor | numbers.Real) or not Injector(
+            self.make, (), None
+        )._injects(name, value, self._signature):
             return False
         if isinstance(value, Tensor):
             return value.numel() == 1 and value.is_floating_point()
+        if not isinstance(value, numbers.Integral) or name in _FLOATS:
+            return True
         known = self._signature.parameters.get(name)
         hints = "" if known is None else f"{known.annotation} {type(known.default)}"
-        return (
-            not isinstance(value, numbers.Integral)
-            or name in _FLOATS
-            or "float" in hints
-            or "Scalar" in hints
-        )
+        return "float" in hints or "Scalar" in hints
 
 
 def _is_scalar(x: Any) -> bool:

@@ -54,9 +54,8 @@ class Filing:
     """For parameters of these names. `segments` has each as a checkpoint's keys spell it."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        places = _keys.places({name: name for name in names})
-        self._names = {place.key.partition("/")[2]: place.value for place in places}
-        self.segments = {name: segment for segment, name in self._names.items()}
+        self.segments = dict(zip(names := list(names), _keys.segments(names)))
+        self._names = {segment: name for name, segment in self.segments.items()}
 
     def split(self, key: str) -> tuple[str | None, str]:
         """The parameter that a checkpoint's key names, if any, and the key without that name."""
