@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics, pytrees, secrecy
-from funcopt._base.compat.engine import quick_check
-from funcopt._base.compat.optim import writes_to
+from funcopt._base.compat.optim import are_same, writes_to
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.distributed import Checkpoint
@@ -29,6 +28,7 @@ from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import flat_shards
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
+from funcopt._engine.runtime.runner import Unseen
 from funcopt._stages.clipping import ClipByGlobalNormState, clip_by_global_norm
 from funcopt.optim import _checks, _saved
 from funcopt.optim._checks import Group, parameter_name
@@ -60,14 +60,6 @@ _LAYOUTS_KEPT = 16  # DeepSpeed steps one group at a time
 grad_of = operator.attrgetter("grad")
 _requires_grad = operator.attrgetter("requires_grad")
 _form = operator.attrgetter("shape", "dtype", "device")
-
-
-def are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _never(*_: Any) -> bool:
-    return False
 
 
 class Built(NamedTuple):
@@ -110,8 +102,7 @@ class Runtime:
         self._dicts: list[dict[Any, Any]] = []
         self._fixed: list[Any] = []
         self._given: list[Any] = []
-        self._forms: list[Any] = []
-        self._are_alike: Callable[..., bool] = _never
+        self._is_watched = False  # whether the engine will notice a parameter that is cast
         self._first: set[int] = set()
         self._shown_in: Any = None
 
@@ -222,16 +213,7 @@ class Runtime:
             are_same(self._seen(optimizer), self._snapshot)
             and not (self._outside and self._has_newcomers())
             and not any([tally.is_edited() for tally in view.tallies])
-            and (self._are_alike(*self._tensors) or self._have_same_forms())
         )
-
-    def _have_same_forms(self) -> bool:
-        """If so, a quicker test is made, which is stricter."""
-        if list(map(_form, self._tensors)) != self._forms:
-            return False
-        if all([x.layout == torch.strided and not x.is_nested for x in self._tensors]):
-            self._are_alike = quick_check(self._tensors)
-        return True
 
     def _has_newcomers(self) -> bool:
         has_gradients = map(operator.is_not, map(grad_of, self._outside), itertools.repeat(None))
@@ -247,8 +229,11 @@ class Runtime:
         self._take_copies()
         return self.view
 
-    def _follow(self, optimizer: Optimizer, settles: bool, anew: bool = False) -> None:
+    def _follow(
+        self, optimizer: Optimizer, settles: bool, anew: bool = False, is_watched: bool = False
+    ) -> None:
         view, is_same = self.view, not anew and self._is_as_shown(optimizer)
+        is_same = is_same and (is_watched or list(map(_form, self._tensors)) == self._forms)
         if is_same and not (settles and self.settle(optimizer.param_groups) != view.layout.setup):
             return
         if not self.waits_for_gradients:
@@ -342,10 +327,9 @@ class Runtime:
                 tally.adopt()
                 tally.follow()
             members, setup = view.members, view.layout.setup
-            self.view, self.built, self._fixed = view, None, []
+            self.view, self.built, self._fixed, self._is_watched = view, None, [], False
             self._tensors = list(view.tree.values())
-            if (forms := list(map(_form, self._tensors))) != self._forms:
-                self._forms, self._are_alike = forms, _never
+            self._forms = list(map(_form, self._tensors))
             others = members.params.keys() - set(members.trained)
             self._outside = [members.params[name] for name in others]
             self._expected = [
@@ -435,7 +419,8 @@ class Runtime:
         groups = optimizer.param_groups
         if is_changed := not are_same(fixed := self.fixed(groups), self._fixed):
             self.check(groups)
-        self._follow(optimizer, is_changed)
+        self._is_watched &= not (self.weights.is_needed or self.view.untouched)
+        self._follow(optimizer, is_changed, is_watched=self._is_watched)
         self._fixed = fixed
         if self.weights.is_needed:
             self.weights.begin(self)
@@ -522,7 +507,15 @@ class Runtime:
             self._show(optimizer)
 
     def step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
+        try:
+            return self._step(optimizer, extra, closure)
+        except Unseen:
+            pass
+        self._step(optimizer, extra, closure)  # which looks at each parameter's form
+
+    def _step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
         view = self.ready(optimizer)
+        was_watched, self._is_watched = self._is_watched, False
         if not view.tree:
             return
         grads = list(map(grad_of, self._tensors))
@@ -535,7 +528,11 @@ class Runtime:
             self._expect(pattern)
             arrivals = view.waiting.intersection(itertools.compress(view.tree, pattern))
         try:
+            if was_watched and self.built is None:
+                raise Unseen
             stepper = self._upload(optimizer).stepper
+            if runner := stepper.fused and stepper.fused._runner:
+                runner.is_watching = was_watched
             if arrivals:
                 view.waiting.difference_update(arrivals)
                 self._show(optimizer)
@@ -553,6 +550,7 @@ class Runtime:
                 tally.follow()
             self.report(optimizer)  # an interrupt may come after the step
         view.untouched, self.has_stepped = {}, True
+        self._is_watched = bool(runner and runner.last and self.hooks is None)
 
     def run(
         self, stepper: Stepper, optimizer: Optimizer, extra: Any, closure: Any, grads: Any

@@ -1,5 +1,7 @@
 """The short cuts of a steady step hide nothing."""
 
+import copy
+
 import pytest
 import torch
 from torch.optim.optimizer import (
@@ -45,12 +47,38 @@ def test_the_profiler_sees_a_step(steady):
     assert names.count(f"Optimizer.step#{type(optimizer).__name__}.step") == 1
 
 
-def test_a_cast_is_noticed(steady):
+@pytest.mark.parametrize("also", ["nothing", "a clip", "a gap", "the end of a gap"])
+def test_a_cast_is_noticed(steady, also):
     model, optimizer = steady
-    model.double()
+    if also == "the end of a gap":
+        model.bias.grad = None
+        optimizer.step()
+    model.bias.grad = None if also == "a gap" else torch.ones(3)
+    if also == "a clip":
+        optimizer.max_grad_norm = 1.0
+    for dtype in (torch.float64, torch.float32, torch.float64):
+        twin = copy.deepcopy(optimizer)
+        model.to(dtype)
+        for p, own in zip(twin.param_groups[0]["params"], optimizer.param_groups[0]["params"]):
+            p.data = p.data.to(dtype)
+            p.grad = own.grad
+        optimizer.step()
+        twin.step()
+        slots = [x for x in optimizer.state[model.weight].values() if x.shape == (3, 3)]
+        assert [x.dtype for x in slots] == [dtype] * 2
+        torch.testing.assert_close(*[x.param_groups[0]["params"] for x in (optimizer, twin)])
+
+
+def test_one_entry_among_many_that_is_replaced_by_an_equal_one_is_used():
+    params = [torch.ones(1, requires_grad=True) for _ in range(40)]
+    optimizer = fo.optim.Adam(params, backend="torch")
+    sum(params).backward()
     optimizer.step()
-    slots = [x for x in optimizer.state[model.weight].values() if x.shape == (3, 3)]
-    assert [x.dtype for x in slots] == [torch.float64] * 2
+    optimizer.step()
+    entries = optimizer.state[params[-1]]
+    own = entries["exp_avg_sq"] = entries["exp_avg_sq"].clone()
+    optimizer.step()
+    assert torch.equal(own, optimizer.state[params[0]]["exp_avg_sq"])
 
 
 def test_a_new_gradient_that_is_a_part_of_a_parameter_is_refused(steady):

@@ -1,6 +1,8 @@
 """What a subclass of `torch.optim.Optimizer` needs, and torch keeps private."""
 
+import ctypes
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_LONG, _WORD = 128, ctypes.sizeof(ctypes.c_void_p)
 
 
 def never_compiled(fn: F) -> F:
@@ -38,6 +42,18 @@ def when_observed(step: F) -> F:
         return (wrapped if is_observed else step)(self, *args, **kwargs)
 
     return wrapper  # type: ignore[return-value]
+
+
+def are_same(these: list[Any], those: list[Any]) -> bool:
+    """Whether two lists hold the very same objects. Long ones are compared as memory."""
+    if len(these) != len(those) or len(these) < _LONG:
+        return len(these) == len(those) and all(map(operator.is_, these, those))
+    return _pointers(these) == _pointers(those)
+
+
+def _pointers(items: list[Any]) -> bytes:
+    start = ctypes.c_size_t.from_address(id(items) + list.__basicsize__ - 2 * _WORD).value
+    return ctypes.string_at(start, _WORD * len(items))
 
 
 def keeps_saved_dtypes() -> bool:

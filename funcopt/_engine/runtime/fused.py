@@ -143,6 +143,7 @@ class FusedStep:
 
     def _transformed(self, trees: Trees, keep: Keep) -> Any:
         """A step under autograd or torch.func."""
+        self._runner.tell_watcher()
         self._runner.last, self._derived = None, {}
         if not self._donate:
             return self._as_operator(STEP, trees)
@@ -163,6 +164,7 @@ class FusedStep:
         return pure.as_written(STEP, self._tx, trees, has_parts)
 
     def _as_written(self, trees: Trees, keep: Keep, why: str | None = None) -> Any:
+        self._runner.tell_watcher()
         leaves = pytrees.leaves(trees)
         if torch.is_grad_enabled() and any(getattr(x, "grad_fn", None) for x in leaves):
             raise HasHistory

@@ -41,6 +41,10 @@ class HasHistory(Exception):
     """Autograd must see the step. Nothing has run."""
 
 
+class Unseen(Exception):
+    """The trees match no known signature, and the caller asked to hear of that. Nothing has run."""
+
+
 class Runner:
     """One caller's steps with one chain; or if it `is_implicit`, with any that equals it.
 
@@ -52,6 +56,7 @@ class Runner:
         traced: It is called after a trace, and says whether that may be used again.
         captured: What it keeps alive for CUDA graphs; None if it may not live as long as one.
         is_bound: Whether it holds something of one chain's, and so can serve no other.
+        is_watching: Whether the next step that matches no signature raises `Unseen`.
     """
 
     def __init__(self, function: Any, donate: bool, backend: str, is_implicit: bool) -> None:
@@ -60,6 +65,7 @@ class Runner:
         self.last: Executable | None = None
         self.needed = self.shared = 0
         self.chain: Any = None
+        self.is_watching = False
         self.traced: Callable[[], bool] = lambda: True
         self.is_bound, self._private = False, cache.Cache()
         self._signatures: list[Signature] = []  # the most recently used first
@@ -101,6 +107,11 @@ class Runner:
 
     # Signatures.
 
+    def tell_watcher(self) -> None:
+        if self.is_watching:
+            self.is_watching = False
+            raise Unseen
+
     def _known(self, trees: Trees) -> Arguments | None:
         for rank, signature in enumerate(self._signatures):
             if (arguments := signature.match(trees)) is not None:
@@ -117,6 +128,7 @@ class Runner:
             self._watches.pop(dropped, None)
 
     def _new(self, trees: Trees) -> Arguments | None:
+        self.tell_watcher()
         shared, key = self._place(is_private=False)
         for entry in shared.under(key):
             if (arguments := copy.copy(entry.signature).match(trees)) is not None:
