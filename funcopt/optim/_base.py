@@ -33,7 +33,7 @@ class Base(torch.optim.Optimizer):
     _run: Any
     _copies: ClassVar[bool] = True
     state_bits, rounding, in_backward = map(_for_good, ("state_bits", "rounding", "in_backward"))
-    profile_hook_step = staticmethod(when_observed)
+    profile_hook_step: Any = staticmethod(when_observed)
 
     def _start(self, max_grad_norm: Any, states: States | None = None) -> None:
         """Once the groups and the runtime are there. `states` are a pickle's."""

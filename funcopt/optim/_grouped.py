@@ -153,7 +153,7 @@ class Grouped(Runtime):
                 options = sorted({self.factory.option_of(name) for name in static})
                 reason = str(error).replace(SideBySide.__name__, str(self), 1)
                 return warnings.warn(
-                    f"The options {options} are fixed from now on, since {reason}", stacklevel=5
+                    f"The options {options} are fixed from now on, since {reason}", stacklevel=6
                 )
             (self._static, self._settled), self._fixed = before, []
             raise
