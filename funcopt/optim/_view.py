@@ -180,7 +180,7 @@ class Filling:
         run, params, self.layout = self.run, self.members.params, layout
         self.strict, self.copies = strict, copies
         self.old = set(map(id, run.view.leaves))
-        self.entries = {n: dict(states.get(params[n]) or ()) for n in params if params[n] in states}
+        self.entries = {n: dict(states[p] or ()) for n, p in params.items() if p in states}
         self._convert()
         self.found = {n for n, own in self.entries.items() if strict or has_state(own)}
         self.with_slots: set[Any] = set()
@@ -209,7 +209,7 @@ class Filling:
 
     def _convert(self) -> None:
         """Give each slot the form that it has in the layout: floats, or codes of some kind."""
-        keys = {key for own in self.entries.values() for key in own}
+        keys = set[Any]().union(*self.entries.values())
         if not (keys and (self.layout.is_packed or any(map(packed.slot_of, keys)))):
             return
         likes: dict[Any, dict[str, int]] = {}
@@ -226,9 +226,12 @@ class Filling:
     def _shared(self, home: Home, is_counter: bool) -> Any:
         """Where the parameters differ, a value that someone has put in wins."""
         keys = [RUN + home.key] + [home.key] * (not (is_counter and self.run.counts_dtype))
-        owns = [self.entries[name] for name in home.sharers if name in self.entries]
-        values = [own[key] for key in keys for own in owns if key in own]
-        return next((x for x in values if id(x) not in self.old), values[0] if values else None)
+        owns = list(filter(None, map(self.entries.get, home.sharers)))
+        values = (own[key] for key in keys for own in owns if key in own)
+        first = next(values, None)
+        if id(first) not in self.old:
+            return first
+        return next((x for x in values if id(x) not in self.old), first)
 
     def _missing(self, position: int, home: Home, is_absent: bool) -> Any:
         names = home.sharers if home.name is None else (home.name,)
@@ -255,7 +258,7 @@ class Filling:
             return torch.full((), value, dtype=wanted[1], device=wanted[2])
         is_new = id(value) not in self.old
         if kind == wanted and not (is_new and home.name is None) and not _layout.is_sharded(value):
-            return value.detach().clone() if self.copies and is_new and kind else value
+            return value.clone() if self.copies and is_new and kind else value
         name = home.sharers[0] if home.name is None and home.sharers else home.name
         if kind != wanted or not isinstance(value, Tensor):
             like, place = self.place(position).value, self.place(position)
@@ -280,14 +283,22 @@ class Filling:
     def _tally(self, position: int, leaves: list[Any], is_new: bool) -> Tally:
         """A parameter that has slots and no count of its own has taken all of the run's steps."""
         home, count, dtype = self.layout.homes[position], leaves[position], self.run.counts_dtype
+        counter = self.layout.counters[position]
+        if is_new and not self.entries:
+            return Tally(
+                counter,
+                torch.zeros(len(home.sharers), dtype=torch.int32, device="cpu"),
+                count,
+                dtype,
+            )
         owns = [self.entries.get(name, {}) for name in home.sharers]
-        given = [own.get(home.key) if dtype else None for own in owns]
-        lags = [own.get(LAG + home.key, 0) for own in owns]
+        given, lag = [own.get(home.key) if dtype else None for own in owns], LAG + home.key
+        lags = [own.get(lag, 0) for own in owns]
         has = [name in self.with_slots for name in home.sharers]
         for name, x, own, has_slots in zip(home.sharers, given, owns, has) if dtype else ():
             if _is_number(x):
                 self.with_slots.add(name)
-            elif x is not None or (self.strict and has_slots and LAG + home.key not in own):
+            elif x is not None or (self.strict and has_slots and lag not in own):
                 raise self.refuse(name, f"lacks a number under {home.key!r}")
         # Nothing is read from an accelerator, except from a checkpoint.
         values = [0 if is_new and not self.found else count, *given, *lags]
@@ -299,7 +310,6 @@ class Filling:
             run = steps.amax(0, keepdim=True).clamp_min(int(any(has) and not dtype))
             count.copy_(run[0])
         unshown = torch.where(_vector(has, device) > 0, _vector(lags, device).minimum(run), run)
-        counter = self.layout.counters[position]
         tally = Tally(counter, torch.where(steps < 0, unshown, run - steps), count, dtype)
         tally.given = () if self.strict or self.copies else given
         return tally
@@ -307,7 +317,7 @@ class Filling:
     def _drop_others(self) -> None:
         """Leave only the entries that no stage of ours would make, which are the user's own."""
         ours = {home.key for home in self.layout.homes} | self.layout.slots
-        keys = {key for own in self.entries.values() for key in own} - ours
+        keys = set[Any]().union(*self.entries.values()) - ours
         staged = {k: str(k).removeprefix(RUN) for k in keys if is_stages(k)}
         foreign = {
             k: bare
@@ -320,7 +330,7 @@ class Filling:
         for name, own in self.entries.items():
             if foreign and (extra := [foreign[k] for k in own if k in foreign]):
                 raise self.refuse(name, f"also has {pytrees.some(extra)}")
-            self.entries[name] = {k: x for k, x in own.items() if k not in gone}
+            self.entries[name] = {k: own[k] for k in itertools.filterfalse(gone.__contains__, own)}
 
 
 def is_stages(key: Any) -> bool:
@@ -437,11 +447,11 @@ class View:
         shared = {key for name, key, _ in self.homes if name is None}
         for name in dict.fromkeys([*shown, *others]):
             p, own = self.members.params[name], shown.get(name, {})
+            entries = state.get(p)
             if name in others:
                 own |= others[name]
-            elif p in state:  # it may have held the shared entries until it was frozen
-                own = {k: x for k, x in state[p].items() if k not in shared} | own
-            entries = state.get(p)
+            elif entries:  # it may have held the shared entries until it was frozen
+                own = {k: x for k, x in entries.items() if k not in shared} | own
             if self.layout.is_packed and type(entries) is not Entries:
                 entries = Entries() if any(map(packed.slot_of, own)) else entries
             entries = {} if entries is None else entries
