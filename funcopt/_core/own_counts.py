@@ -23,7 +23,7 @@ class OwnCounts(Protocol):
     is_needed: bool  # or else the step is the same without it
 
     def packed(self) -> tuple[Callable[..., "OwnCounts"], Sequence[Tensor]]:
-        """What makes one like it from real tensors, and its own tensors."""
+        """What makes one like it from a real count and real tensors, and those tensors."""
 
     def stepped(self, told: Tensor | None = None) -> Tensor:
         """1 for each leaf that has stepped. It may be `told` that by the one made in a callback."""
@@ -61,13 +61,15 @@ def beside(count: Any) -> Any:
 def callback(reason: str, fn: Callable[..., Any], *args: Any) -> Any:
     """`_leafwise.callback`, in which the counts among `args` still have theirs beside them."""
     apart = [] if compat.is_compiling() else [own for own in _active.counts if own.is_needed]
-    ids = set(map(id, pytrees.leaves(args))) if apart else ()
-    if not (apart := [own for own in apart if id(own.count) in ids]):
+    places = {id(x): i for i, x in enumerate(pytrees.leaves(args))} if apart else {}
+    if not (apart := [own for own in apart if id(own.count) in places]):
         return _leafwise.callback(reason, fn, *args)
     makers, tensors = zip(*[own.packed() for own in apart])
+    at = [places[id(own.count)] for own in apart]
 
     def run(tensors: Any, *args: Any) -> Any:
-        counts = [make(*own) for make, own in zip(makers, tensors)]
+        leaves = pytrees.leaves(args)
+        counts = [make(leaves[i], *own) for make, i, own in zip(makers, at, tensors)]
         with using(counts), eager():
             return fn(*args), [own.stepped() for own in counts]
 

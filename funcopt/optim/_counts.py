@@ -58,7 +58,7 @@ class Counts:
 
     def packed(self) -> tuple[Callable[..., "Counts"], Sequence[Tensor]]:
         make = functools.partial(Counts, self._names, self._has, (self.is_apart, True))
-        return make, (self.count, self._lags, self._present)
+        return make, (self._lags, self._present)
 
     def own(self) -> Tensor:
         """Before this step."""
