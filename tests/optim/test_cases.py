@@ -211,6 +211,8 @@ def test_own_counts_in_compact_state(front):
 @WITH_A_STAGE
 @EAGER_AND_TRACED
 @pytest.mark.parametrize("guard", ["around", "before"])
+@pytest.mark.full(front="factory", guard="around")
+@pytest.mark.full(front="chain", guard="before")
 def test_a_skipped_step_counts_for_no_parameter(front, how, guard):
     model, bad = weights(SHAPES), (3, 6, 9)
     if guard == "around":
@@ -329,6 +331,7 @@ def test_a_released_checkpoint_gives_its_count_to_every_parameter(front):
 @EACH_FRONT
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.full(steps=0)
 def test_a_checkpoint_with_a_frozen_layer_loads_with_none_frozen(front, flat, steps, tmp_path):
     options = StateDictOptions(flatten_optimizer_state_dict=flat)
     optimizer = build(front, model := weights(SMALL))
@@ -374,6 +377,7 @@ def in_groups(front, model, factory, lr, **settings):
 @WITH_A_STAGE
 @EAGER_AND_TRACED
 @pytest.mark.parametrize("warm", [0, 2])
+@pytest.mark.full(warm=0)
 def test_a_guard_in_before_stops_every_group(front, how, warm):
     guard, ends = fo.apply_if_finite(fo.clip_by_global_norm(1.0)), []
     for skips in (1, 0):
@@ -561,6 +565,7 @@ ALL_FOUR = pytest.mark.parametrize("front", [*FRONTS, "MuonAdamW"])
 
 @ALL_FOUR
 @pytest.mark.parametrize("first", [None, 5.0])
+@pytest.mark.full(first=5.0)
 def test_max_grad_norm_is_the_clip_of_torch_and_may_be_assigned(front, first):
     model, other = Net(torch.float64), Net(torch.float64)
     optimizer, plain = any_of_ours(front, model, max_grad_norm=first), any_of_ours(front, other)
@@ -706,6 +711,7 @@ def test_floats_replace_the_codes_once(front, where, resumes):
 
 @pytest.mark.parametrize("loads", [True, False], ids=["resumes", "starts"])
 @pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.full(amsgrad=True)
 def test_a_framework_that_zeroes_the_moments_before_it_loads(loads, amsgrad, tmp_path):
     """As torchtitan makes the state that a distributed checkpoint is read into."""
 

@@ -498,6 +498,7 @@ def seeds(usual, many):
 @pytest.mark.full(rule="AMSGrad")
 @pytest.mark.full(rule="RMSprop")
 @pytest.mark.full(rule="Adagrad")
+@pytest.mark.full(rule="averaged")
 def test_any_sequence_of_actions(front, rule, seed, tmp_path):
     play(front, rule, seed, tmp_path)
 
