@@ -303,7 +303,11 @@ class Rule(BaseStage):
 
             def on_leaf(index: int, *row: Any) -> list[Tensor]:
                 place, form = kinds[index]
-                return real[place]._apply(_scalars_for(shared, row[0], on_cpu), form, *row)
+                results = real[place]._apply(_scalars_for(shared, row[0], on_cpu), form, *row)
+                return [
+                    *results,
+                    *row[len(results) + 1 :],
+                ]  # a leaf's own scalars go back as they came
 
             def cost(index: int) -> float:
                 return real[kinds[index][0]].cost(rows[index][0].shape)

@@ -46,7 +46,7 @@ class Adan(Moments):
     b3: Scalar
     eps: Scalar
     eps_root: Scalar
-    ahead: Scalar
+    ahead: Scalar | None
     State = ScaleByAdanState
     properties = Properties(squares=("n",))
     real_slots = ("n",)
@@ -54,7 +54,8 @@ class Adan(Moments):
     def shared(self, count: Any) -> Any:
         first, second, third = [bias_correction(b, count) for b in (self.b1, self.b2, self.b3)]
         terms = root_terms(third, self.eps, self.eps_root)
-        return count == 1, self.ahead, 1 / first, self.ahead / second, terms
+        ahead = self.b2 if self.ahead is None else self.ahead
+        return count == 1, ahead, 1 / first, ahead / second, terms
 
     def update_leaf(
         self, grad: Tensor, param: Any, shared: Any, m: Tensor, v: Tensor, n: Tensor, last: Tensor
@@ -90,7 +91,7 @@ def scale_by_adan(
     >>> tx.update(grads, tx.init(grads))[0]
     [tensor([ 1.0000, -1.0000])]
     """
-    ahead = checks.non_negative("extrapolation", b2 if extrapolation is None else extrapolation)
+    ahead = None if extrapolation is None else checks.non_negative("extrapolation", extrapolation)
     return Adan(b1, b2, b3, eps, eps_root, ahead)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from funcopt._core import EmptyState, GradientTransformation, chain
 from funcopt._engine.guards.origins import package
 from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._stages.wrappers.inject import Injected
-from funcopt.optim._checks import Group, unknown_option
+from funcopt.optim._checks import Group, check_betas, unknown_option
 from funcopt.optim._groups import SETTINGS, ReportingGroup, Tie, as_shown, tie_groups
 from funcopt.optim._knobs import Knob, located, with_tensors
 from funcopt.optim._runtime import Optimizer, Runtime
@@ -78,7 +78,9 @@ class Chained(Runtime):
         for tie, group in zip(self.ties, groups):
             group.report = functools.partial(self._report, tie)
         for key in ("betas", "momentum"):  # which schedulers look for, to cycle one of them
-            if all(all(tie.knobs(key, self._knobs)) for tie in self.ties):
+            if not any(
+                self._problem(t, key, x) for t in self.ties for x in t.knobs(key, self._knobs)
+            ):
                 optimizer.defaults.setdefault(key, self._report(self.ties[0], key))
                 break
 
@@ -125,19 +127,28 @@ class Chained(Runtime):
             for key in fixed.intersection(group) - {*self.option_names()} - self.known_keys:
                 raise ValueError(unknown_option(f"Group {number}", key, self.option_names()))
         for knobs, number, key, _ in [row for row in self.settle(groups) if row[2] != "lr"]:
-            names = [name for knob in knobs for name in knob.names - self._held]
-            if not knobs:
-                problem = "no stage of the chain has that setting for them"
-            elif not all(knob.is_constant for knob in knobs):
-                problem = "the chain has its own schedule for it"
-            elif len(set(names)) < len(names) or not {*names} <= {*self.ties[number].names}:
-                problem = "it is not that of one stage for this group alone"
-            else:
-                continue
-            raise ValueError(
-                f"Group {number} was given {key!r}, but {problem}. Delete the key, or pass a "
-                "factory, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
-            )
+            if key == "betas":
+                check_betas(groups[number][key])
+            if problem := self._problem(self.ties[number], key, knobs):
+                raise ValueError(
+                    f"Group {number} was given {key!r}, but {problem}. Delete the key, or pass a "
+                    "factory, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
+                )
+
+    def _problem(self, tie: Tie, key: str, knobs: Sequence[Knob]) -> str | None:
+        """Why a setting cannot act on these knobs. A decay may have a mask."""
+        names, own = [n for x in knobs for n in x.names - self._held], {*tie.names} - self._held
+        if not all(knob.is_constant for knob in knobs):
+            return "the chain has its own schedule for it"
+        is_whole = {*names} == own or (key == "weight_decay" and {*names} < own)
+        if not (
+            knobs and is_whole and len({*names}) == len(names) and all(x.is_live for x in knobs)
+        ):
+            return "the chain has no one rule that reads it for just this group"
+        return None
+
+    def fixed(self, groups: list[Group]) -> list[Any]:
+        return [*map(len, groups), *[dict.get(group, "betas") for group in groups]]
 
     def live(self, groups: list[Group], setup: Any) -> list[Any]:
         return [groups[n][k] if item is None else groups[n][k][item] for _, n, k, item in setup]

@@ -120,6 +120,12 @@ def check_keys(number: int, group: Group, own: Collection[str], known: Any, opti
             )
 
 
+def check_betas(betas: Any) -> Sequence[Any]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ValueError(f"`betas` is {betas!r}. Pass two numbers, as in (0.9, 0.999).")
+    return betas
+
+
 def meant(key: Any, options: Collection[str]) -> str | None:
     """The option of which `key` is a misspelling. A name built on one, as "max_lr" is, is none."""
     word = str(key).lower()

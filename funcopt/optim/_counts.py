@@ -1,6 +1,7 @@
 """Each parameter's own count: the run's, less the steps that the parameter has missed."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from funcopt._core.own_counts import Apart, Column
 from funcopt._core.recipes import changed
 from funcopt._core.reports import both
 from funcopt.optim._table import Table
-from funcopt.schedules._base import ReadsSchedules, Schedule, value_at
+from funcopt.schedules._base import Schedule, value_at
 
 
 class Counter(NamedTuple):
@@ -52,12 +53,13 @@ class Counts:
     ) -> None:
         """`has` says which of the leaves `names` came with a gradient. `rest` is of `Lags`."""
         self._names, self._has, self.count = names, has, count
-        self.is_apart, self.is_needed = modes
+        self.is_apart, self._may_fill = modes
+        self.is_needed = self.is_apart or (self._may_fill and not all(has))
         self._lags, self._present = rest
         self._stepped: dict[Any, Any] = {}
 
     def packed(self) -> tuple[Callable[..., "Counts"], Sequence[Tensor]]:
-        make = functools.partial(Counts, self._names, self._has, (self.is_apart, True))
+        make = functools.partial(Counts, self._names, self._has, (self.is_apart, self._may_fill))
         return make, (self._lags, self._present)
 
     def own(self) -> Tensor:
@@ -92,14 +94,15 @@ class Counts:
                 self._stepped[name] = flag if was is True else both(was, flag)
 
     def stepped(self, told: Tensor | None = None) -> Tensor:
-        """Only a window or the like overrules `present`."""
+        """Where a stage may fill in a gradient, only a rule can say that a leaf has not stepped."""
         if told is not None:
-            self._present, self._stepped = told, {}
-        flags = [self._stepped.get(name, has) for name, has in zip(self._names, self._has)]
+            self._present, self._stepped = told, dict(zip(self._names, self._has))
+        rows = zip(self._names, self._has)
+        flags = [self._stepped.get(name, has or self._may_fill) for name, has in rows]
         if all(map(operator.is_, flags, self._has)):
             return self._present
-        rows = zip(flags, self._has, self._present.unbind())
-        return torch.stack([x if flag is has else _like(flag, x) for flag, has, x in rows])
+        triples = zip(flags, self._has, self._present.unbind())
+        return torch.stack([x if flag is has else _like(flag, x) for flag, has, x in triples])
 
     def advanced(self, count: Tensor, old: Lags) -> Lags:
         """The vectors beside the new count. A wrapper may have started its stage afresh."""
@@ -131,19 +134,25 @@ class _Shifted(Schedule):
     schedule: Any
     lag: Tensor
 
-    def __call__(self, count: Any) -> Any:
+    def __call__(self, count: Any, *rest: Any) -> Any:
+        is_count = (
+            isinstance(self.schedule, Schedule) or getattr(count, "dtype", None) == torch.int32
+        )
+        if rest or not is_count:
+            return self.schedule(count, *rest)
         return value_at(self.schedule, count + self.lag)
 
 
 def _on_the_run(rule: Rule, lag: Tensor) -> Rule:
-    """A copy whose schedules read the run's count when they are given a leaf's."""
+    """A copy whose schedules read the run's count when they are given a leaf's.
+
+    A function that is named `..._fn` is taken to be one of the slots' age.
+    """
     schedules = {
         name: _Shifted(x, lag)
         for name, x in compat.attributes(rule).items()
-        if callable(x) and not name.endswith("_fn")
-        if isinstance(x, Schedule)
-        or isinstance(rule, ReadsSchedules)
-        or name == rule.properties.rate
+        if isinstance(x, Schedule | functools.partial) or inspect.isfunction(x)
+        if not name.endswith("_fn")
     }
     return changed(rule, **schedules) if schedules else rule  # type: ignore[no-any-return]
 

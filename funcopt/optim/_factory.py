@@ -22,7 +22,7 @@ from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
 from funcopt._stages.layouts import ByName
 from funcopt._stages.wrappers.inject import Injected, Injector
-from funcopt.optim._checks import Group, meant, unknown_option
+from funcopt.optim._checks import Group, check_betas, meant, unknown_option
 from funcopt.optim._whole import Options
 from funcopt.schedules._basic import constant_schedule
 from funcopt.tree import _leafwise
@@ -114,9 +114,7 @@ class Factory:
             raise ValueError(unknown_option("A parameter group", key, self.options))
         if not self._pair:
             return self._single(group)[2:]
-        if not isinstance(betas := group["betas"], tuple | list) or len(betas) != 2:
-            raise ValueError(f"`betas` is {betas!r}. Pass two numbers, as in (0.9, 0.999).")
-        return *self._single(group)[2:], *betas
+        return *self._single(group)[2:], *check_betas(group["betas"])
 
     def option_of(self, argument: str) -> str:
         return next(option for option, names in self.options.items() if argument in names)

@@ -365,9 +365,9 @@ def _parameters(optimizer: Any) -> list[Tensor]:
 
 def _options(optimizer: Any) -> dict[tuple[int, str], Any]:
     return {
-        (number, name): _seen(group.get(name))
+        (number, name): _seen(dict.get(group, name))
         for number, group in enumerate(optimizer.param_groups)
-        for name in optimizer.defaults
+        for name in optimizer._run.option_names()
     }
 
 

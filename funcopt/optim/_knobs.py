@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt._base import checks, pytrees
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
+from funcopt._core import Rule
 from funcopt._core.combine import SetToZero
 from funcopt._core.protocol import BaseStage, GradientTransformation
 from funcopt._core.recipes import changed, frozen
@@ -31,6 +32,8 @@ class Knob:
         stage: Its number, counting children first, and `name`, what it calls this.
         given: The user's number, tensor or schedule.
         in_state: Whether the stage reads it from its state, and not from an attribute.
+        is_live: Whether a tensor in its place is all that a new value needs. A stage other than a
+            rule may have worked more out from it.
         path: To the leaf of the state that holds or records it, or else counts for its schedule.
         names: The parameters that the stage sees.
     """
@@ -40,6 +43,7 @@ class Knob:
     name: str
     given: Any
     in_state: bool = False
+    is_live: bool = True
     path: Any = None
     names: set[str] = field(default_factory=set)
 
@@ -70,7 +74,7 @@ def _knobs_of(stage: Any, number: int) -> list[Knob]:
         ):
             x = vars(stage).get(name)
             if isinstance(x, float | Tensor) or (isinstance(stage, Decay) and x is not None):
-                found.append(Knob(key, number, name, x))
+                found.append(Knob(key, number, name, x, is_live=isinstance(stage, Rule)))
     return found
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees, secrecy
 from funcopt._base.compat.optim import writes_to
-from funcopt._base.descriptions import Added, fields_of
+from funcopt._base.descriptions import Added, fields_of, positions
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import keys as _keys
@@ -87,7 +87,9 @@ def ages_slots(place: _keys.Place) -> bool:
     if not (place.holders and place.holders[-1].description.kind == "counter"):
         return False
     holder = place.holders[-1]
-    return bool(fields_of(type(holder.node), "slot")) and not holder.description.position
+    kind = type(holder.node)
+    is_wrappers = positions(kind) or (fields_of(kind, "inner") and fields_of(kind, "shared"))
+    return bool(fields_of(kind, "slot")) and not is_wrappers
 
 
 class Members(NamedTuple):

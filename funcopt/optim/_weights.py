@@ -142,6 +142,7 @@ class Weights:
         self.kept: Values = {}
         self.loaded: set[Tensor] = set()
         self.buffers = Buffers()
+        self._bare: set[int] = set()  # the parameters whose loads no hook sees
         self._noted: tuple[list[Tensor], list[int]] = [], []
 
     @torch.inference_mode(False)
@@ -159,6 +160,8 @@ class Weights:
             if not isinstance(module.load_hooks.get(key), _LoadHook):
                 weakref.finalize(self, module.load_hooks.pop, key, None)
                 module.load_hooks[key] = _LoadHook(self, module)
+        held = {id(p) for module in self.modules or () for p in module.parameters.values()}
+        self._bare = {id(p) for group in optimizer.param_groups for p in group["params"]} - held
         self.buffers.watch(self.modules or [])
         if any(isinstance(x, AverageWeights) for x in stages):
             self.buffers.start(self.buffers.places.keys() - self.buffers.averages.keys())
@@ -170,7 +173,12 @@ class Weights:
         self._noted = own, list(map(_version, own))
 
     def _rewritten(self) -> list[bool]:
-        return [_version(p) != was for p, was in zip(*self._noted)] or [False]
+        return [_version(p) != was for p, was in zip(*self._noted)]
+
+    def _all_rewritten(self) -> list[Tensor]:
+        """The bare parameters, if not one is as it was."""
+        rows = [row for row in zip(self._noted[0], self._rewritten()) if id(row[0]) in self._bare]
+        return [p for p, _ in rows] if all(is_new for _, is_new in rows) else []
 
     @torch.inference_mode(False)
     def settle(self, run: Any) -> None:
@@ -192,21 +200,16 @@ class Weights:
     def step(self, run: Any, stepper: Any, extra: Any, closure: Any, *rest: Any) -> None:
         with self.buffers.stepping(run, stepper.tx, closure, extra.keys() & _PASSES) as again:
             stepper.step(run.view.tree, run._state, extra, again, *rest)
-        if self.modules is None:
+        if self._bare:
             self._note(run.view.tree.values())
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def eval(self, optimizer: Any) -> None:
         self.settle(run := optimizer._run)
-        if (
-            self.modules is None
-            and run.has_stepped
-            and self.resumed is None
-            and all(self._rewritten())
-        ):
+        if run.has_stepped and self.resumed is None and self._all_rewritten():
             raise RuntimeError(
-                "Every parameter has been rewritten since the last step. If that was a load, "
+                "Every bare parameter has been rewritten since the last step. If that was a load, "
                 "eval() would overwrite it with older weights. Pass the model to Optimizer, beside "
                 "groups as `model=`, which then tells a load from an edit."
             )
@@ -230,8 +233,7 @@ class Weights:
     @torch.inference_mode(False)
     @torch.no_grad()
     def train(self, optimizer: Any) -> None:
-        if self.modules is None and not self.resumed and all(self._rewritten()):
-            self.loaded.update(self._noted[0])
+        self.loaded.update(() if self.resumed else self._all_rewritten())
         self.settle(run := optimizer._run)
         parts = run.parts(optimizer)
 
@@ -249,6 +251,7 @@ class Weights:
     def _switch(self, run: Any, write: Callable[[], None]) -> None:
         untouched = list(filter(run.view.is_untouched, run.view.leaves))
         uninterrupted(write)
+        self.resumed = None
         run.view.mark(untouched)  # they changed places with their equals, and are still to be taken
         drop_gathered_weights(run.view.tree.values())
         self._note(run.view.tree.values())

@@ -158,7 +158,7 @@ class Whole(Outermost):
         counts = []
         for (path, _, names), own in zip(self.counters, vectors):
             has = [updates[name] is not None for name in names]
-            modes = self.is_apart, self.is_apart or (self.may_fill and not all(has))
+            modes = self.is_apart, self.may_fill
             counts.append(Counts(names, has, modes, pytrees.at(old, path), own.lags, own.present))
         with own_counts.using(counts):
             moves, (before, record, main) = Context(extra, log=[] if self.listens else None).run(
