@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -31,7 +31,6 @@ def _for_good(name: str) -> Any:
 
 class Base(torch.optim.Optimizer):
     _run: Any
-    _copies: ClassVar[bool] = True
     state_bits, rounding, in_backward = map(_for_good, ("state_bits", "rounding", "in_backward"))
     profile_hook_step: Any = staticmethod(when_observed)
 
@@ -43,11 +42,9 @@ class Base(torch.optim.Optimizer):
             run.check(groups)
         stages = run.all_stages(run.settle(groups))
         run.set_bound(self, max_grad_norm)
-        if states is not None or self.state or not run.waits_for_gradients:
-            view = run.arranged(self, states)
-            if states is not None:
-                run.redraw(view)
-            run.adopt(self, view, None if states is None else ())
+        if states is not None or self.state or not run.waits:
+            view = run.refilled(self, states)
+            run.adopt(self, *((view,) if states is None else (view.redrawn(), ())))
         run.weights.watch(self)
         if any(map(sums.has_noise, stages)):
             sums.watch(p for group in groups for p in group["params"])
@@ -197,7 +194,7 @@ class Base(torch.optim.Optimizer):
         self._check_closed("state_dict()")
         for hook in hooks(self, "state_dict_pre"):
             hook(self)
-        saved = self._run.written(self)
+        saved = self._run.Format(self).written()
         for hook in hooks(self, "state_dict_post"):
             saved = _unless_none(hook(self, saved), saved)
         return saved  # type: ignore[no-any-return]
@@ -210,10 +207,10 @@ class Base(torch.optim.Optimizer):
                 f"`state_dict` is a {type(state_dict).__name__}. Pass the dict that "
                 "Optimizer.state_dict returned, or that torch.load read from its file."
             )
-        run, state_dict = self._run, dict(state_dict)
+        state_dict = dict(state_dict)
         for hook in hooks(self, "load_state_dict_pre"):
             state_dict = _unless_none(hook(self, state_dict), state_dict)
-        self._load(lambda: run.load(self, run.matched(self, state_dict, False), self._copies))
+        self._load(lambda saved: saved.load(saved.matched(state_dict)))
 
     def load_distributed_checkpoint(
         self, checkpoint: Any, key: str | None = None, *, group: Any = None
@@ -231,12 +228,12 @@ class Base(torch.optim.Optimizer):
                 levels. None if it was that dict.
             group: The ranks that load together. By default all, or this process if there are none.
         """
-        self._load(lambda: self._run.load_distributed(self, Checkpoint(checkpoint, key, group)))
+        self._load(lambda saved: saved.load_distributed(Checkpoint(checkpoint, key, group)))
 
-    def _load(self, load: Callable[[], None]) -> None:
+    def _load(self, load: Callable[[Any], None]) -> None:
         # A group's rate may be a tensor, which schedulers fill.
         with torch.inference_mode(False), torch.no_grad():
-            load()
+            load(self._run.Format(self))
         if self._run.hooks is not None:
             self._run.hooks.close()
         for hook in hooks(self, "load_state_dict_post"):

@@ -14,18 +14,13 @@ from funcopt._core import EmptyState, GradientTransformation, chain
 from funcopt._engine.guards.origins import package
 from funcopt._engine.runtime.donation import is_unchanged
 from funcopt._stages.wrappers.inject import Injected
+from funcopt.optim._chained_saving import ChainFormat
 from funcopt.optim._checks import Group, check_betas, unknown_option
 from funcopt.optim._groups import SETTINGS, ReportingGroup, Tie, as_shown, tie_groups
 from funcopt.optim._knobs import Knob, located, with_tensors
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._stepper import Closure
-from funcopt.optim._view import (
-    Members,
-    Named,
-    States,
-    View,
-    homes_of,
-)
+from funcopt.optim._view import Members, Named, States, View, homes_of
 from funcopt.optim._weights import Parts
 from funcopt.optim._whole import Options
 
@@ -36,7 +31,9 @@ Setup = tuple[tuple[tuple[Knob, ...], int, str, int | None], ...]
 
 
 class Chained(Runtime):
-    """`SavedChain` adds its checkpoints."""
+    """`owner` is the parameter under which the entries that belong to none are filed."""
+
+    Format = ChainFormat
 
     def __init__(self, tx: GradientTransformation, params: Named, options: Options, model: Any):
         super().__init__(options, model)
@@ -48,7 +45,7 @@ class Chained(Runtime):
         self._first_state = {members.trained: state}
         rates = [knob for knob in self._knobs if knob.key == "lr"]
         self.ties = tie_groups(self.tx, list(params), rates, self._held)
-        self._written: dict[Knob, Any] = {}
+        self.written: dict[Knob, Any] = {}
         stages = _children_first(self.tx)
         self._mutable = {
             x: (stages[x.stage], {}) for x in self._knobs if _is_mutable(stages[x.stage])
@@ -127,8 +124,6 @@ class Chained(Runtime):
             for key in fixed.intersection(group) - {*self.option_names()} - self.known_keys:
                 raise ValueError(unknown_option(f"Group {number}", key, self.option_names()))
         for knobs, number, key, _ in [row for row in self.settle(groups) if row[2] != "lr"]:
-            if key == "betas":
-                check_betas(groups[number][key])
             if problem := self._problem(self.ties[number], key, knobs):
                 raise ValueError(
                     f"Group {number} was given {key!r}, but {problem}. Delete the key, or pass a "
@@ -147,11 +142,9 @@ class Chained(Runtime):
             return "the chain has no one rule that reads it for just this group"
         return None
 
-    def fixed(self, groups: list[Group]) -> list[Any]:
-        return [*map(len, groups), *[dict.get(group, "betas") for group in groups]]
-
     def live(self, groups: list[Group], setup: Any) -> list[Any]:
-        return [groups[n][k] if item is None else groups[n][k][item] for _, n, k, item in setup]
+        rows = [(groups[number][key], item) for _, number, key, item in setup]
+        return [x if item is None else check_betas(x)[item] for x, item in rows]
 
     def live_name(self, setup: Any, position: int) -> tuple[int, str]:
         return setup[position][1:3]  # type: ignore[no-any-return]
@@ -178,7 +171,7 @@ class Chained(Runtime):
                     knob.given = checks.rate(knob.name, now[knob.name])
                     for tie, group in zip(self.ties, groups):
                         group.update({"lr": knob.given} if tie.rate is knob else {})
-                self._mutable[knob], self.built = (stage, dict(now)), None
+                self._mutable[knob], self._built = (stage, dict(now)), {}
                 for layout in self.layouts.values():
                     layout.steppers.clear()
 
@@ -194,9 +187,9 @@ class Chained(Runtime):
                 x, (value,) = pytrees.at(view.chain_state, knob.path), self.live(groups, [row])
                 if isinstance(value, Tensor):
                     x.copy_(numerics.moved(value.reshape(()), x.device, x.dtype))
-                elif self._written.get(knob) is not value:
+                elif self.written.get(knob) is not value:
                     x.fill_(checks.non_negative(row[2], value))
-                self._written[knob] = value
+                self.written[knob] = value
         return view
 
     def step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
@@ -228,7 +221,7 @@ class Chained(Runtime):
                 tie.report(group, self.view.chain_state)
 
     def adopt(self, optimizer: Optimizer, view: View, groups: Any = None) -> None:
-        self._params, self._written = view.members.params, {}
+        self._params, self.written = view.members.params, {}
         super().adopt(optimizer, view, groups)
         if groups is not None:
             self.report(optimizer)
@@ -257,10 +250,10 @@ class Chained(Runtime):
 
     def current(self, optimizer: Optimizer, anew: bool = False) -> View:
         """Distributed checkpoints drop what lies under a frozen parameter."""
-        return super().current(optimizer, anew or self._owner != owner_of(self._params))
+        return super().current(optimizer, anew or self.owner != _owner(self._params))
 
     def _show(self, optimizer: Optimizer) -> None:
-        ids, self._owner = set(map(id, self._params.values())), owner_of(self._params)
+        ids, self.owner = set(map(id, self._params.values())), _owner(self._params)
         for p in [p for p in optimizer.state if id(p) not in ids]:
             del optimizer.state[p]
         super()._show(optimizer)
@@ -285,7 +278,7 @@ class Chained(Runtime):
         return homes_of(state, members.params, members.trained or tuple(members.params))
 
     def holders(self, sharers: tuple[Any, ...], members: Members) -> Iterable[Any]:
-        return [self._owner]
+        return [self.owner]
 
     def parts(self, optimizer: Optimizer) -> Parts:
         view = self.current(optimizer)
@@ -295,13 +288,15 @@ class Chained(Runtime):
     def chain_state(self, optimizer: Optimizer) -> Tree:
         return self.parts(optimizer)[0][0]
 
+    def set_chain_state(self, optimizer: Optimizer, state: Tree) -> None:
+        ChainFormat(optimizer).set_chain_state(state)
+
 
 def _stand_in(p: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.int8, device=p.device).expand(p.shape)
 
 
-def owner_of(params: Named) -> str:
-    """The parameter under which the entries that belong to none are filed."""
+def _owner(params: Named) -> str:
     return next((n for n, p in params.items() if p.requires_grad), next(iter(params)))  # type: ignore[no-any-return]
 
 

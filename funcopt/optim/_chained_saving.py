@@ -22,10 +22,9 @@ from funcopt._legacy import version_1
 from funcopt._stages.wrappers.flatten import Flatten
 from funcopt._stages.wrappers.inject import Injected
 from funcopt.optim import _saved
-from funcopt.optim._chained import Chained, owner_of
 from funcopt.optim._checks import Group
+from funcopt.optim._format import Format
 from funcopt.optim._groups import SETTINGS
-from funcopt.optim._runtime import Optimizer
 from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._view import LAG, OWN_NAME, RUN, Filing, States
 from funcopt.optim._weights import TRAINING_WEIGHTS
@@ -33,26 +32,28 @@ from funcopt.optim._weights import TRAINING_WEIGHTS
 _SMALL = 16  # elements: a count, a key or a few coefficients
 
 
-class SavedChain(Chained):
+class ChainFormat(Format):
+    opened: Checkpoint | None = None
+
     def _filed(self, state: Tree) -> dict[Any, dict[str, Tensor]]:
         """A state's entries by name, and under None those that belong to no parameter."""
-        names = self.view.members.params
+        names = self.run.view.members.params
         filing, found = Filing(names), {name: dict[str, Tensor]() for name in (None, *names)}
         for entry in _flat.entries(state, "state"):
             name, key = filing.split(entry.own_key)
             found[name][key] = entry.tensor
         return found
 
-    def _native(
-        self, optimizer: Optimizer, owns: States, shared: Any, version: int, opened: Any = None
-    ) -> States:
+    def _native(self, owns: States, shared: Any, version: int) -> States:
         """What a view takes, from these parameters' entries and the shared ones."""
-        stages = [x for tx in self.all_stages(None) for x in tx._walk()]
-        if not (opened or any(isinstance(x, Flatten | Injected) or x._windows() for x in stages)):
+        stages = [x for tx in self.run.all_stages(None) for x in tx._walk()]
+        if not (
+            self.opened or any(isinstance(x, Flatten | Injected) or x._windows() for x in stages)
+        ):
             held = {RUN + key: x for key, x in shared.items()}
             return {p: {**held, **own} for p, own in owns.items()}
-        members = self.members(optimizer, None, owns)
-        like, filing = self.init(None, members), Filing(members.params)
+        members = self.run.members(self.optimizer, None, owns)
+        like, filing = self.run.init(None, members), Filing(members.params)
         first = _flat.entries(like, "like")
         known = {filing.split(entry.key): entry.key for entry in first}
         fresh = {name for name, p in members.params.items() if p not in owns}
@@ -68,12 +69,14 @@ class SavedChain(Chained):
                 else:
                     flat[windows.part_key(whole, rank)] = value
         flat[VERSION_KEY] = torch.tensor(version, device="cpu")
-        state = _flat.restored(like, flat) if opened is None else opened.load(like, flat)
-        return {p: own | lags[p] for p, own in self.entries_of(state, members).items() if p in owns}
+        state = (_flat.restored if self.opened is None else self.opened.load)(like, flat)
+        return {
+            p: own | lags[p] for p, own in self.run.entries_of(state, members).items() if p in owns
+        }
 
-    def set_chain_state(self, optimizer: Optimizer, state: Tree) -> None:
+    def set_chain_state(self, state: Tree) -> None:
         """A frozen parameter gets state only if that of `state` has been used."""
-        params, _, trained = self.current(optimizer).members
+        params, _, trained = self.run.current(self.optimizer).members
         try:
             filed, names = self._filed(vectors.to_sorted(state)), set(trained)
             shared = filed.pop(None)
@@ -82,23 +85,23 @@ class SavedChain(Chained):
                 for name, own in filed.items()
                 if name in names or any(x.any() for x in own.values() if x.is_floating_point())
             }
-            self.assign(optimizer, self._native(optimizer, owns, shared, _flat.SORTED_VECTORS))
+            self.run.assign(self.optimizer, self._native(owns, shared, _flat.SORTED_VECTORS))
         except (TypeError, ValueError) as error:
             error.add_note(
-                f"`chain_state` takes a state of {self}. That of a `chain` is the tuple of its "
+                f"`chain_state` takes a state of {self.run}. That of a `chain` is the tuple of its "
                 "stages' states. For the optimizer's state_dict, call load_state_dict."
             )
             raise
-        self.take_settings(optimizer.param_groups)
+        self.run.take_settings(self.groups)
 
-    def saved_groups(self, optimizer: Optimizer, states: Any, notes: Any) -> list[Group]:
-        view, self._written = self.view, {}  # the caller may fill the state's own tensors
+    def saved_groups(self, states: Any, notes: Any) -> list[Group]:
+        view, self.run.written = self.run.view, {}  # the caller may fill the state's own tensors
         params, state = view.members.params, secrecy.withheld(view.chain_state)
-        owns, owners, trained = self._filed(state), [owner_of(params)], set(view.members.trained)
+        owns, owners, trained = self._filed(state), [self.run.owner], set(view.members.trained)
         # A window's ranks describe this run, and a count must not go back while a secret key stays.
         shared, is_lent = owns.pop(None), state is view.chain_state
         shared |= {k: x.clone() for k, x in shared.items() if "/ranks/" in k or not is_lent}
-        if self.has_stepped:  # so that an optimizer in which they are not frozen finds them too
+        if self.run.has_stepped:  # so that an optimizer in which they are not frozen finds them too
             earlier = list(params)[: list(params).index(owners[0])]
             owners += [name for name in earlier if name in trained or not any(owns.values())]
         for name, own in owns.items():
@@ -112,7 +115,7 @@ class SavedChain(Chained):
             x.key: x.tensor.clone() for x in entries if x.key in shared or x.place.is_in("setting")
         }
         notes, found = notes | ({"sizes": x} if (x := vectors.sizes_in(state)) else {}), []
-        for tie, group in zip(self.ties, optimizer.param_groups):
+        for tie, group in zip(self.run.ties, self.groups):
             held = [i for i, name in enumerate(tie.names) if name in owners]
             told: dict[str, Any] = {
                 "lr_is_record": not tie.is_driven,
@@ -125,7 +128,7 @@ class SavedChain(Chained):
             found.append(_settings(group) | {"param_names": list(tie.names), VERSION_KEY: stamp})
         return found
 
-    def check_layout(self, saved: list[Group]) -> None:
+    def check(self, saved: list[Group]) -> None:
         if not any(VERSION_KEY in group for group in saved):
             raise ValueError(
                 "This state_dict is not from a funcopt.Optimizer. Load it into the class of "
@@ -138,29 +141,29 @@ class SavedChain(Chained):
                 "finished chain. Build it as the one that was saved."
             )
 
-    def matched(self, optimizer: Optimizer, state_dict: Mapping[str, Any], is_raw: bool) -> Saved:
-        saved, groups = _saved.saved_groups(state_dict), optimizer.param_groups
-        self.check_layout(saved)
-        full, own = ([x for x in side if x["params"]] for side in (saved, groups))
-        in_order = not is_raw and _saved.is_from_set_state_dict(full, own)
+    def matched(self, state_dict: Mapping[str, Any], is_raw: bool = False) -> Saved:
+        saved, groups = _saved.saved_groups(state_dict), self.groups
+        self.check(saved)
+        full, own = _saved.filled(saved), _saved.filled(groups)
+        in_order = not is_raw and _saved.is_from_set_state_dict(saved, groups)
         names = [group["param_names"] for group in own]
         if not any(map(_saved.notes_of, saved)):
-            needed = self._needed(optimizer)
+            needed = self._needed()
             full, in_order = version_1.refiled(full, state_dict["state"], names, needed, in_order)
         if in_order:
             version_1.check_groups(full, names)
         saved = full + [group for group in saved if not group["params"]]
         return _saved.match(saved, state_dict["state"], groups, in_order)
 
-    def _needed(self, optimizer: Optimizer) -> version_1.Held:
-        params = self.current(optimizer).members.params
-        owns = self._filed(self.view.chain_state)
-        owns[owner_of(params)] |= owns.pop(None)
+    def _needed(self) -> version_1.Held:
+        params = self.run.current(self.optimizer).members.params
+        owns = self._filed(self.run.view.chain_state)
+        owns[self.run.owner] |= owns.pop(None)
         keys = {n: {k for k in own if not names_a_record(k)} for n, own in owns.items()}
         return {name: keys[name] if p.requires_grad else None for name, p in params.items()}
 
-    def read(self, optimizer: Optimizer, saved: Saved, opened: Any = None) -> tuple[States, Any]:
-        view = self.current(optimizer)
+    def read(self, saved: Saved) -> tuple[States, Any]:
+        view = self.run.current(self.optimizer)
         frozen, owners = _noted(saved, "frozen"), _noted(saved, "owner")
         rows = zip(view.homes, view.layout.kinds)
         dtypes = {home.key: kind and kind[1] for home, kind in rows if home.name is None}
@@ -179,20 +182,20 @@ class SavedChain(Chained):
                 shared[key] = torch.as_tensor(value, dtype=dtypes.get(key))
         if dropped := [n for n, p in view.members.params.items() if not (p in owns or p in frozen)]:
             owns |= self._recovered(saved, dropped)
-        if any(isinstance(stage, Flatten) for stage in self.tx._walk()):
-            self._check_vectors(saved, self.members(optimizer, None, owns).trained, frozen)
-        states = self._native(optimizer, owns, shared, _flat.VERSION, opened)
-        return states, self._groups(optimizer.param_groups, saved, states)
+        if any(isinstance(stage, Flatten) for stage in self.run.tx._walk()):
+            self._check_vectors(saved, self.run.members(self.optimizer, None, owns).trained, frozen)
+        states = self._native(owns, shared, _flat.VERSION)
+        return states, self._groups(saved, states)
 
     def _recovered(self, saved: Saved, dropped: list[str]) -> States:
         """`dcp.load` fills the optimizer's own tensors, those of a frozen parameter included."""
-        view, members = self.view, self.view.members
+        view, members = self.run.view, self.run.view.members
         ids, held = set(map(id, view.leaves)), self._filed(view.chain_state)
         in_place = any(id(x) in ids for own in saved.states.values() for x in own.values())
         needed = held
         if outside := set(dropped).difference(members.trained):
             more = members._replace(trained=(*members.trained, *outside))
-            needed = self._filed(self.init(None, more))
+            needed = self._filed(self.run.init(None, more))
         kept = {name for name in dropped if not needed[name] or (in_place and name not in outside)}
         if any(saved.notes) and (lost := sorted(set(dropped) - kept)):
             raise ValueError(
@@ -203,7 +206,7 @@ class SavedChain(Chained):
         return {members.params[name]: held[name] for name in kept}
 
     def _check_vectors(self, saved: Saved, trained: Any, frozen: set[Tensor]) -> None:
-        params, sizes = self.view.members.params, vectors.sizes_in(self.view.chain_state)
+        params, sizes = self.run.view.members.params, vectors.sizes_in(self.run.view.chain_state)
         names = [name for group in saved.groups for name in (group or {}).get("param_names", ())]
         theirs = dict(zip(names, [id(p) for own in saved.listed for p in own]))
         orders = [theirs[n] for n in sorted(theirs)], [id(params[n]) for n in sorted(params)]
@@ -218,16 +221,16 @@ class SavedChain(Chained):
                 "names. Load it with the same names and sizes, and with the same parameters frozen."
             )
 
-    def _groups(self, groups: list[Group], saved: Saved, states: States) -> list[Group]:
+    def _groups(self, saved: Saved, states: States) -> list[Group]:
         """A rate that only reports is no setting."""
         records, found = [notes.get("lr_is_record") for notes in saved.notes], []
         if not any(saved.notes):
-            view, entries = self.view, next(iter(states.values()), {})
+            view, entries = self.run.view, next(iter(states.values()), {})
             keys = {id(x): RUN + home.key for home, x in zip(view.homes, view.leaves)}
-            paths = [(tie.rate and tie.rate.path) or () for tie in self.ties]
+            paths = [(tie.rate and tie.rate.path) or () for tie in self.run.ties]
             used = [entries.get(keys.get(id(pytrees.at(view.chain_state, x)))) for x in paths]
-            records = version_1.records(list(zip(self.ties, saved.groups, groups, used)))
-        for tie, theirs, ours, is_record in zip(self.ties, saved.groups, groups, records):
+            records = version_1.records(list(zip(self.run.ties, saved.groups, self.groups, used)))
+        for tie, theirs, ours, is_record in zip(self.run.ties, saved.groups, self.groups, records):
             noted = _saved.notes_of(theirs).get("settings", {}).items()
             own = {k: tuple(x) if k == "betas" else x for k, x in noted} | _settings(theirs or {})
             if is_record == tie.is_driven:  # one side has a constant rate, the other a schedule
@@ -237,16 +240,17 @@ class SavedChain(Chained):
             found.append({**ours, **own})
         return found
 
-    def load_distributed(self, optimizer: Optimizer, opened: Checkpoint) -> None:
+    def load_distributed(self, opened: Checkpoint) -> None:
         """Each rank reads only its own parts of a window."""
-        saved = self.outlined(optimizer, opened)
+        saved = self.outlined(opened)
         owns = {p: own for p, own in saved.states.items() if TRAINING_WEIGHTS in own}
         into = {own[TRAINING_WEIGHTS]: torch.empty_like(p) for p, own in owns.items()}
         if any(notes.get("eval") for notes in saved.notes):
             opened.read(into)
         for own in owns.values():
             own[TRAINING_WEIGHTS] = into[own[TRAINING_WEIGHTS]]
-        self.load(optimizer, saved, copies=False, opened=opened)
+        self.opened, self.copies = opened, False
+        self.load(saved)
 
 
 def _noted(saved: Saved, note: str) -> set[Tensor]:

@@ -23,6 +23,7 @@ from funcopt._stages.wrappers.compact import MIN_SIZE
 from funcopt.optim._base import Base
 from funcopt.optim._checks import Group, each_once, meant, parameter_name, unknown_option
 from funcopt.optim._counted import Counted, CountedState, Stored
+from funcopt.optim._format import Format
 from funcopt.optim._formulas import Form, Formula, in_range
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._saved import Saved
@@ -34,18 +35,53 @@ from funcopt.optim._whole import Options
 CARRIES = {"carry": torch.float32, "carry in last places": torch.int8}
 
 
+class TorchFormat(Format):
+    """As in torch, a loaded state is the checkpoint's own tensors."""
+
+    stamp, copies = "lr", False
+
+    def saved_groups(self, states: Any, notes: Any) -> list[Group]:
+        view = self.run.view
+        for tally in view.tallies if self.run.unscales and self.run.counts_dtype is None else ():
+            # A buffer that only skipped steps have seen is none, and SGD has no count to say so.
+            lags = (tally.vectors.lags == view.chain_state[1].step).tolist()
+            for name in itertools.compress(tally.counter.names, lags):
+                states.pop(view.members.params[name], None)
+        return [{k: x for k, x in g.items() if k != "params"} for g in self.groups]
+
+    def check(self, saved: list[Group]) -> None:
+        for number, group in enumerate(saved):
+            if self.run.formula.is_of_another(group):
+                keys = [key for key in group if key not in ("params", "param_names")]
+                raise ValueError(
+                    f"Group {number} of the state_dict has the options {keys}, so it is not "
+                    f"from {type(self.optimizer).__name__}. Load it into the optimizer that saved it."
+                )
+
+    def read(self, saved: Saved) -> tuple[States, list[Group]]:
+        groups, states = [], {}
+        for theirs, ours in zip(saved.groups, self.groups):
+            own = {key: ours[key] for key in ("params", "param_names") if key in ours}
+            groups.append(copy.deepcopy({k: x for k, x in theirs.items() if k not in own}) | own)
+        blank = object.__new__(type(self.optimizer))  # which fills in what older torchs lack
+        super(Base, blank).__setstate__({"state": {}, "param_groups": groups, "defaults": {}})
+        for group in groups:
+            for p in group["params"]:
+                states[p] = self.run.fitted(p, saved.states.get(p, {}), group)
+        return {p: own for p, own in states.items() if own}, groups
+
+
 class Torchs(Runtime):
     """As in torch, a parameter joins with its first gradient. Each joining is a new trace, so from
     the third on all that require gradients join, and show their state once they have had one.
     """
 
-    waits_for_gradients, optional, stamp = True, ("step", *CARRIES), "lr"
-
+    waits, optional, Format = True, ("step", *CARRIES), TorchFormat
     _has_complex = False
 
     def __init__(self, formula: Formula, options: Options, optimizer: Optimizer) -> None:
         super().__init__(options)
-        self.formula, self._defaults, self._kind = formula, optimizer.defaults, type(optimizer)
+        self.formula, self._defaults = formula, optimizer.defaults
         self._is_plain = (options.state_bits, options.rounding) == (32, "nearest")
         is_compensated = options.rounding == "compensated"
         self._carry = list(CARRIES)[options.state_bits < 32] if is_compensated else None
@@ -193,80 +229,36 @@ class Torchs(Runtime):
         found = [(Home(None, "step", members.trained), step)]
         for key, column in sorted(own.slots.items()):
             for name, slot in column.items():
-                parts = (
-                    [(key, slot)]
-                    if isinstance(slot, Tensor)
-                    else packed.by_part({key: slot}).items()
-                )
-                found += [(Home(name, k), Place(k, x)) for k, x in sorted(parts, key=_first)]
+                parts = {key: slot} if isinstance(slot, Tensor) else packed.by_part({key: slot})
+                found += [(Home(name, k), Place(k, parts[k])) for k in sorted(parts)]
         return found
 
     def holders(self, sharers: tuple[Any, ...], members: Members) -> Iterable[Any]:
         return ()
 
-    def keeps_dtype(self, value: Tensor, param: Any, is_loaded: bool) -> bool:
-        """One that the user has chosen does, but not a 16-bit parameter's own."""
-        if param is None or (is_loaded and not keeps_saved_dtypes()) or not self._is_plain:
+    def keeps_dtype(self, value: Tensor, param: Tensor, is_loaded: bool) -> bool:
+        """A dtype that the user has chosen stays, unless it is a 16-bit parameter's own."""
+        if (is_loaded and not keeps_saved_dtypes()) or not self._is_plain:
             return False
-        forms = dict(zip(map(id, getattr(self, "_tensors", ())), getattr(self, "_forms", ())))
-        was_cast = id(param) in forms and forms[id(param)][1] != param.dtype
-        is_placed = (value.device, _layout.is_sharded(value)) == (
-            param.device,
-            _layout.is_sharded(param),
-        )
+        was_cast = id(param) in self.view.forms and self.view.forms[id(param)][1] != param.dtype
+        is_placed = value.device == param.device and _layout.is_sharded(
+            value
+        ) == _layout.is_sharded(param)
         return (
             is_placed and value.is_floating_point() and value.dtype != param.dtype and not was_cast
         )
 
-    def _fitted(self, p: Tensor, entries: Any, group: Group) -> dict[Any, Any]:
+    def fitted(self, p: Tensor, entries: Any, group: Group) -> dict[Any, Any]:
         """Saved entries, in the range and with the carry that we keep."""
         own = {k: x for k, x in entries.items() if x is not None or k != "momentum_buffer"}
         if own and not self.formula.shows_step and self.counts_dtype is not None:
             own.setdefault("step", 1)
-        for name in [name for name in CARRIES if name in own]:
-            held = own.pop(
-                name
-            )  # with no rounding it is under half a last place, and would go stale
+        for name in CARRIES.keys() & own:
+            held = own.pop(name)  # with no rounding it would go stale, and is under a last place
             if self._carry is not None and numerics.is_narrow(p) and held.shape == p.shape:
-                own[self._carry] = carry_as(
-                    CARRIES[self._carry], held.to(p.device, CARRIES[name]), p
-                )
+                held = held.to(p.device, CARRIES[name])
+                own[self._carry] = carry_as(CARRIES[self._carry], held, p)
         return in_range(p, own, group) if p.dtype == torch.float16 or _has_halves(own) else own
-
-    # Checkpoints.
-
-    def saved_groups(self, optimizer: Optimizer, states: Any, notes: Any) -> list[Group]:
-        view = self.view
-        for tally in view.tallies if self.unscales and self.counts_dtype is None else ():
-            # A buffer that only skipped steps have seen is none, and SGD has no count to say so.
-            lags = (tally.vectors.lags == view.chain_state[1].step).tolist()
-            for name in itertools.compress(tally.counter.names, lags):
-                states.pop(view.members.params[name], None)
-        return [{k: x for k, x in g.items() if k != "params"} for g in optimizer.param_groups]
-
-    def check_layout(self, saved: list[Group]) -> None:
-        for number, group in enumerate(saved):
-            if self.formula.is_of_another(group):
-                keys = [key for key in group if key not in ("params", "param_names")]
-                raise ValueError(
-                    f"Group {number} of the state_dict has the options {keys}, so it is not "
-                    f"from {self._kind.__name__}. Load it into the optimizer that saved it."
-                )
-
-    def read(self, optimizer: Optimizer, saved: Saved) -> tuple[States, list[Group]]:
-        groups, states = [], {}
-        for theirs, ours in zip(saved.groups, optimizer.param_groups):
-            own = {key: ours[key] for key in ("params", "param_names") if key in ours}
-            groups.append(copy.deepcopy({k: x for k, x in theirs.items() if k not in own}) | own)
-        blank = object.__new__(self._kind)  # whose class fills in what an older torch did not save
-        super(Base, blank).__setstate__({"state": {}, "param_groups": groups, "defaults": {}})
-        for group in groups:
-            for p in group["params"]:
-                states[p] = self._fitted(p, saved.states.get(p, {}), group)
-        return {p: own for p, own in states.items() if own}, groups
-
-
-_first = operator.itemgetter(0)
 
 
 def _as_real(x: Any) -> Any:
@@ -282,7 +274,6 @@ class DropIn(Base):
     """Comes before one of torch's classes."""
 
     _formula: ClassVar[Formula]
-    _copies = False  # as in torch, a loaded state is the checkpoint's own tensors
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """From the `locals()` of a subclass."""
@@ -314,6 +305,4 @@ class DropIn(Base):
         )
         run = self._run = Torchs(self._formula, options, self)
         rows = each_once(groups := self.param_groups)
-        return {
-            p: run._fitted(p, self.state[p], groups[n]) for n, _, p in rows if self.state.get(p)
-        }
+        return {p: run.fitted(p, self.state[p], groups[n]) for n, _, p in rows if self.state.get(p)}

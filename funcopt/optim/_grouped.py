@@ -19,6 +19,7 @@ from funcopt._legacy.cohorts import STARTED, shared_of_eldest
 from funcopt.optim import _saved
 from funcopt.optim._checks import Group, each_once, is_plain, names_in, parameter_name
 from funcopt.optim._factory import Factory, Settings, Share, SideBySide
+from funcopt.optim._format import Format
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._stepper import Closure
@@ -41,8 +42,68 @@ class Settled:
         self.fixed = list(map(factory.arguments.index, self.settings.fixed))
 
 
+class GroupedFormat(Format):
+    """Each parameter has a copy of what it shares, with its own counts."""
+
+    def saved_groups(self, states: Any, notes: Any) -> list[Group]:
+        view, found = self.run.view, []
+        shared = {key for name, key, _ in view.homes if name is None}
+        for p in view.tensors:  # `dcp.load` fills them in place, and they may differ in a file
+            own = states.setdefault(p, {})
+            own |= {k: x.clone() for k, x in own.items() if k in shared and isinstance(x, Tensor)}
+            own[STARTED] = torch.tensor(self.run.has_stepped, device="cpu")
+        notes = notes | {"options": list(self.run.factory.options)}
+        for number, group in enumerate(self.groups):
+            counts = {
+                counter.key: pytrees.at(view.chain_state, counter.path).clone()
+                for counter in view.layout.counters.values()
+                if counter.path[0] == 0 or counter.path[1] == number
+            }
+            options = {
+                k: x if is_plain(x) else _NOT_SAVED for k, x in group.items() if k != "params"
+            }
+            stamp = Stamp.of(notes | self.added(states, group["params"]), counts)
+            found.append(options | {VERSION_KEY: stamp})
+        return found
+
+    def check(self, saved: list[Group]) -> None:
+        for number, group in enumerate(saved):
+            notes = _saved.notes_of(group)
+            if set(notes.get("options", [None])) != set(self.run.factory.options):
+                listed = notes.get("options", [key for key in group if not key.startswith("param")])
+                what = f"the options {pytrees.some(listed, 12)}" if listed else "no options"
+                raise ValueError(
+                    f"Group {number} of the state_dict has {what}, so it is not from "
+                    f"Optimizer(params, {self.run}). Load it into the optimizer that saved it; "
+                    "funcopt.optim's classes load torch's checkpoints."
+                )
+
+    def read(self, saved: Saved) -> tuple[States, list[Group]]:
+        states, groups = {p: own for p, own in saved.states.items() if own}, []
+        for theirs, notes, ours in zip(saved.groups, saved.notes, self.groups):
+            merge(states, ours["params"], notes.get("shared"))
+            own = {
+                k: x for k, x in theirs.items() if k not in ("params", "param_names", VERSION_KEY)
+            }
+            own = {k: x for k, x in own.items() if not (isinstance(x, str) and x == _NOT_SAVED)}
+            # A schedule or a mask is code, and is the loading program's to choose.
+            groups.append(
+                ours | copy.deepcopy({k: x for k, x in own.items() if is_plain(ours.get(k))})
+            )
+        return states, groups
+
+
+def merge(states: Any, params: list[Tensor], shared: Mapping[str, Any] | None) -> None:
+    """Give one group's entries the values that the group shares."""
+    owns = [states[p] for p in params if p in states]
+    held = {RUN + key: x for key, x in (shared or shared_of_eldest(owns)).items()}
+    for own in owns:
+        own.update(held)
+        own.pop(STARTED, None)
+
+
 class Grouped(Runtime):
-    counts_dtype = torch.int32
+    counts_dtype, Format = torch.int32, GroupedFormat
 
     def __init__(self, factory: Factory, options: Options, model: Any) -> None:
         super().__init__(options, model)
@@ -160,6 +221,10 @@ class Grouped(Runtime):
 
     # State.
 
+    def adopt(self, optimizer: Optimizer, view: View, groups: Any = None) -> None:
+        self._settled = {id(x.group): x for own in self.layouts.values() for x in own.setup}
+        super().adopt(optimizer, view, groups)
+
     def named(self, optimizer: Optimizer) -> tuple[Named, dict[Any, tuple[int, int]]]:
         """Parameters with no names are numbered."""
         groups, params, places = optimizer.param_groups, Named(), {}
@@ -212,65 +277,6 @@ class Grouped(Runtime):
         states = pytrees.unflatten(spec, pytrees.line_up(spec, state, "state"))
         whole = states[len(old)] if before else before, dict(zip(sorted(old), states))
         self.assign(optimizer, self.entries_of(whole, self.view.members))
-
-    # Checkpoints. Each parameter has a copy of what it shares, with its own counts.
-
-    def saved_groups(self, optimizer: Optimizer, states: Any, notes: Any) -> list[Group]:
-        view, found = self.view, []
-        shared = {key for name, key, _ in view.homes if name is None}
-        for (
-            p
-        ) in view.tree.values():  # `dcp.load` fills them in place, and they may differ in a file
-            own = states.setdefault(p, {})
-            own |= {k: x.clone() for k, x in own.items() if k in shared and isinstance(x, Tensor)}
-            own[STARTED] = torch.tensor(self.has_stepped, device="cpu")
-        notes = notes | {"options": list(self.factory.options)}
-        for number, group in enumerate(optimizer.param_groups):
-            counts = {
-                counter.key: pytrees.at(view.chain_state, counter.path).clone()
-                for counter in view.layout.counters.values()
-                if counter.path[0] == 0 or counter.path[1] == number
-            }
-            options = {
-                k: x if is_plain(x) else _NOT_SAVED for k, x in group.items() if k != "params"
-            }
-            stamp = Stamp.of(notes | self.added(states, group["params"]), counts)
-            found.append(options | {VERSION_KEY: stamp})
-        return found
-
-    def check_layout(self, saved: list[Group]) -> None:
-        for number, group in enumerate(saved):
-            notes = _saved.notes_of(group)
-            if set(notes.get("options", [None])) != set(self.factory.options):
-                listed = notes.get("options", [key for key in group if not key.startswith("param")])
-                what = f"the options {pytrees.some(listed, 12)}" if listed else "no options"
-                raise ValueError(
-                    f"Group {number} of the state_dict has {what}, so it is not from "
-                    f"Optimizer(params, {self}). Load it into the optimizer that saved it; "
-                    "funcopt.optim's classes load torch's checkpoints."
-                )
-
-    def read(self, optimizer: Optimizer, saved: Saved) -> tuple[States, list[Group]]:
-        states, groups = {p: own for p, own in saved.states.items() if own}, []
-        for theirs, notes, ours in zip(saved.groups, saved.notes, optimizer.param_groups):
-            self.merge(states, ours["params"], notes.get("shared"))
-            own = {
-                k: x for k, x in theirs.items() if k not in ("params", "param_names", VERSION_KEY)
-            }
-            own = {k: x for k, x in own.items() if not (isinstance(x, str) and x == _NOT_SAVED)}
-            # A schedule or a mask is code, and is the loading program's to choose.
-            groups.append(
-                ours | copy.deepcopy({k: x for k, x in own.items() if is_plain(ours.get(k))})
-            )
-        return states, groups
-
-    def merge(self, states: Any, params: list[Tensor], shared: Mapping[str, Any] | None) -> None:
-        """Give one group's entries the values that the group shares."""
-        owns = [states[p] for p in params if p in states]
-        held = {RUN + key: x for key, x in (shared or shared_of_eldest(owns)).items()}
-        for own in owns:
-            own.update(held)
-            own.pop(STARTED, None)
 
     def settle_loaded(self, old: list[Group], new: list[Group]) -> Any:
         for number, (own, group) in enumerate(zip(self.settle(old), new)):

@@ -14,10 +14,10 @@ from funcopt._checkpoint.flat import VERSION, VERSION_KEY
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._legacy import arguments
 from funcopt.optim._base import Base
-from funcopt.optim._chained_saving import SavedChain
+from funcopt.optim._chained import Chained
 from funcopt.optim._checks import named
 from funcopt.optim._factory import Factory
-from funcopt.optim._grouped import Grouped
+from funcopt.optim._grouped import Grouped, merge
 from funcopt.optim._view import Members, States
 from funcopt.optim._whole import Options, check_clip, has_clip
 
@@ -114,7 +114,7 @@ class Optimizer(Base):
                     f"`{min(defaults)}` is for a factory, but `tx` is the finished chain {tx!r}. "
                     "Pass the function itself, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
                 )
-            chained = SavedChain(tx, params, options, model)
+            chained = Chained(tx, params, options, model)
             groups = chained.first_groups()
             super().__init__(groups, {"lr": groups[0]["lr"], VERSION_KEY: VERSION})
             self._run = chained
@@ -160,16 +160,15 @@ class Optimizer(Base):
             given = {
                 k: x for k, x in self.defaults.items() if k not in (VERSION_KEY, "differentiable")
             }
-            run = self._run = Grouped(
-                Factory(arguments.narrowed(make, given), given, options), options, None
-            )
+            factory = Factory(arguments.narrowed(make, given), given, options)
+            self._run = Grouped(factory, options, None)
             for group in () if "_hidden" in state else self.param_groups:
-                run.merge(states, group["params"], None)
+                merge(states, group["params"], None)
             return states
         tx, backend, ties, params, trained, chain_state = state["_own"]
         backend = {True: "auto", False: None}.get(backend, backend)  # 0.1.0 pickled `fused`
         options = Options(*state.get("_options", (None, backend)))._replace(in_backward=hooked)
-        chained = self._run = SavedChain(tx, params, options, None)
+        chained = self._run = Chained(tx, params, options, None)
         chained.take_ties(ties)
         chained.attach(self)
         members = chained.view.members = Members(

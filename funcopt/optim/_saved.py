@@ -75,8 +75,13 @@ def saved_groups(state_dict: Mapping[str, Any]) -> list[Group]:
     return list(state_dict["param_groups"])
 
 
-def is_from_set_state_dict(full: Sequence[Group], own: Sequence[Group]) -> bool:
+def filled(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if group["params"]]
+
+
+def is_from_set_state_dict(saved: Sequence[Group], groups: Sequence[Group]) -> bool:
     """It lists the model's names in our order, and leaves `param_names` as they were saved."""
+    full, own = filled(saved), filled(groups)
     keys, ours = _keys(full), _names(own)
     if _sizes(full) != _sizes(own) or not all(isinstance(key, str) for key in keys):
         return False
@@ -86,7 +91,7 @@ def is_from_set_state_dict(full: Sequence[Group], own: Sequence[Group]) -> bool:
 
 def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: bool) -> Saved:
     """Names decide where both sides have them, unless torch has put the keys `in_order`."""
-    full, own = ([group for group in side if group["params"]] for side in (saved, groups))
+    full, own = filled(saved), filled(groups)
     in_turn = [list(group["params"]) for group in own]
     if in_order:
         by_name = [_by_name([theirs], [ours]) for theirs, ours in zip(full, own)]

@@ -35,7 +35,7 @@ class Stepper:
         extra: dict[str, Any],
         closure: Closure | None,
         keep: Callable[[Tree], None],
-        grads: dict[str, Any] | None = None,
+        grads: dict[str, Any],
     ) -> None:
         """All of a step or none. If the state gets new leaves, `keep(state)` is part of it."""
 
@@ -48,7 +48,6 @@ class Stepper:
         if not self._has_checked:  # FSDP1 may have wrapped the model since `init`
             per_element.check(self.tx, params)
             self._has_checked = True
-        grads = grads or {name: p.grad for name, p in params.items()}
         if closure is not None and "value_fn" in self.tx._extras():
             extra = {"grad": grads, "value_fn": _loss_at(params, closure)} | extra
         if self.fused is not None:

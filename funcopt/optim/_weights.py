@@ -187,7 +187,7 @@ class Weights:
             self.buffers.start(set(self.buffers.unsure))  # they may have been filled in place too
             self._note(self._noted[0])
         if self.loaded:
-            run.retake(self.loaded)
+            run.view.retake(self.loaded)
             self.kept |= {p: p.detach().clone() for p in self.loaded & self.kept.keys()}
             self.loaded = set()
 

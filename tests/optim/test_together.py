@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import funcopt as fo
-from funcopt.optim import _view
+from funcopt.optim import _filling
 from tests.support import ranks
 from tests.support.models import assert_same_weights, mlp, train
 
@@ -159,5 +159,5 @@ def test_a_large_state_that_is_made_lazily_is_the_same(tx, bits, monkeypatch):
         return model.state_dict(), optimizer.state_dict()["state"]
 
     expected = run()
-    monkeypatch.setattr(_view, "LAZY_FROM", 0)
+    monkeypatch.setattr(_filling, "LAZY_FROM", 0)
     assert_close(run(), expected, rtol=0, atol=0, check_stride=True)
