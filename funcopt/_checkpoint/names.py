@@ -1,5 +1,6 @@
 """The ways in which the names of the same parameters may differ."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from funcopt._base.pytrees import bare
@@ -17,7 +18,7 @@ def matched(theirs: list[str], ours: list[str], *, partly: bool = False) -> dict
     trainer holds the model in an attribute.
     """
     for spell in (str, bare):
-        for prefix, stem in [("", ""), *_prefixes(theirs, ours, spell)]:
+        for prefix, stem in itertools.chain([("", "")], _prefixes(theirs, ours, spell)):
             known = {prefix + spell(name): name for name in ours}
             found = {name: known.get(stem + spell(name)) for name in theirs}
             hits = set(found.values()) - {None}

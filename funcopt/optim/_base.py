@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import secrecy
-from funcopt._base.compat.optim import hooks, never_compiled, when_observed
+from funcopt._base.compat.optim import hooks, never_compiled, set_grad_mode, when_observed
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import sums
 from funcopt.optim import _checks
@@ -131,7 +131,7 @@ class Base(torch.optim.Optimizer):
             extra[SCALER] = vars(self).get("grad_scale"), found
         grad_mode = torch.is_grad_enabled()
         try:
-            torch.set_grad_enabled(False)
+            set_grad_mode(False)
             if run.hooks is None:
                 run.step(self, extra, closure)
             else:
@@ -146,7 +146,7 @@ class Base(torch.optim.Optimizer):
                 )
             raise
         finally:
-            torch.set_grad_enabled(grad_mode)
+            set_grad_mode(grad_mode)
         return loss
 
     def explain(self) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LONG, _WORD = 128, ctypes.sizeof(ctypes.c_void_p)
+set_grad_mode = torch._C._set_grad_enabled  # the public one makes an object
 
 
 def never_compiled(fn: F) -> F:
