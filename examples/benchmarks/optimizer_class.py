@@ -61,7 +61,7 @@ def step_of(optimizer: Any) -> Callable[[], object]:
 
 
 def timed(tree: str, steps: dict[str, Callable[[], object]], **options: Any) -> Row:
-    repeats = {"gpt2": 1, "six": 50}.get(tree, 10)
+    repeats = {"six": 50, "small": 10, "many": 5, "": 10}.get(tree, 1)
     return common.time_in_turn(steps, 15, repeats, **{"warm_up": 4} | options)
 
 
@@ -218,9 +218,7 @@ def missing(tree: str, fronts: Fronts) -> Row:
         for (key, p), place in zip(params[name], torch.randperm(len(grads)).tolist()):
             p.grad = grads[key] if place % 2 else None
 
-    row = timed(tree, {k: x.step for k, x in optimizers.items()}, warm_up=10, before=drop_half)
-    ours = {k: x for k, x in optimizers.items() if k != "torch"}
-    return row | {k: f"{cell(row[k], row['torch'])}; traces: {traces(x)}" for k, x in ours.items()}
+    return timed(tree, {k: x.step for k, x in optimizers.items()}, warm_up=10, before=drop_half)
 
 
 STEADY = ["six", "small", "many"]
