@@ -150,7 +150,7 @@ def first_in_backward(layers: str, fronts: Fronts) -> Row:
         run = {"": lambda: (model(torch.randn(16, 32)).sum().backward(), optimizer.step())}
         return common.time_in_turn(run, 1, warm_up=0)[""]
 
-    counts = 3, int(layers) + 1, 4 * int(layers) + 4  # the first builds the kernels
+    counts = int(layers) - 1, int(layers) + 1, 4 * int(layers) + 4  # the first builds the kernels
     times = {name: [first(name, n) for n in counts] for name in fronts if name != "torch"}
     return {name: f"{b / a:.1f} times {common.figure(a)}" for name, (_, a, b) in times.items()}
 
