@@ -1,7 +1,10 @@
 """The checks of a call's tensors, in C++ and without it."""
 
+import random
 import sys
+from array import array
 
+import numpy as np
 import pytest
 import torch
 
@@ -90,3 +93,15 @@ def test_a_step_on_many_leaves_keeps_its_checks():
     with pytest.raises(ValueError, match="has no memory"):
         fused(params, grads, state)
     assert_unchanged((params, state), before)
+
+
+@pytest.mark.parametrize("count", [0, tensors.WORTH_A_COMPILER])
+def test_stretches_of_memory_are_apart_just_if_no_two_meet(count):
+    loops, draw, outcomes = tensors.fastest(count), random.Random(0), set()
+    for size in [*range(1, 40)] * 10:
+        starts = [draw.randrange(4 * size**2) for _ in range(size)]
+        extents = [draw.randint(1, 8) for _ in starts]
+        used = [x for start, n in zip(starts, extents) for x in range(start, start + n)]
+        outcomes.add(expected := len(set(used)) == len(used) and 0 not in starts)
+        assert loops.apartness(np.array(extents, np.int64))(array("q", starts)) is expected
+    assert outcomes == {False, True}

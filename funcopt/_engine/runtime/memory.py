@@ -54,9 +54,10 @@ class WriteChecks:
                     [x.numel() and _validate.extent(x) for x in self._uncopied], np.int64
                 )
                 self._extents = np.concatenate([arguments.signature.extents, held])
+                self._lie_apart = arguments.signature.apartness(self._extents)
             if not self._written:
                 check_allocated(arguments, placeholders)
-            elif not _lie_apart(addresses, self._extents):
+            elif not self._lie_apart(addresses):
                 check_allocated(arguments, placeholders)
                 self._check_overlap(arguments, np.frombuffer(addresses, np.int64))
             self._addresses = None if placeholders or arguments.is_renewed else addresses
@@ -93,15 +94,6 @@ class WriteChecks:
                     "without changing the other. Clone one of them, or pass donate=False."
                 )
             arguments.renew(slot)
-
-
-def _lie_apart(addresses: "array[int]", extents: Any) -> bool:
-    """Whether all have memory of their own: the k-th to end has ended when the next begins."""
-    starts = np.frombuffer(addresses[:], np.int64)
-    ends = starts + extents
-    starts.sort()
-    ends.sort()
-    return bool(starts[0]) and not np.count_nonzero(starts[1:] < ends[:-1])
 
 
 def _neighbours(starts: Any, extents: Any) -> Iterator[tuple[int, int]]:

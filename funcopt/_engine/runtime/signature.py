@@ -94,7 +94,7 @@ class Signature:
         self._loops = fastest((WORTH_A_COMPILER if repeats else len(tensors)) * may_compile)
         self._traits = traits(tensors)
         self._watch(tensors)
-        self.bump_versions = self._loops.bump_versions
+        self.bump_versions, self.apartness = self._loops.bump_versions, self._loops.apartness
         params = [x for i, x in zip(self.tensors, tensors) if i < self.state_start]
         self.devices = list(dict.fromkeys(x.device for x in params))
         self.accelerators = [device for device in self.devices if streams.has_streams(device)]

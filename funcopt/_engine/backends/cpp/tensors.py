@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ WORTH_A_COMPILER = 200  # tensors
 # The addresses of tensors that are like those that the guard was made from, or else None. Alike
 # are their types, shapes, strides, dtypes, devices, dispatch keys and `requires_grad`.
 Guard: TypeAlias = Callable[[list[Any]], "array[int] | None"]
+# True only if each stretch of memory, from its address for its extent, is there and meets no other.
+Apart: TypeAlias = Callable[["array[int]"], bool]
 
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 _LIST = _POINTER, ctypes.py_object, _SIZE
@@ -35,13 +38,27 @@ class InPython:
         alike = quick_check(tensors)
         return lambda others: addresses_of(others) if alike(*others) else None
 
+    def apartness(self, extents: Any) -> Apart:
+        def lie_apart(addresses: "array[int]") -> bool:
+            starts = np.frombuffer(addresses[:], np.int64)
+            ends = starts + extents
+            starts.sort()
+            ends.sort()  # the k-th to end must have ended when the next begins
+            return bool(starts[0]) and not np.count_nonzero(starts[1:] < ends[:-1])
+
+        return lie_apart
+
 
 class Native:
     """The same, several times faster. Its calls hold the GIL."""
 
     def __init__(self, interface: Any) -> None:
-        # One after the other, so that the second finds the library built.
-        (check,), (bump,) = [cache.functions([(x, source.tensors())]) for x in ("check", "bump")]
+        # One after the other, so that the later ones find the library built.
+        names = "check", "bump", "apart"
+        (check,), (bump,), (apart,) = [cache.functions([(x, source.tensors())]) for x in names]
+        self._apart = ctypes.cast(
+            apart, ctypes.PYFUNCTYPE(_INT, _POINTER, _POINTER, _SIZE, _POINTER)
+        )
         self._check = ctypes.cast(check, ctypes.PYFUNCTYPE(_INT, *_LIST, _POINTER, _INT, _POINTER))
         self._bump, self._torch = ctypes.cast(bump, ctypes.PYFUNCTYPE(_INT, *_LIST)), interface
 
@@ -55,6 +72,11 @@ class Native:
             return found if alike else None
 
         return check if check(tensors, record=True) else InPython().guard(tensors)
+
+    def apartness(self, extents: Any) -> Apart:
+        count = len(extents)
+        sizes, order = (ctypes.c_int64 * count).from_buffer_copy(extents), (_INT * (2 * count))()
+        return lambda addresses: bool(self._apart(addresses.buffer_info()[0], sizes, count, order))
 
     def bump_versions(self, tensors: Sequence[Tensor]) -> None:
         if not self._bump(self._torch, list(tensors), len(tensors)):

@@ -116,7 +116,7 @@ class _Batch:
     def run(self, slots: list[Any], addresses: Any, reductions: Reductions, constant: Any) -> None:
         present = [row for row in self.rows if row.gate < 0 or addresses[row.gate]]
         inputs: dict[int, Any] = {}
-        numbers: dict[int, Any] = {}
+        numbers: dict[Any, Any] = {}
         for k, slot, dtype in self.constants:
             numbers[k], inputs[k] = constant(addresses[slot], dtype)
         for k, ((kind, _), (slot, entry, _)) in enumerate(

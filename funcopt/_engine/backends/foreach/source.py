@@ -181,7 +181,11 @@ class _Writer:
         if node.op == "input":
             return [f"{name} = inputs[{node.value}]"]
         if not self.varying[index]:
-            return [f"{name} = apply({node.op!r}, {node.dtype}, [{args}])"]
+            value = f"apply({node.op!r}, {node.dtype}, [{args}])"
+            if index in self.vectors or not any(self.varying):
+                return [f"{name} = {value}"]
+            kept = f"numbers[{name!r}]"  # for the other chunks
+            return [f"{name} = {kept} = {kept} if {name!r} in numbers else {value}"]
         if node.op in (BLOCKS, NIBBLES, "block_max"):
             x, like = node.args
             full = f"v{x}" if self.varying[x] else f"[v{x}.expand_as(x) for x in v{like}]"
