@@ -13,6 +13,7 @@ from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import sums
 from funcopt.optim import _checks
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
+from funcopt.optim._saved import of_no_parameter
 from funcopt.optim._view import States
 from funcopt.optim._whole import SCALER
 
@@ -41,6 +42,7 @@ class Base(torch.optim.Optimizer):
         if states is None:
             run.check(groups)
         stages = run.all_stages(run.settle(groups))
+        run.options.check_before(stages[1:])
         run.set_bound(self, max_grad_norm)
         if states is not None or self.state or not run.waits:
             view = run.refilled(self, states)
@@ -236,6 +238,8 @@ class Base(torch.optim.Optimizer):
             load(self._run.Format(self))
         if self._run.hooks is not None:
             self._run.hooks.close()
+        if type(self).__setstate__ is not Base.__setstate__:  # as in torch, it may fill gaps
+            self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for hook in hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -275,7 +279,9 @@ class Base(torch.optim.Optimizer):
             run.weights.restore(*state.get("_eval", (False, {})))
             run.view.untouched = {}
             run.view.mark(untouched)
+            others = of_no_parameter(self.state)
             self._start(state.get("max_grad_norm"), states)
+            self.state.update(others)
 
     def __copy__(self) -> Self:
         return self._copied(lambda state: state, {})

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ class Chained(Runtime):
     def attach(self, optimizer: Optimizer) -> None:
         optimizer.param_groups[:] = groups = list(map(ReportingGroup, optimizer.param_groups))
         for tie, group in zip(self.ties, groups):
-            group.report = functools.partial(self._report, tie)
+            group.report = functools.partial(Chained._report, weakref.proxy(self), tie)
         for key in ("betas", "momentum"):  # which schedulers look for, to cycle one of them
             if not any(
                 self._problem(t, key, x) for t in self.ties for x in t.knobs(key, self._knobs)
@@ -254,7 +255,7 @@ class Chained(Runtime):
 
     def _show(self, optimizer: Optimizer) -> None:
         ids, self.owner = set(map(id, self._params.values())), _owner(self._params)
-        for p in [p for p in optimizer.state if id(p) not in ids]:
+        for p in [p for p in optimizer.state if isinstance(p, Tensor) and id(p) not in ids]:
             del optimizer.state[p]
         super()._show(optimizer)
 

@@ -26,7 +26,7 @@ from funcopt.optim._checks import Group
 from funcopt.optim._format import Format
 from funcopt.optim._groups import SETTINGS
 from funcopt.optim._saved import Saved, Stamp
-from funcopt.optim._view import LAG, OWN_NAME, RUN, Filing, States
+from funcopt.optim._view import LAG, OWN_NAME, RUN, Filing, States, of_users
 from funcopt.optim._weights import TRAINING_WEIGHTS
 
 _SMALL = 16  # elements: a count, a key or a few coefficients
@@ -105,7 +105,8 @@ class ChainFormat(Format):
             earlier = list(params)[: list(params).index(owners[0])]
             owners += [name for name in earlier if name in trained or not any(owns.values())]
         for name, own in owns.items():
-            states[params[name]] = (shared if name in owners else {}) | own
+            users = of_users(states.get(params[name], {}))
+            states[params[name]] = (shared if name in owners else {}) | own | users
         for tally in [tally for tally in view.tallies if tally.behind.any()]:
             for name, lag in zip(tally.counter.names, tally.vectors.lags.tolist()):
                 states[params[name]] |= {LAG + tally.counter.key: lag} if lag else {}
@@ -167,6 +168,12 @@ class ChainFormat(Format):
         frozen, owners = _noted(saved, "frozen"), _noted(saved, "owner")
         rows = zip(view.homes, view.layout.kinds)
         dtypes = {home.key: kind and kind[1] for home, kind in rows if home.name is None}
+        users = {p: of_users(own) for p, own in saved.states.items()}
+        staged = {
+            p: {k: x for k, x in own.items() if k not in users[p]}
+            for p, own in saved.states.items()
+        }
+        saved = saved._replace(states=staged)
         keys = {key for own in saved.states.values() for key in own if not key.startswith(LAG)}
         keys = {
             k for k in keys if k in dtypes or OWN_NAME not in k.partition("@")[0].split("/")[2:]
@@ -185,7 +192,8 @@ class ChainFormat(Format):
         if any(isinstance(stage, Flatten) for stage in self.run.tx._walk()):
             self._check_vectors(saved, self.run.members(self.optimizer, None, owns).trained, frozen)
         states = self._native(owns, shared, _flat.VERSION)
-        return states, self._groups(saved, states)
+        more = {p: own | dict(states.get(p, {})) for p, own in users.items() if own}
+        return {**states, **more}, self._groups(saved, states)
 
     def _recovered(self, saved: Saved, dropped: list[str]) -> States:
         """`dcp.load` fills the optimizer's own tensors, those of a frozen parameter included."""

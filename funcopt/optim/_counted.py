@@ -107,6 +107,8 @@ class Stored(Wrapper):
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         counts = own_counts.beside(state.step).own()
         draws = counts.sum(dtype=torch.int32)
+        names, places = list(updates), dict.fromkeys(range(max(updates)))
+        updates, params = places | updates, places | params  # a leaf draws by its place among all
         coded = Coded(self.inner, self.bits, 0)
         updates, (_, new) = ctx.run(coded, updates, CompactState(draws, state), params)
         if self.rounding == "stochastic":
@@ -117,4 +119,4 @@ class Stored(Wrapper):
             owed = CompensateRoundingState(carries, counts)
             updates, (carries, _) = ctx.run(compensate_rounding(), updates, owed, params)
             new = CountedState(new.step, new.slots | {self.carry: {n: carries[n] for n in held}})
-        return updates, new
+        return {name: updates[name] for name in names}, new

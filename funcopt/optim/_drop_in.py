@@ -189,6 +189,19 @@ class Torchs(Runtime):
         rows = list(each_once(optimizer.param_groups))
         return {i: row[2] for i, row in enumerate(rows)}, {i: row[:2] for i, row in enumerate(rows)}
 
+    def _carried(self, optimizer: Optimizer) -> States:
+        """SGD's count only says whether a buffer has had a gradient, so it follows the buffer."""
+        states, ours = dict(super()._carried(optimizer)), set(map(id, self.view.leaves))
+        setup = self.settle(groups := optimizer.param_groups)
+        for number, _, p in () if self.formula.shows_step else each_once(groups):
+            own = dict(states.get(p) or ())
+            held = [x for k, x in own.items() if "momentum_buffer" in str(k) and x is not None]
+            if self.counts_dtype is None and not ours.issuperset(map(id, held)):
+                return dict(optimizer.state)
+            if self.counts_dtype and own and "momentum" in setup[number]:
+                states[p] = {"step": 1} | own if held else own | {"step": 0}
+        return states
+
     def expects(self, setup: Any, p: Tensor, number: int) -> bool:
         """Ranks whose gradients differ must still agree on the collectives."""
         is_free = not self.formula.slots(setup[number])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics, secrecy
+from funcopt._base.descriptions import Summed
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import packed
@@ -50,7 +50,7 @@ class Filling:
         self.members = members = run.members(optimizer, setup, states)
         self.entries = {n: dict(states[p] or ()) for n, p in members.params.items() if p in states}
         self.old = set(map(id, run.view.leaves))
-        self.with_slots: set[Any] = set()
+        self.with_slots, self._ids = set[Any](), set[int]()
         kinds = tuple(map(kind_of, members.params.values()))
         key = setup, members.trained, tuple(members.places.items()), kinds
         self.layout = run.layouts.pop(key, None) or Layout(run, setup, *self.first)
@@ -99,7 +99,7 @@ class Filling:
                 value = self._shared(home, i in layout.counters)
             else:
                 value = self.entries.get(home.name, {}).get(home.key)
-            if value is None or getattr(value, "is_meta", False):
+            if value is None or (getattr(value, "is_meta", False) and self._is_blank(i, home)):
                 absent.add(i)
                 leaves.append(self._missing(i, home, value is None))
             else:
@@ -112,6 +112,12 @@ class Filling:
         view.mark(untouched if layout.may_copy else ())
         view.waiting = {*self.members.trained} - self.with_slots if run.waits else set()
         return view
+
+    def _is_blank(self, position: int, home: Home) -> bool:
+        """An entry on the meta device is still to be made, but a checkpoint must have values."""
+        if self.strict and self.layout.kinds[position][2].type != "meta":
+            raise self.refuse(home.name, f"has {home.key!r} on the meta device, with no values")
+        return True
 
     def _convert(self) -> None:
         """Give each slot the form that it has in the layout: floats, or codes of some kind."""
@@ -174,20 +180,36 @@ class Filling:
             name = next(iter(home.sharers), None)
             if "key" in home.key and secrecy.is_blank(value):
                 return self.fresh(position)
-        if kind != wanted and (problem := _misfit(value, self.place(position).value, self.strict)):
-            # A window has a flag for each leaf, and the leaves may have changed.
-            is_flags = p is None and wanted[1] == torch.bool and not self.strict
-            if is_flags or self.place(position).is_in("record"):
+        is_alike = kind == wanted and value.layout == torch.strided
+        if not is_alike and (problem := _misfit(value, self.place(position).value, self.strict)):
+            if p is None and wanted[1] == getattr(value, "dtype", None) == torch.bool:
+                return self._flags(position, value)
+            if self.place(position).is_in("record"):
                 return self.fresh(position)
             raise self.refuse(name, f"has an entry {home.key!r} that {problem}")
         if len(kind) > 3 and _layout.is_foreign(value):
             raise self.refuse(name, f"has only another rank's shard of {home.key!r}")
-        if kind == wanted:  # what one group shares, another may have too
+        if is_alike:  # what one group shares, another may have too
             is_copied = self.copies or (p is None and self.run.counts_dtype)
-            return _copy(value, p) if is_copied and id(value) not in self.old else value
+            is_copied = (is_copied and id(value) not in self.old) or id(value) in self._ids
+            self._ids.add(id(value))
+            return _copy(value, p) if is_copied else value
         if p is not None and self.run.keeps_dtype(value, p, self.strict):
             return value
         return _flat.loaded(self.fresh(position), [value])
+
+    def _flags(self, position: int, old: Tensor) -> Tensor:
+        """A window has a flag for each of its sums, and some parameters have joined."""
+        window, flags = self.place(position).holders[-1].node, self.fresh(position).clone()
+        had = [
+            home.name in self.found
+            for home, place in self.first[1]
+            if any(x.node is window and isinstance(x.description, Summed) for x in place.holders)
+        ]
+        if len(had) != len(flags):
+            return flags | old.any()
+        flags[torch.tensor(had, device="cpu")] = old if old.shape == (sum(had),) else old.any()
+        return flags
 
     def _tally(self, position: int, count: Tensor, is_new: bool) -> Tally:
         """A parameter that has slots and no count of its own has taken all of the run's steps."""
@@ -204,6 +226,9 @@ class Filling:
                 self.with_slots.add(name)
             elif x is not None or (self.strict and has_slots and lag is None):
                 raise self.refuse(name, f"lacks a number under {key!r}")
+        for name, x in zip(names, given if dtype else [count]) if self.strict else ():
+            if not (x is None or getattr(x, "is_meta", False) or 0 <= float(x) < 2**31 + 1):
+                raise self.refuse(name, f"has {float(x)} under {key!r}, which is no count of steps")
         # Nothing is read from an accelerator, except from a checkpoint.
         values = [0 if is_new and not self.found else count, *given, *lags]
         away = (x for x in values if isinstance(x, Tensor) and not (x.is_cpu or x.is_meta))
@@ -218,23 +243,22 @@ class Filling:
         return tally
 
     def _others(self) -> dict[Any, dict[Any, Any]]:
-        """The entries that no stage of ours would make, which are the user's own."""
-        ours = {home.key for home in self.layout.homes} | self.layout.slots
-        keys = set[Any]().union(*self.entries.values()) - ours
+        """The entries that the step does not use: the user's own, or slots that are switched off."""
+        layout = self.layout
+        keys = set[Any]().union(*self.entries.values())
         staged = {k: str(k).removeprefix(RUN) for k in keys if _view.is_stages(k)}
         for key, bare in staged.items() if self.strict else ():
-            if not (
-                key.startswith(LAG)
-                or (packed.slot_of(bare) or bare) in ours
-                or names_a_record(bare)
-            ):
+            is_known = (packed.slot_of(bare) or bare) in layout.slots or names_a_record(bare)
+            if not (is_known or key.startswith(LAG)):
                 name = next(name for name, own in self.entries.items() if key in own)
                 raise self.refuse(name, f"also has {bare!r}")
-        gone = {k for k in keys if _view.is_hidden(k) or packed.slot_of(k)}
-        keep = functools.partial(
-            itertools.filterfalse, {*gone, *ours, *staged, *self.run.optional}.__contains__
-        )
-        return {name: {k: own[k] for k in keep(own)} for name, own in self.entries.items()}
+        keys -= {*filter(_view.is_hidden, keys), *staged, *self.run.optional}
+        slots, none = {key: packed.slot_of(key) or key for key in keys}, set[Any]()
+        return {
+            name: {k: x for k, x in own.items() if k in keys and slots[k] not in used}
+            for name, own in self.entries.items()
+            for used in [layout.used.get(name, none)]
+        }
 
 
 def _copy(x: Tensor, p: Tensor | None) -> Tensor:

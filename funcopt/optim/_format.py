@@ -45,7 +45,8 @@ class Format:
 
     def written(self) -> dict[str, Any]:
         kept, notes = self.run.weights.saved(self.optimizer)
-        states = {p: dict(own) for p, own in self.run.savable(self.optimizer)[0].items()}
+        every = self.run.savable(self.optimizer)[0]
+        states = {p: dict(own) for p, own in every.items() if isinstance(p, Tensor)}
         groups = self.saved_groups(states, notes)
         for p, x in kept.items():
             states.setdefault(p, {})[TRAINING_WEIGHTS] = x
@@ -54,8 +55,7 @@ class Format:
         for group, own in zip(groups, self.groups):
             group["params"] = [numbers.setdefault(p, next(places)) for p in own["params"]]
         state = {n: states[p] for p, n in numbers.items() if p in states}
-        others = {key: own for key, own in states.items() if not isinstance(key, Tensor)}
-        return {"state": state | others, "param_groups": groups}
+        return {"state": state | _saved.of_no_parameter(every), "param_groups": groups}
 
     def added(self, states: Any, params: Sequence[Tensor]) -> dict[str, Any]:
         """Take out the lags and the `Added` fields, and return the note that holds them."""
@@ -90,6 +90,7 @@ class Format:
             if name is None or view.members.params[name] in states:
                 view.untouched.pop(id(x), None)
         run.adopt(optimizer, view.redrawn(), groups)
+        optimizer.state.update(saved.others)
         resume()
         run.has_stepped = True  # or may have, before it was saved
 
@@ -106,7 +107,7 @@ class Format:
         read = opened.read(into)
         states = {p: {key: read[x] for key, x in own.items()} for p, own in saved.states.items()}
         with opened.together():
-            self.load(saved._replace(states=states))
+            self.load(saved._replace(states=states, others={}))
 
     def outlined(self, opened: Checkpoint) -> Saved:
         """With each entry's name in the checkpoint in place of its value."""

@@ -25,7 +25,7 @@ from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._stepper import Closure
 from funcopt.optim._view import RUN, Members, Named, States, View, homes_of
 from funcopt.optim._weights import Parts
-from funcopt.optim._whole import Options
+from funcopt.optim._whole import Options, check_clip
 
 BEFORE = "before/"  # begins each key of that stage
 _NOT_SAVED = "(not saved)"  # stands for a schedule or a mask, since torch needs every key
@@ -126,7 +126,8 @@ class Grouped(Runtime):
                 group.setdefault("param_names", [f"{len(groups)}.{i}" for i in range(len(given))])
         Optimizer.add_param_group(optimizer, group)
         try:
-            self.settle([group])
+            self.options.check_before(stages := self.stages(self.settle([group])))
+            check_clip("`max_grad_norm`", [] if self.max_grad_norm is None else stages)
             for position, p in enumerate(group["params"]):
                 if isinstance(p, torch.nn.UninitializedParameter):
                     where = parameter_name(groups, len(groups) - 1, position)

@@ -19,7 +19,7 @@ from funcopt.optim._checks import named
 from funcopt.optim._factory import Factory
 from funcopt.optim._grouped import Grouped, merge
 from funcopt.optim._view import Members, States
-from funcopt.optim._whole import Options, check_clip, has_clip
+from funcopt.optim._whole import Options
 
 _UNSET = {"model": None, "max_grad_norm": None, "state_bits": 32, "rounding": "nearest"}
 
@@ -119,8 +119,6 @@ class Optimizer(Base):
             super().__init__(groups, {"lr": groups[0]["lr"], VERSION_KEY: VERSION})
             self._run = chained
             chained.attach(self)
-        if has_clip(options.before):
-            check_clip("`before`", self._run.stages(self._run.settle(self.param_groups)))
         self._start(own["max_grad_norm"])
 
     @property
@@ -153,7 +151,7 @@ class Optimizer(Base):
         return {"_own": own, "_options": options[:4]}
 
     def _unpickled(self, state: dict[str, Any], hooked: bool) -> States:
-        states = {p: dict(own) for p, own in self.state.items()}
+        states = {p: dict(own) for p, own in self.state.items() if isinstance(p, Tensor)}
         if "_factory" in state:
             make, *first = state["_factory"]
             options = Options(*state.get("_options", first))._replace(in_backward=hooked)

@@ -450,13 +450,9 @@ class Runtime:
         """Go on from the entries of a chain's state. Each parameter keeps its lags."""
         lags, found = self.view.hidden([]), {}
         for p, own in states.items():
-            users = {k: x for k, x in optimizer.state.get(p, {}).items() if not _view.is_stages(k)}
-            found[p] = users | lags.get(p, {}) | dict(own)
-        self.adopt(
-            optimizer,
-            Filling(self, optimizer, self.view.layout.setup, found, True, True).view(),
-            (),
-        )
+            found[p] = _view.of_users(optimizer.state.get(p, {})) | lags.get(p, {}) | dict(own)
+        view = Filling(self, optimizer, self.view.layout.setup, found, True, True).view()
+        self.adopt(optimizer, view)
 
     def savable(self, optimizer: Optimizer) -> tuple[States, Sequence[Any]]:
         """`optimizer.state`, and the state's leaves, without what would undo a secret noise."""

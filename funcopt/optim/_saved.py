@@ -56,6 +56,7 @@ class Saved(NamedTuple):
         listed: For each, our parameters in the order in which the notes list them.
         states: The entries of each parameter that the checkpoint delivers.
         is_sure: Whether `listed` is known. If not, it is our own order.
+        others: What a user has put into `optimizer.state` under keys that are no parameters.
     """
 
     groups: list[Any]
@@ -63,6 +64,11 @@ class Saved(NamedTuple):
     listed: list[list[Tensor]]
     states: dict[Tensor, dict[Any, Any]]
     is_sure: bool
+    others: dict[Any, Any]
+
+
+def of_no_parameter(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: x for key, x in state.items() if not isinstance(key, Tensor)}
 
 
 def saved_groups(state_dict: Mapping[str, Any]) -> list[Group]:
@@ -126,8 +132,9 @@ def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: boo
                 + f". {_REMEDY}"
             )
         found.append(members[ids] if group["params"] else (next(empty, None), []))
-    theirs = [group for group, _ in found]
-    return Saved(theirs, list(map(notes_of, theirs)), [x for _, x in found], states, all(by_name))
+    theirs, listed = [group for group, _ in found], [params for _, params in found]
+    others = {key: state[key] for key in state.keys() - _keys(full) if not isinstance(key, int)}
+    return Saved(theirs, list(map(notes_of, theirs)), listed, states, all(by_name), others)
 
 
 def _keys(groups: Sequence[Group]) -> list[Any]:

@@ -104,6 +104,7 @@ class Layout:
     """All that follows from the options and the parameters' names and kinds. It holds no state.
 
     Attributes:
+        slots: The keys that it would have in floats, and `used`, those of each parameter.
         counters: By position among the leaves, each count that parameters keep apart.
         may_copy: Whether `init` may read the weights' values.
         steppers: What the runtime has built for it.
@@ -114,8 +115,11 @@ class Layout:
         self.homes: list[Home] = [home for home, _ in filed]
         self.kinds = [kind_of(place.value) for _, place in filed]
         self.steppers: dict[Any, Any] = {}
-        self.slots = {packed.slot_of(home.key) or home.key for home in self.homes}
-        self.is_packed = any(map(packed.slot_of, {home.key for home in self.homes}))
+        slots = {key: packed.slot_of(key) or key for key in {home.key for home in self.homes}}
+        self.slots, self.used = set(slots.values()), dict[Any, set[str]]()
+        for name, key, _ in self.homes:
+            self.used.setdefault(name, set()).add(slots[key])
+        self.is_packed = self.slots != slots.keys()
         shared = [place for home, place in filed if home.name is None]
         self.added = {home.key for home, place in filed if _is_added(place)}
         self.has_secret = any(x.description.secret for place in shared for x in place.holders)
@@ -150,6 +154,10 @@ def is_stages(key: Any) -> bool:
     return _STAGES_KEY.search(str(key)) is not None
 
 
+def of_users(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: x for key, x in entries.items() if not is_stages(key)}
+
+
 def _is_added(place: _keys.Place) -> bool:
     return bool(place.holders) and isinstance(place.holders[0].description, Added)
 
@@ -180,6 +188,7 @@ class View:
     leaves: Any = ()
     lent: Any = ()
     forms: Any = ()
+    waiting: Any = ()
     shown_in: Any = None
     _snapshot: Any = ()
     untouched: Any = MappingProxyType({})

@@ -45,6 +45,10 @@ class Options(NamedTuple):
             checks.flag("in_backward", self.in_backward),
         )
 
+    def check_before(self, stages: list[GradientTransformation]) -> None:
+        if has_clip(self.before):
+            check_clip("`before`", stages)
+
     def applied(self, tx: GradientTransformation) -> GradientTransformation:
         """A user's chain as it runs on a model, with its state and weights stored as asked."""
         tx = with_slow_weights(tx)

@@ -140,7 +140,7 @@ def test_a_parameter_outside_the_model_is_bare():
 
 
 @pytest.mark.parametrize("bits", [32, 8])
-@pytest.mark.parametrize("tx", [None, fo.adamw, fo.contrib.schedule_free_adamw(0.01)], ids=str)
+@pytest.mark.parametrize("tx", [None, fo.adamw, fo.contrib.schedule_free_adamw(0.01)])
 def test_a_large_state_that_is_made_lazily_is_the_same(tx, bits, monkeypatch):
     def run():
         torch.manual_seed(0)

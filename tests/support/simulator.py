@@ -341,7 +341,7 @@ class _Functions(TorchFunctionMode):
         return handler(func, *args, **kwargs or {}) if handler else func(*args, **kwargs or {})
 
     def _address(self, func, x):
-        memory = x.is_meta and _memory(x)
+        memory = x.is_meta and x.untyped_storage().nbytes() and _memory(x)
         return memory.storage.data_ptr() + x.storage_offset() * x.itemsize if memory else func(x)
 
     def _read(self, func, x, *args, **kwargs):

@@ -83,7 +83,8 @@ class ScheduleFree(Wrapper):
         weight = max_lr**self.power
         total = cast(state.weight_sum + weight, dtype)
         share = weight / total.masked_fill(total == 0, 1)
-        gain = 1 - self.b1 * (1 - share)
+        gain, b1 = 1 - self.b1 * (1 - share), numerics.as_scalar(self.b1, dtype, device)
+        pull = share - (1 - share) * (b1 / state.b1 - 1)  # y was made with the state's b1
 
         # x ← x + share·(z - x) and y = b1·x + (1 - b1)·z, solved for the change in y.
         def move(step: Tensor, y: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +93,7 @@ class ScheduleFree(Wrapper):
             if old.dtype != step.dtype:  # move by what z can hold, so that x stays its average
                 new = cast(new, z.dtype)
                 step = new - z
-            update = (z - promote(y)) * scalar_for(share, z) + step * scalar_for(gain, z)
+            update = (z - promote(y)) * scalar_for(pull, z) + step * scalar_for(gain, z)
             return cast(update, numerics.working_dtype(y.dtype)), cast(new, old.dtype)
 
         updates, inner, log = ctx.follow(self.inner, updates, state.base_optimizer_state, params)
@@ -106,7 +107,7 @@ class ScheduleFree(Wrapper):
         if self.rounds_weights:  # x is worked out from y, and goes uphill if y stays while z moves
             moves = landed_at_random(moves, weights, count, 2)
         new = self.State(
-            numerics.as_scalar(self.b1, dtype, device),
+            b1,
             total,
             numerics.safe_increment(state.step_count),
             max_lr,

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 // Loops over a Python list of tensors. `Torch` mirrors compat.native.tensor_interface().
 struct Torch {
   char* (*item)(void* list, intptr_t index);
@@ -43,23 +45,9 @@ EXPORT int bump(const Torch* torch, void* list, intptr_t count) {
   }
 }
 
-// Whether all these stretches have memory, and no two meet. `order` has room for twice `count`.
+// Whether all these stretches have memory, and no two meet. `order` is any order of them.
 EXPORT int apart(const int64_t* starts, const int64_t* extents, intptr_t count, int32_t* order) {
-  int32_t* next = order + count;
-  for (intptr_t k = 0; k < count; ++k) order[k] = k;
-  for (intptr_t run = 1; run < count; run *= 2) {  // a merge sort
-    for (intptr_t k = 0; k < count;) {
-      const intptr_t middle = k + run < count ? k + run : count;
-      const intptr_t end = middle + run < count ? middle + run : count;
-      for (intptr_t a = k, b = middle; k < end; ++k) {
-        const bool second = a == middle || (b < end && starts[order[b]] < starts[order[a]]);
-        next[k] = order[second ? b : a];
-        b += second, a += !second;
-      }
-    }
-    int32_t* done = order;
-    order = next, next = done;
-  }
+  std::sort(order, order + count, [&](int32_t a, int32_t b) { return starts[a] < starts[b]; });
   int64_t reached = 1;
   for (intptr_t k = 0; k < count; ++k) {
     if (!extents[order[k]]) continue;

@@ -75,7 +75,8 @@ class Native:
 
     def apartness(self, extents: Any) -> Apart:
         count = len(extents)
-        sizes, order = (ctypes.c_int64 * count).from_buffer_copy(extents), (_INT * (2 * count))()
+        sizes = (ctypes.c_int64 * count).from_buffer_copy(extents)
+        order = (_INT * count)(*range(count))
         return lambda addresses: bool(self._apart(addresses.buffer_info()[0], sizes, count, order))
 
     def bump_versions(self, tensors: Sequence[Tensor]) -> None:
