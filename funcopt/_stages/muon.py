@@ -33,6 +33,7 @@ from funcopt._stages.orthogonal import (
     STANDARD,
     coefficients_of,
     iteration_dtype,
+    narrow_dtype,
     orthogonalized,
 )
 from funcopt._stages.scaling import descend
@@ -84,7 +85,7 @@ class Orthogonalize(MatrixRule):
     eps: Scalar
     adaptive: bool
     preconditioning: str
-    dtype: torch.dtype | None
+    dtype: torch.dtype | str | None
 
     def shared(self, count: None) -> Any:
         table = self.coefficients
@@ -92,18 +93,28 @@ class Orthogonalize(MatrixRule):
             table = table.unbind() if table.ndim == 1 else [row.unbind() for row in table.unbind()]
         return list(table) if isinstance(table[0], tuple) else [table] * self.steps, self.eps
 
+    def travels_as(self, leaf: Tensor) -> torch.dtype | None:
+        """The dtype to which the gradient and the update are rounded. It needs no scaling."""
+        return None if narrow_dtype(self.dtype, leaf) is None else torch.bfloat16
+
+    def rounded(self, x: Tensor) -> Tensor:
+        dtype = self.travels_as(x)
+        return x if dtype is None else x.to(dtype).to(x.dtype)
+
     def orthogonal(self, grad: Tensor, shared: Any) -> Tensor:
         """The leaf's matrices, with their singular values near 1."""
         (steps, eps), (fan_in, fan_out) = shared, self.layout.fans(grad.shape)
         on_rows = (fan_in <= fan_out) == self.layout.inputs_first
-        matrices = self.layout.view(grad)
-        return orthogonalized(matrices, steps, self.preconditioning, eps, on_rows, self.dtype)
+        matrices, dtype = self.layout.view(self.rounded(grad)), narrow_dtype(self.dtype, grad)
+        return orthogonalized(matrices, steps, self.preconditioning, eps, on_rows, dtype)
 
     def update_leaf(self, grad: Tensor, param: None, shared: Any) -> Tensor:
         if not grad.numel():
             return grad
         result = self.layout.restore(self.orthogonal(grad, shared), grad)
-        return result * (grad.conj() * result).sum() if self.adaptive else result
+        if self.adaptive:
+            result = result * (self.rounded(grad).conj() * result).sum()
+        return self.rounded(result)
 
 
 @frozen
@@ -118,7 +129,7 @@ class Muon(Stage):
     preconditioning: str
     layout: Any
     group: Any
-    dtype: torch.dtype | None
+    dtype: torch.dtype | str | None
     debias: bool
     State = MuonState
     properties = PER_LEAF
@@ -164,7 +175,7 @@ def scale_by_muon(
     preconditioning: str = "frobenius",
     weight_dimension_numbers: Any = None,
     group: Group = None,
-    ns_dtype: torch.dtype | None = None,
+    ns_dtype: torch.dtype | str | None = None,
     debias: Flag = True,
 ) -> GradientTransformation:
     """Muon's direction: each matrix's momentum, with its singular values brought near 1.
@@ -188,8 +199,9 @@ def scale_by_muon(
         weight_dimension_numbers: A `MuonDimensionNumbers`, a tree of them, or a function of the
             parameters that returns either. Without it, every leaf must have two axes.
         group: Ranks that hold equal plain tensors, as under DDP. They share out the matrices.
-        ns_dtype: `torch.bfloat16` multiplies real matrices in that dtype, as torch.optim.Muon does.
-            That pays only on hardware with such products. By default it is at least float32.
+        ns_dtype: The dtype of the products of real matrices, by default at least float32. `"auto"`
+            is 16 bits where the leaf's device multiplies in them, and float32 elsewhere.
+            `torch.float16` or `torch.bfloat16` rounds to that dtype on any device.
         debias: False leaves out the bias correction, as torch.optim.Muon does.
 
     >>> tx, grads = fo.contrib.scale_by_muon(), [torch.tensor([[10.0, 0.0], [0.0, 0.1]])]
@@ -254,7 +266,7 @@ def muon(
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: NonNegative | None = None,
     group: Any = None,
-    ns_dtype: torch.dtype | None = None,
+    ns_dtype: torch.dtype | str | None = None,
     debias: bool = True,
 ) -> GradientTransformation:
     """Muon for the matrices, and AdamW, with the `adam_` arguments, for the other leaves.

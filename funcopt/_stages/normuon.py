@@ -45,7 +45,7 @@ class NorMuon(Orthogonalize):
         gains = over_root(1.0, nu, self.eps)
         mean_square = (squares * gains * gains).mean((-2, -1), keepdim=True)
         gains = over_root(self.rms * gains, mean_square).to(nu.dtype)
-        return self.layout.restore(x * gains, grad), nu
+        return self.rounded(self.layout.restore(x * gains, grad)), nu
 
 
 @factory
@@ -62,7 +62,7 @@ def normuon(
     rms: NonNegative = 0.2,
     ns_coeffs: Any = STANDARD,
     ns_steps: PositiveInt = 5,
-    ns_dtype: torch.dtype | None = None,
+    ns_dtype: torch.dtype | str | None = None,
     adam_b1: Decay = 0.9,
     adam_b2: Decay = 0.95,
     group: Group = None,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
+from funcopt._base.compat.hardware import narrow_products
 
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 STANDARD = (3.4445, -4.775, 2.0315)
@@ -33,8 +34,6 @@ _LIMIT, _MARGIN = (1.875, -1.25, 0.375), 1.01  # the margin absorbs values that 
 # Each step on the Gram matrix alone multiplies its rounding errors by about 12, so it is formed
 # afresh after this many.
 STEPS_ON_GRAM = 3
-# Such a CPU has no bfloat16 products. Float32's, rounded, give the same values many times faster.
-_EMULATES = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def coefficients_of(given: Any, steps: int) -> Any:
@@ -61,10 +60,18 @@ def coefficients_of(given: Any, steps: int) -> Any:
     return triple(given)
 
 
-def iteration_dtype(dtype: Any) -> torch.dtype | None:
-    """From `ns_dtype`, the dtype to narrow to, or None."""
-    checks.choice("ns_dtype", dtype, (None, torch.float32, torch.bfloat16))
-    return dtype if dtype == torch.bfloat16 else None
+def iteration_dtype(dtype: Any) -> torch.dtype | str | None:
+    """From `ns_dtype`: the dtype to narrow to, "auto", or None."""
+    checks.choice("ns_dtype", dtype, (None, "auto", torch.float32, torch.bfloat16, torch.float16))
+    return None if dtype == torch.float32 else dtype
+
+
+def narrow_dtype(dtype: Any, x: Tensor) -> torch.dtype | None:
+    """The 16-bit dtype, if any, in which to iterate on `x`. "auto" leaves float64 as it is."""
+    if dtype != "auto":
+        return None if x.is_complex() else dtype
+    found = narrow_products(x.device) if x.dtype == torch.float32 else ()
+    return found[0] if found else None
 
 
 def gram_of(x: Tensor) -> Tensor:
@@ -127,7 +134,7 @@ def orthogonalized(
     """
     x, eps = _in_range(x, method, eps)
     side, length = x.shape[-2:] if on_rows else x.shape[:-3:-1]
-    if dtype is not None and not x.is_complex():
+    if dtype is not None:
         return _in_few_digits(x, steps, method, eps, on_rows, dtype)
     gram = gram_of(x if on_rows else x.mH)
     stride = STEPS_ON_GRAM if 2 * length > 3 * side else 1
@@ -158,7 +165,9 @@ def _in_few_digits(
     else:
         scale = _first_scale(gram_of(x if on_rows else x.mT), method, eps)
     product_plus = torch.addmm if x.ndim == 2 else torch.baddbmm
-    held = torch.float32 if _EMULATES and x.device.type == "cpu" else dtype
+    # Where a CPU lacks such products, float32's, rounded, give the same values many times faster.
+    lacks = x.device.type == "cpu" and dtype not in narrow_products(x.device)
+    held = torch.float32 if lacks else dtype
 
     def rounded(y: Tensor) -> Tensor:
         return y.to(dtype).to(held)

@@ -27,6 +27,11 @@ EXCEPTIONS = [
         "*",
         "_base.numerics.* _base.pytrees.*",
     ),
+    (
+        "Which products a device has, which torch tells in part through a private call.",
+        "orthogonal.py",
+        "_base.compat.hardware.narrow_products",
+    ),
     ("Printing and pickling as the call that made the stage.", "*", "_core.recipes.*"),
     (
         "A user's schedule is not promised to be pure, so it is called at every step.",

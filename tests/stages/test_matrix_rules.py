@@ -244,8 +244,8 @@ def test_bfloat16_with_each_first_scaling(method, shape):
 
 def test_emulated_bfloat16_products_give_the_real_ones_values():
     x, found = gradients((8, 20), 1, torch.float32)[0], []
-    for emulates in (False, True):
-        with mock.patch("funcopt._stages.orthogonal._EMULATES", emulates):
+    for has in [(torch.bfloat16,), ()]:
+        with mock.patch("funcopt._stages.orthogonal.narrow_products", return_value=has):
             found.append(direction(x, ns_dtype=torch.bfloat16, ns_steps=2))
     assert_near(*found, 2**-8)
 
@@ -403,7 +403,7 @@ def test_compact_packs_the_moments_and_leaves_the_factors(make):
         (lambda: muon(0.1, {"w": None}), "muon_weight_dimension_numbers="),
         (lambda: shampoo(0.1, graft="rms"), "`graft` is 'rms'"),
         (lambda: shampoo(0.1, matrix_eps=0), "`matrix_eps` is 0"),
-        (lambda: normuon(0.1, ns_dtype=torch.float16), "`ns_dtype` is torch.float16"),
+        (lambda: normuon(0.1, ns_dtype=torch.float64), "`ns_dtype` is torch.float64"),
         (lambda: soap(0.1).init({"w": torch.ones(2, 2) * 1j}), r"params\['w'\] is complex"),
         (
             lambda: soap(0.1, {"w": MatrixAxes(blocks=3)}).init({"w": torch.ones(4, 6)}),
