@@ -48,7 +48,7 @@ class Chained(Runtime):
         self.ties = tie_groups(self.tx, list(params), rates, self._held)
         self.written: dict[Knob, Any] = {}
         stages = _children_first(self.tx)
-        self._mutable = {
+        self._mutable: dict[Knob, Any] = {
             x: (stages[x.stage], {}) for x in self._knobs if _is_mutable(stages[x.stage])
         }
         self._follow_stages([])
@@ -230,7 +230,7 @@ class Chained(Runtime):
     # State.
 
     def named(self, optimizer: Optimizer) -> tuple[Named, dict[Any, tuple[int, int]]]:
-        groups, params, places = optimizer.param_groups, dict(self._params), {}
+        groups, params, places = optimizer.param_groups, dict(self._params), dict[Any, Any]()
         if [len(g["params"]) for g in groups] != [len(t.names) for t in self.ties]:
             raise RuntimeError(
                 "`param_groups` has gained or lost parameters. Build a new funcopt.Optimizer, or "

@@ -231,7 +231,8 @@ class ChainFormat(Format):
 
     def _groups(self, saved: Saved, states: States) -> list[Group]:
         """A rate that only reports is no setting."""
-        records, found = [notes.get("lr_is_record") for notes in saved.notes], []
+        records: list[Any] = [notes.get("lr_is_record") for notes in saved.notes]
+        found = []
         if not any(saved.notes):
             view, entries = self.run.view, next(iter(states.values()), {})
             keys = {id(x): RUN + home.key for home, x in zip(view.homes, view.leaves)}

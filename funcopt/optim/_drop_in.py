@@ -54,8 +54,8 @@ class TorchFormat(Format):
             if self.run.formula.is_of_another(group):
                 keys = [key for key in group if key not in ("params", "param_names")]
                 raise ValueError(
-                    f"Group {number} of the state_dict has the options {keys}, so it is not "
-                    f"from {type(self.optimizer).__name__}. Load it into the optimizer that saved it."
+                    f"Group {number} of the state_dict has the options {keys}, so it is not from "
+                    f"{type(self.optimizer).__name__}. Load it into the optimizer that saved it."
                 )
 
     def read(self, saved: Saved) -> tuple[States, list[Group]]:
@@ -63,7 +63,7 @@ class TorchFormat(Format):
         for theirs, ours in zip(saved.groups, self.groups):
             own = {key: ours[key] for key in ("params", "param_names") if key in ours}
             groups.append(copy.deepcopy({k: x for k, x in theirs.items() if k not in own}) | own)
-        blank = object.__new__(type(self.optimizer))  # which fills in what older torchs lack
+        blank: Any = object.__new__(type(self.optimizer))  # which fills in what older torchs lack
         super(Base, blank).__setstate__({"state": {}, "param_groups": groups, "defaults": {}})
         for group in groups:
             for p in group["params"]:
@@ -313,9 +313,8 @@ class DropIn(Base):
         return {"_backend": options.backend, "_stored_as": options[2:4]}
 
     def _unpickled(self, state: dict[str, Any], hooked: bool) -> States:
-        options = Options(
-            None, state["_backend"], *state.get("_stored_as", (32, "nearest")), hooked
-        )
+        bits, rounding = state.get("_stored_as", (32, "nearest"))
+        options = Options(None, state["_backend"], bits, rounding, hooked)
         run = self._run = Torchs(self._formula, options, self)
         rows = each_once(groups := self.param_groups)
         return {p: run.fitted(p, self.state[p], groups[n]) for n, _, p in rows if self.state.get(p)}

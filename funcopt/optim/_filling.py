@@ -53,7 +53,9 @@ class Filling:
         self.with_slots, self._ids = set[Any](), set[int]()
         kinds = tuple(map(kind_of, members.params.values()))
         key = setup, members.trained, tuple(members.places.items()), kinds
-        self.layout = run.layouts.pop(key, None) or Layout(run, setup, *self.first)
+        self.layout = (
+            run.layouts.pop(key) if key in run.layouts else Layout(run, setup, *self.first)
+        )
         run.layouts = dict([*run.layouts.items()][1 - _LAYOUTS_KEPT :]) | {key: self.layout}
 
     def refuse(self, name: Any, problem: str) -> ValueError:
@@ -243,7 +245,7 @@ class Filling:
         return tally
 
     def _others(self) -> dict[Any, dict[Any, Any]]:
-        """The entries that the step does not use: the user's own, or slots that are switched off."""
+        """The entries that the step does not use: the user's, or slots that are switched off."""
         layout = self.layout
         keys = set[Any]().union(*self.entries.values())
         staged = {k: str(k).removeprefix(RUN) for k in keys if _view.is_stages(k)}

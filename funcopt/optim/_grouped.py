@@ -240,7 +240,7 @@ class Grouped(Runtime):
         return [own.settings.stage for own in setup]
 
     def init(self, setup: Any, members: Members) -> tuple[Tree, Tree]:
-        before, states, stages = self.options.before, {}, self.stages(setup)
+        before, states, stages = self.options.before, dict[int, Tree](), self.stages(setup)
         for number, names in _by_group(members).items():
             tx, params = stages[number], {name: members.params[name] for name in names}
             if states and "value_fn" in [x for s in self.all_stages(setup) for x in s._extras()]:

@@ -62,7 +62,7 @@ def _knobs_of(stage: Any, number: int) -> list[Knob]:
     if isinstance(stage, Injected):
         names = "learning_rate", "lr", *[inner.properties.rate for inner in stage.inner._walk()]
         rate = next((name for name in names if name in stage.injected), None)
-        own = {name: "lr" if name == rate else name for name in (rate, *_SETTINGS)}
+        own: Any = {name: "lr" if name == rate else name for name in (rate, *_SETTINGS)}
         return [Knob(own[k], number, k, x, True) for k, x in stage.injected.items() if k in own]
     found = []
     if (name := None if isinstance(stage, Wrapper) else stage.properties.rate) is not None:

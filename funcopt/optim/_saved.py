@@ -99,17 +99,14 @@ def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: boo
     """Names decide where both sides have them, unless torch has put the keys `in_order`."""
     full, own = filled(saved), filled(groups)
     in_turn = [list(group["params"]) for group in own]
+    by_name: list[Any] = []
     if in_order:
         by_name = [_by_name([theirs], [ours]) for theirs, ours in zip(full, own)]
         by_name = [None] * len(own) if are_numbers(_names(own) or []) else by_name
         keyed, listed = in_turn, [x[0] if x else mine for x, mine in zip(by_name, in_turn)]
     else:
         full = _with_models_names(full, own)
-        by_name, keyed = (
-            [True],
-            _by_name(full, own) or _by_group(full, own, len(saved), len(groups)),
-        )
-        listed = keyed
+        keyed = listed = _by_name(full, own) or _by_group(full, own, len(saved), len(groups))
     states = {
         # A flattened dict comes back with {} for each entry that we have and it has not.
         p: {k: x for k, x in state[key].items() if not (isinstance(x, dict) and not x)}
@@ -118,8 +115,8 @@ def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: boo
         if key in state
     }
     members = {frozenset(map(id, params)): (g, params) for g, params in zip(full, listed)}
-    empty = iter([group for group in saved if not group["params"]])
-    found = []
+    empty: Any = iter([group for group in saved if not group["params"]])
+    found: list[Any] = []
     for group in groups:
         if group["params"] and (ids := frozenset(map(id, group["params"]))) not in members:
             home = next(x for x in members if id(group["params"][0]) in x)

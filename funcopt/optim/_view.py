@@ -275,7 +275,8 @@ class View:
         ids = set(map(id, params))
         names = {name for name, p in self.members.params.items() if id(p) in ids}
         for (name, *_), x in zip(self.homes, self.leaves) if names and self.layout.may_copy else ():
-            self.mark([x] if name in names or (name is None and getattr(x, "ndim", 0)) else ())
+            is_joint = name is None and isinstance(x, Tensor) and x.ndim > 0
+            self.mark([x] if name in names or is_joint else ())
 
     @torch.inference_mode(False)
     @torch.no_grad()

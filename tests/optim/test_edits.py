@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import funcopt as fo
-from tests.support.simulator import Accelerator
 from tests.support.front_ends import FRONTS, build, from_stage, give, key_of, run, weights
+from tests.support.simulator import Accelerator
 
 SHAPES = {"a": (3,), "b": (2, 2), "c": (4,)}
 EACH = pytest.mark.parametrize("front", FRONTS)

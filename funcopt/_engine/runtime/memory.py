@@ -87,13 +87,13 @@ class WriteChecks:
             a, b = (arguments.inputs[slot] for slot in pair)
             if writes.isdisjoint(pair) or a.device != b.device or not _validate.overlap(a, b):
                 continue
-            if (slot := next((x for x in pair if x in self._renewable), None)) is None:
+            if (spare := next((x for x in pair if x in self._renewable), None)) is None:
                 first, second = map(signature.name, sorted(pair, key=signature.tensors.__getitem__))
                 raise ValueError(
                     f"{first} and {second} share memory, so a donated step cannot update one "
                     "without changing the other. Clone one of them, or pass donate=False."
                 )
-            arguments.renew(slot)
+            arguments.renew(spare)
 
 
 def _neighbours(starts: Any, extents: Any) -> Iterator[tuple[int, int]]:

@@ -29,21 +29,23 @@ class StaleState:
 
     def __init__(self, state: Tree, new: Tree, path: Path) -> None:
         self.successor, self._path = new, path
-        part = _at(state, self._path)
+        part = pytrees.at(state, self._path, _ABSENT)
         self._tensor = weakref.ref(part) if isinstance(part, Tensor) else None
         # Equal numbers may be one object, so they are told apart by what holds them.
         self._part = None if self._tensor else part
-        self._holder = None if self._tensor else _at(state, self._path[:-1])
+        self._holder = None if self._tensor else pytrees.at(state, self._path[:-1], _ABSENT)
         going_on = set(map(id, pytrees.leaves(new)))
         shared = (x for x in pytrees.leaves(state) if isinstance(x, Tensor) and id(x) in going_on)
         self._witness = next(map(weakref.ref, shared), None)  # a fresh state does not have it
 
     def _is(self, state: Tree) -> bool:
-        part = _at(state, self._path)
+        part = pytrees.at(state, self._path, _ABSENT)
         if self._tensor is not None:
             same = isinstance(part, Tensor) and part is self._tensor()
         else:
-            same = part is self._part and _at(state, self._path[:-1]) is self._holder
+            same = (
+                part is self._part and pytrees.at(state, self._path[:-1], _ABSENT) is self._holder
+            )
         if not same or self._witness is None:
             return same
         return any(isinstance(x, Tensor) and x is self._witness() for x in pytrees.leaves(state))
@@ -59,13 +61,6 @@ class StaleState:
                 "step returns, as in `params, state = step(params, grads, state)`."
             )
         return self.successor
-
-
-def _at(node: Any, path: Path) -> Any:
-    for key in path:
-        keys, values, _ = pytrees.children(node) or ([], [], None)
-        node = values[keys.index(key)] if key in keys else _ABSENT
-    return node
 
 
 def first_difference(old: Any, new: Any) -> Path | None:
