@@ -40,6 +40,8 @@ def show_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 def show(value: Any) -> str:
+    if getattr(value, "is_cpu", None) is False:  # its value would have to be waited for
+        return f"<a tensor on {value.device}>"
     return value.__name__ if inspect.isfunction(value) else repr(value)
 
 

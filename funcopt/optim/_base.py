@@ -39,6 +39,7 @@ class Base(torch.optim.Optimizer):
         """Once the groups and the runtime are there. `states` are a pickle's."""
         run, groups = self._run, self.param_groups
         run.known_keys.update(*groups)
+        run.first_ids = {id(p) for group in groups for p in group["params"]}
         if states is None:
             run.check(groups)
         stages = run.all_stages(run.settle(groups))

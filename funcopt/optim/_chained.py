@@ -217,6 +217,7 @@ class Chained(Runtime):
         return call if callable(function) and not is_all_trained else function
 
     def report(self, optimizer: Optimizer) -> None:
+        super().report(optimizer)
         for tie, group in zip(self.ties, optimizer.param_groups):
             if not tie.is_driven:
                 tie.report(group, self.view.chain_state)

@@ -229,8 +229,10 @@ class Filling:
             elif x is not None or (self.strict and has_slots and lag is None):
                 raise self.refuse(name, f"lacks a number under {key!r}")
         for name, x in zip(names, given if dtype else [count]) if self.strict else ():
-            if not (x is None or getattr(x, "is_meta", False) or 0 <= float(x) < 2**31 + 1):
+            if x is not None and getattr(x, "is_cpu", True) and not 0 <= float(x) <= 2**31:
                 raise self.refuse(name, f"has {float(x)} under {key!r}, which is no count of steps")
+        if not (dtype or is_new) and all(has) and all([x is None for x in lags]):
+            return Tally(counter, _vector([0] * len(names), device), count, dtype)
         # Nothing is read from an accelerator, except from a checkpoint.
         values = [0 if is_new and not self.found else count, *given, *lags]
         away = (x for x in values if isinstance(x, Tensor) and not (x.is_cpu or x.is_meta))

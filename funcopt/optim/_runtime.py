@@ -80,7 +80,7 @@ class Runtime:
         self._fixed: list[Any] = []
         self._given: list[Any] = []
         self._is_watched = False  # whether the engine will notice a parameter that is cast
-        self._first: set[int] = set()
+        self.first_ids: set[int] = set()  # of the parameters that it was built on
 
     # What a front end supplies. `setup` is what its `settle` returned.
 
@@ -208,8 +208,7 @@ class Runtime:
 
     def _check_shards(self, setup: Any, params: list[Tensor]) -> None:
         """ZeRO replaces all the parameters by this rank's vectors, and leaves no mark on those."""
-        self._first = self._first or set(map(id, params))
-        self._are_shards = self._first.isdisjoint(map(id, params)) and all(
+        self._are_shards = self.first_ids.isdisjoint(map(id, params)) and all(
             p.ndim == 1 and not _layout.is_sharded(p) for p in params
         )
         for stage in self.all_stages(setup) if self._are_shards else ():
@@ -391,7 +390,11 @@ class Runtime:
                 view.waiting.difference_update(arrivals)
                 self._show(optimizer)
             self.run(stepper, optimizer, extra, closure, dict(zip(view.tree, grads)))
-        except Exception as error:
+            self.report(optimizer)
+        except BaseException as error:
+            self.report(optimizer)  # an interrupt may come after the step
+            if not isinstance(error, Exception):
+                raise
             view.waiting.update(arrivals)
             view.pattern = None
             for name in arrivals:
@@ -399,10 +402,6 @@ class Runtime:
             if isinstance(error, ValueError | RuntimeError):
                 self.refilled(optimizer)  # which names a state that no longer fits
             raise
-        finally:
-            for tally in view.tallies:
-                tally.follow()
-            self.report(optimizer)  # an interrupt may come after the step
         view.untouched, self.has_stepped = {}, True
         self._is_watched = bool(runner and runner.last and self.hooks is None)
 
@@ -416,7 +415,9 @@ class Runtime:
             stepper.step(self.view.tree, self._state, extra, closure, keep, grads)
 
     def report(self, optimizer: Optimizer) -> None:
-        """Bring the entries of the groups that only report up to date."""
+        """Bring the counts that are shown, and a group's entries that only report, up to date."""
+        for tally in self.view.tallies:
+            tally.follow()
 
     def _keep(self, optimizer: Optimizer, state: Tree) -> None:
         view = self.view

@@ -169,7 +169,7 @@ def _by_group(full: list[Group], own: list[Group], *counts: int) -> list[list[Te
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
                 f"optimizer's group: group {number} has {size} parameters there, and {wanted} "
-                f"here. It has groups of {_sizes(full)} parameters. {_REMEDY}"
+                f"here. The state_dict has groups of {_sizes(full)} parameters. {_REMEDY}"
             )
     are_indices = all(str(name).isdigit() for name in theirs + ours)  # as a ParameterList's
     in_turn = not (theirs and ours) or (not are_indices and any(map(are_numbers, (theirs, ours))))

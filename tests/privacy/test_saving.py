@@ -177,7 +177,8 @@ def make(learning_rate, key=None):
 def optimizer_of(kind, key=None, every=1):
     model, clip = nn.Linear(64, 1, bias=False), fo.clip_by_global_norm(9.0)
     if kind == "factory":
-        return model, fo.Optimizer(model, make, lr=1.0, key=key, before=clip, fused=False)
+        watch = fo.clip_by_global_norm(torch.inf)
+        return model, fo.Optimizer(model, make, lr=1.0, key=key, before=watch, fused=False)
     tx = fo.accumulate(fo.chain(clip, private(key)), every, loss="sum")
     return model, fo.Optimizer(model, tx, fused=False)
 
