@@ -119,11 +119,11 @@ class Chained(Runtime):
 
     def check(self, groups: list[Group]) -> None:
         super().check(groups)
-        calls = filter(None, [getattr(x, "_call", None) for x in self.given._walk()])
-        fixed = {k for make, *_ in calls for k in inspect.signature(make).parameters}
         for number, group in enumerate(groups):  # the arguments that built the chain are for good
-            for key in fixed.intersection(group) - {*self.option_names()} - self.known_keys:
-                raise ValueError(unknown_option(f"Group {number}", key, self.option_names()))
+            for key in group.keys() - {*self.option_names()} - self.known_keys:
+                calls = filter(None, [getattr(x, "_call", None) for x in self.given._walk()])
+                if any(key in inspect.signature(make).parameters for make, *_ in calls):
+                    raise ValueError(unknown_option(f"Group {number}", key, self.option_names()))
         for knobs, number, key, _ in [row for row in self.settle(groups) if row[2] != "lr"]:
             if problem := self._problem(self.ties[number], key, knobs):
                 raise ValueError(

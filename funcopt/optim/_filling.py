@@ -257,6 +257,8 @@ class Filling:
                 name = next(name for name, own in self.entries.items() if key in own)
                 raise self.refuse(name, f"also has {bare!r}")
         keys -= {*filter(_view.is_hidden, keys), *staged, *self.run.optional}
+        if not keys:
+            return dict.fromkeys(self.entries, {})
         slots, none = {key: packed.slot_of(key) or key for key in keys}, set[Any]()
         return {
             name: {k: x for k, x in own.items() if k in keys and slots[k] not in used}

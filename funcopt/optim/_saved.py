@@ -108,8 +108,7 @@ def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: boo
         full = _with_models_names(full, own)
         keyed = listed = _by_name(full, own) or _by_group(full, own, len(saved), len(groups))
     states = {
-        # A flattened dict comes back with {} for each entry that we have and it has not.
-        p: {k: x for k, x in state[key].items() if not (isinstance(x, dict) and not x)}
+        p: _delivered(state[key])
         for group, params in zip(full, keyed)
         for key, p in zip(group["params"], params)
         if key in state
@@ -132,6 +131,13 @@ def match(saved: list[Group], state: Any, groups: Sequence[Group], in_order: boo
     theirs, listed = [group for group, _ in found], [params for _, params in found]
     others = {key: state[key] for key in state.keys() - _keys(full) if not isinstance(key, int)}
     return Saved(theirs, list(map(notes_of, theirs)), listed, states, all(by_name), others)
+
+
+def _delivered(own: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A flattened dict comes back with {} for each entry that we have and it has not."""
+    if dict not in map(type, own.values()):
+        return dict(own)
+    return {k: x for k, x in own.items() if not (type(x) is dict and not x)}
 
 
 def _keys(groups: Sequence[Group]) -> list[Any]:
