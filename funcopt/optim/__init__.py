@@ -12,7 +12,7 @@ from funcopt.optim._classes import (
     AdamW as AdamW,
     RMSprop as RMSprop,
 )
-from funcopt.optim._muon import MuonAdamW as MuonAdamW
+from funcopt.optim._muon import Muon as Muon, MuonAdamW as MuonAdamW
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,4 +1,4 @@
-"""torch.optim's five most used classes, with their signatures."""
+"""torch.optim's classes that work element by element, with their signatures."""
 
 import torch
 from torch.optim.optimizer import ParamsT

@@ -25,7 +25,7 @@ from funcopt._stages.rounding import (
     round_stochastically,
 )
 from funcopt._stages.wrappers.compact import Coded, CompactState
-from funcopt.optim._formulas import Form, Formula
+from funcopt.optim._formulas import Form, Formula, Values
 
 
 @describe(step="counter")
@@ -45,7 +45,10 @@ class Counted(Stage):
     leaves: dict[int, tuple[int, int]]
     options: tuple[Tensor, ...]
     properties = Properties(skips_none=True, per_leaf=True)
-    elementwise = True
+
+    @property
+    def elementwise(self) -> bool:  # type: ignore[override]
+        return self.formula.elementwise
 
     def __repr__(self) -> str:
         return type(self.formula).__name__.removesuffix("Formula")
@@ -59,31 +62,38 @@ class Counted(Stage):
         moves, slots = dict.fromkeys(updates), {k: dict(x) for k, x in state.slots.items()}
         for place, form in enumerate(self.forms):
             names = [n for n, x in updates.items() if x is not None and self.leaves[n][0] == place]
-            kept = self.formula.slots(form)
-            rows = each(
-                functools.partial(self._on_leaf, form, list(entries)),
-                *[[x[n] for n in names] for x in (updates, params)],
-                *[[x[self.leaves[n][1]] for n in names] for x in entries.values()],
-                *[[slots[k][n] for n in names] for k in kept],
+
+            def on_leaves(fn: Any, xs: Values, *more: Values, form: Form = form) -> Any:
+                """`fn(form, options, x, param, *slots)` for each leaf of `xs`."""
+                return each(
+                    functools.partial(_on_leaf, fn, form, list(entries)),
+                    *[[x[n] for n in xs] for x in (xs, params)],
+                    *[[x[self.leaves[n][1]] for n in xs] for x in entries.values()],
+                    *[[x[n] for n in xs] for x in more],
+                )
+
+            kept, grads = (
+                [slots[k] for k in self.formula.slots(form)],
+                {n: updates[n] for n in names},
             )
-            for into, column in zip(
-                [moves, *map(slots.get, kept)], pytrees.unzip(rows, 1 + len(kept))
-            ):
-                into.update(zip(names, column))  # type: ignore[union-attr]
+            own, *new = pytrees.unzip(
+                on_leaves(self.formula.update_leaf, grads, *kept), 1 + len(kept)
+            )
+            moves.update(self.formula.finished(form, dict(zip(names, own)), on_leaves))
+            for into, column in zip(kept, new):
+                into.update(zip(names, column))
         return moves, CountedState(step, slots)
 
-    def _on_leaf(
-        self, form: Form, names: list[str], grad: Tensor, param: Tensor, *rest: Any
-    ) -> Any:
-        given, slots = dict(zip(names, rest)), rest[len(names) :]
-        wide = [grad, *[numerics.cast(x, grad.dtype) for x in (param, *slots)]]
-        if grad.is_complex():  # torch treats the two parts as two parameters
-            parts = [[x.real for x in wide], [x.imag for x in wide]]
-            halves = [self.formula.update_leaf(form, given, *part) for part in parts]
-            update, *new = map(torch.complex, *halves)
-        else:
-            update, *new = self.formula.update_leaf(form, given, *wide)
-        return update, *[numerics.cast(x, old.dtype) for x, old in zip(new, slots)]
+
+def _on_leaf(fn: Any, form: Form, names: list[str], grad: Tensor, param: Tensor, *rest: Any) -> Any:
+    given, slots = dict(zip(names, rest)), rest[len(names) :]
+    wide = [grad, *[numerics.cast(x, grad.dtype) for x in (param, *slots)]]
+    if grad.is_complex():  # torch treats the two parts as two parameters
+        parts = [[x.real for x in wide], [x.imag for x in wide]]
+        update, *new = map(torch.complex, *[fn(form, given, *part) for part in parts])
+    else:
+        update, *new = fn(form, given, *wide)
+    return update, *[numerics.cast(x, old.dtype) for x, old in zip(new, slots)]
 
 
 @frozen

@@ -4,7 +4,7 @@ import copy
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,28 +89,44 @@ class Torchs(Runtime):
             is_double = torch.get_default_dtype() == torch.float64
             self.counts_dtype = torch.float64 if is_double else torch.float32
         self._numbers = operator.itemgetter(*[x for x in formula.numbers if x not in ("b1", "b2")])
-        self._switches = operator.itemgetter(*formula.switches, "differentiable")
+        self._keys = *formula.switches, *formula.settings, "differentiable"
 
     # Options.
 
     def add_group(self, optimizer: Optimizer, group: Any) -> None:
         Optimizer.add_param_group(optimizer, group)
+        try:
+            self.check(optimizer.param_groups)
+        except Exception:
+            optimizer.param_groups.pop()
+            raise
 
     def option_names(self) -> Collection[str]:
         return self._defaults
 
     def settle(self, groups: list[Group]) -> tuple[Form, ...]:
         """A tensor may be anything, so it counts as on."""
-        rows = [[isinstance(x, Tensor) or x != 0 for x in self._switches(g)] for g in groups]
-        return tuple([frozenset(itertools.compress(self.formula.switches, on)) for on in rows])
+        switches, settings, forms = self.formula.switches, self.formula.settings, []
+        for group in groups:
+            on = [key for key in switches if isinstance(x := group[key], Tensor) or x != 0]
+            forms.append(frozenset([*on, *[(key, _hashable(group[key])) for key in settings]]))
+        return tuple(forms)
 
     def fixed(self, groups: list[Group]) -> list[Any]:
-        return [*map(len, groups), *itertools.chain.from_iterable(map(self._switches, groups))]
+        found = list(map(len, groups))
+        for group in groups:
+            found += map(group.get, self._keys)
+        return found
 
     def check(self, groups: list[Group]) -> None:
         super().check(groups)
         for number, group in enumerate(groups):
-            if group["differentiable"]:
+            try:
+                self.formula.check(group)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"In group {number}.")
+                raise
+            if group.get("differentiable"):
                 raise ValueError(
                     "`differentiable=True` is not supported, since a fused step records no "
                     "history. To differentiate through steps, call funcopt.step with a chain such "
@@ -186,6 +202,8 @@ class Torchs(Runtime):
     # State.
 
     def named(self, optimizer: Optimizer) -> tuple[Named, dict[Any, tuple[int, int]]]:
+        for group in optimizer.param_groups:  # its parameters may have been replaced
+            self.formula.check(group)
         rows = list(each_once(optimizer.param_groups))
         return {i: row[2] for i, row in enumerate(rows)}, {i: row[:2] for i, row in enumerate(rows)}
 
@@ -274,6 +292,11 @@ class Torchs(Runtime):
         return in_range(p, own, group) if p.dtype == torch.float16 or _has_halves(own) else own
 
 
+def _hashable(x: Any) -> Any:
+    x = x.tolist() if isinstance(x, Tensor) else x
+    return x if isinstance(x, str) or not isinstance(x, Iterable) else tuple(map(_hashable, x))
+
+
 def _as_real(x: Any) -> Any:
     is_complex = x is not None and x.is_complex()
     return torch.view_as_real(x.detach().resolve_conj()) if is_complex else x
@@ -286,11 +309,11 @@ def _has_halves(entries: Any) -> bool:
 class DropIn(Base):
     """Comes before one of torch's classes."""
 
-    _formula: ClassVar[Formula]
+    _formula: Formula
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        """From the `locals()` of a subclass."""
-        theirs = {k: x for k, x in arguments.items() if k not in ("self", "__class__")}
+    def __init__(self, arguments: dict[str, Any], *ours: str) -> None:
+        """From the `locals()` of a subclass, which has itself seen to those named `ours`."""
+        theirs = {k: x for k, x in arguments.items() if k not in ("self", "__class__", *ours)}
         bound = theirs.pop("max_grad_norm")
         options = Options(**{k: theirs.pop(k) for k in Options._fields[1:]}).checked()
         super().__init__(**theirs)
@@ -310,7 +333,7 @@ class DropIn(Base):
 
     def _pickled(self) -> dict[str, Any]:
         options = self._run.options
-        return {"_backend": options.backend, "_stored_as": options[2:4]}
+        return {"_backend": options.backend, "_stored_as": options[2:4], "_formula": self._formula}
 
     def _unpickled(self, state: dict[str, Any], hooked: bool) -> States:
         bits, rounding = state.get("_stored_as", (32, "nearest"))

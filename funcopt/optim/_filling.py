@@ -258,7 +258,7 @@ class Filling:
                 raise self.refuse(name, f"also has {bare!r}")
         keys -= {*filter(_view.is_hidden, keys), *staged, *self.run.optional}
         if not keys:
-            return dict.fromkeys(self.entries, {})
+            return {name: {} for name in self.entries}
         slots, none = {key: packed.slot_of(key) or key for key in keys}, set[Any]()
         return {
             name: {k: x for k, x in own.items() if k in keys and slots[k] not in used}

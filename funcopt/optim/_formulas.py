@@ -1,5 +1,6 @@
 """torch.optim's options, and the names of its state, in terms of our rules."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -11,7 +12,7 @@ from funcopt._stages.decay import Decay
 from funcopt._stages.rms import PlainRms, Rss
 from funcopt._stages.sgd import Trace
 
-Form: TypeAlias = frozenset[str]  # the switches that are on
+Form: TypeAlias = frozenset[Any]  # the switches that are on, and each setting with its value
 Values: TypeAlias = dict[str, Any]
 
 
@@ -22,13 +23,19 @@ class Formula:
         required: Options that any checkpoint of it has.
         numbers: The options that are live. Adam's `betas` are `b1` and `b2`.
         switches: The options that change the formula by being true, or not zero.
+        settings: The options whose values are part of the formula. A change is traced anew.
         shows_step: Whether a parameter's state has "step".
     """
 
     required: ClassVar[tuple[str, ...]]
     numbers: ClassVar[tuple[str, ...]]
     switches: ClassVar[tuple[str, ...]]
+    settings: ClassVar[tuple[str, ...]] = ()
     shows_step: ClassVar[bool] = True
+    elementwise: ClassVar[bool] = True
+
+    def check(self, group: Values) -> None:
+        """Refuse a group that the formula cannot step."""
 
     def slots(self, form: Form) -> tuple[str, ...]:
         raise NotImplementedError
@@ -50,15 +57,25 @@ class Formula:
     def update_leaf(
         self, form: Form, given: Values, grad: Tensor, param: Tensor, *slots: Tensor
     ) -> Any:
-        def decayed(x: Tensor) -> Tensor:
-            decay = given["weight_decay"] if "weight_decay" in form else 0
-            return Decay(decay).update_leaf(x, param, decay)
-
         grad = -grad if "maximize" in form else grad
         decoupled = "decoupled_weight_decay" in form
-        update, *new = self.direction(form, given, grad if decoupled else decayed(grad), *slots)
-        update = decayed(update) if decoupled else update
-        return update * numerics.scalar_for(-given["lr"], update), *new
+        grad = grad if decoupled else _decayed(form, given, grad, param)
+        update, *new = self.direction(form, given, grad, *slots)
+        return descent(form, given, update, param if decoupled else None), *new
+
+    def finished(self, form: Form, updates: Values, on_leaves: Callable[..., Any]) -> Values:
+        """What follows `update_leaf`, where that is not all. See `MuonFormula`."""
+        return updates
+
+
+def _decayed(form: Form, given: Values, x: Tensor, param: Tensor) -> Tensor:
+    decay = given["weight_decay"] if "weight_decay" in form else 0
+    return Decay(decay).update_leaf(x, param, decay)
+
+
+def descent(form: Form, given: Values, direction: Tensor, decays: Tensor | None) -> Tensor:
+    update = direction if decays is None else _decayed(form, given, direction, decays)
+    return update * numerics.scalar_for(-given["lr"], update)
 
 
 class AdamFormula(Formula):

@@ -86,7 +86,8 @@ class GroupedFormat(Format):
                 k: x for k, x in theirs.items() if k not in ("params", "param_names", VERSION_KEY)
             }
             own = {k: x for k, x in own.items() if not (isinstance(x, str) and x == _NOT_SAVED)}
-            # A schedule or a mask is code, and is the loading program's to choose.
+            # A schedule or a mask is code. The loading program chooses it, and the products' dtype.
+            own.pop("ns_dtype", None)
             groups.append(
                 ours | copy.deepcopy({k: x for k, x in own.items() if is_plain(ours.get(k))})
             )

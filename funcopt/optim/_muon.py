@@ -1,23 +1,29 @@
-"""Muon and AdamW as one optimizer class."""
+"""Muon as optimizer classes: torch's, and one with AdamW for the other parameters."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from funcopt._base import checks
 from funcopt._base.checks import Scalar
-from funcopt._core import GradientTransformation, chain
+from funcopt._core import EmptyState, GradientTransformation, chain
 from funcopt._legacy import pickles
 from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt._stages.decay import add_decayed_weights
-from funcopt._stages.muon import ScaleByShape, scale_by_muon
-from funcopt._stages.orthogonal import STANDARD
+from funcopt._stages.muon import Momentum, Orthogonalize, ScaleByShape, scale_by_muon
+from funcopt._stages.orthogonal import STANDARD, coefficients_of, iteration_dtype
 from funcopt._stages.roles import matrix_layout
 from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.routing import routed
+from funcopt.optim._checks import names_in
+from funcopt.optim._drop_in import DropIn
+from funcopt.optim._formulas import Form, Formula, Values, descent
 from funcopt.optim._optimizer import Optimizer
 
 # For each, the RMS of an update, or else the least ratio of outputs to inputs.
@@ -29,12 +35,111 @@ _SCALINGS = {
 }
 
 
+def _by_shape(adjust_lr_fn: str | None) -> GradientTransformation:
+    rms, floor = _SCALINGS[checks.choice("adjust_lr_fn", adjust_lr_fn, tuple(_SCALINGS))]
+    return ScaleByShape(rms, None, floor)
+
+
+@dataclass(frozen=True)
+class MuonFormula(Formula):
+    """The two fields are no options of a group, since torch's checkpoints lack them."""
+
+    dtype: Any
+    group: Any
+    required = ("lr", "momentum", "ns_coefficients", "ns_steps")
+    numbers = ("lr", "weight_decay", "momentum")
+    switches = ("weight_decay", "nesterov")
+    settings = ("ns_coefficients", "ns_steps", "eps", "adjust_lr_fn")
+    shows_step = elementwise = False
+
+    def check(self, group: Values) -> None:
+        self._on_matrices(group)
+        names = names_in(group) or range(len(group["params"]))
+        for name, p in zip(names, group["params"]):
+            if p.ndim != 2:
+                raise ValueError(
+                    f"Muon only supports 2D parameters, and parameter {name!r} has shape "
+                    f"{tuple(p.shape)}. Give it to AdamW, or use MuonAdamW."
+                )
+
+    def first_slot(self, param: Tensor, defaults: Values, dtype: torch.dtype) -> Tensor:
+        if param.is_complex():
+            raise RuntimeError("Muon does not support complex parameters. Use contrib.muon.")
+        return super().first_slot(param, defaults, dtype)
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        return ("momentum_buffer",)
+
+    def update_leaf(
+        self, form: Form, given: Values, grad: Tensor, _: Tensor, *slots: Tensor
+    ) -> Any:
+        rule = Momentum(given["momentum"], None, "nesterov" in form, False)
+        return rule.update_leaf(grad, None, rule.shared(None), *slots)
+
+    def _on_matrices(self, given: Values) -> list[GradientTransformation]:
+        steps = checks.integer("ns_steps", given["ns_steps"], at_least=1)
+        table, eps = coefficients_of(given["ns_coefficients"], steps), given["eps"]
+        settings = steps, checks.non_negative("eps", eps), False, "frobenius", self.dtype
+        return [Orthogonalize(None, self.group, table, *settings), _by_shape(given["adjust_lr_fn"])]
+
+    def finished(self, form: Form, updates: Values, on_leaves: Callable[..., Any]) -> Values:
+        for stage in self._on_matrices(dict([x for x in form if isinstance(x, tuple)])):
+            updates = stage.update(updates, EmptyState(), None)[0]
+        return dict(zip(updates, [x for (x,) in on_leaves(lambda *x: (descent(*x),), updates)]))
+
+
+class Muon(DropIn, torch.optim.Muon):  # type: ignore[misc]
+    """`torch.optim.Muon` with a fused step, on any mesh. Its options and checkpoints are torch's.
+
+    See `AdamW` for the added arguments that are not listed here.
+
+    Args:
+        ns_coefficients: As `ns_coeffs` of `contrib.scale_by_muon`, such as `"polar_express"`.
+        ns_dtype: That of the iteration's products. By default it has 16 bits where the device
+            multiplies in them, and is float32 elsewhere.
+        group: Under DDP, the ranks that share out the matrices. DTensors need none.
+
+    >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
+    >>> optimizer = fo.optim.Muon([weight], lr=1.0)
+    >>> weight.grad = torch.tensor([[-10.0, 0.0], [0.0, -0.1]])
+    >>> optimizer.step()
+    >>> weight.data.round(decimals=1)
+    tensor([[0.7000, 0.0000],
+            [0.0000, 0.7000]])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Any = STANDARD,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        ns_dtype: torch.dtype | None = None,
+        group: Any = None,
+        max_grad_norm: Scalar | None = None,
+        backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
+    ) -> None:
+        self._formula = MuonFormula(
+            iteration_dtype(ns_dtype or "auto"), checks.process_group("group", group)
+        )
+        super().__init__(locals(), "ns_dtype", "group")
+
+
 class MuonAdamW(Optimizer):
     """Muon on a model's hidden matrices and AdamW on the rest, as one optimizer with one rate.
 
     It is a `funcopt.Optimizer` with one parameter group, and its matrices are those of
-    `contrib.matrix_layout`. Muon's arguments and arithmetic are torch.optim.Muon's, with two other
-    defaults: `adjust_lr_fn` lets AdamW's rate suit both parts, and the iteration runs in float32.
+    `contrib.matrix_layout`. Muon's arguments and arithmetic are torch.optim.Muon's, but that by
+    default `adjust_lr_fn` lets AdamW's rate suit both parts.
 
     Args:
         model: The model, with any adapters and sharding already applied.
@@ -45,7 +150,7 @@ class MuonAdamW(Optimizer):
         mask: The parameters to decay, such as `~match("*bias", "*norm*")`.
         split: As for `contrib.matrix_layout`.
         layout: A layout of your own, in place of the one that is read off the model.
-        ns_dtype: `torch.bfloat16` multiplies as torch.optim.Muon does.
+        ns_dtype: As for `Muon`.
         max_grad_norm: As for `AdamW`, and so are `state_bits`, `rounding` and `in_backward`.
         group: Under DDP, the ranks that share out the matrices. DTensors need none.
         backend: As for `fuse`.
@@ -138,14 +243,10 @@ class MuonAdamW(Optimizer):
         ns_dtype: torch.dtype | None,
         group: Any,
     ) -> GradientTransformation:
-        options: Any = {"nesterov": nesterov, "group": group, "ns_dtype": ns_dtype, "debias": False}
-        rms, floor = _SCALINGS[checks.choice("adjust_lr_fn", adjust_lr_fn, tuple(_SCALINGS))]
-        matrices = chain(
-            scale_by_muon(
-                ns_coefficients, ns_steps, checks.decay("momentum", momentum), eps, **options
-            ),
-            ScaleByShape(rms, None, floor),
-        )
+        options: Any = {"nesterov": nesterov, "group": group, "debias": False}
+        beta, options["ns_dtype"] = checks.decay("momentum", momentum), ns_dtype or "auto"
+        muon = scale_by_muon(ns_coefficients, ns_steps, beta, eps, **options)
+        matrices = chain(muon, _by_shape(adjust_lr_fn))
         others = scale_by_adam(b1, b2, checks.non_negative("adamw_eps", adamw_eps))
         return chain(
             routed("muon", matrices, others, layout),

@@ -13,7 +13,8 @@ import funcopt as fo
 
 pytestmark = pytest.mark.torch_version
 
-INFOS = [info for info in optim_db if info.optim_cls.__name__ in fo.optim.__all__]
+FUSED = [info for info in optim_db if info.optim_cls.__name__ in fo.optim.__all__]
+INFOS = [info for info in FUSED if info.optim_cls is not torch.optim.Muon]  # it takes matrices
 CONFIGURATIONS = [
     pytest.param(info.optim_cls, given.kwargs, id=f"{info.optim_cls.__name__}-{i}-{given.desc}")
     for info in INFOS
@@ -40,8 +41,8 @@ def step_both(ours, theirs, step):
     theirs.step()
 
 
-def test_all_five_are_in_torchs_list():
-    assert len(INFOS) == 5
+def test_all_are_in_torchs_list():
+    assert len(FUSED) == 6
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
@@ -66,7 +67,7 @@ def test_each_step_is_torchs(cls, options, dtype):
     assert "fallback" not in optimizer.explain()
 
 
-@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.optim_cls.__name__)
+@pytest.mark.parametrize("info", FUSED, ids=lambda info: info.optim_cls.__name__)
 def test_each_invalid_input_gets_torchs_error(info):
     cases = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     assert len(cases) > 5
