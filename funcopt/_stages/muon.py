@@ -102,16 +102,17 @@ class Orthogonalize(MatrixRule):
         return x if dtype is None else x.to(dtype).to(x.dtype)
 
     def orthogonal(self, grad: Tensor, shared: Any) -> Tensor:
-        """The leaf's matrices, with their singular values near 1."""
+        """The leaf's matrices, with their singular values near 1, perhaps in 16 bits."""
         (steps, eps), (fan_in, fan_out) = shared, self.layout.fans(grad.shape)
         on_rows = (fan_in <= fan_out) == self.layout.inputs_first
-        matrices, dtype = self.layout.view(self.rounded(grad)), narrow_dtype(self.dtype, grad)
+        matrices = self.layout.view(grad.to(self.travels_as(grad) or grad.dtype)).to(grad.dtype)
+        dtype = narrow_dtype(self.dtype, grad)
         return orthogonalized(matrices, steps, self.preconditioning, eps, on_rows, dtype)
 
     def update_leaf(self, grad: Tensor, param: None, shared: Any) -> Tensor:
         if not grad.numel():
             return grad
-        result = self.layout.restore(self.orthogonal(grad, shared), grad)
+        result = self.layout.restore(self.orthogonal(grad, shared), grad).to(grad.dtype)
         if self.adaptive:
             result = result * (self.rounded(grad).conj() * result).sum()
         return self.rounded(result)

@@ -39,7 +39,7 @@ class NorMuon(Orthogonalize):
     def update_leaf(self, grad: Tensor, param: None, shared: Any, nu: Tensor) -> Any:  # type: ignore[override]
         if not grad.numel():
             return grad, nu
-        x = self.orthogonal(grad, shared)
+        x = self.orthogonal(grad, shared).to(grad.dtype)
         squares = numerics.squares(x).mean(-2 if self.layout.inputs_first else -1, keepdim=True)
         nu = numerics.moving_average(nu, squares.to(nu.dtype), self.b2)
         gains = over_root(1.0, nu, self.eps)

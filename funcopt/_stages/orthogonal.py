@@ -80,7 +80,8 @@ def gram_of(x: Tensor) -> Tensor:
     On a GPU the added launches would cost more than that saves.
     """
     half = x.shape[-2] // 2
-    if half < 128 or x.shape[-1] < 512 or x.device.type != "cpu":
+    least = 256 if numerics.is_narrow(x) else 128  # beside 16-bit products, a copy counts for more
+    if half < least or x.shape[-1] < 512 or x.device.type != "cpu":
         return x @ x.mH
     upper, lower = x[..., :half, :], x[..., half:, :]
     top, corner = upper @ x.mH, lower @ lower.mH
@@ -118,6 +119,33 @@ def _over_root(squared: Tensor, eps: float | Tensor) -> Tensor:
     return 1 / size.masked_fill(size == 0, 1)
 
 
+def _narrowed(x: Tensor, method: str, eps: Any, on_rows: bool, dtype: torch.dtype) -> Tensor:
+    """The matrices with singular values of at most 1, which is within float16's range."""
+    if method != "frobenius":
+        x, eps = _in_range(x, method, eps)
+        scale = _first_scale(gram_of(x if on_rows else x.mT), method, eps)
+        return x * (scale if on_rows else scale.mT)
+    size = numerics.root(numerics.squares(x).sum((-2, -1), keepdim=True)) + eps
+    if dtype == torch.bfloat16:  # torch.optim.Muon's norm is rounded
+        near = size.to(x.dtype).to(dtype).to(size.dtype)
+        size = torch.where((near - size).abs() < size / 128, near, size)
+    half = size.masked_fill(size == 0, 1).rsqrt().to(x.dtype)  # its square may be out of range
+    return x * half * half
+
+
+def _stretches(steps: Sequence[Any], is_long: bool, dtype: torch.dtype | None) -> list[Any]:
+    """The steps, cut where the Gram matrix is formed afresh.
+
+    Bfloat16 has too few digits for any step on it. Float16 has too few for a third in the first
+    stretch, where the singular values grow most.
+    """
+    if not is_long or dtype == torch.bfloat16:
+        return [[step] for step in steps]
+    first = STEPS_ON_GRAM if dtype is None else STEPS_ON_GRAM - 1
+    later = range(first, len(steps), STEPS_ON_GRAM)
+    return [steps[:first], *[steps[start : start + STEPS_ON_GRAM] for start in later]]
+
+
 def orthogonalized(
     x: Tensor,
     steps: Sequence[Any],
@@ -130,51 +158,45 @@ def orthogonalized(
 
     Unless `on_rows`, this is done to their transposes. A step's factor P turns A into P·A·P, so
     several steps can be taken on A and applied to X in one product. That is less work when X is
-    more than 1.5 times as long as A.
+    more than 1.5 times as long as A. With a `dtype`, each product is rounded to it, and the result
+    may be left in it.
     """
-    x, eps = _in_range(x, method, eps)
     side, length = x.shape[-2:] if on_rows else x.shape[:-3:-1]
-    if dtype is not None:
-        return _in_few_digits(x, steps, method, eps, on_rows, dtype)
-    gram = gram_of(x if on_rows else x.mH)
-    stride = STEPS_ON_GRAM if 2 * length > 3 * side else 1
-    identity = torch.eye(side, dtype=x.dtype, device=x.device)
-    scale = _first_scale(gram, method, eps)
-    product_plus = torch.addmm if x.ndim == 2 else torch.baddbmm
-    for start in range(0, len(steps), stride):
-        gram = gram_of(x if on_rows else x.mH) if start else gram * (scale * scale.mT)
-        product = factor = None
-        for a, b, c in steps[start : start + stride]:
-            if factor is not None:
-                gram = factor @ gram @ factor
-            factor = product_plus(a * identity, numerics.add_scaled(b * identity, c, gram), gram)
-            product = factor if product is None else factor @ product
-        assert product is not None
-        if start == 0:
-            product = product * (scale.mT if on_rows else scale)
-        x = product @ x if on_rows else x @ product
-    return x
-
-
-def _in_few_digits(
-    x: Tensor, steps: Sequence[Any], method: str, eps: Tensor, on_rows: bool, dtype: torch.dtype
-) -> Tensor:
-    """The same steps, one at a time. Their terms nearly cancel, so each sum is within a product."""
-    if method == "frobenius":
-        scale = _over_root((x * x).sum((-2, -1), keepdim=True), eps)
-    else:
-        scale = _first_scale(gram_of(x if on_rows else x.mT), method, eps)
-    product_plus = torch.addmm if x.ndim == 2 else torch.baddbmm
+    times, product_plus = (torch.mm, torch.addmm) if x.ndim == 2 else (torch.bmm, torch.baddbmm)
+    wide, scale = x.dtype, None
     # Where a CPU lacks such products, float32's, rounded, give the same values many times faster.
-    lacks = x.device.type == "cpu" and dtype not in narrow_products(x.device)
-    held = torch.float32 if lacks else dtype
+    lacks = dtype is not None and x.device.type == "cpu" and dtype not in narrow_products(x.device)
 
     def rounded(y: Tensor) -> Tensor:
-        return y.to(dtype).to(held)
+        return y if dtype is None else y.to(dtype).to(torch.float32 if lacks else dtype)
 
-    y = rounded(x * (scale if on_rows else scale.mT))
-    for a, b, c in steps:
-        gram = rounded(gram_of(y if on_rows else y.mT))
-        factor = rounded(product_plus(gram, gram, gram, beta=b, alpha=c))
-        y = rounded(product_plus(y, *((factor, y) if on_rows else (y, factor)), beta=a))
-    return y.to(x.dtype)
+    def on_x(factor: Tensor) -> tuple[Tensor, Tensor]:
+        return (factor, x) if on_rows else (x, factor)
+
+    if dtype is None:
+        x, eps = _in_range(x, method, eps)
+    else:
+        x = rounded(_narrowed(x, method, eps, on_rows, dtype))
+    for number, stretch in enumerate(_stretches(steps, 2 * length > 3 * side, dtype)):
+        gram = rounded(gram_of(x if on_rows else x.mH))
+        if dtype is not None and len(stretch) == 1:  # the terms nearly cancel, so sums are fused
+            a, b, c = stretch[0]
+            rest = rounded(product_plus(gram, gram, gram, beta=b, alpha=c))
+            x = rounded(product_plus(x, *on_x(rest), beta=a))
+            continue
+        if dtype is None and number == 0:
+            scale = _first_scale(gram, method, eps)
+            gram = gram * (scale * scale.mT)
+        identity = torch.eye(side, dtype=gram.dtype, device=x.device).to(wide)
+        product = factor = None
+        for a, b, c in stretch:
+            if factor is not None:
+                gram = rounded(times(rounded(times(factor, gram)), factor))
+            inner = rounded(numerics.add_scaled(b * identity, c, gram.to(wide)))
+            factor = rounded(product_plus(rounded(a * identity), inner, gram))
+            product = factor if product is None else rounded(times(factor, product))
+        assert product is not None
+        if scale is not None and number == 0:
+            product = product * (scale.mT if on_rows else scale)
+        x = rounded(times(*on_x(product)))
+    return x

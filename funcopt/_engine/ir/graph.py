@@ -90,6 +90,7 @@ class TorchCall(NamedTuple):
         after: Effects that must come before it.
         batch: If set, it waits for others with an equal one. `fn(rows, settings)` then gets each
             one's sources and `setting`, and returns a result for each.
+        stacks: Whether its batch saves a copy if the rows' sources lie side by side in memory.
         strides: Those that the result probably has.
         keeps_strides: Whether it is sure to have those of the first source.
         patches: If it is `index_copy`, the axis.
@@ -104,6 +105,7 @@ class TorchCall(NamedTuple):
     after: tuple["Value", ...] = ()
     batch: Any = None
     setting: Any = None
+    stacks: bool = False
     strides: tuple[int, ...] | None = None
     keeps_strides: bool = False
     patches: int | None = None

@@ -45,7 +45,7 @@ def record(
     builder = Builder(arguments.inputs, arguments.addresses, backends, found)
     trees = params, grads, state, *_ = _proxies(arguments, isinstance(function, Operator))
     slots = [x.value.arg for x in pytrees.leaves(grads) if x is not None and x.value.has_extent]
-    builder.gradients = {slot for slot in slots if arguments.addresses[slot]}
+    builder.gradients = {k for k in slots if arguments.addresses[k] or arguments.inputs[k].is_meta}
     donated = {x.value for x in pytrees.leaves((params, state)) if donate and isinstance(x, Proxy)}
     kind = PlainTracer if isinstance(function, Operator) else Tracer
     tracer = kind(Scheduler(builder), donated, rehearse, bindings)

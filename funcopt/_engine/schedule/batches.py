@@ -85,15 +85,18 @@ class Batches:
         """The most bytes that `jobs` hold at once, if each runs as soon as it can."""
         starts: dict[Value, int] = {}
         ends: dict[Value, int] = {}
+        exposed = set(wanted)  # a product reads a transposed matrix where it lies
         for job in jobs:
             reads = self._jobs.reads(job)
+            exposed.update(() if job.op is Op.TORCH and job.arg.stacks else reads)
             starts[job] = ends[job] = 1 + max([starts.get(x, -1) for x in reads], default=-1)
             for x in ends.keys() & {*reads, *[x.base for x in reads]}:
                 ends[x] = max(ends[x], starts[job])
         ends.update({y: len(jobs) for x in wanted for y in (x, x.base)})
         changes = [0] * (len(jobs) + 2)
         for job, start in starts.items():
-            size = job.nbytes * ((job.base is job) + _is_strided(job) + self._is_reordered(job))
+            copies = (job in exposed and _is_strided(job)) + self._is_reordered(job)
+            size = job.nbytes * ((job.base is job) + copies)
             changes[start] += size
             changes[ends[job] + 1] -= size
         return max(itertools.accumulate(changes)) + _bytes_of(self._copied(outputs))
@@ -140,26 +143,32 @@ class Batches:
         """The work in batches.
 
         Draws keep their order. Otherwise work of no leaf goes first, and then the largest leaves,
-        so that memory runs out before any write.
+        so that memory runs out before any write. Those of one shape go together, to share calls.
         """
-        sized: list[tuple[Any, int, Lane]] = []
-        claimed: set[Value] = set()
         lanes = self._lanes(wanted, outputs)
         jobs = {key: self._jobs.behind(lane.wanted) for key, lane in lanes.items()}
         last_draws = {key: _last_effect(own) for key, own in jobs.items()}
+        groups: dict[tuple[int, Any], list[tuple[int, Lane]]] = {}
+        claimed: set[Value] = set()
         for key in sorted(lanes, key=last_draws.__getitem__):
-            lane, is_leaf = lanes[key], isinstance(key, Value)
+            lane, shape = lanes[key], key.shape if isinstance(key, Value) else None
             size = self._peak([x for x in jobs[key] if x not in claimed], lane.wanted, lane.outputs)
             claimed.update(jobs[key])
-            sized.append(((last_draws[key], is_leaf, -size * is_leaf), size, lane))
+            groups.setdefault((last_draws[key], shape), []).append((size, lane))
+
+        def rank(key: tuple[int, Any]) -> Any:
+            return key[0], key[1] is not None, -max(size for size, _ in groups[key])
+
         batches, total = [Lane()], 0
-        for _, size, lane in sorted(sized, key=lambda x: x[0]):
-            if total and size and total + size > BUDGET:
-                batches.append(Lane())
-                total = 0
-            batches[-1].wanted += lane.wanted
-            batches[-1].outputs += lane.outputs
-            total += size
+        for alike in map(groups.__getitem__, sorted(groups, key=rank)):
+            together = sum(size for size, _ in alike)
+            for k, (size, lane) in enumerate(alike):
+                if total and size and total + (size if k else together) > BUDGET:
+                    batches.append(Lane())
+                    total = 0
+                batches[-1].wanted += lane.wanted
+                batches[-1].outputs += lane.outputs
+                total += size
         return batches
 
     def summaries(self, outputs: list[Output], temporaries: set[Value]) -> list[Value]:

@@ -42,6 +42,7 @@ class _Kernels:
         launches: The slots of the back ends' functions, one for each device.
         buffers: What it allocates.
         moving: The slots whose addresses it must look up.
+        stacks: Slots of equal buffers, which it allocates side by side.
         recycled: What else it allocates, all in one call of `allocate`.
     """
 
@@ -49,6 +50,7 @@ class _Kernels:
     buffers: dict[int, Buffer]
     moving: list[int]
     atomic: bool
+    stacks: dict[Buffer, list[int]]
     recycled: dict[int, Buffer] = field(default_factory=dict)
     allocate: recycling.Allocate | None = None
 
@@ -59,6 +61,9 @@ class _Kernels:
                 addresses[slot] = slots[slot].data_ptr()
         for slot, buffer in self.buffers.items():
             slots[slot] = buffer.make()
+        for buffer, own in self.stacks.items():
+            for slot, x in zip(own, buffer.make_stack(len(own))):
+                slots[slot] = x
         for slot in self.moving:
             addresses[slot] = slots[slot].data_ptr()
         for slot in self.launches:
@@ -84,7 +89,8 @@ class Builder:
     Attributes:
         slots: Those of the first step.
         stored: The slot of each value that an instruction stores.
-        gradients: The slots of the gradients that have axes and memory.
+        gradients: The slots of the gradients that have axes, and are no placeholders.
+        stacked: The slots of kernels' results that a batch of products will read.
         gates: For the slot of each result of a kernel, what `PassPlanner` says of its row.
     """
 
@@ -99,6 +105,7 @@ class Builder:
         self.stored: dict[Value, int] = {}
         self.forgotten: dict[Value, int] = {}
         self.gradients: set[int] = set()
+        self.stacked: set[int] = set()
         self.gates: dict[int, int] = {}
         self.held: list[int] = []
         self.bound: dict[int, Any] = {}
@@ -199,7 +206,11 @@ class Builder:
         constants = set(self._constants.values())
         moving = [slot for slot in used if slot >= self.inputs and slot not in constants]
         buffers = {slot: self._buffers[slot] for slot in self._unallocated}
-        kernels = _Kernels(launches, buffers, moving, atomic)
+        stacks: dict[Buffer, list[int]] = {}
+        for slot in sorted(self.stacked.intersection(buffers)):
+            if buffers[slot].can_stack():
+                stacks.setdefault(buffers.pop(slot), []).append(slot)
+        kernels = _Kernels(launches, buffers, moving, atomic, stacks)
         self._instructions.append(Instruction(kernels, moving, exposes=False))
         self._waiting, self._unallocated, self._filling = {}, [], set()
 

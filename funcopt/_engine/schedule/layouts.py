@@ -27,6 +27,14 @@ class Buffer(NamedTuple):
         x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         return x.zero_() if self.zeroed else x
 
+    def can_stack(self) -> bool:
+        """Whether each of a stack would be as well aligned for vector loads as one alone."""
+        return not self.zeroed and self.shape.numel() * self.dtype.itemsize % 64 == 0
+
+    def make_stack(self, count: int) -> tuple[Tensor, ...]:
+        shape, strides = torch.Size((count, *self.shape)), (self.shape.numel(), *self.strides)
+        return self._replace(shape=shape, strides=strides).make().unbind()
+
     def fits(self, x: Tensor) -> bool:
         """Whether a kernel may read `x` in its place."""
         alike = x.shape == self.shape and x.dtype == self.dtype and not x.is_neg()

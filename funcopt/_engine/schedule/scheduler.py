@@ -145,7 +145,9 @@ class Scheduler:
                 else:
                     self._add_call([job])
             if ready:
-                self._add_pass(self._spills.joined(self._next_pass(ready, waiting), ready))
+                stacking = [job for job in waiting if job.op is Op.TORCH and job.arg.stacks]
+                stacked = {x.base for job in stacking for x in job.sources}
+                self._add_pass(self._spills.joined(self._next_pass(ready, waiting), ready), stacked)
             else:
                 for alike in batched.values():
                     self._add_call(alike)
@@ -181,10 +183,11 @@ class Scheduler:
         builder.add(Instruction(run, [slot for row in rows for slot in row]))
         builder.report.operations[name] += 1
 
-    def _add_pass(self, jobs: Sequence[Value]) -> None:
+    def _add_pass(self, jobs: Sequence[Value], stacked: set[Value]) -> None:
         builder, roots = self.builder, []
         slots = [builder.new_slot() for _ in jobs]
         spares = self._spills.spares(jobs)
+        builder.stacked.update([x for job, x in zip(jobs, slots) if job in stacked and job.of_leaf])
         for job, slot in zip(jobs, slots):
             if job.op is not Op.REDUCE:
                 roots.append(Root(STORE, job, slot, (0, 0), spares.get(job), True))

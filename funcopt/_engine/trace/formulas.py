@@ -28,7 +28,7 @@ from funcopt._engine.ir.program import SUM, repeats
 from funcopt._engine.schedule.outputs import checked_index
 from funcopt._engine.trace.errors import located
 from funcopt._engine.trace.operations import Operations, is_by_leaf, reshaped
-from funcopt._engine.trace.products import product
+from funcopt._engine.trace.products import PRODUCTS, product
 from funcopt._engine.trace.proxies import Proxy, proxy
 from funcopt._engine.trace.subgraphs import is_pointwise
 from funcopt._engine.trace.whole_leaves import gathered
@@ -69,9 +69,9 @@ class Formulas:
             return self._slice(
                 self._operations.value_of(args[0]), self._operations.value_of(args[2]), args[1]
             )
-        if op in (aten.mm.default, aten.addmm.default):
+        if op in PRODUCTS:
             scales = {name: self._operations.scalar(x) for name, x in kwargs.items()}
-            if made := product(list(map(self._operations.value_of, args)), scales):
+            if made := product(PRODUCTS[op], list(map(self._operations.value_of, args)), scales):
                 return proxy(made)
         return self._operations.apply(op, args, kwargs, patient=True)
 
