@@ -30,8 +30,9 @@ class Field:
             runs one branch. Such a step cannot be captured in a CUDA graph.
         whole: Keep a `Rule`'s slot as `init_slot` made it, so a plain one is whole on every rank.
             Otherwise it is sharded along the axes that it shares with its leaf.
-        spread: Split a `Rule`'s slot among all the ranks that split its leaf, whatever its shape.
-            It suits a large slot of a rule that needs whole leaves, such as a covariance.
+        spread: Spread a `Rule`'s slot over the ranks leaf by leaf: each is kept whole by the rank
+            that works on that leaf, and never travels in a step. It suits a large slot of a rule
+            that needs whole leaves, such as a covariance.
         exact: Keep a slot in floats under `compact`, as one that holds weights or a sum needs.
         unbiased: Nothing is divided by this slot, so few bits may round it to zero. Any other is
             rounded up to the smallest value, as a second moment must be.
@@ -229,11 +230,6 @@ def is_whole(cls: type, name: str) -> bool:
 @compat.constant_result
 def is_unbiased(cls: type, name: str) -> bool:
     return field_of(cls, name).unbiased
-
-
-@compat.constant_result
-def is_spread(cls: type, name: str) -> bool:
-    return field_of(cls, name).spread
 
 
 def stage_name(cls: type) -> str:

@@ -17,6 +17,7 @@ from funcopt._checkpoint import flat as _flat
 from funcopt._checkpoint import packed, vectors
 from funcopt._core import codes
 from funcopt._distributed import groups as _groups
+from funcopt._distributed import owned
 
 
 def load_distributed_checkpoint(
@@ -144,7 +145,7 @@ class Checkpoint:
             if problems := _flat.differences(wanted, sources, known, extra):
                 raise _flat.mismatch(problems)
         buffers = {
-            key: torch.empty_like(entry.tensor, dtype=known[key].dtype)
+            key: owned.blank(entry.tensor, known[key].dtype)
             for entry, keys in zip(wanted, sources)
             for key in keys
             if key in names

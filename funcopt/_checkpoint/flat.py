@@ -14,6 +14,7 @@ from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import agreement, keys, packed, vectors, windows
 from funcopt._core.protocol import GradientTransformation
 from funcopt._distributed import layout as _layout
+from funcopt._distributed import owned
 
 VERSION_KEY = "funcopt_format_version"
 VERSION = 1
@@ -78,8 +79,10 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     """Copies of a state's leaves, keyed by stage, field and parameter, with a format version.
 
     The result suits `torch.save`, safetensors and `torch.distributed.checkpoint`. DTensors stay
-    sharded. Nothing is communicated unless `check_across` is given. Of a private chain, whatever
-    would undo its secret noise is left blank, and saving inside a window around it is refused.
+    sharded. Slots that one rank keeps for the others, as SOAP's and Shampoo's, are sharded anew, so
+    all their ranks must make this call. Nothing else is communicated unless `check_across` is
+    given. Of a private chain, whatever would undo its secret noise is left blank, and saving inside
+    a window around it is refused.
 
     Args:
         state: What a chain's `init` or a step returned.
@@ -97,7 +100,8 @@ def state_dict(state: Tree, *, check_across: Any = None) -> dict[str, Tensor]:
     version = SORTED_VECTORS if has_vectors or has_codes else VERSION
     flat = {VERSION_KEY: torch.tensor(version, dtype=torch.int32, device="cpu")}
     for entry in found:
-        flat[entry.own_key] = entry.tensor.detach().clone(memory_format=torch.contiguous_format)
+        x = owned.saved(entry.tensor.detach())
+        flat[entry.own_key] = x.clone(memory_format=torch.contiguous_format)
     flat |= vectors.digests([entry.place for entry in found])
     if check_across is not None:
         agreement.check(flat, check_across)

@@ -84,6 +84,8 @@ class Properties:
             it. `Optimizer` keeps the two equal.
         replicas: A process group whose ranks hold equal plain tensors, as under DDP. They share
             out a `Rule`'s leaves, which pays if it multiplies or factorises matrices.
+        shards_state: With `replicas`, only a leaf's rank keeps its `spread` slots, as on DTensors.
+            All the ranks must then call `state_dict`.
 
     >>> from dataclasses import dataclass
     >>> @dataclass(frozen=True)
@@ -122,9 +124,11 @@ class Properties:
     rate: str | None = None
     follows_rate: str | None = None
     replicas: Any = None
+    shards_state: bool = False
 
     def __post_init__(self) -> None:
         checks.process_group("replicas", self.replicas)
+        checks.flag("shards_state", self.shards_state)
         for name in (*PROMISES, *_OF_ALL, *_OF_ANY):
             value = getattr(self, name)
             if not (isinstance(value, bool) or (value is None and name in PROMISES)):

@@ -1,6 +1,7 @@
 """The extension point: a formula on one leaf, from which every path is derived."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +16,11 @@ from funcopt._base.descriptions import (
     field_of,
     fields_of,
     is_on_cpu,
-    is_spread,
     is_unbiased,
     is_whole,
 )
 from funcopt._base.pytrees import Tree
-from funcopt._core import narrow, own_counts, shards, sharing
+from funcopt._core import narrow, own_counts, ownership, shards, sharing
 from funcopt._core.properties import PROMISES, UNSTATED, Properties
 from funcopt._core.protocol import BaseStage, Context
 from funcopt._core.recipes import changed
@@ -186,17 +186,24 @@ class Rule(BaseStage):
                     "real leaves. Wrap the optimizer in contrib.split_real_and_imaginary."
                 )
         fields, (rules, places) = {}, self._rules(params, spec)
+        spread, homes = [] if self.elementwise else ownership.owned_fields(self.State), {}
+        if spread:
+            group = self.properties.replicas if self.properties.shards_state else None
+            homes = ownership.homes(leaves, lambda i: rules[places[i]].cost(leaves[i].shape), group)
         for name in self.State._fields:
             if name == self._counter():
                 fields[name] = numerics.zero_count(
                     "cpu" if is_on_cpu(self.State, name) else numerics.device_of(leaves)
                 )
             else:
-                column = [rules[k]._first_slot(name, param) for k, param in zip(places, leaves)]
+                column = [
+                    rules[k]._first_slot(name, param, homes.get(i) if name in spread else None)
+                    for i, (k, param) in enumerate(zip(places, leaves))
+                ]
                 fields[name] = pytrees.unflatten(spec, column)
         return self.State(**fields)
 
-    def _first_slot(self, name: str, param: Any) -> Any:
+    def _first_slot(self, name: str, param: Any, home: ownership.Home | None) -> Any:
         if not numerics.is_inexact(param):
             return pytrees.MaskedNode()
 
@@ -207,12 +214,11 @@ class Rule(BaseStage):
                     f"`{name}`. Return a tensor, such as param.new_zeros(()), or a list of them."
                 )
             slot = slot.clone() if slot is param else _layout.summed(slot)
-            if is_spread(self.State, name):
-                return _layout.spread_like_leaf(slot, param)
             inferred = self.elementwise is None and not is_whole(self.State, name)
             return _layout.sharded_like_leaf(slot, param) if inferred else slot
 
-        first = self.init_slot(name, param)
+        make = functools.partial(self.init_slot, name, param)
+        first = make() if home is None else home.slot(make, param)
         return [kept(x) for x in first] if isinstance(first, list) else kept(first)
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
@@ -266,15 +272,17 @@ class Rule(BaseStage):
         ]
         kinds = list(zip(places, forms))
         found: list[Any] = [None] * len(rows)
+        # A row with an owned slot goes to its owner, whatever the formula.
+        free = [None if row is None or any(map(_layout.is_owned, row)) else row for row in rows]
         if self.elementwise is not False and (trace := _leafwise.tracer()) is not None:
-            found = trace.map_leaves(on_leaf, kinds, rows) if traced else found
+            found = trace.map_leaves(on_leaf, kinds, free) if traced else found
             rest = [row if done is None else None for row, done in zip(rows, found)]
             cost = lambda i: rules[places[i]].cost(rows[i][0].shape)  # noqa: E731
             name, group = type(self).__name__, self.properties.replicas
             found = pytrees.overlay(found, trace.map_whole(name, on_leaf, kinds, rest, cost, group))
         elif traced:
             for k, rule in enumerate(rules):
-                on_shards = shards.map_shards(rule, scalars, forms, _at(k, places, rows))
+                on_shards = shards.map_shards(rule, scalars, forms, _at(k, places, free))
                 found = pytrees.overlay(on_shards, found)
             for index, (kind, row) in enumerate(zip(kinds, rows)):
                 if row is not None and not any([_layout.is_sharded(x) for x in row]):

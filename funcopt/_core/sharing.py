@@ -1,8 +1,8 @@
 """Running a formula on whole leaves, which the ranks share out."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
 from funcopt._distributed import pieces as _pieces
 
-ROUND_BYTES = 2**24  # a rank holds about four times this while whole leaves come and go
+ROUND_BYTES = 2**23  # a rank holds about eight times this while whole leaves come and go
+
+Round: TypeAlias = dict[int, tuple[int, ...]]  # the owner of each of its rows
 
 
 def map_whole(
@@ -32,8 +34,7 @@ def map_whole(
     """
     results: dict[int, Any] = {}
     for team, members in teams([row if _can_travel(row, shared) else None for row in rows], group):
-        for owners in rounds(team, cost, members):
-            results |= for_all(_shared_out, team, fn, owners, {i: members[i] for i in owners})
+        results |= for_all(_shared_out, team, fn, rounds(team, cost, members), members)
     for i, row in enumerate(rows):
         if row is not None and i not in results:
             found = zip(fn(i, *[_layout.gather(x) for x in row]), models(row))
@@ -55,54 +56,81 @@ def teams(rows: Sequence[Any], group: Any) -> list[tuple[_pieces.Team, dict[int,
     for i, row in enumerate(rows):
         if row is None or row[0].is_meta:
             continue
-        meshes: list[Any] = [
-            None if _layout.is_partial(x) else x.device_mesh for x in row if _layout.is_sharded(x)
-        ]
-        if not meshes and group is not None:
+        sharded = [x for x in row if _layout.is_sharded(x)]
+        groups = {tuple(mesh.get_all_groups()) for mesh in {x.device_mesh for x in sharded}}
+        if not groups and group is not None:
             found.setdefault((group,), {})[i] = row
-        elif meshes and all(mesh is not None and mesh == meshes[0] for mesh in meshes):
-            found.setdefault(tuple(meshes[0].get_all_groups()), {})[i] = row
+        elif len(groups) == 1 and not any(map(_layout.is_partial, sharded)):
+            found.setdefault(groups.pop(), {})[i] = row
     return [(_pieces.Team(groups), members) for groups, members in found.items()]
 
 
-def rounds(
-    team: _pieces.Team, cost: Callable[[int], float], rows: dict[int, Any]
-) -> list[dict[int, tuple[int, ...]]]:
-    """The owner of each row, in rounds that give each rank a row, or up to `ROUND_BYTES`."""
-    found: list[list[int]] = []
-    ranks, room = math.prod(group.size() for group in team.groups), 0
+def rounds(team: _pieces.Team, cost: Callable[[int], float], rows: dict[int, Any]) -> list[Round]:
+    """Rounds that give each rank a row, or up to `ROUND_BYTES`.
+
+    A row goes to the rank that owns its slots, or else to the one with the least work in its round.
+    """
+    found: dict[int, Round] = {}
+    sizes: Counter[Any] = Counter()
+    loads: dict[Any, float] = {}
+    last = dict.fromkeys(team.ranks, 0)  # the round that each rank is filling
     for i in sorted(rows, key=lambda i: -cost(i)):
         size = sum(x.numel() * x.dtype.itemsize for x in rows[i] if x is not None)
-        if not found or (size > room and len(found[-1]) >= ranks):
-            found, room = [*found, []], ranks * ROUND_BYTES
-        found[-1].append(i)
-        room -= size
-    return [dict(zip(own, team.share_out(list(map(cost, own))))) for own in map(sorted, found)]
+        ranks = [x for x in map(_layout.owner_of, rows[i]) if x is not None][:1] or team.ranks
+        places = [(last[r] + (sizes[last[r], r] > max(ROUND_BYTES - size, 0)), r) for r in ranks]
+        number, owner = place = min(places, key=lambda x: (x[0], loads.get(x, 0)))
+        found.setdefault(number, {})[i], last[owner] = owner, number
+        sizes[place] += size
+        loads[place] = loads.get(place, 0) + cost(i)
+    return [dict(sorted(found[number].items())) for number in sorted(found)]
+
+
+class Turn(NamedTuple):
+    """The round, or an empty one, that reaches each point of its way in a turn of a `Relay`."""
+
+    leaving: Round
+    arriving: Round
+    returning: Round
+    home: Round
+
+
+def turns(team: _pieces.Team, rounds: list[Round]) -> Iterator[Turn]:
+    """A round is worked on after the turn in which it arrives, while its neighbours travel."""
+    hops, known = len(team.groups), dict(enumerate(rounds))
+    for now in range(len(rounds) + 2 * hops + 1):
+        yield Turn(*[known.get(now - delay, {}) for delay in (0, hops, hops + 1, 2 * hops + 1)])
 
 
 def _shared_out(
-    team: _pieces.Team,
-    fn: Callable[..., Sequence[Tensor]],
-    owners: dict[int, tuple[int, ...]],
-    rows: dict[int, Any],
+    team: _pieces.Team, fn: Callable[..., Sequence[Tensor]], rounds: list[Round], rows: Any
 ) -> dict[int, list[Tensor]]:
-    entries = [(i, x) for i, row in rows.items() for x in row if x is not None]
-    parcels = [team.parcel(x, owners[i]) for i, x in entries]
-    wholes = iter(team.collect(parcels, [_layout.local(x) for _, x in entries]))
-    results: list[Any] = []
-    for i, row in rows.items():
-        arrived = [None if x is None else next(wholes) for x in row]
-        results += fn(i, *arrived) if owners[i] == team.me else [None] * len(models(row))
-    del wholes, arrived
-    parcels = [team.parcel(x, owners[i]) for i, row in rows.items() for x in models(row)]
-    parts = iter(team.hand_back(parcels, results))
-    return {
-        i: [_placed(next(parts), x, k > 0) for k, x in enumerate(models(row))]
-        for i, row in rows.items()
-    }
+    def collect(owners: Round) -> _pieces.Trip:
+        entries = [(x, owners[i]) for i in owners for x in rows[i] if x is not None]
+        parcels = [team.parcel(*entry) for entry in entries]
+        return team.collect(parcels, [_layout.local(x) for x, _ in entries])
+
+    def work(owners: Round, wholes: Iterator[Any]) -> _pieces.Trip:
+        results: list[Any] = []
+        for i, owner in owners.items():
+            row = [None if x is None else next(wholes) for x in rows[i]]
+            results += fn(i, *row) if owner == team.me else [None] * len(models(row))
+        parcels = [team.parcel(x, owners[i]) for i in owners for x in models(rows[i])]
+        return team.hand_back(parcels, results)
+
+    relay, back, found = _pieces.Relay(), None, {}
+    for turn in turns(team, rounds):
+        wholes, parts = map(iter, relay.turn(collect(turn.leaving) if turn.leaving else None, back))
+        for i in turn.home:
+            found[i] = [_placed(next(parts), x, k > 0) for k, x in enumerate(models(rows[i]))]
+        back = work(turn.arriving, wholes) if turn.arriving else None
+        del wholes, parts
+    return found
 
 
-def _placed(shard: Tensor, like: Tensor, copy: bool) -> Tensor:
+def _placed(shard: Tensor | None, like: Tensor, copy: bool) -> Tensor:
     """A shard as a leaf. One that a state may keep leaves the buffer that it arrived in."""
-    layout = _layout.contiguous(_layout.layout_of(like))
-    return _layout.assemble(shard.clone() if copy else shard, layout)
+    if shard is None:  # another rank's slot
+        return like
+    if copy and not (_layout.is_owned(like) and compat.fills_storage(shard)):
+        shard = shard.clone()
+    return _layout.assemble(shard.contiguous(), _layout.contiguous(_layout.layout_of(like)))

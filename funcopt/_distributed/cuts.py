@@ -9,6 +9,7 @@ from torch import Tensor
 from funcopt._base import compat
 
 Shape = tuple[int, ...]
+OWNER = "owner at "  # it begins the name of each dimension of an owned slot's mesh
 
 
 def _chunk(size: int, chunks: int, index: int) -> tuple[int, int]:
@@ -22,14 +23,18 @@ class Cut(NamedTuple):
     """How one mesh dimension splits a tensor. With no `axis`, each rank has all of it.
 
     The axis falls into `blocks` blocks, and each rank holds a run of each. There are several where
-    FSDP splits an axis that tensor parallelism splits too.
+    FSDP splits an axis that tensor parallelism splits too. With an `owner`, that rank holds all of
+    the axis, and the others none.
     """
 
     axis: int | None
     ranks: int
     blocks: int = 1
+    owner: int | None = None
 
     def runs(self, size: int, rank: int) -> list[tuple[int, int]]:
+        if self.owner is not None:
+            return [(0, size if rank == self.owner else 0)]
         blocks = [_chunk(size, self.blocks, block) for block in range(self.blocks)]
         inner = [_chunk(length, self.ranks, rank) for _, length in blocks]
         return [(block[0] + start, length) for block, (start, length) in zip(blocks, inner)]
@@ -62,8 +67,23 @@ def _blocks(placement: Any) -> int:
     return getattr(placement, "split_factor", 1)
 
 
+@compat.constant_result
+def _named_owner(mesh: Any) -> tuple[int, ...] | None:
+    names = mesh.mesh_dim_names or [""]
+    if not all(name.startswith(OWNER) for name in names):
+        return None
+    return tuple([int(name.removeprefix(OWNER).split()[0]) for name in names])
+
+
+def owner_in(mesh: Any, placements: Sequence[Any]) -> tuple[int, ...] | None:
+    """The coordinates of the one rank that holds a tensor placed so, if it is an owned slot."""
+    return _named_owner(mesh) if all([p.is_partial() for p in placements]) else None
+
+
 def cuts(layout: Any) -> list[Cut]:
     """A cut for each mesh dimension, in the order in which they apply."""
+    if (owner := owner_in(layout.mesh, layout.placements)) is not None:
+        return [Cut(0, layout.mesh.size(dim), 1, at) for dim, at in enumerate(owner)]
     return [
         Cut(
             None if placement.is_replicate() else placement.dim,

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, numerics
+from funcopt._base.compat.engine import settled_shard
 from funcopt._distributed.backends import meeting_device
-from funcopt._distributed.cuts import cuts, own_part
+from funcopt._distributed.cuts import cuts, own_part, owner_in
 
 
 class Layout(NamedTuple):
@@ -48,6 +49,31 @@ def _is_offloaded(x: Tensor, mesh: Any) -> bool:
     return x.device.type not in (mesh.device_type, "meta")
 
 
+def owner_of(x: Any) -> tuple[int, ...] | None:
+    """The coordinates of the rank that holds all of `x`, if `owned` made it."""
+    return owner_in(x.device_mesh, x.placements) if is_sharded(x) else None
+
+
+def is_owned(x: Any) -> bool:
+    return owner_of(x) is not None
+
+
+def _is_anothers(mesh: Any, placements: Any) -> bool:
+    owner = owner_in(mesh, placements)
+    return owner is not None and owner != tuple(mesh.get_coordinate())
+
+
+def _held(x: Any, shard: Tensor) -> Tensor:
+    """Of a slot that another rank owns, this one holds no element."""
+    is_filler = _is_anothers(x.device_mesh, x.placements) and shard.shape[0] > 0
+    return shard[:0] if is_filler else shard
+
+
+def stored(x: Any) -> Tensor:
+    """`local` of a DTensor, with no autograd node in between."""
+    return _held(x, settled_shard(x))
+
+
 def local(x: Any) -> Any:
     """This rank's part of a leaf."""
     if not is_sharded(x):
@@ -55,8 +81,8 @@ def local(x: Any) -> Any:
     if x.requires_grad and torch.is_grad_enabled() and _is_offloaded(x, x.device_mesh):
         from funcopt._distributed import offloaded
 
-        return offloaded.local(x)
-    return x.to_local()
+        return _held(x, offloaded.local(x))
+    return _held(x, x.to_local())
 
 
 def assemble(shard: Tensor, layout: Layout | None) -> Tensor:
@@ -65,6 +91,8 @@ def assemble(shard: Tensor, layout: Layout | None) -> Tensor:
         return shard
     if hasattr(shard, "assembled"):  # the tuned path's stand-in
         return shard.assembled(layout)
+    if _is_anothers(layout.mesh, layout.placements):
+        shard = shard[:0].sum(dtype=shard.dtype).expand(layout.shape)  # a zero that autograd sees
     if _is_offloaded(shard, layout.mesh):
         from funcopt._distributed import offloaded
 
@@ -83,7 +111,7 @@ def assemble(shard: Tensor, layout: Layout | None) -> Tensor:
 
 
 def is_partial(x: Any) -> bool:
-    return is_sharded(x) and any(p.is_partial() for p in x.placements)
+    return is_sharded(x) and any(p.is_partial() for p in x.placements) and not is_owned(x)
 
 
 def summed_placements(x: Any) -> tuple[Any, ...]:
@@ -118,6 +146,9 @@ def _replicated(mesh: Any) -> tuple[Any, ...]:
 def redistribute(x: Any, placements: tuple[Any, ...]) -> Tensor:
     """`x` placed anew. An offloaded shard visits the device if its mesh's groups need that."""
     mesh = x.device_mesh
+    if owner_in(mesh, placements) is not None:  # torch would give each rank a share of the sum
+        layout = Layout(mesh, tuple(placements), x.shape, ())
+        return x if is_owned(x) else scatter(gather(x), contiguous(layout))
     if not _is_offloaded(x, mesh):
         return x.redistribute(mesh, placements)
     if tuple(x.placements) == tuple(placements):
@@ -132,6 +163,8 @@ def gather(x: Any) -> Any:
     """The whole logical tensor, on every rank."""
     if not is_sharded(x):
         return x
+    if is_owned(x):  # a compiled step's own DTensors have only what `local` gave
+        x = assemble(local(x), layout_of(x))
     if _is_offloaded(x, x.device_mesh):
         return local(redistribute(x, _replicated(x.device_mesh)))
     return x.full_tensor()
@@ -141,9 +174,21 @@ def scatter(whole: Tensor, layout: Layout | None) -> Tensor:
     """Keep this rank's part of a tensor that every rank holds whole. No communication."""
     if layout is None:
         return whole
+    if owner_in(layout.mesh, layout.placements) is not None:
+        from funcopt._distributed.derivatives import for_shards
+
+        groups = [layout.mesh.get_group(dim) for dim in range(layout.mesh.ndim)]
+        part = own_part(for_shards(whole, groups), layout)
+        return assemble(part.clone(memory_format=torch.contiguous_format), layout)
     # With no shape and strides, `from_local` takes those of `whole`.
     replicas = Layout(layout.mesh, _replicated(layout.mesh), torch.Size(), ())
     return redistribute(assemble(whole, replicas), layout.placements)
+
+
+def copied(x: Tensor) -> Tensor:
+    """A row-major copy. `clone` would fill an owned slot out with zeros on the other ranks."""
+    shard = local(x).clone(memory_format=torch.contiguous_format)
+    return assemble(shard, contiguous(layout_of(x)))
 
 
 def splitting(x: Any) -> list[int]:
@@ -229,17 +274,5 @@ def sharded_like_leaf(slot: Tensor, leaf: Any) -> Tensor:
     ]
     if all(p.is_replicate() for p in placements):
         return gather(slot)
-    whole = numerics.moved(gather(slot), leaf.device)
-    return scatter(whole, Layout(leaf.device_mesh, tuple(placements), slot.shape, ()))
-
-
-def spread_like_leaf(slot: Tensor, leaf: Any) -> Tensor:
-    """A slot that is whole on each rank, split along its longest axis where its leaf is split."""
-    if not splitting(leaf) or splitting(slot) or not slot.ndim:
-        return slot
-    from torch.distributed.tensor import Replicate, Shard
-
-    axis = list(slot.shape).index(max(slot.shape))
-    placements = [Replicate() if p.is_replicate() else Shard(axis) for p in leaf.placements]
     whole = numerics.moved(gather(slot), leaf.device)
     return scatter(whole, Layout(leaf.device_mesh, tuple(placements), slot.shape, ()))

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from funcopt._distributed import layout as _layout
 from funcopt._distributed.backends import sendable
 from funcopt._distributed.cuts import Cut, Shape, cuts
 from funcopt._distributed.layout import Layout
+
+# Tensors on their way. It pauses once for each mesh dimension, while that one's collectives run.
+Trip: TypeAlias = Generator[None, None, list[Any]]
 
 
 def padded(total: Tensor, layout: Layout, reduced: Sequence[int]) -> Tensor:
@@ -38,6 +41,15 @@ class Parcel(NamedTuple):
     cuts: list[Cut]
     owner: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def stays(self) -> bool:
+        """Whether it is a slot that its owner keeps."""
+        return self.owner == tuple([cut.owner for cut in self.cuts])
+
 
 class Team:
     """The ranks of a mesh or a process group, which share out work on whole tensors."""
@@ -45,63 +57,80 @@ class Team:
     def __init__(self, groups: Sequence[Any]) -> None:
         self.groups = list(groups)
         self.me = tuple([group.rank() for group in groups])
+        self.ranks = list(itertools.product(*[range(group.size()) for group in groups]))
 
     def share_out(self, costs: Sequence[float]) -> list[tuple[int, ...]]:
         """An owner for each job: the dearest first, each to the rank with the least so far."""
-        loads = dict.fromkeys(itertools.product(*[range(g.size()) for g in self.groups]), 0.0)
+        loads = dict.fromkeys(self.ranks, 0.0)
         owners = [self.me] * len(costs)
         for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
             owners[job] = min(loads, key=loads.__getitem__)
             loads[owners[job]] += costs[job]
         return owners
 
-    def parcel(self, x: Tensor, owner: tuple[int, ...]) -> Parcel:
-        layout = _layout.layout_of(x)
-        split = [Cut(None, g.size()) for g in self.groups] if layout is None else cuts(layout)
-        return Parcel(tuple(x.shape), x.dtype, x.device, split, owner)
+    def cuts(self, layout: Layout | None) -> list[Cut]:
+        return [Cut(None, g.size()) for g in self.groups] if layout is None else cuts(layout)
 
-    def collect(self, parcels: Sequence[Parcel], shards: Sequence[Tensor]) -> list[Any]:
-        """Each parcel's whole tensor on its owner, and None on the other ranks."""
-        held: list[Any] = list(shards)
+    def parcel(self, x: Tensor, owner: tuple[int, ...]) -> Parcel:
+        return Parcel(tuple(x.shape), x.dtype, x.device, self.cuts(_layout.layout_of(x)), owner)
+
+    def collect(self, parcels: Sequence[Parcel], held: list[Any]) -> Trip:
+        """From this rank's shards, each whole tensor on its owner, and None on the other ranks.
+
+        It works in the list `held`, and so lets go of each tensor that it has sent.
+        """
         for dim in reversed(range(len(self.groups))):
-            ranks, me = range(self.groups[dim].size()), self.me[dim]
-            for batch in self._passing(parcels, dim):
-                moving = [i for i in batch if parcels[i].cuts[dim].axis is not None]
-                if not moving:
-                    continue
-                mine = {
-                    i: self._shape(parcels[i], dim) for i in moving if parcels[i].owner[dim] == me
-                }
-                outgoing = [[held[i] for i in moving if parcels[i].owner[dim] == r] for r in ranks]
-                shapes = [
-                    [parcels[i].cuts[dim].shape(s, r) for i, s in mine.items()] for r in ranks
-                ]
-                incoming = _swap(outgoing, shapes, parcels[batch[0]], self.groups[dim])
-                for (i, shape), parts in zip(mine.items(), zip(*incoming)):
-                    held[i] = parcels[i].cuts[dim].join(parts, shape)
+            passing = self._passing(parcels, dim)
+            cut = [[i for i in own if parcels[i].cuts[dim].axis is not None] for own in passing]
+            yield from _pause([self._inwards(parcels, own, held, dim) for own in cut if own])
         return [x if parcel.owner == self.me else None for x, parcel in zip(held, parcels)]
 
-    def hand_back(self, parcels: Sequence[Parcel], wholes: Sequence[Any]) -> list[Tensor]:
-        """The reverse of `collect`: this rank's shard of each parcel."""
-        held = list(wholes)
-        for dim, (group, me) in enumerate(zip(self.groups, self.me)):
-            ranks = range(group.size())
-            for batch in self._passing(parcels, dim):
-                owned = [[i for i in batch if parcels[i].owner[dim] == r] for r in ranks]
-                outgoing = [
-                    [parcels[i].cuts[dim].take(held[i], r) for i in owned[me]] for r in ranks
-                ]
-                shapes = [[self._shape(parcels[i], dim + 1) for i in theirs] for theirs in owned]
-                for theirs, parts in zip(owned, _swap(outgoing, shapes, parcels[batch[0]], group)):
-                    for i, part in zip(theirs, parts):
-                        held[i] = part
+    def hand_back(self, parcels: Sequence[Parcel], held: list[Any]) -> Trip:
+        """The reverse of `collect`: this rank's shard of each. One that stays is left as it is."""
+        for dim in range(len(self.groups)):
+            passing = self._passing(parcels, dim)
+            yield from _pause([self._outwards(parcels, own, held, dim) for own in passing])
         return held
+
+    def _inwards(
+        self, parcels: Sequence[Parcel], batch: list[int], held: list[Any], dim: int
+    ) -> Callable[[], None]:
+        ranks, me = range(self.groups[dim].size()), self.me[dim]
+        mine = {i: self._shape(parcels[i], dim) for i in batch if parcels[i].owner[dim] == me}
+        outgoing = [[held[i] for i in batch if parcels[i].owner[dim] == r] for r in ranks]
+        shapes = [[parcels[i].cuts[dim].shape(s, r) for i, s in mine.items()] for r in ranks]
+        incoming = _swap(outgoing, shapes, parcels[batch[0]], self.groups[dim])
+        for i in batch:
+            held[i] = None
+
+        def finish() -> None:
+            for (i, shape), parts in zip(mine.items(), zip(*incoming())):
+                held[i] = parcels[i].cuts[dim].join(parts, shape)
+
+        return finish
+
+    def _outwards(
+        self, parcels: Sequence[Parcel], batch: list[int], held: list[Any], dim: int
+    ) -> Callable[[], None]:
+        ranks, me = range(self.groups[dim].size()), self.me[dim]
+        owned = [[i for i in batch if parcels[i].owner[dim] == r] for r in ranks]
+        outgoing = [[parcels[i].cuts[dim].take(held[i], r) for i in owned[me]] for r in ranks]
+        shapes = [[self._shape(parcels[i], dim + 1) for i in theirs] for theirs in owned]
+        incoming = _swap(outgoing, shapes, parcels[batch[0]], self.groups[dim])
+        for i in batch:
+            held[i] = None
+
+        def finish() -> None:
+            for i, part in zip(itertools.chain(*owned), itertools.chain(*incoming())):
+                held[i] = part
+
+        return finish
 
     def _passing(self, parcels: Sequence[Parcel], dim: int) -> list[list[int]]:
         """The parcels that pass through this rank's group on a mesh dimension, by their kind."""
         batches: dict[Any, list[int]] = {}
         for i, parcel in enumerate(parcels):
-            if parcel.owner[dim + 1 :] == self.me[dim + 1 :]:
+            if parcel.owner[dim + 1 :] == self.me[dim + 1 :] and not parcel.stays:
                 batches.setdefault((parcel.dtype, parcel.device), []).append(i)
         return list(batches.values())
 
@@ -113,10 +142,44 @@ class Team:
         return shape
 
 
+class Relay:
+    """The trips that are under way, in each direction."""
+
+    def __init__(self) -> None:
+        self._lanes: tuple[list[Trip], ...] = [], []
+
+    def turn(self, *new: Trip | None) -> list[list[Any]]:
+        """Take each trip one pause further, and start the new. Returns each lane's arrivals."""
+        arrived: list[list[Any]] = [[] for _ in new]
+        for k, (lane, trip) in enumerate(zip(self._lanes, new)):
+            lane += [] if trip is None else [trip]
+            for moving in list(lane):
+                try:
+                    next(moving)
+                except StopIteration as end:
+                    arrived[k] = end.value
+                    lane.remove(moving)
+        return arrived
+
+
+def at_once(trip: Trip) -> list[Any]:
+    while True:
+        try:
+            next(trip)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
+def _pause(finishes: list[Callable[[], None]]) -> Generator[None, None, None]:
+    yield
+    for finish in finishes:
+        finish()
+
+
 def _swap(
     outgoing: list[list[Tensor]], shapes: list[list[Shape]], kind: Parcel, group: Any
-) -> list[list[Tensor]]:
-    """Send some tensors to each rank, and get those of `shapes` from each, in one collective."""
+) -> Callable[[], list[list[Tensor]]]:
+    """Start to send some tensors to each rank. The result waits for those of `shapes` from each."""
     sent_shapes = [[tuple(x.shape) for x in xs] for xs in outgoing]
     sent_sizes, received_sizes = _sections(sent_shapes), _sections(shapes)
     sent = torch.empty(sum(sent_sizes), dtype=kind.dtype, device=kind.device)
@@ -124,8 +187,15 @@ def _swap(
         slot.copy_(x)
     sent = sendable(sent, [group])
     received = sent.new_empty(sum(received_sizes))
-    torch.distributed.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group)
-    return _views(numerics.moved(received, kind.device), shapes)
+    work: Any = torch.distributed.all_to_all_single(
+        received, sent, received_sizes, sent_sizes, group=group, async_op=True
+    )
+
+    def incoming() -> list[list[Tensor]]:
+        work.wait()
+        return _views(numerics.moved(received, kind.device), shapes)
+
+    return incoming
 
 
 def _sections(shapes: list[list[Shape]]) -> list[int]:

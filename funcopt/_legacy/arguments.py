@@ -12,10 +12,14 @@ from typing import Any
 from funcopt._stages.adam import adamw
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.muon import muon, scale_by_muon
+from funcopt._stages.shampoo import shampoo
+from funcopt._stages.soap import soap
 
 _LATER: list[tuple[Any, tuple[str, ...]]] = [
     (adamw, ("cautious_decay",)),
     (add_decayed_weights, ("cautious",)),
+    (soap, ("shard_state",)),
+    (shampoo, ("shard_state",)),
     (muon, ("ns_dtype", "debias")),
     (scale_by_muon, ("ns_dtype", "debias")),
 ]

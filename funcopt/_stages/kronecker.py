@@ -21,6 +21,7 @@ from funcopt._stages.orthogonal import gram_of
 from funcopt._stages.refreshes import needs_of, stamps_like
 
 COUNT, FACTORS = Field("counter", on_cpu=True), Field("slot", exact=True, spread=True)
+MU, NU = Field("slot", unbiased=True, spread=True), Field("slot", spread=True)
 
 # torch's solver raises when it fails. Only within an operation can every path catch that.
 _LIBRARY = torch.library.Library("funcopt", "FRAGMENT")
@@ -71,7 +72,7 @@ def normalized(factor: Tensor) -> tuple[Tensor, Tensor]:
     return factor / largest.masked_fill(largest == 0, 1), largest
 
 
-@describe(count=COUNT, factors=FACTORS, solved=FACTORS)
+@describe(count=COUNT, mu=MU, nu=NU, factors=FACTORS, solved=FACTORS)
 class _Slots(NamedTuple):
     count: Tensor  # type: ignore[assignment]
     mu: Any

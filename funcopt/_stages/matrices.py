@@ -1,6 +1,6 @@
 """What the rules on matrices share."""
 
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import torch
@@ -20,10 +20,11 @@ class MatrixRule(Rule):
 
     layout: Any
     group: Any
+    shard_state: bool = field(default=False, kw_only=True, repr=False)
 
     @property
     def properties(self) -> Any:  # type: ignore[override]
-        return replace(RESHAPES, replicas=self.group)
+        return replace(RESHAPES, replicas=self.group, shards_state=self.shard_state)
 
     def flags_of(self, index: int) -> dict[str, Any]:
         """The other fields that a leaf's copy has for itself."""

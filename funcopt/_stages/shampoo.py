@@ -8,6 +8,7 @@ from torch import Tensor
 from funcopt._base import checks, numerics
 from funcopt._base.checks import (
     Decay,
+    Flag,
     Group,
     NonNegative,
     Positive,
@@ -127,6 +128,7 @@ def shampoo(
     matrix_eps: Positive = 1e-6,
     graft: Annotated[str | None, checks.one_of("adam", "sgd", None)] = "adam",
     group: Group = None,
+    shard_state: Flag = False,
 ) -> GradientTransformation:
     """Shampoo for the matrices, and AdamW for the other leaves, at one rate.
 
@@ -138,7 +140,8 @@ def shampoo(
     Learning", 2020.
 
     Args:
-        layout: As in `soap`, and so are `mask`, `precondition_every`, `factor_decay` and `group`.
+        layout: As in `soap`, and so are `mask`, `precondition_every`, `factor_decay`, `group` and
+            `shard_state`.
         max_factor_size: A side that is longer gets no factor, and the other side's power is then
             -1/2. A matrix with no factor takes Adam's step.
         matrix_eps: This share of a factor's largest eigenvalue is added to each of them.
@@ -161,6 +164,7 @@ def shampoo(
         max_factor_size,
         matrix_eps,
         graft,
+        shard_state=shard_state,
     )
     return chain(
         routed("shampoo", ShampooStage(rule), scale_by_adam(b1, b2, eps), layout),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._base.checks import Decay, Group, NonNegative, PositiveInt, ScalarOrSchedule
+from funcopt._base.checks import Decay, Flag, Group, NonNegative, PositiveInt, ScalarOrSchedule
 from funcopt._core import GradientTransformation, chain, describe
 from funcopt._core.recipes import factory
 from funcopt._stages.adam import scale_by_adam
@@ -121,6 +121,7 @@ def soap(
     factor_decay: Decay | None = None,
     max_factor_size: PositiveInt = 8192,
     group: Group = None,
+    shard_state: Flag = False,
 ) -> GradientTransformation:
     """SOAP for the matrices, and AdamW for the other leaves, at one rate.
 
@@ -138,6 +139,8 @@ def soap(
         factor_decay: The decay of L and R. By default, `b2`.
         max_factor_size: A side that is longer gets no factor, and is not rotated.
         group: Ranks that hold equal plain tensors, as under DDP. They share out the matrices.
+        shard_state: With `group`, each matrix's state stays on its rank, as it does for DTensors,
+            and only its update is sent. All the ranks must then call `state_dict`.
 
     >>> tx, params = fo.contrib.soap(0.1), [torch.ones(2, 2)]
     >>> _, state = tx.update(params, tx.init(params), params)
@@ -153,6 +156,7 @@ def soap(
         b2 if factor_decay is None else factor_decay,
         precondition_every,
         max_factor_size,
+        shard_state=shard_state,
     )
     return chain(
         routed("soap", SoapStage(rule), scale_by_adam(b1, b2, eps), layout),

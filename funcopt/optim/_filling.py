@@ -269,6 +269,8 @@ class Filling:
 
 def _copy(x: Tensor, p: Tensor | None) -> Tensor:
     """In its parameter's order in memory, if it has its shape. Codes are in row-major order."""
+    if _layout.is_owned(x):
+        return _layout.copied(x)
     if p is None or p.is_contiguous() or x.dtype == torch.uint8 or p.shape != x.shape:
         return x.clone(memory_format=torch.contiguous_format)
     is_alike = kind_of(p)[4:] == kind_of(x)[4:]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._checkpoint.flat import VERSION_KEY
+from funcopt._distributed import owned
 from funcopt.optim import _saved
 from funcopt.optim._checks import Group
 from funcopt.optim._filling import Filling
@@ -55,6 +56,7 @@ class Format:
         for group, own in zip(groups, self.groups):
             group["params"] = [numbers.setdefault(p, next(places)) for p in own["params"]]
         state = {n: states[p] for p, n in numbers.items() if p in states}
+        state = {n: {k: owned.saved(x) for k, x in own.items()} for n, own in state.items()}
         return {"state": state | _saved.of_no_parameter(every), "param_groups": groups}
 
     def added(self, states: Any, params: Sequence[Tensor]) -> dict[str, Any]:

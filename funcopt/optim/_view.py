@@ -47,7 +47,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 def kind_of(x: Any) -> Any:
     if type(x) in (Tensor, torch.nn.Parameter):
         return _form(x)
-    return (*_form(x), type(x), getattr(x, "placements", None)) if isinstance(x, Tensor) else None
+    placed = getattr(x, "placements", None), _layout.owner_of(x)
+    return (*_form(x), type(x), *placed) if isinstance(x, Tensor) else None
 
 
 class Filing:

@@ -130,7 +130,8 @@ def rows_of(columns: Sequence[Column]) -> list[Any]:
 
 
 def _spans(x: Any, first: Any) -> bool:
-    return first is not None and isinstance(x, Tensor) and x.shape == first.shape
+    is_alike = first is not None and isinstance(x, Tensor) and x.shape == first.shape
+    return is_alike and _layout.is_owned(x) == _layout.is_owned(first)
 
 
 def _common_placements(row: tuple[Any, ...]) -> Any:

@@ -284,8 +284,10 @@ def test_on_shards(name):
         return [spread(x, mesh, Shard(0)) for x in leaves]
 
     def patient(*args, send=dist.all_to_all_single, **kwargs):
-        send(*args, **kwargs)
+        work = send(*args, **kwargs)
+        work.wait()
         time.sleep(0.005)  # gloo's thread lets go of the buffers once it gets the GIL
+        return work
 
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
@@ -324,7 +326,7 @@ def test_no_rank_writes_while_another_could_raise():
 
     def watched(*args, **kwargs):
         written.append(any((x.to_local() != 1).any() for x in params))
-        send(*args, **kwargs)
+        return send(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch, budget=0)

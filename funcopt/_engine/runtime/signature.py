@@ -88,7 +88,9 @@ class Signature:
         self.state_start = sum(part.size for part in self.treedef.below[:2])
         tracked = [i for i in self.tensors if leaves[i].requires_grad]
         self.pick_tracked = picker(sorted({*tracked, *self.sharded}))
-        tensors = self._local_tensors(leaves, _hooks.settled_shard)
+        has_owned = any(map(_layout.is_owned, self._pick_sharded(leaves)))
+        self._shard = _layout.stored if has_owned else _hooks.shard_as_stored
+        tensors = self._local_tensors(leaves, _layout.stored)
         repeats = len(set(map(id, tensors))) < len(tensors)  # which torch's own guard cannot pass
         repeats = repeats and not any(x.is_meta for x in tensors)
         self._loops = fastest((WORTH_A_COMPILER if repeats else len(tensors)) * may_compile)
@@ -131,11 +133,11 @@ class Signature:
             return None
         if list(map(_hooks.sharding_spec, self._pick_sharded(leaves))) != self._shardings:
             return None
-        tensors = self._local_tensors(leaves, _hooks.shard_as_stored)
+        tensors = self._local_tensors(leaves, self._shard)
         if (addresses := self._guard(tensors)) is None:
             if list(map(type, leaves)) != self.types:
                 return None
-            tensors = self._local_tensors(leaves, _hooks.settled_shard)
+            tensors = self._local_tensors(leaves, _layout.stored)
             if traits(tensors) != self._traits:
                 return None
             self._watch(tensors)  # inference mode was turned on, say

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, pytrees
-from funcopt._base.compat.engine import is_lazy_zero, settled_shard, storage_of
+from funcopt._base.compat.engine import is_lazy_zero, storage_of
 from funcopt._core.dispatch import eager
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
@@ -35,7 +35,7 @@ history = _History()
 
 
 def _shard(x: Any) -> Tensor:
-    return settled_shard(x) if type(x) is not Tensor and _layout.is_sharded(x) else x
+    return _layout.stored(x) if type(x) is not Tensor and _layout.is_sharded(x) else x
 
 
 def form_of(leaf: Any) -> Any:

@@ -1,11 +1,11 @@
 """Tracing a formula on whole leaves, which the ranks share out as `_core/sharing` says.
 
 Every rank traces every leaf, so all find the same errors and branches. A rank sends back only what
-it owns, so the rest of its graph is never scheduled.
+it owns, so the rest of its graph is never scheduled. Each turn of the relay is one call, which
+leaves its collectives running. The scheduler does all the work that it can between two of them.
 """
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,13 +15,14 @@ from torch import Tensor
 from funcopt._core import sharing
 from funcopt._core.shards import models
 from funcopt._distributed import layout as _layout
-from funcopt._distributed.pieces import Parcel, Team
+from funcopt._distributed.pieces import Parcel, Relay, Team
 from funcopt._engine.ir.graph import Op, TorchCall, Value
 from funcopt._engine.trace import failures
 from funcopt._engine.trace.operations import Operations
 from funcopt._engine.trace.proxies import Proxy, proxy
 
 Rows = dict[int, Any]
+_OUT, _BACK = 0, 1  # the relay's lanes
 
 
 def share_out(
@@ -32,35 +33,56 @@ def share_out(
     rows: Rows,
 ) -> Rows:
     """The results for each row, where `follow` gives those for a row of whole leaves."""
-    found: Rows = {}
-    for owners in (rounds := sharing.rounds(team, cost, rows)):
-        wholes = _collected(operations, team, owners, rows)
-        results, made = {}, list[Value]()
-        since = max(x.value.order for row in wholes.values() for x in row if x is not None)
-        for i, owner in owners.items():
-            effects, results[i] = operations.effects, follow(i, wholes[i])
-            made += *map(operations.value_of, results[i]), *operations.effects
+    found: Rows = {i: models(row) for i, row in rows.items()}
+    changed: dict[int, dict[int, Value]] = {}  # of each row, the results that go back
+    risks: dict[int, str | None] = {}
+    rounds, before, waiting = sharing.rounds(team, cost, rows), list[Value](), list[Value]()
+    for turn in sharing.turns(team, rounds):
+        out, back = _cut(team, turn.leaving, rows), turn.returning
+        shards = [operations.value_of(rows[i][k]) for i, k in out]
+        places = [(i, k) for i in back for k in changed[i]]
+        parcels = [team.parcel(models(rows[i])[k], back[i]) for i, k in places]
+        own = [changed[i][k] for i, k in places if back[i] == team.me]
+        trips = [*out.values()] if turn.leaving else None, parcels if back else None
+        fn = functools.partial(_turn, team, *trips, bool(before))
+        coming = _cut(team, turn.arriving, rows)
+        homing = {(i, k): operations.value_of(found[i][k]) for i in turn.home for k in changed[i]}
+        # A shard that sits out the first mesh dimension is read at a later turn.
+        sources = [*before, *shards, *own, *waiting]
+        size = sum(x.nbytes for x in (*shards, *own, *homing.values()))
+        size += sum(x.nbytes for x in coming.values() if x.owner == team.me)
+        like = Value(Op.FIXED, (), None, (size,), torch.uint8, torch.device("cpu"))
+        now = operations.effect(TorchCall("all_to_all", fn, collective=True), sources, like)
+        before, waiting = [now], [*waiting, *shards] if len(team.groups) > 1 else []
+        waiting = waiting[len(coming) :]
+        if risk := next(filter(None, map(risks.get, turn.home)), None):
+            # No rank may write until the leaf's owner is past that.
+            now.arg = now.arg._replace(name=f"{risk} on a leaf's rank", may_raise=True)
+        for n, ((i, k), shard) in enumerate(homing.items()):
+            layout = _layout.contiguous(_layout.layout_of(found[i][k]))
+            found[i][k] = proxy(_part(now, _BACK, n, shard.shape, shard), layout)
+        came = {place: n for n, place in enumerate(coming)}
+        for i, owner in turn.arriving.items():
+            wholes = [
+                x if x is None else _whole(operations, team, x, owner, now, came.get((i, k)))
+                for k, x in enumerate(rows[i])
+            ]
+            if (i, 0) not in came and len(rounds) > 1:  # it need not travel, but waits its turn
+                call = TorchCall("all_to_all", _same, view=True, after=(now,), keeps_strides=True)
+                wholes[0] = proxy(wholes[0].value.derive(Op.TORCH, call))
+            effects = operations.effects
+            results = list(map(operations.value_of, follow(i, wholes)))
+            risks[i], changed[i] = failures.risk([*results, *operations.effects], now.order), {}
             if owner != team.me:  # only the owner draws and checks
                 operations.effects = effects
-        changed = [
-            (i, k, operations.value_of(x), like)
-            for i in owners
-            for k, (x, old, like) in enumerate(zip(results[i], models(wholes[i]), models(rows[i])))
-            if operations.value_of(x) is not old.value
-        ]
-        found |= {i: models(rows[i]) for i in owners}
-        parcels = [team.parcel(like, owners[i]) for i, _, _, like in changed]
-        own = [value for i, _, value, _ in changed if owners[i] == team.me]
-        shards = [operations.value_of(like) for *_, like in changed]
-        sent = _exchange(operations, functools.partial(_hand_back, team, parcels), own, shards)
-        if risk := failures.risk(made, since):  # no rank may write until its owner is past that
-            sent.arg = sent.arg._replace(name=f"{risk} on a leaf's rank", may_raise=True)
-        for n, (i, k, _, like) in enumerate(changed):
-            layout = _layout.contiguous(_layout.layout_of(like))
-            found[i][k] = proxy(_part(sent, n, shards[n].shape, shards[n]), layout)
+            for k, (new, old) in enumerate(zip(results, models(wholes))):
+                if new is not old.value and not team.parcel(found[i][k], owner).stays:
+                    changed[i][k] = new
+                elif new is not old.value and owner == team.me:
+                    found[i][k] = proxy(new, _layout.layout_of(found[i][k]))
     if len(rounds) > 1:
         operations.builder.report.remarks[
-            "Whole leaves travel in rounds, to bound the temporaries."
+            "Whole leaves travel in rounds, each while another is worked on."
         ] = 1
     return found
 
@@ -82,41 +104,42 @@ def gathered(operations: Operations, x: Proxy) -> Proxy:
     return proxy(whole)
 
 
-def _collected(operations: Operations, team: Team, owners: Rows, rows: Rows) -> Rows:
-    """The rows as whole leaves. Other ranks' are zeros, should the trace need to see them."""
-    wholes: Rows = {i: list(rows[i]) for i in owners}
-    cut = []
-    for i, k, x in [(n, *own) for n in owners for own in enumerate(rows[n]) if own[1] is not None]:
-        wholes[i][k], parcel = proxy(operations.value_of(x)), team.parcel(x, owners[i])
-        cut += [(i, k, parcel)] * any(own.axis is not None for own in parcel.cuts)
-    if cut:
-        parcels, shards = [parcel for *_, parcel in cut], [wholes[i][k].value for i, k, _ in cut]
-        came = _exchange(operations, lambda *xs: team.collect(parcels, xs), shards, shards)
-        for n, (i, k, parcel) in enumerate(cut):
-            value = _part(came, n, parcel.shape, shards[n])
-            if parcel.owner != team.me:
-                zeros = functools.partial(
-                    torch.zeros, parcel.shape, dtype=parcel.dtype, device=parcel.device
-                )
-                value.sources, value.arg = (), TorchCall("aten.zeros", zeros, after=(came,))
-            wholes[i][k] = proxy(value)
-    return wholes
+def _cut(team: Team, owners: Rows, rows: Rows) -> dict[tuple[int, int], Parcel]:
+    """By row and place, the entries that are not whole on their owners."""
+    entries = [(i, k, x) for i in owners for k, x in enumerate(rows[i]) if x is not None]
+    parcels = {(i, k): team.parcel(x, owners[i]) for i, k, x in entries}
+    return {place: x for place, x in parcels.items() if _is_cut(x) and not x.stays}
 
 
-def _exchange(
-    operations: Operations, fn: Any, sources: Sequence[Value], shards: Sequence[Value]
-) -> Value:
-    """A collective with many results. Its value has their size, and as much for its buffer."""
-    size = 2 * sum(x.nbytes for x in shards)
-    like = Value(Op.FIXED, (), None, (size,), torch.uint8, torch.device("cpu"))
-    return operations.effect(TorchCall("all_to_all", fn, collective=True), sources, like)
+def _is_cut(parcel: Parcel) -> bool:
+    return any(cut.axis is not None for cut in parcel.cuts)
 
 
-def _part(several: Value, index: int, shape: Sequence[int], like: Value) -> Value:
-    call = TorchCall("all_to_all", operator.itemgetter(index), view=True)
-    return Value(Op.TORCH, [several], call, shape, like.dtype, like.device, of_leaf=True)
+def _whole(
+    operations: Operations, team: Team, x: Tensor, owner: Any, turn: Value, index: int | None
+) -> Proxy:
+    """An entry as its owner has it. Other ranks have zeros, should the trace need to see them."""
+    value = operations.value_of(x)
+    if owner != team.me and _is_cut(team.parcel(x, owner)):
+        zeros = functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+        call = TorchCall("aten.zeros", zeros, after=(turn,))
+        return proxy(Value(Op.TORCH, (), call, x.shape, x.dtype, x.device, of_leaf=True))
+    return proxy(value if index is None else _part(turn, _OUT, index, x.shape, value))
 
 
-def _hand_back(team: Team, parcels: list[Parcel], *own: Tensor) -> list[Tensor]:
-    mine = iter(own)
-    return team.hand_back(parcels, [next(mine) if x.owner == team.me else None for x in parcels])
+def _turn(team: Team, out: Any, back: Any, goes_on: bool, *given: Any) -> tuple[Any, ...]:
+    """A turn of the relay, which it hands to the next. `out` and `back` are parcels, or None."""
+    rest = iter(given)
+    relay = next(rest)[-1] if goes_on else Relay()
+    going = None if out is None else team.collect(out, [next(rest) for _ in out])
+    results = [next(rest) if x.owner == team.me else None for x in back or ()]
+    return *relay.turn(going, None if back is None else team.hand_back(back, results)), relay
+
+
+def _part(turn: Value, lane: int, index: int, shape: Sequence[int], like: Value) -> Value:
+    call = TorchCall("all_to_all", lambda lanes: lanes[lane][index], view=True)
+    return Value(Op.TORCH, [turn], call, shape, like.dtype, like.device, of_leaf=True)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x

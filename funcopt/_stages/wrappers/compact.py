@@ -11,13 +11,14 @@ from funcopt._base.compat.optim import never_compiled
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint import packed
-from funcopt._core import GradientTransformation, Rule, codes, describe
+from funcopt._core import GradientTransformation, Rule, codes, describe, ownership
 from funcopt._core.codes import Path
 from funcopt._core.lazy_fills import LazyFills, fill_of
 from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import changed, factory, frozen
 from funcopt._core.wrapper import Wrapper, rebuilt
+from funcopt._distributed import layout as _layout
 from funcopt._stages.wrappers.inject import Injected
 from funcopt.tree import _dither
 
@@ -90,11 +91,13 @@ class Coded(Wrapper):
 
     @never_compiled
     def _init(self, params: Tree) -> Tree:
-        with LazyFills():
+        with LazyFills(), ownership.only_exact():
             state = self.inner._init(params)
         leaves = codes.slots_of(params)
 
         def stored(path: Path, slot: Any) -> Any:
+            if _layout.is_owned(slot):
+                return _layout.copied(slot)
             if (value := fill_of(slot)) is None:  # such as a copy of the parameter
                 return slot
             param = leaves.get(_owner(path, leaves))  # type: ignore[arg-type]

@@ -152,7 +152,7 @@ def _forms(results: list[Any], inputs: list[Any], snapshot: Snapshot) -> list[An
     """What `Plan` is told of each. If sizes may change, inputs that lie alike must go on so."""
 
     def form(x: Any) -> Buffer:
-        x = compat.stored_shard(x) if _layout.is_sharded(x) else x
+        x = _layout.stored(x) if _layout.is_sharded(x) else x
         strides = x.stride() if is_dense(x.shape, x.stride()) else torch.empty_like(x).stride()
         return Buffer(x.shape, strides, x.dtype, x.device)
 

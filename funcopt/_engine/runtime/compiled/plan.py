@@ -13,7 +13,7 @@ from torch import Tensor
 
 from funcopt._base import compat, pytrees
 from funcopt._base.compat.dynamo import is_warming_up
-from funcopt._base.compat.engine import settled_shard, storage_of
+from funcopt._base.compat.engine import storage_of
 from funcopt._core.dispatch import Function
 from funcopt._distributed import layout as _layout
 from funcopt._engine.backends import streams
@@ -118,7 +118,7 @@ class Plan:
     def _made(self, results: Any) -> list[Any]:
         made = self._pick_made(pytrees.line_up(self._result_spec, results, "the results"))
         if self._sharded:
-            return [settled_shard(x) if _layout.is_sharded(x) else x for x in made]
+            return [_layout.stored(x) if _layout.is_sharded(x) else x for x in made]
         return list(made)
 
     def _run(self, trees: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcopt._base import checks, compat
+from funcopt._base import checks
 from funcopt._base.compat import dynamo
 from funcopt._base.compat.dynamo import Variable
 from funcopt._core.protocol import GradientTransformation
@@ -152,7 +152,7 @@ class Snapshot:
             known = int  # which guards a size
             whole = torch.Size(map(int, example.shape)), tuple(map(int, example.stride()))
             layout = _layout.Layout(example.device_mesh, tuple(example.placements), *whole)
-            x, example = self.frame.call(_layout.local, x), compat.stored_shard(example)
+            x, example = self.frame.call(_layout.local, x), _layout.stored(example)
         if x.python_type() not in (Tensor, torch.nn.Parameter) or not dynamo.is_ordinary(example):
             raise AsWritten("kernels cannot read a leaf")
         form = tuple(map(known, example.shape)), tuple(map(known, example.stride()))
