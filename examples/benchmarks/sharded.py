@@ -1,5 +1,7 @@
 """Clip to 1 + AdamW on an FSDP2 model, beside torch.optim, and the state that each rank holds.
 
+It also counts the bytes that the optimizers on matrices send in a step.
+
 python examples/benchmarks/sharded.py [--trees small medium] [--ranks 2] [--state-ranks 1 2 4]
 """
 
@@ -7,6 +9,7 @@ import math
 import os
 import sys
 import tempfile
+from unittest import mock
 
 import common
 import optree
@@ -21,6 +24,12 @@ import funcopt as fo
 
 RATE, DECAY = 1e-3, 0.1
 CHAIN = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(RATE, weight_decay=DECAY))
+ON_MATRICES = {
+    "Muon, float32": (fo.contrib.muon, {}),
+    "Muon, 16 bits": (fo.contrib.muon, {"ns_dtype": torch.bfloat16}),
+    "SOAP": (fo.contrib.soap, {}),
+    "Shampoo": (fo.contrib.shampoo, {}),
+}
 
 
 def sharded_model(tree: str, mesh) -> nn.Module:
@@ -66,6 +75,36 @@ def state_bytes(tree: str, mesh) -> int:
     return int(held)
 
 
+def bytes_sent(tx, params) -> int:
+    """From rank to rank, by all of them, in a step after the first."""
+    sent, send = torch.tensor(0), dist.all_to_all_single
+
+    def counted(received, outgoing, theirs, ours, **options):
+        sent.add_((sum(ours) - ours[dist.get_rank()]) * outgoing.element_size())
+        return send(received, outgoing, theirs, ours, **options)
+
+    step, grads = fo.fuse(tx, donate=True, backend="torch"), fo.tree.map(torch.clone, params)
+    params, state = step(params, grads, tx.init(params))
+    with mock.patch.object(dist, "all_to_all_single", counted):
+        step(params, grads, state)
+    dist.all_reduce(sent)
+    return int(sent)
+
+
+def traffic(name: str, mesh) -> list[object]:
+    """On the matrices of the small tree's blocks."""
+    make, options = ON_MATRICES[name]
+    matrices = [x for k, x in common.make_tree("small", 0).items() if "blocks" in k and x.ndim == 2]
+    shards = [distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for x in matrices]
+    group = {"group": mesh.get_group()}
+    own = {} if make is fo.contrib.muon else {"shard_state": True}
+    sent = [
+        bytes_sent(make(RATE, **options, **more), fo.tree.map(torch.clone, params))
+        for params, more in [(shards, {}), (matrices, group), (matrices, group | own)]
+    ]
+    return [name, *[f"{n:,} ({n / fo.tree.nbytes(matrices):.2f}x)" for n in sent]]
+
+
 def on_rank(rank: int, size: int, folder: str, jobs, results) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -90,6 +129,7 @@ def main() -> None:
     parser = common.parser(__doc__, trees[:3], choices=trees)
     parser.add_argument("--ranks", type=int, default=2, help="for the times, with a thread each")
     parser.add_argument("--state-ranks", nargs="*", type=int, default=[1, 2, 4])
+    parser.add_argument("--traffic", nargs="*", choices=ON_MATRICES, default=list(ON_MATRICES))
     args = parser.parse_args()
     if min([args.ranks, *args.state_ranks]) < 1:
         parser.error("a number of ranks must be at least 1")
@@ -97,6 +137,9 @@ def main() -> None:
     header = ["Tree", "Parameters", f"Speed-up on {args.ranks} ranks", "funcopt fuse, ms"]
     times = on_ranks(args.ranks, step_times, args.trees)
     common.write_table("sharded", [*header, "torch clip + fused AdamW, ms"], times)
+    if args.traffic:
+        header = ["Optimizer", "Bytes sent a step, FSDP2", "DDP, group", "DDP, group, shard_state"]
+        common.write_table("sharded_traffic", header, on_ranks(args.ranks, traffic, args.traffic))
     if args.state_ranks:
         columns = [on_ranks(size, state_bytes, args.trees) for size in args.state_ranks]
         sizes = [sum(map(math.prod, common.TREES[tree].values())) for tree in args.trees]

@@ -147,6 +147,14 @@ class Rule(BaseStage):
         """
         return shape.numel() * min(shape, default=1)
 
+    def travels_as(self, leaf: Tensor) -> torch.dtype | None:
+        """The dtype in which a whole leaf's gradient and update go between ranks, if not its own.
+
+        It may depend on the leaf's dtype, shape and device. Round both to it in `update_leaf`, so
+        that the result is the same in one process.
+        """
+        return None
+
     def _rules(self, tree: Tree, spec: Any) -> tuple[list["Rule"], list[int]]:
         """The distinct copies that run, and each leaf's place among them."""
         if (given := self.for_leaves(tree)) is None:
@@ -277,9 +285,8 @@ class Rule(BaseStage):
         if self.elementwise is not False and (trace := _leafwise.tracer()) is not None:
             found = trace.map_leaves(on_leaf, kinds, free) if traced else found
             rest = [row if done is None else None for row, done in zip(rows, found)]
-            cost = lambda i: rules[places[i]].cost(rows[i][0].shape)  # noqa: E731
-            name, group = type(self).__name__, self.properties.replicas
-            found = pytrees.overlay(found, trace.map_whole(name, on_leaf, kinds, rest, cost, group))
+            name, terms = type(self).__name__, self._terms(rules, kinds, rows)
+            found = pytrees.overlay(found, trace.map_whole(name, on_leaf, kinds, rest, terms))
         elif traced:
             for k, rule in enumerate(rules):
                 on_shards = shards.map_shards(rule, scalars, forms, _at(k, places, free))
@@ -296,6 +303,22 @@ class Rule(BaseStage):
             row if form is None else [row[0], *_nested(form, row[1:])]
             for row, form in zip(found, forms)
         ]
+
+    def _terms(self, rules: list["Rule"], kinds: Any, rows: Any) -> sharing.Terms:
+        def travels_as(index: int) -> Any:
+            dtype = rules[kinds[index][0]].travels_as(grad := rows[index][0])
+            is_dtype = isinstance(dtype, torch.dtype)
+            if dtype is not None and (not is_dtype or numerics.loses_kind(grad.dtype, dtype)):
+                raise TypeError(
+                    f"{type(self).__name__}.travels_as returned {dtype!r} for a {grad.dtype} leaf. "
+                    "Return None, or a dtype that only rounds it."
+                )
+            return dtype
+
+        def cost(index: int) -> float:
+            return rules[kinds[index][0]].cost(rows[index][0].shape)
+
+        return sharing.Terms(cost, travels_as, self.properties.replicas)
 
     def _on_whole_leaves(
         self, rules: list["Rule"], shared: Any, on_cpu: bool, kinds: Any, rows: Any
@@ -317,11 +340,8 @@ class Rule(BaseStage):
                     *row[len(results) + 1 :],
                 ]  # a leaf's own scalars go back as they came
 
-            def cost(index: int) -> float:
-                return real[kinds[index][0]].cost(rows[index][0].shape)
-
-            group = self.properties.replicas
-            return sharing.map_whole(on_leaf, cost, (shared, fields), rows, group)
+            terms = self._terms(real, kinds, rows)
+            return sharing.map_whole(on_leaf, terms, (shared, fields), rows)
 
         why = "makes a tensor whose shape depends on values, or reads them on whole leaves"
         why = why if self.elementwise is None else "has `elementwise = False`"

@@ -18,23 +18,32 @@ ROUND_BYTES = 2**23  # a rank holds about eight times this while whole leaves co
 Round: TypeAlias = dict[int, tuple[int, ...]]  # the owner of each of its rows
 
 
+class Terms(NamedTuple):
+    """A rule's `cost` and `travels_as`, by a row's index, and its `replicas`."""
+
+    cost: Callable[[int], float]
+    narrow: Callable[[int], torch.dtype | None]
+    group: Any
+
+    def parcel(self, team: _pieces.Team, owners: Round, i: int, k: int, x: Tensor) -> Any:
+        """For entry `k` of a row or of its results. The first is the gradient or the update."""
+        return team.parcel(x, owners[i], None if k else self.narrow(i))
+
+
 def map_whole(
-    fn: Callable[..., Sequence[Tensor]],
-    cost: Callable[[int], float],
-    shared: Any,
-    rows: Sequence[Any],
-    group: Any,
+    fn: Callable[..., Sequence[Tensor]], terms: Terms, shared: Any, rows: Sequence[Any]
 ) -> list[Any]:
     """`fn(index, *row)` for each row, on whole logical tensors.
 
     Each row of DTensors goes to one rank of its mesh, which works on it and sends the results
-    back. So the ranks share the work, by `cost(index)`, and the whole tensors with it. Plain
-    rows, equal on all the ranks of `group`, are shared in the same way. Under autograd, of a row
+    back. So the ranks share the work, by its cost, and the whole tensors with it. Plain
+    rows, equal on all the ranks of the group, are shared in the same way. Under autograd, of a row
     or of `shared`, and when compiled, every rank gathers each row in turn instead.
     """
     results: dict[int, Any] = {}
-    for team, members in teams([row if _can_travel(row, shared) else None for row in rows], group):
-        results |= for_all(_shared_out, team, fn, rounds(team, cost, members), members)
+    free = [row if _can_travel(row, shared) else None for row in rows]
+    for team, members in teams(free, terms.group):
+        results |= for_all(_shared_out, team, fn, terms, members)
     for i, row in enumerate(rows):
         if row is not None and i not in results:
             found = zip(fn(i, *[_layout.gather(x) for x in row]), models(row))
@@ -102,23 +111,23 @@ def turns(team: _pieces.Team, rounds: list[Round]) -> Iterator[Turn]:
 
 
 def _shared_out(
-    team: _pieces.Team, fn: Callable[..., Sequence[Tensor]], rounds: list[Round], rows: Any
+    team: _pieces.Team, fn: Callable[..., Sequence[Tensor]], terms: Terms, rows: Any
 ) -> dict[int, list[Tensor]]:
     def collect(owners: Round) -> _pieces.Trip:
-        entries = [(x, owners[i]) for i in owners for x in rows[i] if x is not None]
-        parcels = [team.parcel(*entry) for entry in entries]
-        return team.collect(parcels, [_layout.local(x) for x, _ in entries])
+        entries = [(i, k, x) for i in owners for k, x in enumerate(rows[i]) if x is not None]
+        parcels = [terms.parcel(team, owners, *entry) for entry in entries]
+        return team.collect(parcels, [_layout.local(x) for *_, x in entries])
 
     def work(owners: Round, wholes: Iterator[Any]) -> _pieces.Trip:
         results: list[Any] = []
         for i, owner in owners.items():
             row = [None if x is None else next(wholes) for x in rows[i]]
             results += fn(i, *row) if owner == team.me else [None] * len(models(row))
-        parcels = [team.parcel(x, owners[i]) for i in owners for x in models(rows[i])]
-        return team.hand_back(parcels, results)
+        entries = [(i, k, x) for i in owners for k, x in enumerate(models(rows[i]))]
+        return team.hand_back([terms.parcel(team, owners, *x) for x in entries], results)
 
     relay, back, found = _pieces.Relay(), None, {}
-    for turn in turns(team, rounds):
+    for turn in turns(team, rounds(team, terms.cost, rows)):
         wholes, parts = map(iter, relay.turn(collect(turn.leaving) if turn.leaving else None, back))
         for i in turn.home:
             found[i] = [_placed(next(parts), x, k > 0) for k, x in enumerate(models(rows[i]))]

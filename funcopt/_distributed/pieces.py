@@ -33,13 +33,17 @@ def padded(total: Tensor, layout: Layout, reduced: Sequence[int]) -> Tensor:
 
 
 class Parcel(NamedTuple):
-    """A logical tensor on its way to, or from, the rank at the coordinates `owner`."""
+    """A logical tensor on its way to, or from, the rank at the coordinates `owner`.
+
+    It is sent in the dtype `narrow`, if it has one, and arrives in its own.
+    """
 
     shape: Shape
     dtype: torch.dtype
     device: torch.device
     cuts: list[Cut]
     owner: tuple[int, ...]
+    narrow: torch.dtype | None = None
 
     @property
     def nbytes(self) -> int:
@@ -71,8 +75,9 @@ class Team:
     def cuts(self, layout: Layout | None) -> list[Cut]:
         return [Cut(None, g.size()) for g in self.groups] if layout is None else cuts(layout)
 
-    def parcel(self, x: Tensor, owner: tuple[int, ...]) -> Parcel:
-        return Parcel(tuple(x.shape), x.dtype, x.device, self.cuts(_layout.layout_of(x)), owner)
+    def parcel(self, x: Tensor, owner: tuple[int, ...], narrow: Any = None) -> Parcel:
+        split = self.cuts(_layout.layout_of(x))
+        return Parcel(tuple(x.shape), x.dtype, x.device, split, owner, narrow)
 
     def collect(self, parcels: Sequence[Parcel], held: list[Any]) -> Trip:
         """From this rank's shards, each whole tensor on its owner, and None on the other ranks.
@@ -83,14 +88,14 @@ class Team:
             passing = self._passing(parcels, dim)
             cut = [[i for i in own if parcels[i].cuts[dim].axis is not None] for own in passing]
             yield from _pause([self._inwards(parcels, own, held, dim) for own in cut if own])
-        return [x if parcel.owner == self.me else None for x, parcel in zip(held, parcels)]
+        return [x.to(own.dtype) if own.owner == self.me else None for x, own in zip(held, parcels)]
 
     def hand_back(self, parcels: Sequence[Parcel], held: list[Any]) -> Trip:
         """The reverse of `collect`: this rank's shard of each. One that stays is left as it is."""
         for dim in range(len(self.groups)):
             passing = self._passing(parcels, dim)
             yield from _pause([self._outwards(parcels, own, held, dim) for own in passing])
-        return held
+        return [x if own.stays else x.to(own.dtype) for x, own in zip(held, parcels)]
 
     def _inwards(
         self, parcels: Sequence[Parcel], batch: list[int], held: list[Any], dim: int
@@ -131,7 +136,7 @@ class Team:
         batches: dict[Any, list[int]] = {}
         for i, parcel in enumerate(parcels):
             if parcel.owner[dim + 1 :] == self.me[dim + 1 :] and not parcel.stays:
-                batches.setdefault((parcel.dtype, parcel.device), []).append(i)
+                batches.setdefault((parcel.narrow or parcel.dtype, parcel.device), []).append(i)
         return list(batches.values())
 
     def _shape(self, parcel: Parcel, dims: int) -> Shape:
@@ -182,7 +187,7 @@ def _swap(
     """Start to send some tensors to each rank. The result waits for those of `shapes` from each."""
     sent_shapes = [[tuple(x.shape) for x in xs] for xs in outgoing]
     sent_sizes, received_sizes = _sections(sent_shapes), _sections(shapes)
-    sent = torch.empty(sum(sent_sizes), dtype=kind.dtype, device=kind.device)
+    sent = torch.empty(sum(sent_sizes), dtype=kind.narrow or kind.dtype, device=kind.device)
     for slot, x in zip(itertools.chain(*_views(sent, sent_shapes)), itertools.chain(*outgoing)):
         slot.copy_(x)
     sent = sendable(sent, [group])

@@ -192,7 +192,8 @@ class Base(torch.optim.Optimizer):
 
         As in torch, the tensors are the optimizer's own. Save or `copy.deepcopy` the result before
         the next step, which may overwrite them. A private chain is saved as by
-        `funcopt.state_dict`.
+        `funcopt.state_dict`, and so are slots that one rank keeps for the others: as copies, for
+        which all ranks must make this call.
         """
         self._check_closed("state_dict()")
         for hook in hooks(self, "state_dict_pre"):

@@ -1,6 +1,7 @@
 """Whole leaves: what travels and when, and the slots that stay with a leaf's owner."""
 
 import contextlib
+import copy
 import io
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -171,6 +172,32 @@ def test_only_gradients_and_updates_travel(name, path):
 
 
 @pytest.mark.parametrize("path", ["step", "torch"])
+@ranks.on(2)
+def test_muon_travels_in_the_16_bits_of_its_iteration(path):
+    for kind in ("fsdp", "ddp", "alone"):
+        group = dist.group.WORLD if kind == "ddp" else None
+        tx = fo.contrib.muon(0.1, ns_dtype=torch.bfloat16, group=group)
+        params, grads = (drawn(EVEN, seed, kind, torch.float32) for seed in range(2))
+        with watched() as events:
+            params, _ = stepper(path, tx)(params, grads, tx.init(params))
+        assert sent_by_all(events) == (0 if kind == "alone" else 6 * 24 * 2)
+        if kind == "fsdp":
+            first = whole(params)
+        assert_close(whole(params), first, rtol=0, atol=0)
+
+
+@ranks.on(2)
+def test_a_dtype_that_cannot_carry_the_leaf_is_refused():
+    class Lossy(Whiten):
+        def travels_as(self, leaf):
+            return torch.int8
+
+    params = drawn(EVEN, 0, "fsdp")
+    with pytest.raises(TypeError, match=r"Lossy\.travels_as returned torch\.int8"):
+        eager_step(Lossy(), params, params, Lossy().init(params))
+
+
+@pytest.mark.parametrize("path", ["step", "torch"])
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])
 @ranks.on(2)
 def test_one_round_travels_while_another_is_worked_on(kind, path):
@@ -303,7 +330,7 @@ def test_an_optimizer_unfreezes_and_resumes(kind, is_factory, tmp_path):
     saved = {"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}
     dcp.save(saved, checkpoint_id=tmp_path)
     full = StateDictOptions(full_state_dict=True)
-    gathered = get_optimizer_state_dict(run.model, run.optimizer, options=full)
+    gathered = copy.deepcopy(get_optimizer_state_dict(run.model, run.optimizer, options=full))
     assert_close(run.train([3]), wanted, rtol=0, atol=1e-6)
 
     for how in ("reader", "gathered"):

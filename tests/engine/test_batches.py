@@ -295,7 +295,7 @@ def test_on_shards(name):
         patch.setattr(dist, "all_to_all_single", patient)
         few, many = (
             peak_of(BOUNDED[name](), sharded(matrices(count=n)), sharded(matrices(count=n)))[0]
-            for n in (4, LEAVES)
+            for n in (8, LEAVES)  # four rounds are under way at once
         )
         assert many <= max(1.6 * BUDGET, 1.1 * few), (many, few)
 

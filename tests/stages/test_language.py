@@ -88,7 +88,8 @@ EXCEPTIONS = [
         "Packing is the engine's work, and reaches into every stage that it wraps.",
         "wrappers/compact.py",
         "_core.codes.* _core.lazy_fills.* tree._dither.numbers _base.descriptions.field_of "
-        "_base.compat.optim.never_compiled _checkpoint.packed.by_slot",
+        "_base.compat.optim.never_compiled _checkpoint.packed.by_slot "
+        "_core.ownership.only_exact",
     ),
     (
         "A stage that reads its own rank's batch averages that over `group`.",

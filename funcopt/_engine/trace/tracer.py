@@ -70,7 +70,7 @@ class Tracer(Dispatcher):
         ]
 
     def map_whole(
-        self, name: str, fn: Formula, forms: Any, rows: Sequence[Any], cost: Any, group: Any
+        self, name: str, fn: Formula, forms: Any, rows: Sequence[Any], terms: Any
     ) -> list[Any]:
         """`map_leaves` on whole leaves, shared out; None where it must run as written."""
 
@@ -80,12 +80,12 @@ class Tracer(Dispatcher):
             return results
 
         found: dict[int, Any] = {}
-        for team, members in teams(rows, group):
+        for team, members in teams(rows, terms.group):
             self.operations.cannot_rehearse()
             effects = self.operations.effects
             try:
                 found |= equal_draws.for_all(
-                    whole_leaves.share_out, self.operations, follow, cost, team, members
+                    whole_leaves.share_out, self.operations, follow, terms, team, members
                 )
                 remark = f"fallback: {name} needs whole leaves, which go to one rank each."
                 self.builder.report.remarks[remark] = 1

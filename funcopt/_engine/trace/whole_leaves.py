@@ -28,7 +28,7 @@ _OUT, _BACK = 0, 1  # the relay's lanes
 def share_out(
     operations: Operations,
     follow: Callable[[int, Any], Any],
-    cost: Callable[[int], float],
+    terms: sharing.Terms,
     team: Team,
     rows: Rows,
 ) -> Rows:
@@ -36,16 +36,16 @@ def share_out(
     found: Rows = {i: models(row) for i, row in rows.items()}
     changed: dict[int, dict[int, Value]] = {}  # of each row, the results that go back
     risks: dict[int, str | None] = {}
-    rounds, before, waiting = sharing.rounds(team, cost, rows), list[Value](), list[Value]()
+    rounds, before, waiting = sharing.rounds(team, terms.cost, rows), list[Value](), list[Value]()
     for turn in sharing.turns(team, rounds):
-        out, back = _cut(team, turn.leaving, rows), turn.returning
+        out, back = _cut(team, terms, turn.leaving, rows), turn.returning
         shards = [operations.value_of(rows[i][k]) for i, k in out]
         places = [(i, k) for i in back for k in changed[i]]
-        parcels = [team.parcel(models(rows[i])[k], back[i]) for i, k in places]
+        parcels = [terms.parcel(team, back, i, k, found[i][k]) for i, k in places]
         own = [changed[i][k] for i, k in places if back[i] == team.me]
         trips = [*out.values()] if turn.leaving else None, parcels if back else None
         fn = functools.partial(_turn, team, *trips, bool(before))
-        coming = _cut(team, turn.arriving, rows)
+        coming = _cut(team, terms, turn.arriving, rows)
         homing = {(i, k): operations.value_of(found[i][k]) for i in turn.home for k in changed[i]}
         # A shard that sits out the first mesh dimension is read at a later turn.
         sources = [*before, *shards, *own, *waiting]
@@ -104,10 +104,12 @@ def gathered(operations: Operations, x: Proxy) -> Proxy:
     return proxy(whole)
 
 
-def _cut(team: Team, owners: Rows, rows: Rows) -> dict[tuple[int, int], Parcel]:
+def _cut(
+    team: Team, terms: sharing.Terms, owners: Rows, rows: Rows
+) -> dict[tuple[int, int], Parcel]:
     """By row and place, the entries that are not whole on their owners."""
     entries = [(i, k, x) for i in owners for k, x in enumerate(rows[i]) if x is not None]
-    parcels = {(i, k): team.parcel(x, owners[i]) for i, k, x in entries}
+    parcels = {(i, k): terms.parcel(team, owners, i, k, x) for i, k, x in entries}
     return {place: x for place, x in parcels.items() if _is_cut(x) and not x.stays}
 
 
