@@ -76,7 +76,8 @@ def gathered(tree):
     for x in leaves:
         assert not isinstance(x, torch.Tensor) or x.is_cpu
         if isinstance(x, DTensor):
-            assert x._local_tensor.is_cpu and x.device_mesh == device_mesh()
+            assert x._local_tensor.is_cpu and x.device_mesh.device_type == "meta"
+            assert x.device_mesh == device_mesh() or layout.is_owned(x)
     with torch.utils._python_dispatch._disable_current_modes():
         leaves = [
             on_mesh(x, ranks.mesh()).full_tensor() if isinstance(x, DTensor) else x for x in leaves
