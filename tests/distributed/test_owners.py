@@ -139,7 +139,7 @@ CASES = [
     for name in ("soap", "shampoo", "user")
     for kind in ("fsdp", "ddp", "hsdp", "2d", "tp last")
     for path in ("step", "torch", "fuse", "compile")
-    if path in ("step", "torch") or (name, kind) in (("soap", "fsdp"), ("user", "ddp"))
+    if path in ("step", "torch") or (name, kind) in (("shampoo", "fsdp"), ("user", "ddp"))
 ]
 ALWAYS = [("soap", "fsdp", "step"), ("shampoo", "ddp", "step"), ("user", "fsdp", "torch")]
 

@@ -63,7 +63,7 @@ def share_out(
             found[i][k] = proxy(_part(now, _BACK, n, shard.shape, shard), layout)
         came = {place: n for n, place in enumerate(coming)}
         for i, owner in turn.arriving.items():
-            wholes = [
+            wholes: list[Any] = [
                 x if x is None else _whole(operations, team, x, owner, now, came.get((i, k)))
                 for k, x in enumerate(rows[i])
             ]
