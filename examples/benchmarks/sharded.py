@@ -97,12 +97,13 @@ def traffic(name: str, mesh) -> list[object]:
     matrices = [x for k, x in common.make_tree("small", 0).items() if "blocks" in k and x.ndim == 2]
     shards = [distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for x in matrices]
     group = {"group": mesh.get_group()}
-    own = {} if make is fo.contrib.muon else {"shard_state": True}
+    cases = [(shards, {}), (matrices, group), (matrices, group | {"shard_state": True})]
     sent = [
         bytes_sent(make(RATE, **options, **more), fo.tree.map(torch.clone, params))
-        for params, more in [(shards, {}), (matrices, group), (matrices, group | own)]
+        for params, more in cases[: 2 if make is fo.contrib.muon else 3]
     ]
-    return [name, *[f"{n:,} ({n / fo.tree.nbytes(matrices):.2f}x)" for n in sent]]
+    cells = [f"{n:,} ({n / fo.tree.nbytes(matrices):.2f}x)" for n in sent]
+    return [name, *cells, *[""] * (len(cases) - len(cells))]
 
 
 def on_rank(rank: int, size: int, folder: str, jobs, results) -> None:
