@@ -1,7 +1,8 @@
 """Compact state, bfloat16 weights and a step inside backward: bytes, time and peak memory.
 
-python examples/benchmarks/memory.py [--trees medium] [--parts speed peak gradients]
+python examples/benchmarks/memory.py [--trees medium] [--parts speed 8bit peak gradients]
 
+`ATEN_CPU_CAPABILITY=avx2` keeps torch's kernels and ours to AVX2. Each table names the instructions.
 The peers are bitsandbytes' and torchao's 8-bit AdamW, where they are installed.
 """
 
@@ -41,6 +42,12 @@ RECIPES: dict[str, tuple[torch.dtype, int, fo.GradientTransformation]] = {
     "stochastic, 8 bits": (torch.bfloat16, 8, fo.round_stochastically(0)),
     "stochastic, 4 bits": (torch.bfloat16, 4, fo.round_stochastically(0)),
 }
+# The recipes that are also timed through `fo.optim.AdamW(state_bits=8)`, and its `rounding`.
+ROUNDINGS = {
+    "float32, 8 bits": "nearest",
+    "stochastic, 8 bits": "stochastic",
+    "compensated in int8, 8 bits": "compensated",
+}
 PEERS = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
 
 
@@ -67,6 +74,13 @@ class Recipe:
         return fo.tree.nbytes(trees) / fo.tree.size(self.params)
 
 
+def optimizer_class(name: str, tree: str) -> Callable[[], object]:
+    dtype, rounding = RECIPES[name][0], ROUNDINGS[name]
+    params = step.with_grads(common.make_tree(tree, 0, dtype), common.make_tree(tree, 1, dtype))
+    options = {"weight_decay": step.DECAY, "max_grad_norm": 1.0, "rounding": rounding}
+    return fo.optim.AdamW(params.values(), step.RATE, state_bits=8, **options).step
+
+
 def peer(module: str, tree: str) -> Callable[[], None]:
     params = list(step.with_grads(common.make_tree(tree, 0), common.make_tree(tree, 1)).values())
     optimizer = importlib.import_module(module).AdamW8bit(
@@ -80,16 +94,29 @@ def peer(module: str, tree: str) -> Callable[[], None]:
     return once
 
 
+def torch_fused(tree: str) -> Callable[[], object]:
+    values, grads = common.make_tree(tree, 0), common.make_tree(tree, 1)
+    return step.torch_optim(values, grads, False, fused=True)[0]
+
+
 def speed(tree: str) -> list[list[object]]:
-    theirs = step.torch_optim(
-        common.make_tree(tree, 0), common.make_tree(tree, 1), False, fused=True
-    )[0]
+    theirs = torch_fused(tree)
     rows: list[list[object]] = []
     for name in RECIPES:
         ours = Recipe(name, tree)
         mine, base = common.time_in_turn({"ours": ours, "torch": theirs}, 15).values()
         sizes = ours.bytes_each(ours.state), ours.bytes_each(ours.params, ours.state)
         rows.append([tree, name, *sizes, mine, f"{base / mine:.2f}x"])
+    return rows
+
+
+def eight_bits(tree: str) -> list[list[object]]:
+    theirs = torch_fused(tree)
+    rows: list[list[object]] = []
+    for name in ROUNDINGS:
+        steps = {"torch": theirs, "fuse": Recipe(name, tree), "class": optimizer_class(name, tree)}
+        base, *ours = common.time_in_turn(steps, 9).values()
+        rows.append([tree, name, base, *[f"{base / x:.2f}x" for x in ours]])
     return rows
 
 
@@ -146,6 +173,7 @@ PARTS = {
         speed,
         ["Tree", "Recipe", "State, bytes", "With weights", "ms", "Over torch fused + clip"],
     ),
+    "8bit": (eight_bits, ["Tree", "Recipe", "torch fused + clip, ms", "fuse", "fo.optim.AdamW"]),
     "peers": (peers, ["Tree", "Clip + 8-bit AdamW", "ms", "Time over funcopt's"]),
     "peak": (peak, ["Tree", "Recipe", "Peak over parameters + gradients + state"]),
     "gradients": (
@@ -156,7 +184,7 @@ PARTS = {
 
 
 def main() -> None:
-    parser = common.parser(__doc__, ["gpt2"])
+    parser = common.parser(__doc__, ["gpt2", "conv"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
     # A child process starts with its parent's peak, so that part must come while ours is small.

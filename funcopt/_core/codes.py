@@ -123,20 +123,23 @@ def slots_of(state: Tree) -> dict[Path, Any]:
 def _top(bits: int, unsigned: Tensor) -> tuple[Tensor, Tensor]:
     """The largest code of a magnitude, and its level."""
     code = unsigned.to(torch.int32) * 2 ** (bits - 1) + (2 ** (bits - 1) - 1)
-    return code, _level(bits, code)
+    return code, _level(code << _SHIFTS[bits])
 
 
-def _level(bits: int, code: Tensor) -> Tensor:
+def _level(shifted: Tensor) -> Tensor:
     """32·(z - 1), so that every level but 0 is at least 2."""
-    return ((code << _SHIFTS[bits]) + (_ONE + (5 << 23))).view(torch.float32) - 32
+    return (shifted + (_ONE + (5 << 23))).view(torch.float32) - 32
 
 
 def _decoded(bits: int, dtype: torch.dtype, code: Tensor, scale: Tensor) -> Tensor:
     mask, top = _top(bits, scale < 0)
-    code = code.to(torch.int32)
+    # With its top bit repeated, one shift puts both a code's magnitude and its sign in place.
+    wide = code.view(torch.int8).to(torch.int32) if bits == 8 else code.to(torch.int32) << 28 >> 28
+    shifted, mask_of_sign = wide << _SHIFTS[bits], ~mask << (32 - bits)
     # Under a scale of -inf, the code 0 is still zero, and all others overflow.
-    size = _level(bits, code & mask) * (scale / top).clamp_min(-_LARGEST).abs()
-    signed = size.view(torch.int32) | ((code & ~mask) << (32 - bits))
+    unit = (scale / top).clamp_min(-_LARGEST).abs()
+    size = _level(shifted & (mask << _SHIFTS[bits])) * unit
+    signed = size.view(torch.int32) | (shifted & mask_of_sign)
     return numerics.cast(signed.view(torch.float32), dtype)
 
 

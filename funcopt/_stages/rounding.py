@@ -1,5 +1,6 @@
 """Two ways not to lose the part of an update that a half-precision parameter would round away."""
 
+import math
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -60,7 +61,7 @@ def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
     splitting.
     """
     narrow = torch.finfo(dtype)
-    shifted = x * (narrow.eps / _FLOAT32.eps) + x
+    shifted = torch.add(x, x, alpha=narrow.eps / _FLOAT32.eps)
     rounded = shifted - (shifted - x)
     if narrow.tiny == _FLOAT32.tiny:
         return rounded
@@ -71,8 +72,8 @@ def nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _binade(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The bits of the power of two that sets the last place of `x` in `dtype`."""
-    least = max(torch.finfo(dtype).tiny, 2.0**-100)
-    return x.detach().abs().clamp_min(least).view(torch.int32) & _EXPONENT
+    least = 127 + max(round(math.log2(torch.finfo(dtype).tiny)), -100)
+    return (x.detach().view(torch.int32) & _EXPONENT).clamp_min(least << 23)
 
 
 def _owed(carry: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

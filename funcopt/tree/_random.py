@@ -52,7 +52,7 @@ def hashed(key: Tensor, draw: Tensor | int, column: Column) -> list[Any]:
     def on_leaf(leaf: Tensor, index: Tensor, *words: Tensor) -> Tensor:
         seed, offset, number = [numerics.scalar_for(word, leaf) for word in words]
         bits = _dither.dither(index, seed, number + offset, 0, 24)
-        return bits.to(numerics.real_dtype(leaf.dtype)) * 2.0**-24 + 0.5
+        return torch.rsub(bits.to(numerics.real_dtype(leaf.dtype)), 0.5, alpha=-(2.0**-24))
 
     words = _keyed(key.unbind(), numerics.zero_count(key.device), draw)
     seeds = [[word] * len(column) for word in words]

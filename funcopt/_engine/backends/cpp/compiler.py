@@ -57,6 +57,7 @@ class Compiler(NamedTuple):
         if self.is_msvc:
             return (*_MSVC_FLAGS, *["/arch:AVX2"] * vectors.startswith("AVX"))
         widest = ["-mprefer-vector-width=512"] * (vectors == "AVX512" and length < _LONG)
+        widest += ["-mno-avx512f"] * (vectors == "AVX2")  # as `ATEN_CPU_CAPABILITY` may ask
         return (*_GNU_FLAGS, *["-march=native"] * _is_x86(), *widest)  # others' baselines will do
 
     def identity(self) -> str:

@@ -2,6 +2,7 @@
 // A SHARED function has loops of its own, and is compiled once however many operands use it.
 #if defined(__GNUC__) || defined(__clang__)
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
 #define SHARED __attribute__((noinline))
 #define MATH(name) __builtin_##name
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -9,6 +10,7 @@
 #include <math.h>
 #include <string.h>
 #define INLINE __forceinline
+#define INLINED
 #define SHARED __declspec(noinline)
 #define MATH(name) name
 #define PREFETCH(address)
@@ -33,6 +35,7 @@
 namespace {
 
 constexpr int BLOCK = 256;  // the elements that one inner loop takes
+constexpr int TILE = 4;  // the blocks of a grid that go through a loop before the next loop starts
 
 // A flag is 0 or all ones, so that a choice is a few operations on bits, and never a branch.
 typedef int32_t Flag;
@@ -51,6 +54,12 @@ template <class T>
 INLINE T where(Flag flag, T a, T b) {
   typedef typename Bits<T>::Type B;
   return bitcast<T>(B((bitcast<B>(a) & B(flag)) | (bitcast<B>(b) & ~B(flag))));
+}
+
+template <class T>  // all ones are a NaN
+INLINE T or_nan(T x, Flag flag) {
+  typedef typename Bits<T>::Type B;
+  return bitcast<T>(B(bitcast<B>(x) | B(flag)));
 }
 
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
@@ -110,9 +119,9 @@ INLINE int64_t block_start(int64_t done, int64_t size) {
 }
 
 // Asks for a later block, where one stream or much arithmetic would leave memory idle.
-template <int LENGTH, class T>
+template <int LENGTH, int AHEAD, class T>
 INLINE void fetch_ahead(const T* block) {
-  for (unsigned k = 0; k < LENGTH * sizeof(T); k += 64) PREFETCH((const char*)(block + 2 * BLOCK) + k);
+  for (unsigned k = 0; k < LENGTH * sizeof(T); k += 64) PREFETCH((const char*)(block + AHEAD) + k);
 }
 
 INLINE int at_most(int64_t a, int64_t b) { return int(a < b ? a : b); }
@@ -173,21 +182,93 @@ struct Store {
 #endif
 };
 
-// Follows the blocks of a grid. Each row has its own, and its own bytes for nibbles.
-struct Blocks {
-  int64_t width, size, i, column, block, byte;
-  INLINE Blocks(Place grid, int64_t begin) : width(grid.a), size(grid.b), i(begin), column(i % width) {
+// Follows the blocks of a grid, TILE at a time. Each row has its own, and its own bytes for nibbles.
+struct Tile {
+  int64_t width, size, column, byte, block, starts[TILE + 1], first_bytes[TILE];
+  int count = 0;
+  INLINE Tile(Place grid, int64_t i) : width(grid.a), size(grid.b), column(i % width) {
     block = i / width * ((width + size - 1) / size) + column / size;
     byte = i / width * ((width + 1) / 2) + column / 2;
+    starts[0] = i;
   }
-  INLINE int length() const { return at_most(size, width - column); }
-  INLINE uint8_t* bytes(void* start) const { return (uint8_t*)start + byte; }
-  INLINE void advance() {
-    const int n = length();
-    i += n, ++block, byte += (n + 1) / 2;
-    if ((column += n) == width) column = 0;
+  template <int WHOLE, class Action>
+  INLINE void each(Action act) const {  // a whole block's loops are faster for knowing their length
+    for (int b = 0; b < count; ++b)
+      if (starts[b + 1] - starts[b] == WHOLE) act(b, starts[b], WHOLE);
+      else act(b, starts[b], int(starts[b + 1] - starts[b]));
+  }
+  INLINE uint8_t* bytes(int b, void* start) const { return (uint8_t*)start + first_bytes[b]; }
+  INLINE bool advance(int64_t end) {
+    int64_t i = starts[0] = starts[count];
+    for (block += count, count = 0; count < TILE && i < end; starts[++count] = i) {
+      const int n = at_most(size, width - column);
+      first_bytes[count] = byte;
+      i += n, byte += (n + 1) / 2;
+      if ((column += n) == width) column = 0;
+    }
+    return count;
   }
 };
+
+// Between bytes or 16-bit values and words, a vector at a time. GCC's own loops go by halves.
+#if defined(__AVX2__) && defined(__GNUC__) && !defined(__clang__)
+typedef char Bytes __attribute__((vector_size(16), aligned(1)));
+#if defined(__AVX512VBMI__)
+typedef int Words __attribute__((vector_size(64)));
+typedef short Shorts __attribute__((vector_size(32), aligned(1)));
+typedef char AllBytes __attribute__((vector_size(64)));
+template <int SIZE>
+INLINE Words words(const void* x) {
+  return SIZE == 1 ? __builtin_ia32_pmovsxbd512_mask(*(Bytes*)x, Words{}, -1)
+                   : __builtin_ia32_pmovsxwd512_mask(*(Shorts*)x, Words{}, -1);
+}
+template <int SIZE>
+INLINE Words low_parts(Words x) {
+  const Words k = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Words order = SIZE == 1 ? k * 0x10101010 + 0x0C080400 : k * 0x08080808 + 0x05040100;
+  return (Words)__builtin_shuffle((AllBytes)x, (AllBytes)order);
+}
+#define WORDS 16
+#elif !defined(__AVX512F__)
+typedef int Words __attribute__((vector_size(32)));
+typedef short Shorts __attribute__((vector_size(16), aligned(1)));
+typedef char AllBytes __attribute__((vector_size(32)));
+typedef long long Pair __attribute__((vector_size(16)));
+template <int SIZE>
+INLINE Words words(const void* x) {
+  return SIZE == 1 ? __builtin_ia32_pmovsxbd256((Bytes)Pair{*(long long*)x})
+                   : __builtin_ia32_pmovsxwd256(*(Shorts*)x);
+}
+template <int SIZE>
+INLINE Words low_parts(Words x) {  // within each half, and then across them
+  const int a = SIZE == 1 ? 0x0C080400 : 0x05040100, b = 0x0D0C0908;
+  x = (Words)__builtin_ia32_pshufb256((AllBytes)x, (AllBytes)Words{a, b, 0, 0, a, b, 0, 0});
+  return __builtin_shuffle(x, SIZE == 1 ? Words{0, 4} : Words{0, 1, 4, 5});
+}
+#define WORDS 8
+#endif
+#endif
+
+template <class T>
+INLINE void widen(const T* from, int32_t* to, int n) {  // it repeats the top bit
+  int k = 0;
+#if defined(WORDS)
+  for (; k + WORDS <= n; k += WORDS) *(Words*)(to + k) = words<sizeof(T)>(from + k);
+#endif
+  for (; k < n; ++k) to[k] = sizeof(T) == 1 ? int8_t(from[k]) : from[k];
+}
+
+template <class T>
+INLINE void narrow(const int32_t* from, T* to, int n) {
+  int k = 0;
+#if defined(WORDS)
+  for (; k + WORDS <= n; k += WORDS) {
+    const Words parts = low_parts<sizeof(T)>(*(Words*)(from + k));
+    __builtin_memcpy(to + k, &parts, WORDS * sizeof(T));
+  }
+#endif
+  for (; k < n; ++k) to[k] = T(from[k]);
+}
 
 INLINE void unpack(const uint8_t* bytes, uint8_t* nibbles, int n) {
   INDEPENDENT for (int k = 0; k < (n + 1) / 2; ++k)

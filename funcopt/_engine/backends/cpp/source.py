@@ -3,9 +3,12 @@
 import functools
 import math
 from importlib import resources
+from typing import NamedTuple
 
 import torch
 
+from funcopt._engine.backends.cpp.loops import QUARTERS, plan_of, shared_by_block
+from funcopt._engine.backends.cpp.words import NARROW, in_words
 from funcopt._engine.ir.expansions import expanded, stored_as
 from funcopt._engine.ir.nodes import INTEGER_OF_SIZE, Node, number_of
 from funcopt._engine.ir.program import (
@@ -17,6 +20,7 @@ from funcopt._engine.ir.program import (
     POSITIONS,
     SCALAR,
     STORE,
+    Output,
     Program,
 )
 from funcopt.tree._blocks import LARGEST
@@ -57,7 +61,6 @@ _TEXT = {
     BLOCKS: "{}",
     NIBBLES: "{}",
 }
-_QUARTERS = {"sin": 0, "cos": 1}  # these take a whole block at a time, between two loops
 
 
 @functools.cache
@@ -99,17 +102,42 @@ def _rotation(program: Program, node: Node) -> int | None:
     return node.args[1] if both else None
 
 
-def _truncates(program: Program, node: Node) -> bool:
+def _converts(program: Program, node: Node, to_float: bool) -> bool:
     from_float = node.op == "cast" and program.nodes[node.args[0]].dtype.is_floating_point
-    return from_float and not node.dtype.is_floating_point
+    return node.op == "cast" and node.dtype.is_floating_point == to_float != from_float
 
 
-def _expression(program: Program, node: Node, args: list[str]) -> str:
+def _makes_round_trip(program: Program, index: int) -> bool:
+    """Whether it turns a float into an integer, from which a float may be made again."""
+    if not _converts(program, program.nodes[index], to_float=False):
+        return False
+    reached = {index}
+    for k, node in enumerate(program.nodes[index:], index):
+        if not reached.isdisjoint(node.args):
+            if _converts(program, node, to_float=True):
+                return True
+            reached.add(k)
+    return False
+
+
+def _extreme_test(program: Program, node: Node) -> tuple[int, ...] | None:
+    """For a maximum or a minimum of floats, what it compares, and the test for a NaN."""
+    either, (_, b, a) = program.nodes[node.args[0]], node.args
+    if either.op != "or" or not node.dtype.is_floating_point:
+        return None
+    less, is_nan = (program.nodes[k] for k in either.args)
+    matches = less.op == "lt" and {*less.args} == {a, b} and is_nan[::2] == ("ne", (b, b))
+    return (*less.args, either.args[1]) if matches else None
+
+
+def _expression(program: Program, position: int) -> str:
+    node = program.nodes[position]
+    args = [f"v{k}" for k in node.args]
     if node.op == "const":
         return _literal(node)
     if node.op == "cast" and program.nodes[node.args[0]].dtype == torch.bool:
         args = [f"{args[0]} & 1"]
-    if _truncates(program, node):
+    if _makes_round_trip(program, position):
         return f"{_TYPES[node.dtype]}({args[0]}) ^ zero"
     if (hidden := _rotation(program, node)) is not None:
         args[1] = f"by{hidden}"
@@ -117,6 +145,8 @@ def _expression(program: Program, node: Node, args: list[str]) -> str:
         test = program.nodes[node.args[0]]
         if test.op == "lt" and {*test.args} == {*node.args[1:]}:  # one instruction, if so written
             return "v{} < v{} ? {} : {}".format(*test.args, *args[1:])
+    if node.op == "where" and (test := _extreme_test(program, node)) is not None:
+        return "or_nan(v{} < v{} ? {} : {}, v{})".format(*test[:2], *args[1:], test[2])
     if node.op != "input":
         return _TEXT[node.op].format(*args, type=_TYPES[node.dtype])
     place, kind = f"places[{node.value}]", program.inputs[node.value].kind
@@ -124,84 +154,21 @@ def _expression(program: Program, node: Node, args: list[str]) -> str:
         return _from_bits(f"int64_t(addresses[{place}.slot])", node.dtype)
     if kind == POSITIONS:
         return "i + k"
-    index = {SCALAR: f"{place}.a", BLOCKS: "walk.block"}.get(kind, "k")
+    index = {SCALAR: f"{place}.a", BLOCKS: "tile.block + b"}.get(kind, "k")
     load = f"in{node.value}[{index}]"
     return f"-Flag({load} != 0)" if node.dtype == torch.bool else load
 
 
-def _per_block(program: Program, varying: list[bool]) -> list[bool]:
-    """For each node, whether it varies, but only from one block of the grid to the next."""
-    found: list[bool] = []
-    for (op, _, args, value), varies in zip(program.nodes, varying):
-        if op == "input":
-            found.append(program.inputs[value].kind == BLOCKS)
-        else:
-            derived = varies and all(found[k] or not varying[k] for k in args)
-            found.append(op == "block_max" or (derived and op not in _QUARTERS))
-    return found
-
-
-def _stages(program: Program, varying: list[bool], each: list[bool]) -> list[int]:
-    """For each node, the loop that works it out. It waits for its users if that keeps no more."""
-    nodes, stages, counted = program.nodes, list[int](), list[bool]()
-    for (op, _, args, value), varies in zip(nodes, varying):
-        stage = max([stages[k] for k in args], default=0)
-        stages.append(stage + (varies and op in (*_QUARTERS, "block_max")))
-        is_position = op == "input" and program.inputs[value].kind == POSITIONS
-        counted.append(is_position or (op != "input" and all(counted[k] for k in args if each[k])))
-    wanted: dict[int, int] = {output.node: stages[output.node] for output in program.outputs}
-    for k, (op, _, args, _) in reversed(list(enumerate(nodes))):
-        between = op in (*_QUARTERS, "block_max")
-        if each[k] and not between and (counted[k] or sum(each[x] for x in args) == 1):
-            stages[k] = wanted.get(k, stages[k])
-        for x in args:
-            needed = stages[x] if between else stages[k]
-            wanted[x] = min(wanted.get(x, needed), needed)
-    return stages
-
-
-def _loops(program: Program, varying: list[bool], results: list[tuple[int, str]]) -> list[str]:
-    """The work on one block. A value that a later loop needs waits in an array.
-
-    `results` has each output's node and statement. All inputs are read in the first loop.
-    """
-    nodes, once = program.nodes, _per_block(program, varying)
-    each = [varies and not alike for varies, alike in zip(varying, once)]
-    stages = _stages(program, varying, each)
-    maxima = [k for k, node in enumerate(nodes) if node.op == "block_max"]
-    uses = [(k, stages[user]) for user, node in enumerate(nodes) for k in node.args if each[user]]
-    sines = [k for k, node in enumerate(nodes) if varying[k] and node.op in _QUARTERS]
-    kept = {k for k, stage in uses if each[k] and stage > stages[k]}
-    kept.update(sines, [nodes[k].args[0] for k in sines])
-    lines = [f"alignas(64) {_TYPES[nodes[k].dtype]} kept{k}[BLOCK];" for k in sorted(kept)]
-    lines += [f"int32_t v{k} = INT32_MIN;" for k in maxima]
-    for stage in range(max(stages) + 1):
-        ready = [k for k in sines if stages[k] == stage]
-        lines += [
-            f"sines(kept{nodes[k].args[0]}, kept{k}, n, {_QUARTERS[nodes[k].op]});" for k in ready
-        ]
-        body = []
-        for k, node in enumerate(nodes):
-            if k in ready or (k in kept and each[k] and stages[k] < stage):
-                body.append(f"const {_TYPES[node.dtype]} v{k} = kept{k}[k];")
-            elif k in maxima and stages[k] == stage + 1:
-                body.append(f"v{k} = v{k} > v{node.args[0]} ? v{k} : v{node.args[0]};")
-            elif varying[k] and stages[k] == stage and k not in maxima:
-                (body if each[k] else lines).append(_statement(program, k))
-                body += [f"kept{k}[k] = v{k};"] * (k in kept)
-        body += [text for k, text in results if stages[k] == stage]
-        lines += ["INDEPENDENT for (int k = 0; k < n; ++k) {", *_indented(body), "}"]
-    return lines
-
-
 def _statement(program: Program, index: int) -> str:
-    node = program.nodes[index]
-    text = _expression(program, node, [f"v{k}" for k in node.args])
-    return f"const {_TYPES[node.dtype]} v{index} = {text};"
+    return f"const {_TYPES[program.nodes[index].dtype]} v{index} = {_expression(program, index)};"
 
 
 def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
+
+
+def _loop(head: str, body: list[str]) -> list[str]:
+    return [f"{head} {{", *_indented(body), "}"]
 
 
 def _in_order(program: Program) -> bool:
@@ -219,87 +186,193 @@ def _streams(program: Program) -> int:
     return 1 if _in_order(program) else {1: 4, 2: 2}.get(kinds.count(ELEMENTS), 1)
 
 
+def _progressions(program: Program, varying: list[bool]) -> dict[int, tuple[str, str]]:
+    """The integers that rise evenly with the position: a block's first, and the difference."""
+    found: dict[int, tuple[str, str]] = {}
+    for k, (op, dtype, args, value) in enumerate(program.nodes):
+        if op == "input" and program.inputs[value].kind == POSITIONS:
+            found[k] = "i", "1"
+        elif args and args[0] in found and not any(varying[x] for x in args[1:]):
+            first, step = found[args[0]]
+            if op == "cast" and dtype == torch.int32:
+                found[k] = f"int32_t({first})", f"int32_t({step})"
+            elif op == "add":
+                found[k] = f"({first} + v{args[1]})", step
+            elif op == "mul":
+                found[k] = f"{first} * v{args[1]}", f"{step} * v{args[1]}"
+    return found
+
+
+class _Stage(NamedTuple):
+    """One loop over a block's elements, and the statements that come before and after it."""
+
+    before: list[str]
+    body: list[str]
+    after: list[str]
+
+    def lines(self) -> list[str]:
+        loop = _loop("INDEPENDENT for (int k = 0; k < n; ++k)", self.body)
+        return [*self.before, *loop, *self.after]
+
+
+class _Kernel:
+    """Gathers the statements of a program, each in its place among the loops."""
+
+    def __init__(self, program: Program) -> None:
+        self.gridded = program.gridded()
+        stored = [program.nodes[output.node].dtype for output in program.outputs]
+        program = program if self.gridded is None else in_words(program)
+        self.program, self.plan = program, plan_of(program)
+        self.stages = [_Stage([], [], []) for _ in range(max(self.plan.stages) + 1)]
+        self.shared = shared_by_block(program, self.plan)
+        self.setup: list[str] = []
+        self.finish: list[str] = []
+        for node, (op, _, _, value) in enumerate(program.nodes):
+            if op == "input":
+                self._read(value, self.stages[self.plan.stages[node]])
+        self._work()
+        for k, (output, dtype) in enumerate(zip(program.outputs, stored), len(program.inputs)):
+            self._write(k, output, dtype, self.stages[self.plan.stages[output.node]])
+
+    def _read(self, k: int, stage: _Stage) -> None:
+        kind, dtype = self.program.inputs[k]
+        ctype, address = _IN_MEMORY[stored_as(dtype)], f"addresses[places[{k}].slot]"
+        if kind in (SCALAR, BLOCKS):
+            self.setup.append(f"const {ctype}* in{k} = (const {ctype}*){address};")
+        elif kind == NIBBLES:
+            stage.before.append(f"uint8_t in{k}[BLOCK];")
+            stage.before.append(f"unpack(tile.bytes(b, {address}), in{k}, n);")
+        elif kind == ELEMENTS:
+            self.setup.append(f"const {ctype}* all{k} = (const {ctype}*){address};")
+            if self.gridded is not None and stored_as(dtype) in NARROW:
+                stage.before.append(f"alignas(64) int32_t in{k}[{LARGEST}];")
+                stage.before.append(f"widen(all{k} + i, in{k}, n);")
+            else:
+                stage.before.append(f"const {ctype}* in{k} = all{k} + i;")
+            if self.gridded is not None:
+                stage.before.append(f"fetch_ahead<{LARGEST}, 4 * BLOCK>(all{k} + i);")
+            elif _in_order(self.program) and [x.kind for x in self.program.inputs].count(kind) == 1:
+                stage.before.append(f"fetch_ahead<BLOCK, 2 * BLOCK>(in{k});")
+        elif kind == BROADCAST:
+            self.setup.append(f"Broadcast<{ctype}> broadcast{k}(places[{k}], addresses, begin);")
+            stage.before.append(f"const {ctype}* in{k} = broadcast{k}.read(n);")
+
+    def _kept(self, k: int) -> str:
+        """The array in which this block's values of a node wait for a later loop."""
+        return f"kept{k}" if self.gridded is None else f"kept{k}[b]"
+
+    def _work(self) -> None:
+        program, nodes, (varying, each, stages) = self.program, self.program.nodes, self.plan
+        for k in sorted({n for node in nodes if (n := _rotation(program, node)) is not None}):
+            ctype = _TYPES[nodes[k].dtype]
+            self.setup.append(f"const {ctype} by{k} = opaque<{ctype}>({_literal(nodes[k])});")
+        if any(_makes_round_trip(program, k) for k in range(len(nodes))):
+            self.setup.append("const int32_t zero = opaque(0);")
+        self.setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
+        sines = [k for k, node in enumerate(nodes) if varying[k] and node.op in QUARTERS]
+        uses = [(k, user) for user, node in enumerate(nodes) for k in node.args if each[user]]
+        kept = {k for k, user in uses if each[k] and stages[user] > stages[k]}
+        kept.update(sines, [nodes[k].args[0] for k in sines])
+        shape = "[BLOCK]" if self.gridded is None else f"[TILE][{LARGEST}]"
+        self.setup += [
+            f"alignas(64) {_TYPES[nodes[k].dtype]} kept{k}{shape};" for k in sorted(kept)
+        ]
+        rising = _progressions(program, varying)
+        for number, (before, body, after) in enumerate(self.stages):
+            for k, (op, dtype, args, _) in enumerate(nodes):
+                declared, is_now = f"{_TYPES[dtype]} v{k}", stages[k] == number
+                if k in sines and is_now:
+                    x, y = self._kept(args[0]), self._kept(k)
+                    before.append(f"sines({x}, {y}, n, {QUARTERS[op]});")
+                if op == "block_max" and stages[k] == number + 1:
+                    before.append(f"{declared} = INT32_MIN;")
+                    body.append(f"v{k} = v{k} > v{args[0]} ? v{k} : v{args[0]};")
+                    after.append(f"each{k}[b] = v{k};")
+                elif (k in sines and is_now) or (k in kept and each[k] and stages[k] < number):
+                    body.append(f"const {declared} = {self._kept(k)}[k];")
+                elif each[k] and is_now and op == "mul" and k in rising and dtype == torch.int32:
+                    before.append(f"int32_t next{k} = {rising[k][0]};")  # a sum costs less
+                    body += [f"const {declared} = next{k};", f"next{k} += {rising[k][1]};"]
+                elif each[k] and is_now:
+                    body.append(_statement(program, k))
+                elif k in self.shared and stages[k] <= number:
+                    before.append(f"const {declared} = each{k}[b];")
+                if k in kept and k not in sines and is_now:
+                    body.append(f"{self._kept(k)}[k] = v{k};")
+
+    def _write(self, k: int, output: Output, dtype: torch.dtype, stage: _Stage) -> None:
+        (action, node, along), (before, body, after) = output, stage
+        target = f"addresses[places[{k}].slot]"
+        if self.program.stores(output) == BLOCKS:
+            after.append(f"(({_IN_MEMORY[dtype]}*){target})[tile.block + b] = v{node};")
+        elif self.program.stores(output) == NIBBLES:
+            before.append(f"uint8_t out{k}[BLOCK];")
+            body.append(f"out{k}[k] = v{node};")
+            after.append(f"pack(out{k}, tile.bytes(b, {target}), n);")
+        elif action == STORE:
+            ctype = _IN_MEMORY[dtype]
+            if self.gridded is not None and dtype in NARROW:
+                self.setup.append(f"{ctype}* all{k} = ({ctype}*){target};")
+                before.append(f"alignas(64) int32_t out{k}[{LARGEST}];")
+                after.append(f"narrow(out{k}, all{k} + i, n);")
+            elif self.program.single or self.gridded is not None:
+                self.setup.append(f"{ctype}* all{k} = ({ctype}*){target};")
+                before.append(f"{ctype}* out{k} = all{k} + i;")
+            else:
+                self.setup.append(f"Store<{ctype}> store{k}(places[{k}], addresses);")
+                before.append(f"{ctype}* out{k} = store{k}.at(i, n);")
+                after.append(f"store{k}.end_block(i, n);")
+            body.append(f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};")
+        else:
+            reduction = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
+            self.setup.append(f"{reduction} reduction{k}(places[{k}], begin, end, partials);")
+            body.append(f"reduction{k}.put(k, v{node});")
+            after.append(f"reduction{k}.end_block(n);")
+            self.finish.append(f"reduction{k}.end_piece();")
+
+    def _tile(self) -> list[str]:
+        """Each stage for all the blocks of a tile, after a loop that works their own values out."""
+        nodes, (varying, each, stages) = self.program.nodes, self.plan
+        once = [k for k, varies in enumerate(varying) if varies and not each[k]]
+        lines = [f"{_TYPES[nodes[k].dtype]} each{k}[TILE];" for k in sorted(self.shared)]
+        for number, stage in enumerate(self.stages):
+            own = []
+            for k in once:
+                if stages[k] == number and nodes[k].op != "block_max":
+                    own += [
+                        _statement(self.program, k),
+                        *[f"each{k}[b] = v{k};"] * (k in self.shared),
+                    ]
+                elif stages[k] <= number and k in self.shared:
+                    own.append(f"const {_TYPES[nodes[k].dtype]} v{k} = each{k}[b];")
+            lines += _loop("INDEPENDENT for (int b = 0; b < tile.count; ++b)", own)
+            head = f"tile.each<{LARGEST}>([&](int b, int64_t i, int n) INLINED {{"
+            lines += [head, *_indented(stage.lines()), "});"]
+        return lines
+
+    def walk(self) -> list[str]:
+        if self.gridded is not None:
+            head = f"for (Tile tile(places[{self.gridded}], begin); tile.advance(end);)"
+            return _loop(head, self._tile())
+        block = [line for stage in self.stages for line in stage.lines()]
+        if self.program.single:
+            return ["const int64_t i = 0;", "const int n = 1;", *block]
+        start = f"begin + block_start<{_streams(self.program)}>(done, end - begin)"
+        return _loop(
+            "for (int64_t done = 0; done < end - begin; done += BLOCK)",
+            [f"const int64_t i = {start};", "const int n = at_most(BLOCK, end - i);", *block],
+        )
+
+
 @functools.lru_cache(maxsize=1024)
 def kernel(program: Program) -> str:
     """The function `work`, which follows the prelude."""
-    program = expanded(program)
-    varying = program.varying()
-    gridded, streams = program.gridded(), sum(kind == ELEMENTS for kind, _ in program.inputs)
-    fetches = gridded is not None or (_in_order(program) and streams == 1)
-    length = "BLOCK" if gridded is None else LARGEST
-    setup, reads, results, reductions, writes = [], [], [], [], []
-    for k, (kind, dtype) in enumerate(program.inputs):
-        ctype = _IN_MEMORY[stored_as(dtype)]
-        pointer = f"const {ctype}* in{k} = (const {ctype}*)addresses[places[{k}].slot]"
-        if kind in (SCALAR, BLOCKS):
-            setup.append(f"{pointer};")
-        elif kind == NIBBLES:
-            reads += [
-                f"uint8_t in{k}[BLOCK];",
-                f"unpack(walk.bytes(addresses[places[{k}].slot]), in{k}, n);",
-            ]
-        elif kind == ELEMENTS:
-            reads += [f"{pointer} + i;", *[f"fetch_ahead<{length}>(in{k});"] * fetches]
-        elif kind == BROADCAST:
-            setup.append(f"Broadcast<{ctype}> broadcast{k}(places[{k}], addresses, begin);")
-            reads.append(f"const {ctype}* in{k} = broadcast{k}.read(n);")
-    for k in sorted({n for node in program.nodes if (n := _rotation(program, node)) is not None}):
-        ctype = _TYPES[program.nodes[k].dtype]
-        setup.append(f"const {ctype} by{k} = opaque<{ctype}>({_literal(program.nodes[k])});")
-    if any(_truncates(program, node) for node in program.nodes):
-        setup.append("const int32_t zero = opaque(0);")
-    setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
-    for k, (action, node, along) in enumerate(program.outputs, len(program.inputs)):
-        dtype, target = program.nodes[node].dtype, f"addresses[places[{k}].slot]"
-        if program.nodes[node].op == BLOCKS:
-            writes.append(f"(({_IN_MEMORY[dtype]}*){target})[walk.block] = v{node};")
-        elif program.nodes[node].op == NIBBLES:
-            reads.append(f"uint8_t out{k}[BLOCK];")
-            results.append((node, f"out{k}[k] = v{node};"))
-            writes.append(f"pack(out{k}, walk.bytes({target}), n);")
-        elif action == STORE:
-            ctype = _IN_MEMORY[dtype]
-            if program.single or gridded is not None:
-                reads.append(f"{ctype}* out{k} = ({ctype}*){target} + i;")
-            else:
-                setup.append(f"Store<{ctype}> store{k}(places[{k}], addresses);")
-                reads.append(f"{ctype}* out{k} = store{k}.at(i, n);")
-                writes.append(f"store{k}.end_block(i, n);")
-            results.append((node, f"out{k}[k] = v{node}{' & 1' * (dtype == torch.bool)};"))
-        else:
-            reduction = f"{'Along' if along else 'Whole'}<{action.capitalize()}>"
-            setup.append(f"{reduction} reduction{k}(places[{k}], begin, end, partials);")
-            results.append((node, f"reduction{k}.put(k, v{node});"))
-            reductions.append(f"reduction{k}")
-    block = [
-        *reads,
-        *_loops(program, varying, results),
-        *writes,
-        *[f"{x}.end_block(n);" for x in reductions],
-    ]
-    if program.single:
-        walk = ["const int64_t i = 0;", "const int n = 1;", *block]
-    elif gridded is not None:  # a whole block's loops are faster for knowing their length
-        whole = [f"if (walk.length() == {length}) {{", f"  const int n = {length};"]
-        short = ["} else {", "  const int n = walk.length();"]
-        either = [*whole, *_indented(block), *short, *_indented(block), "}"]
-        walk = [
-            f"for (Blocks walk(places[{gridded}], begin); walk.i < end; walk.advance()) {{",
-            *_indented(["const int64_t i = walk.i;", *either]),
-            "}",
-        ]
-    else:
-        start = f"const int64_t i = begin + block_start<{_streams(program)}>(done, end - begin);"
-        walk = [
-            "for (int64_t done = 0; done < end - begin; done += BLOCK) {",
-            *_indented([start, "const int n = at_most(BLOCK, end - i);", *block]),
-            "}",
-        ]
+    parts = _Kernel(expanded(program))
     return "\n".join(
         [
             "EXPORT void work(const Place* places, void* const* addresses, int64_t begin,",
             "                 int64_t end, double* partials) {",
-            *_indented([*setup, *walk, *[f"{x}.end_piece();" for x in reductions]]),
+            *_indented([*parts.setup, *parts.walk(), *parts.finish]),
             "}\n",
         ]
     )
