@@ -2,7 +2,7 @@
 
 python examples/benchmarks/memory.py [--trees medium] [--parts speed 8bit peak gradients]
 
-`ATEN_CPU_CAPABILITY=avx2` keeps torch's kernels and ours to AVX2. Each table names the instructions.
+`ATEN_CPU_CAPABILITY=avx2` keeps torch's kernels and ours to AVX2. Each table says which ran.
 The peers are bitsandbytes' and torchao's 8-bit AdamW, where they are installed.
 """
 

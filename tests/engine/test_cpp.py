@@ -128,6 +128,35 @@ def test_every_loop_is_vectorised(tmp_path, name, dtype):
         assert own and {*own, *[sine] * ("sines(" in kernel)} <= done
 
 
+CONVERSIONS = """
+template <class T> int wrong() {
+  T given[77], back[77];
+  alignas(64) int32_t wide[77];
+  int count = 0;
+  for (int k = 0; k < 77; ++k) given[k] = T(k * 40503 + 7);
+  widen(given, wide, 77);
+  for (int k = 0; k < 77; ++k) {
+    count += wide[k] != (sizeof(T) == 2 ? given[k] * 65536 : int8_t(given[k]));
+    wide[k] ^= sizeof(T) == 2 ? 0x1234 : 0x123400;
+  }
+  narrow(wide, back, 77);
+  for (int k = 0; k < 77; ++k) count += given[k] != back[k];
+  return count;
+}
+int main() { return wrong<uint8_t>() || wrong<int8_t>() || wrong<int16_t>(); }
+"""
+
+
+@needs("g++")
+@pytest.mark.skipif(not compiler._is_x86(), reason="needs x86")
+@pytest.mark.parametrize("flag", ["-march=native", "-mno-avx512f", "-mno-avx"])
+def test_narrow_integers_go_to_words_and_back_with_any_vectors(tmp_path, flag):
+    (tmp_path / "k.cpp").write_text(source.prelude() + CONVERSIONS)
+    flags = [x for x in compiler._GNU_FLAGS if x != "-shared"]
+    output_of("g++", *flags, "-march=native", flag, tmp_path / "k.cpp", "-o", tmp_path / "k")
+    assert subprocess.run([tmp_path / "k"]).returncode == 0
+
+
 THREADS = """
 import os, signal, torch, funcopt as fo
 tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(0.1))

@@ -2,6 +2,8 @@
 
 import math
 import re
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import optree
 import pytest
@@ -69,6 +71,33 @@ def test_leaves_of_many_pieces_and_other_layouts(backend, bits):
         return found | {"conv": found["conv"].contiguous(memory_format=torch.channels_last)}
 
     follow(small(fo.adam(0.01), bits), leaves(), leaves)
+
+
+@fo.describe(exact=fo.Field("slot", exact=True))
+class Mixed(NamedTuple):
+    packed: object
+    exact: object
+
+
+@dataclass(frozen=True)
+class ReadsWhatItReplaces(fo.Rule):
+    """The new `exact` is needed before a block's maximum, and the old one only after it."""
+
+    State = Mixed
+
+    def update_leaf(self, grad, param, shared, packed, exact):
+        new = grad.abs().sqrt()
+        return exact + grad.sin(), 0.5 * packed + new, new
+
+
+@pytest.mark.parametrize("backend", ["cpp"], indirect=True)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.half, marks=pytest.mark.full)]
+)
+def test_narrow_weights_and_an_exact_slot_beside_codes(backend, dtype):
+    last = fo.compensate_rounding(carry_dtype=torch.int8)
+    tx, shapes = fo.chain(small(ReadsWhatItReplaces()), last), SHAPES | {"long": (11, 300)}
+    follow(tx, tree(dtype, shapes=shapes), lambda i: tree(dtype, shapes=shapes))
 
 
 @pytest.mark.full(backend="triton")

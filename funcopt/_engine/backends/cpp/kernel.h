@@ -35,7 +35,7 @@
 namespace {
 
 constexpr int BLOCK = 256;  // the elements that one inner loop takes
-constexpr int TILE = 4;  // the blocks of a grid that go through a loop before the next loop starts
+constexpr int TILE = 8;  // the blocks of a grid that go through a loop before the next loop starts
 
 // A flag is 0 or all ones, so that a choice is a few operations on bits, and never a branch.
 typedef int32_t Flag;
@@ -119,9 +119,9 @@ INLINE int64_t block_start(int64_t done, int64_t size) {
 }
 
 // Asks for a later block, where one stream or much arithmetic would leave memory idle.
-template <int LENGTH, int AHEAD, class T>
+template <int LENGTH, class T>
 INLINE void fetch_ahead(const T* block) {
-  for (unsigned k = 0; k < LENGTH * sizeof(T); k += 64) PREFETCH((const char*)(block + AHEAD) + k);
+  for (unsigned k = 0; k < LENGTH * sizeof(T); k += 64) PREFETCH((const char*)(block + 2 * BLOCK) + k);
 }
 
 INLINE int at_most(int64_t a, int64_t b) { return int(a < b ? a : b); }
@@ -210,64 +210,63 @@ struct Tile {
   }
 };
 
-// Between bytes or 16-bit values and words, a vector at a time. GCC's own loops go by halves.
-#if defined(__AVX2__) && defined(__GNUC__) && !defined(__clang__)
-typedef char Bytes __attribute__((vector_size(16), aligned(1)));
-#if defined(__AVX512VBMI__)
-typedef int Words __attribute__((vector_size(64)));
-typedef short Shorts __attribute__((vector_size(32), aligned(1)));
-typedef char AllBytes __attribute__((vector_size(64)));
-template <int SIZE>
-INLINE Words words(const void* x) {
-  return SIZE == 1 ? __builtin_ia32_pmovsxbd512_mask(*(Bytes*)x, Words{}, -1)
-                   : __builtin_ia32_pmovsxwd512_mask(*(Shorts*)x, Words{}, -1);
-}
-template <int SIZE>
-INLINE Words low_parts(Words x) {
-  const Words k = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const Words order = SIZE == 1 ? k * 0x10101010 + 0x0C080400 : k * 0x08080808 + 0x05040100;
-  return (Words)__builtin_shuffle((AllBytes)x, (AllBytes)order);
-}
+// A byte is the low part of its word, and a 16-bit value the high part. For GCC on x86, whose own
+// loops convert by halves, these convert a vector in one or two instructions.
+#if defined(__GNUC__) && !defined(__clang__) && defined(__AVX512VBMI__)
 #define WORDS 16
-#elif !defined(__AVX512F__)
-typedef int Words __attribute__((vector_size(32)));
-typedef short Shorts __attribute__((vector_size(16), aligned(1)));
-typedef char AllBytes __attribute__((vector_size(32)));
-typedef long long Pair __attribute__((vector_size(16)));
-template <int SIZE>
-INLINE Words words(const void* x) {
-  return SIZE == 1 ? __builtin_ia32_pmovsxbd256((Bytes)Pair{*(long long*)x})
-                   : __builtin_ia32_pmovsxwd256(*(Shorts*)x);
+typedef int Words __attribute__((vector_size(64)));
+typedef char Bytes __attribute__((vector_size(64)));
+typedef char Quarter __attribute__((vector_size(16), aligned(1)));
+typedef int Half __attribute__((vector_size(32), aligned(1)));
+constexpr Words LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+INLINE Words words(const int8_t* x) { return __builtin_ia32_pmovsxbd512_mask(*(Quarter*)x, Words{}, -1); }
+INLINE Words words(const int16_t* x) {
+  const Bytes from = (Bytes)__builtin_ia32_si512_256si(*(Half*)x), order = (Bytes)(LANE * 0x02020000 + 0x01000000);
+  return (Words)__builtin_ia32_permvarqi512_mask(from, order, Bytes{}, 0xCCCCCCCCCCCCCCCC);
 }
-template <int SIZE>
-INLINE Words low_parts(Words x) {  // within each half, and then across them
-  const int a = SIZE == 1 ? 0x0C080400 : 0x05040100, b = 0x0D0C0908;
-  x = (Words)__builtin_ia32_pshufb256((AllBytes)x, (AllBytes)Words{a, b, 0, 0, a, b, 0, 0});
-  return __builtin_shuffle(x, SIZE == 1 ? Words{0, 4} : Words{0, 1, 4, 5});
+INLINE Words parts(Words x, int size) {
+  const Words order = size == 1 ? LANE * 0x10101010 + 0x0C080400 : LANE * 0x08080808 + 0x07060302;
+  return (Words)__builtin_shuffle((Bytes)x, (Bytes)order);
 }
+#elif defined(__GNUC__) && !defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)
 #define WORDS 8
-#endif
+typedef int Words __attribute__((vector_size(32)));
+typedef char Bytes __attribute__((vector_size(32)));
+typedef char HalfBytes __attribute__((vector_size(16)));
+typedef long long Half __attribute__((vector_size(16), aligned(1)));
+constexpr Words LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+INLINE Words words(const int8_t* x) { return __builtin_ia32_pmovsxbd256((HalfBytes)Half{*(long long*)x}); }
+INLINE Words words(const int16_t* x) {
+  const Bytes twice = (Bytes)__builtin_ia32_vbroadcastsi256(*(Half*)x);
+  return (Words)__builtin_ia32_pshufb256(twice, (Bytes)(LANE * 0x02020000 + 0x01008080));
+}
+INLINE Words parts(Words x, int size) {  // within each half, and then across them
+  const int a = size == 1 ? 0x0C080400 : 0x07060302, b = 0x0F0E0B0A;
+  x = (Words)__builtin_ia32_pshufb256((Bytes)x, (Bytes)Words{a, b, 0, 0, a, b, 0, 0});
+  return __builtin_shuffle(x, size == 1 ? Words{0, 4} : Words{0, 1, 4, 5});
+}
 #endif
 
 template <class T>
-INLINE void widen(const T* from, int32_t* to, int n) {  // it repeats the top bit
+INLINE void widen(const T* from, int32_t* to, int n) {
   int k = 0;
 #if defined(WORDS)
-  for (; k + WORDS <= n; k += WORDS) *(Words*)(to + k) = words<sizeof(T)>(from + k);
+  for (; k + WORDS <= n; k += WORDS) *(Words*)(to + k) = words(from + k);
 #endif
-  for (; k < n; ++k) to[k] = sizeof(T) == 1 ? int8_t(from[k]) : from[k];
+  for (; k < n; ++k) to[k] = shl(int32_t(from[k]), 16 * (sizeof(T) == 2));
 }
+INLINE void widen(const uint8_t* from, int32_t* to, int n) { widen((const int8_t*)from, to, n); }
 
 template <class T>
 INLINE void narrow(const int32_t* from, T* to, int n) {
   int k = 0;
 #if defined(WORDS)
   for (; k + WORDS <= n; k += WORDS) {
-    const Words parts = low_parts<sizeof(T)>(*(Words*)(from + k));
-    __builtin_memcpy(to + k, &parts, WORDS * sizeof(T));
+    const Words kept = parts(*(Words*)(from + k), sizeof(T));
+    __builtin_memcpy(to + k, &kept, WORDS * sizeof(T));
   }
 #endif
-  for (; k < n; ++k) to[k] = T(from[k]);
+  for (; k < n; ++k) to[k] = T(from[k] >> 16 * (sizeof(T) == 2));
 }
 
 INLINE void unpack(const uint8_t* bytes, uint8_t* nibbles, int n) {

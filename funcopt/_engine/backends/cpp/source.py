@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from funcopt._engine.backends.cpp.loops import QUARTERS, plan_of, shared_by_block
+from funcopt._engine.backends.cpp.loops import QUARTERS, kept_by_element, plan_of, shared_by_block
 from funcopt._engine.backends.cpp.words import NARROW, in_words
 from funcopt._engine.ir.expansions import expanded, stored_as
 from funcopt._engine.ir.nodes import INTEGER_OF_SIZE, Node, number_of
@@ -231,8 +231,8 @@ class _Kernel:
             if op == "input":
                 self._read(value, self.stages[self.plan.stages[node]])
         self._work()
-        for k, (output, dtype) in enumerate(zip(program.outputs, stored), len(program.inputs)):
-            self._write(k, output, dtype, self.stages[self.plan.stages[output.node]])
+        for k, (output, stage) in enumerate(zip(program.outputs, self.plan.writes)):
+            self._write(len(program.inputs) + k, output, stored[k], self.stages[stage])
 
     def _read(self, k: int, stage: _Stage) -> None:
         kind, dtype = self.program.inputs[k]
@@ -250,9 +250,9 @@ class _Kernel:
             else:
                 stage.before.append(f"const {ctype}* in{k} = all{k} + i;")
             if self.gridded is not None:
-                stage.before.append(f"fetch_ahead<{LARGEST}, 4 * BLOCK>(all{k} + i);")
-            elif _in_order(self.program) and [x.kind for x in self.program.inputs].count(kind) == 1:
-                stage.before.append(f"fetch_ahead<BLOCK, 2 * BLOCK>(in{k});")
+                stage.before.append(f"fetch_ahead<{LARGEST}>(all{k} + i);")
+            elif [x.kind for x in self.program.inputs].count(ELEMENTS) == 1:
+                stage.before.append(f"fetch_ahead<BLOCK>(in{k});")
         elif kind == BROADCAST:
             self.setup.append(f"Broadcast<{ctype}> broadcast{k}(places[{k}], addresses, begin);")
             stage.before.append(f"const {ctype}* in{k} = broadcast{k}.read(n);")
@@ -262,7 +262,7 @@ class _Kernel:
         return f"kept{k}" if self.gridded is None else f"kept{k}[b]"
 
     def _work(self) -> None:
-        program, nodes, (varying, each, stages) = self.program, self.program.nodes, self.plan
+        program, nodes, (varying, each, stages, _) = self.program, self.program.nodes, self.plan
         for k in sorted({n for node in nodes if (n := _rotation(program, node)) is not None}):
             ctype = _TYPES[nodes[k].dtype]
             self.setup.append(f"const {ctype} by{k} = opaque<{ctype}>({_literal(nodes[k])});")
@@ -270,9 +270,7 @@ class _Kernel:
             self.setup.append("const int32_t zero = opaque(0);")
         self.setup += [_statement(program, k) for k, varies in enumerate(varying) if not varies]
         sines = [k for k, node in enumerate(nodes) if varying[k] and node.op in QUARTERS]
-        uses = [(k, user) for user, node in enumerate(nodes) for k in node.args if each[user]]
-        kept = {k for k, user in uses if each[k] and stages[user] > stages[k]}
-        kept.update(sines, [nodes[k].args[0] for k in sines])
+        kept = kept_by_element(program, self.plan)
         shape = "[BLOCK]" if self.gridded is None else f"[TILE][{LARGEST}]"
         self.setup += [
             f"alignas(64) {_TYPES[nodes[k].dtype]} kept{k}{shape};" for k in sorted(kept)
@@ -332,7 +330,7 @@ class _Kernel:
 
     def _tile(self) -> list[str]:
         """Each stage for all the blocks of a tile, after a loop that works their own values out."""
-        nodes, (varying, each, stages) = self.program.nodes, self.plan
+        nodes, (varying, each, stages, _) = self.program.nodes, self.plan
         once = [k for k, varies in enumerate(varying) if varies and not each[k]]
         lines = [f"{_TYPES[nodes[k].dtype]} each{k}[TILE];" for k in sorted(self.shared)]
         for number, stage in enumerate(self.stages):
