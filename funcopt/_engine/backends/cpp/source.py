@@ -276,16 +276,14 @@ class _Kernel:
             f"alignas(64) {_TYPES[nodes[k].dtype]} kept{k}{shape};" for k in sorted(kept)
         ]
         rising = _progressions(program, varying)
-        for number, (before, body, after) in enumerate(self.stages):
+        for number, (before, body, _) in enumerate(self.stages):
             for k, (op, dtype, args, _) in enumerate(nodes):
                 declared, is_now = f"{_TYPES[dtype]} v{k}", stages[k] == number
                 if k in sines and is_now:
                     x, y = self._kept(args[0]), self._kept(k)
                     before.append(f"sines({x}, {y}, n, {QUARTERS[op]});")
                 if op == "block_max" and stages[k] == number + 1:
-                    before.append(f"{declared} = INT32_MIN;")
-                    body.append(f"v{k} = v{k} > v{args[0]} ? v{k} : v{args[0]};")
-                    after.append(f"each{k}[b] = v{k};")
+                    self._maximum(k, self.stages[number])
                 elif (k in sines and is_now) or (k in kept and each[k] and stages[k] < number):
                     body.append(f"const {declared} = {self._kept(k)}[k];")
                 elif each[k] and is_now and op == "mul" and k in rising and dtype == torch.int32:
@@ -297,6 +295,16 @@ class _Kernel:
                     before.append(f"const {declared} = each{k}[b];")
                 if k in kept and k not in sines and is_now:
                     body.append(f"{self._kept(k)}[k] = v{k};")
+
+    def _maximum(self, k: int, stage: _Stage) -> None:
+        """The largest of some complements is the complement of the least."""
+        nodes = self.program.nodes
+        op, _, args, _ = nodes[term := nodes[k].args[0]]
+        flips = op == "xor" and nodes[args[1]] == Node("const", torch.int32, (), -1)
+        start, wins, term = ("MAX", "<", args[0]) if flips else ("MIN", ">", term)
+        stage.before.append(f"int32_t v{k} = INT32_{start};")
+        stage.body.append(f"v{k} = v{k} {wins} v{term} ? v{k} : v{term};")
+        stage.after.append(f"each{k}[b] = {'~' * flips}v{k};")
 
     def _write(self, k: int, output: Output, dtype: torch.dtype, stage: _Stage) -> None:
         (action, node, along), (before, body, after) = output, stage
