@@ -100,6 +100,23 @@ def test_narrow_weights_and_an_exact_slot_beside_codes(backend, dtype):
     follow(tx, tree(dtype, shapes=shapes), lambda i: tree(dtype, shapes=shapes))
 
 
+@dataclass(frozen=True)
+class Wraps(fo.Rule):
+    State = Mixed
+
+    def update_leaf(self, grad, param, shared, packed, exact):
+        wide = (grad * 4).to(torch.int32) * 0x4040
+        narrow = [wide.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16)]
+        return sum([x.float() + x.bool().float() for x in narrow]), packed + grad, exact
+
+
+@pytest.mark.parametrize("backend", ["cpp"], indirect=True)
+def test_narrow_integers_wrap_round_beside_codes(backend):
+    tx, params, grads = small(Wraps()), [torch.zeros(4, 200)], [torch.randn(4, 200)]
+    expected = eager_step(tx, params, grads, tx.init(params))[0]
+    assert_unchanged(fo.fuse(tx)(params, grads, tx.init(params))[0], expected)
+
+
 @pytest.mark.full(backend="triton")
 @BITS
 def test_a_guard_and_missing_gradients_leave_codes_bit_equal(backend, bits):

@@ -103,8 +103,8 @@ def _rotation(program: Program, node: Node) -> int | None:
 
 
 def _converts(program: Program, node: Node, to_float: bool) -> bool:
-    from_float = node.op == "cast" and program.nodes[node.args[0]].dtype.is_floating_point
-    return node.op == "cast" and node.dtype.is_floating_point == to_float != from_float
+    is_cast = node.op == "cast" and node.dtype.is_floating_point == to_float
+    return is_cast and program.nodes[node.args[0]].dtype.is_floating_point != to_float
 
 
 def _makes_round_trip(program: Program, index: int) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from funcopt._engine.ir.nodes import Builder, Expr, where
+from funcopt._engine.ir.nodes import COMPARISONS, Builder, Expr, where
 from funcopt._engine.ir.program import ELEMENTS, STORE, Program
 
 NARROW = (torch.int16, torch.int8, torch.uint8)
@@ -65,10 +65,11 @@ def in_words(program: Program) -> Program:
     for node in program.nodes:
         args = [made[k] for k in node.args]
         dtype = torch.int32 if node.dtype in NARROW else node.dtype
-        if node.op == "cast":
+        if node.op in ("cast", *COMPARISONS):
             source = program.nodes[node.args[0]].dtype
-            x = builder.extended(args[0], source) if source in NARROW else args[0]
-            made.append(x.to(dtype))
+            args = [builder.extended(x, source) if source in NARROW else x for x in args]
+        if node.op == "cast":
+            made.append(args[0].to(dtype))
         elif node.op == "bitcast":
             made.append(args[0].view(dtype))
         elif args:
