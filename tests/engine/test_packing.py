@@ -87,7 +87,7 @@ class ReadsWhatItReplaces(fo.Rule):
 
     def update_leaf(self, grad, param, shared, packed, exact):
         new = grad.abs().sqrt()
-        return exact + grad.sin(), 0.5 * packed + new, new
+        return exact + grad.sin().sign(), 0.5 * packed + new, new
 
 
 @pytest.mark.parametrize("backend", ["cpp"], indirect=True)

@@ -145,8 +145,8 @@ def _expression(program: Program, position: int) -> str:
         test = program.nodes[node.args[0]]
         if test.op == "lt" and {*test.args} == {*node.args[1:]}:  # one instruction, if so written
             return "v{} < v{} ? {} : {}".format(*test.args, *args[1:])
-    if node.op == "where" and (test := _extreme_test(program, node)) is not None:
-        return "or_nan(v{} < v{} ? {} : {}, v{})".format(*test[:2], *args[1:], test[2])
+    if node.op == "where" and (found := _extreme_test(program, node)) is not None:
+        return "or_nan(v{} < v{} ? {} : {}, v{})".format(*found[:2], *args[1:], found[2])
     if node.op != "input":
         return _TEXT[node.op].format(*args, type=_TYPES[node.dtype])
     place, kind = f"places[{node.value}]", program.inputs[node.value].kind
