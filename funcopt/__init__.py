@@ -44,6 +44,8 @@ from funcopt._core.combine import (
     selective_transform as selective_transform,
 )
 from funcopt._core.dispatch import eager as eager
+from funcopt._autodiff.root import custom_root as custom_root
+from funcopt._autodiff.scan import scan as scan
 from funcopt._core.protocol import (
     GradientTransformationExtraArgs as GradientTransformationExtraArgs,
 )

@@ -2,9 +2,11 @@ import compiled_step
 import ensemble_sweep
 import fit_sine
 import learn_schedule
+import learned_optimizer
 import maml
 import pytest
 import torch
+import tune_decay
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +54,16 @@ def test_maml_helps_on_new_waves(run):
 
 def test_the_learned_schedule_beats_any_constant(run):
     before, after = run(learn_schedule, "--horizon=15", "--steps=30")
+    assert after < 0.9 * before
+
+
+def test_meta_training_improves_the_learned_optimizer(run):
+    before, after = run(learned_optimizer, "--horizon=8", "--steps=8")
+    assert after < before - 0.1
+
+
+def test_a_decay_for_each_feature_beats_any_single_one(run):
+    before, after = run(tune_decay, "--steps=5")
     assert after < 0.9 * before
 
 

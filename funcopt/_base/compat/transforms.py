@@ -55,8 +55,8 @@ def members() -> int:
     return count
 
 
-def are_all_vmaps() -> bool:
-    return all(level.key() == VMAP for level in _theirs.get_interpreter_stack() or ())
+def are_all(kind: Any) -> bool:
+    return all(level.key() == kind for level in _theirs.get_interpreter_stack() or ())
 
 
 def batch_levels(x: Tensor) -> set[int]:
@@ -88,6 +88,17 @@ def bare(x: Tensor, batches_too: bool = True) -> Tensor:
     return x
 
 
+def has_history(x: Tensor) -> bool:
+    """Whether any level of reverse mode, autograd's own included, follows this tensor."""
+    x = alive(x)
+    return x.requires_grad or (level_of(x) > 0 and has_history(_theirs.get_unwrapped(x)))
+
+
+def is_forward_mode() -> bool:
+    levels = _theirs.get_interpreter_stack() or ()
+    return under_forward_ad() or any([x.key() == _theirs.TransformType.Jvp for x in levels])
+
+
 @contextlib.contextmanager
 def vmap_level(size: int) -> Iterator[int]:
     level = _theirs._vmap_increment_nesting(size, "error")
@@ -117,9 +128,11 @@ def grad_level(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Iterator[tu
             torch._C._autograd._push_saved_tensors_default_hooks(*own)
 
 
-def gradients(outputs: Any, cotangents: Any, inputs: Any, records: bool) -> Any:
+def gradients(
+    outputs: Any, cotangents: Any, inputs: Any, records: bool, keeps: bool = False
+) -> Any:
     """`torch.autograd.grad`, without the second that its checks take to import sympy."""
-    trees = tuple(outputs), tuple(cotangents), records, records, tuple(inputs)
+    trees = tuple(outputs), tuple(cotangents), records or keeps, records, tuple(inputs)
     return torch.autograd.graph._engine_run_backward(*trees, True, accumulate_grad=False)
 
 

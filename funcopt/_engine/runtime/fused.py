@@ -210,7 +210,7 @@ def _refuse_derivatives(trees: Trees) -> None:
                 where = pytrees.leaf_name(name, spec, index)
                 made = " If `init` made it from a parameter, detach that." * (name == "state")
                 raise RuntimeError(f"{where} has a grad_fn, but {remedy}{made}")
-    if under_forward_ad() or not _levels.are_all_vmaps():
+    if under_forward_ad() or not _levels.are_all(_levels.VMAP):
         raise RuntimeError(
             "This call is under a torch.func transform that differentiates, but a donated step has "
             "no derivative. Leave out `donate`."

@@ -1,0 +1,165 @@
+"""A loop whose reverse derivative keeps the square root of its length in carries."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcopt._autodiff import replay, reverse
+from funcopt._autodiff.reverse import Tensors
+from funcopt._base import checks, pytrees
+from funcopt._base.compat import transforms
+from funcopt._base.compat.optim import never_compiled
+from funcopt._base.pytrees import Tree
+
+
+def scan(
+    f: Callable[..., tuple[Tree, Tree]],
+    init: Tree,
+    xs: Tree = None,
+    length: int | None = None,
+    *,
+    args: Sequence[Any] = (),
+) -> tuple[Tree, Tree]:
+    """Run `carry, y = f(carry, x, *args)` for each `x` along the first axis of `xs`.
+
+    It returns the last carry and the stacked `y`, as `jax.lax.scan` does. A reverse derivative of T
+    steps keeps a carry for each √T of them, and runs those again when it reaches them, with the
+    same draws and the same autocast. So `f` must change nothing, and use nothing that changes.
+
+    Args:
+        f: It must keep the carry's structure, shapes and dtypes. It may call `torch.func.grad`.
+        init: The first carry, any tree. A Python number in it may become a 0-d tensor.
+        xs: A tree of tensors with the same first axis, or None.
+        length: The number of steps, if there is no `xs`.
+        args: What `f` gets at every step. Any other tensor that it uses, and that needs a
+            derivative, is refused.
+
+    >>> def grow(total, x, gain):
+    ...     return gain * total + x, total
+    >>> fo.scan(grow, torch.tensor(0.0), torch.ones(3), args=[torch.tensor(2.0)])
+    (tensor(7.), tensor([0., 1., 3.]))
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"`args` is a {type(args).__name__}. Pass a tuple, as in args=(rate,).")
+    return never_compiled(_scan)(checks.function("f", f), init, xs, _length(xs, length), args)
+
+
+def _length(xs: Tree, length: Any) -> int:
+    leaves, spec = pytrees.flatten(xs, "xs")
+    found = None if length is None else (checks.integer("length", length, at_least=0), "`length`")
+    for index, x in [row for row in enumerate(leaves) if row[1] is not None]:
+        name = pytrees.leaf_name("xs", spec, index)
+        if not isinstance(x, Tensor) or not x.ndim:
+            raise TypeError(
+                f"{name} is no tensor with an axis. Stack its steps, or put it in `args`."
+            )
+        found = found or (len(x), name)
+        if len(x) != found[0]:
+            raise ValueError(
+                f"{name} has {len(x)} steps, and {found[1]} {found[0]}. Make them equal."
+            )
+    if found is None:
+        raise ValueError("There is no tensor in `xs`. Pass the number of steps as `length`.")
+    return found[0]
+
+
+def _scan(f: Any, carry: Tree, xs: Tree, length: int, args: Any) -> tuple[Tree, Tree]:
+    if not length:
+        return carry, None
+    if not torch.is_grad_enabled() or transforms.is_forward_mode():
+        return _loop(f, carry, xs, args, range(length))
+    size, (tensors, joined) = math.isqrt(length - 1) + 1, reverse.split(xs)
+    parts, ys, generators = [x.split(size) for x in tensors], [], replay.Generators()
+    for number, start in enumerate(range(0, length, size)):
+        inputs, inputs_tree = reverse.split((carry, joined([x[number] for x in parts]), args))
+        segment = _Segment(f, inputs_tree, range(start, min(start + size, length)), generators)
+        results = reverse.rematerialized(segment, inputs)
+        carry, y = segment.results_tree(results)
+        ys.append(y)
+    return carry, _joined(torch.cat, ys, range(0, length, size))
+
+
+class _Segment:
+    """Some steps, from the tensors of `(carry, xs, args)` to those of `(carry, ys)`."""
+
+    def __init__(self, f: Any, inputs_tree: Any, steps: range, generators: Any) -> None:
+        self.f, self.inputs_tree, self.steps, self.generators = f, inputs_tree, steps, generators
+        self.moment: replay.Moment | None = None
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        given, is_first = self.inputs_tree(inputs), self.moment is None
+        if self.moment is None:
+            self.moment = replay.Moment({x.device for x in inputs}, self.generators.states)
+        with contextlib.nullcontext() if is_first else self.moment.again():
+            carry, ys = _loop(self.f, *given, self.steps, self.generators if is_first else None)
+        results, tree = reverse.split((carry, ys))
+        olds = pytrees.leaves(given[0]) + [0] * len(pytrees.leaves(ys))
+        moved = replay.fingerprint(olds, pytrees.leaves((carry, ys)))
+        if is_first:
+            reverse.check_closed_over(results, "f", "Pass it in `args`")
+            self.results_tree, self.moved = tree, moved
+            self.moment.states = self.generators.states | self.moment.states
+        elif replay.differ(self.moved, moved):
+            raise RuntimeError(
+                f"Run again for the derivative, steps {self.steps[0]} to {self.steps[-1]} of `f` "
+                "gave other results. Pass whatever changes, such as a batch, in `xs` or the carry, "
+                "and change nothing in place."
+            )
+        return results
+
+
+def _loop(
+    f: Any, carry: Tree, xs: Tree, args: Any, steps: range, first: Any = None
+) -> tuple[Tree, Tree]:
+    """Step 0 runs within the context `first`."""
+    (tensors, joined), (olds, spec), ys = reverse.split(xs), pytrees.flatten(carry, "init"), []
+    for step, *row in zip(steps, *[x.unbind() for x in tensors]):
+        with first if first is not None and not step else contextlib.nullcontext():
+            result = f(carry, joined(row), *args)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError("`f` must return the pair (carry, y). With no y, return (carry, None).")
+        news = pytrees.line_up(spec, result[0], "the new carry", "init")
+        for index, (old, new) in enumerate(zip(olds, news)):
+            if _kind(old) != _kind(new) and not (isinstance(old, int | float) and _is_scalar(new)):
+                raise ValueError(
+                    f"In step {step}, `f` changed {pytrees.leaf_name('carry', spec, index)} from "
+                    f"{_shown(old)} to {_shown(new)}. Give it in `init` as `f` returns it."
+                )
+        carry, olds = pytrees.unflatten(spec, news), news
+        ys.append(result[1])
+    return carry, _joined(_stack, ys, steps)
+
+
+def _kind(x: Any) -> Any:
+    return (x.shape, x.dtype) if isinstance(x, Tensor) else type(x)
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, int | float) or (isinstance(x, Tensor) and not x.ndim)
+
+
+def _shown(x: Any) -> str:
+    return f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+
+
+def _stack(column: Sequence[Any]) -> Tensor:
+    return torch.stack([x if isinstance(x, Tensor) else torch.tensor(x) for x in column])
+
+
+def _joined(join: Callable[[Any], Tensor], ys: list[Tree], steps: range) -> Tree:
+    spec = pytrees.flatten(ys[0], "y")[1]
+    rows = [pytrees.line_up(spec, y, f"y of step {k}", "the first y") for k, y in zip(steps, ys)]
+    found = []
+    for index, column in enumerate(zip(*rows)):
+        try:
+            found.append(None if all([x is None for x in column]) else join(column))
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"The steps' {pytrees.leaf_name('y', spec, index)} cannot be stacked: {error}. "
+                "Return a tensor of one shape at every step."
+            ) from None
+    return pytrees.unflatten(spec, found)
