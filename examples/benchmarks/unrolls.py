@@ -116,9 +116,13 @@ def implicit_maml():
             for name, x in solvers.items()
         }
         torch.testing.assert_close(*[step() for step in steps.values()], rtol=1e-2, atol=1e-4)
-        ours, theirs = common.time_in_turn(steps, 7, warm_up=1).values()
-        rows.append(["-".join(map(str, widths)), f"{theirs / ours:.2f}x", ours, theirs])
-    common.write_table("implicit_maml", ["Widths", "Speed-up", "ms", "TorchOpt, ms"], rows)
+        first = fo.tree.map(torch.detach, inputs[0])
+        steps["solver"] = functools.partial(adapt, first, *inputs, x[0], y[0])
+        ours, theirs, same = common.time_in_turn(steps, 9, warm_up=1).values()
+        ratios = [f"{(theirs - x) / (ours - x):.2f}x" for x in (0, same)]
+        rows.append(["-".join(map(str, widths)), *ratios, ours, theirs, same])
+    header = ["Widths", "Speed-up", "Without the solver", "ms", "TorchOpt, ms", "The solver, ms"]
+    common.write_table("implicit_maml", header, rows)
 
 
 def main():

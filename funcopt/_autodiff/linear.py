@@ -51,10 +51,8 @@ def least_residual(matvec: Flat, b: Tensors) -> Tensors:
         return ravel(matvec(unravel(x)))
 
     eps, size = precision(b), torch.linalg.vector_norm(whole := ravel(b))
-    x, rest, goal = torch.zeros_like(whole), _over(whole, size), eps**1.5
-    first = times(rest)
-    if not for_any((_dot(rest, times(first)) / _dot(first, first) - 1).abs() > eps**0.5):
-        x, rest = _descend(times, lambda r: r, x, rest, goal)
+    goal = eps**1.5
+    x, rest = _descend(times, None, torch.zeros_like(whole), _over(whole, size), goal)
     if for_any(_dot(rest, rest) > goal):
         pull = reverse.linearized(lambda x: [times(*x)], [rest], [True], reuses=True)
 
@@ -65,9 +63,13 @@ def least_residual(matvec: Flat, b: Tensors) -> Tensors:
     return unravel(x * size)
 
 
-def _descend(times: Vector, lift: Vector, x: Tensor, rest: Tensor, goal: float) -> Tensors:
-    """Lower the squared residual to `goal`, by steps whose images are orthogonal."""
+def _descend(times: Vector, lift: Vector | None, x: Tensor, rest: Tensor, goal: float) -> Tensors:
+    """Lower the squared residual to `goal`, by steps whose images are orthogonal.
+
+    With no `lift`, it gives up if its second product shows that the system is not symmetric.
+    """
     step = image = torch.zeros_like(x)
+    first = rest
     left = _dot(rest, rest)
     mark, last = 2 * left, torch.zeros_like(left)
     for count in range(10 * len(x) + 10):
@@ -76,7 +78,11 @@ def _descend(times: Vector, lift: Vector, x: Tensor, rest: Tensor, goal: float) 
             is_open, mark = is_open & (left < 0.98 * mark), left
         if not for_any(is_open):
             break
-        product = times(direction := lift(rest))
+        product = times(direction := rest if lift is None else lift(rest))
+        if count == 1 and lift is None:
+            skew = _dot(first, product) ** 2 > goal**0.5 * _dot(product, product)
+            if for_any(skew & is_open):
+                break
         gain = _dot(rest, product) * is_open
         share, last = _over(gain, last), gain
         step, image = direction.addcmul(share, step), product.addcmul(share, image)

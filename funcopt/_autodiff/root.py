@@ -119,27 +119,21 @@ def _implicit(residual: Residual, root: Tensors, inputs: Tensors, solve: Solve |
     """The adjoint is itself the root of an equation, which gives the higher derivatives."""
     count, size = len(inputs), len(root)
 
-    def transposed(root: Tensors, inputs: Tensors) -> Flat:
-        pull = linearized(
-            lambda x: residual(x[:size], x[size:]),
-            root + inputs,
-            [True] * size + [False] * count,
-            True,
-        )
-        return lambda u: _filled(pull(u)[:size], root)
+    def pulled(both: Tensors, wanted: Sequence[bool]) -> Flat:
+        """From u to the cotangents of the inputs, and then of the root."""
+        return linearized(lambda x: residual(x[count:], x[:count]), both, wanted, reuses=True)
 
     def of_adjoint(u: Tensors, rest: Tensors) -> Tensors:
-        products = transposed(rest[count : count + size], rest[:count])(u)
-        return list(map(torch.add, products, rest[count + size :]))
+        products = _filled(pulled(rest[:-size], of_root)(u)[count:], u)
+        return list(map(torch.add, products, rest[-size:]))
 
     def pull(saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
-        given, b = saved[count:], _filled(cotangents, saved[count:])
-        matvec = transposed(detached(given), detached(saved[:count]))
-        u = detached(_checked(solve, matvec, [-x for x in detached(b)]))
-        u = _implicit(of_adjoint, u, saved + b, solve)
-        flags = [*wanted, *[False] * size]
-        return linearized(lambda x: residual(x[count:], x[:count]), saved, flags)(u)[:count]
+        b, transposed = _filled(cotangents, saved[count:]), pulled(detached(saved), of_root)
+        u = _checked(solve, lambda u: _filled(transposed(u)[count:], u), [-x for x in detached(b)])
+        u = _implicit(of_adjoint, detached(u), saved + b, solve)
+        return pulled(saved, [*wanted, *[False] * size])(u)[:count]
 
+    of_root = [False] * count + [True] * size
     return reverse.attached(root, inputs, pull, keeps=True)
 
 
