@@ -32,10 +32,13 @@ def product(ndim: int, matrices: Sequence[Value], scales: dict[str, Any]) -> Val
         return None
     read = {name: x for name, x in scales.items() if isinstance(x, Value)}
     fixed = {name: x for name, x in scales.items() if name not in read}
+    name = _NAMES[ndim, len(matrices)]
     run = functools.partial(compat.without_autocast, _products, len(matrices), list(read), fixed)
-    kind = *[x.shape for x in matrices], a.dtype, a.device, *scales.items()
-    stacks = a.device.type != "cpu" or max(x.shape.numel() for x in matrices) <= _SMALL
-    call = TorchCall(f"aten.{_NAMES[ndim, len(matrices)]}", run, batch=kind, stacks=stacks)
+    if a.device.type != "cpu" or max(x.shape.numel() for x in matrices) <= _SMALL:
+        kind = *[x.shape for x in matrices], a.dtype, a.device, *scales.items()
+        call = TorchCall(f"aten.{name}", run, batch=kind, stacks=True)
+    else:  # it waits for no other, so a leaf's run of products finds its operands in the cache
+        call = TorchCall(f"aten.{name}", lambda *row: run([row], None)[0])
     return Value(Op.TORCH, [*matrices, *read.values()], call, shape, a.dtype, a.device, True)
 
 
@@ -44,6 +47,8 @@ def _products(
 ) -> list[Tensor]:
     scales, last = fixed | dict(zip(names, rows[0][count:])), rows[0][count - 1]
     alone, together = [getattr(torch, _NAMES[ndim, count]) for ndim in (last.ndim, 3)]
+    if len(rows) == 1:
+        return [alone(*rows[0][:count], **scales)]
     found: list[Any] = [None] * len(rows)
     for places, stacks in _calls([row[:count] for row in rows]):
         if stacks is None:
@@ -64,9 +69,7 @@ def _calls(rows: list[Any]) -> Iterator[tuple[Sequence[int], list[Tensor] | None
     """The places of each call's rows, and their operands as stacks, or None for a lone row."""
     first, largest = rows[0][0], max(1, *[x.numel() for x in rows[0]])
     left, size = list(range(len(rows))), max(1, _STACK_BYTES // (largest * first.itemsize))
-    if largest > _SMALL and first.is_cpu:
-        size = 1
-    elif largest > _SMALL:  # rows that need no copy share a call, however many they are
+    if largest > _SMALL:  # rows that need no copy share a call, however many they are
         neighbours: dict[Any, list[int]] = {}
         for place, row in enumerate(rows):
             neighbours.setdefault(tuple(map(storage_of, row)), []).append(place)
