@@ -1,14 +1,14 @@
 """Muon and SOAP beside torch's and heavyball's, and what a weight average adds to a step.
 
-python examples/benchmarks/matrices.py [--trees small medium] [--parts muon soap average]
+python examples/benchmarks/matrices.py [--parts muon soap average] [--widths 320 768] [--layers 1]
 
-Muon and SOAP get the hidden matrices of a tree. torch's Muon always multiplies in bfloat16, so for
-the row in float32 its one cast is turned into a copy. A SOAP step is the mean over ten, of which
-one refreshes the bases.
+Muon and SOAP get the hidden matrices of a GPT. torch's Muon always multiplies in bfloat16, which
+takes minutes for many layers on a CPU with no such products. A SOAP step is the mean over ten, of
+which one refreshes the bases.
 """
 
-import functools
-from unittest import mock
+import argparse
+import importlib.metadata
 
 import common
 import torch
@@ -18,9 +18,14 @@ import funcopt as fo
 EVERY = 10
 
 
-def hidden(tree: str, seed: int) -> dict[str, torch.Tensor]:
-    leaves = common.make_tree(tree, seed).items()
-    return {name: x for name, x in leaves if x.ndim == 2 and name.startswith("blocks")}
+def normal(shapes: common.Shapes, seed: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    return {k: torch.empty(x).normal_(0, 0.02, generator=generator) for k, x in shapes.items()}
+
+
+def hidden(width: int, layers: int, seed: int) -> dict[str, torch.Tensor]:
+    shapes = common.gpt_shapes(width, layers, 1, 1).items()
+    return normal({k: x for k, x in shapes if len(x) == 2 and k.startswith("blocks")}, seed)
 
 
 def ours(tx, values, batches):
@@ -36,7 +41,7 @@ def ours(tx, values, batches):
     return run
 
 
-def theirs(make, values, batches):
+def stepping(make, values, batches):
     params = common.parameters(values)
     optimizer = make(list(params.values()))
 
@@ -49,51 +54,80 @@ def theirs(make, values, batches):
     return run
 
 
-def muon(tree: str):
-    values, batches = hidden(tree, 0), [hidden(tree, 1)]
-    make = functools.partial(fo.contrib.muon, 1e-3, weight_decay=0.1, debias=False)
-    peer = theirs(torch.optim.Muon, values, batches)
-    with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):
-        yield "Muon, float32", "torch.optim.Muon", ours(make(), values, batches), peer, 1
-    if tree == "small":  # a CPU with no bfloat16 products takes minutes on larger ones
-        narrow = ours(make(ns_dtype=torch.bfloat16), values, batches)
-        yield "Muon, bfloat16", "torch.optim.Muon", narrow, peer, 1
+def with_adamw(params):
+    model = torch.nn.Module()
+    model.matrices = torch.nn.ParameterList(params)
+    layout = {name: fo.contrib.MatrixAxes() for name, _ in model.named_parameters()}
+    return fo.optim.MuonAdamW(model, layout=layout)
 
 
-def soap(tree: str):
+def muon(width: int, layers: int):
+    values, batches = hidden(width, layers, 0), [hidden(width, layers, 1)]
+    makers = {
+        "`optim.Muon`": fo.optim.Muon,
+        "`optim.MuonAdamW`": with_adamw,
+        "`torch.optim.Muon`": torch.optim.Muon,
+    }
+    return {name: stepping(make, values, batches) for name, make in makers.items()}
+
+
+def soap(width: int, layers: int):
     import heavyball
 
-    values, batches = hidden(tree, 0), [hidden(tree, seed) for seed in range(1, EVERY + 1)]
+    values, *batches = [hidden(width, layers, seed) for seed in range(EVERY + 1)]
     options = {"betas": (0.95, 0.95), "precondition_frequency": EVERY, "max_precond_dim": 8192}
     # It writes to the gradients, so it gets its own.
     copies = [{name: x.clone() for name, x in grads.items()} for grads in batches]
-    peer = theirs(lambda p: heavyball.SOAP(p, 1e-3, merge_dims=False, **options), values, copies)
+    peer = stepping(lambda p: heavyball.SOAP(p, 1e-3, merge_dims=False, **options), values, copies)
     own = ours(fo.contrib.soap(1e-3, weight_decay=0.01), values, batches)
-    yield "SOAP", "heavyball", own, peer, EVERY
+    return {"SOAP": own, f"heavyball {importlib.metadata.version('heavyball')}": peer}
 
 
-def average(tree: str):
-    values, batches = common.make_tree(tree, 0), [common.make_tree(tree, 1)]
+def average(width: int, layers: int):
+    shapes = common.gpt_shapes(width, layers, 50257, 1024)
+    values, *batches = normal(shapes, 0), normal(shapes, 1)
     plain = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(1e-3))
     averaged = ours(fo.chain(plain, fo.average_weights(0.999)), values, batches)
-    yield "Clip, AdamW, average", "No average", averaged, ours(plain, values, batches), 1
+    return {"Clip, AdamW, average": averaged, "No average": ours(plain, values, batches)}
 
 
-PARTS = {"muon": muon, "soap": soap, "average": average}
+# A function that gives the contenders, the peer last; the widths and layers; the steps of a call.
+PARTS = {
+    "muon": (muon, [(320, 2), (768, 1)], 1),
+    "soap": (soap, [(128, 4), (512, 8)], EVERY),
+    "average": (average, [(768, 12)], 1),
+}
+
+
+def instructions() -> str:
+    """Those that decide how fast a CPU multiplies matrices."""
+    names = ["avx2", "avx512_f", "avx512_bf16", "amx_bf16", "amx_fp16", "neon", "sve", "bf16"]
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return f"The CPU has {torch.backends.cpu.get_cpu_capability()}; this torch tells no more."
+    has = torch.cpu.get_capabilities()
+    said = [f"{name}: {'yes' if has[name] else 'no'}" for name in names if name in has]
+    return f"The CPU's instructions: {', '.join(said)}."
 
 
 def main(argv=None) -> None:
-    parser = common.parser(__doc__, ["small", "medium"], ["small", "medium", "gpt2"])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--widths", nargs="+", type=int, help="in place of each part's own")
+    parser.add_argument("--layers", type=int, default=1, help="with --widths")
+    parser.add_argument("--rounds", type=int, help="by default 15 up to a width of 128, or else 3")
     args, rows = parser.parse_args(argv), []
-    for part in args.parts:
-        for tree in ["gpt2"] if part == "average" else args.trees:
-            for name, peer, own, other, steps in PARTS[part](tree):
-                rounds = 15 if tree == "small" or part == "average" else 3
-                times = common.time_in_turn({"own": own, "other": other}, rounds)
-                ratio = f"{times['other'] / times['own']:.2f}x"
-                rows.append([name, tree, times["own"] / steps, peer, times["other"] / steps, ratio])
-    common.write_table("matrices", ["Step", "Tree", "ms", "Beside", "Its ms", "Speed-up"], rows)
+    print(instructions())
+    for make, sizes, steps in map(PARTS.get, args.parts):
+        for width, layers in [(x, args.layers) for x in args.widths] if args.widths else sizes:
+            rounds = args.rounds or (15 if width <= 128 or make is average else 3)
+            times = common.time_in_turn(make(width, layers), rounds, warm_up=1 + (make is not muon))
+            *own, (peer, its) = times.items()
+            for name, ms in own:
+                rows.append(
+                    [name, width, layers, ms / steps, peer, its / steps, f"{its / ms:.2f}x"]
+                )
+    header = ["Step", "Width", "Layers", "ms", "Beside", "Its ms", "Speed-up"]
+    common.write_table("matrices", header, rows)
 
 
 if __name__ == "__main__":
