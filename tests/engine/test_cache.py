@@ -1,12 +1,16 @@
 """The compiler and the cache of C++ kernels, when they work and when they do not."""
 
 import errno
+import grp
 import os
+import pwd
 import shutil
 import stat
+import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,6 +41,8 @@ def folder(tmp_path, monkeypatch, unwarned):
     """An empty cache, in a process that has loaded nothing."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "a cache"))
     monkeypatch.setattr(cache, "_loaded", {})
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     return tmp_path / "a cache" / "funcopt"
 
 
@@ -112,6 +118,8 @@ def test_a_damaged_kernel_is_built_again(folder, damage):
 
 def test_a_cache_that_cannot_be_made_is_done_without(folder):
     folder.parent.write_text("a file, where a folder should be")
+    Path(tempfile.gettempdir()).chmod(0o777)
+    assert cache.folder() is None
     with warnings.catch_warnings(action="error"):
         assert "C++ kernel" in steps()
 
@@ -156,22 +164,118 @@ def test_processes_fill_one_cache_at_once(folder):
 
 def test_the_cache_is_private(folder):
     folder.mkdir(parents=True)
-    folder.chmod(0o777)
+    folder.chmod(0o755)
     steps()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
 
 
-def test_another_users_kernels_are_never_loaded(folder, monkeypatch):
-    steps()
-    theirs, user = sorted(folder.iterdir()), os.geteuid() + 1
-    monkeypatch.setattr(os, "geteuid", lambda: user)
-    assert cache.folder() == folder.with_name(f"funcopt-{user}")
-    shutil.copytree(folder, cache.folder())
+def give_away(monkeypatch, path):
+    """From now on `path` seems to be another user's."""
+    inode = path.lstat().st_ino
+
+    def seen(look):
+        def altered(*args):
+            fields = list(status := look(*args))
+            fields[stat.ST_UID] += 12345
+            return os.stat_result(fields) if status.st_ino == inode else status
+
+        return altered
+
+    monkeypatch.setattr(Path, "lstat", seen(Path.lstat))
+    monkeypatch.setattr(os, "fstat", seen(os.fstat))
+
+
+def link(path):
+    path.symlink_to(path.rename(path.with_name("elsewhere")))
+    return path
+
+
+def assert_nothing_is_loaded(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    executables.clear()
     with pytest.raises(RuntimeError, match="no C\\+\\+ compiler"):
         steps("cpp")
-    assert sorted(folder.iterdir()) == theirs
+
+
+@pytest.mark.parametrize(
+    ("place", "fault"),
+    [
+        *[("folder", x) for x in ("a link", "another's", "open", "open and sticky")],
+        *[(x, y) for x in ("parent", "grandparent") for y in ("another's", "open", "their link")],
+        ("parent", "a link into an open folder"),
+        ("parent", "a link to itself"),
+    ],
+)
+def test_a_folder_that_another_user_could_change_is_left(
+    folder, tmp_path, monkeypatch, place, fault
+):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder.parent / "inner"))
+    usual = cache.folder()
+    assert usual == folder.parent / "inner" / "funcopt"
+    path = {"folder": usual, "parent": usual.parent, "grandparent": folder.parent}[place]
+    if fault.startswith("open"):
+        path.chmod(0o1777 if "sticky" in fault else 0o777)
+    elif fault == "a link into an open folder":
+        (tmp_path / "open").mkdir()
+        (tmp_path / "open").chmod(0o777)
+        path.symlink_to(path.rename(tmp_path / "open" / "ours"))
+    elif fault == "a link to itself":
+        shutil.rmtree(path)
+        path.symlink_to(path)
+    elif fault == "a link":
+        link(path)
+    else:
+        give_away(monkeypatch, link(path) if fault == "their link" else path)
+    holder = usual.parent if place == "folder" else Path(tempfile.gettempdir())
+    assert cache.folder() == holder / f"funcopt-{os.geteuid()}"
+
+
+def test_a_sticky_parent_and_our_own_link_to_a_parent_are_safe(folder):
+    folder.parent.mkdir()
+    link(folder.parent).chmod(0o1777)
+    assert cache.folder() == folder
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "is_safe"), [("me", [], True), ("me", ["you"], False), ("staff", [], False)]
+)
+def test_only_a_users_own_group_may_write(folder, monkeypatch, name, members, is_safe):
+    group = SimpleNamespace(gr_gid=7, gr_name=name, gr_mem=members)
+    monkeypatch.setattr(grp, "getgrgid", lambda _: group)
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_gid=7, pw_name="me"))
+    folder.parent.mkdir()
+    folder.parent.chmod(0o775)
+    assert (cache.folder() == folder) == is_safe
+
+
+def test_a_refused_folder_is_neither_read_nor_written(folder, monkeypatch):
+    steps()
+    before = sorted(link(folder).iterdir())
+    with monkeypatch.context() as patch:
+        assert_nothing_is_loaded(patch)
+    assert "C++ kernel" in steps("cpp") and sorted(folder.iterdir()) == before
+    assert {x.name for x in cache.folder().iterdir()} == {x.name for x in before}
+
+
+def test_another_users_kernels_are_never_loaded(folder, monkeypatch):
+    steps()
+    for path in folder.iterdir():
+        give_away(monkeypatch, path)
+    assert_nothing_is_loaded(monkeypatch)
+
+
+def test_a_kernel_under_anothers_key_is_never_loaded(folder):
+    def answers():
+        cache._loaded.clear()
+        wanted = [("f", f'extern "C" int f() {{ return {k}; }}') for k in (1, 2)]
+        return [f() for f in cache.functions(wanted)]
+
+    assert answers() == [1, 2]
+    paths = list(folder.iterdir())
+    for path, other in zip(paths, paths[::-1]):
+        path.rename(folder / f"{other.name.rpartition('-')[0]}-{path.name.rpartition('-')[2]}")
+    assert answers() == [1, 2]
 
 
 @pytest.mark.parametrize("change", ["compiler", "arguments", "flags", "processor"])
