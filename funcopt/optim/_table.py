@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, numerics
+from funcopt._engine.backends.streams import Uploads
 
 PLAIN = frozenset((float, int, bool))
 
@@ -32,14 +33,14 @@ class Table:
         self.tensor = torch.zeros(shape, dtype=dtype, device=device)
         self._memory = self.tensor.numpy() if self.tensor.is_cpu else None
         self._written: Any = None
+        self._uploads = Uploads()
 
     def write(self, values: Any) -> None:
         if self._memory is not None:
             self._memory[...] = values
         elif self._written is None or not np.array_equal(values, self._written):
-            x = self.tensor  # equal values are not sent again, which a graph could not capture
-            x.copy_(numerics.moved(torch.as_tensor(values, device="cpu"), x.device, x.dtype))
-            self._written = values
+            self._uploads.send(values, self.tensor)
+            self._written = None if self._uploads.captured else values  # a replay writes too
 
     def put(self, places: Any, value: Tensor) -> None:
         """Write a 0-d tensor at these ascending places, with one copy for each run of them."""

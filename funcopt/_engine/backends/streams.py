@@ -31,6 +31,34 @@ def is_capturing(device: torch.device) -> bool:
         return capturing is not None and bool(capturing())
 
 
-def pinned_words(count: int, device: torch.device) -> Tensor:
-    """Host memory from which a copy to `device` does not make the host wait."""
-    return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=has_streams(device))
+def pinned_like(x: Tensor) -> Tensor:
+    """Host memory from which a copy to `x` does not make the host wait."""
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=has_streams(x.device))
+
+
+class Uploads:
+    """Copies from the host to tensors like one, on the current stream and without waiting.
+
+    A captured graph repeats its upload at each replay, so it gets pinned memory that nothing
+    changes or frees. `captured` holds that.
+    """
+
+    def __init__(self) -> None:
+        self._spare: Tensor | None = None  # pinned ahead, since a capture may forbid pinning
+        self.captured: list[Tensor] = []
+
+    def prepare(self, target: Tensor) -> None:
+        if self._spare is None:
+            self._spare = pinned_like(target)
+
+    def send(self, values: Any, target: Tensor) -> Tensor:
+        self.prepare(target)
+        if is_capturing(target.device):
+            staged: Any = self._spare
+            self._spare = None
+            self.captured.append(staged)
+        else:
+            staged = pinned_like(target)  # torch reuses pinned memory only once its copy has run
+        staged.numpy()[...] = values
+        # MPS may read its source after that is freed.
+        return target.copy_(staged, non_blocking=target.device.type != "mps")
