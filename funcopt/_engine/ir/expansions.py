@@ -275,15 +275,19 @@ def _cast(x: Expr, source: torch.dtype, target: torch.dtype) -> Expr:
 
 
 class _Expanding(Builder):
+    native: Sequence[tuple[str, torch.dtype]] = ()
+
     def node(self, op: str, dtype: torch.dtype, args: Sequence[Expr]) -> Expr:
-        if op in _EXPANSIONS and any(x.node.op != "const" for x in args):
+        is_expanded = op in _EXPANSIONS and (op, dtype) not in self.native
+        if is_expanded and any(x.node.op != "const" for x in args):
             return _EXPANSIONS[op](*args)
         return super().node(op, dtype, args)
 
 
-def expanded(program: Program) -> Program:
-    """The program with those primitives expanded, and 16-bit floats held as their bits."""
+def expanded(program: Program, native: Sequence[tuple[str, torch.dtype]] = ()) -> Program:
+    """The program with those primitives expanded unless `native`, and 16-bit floats as bits."""
     builder = _Expanding()
+    builder.native = native
     made: list[Expr] = []
     for node in program.nodes:
         args, dtype = [made[k] for k in node.args], stored_as(node.dtype)

@@ -70,11 +70,17 @@ _TEXT = {
     BLOCKS: "{}",
     NIBBLES: "{}",
 }
+# One instruction each, where their expansions take three. They put -0 below 0.
+_NATIVE = {
+    (op, torch.float32): f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)"
+    for op in ("maximum", "minimum")
+}
 _BY_DTYPE = {
     torch.float64: _TEXT | {"muladd": "tl.fma({}, {}, {})"},
     # In float32, Triton's plain division and root are approximate.
     torch.float32: _TEXT
-    | {"muladd": "tl.fma({}, {}, {})", "div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"},
+    | {"muladd": "tl.fma({}, {}, {})", "div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+    | {op: text for (op, _), text in _NATIVE.items()},
 }
 
 
@@ -136,7 +142,7 @@ class Body:
     """The text of a program's nodes, for a row whose words start at `row`."""
 
     def __init__(self, program: Program, outputs: Sequence[int]) -> None:
-        self.program = expanded(program.only(outputs))
+        self.program = expanded(program.only(outputs), list(_NATIVE))
         self.varying = self.program.varying()
         places = [len(program.inputs) + k for k in outputs]
         self.outputs = list(zip(places, self.program.outputs))

@@ -113,8 +113,9 @@ def _walk(program: Program) -> list[str]:
     if program.single:
         stores = [f"tl.store({body.at(k)}, {body.result(x.node)})" for k, x in body.stored.items()]
         return [*_OPEN_ROW, "if present:", *indented([*body.setup(), *stores])]
-    start, index = f"tl.minimum(first, stop - {GROUP})", "tl.minimum(first + lane, stop - 1)"
+    start = f"tl.minimum(first, stop - {GROUP})"
     if program.gridded() is None:
+        index = "tl.minimum(first + lane, stop - 1)"
         tile = THIN_TILE if body.is_long() else TILE
         each = [f"first = i + group * {tile[3]}", "stop = end", "inside = first + lane < stop"]
         if not body.reductions:  # any order will do, so neighbouring threads take neighbours
@@ -123,6 +124,11 @@ def _walk(program: Program) -> list[str]:
         lines = _loop(body, tile, [body.whole("end")], each, math.prod(tile))
     else:
         _, downs, acrosses, _ = TILE
+        # The same index, in a form that the compiler does not work out ahead and keep in registers.
+        unaligned = [
+            "index = tl.minimum(first, stop - 1)",
+            "index = index + tl.minimum(lane, stop - 1 - index)",
+        ]
         each = [
             "block = tl.minimum(i + down, end - 1)",
             f"blocks = tl.minimum(i + tl.arange(0, {downs}), end - 1)[None, :, None, None]",
@@ -131,7 +137,7 @@ def _walk(program: Program) -> list[str]:
             "stop = tl.minimum(first + size, (line + 1) * width)",
             f"first += (turn * {acrosses} + across) * {GROUP}",
             "inside = (first + lane < stop) & (i + down < end)",
-            *body.tile(start, [f"index = {index}", _padding("(stop - 1)")], by_blocks=True),
+            *body.tile(start, [*unaligned, _padding("(stop - 1)")], by_blocks=True),
         ]
         lines = _loop(body, TILE, [body.whole("width | size")], each, downs)
     for k, (action, _, _) in body.reductions.items():
