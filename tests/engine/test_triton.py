@@ -13,10 +13,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcopt as fo
-from funcopt._engine.backends import choice, streams, verify
+from funcopt._engine.backends import base, choice, streams
 from funcopt._engine.backends.triton import body, launch, source, tables
 from funcopt._engine.ir.nodes import Builder
 from funcopt._engine.ir.program import Input, Kernel, Output, Program, Row
+from funcopt.optim._table import Table
+from funcopt.testing._races import TREES
 from tests.support.engine import (
     assert_same,
     assert_unchanged,
@@ -57,11 +59,11 @@ class Device(TorchDispatchMode):
                 return lambda *args, **options: device.launch(self.kernel[grid], args)
 
         monkeypatch.setattr(launch, "kernel_of", Watched)
-        monkeypatch.setattr(streams, "pinned_words", lambda n, _: self.on_host(n))
+        monkeypatch.setattr(streams, "pinned_like", self.on_host)
 
-    def on_host(self, count):
+    def on_host(self, like):
         with mock.patch.object(self, "_inside", True):
-            return torch.empty(count, dtype=torch.int64)
+            return torch.empty_like(like)
 
     def launch(self, kernel, args):
         self.work.append("launch")
@@ -203,6 +205,22 @@ def test_a_captured_step_replays_counts_schedules_and_noise(device, stream):
             for kernel, args in device.graph:
                 kernel(*args)
         assert_same((params, state), expected)
+
+
+def test_rates_come_from_pinned_memory_that_a_graph_keeps(monkeypatch, device, stream):
+    pinned, sent = [], []
+    monkeypatch.setattr(
+        streams, "pinned_like", lambda x: pinned.append(torch.empty(x.shape)) or pinned[-1]
+    )
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda _, x, non_blocking: sent.append(x))
+    table = Table([1], torch.float32, torch.device("meta"))
+    for rate, device.capturing in [(1, False), (1, False), (2, True), (2, False), (3, False)]:
+        before = len(pinned)
+        table.write(np.array([rate]))
+        assert not device.capturing or len(pinned) == before
+    # A replay may have written since, so even an equal rate is sent after a capture.
+    assert [x.item() for x in sent] == [1, 2, 2, 3] and {*map(id, sent)} <= {*map(id, pinned)}
+    assert [x.item() for x in table._uploads.captured] == [2]
 
 
 COUNTING = fo.GradientTransformation(lambda _: torch.tensor(0), lambda u, s, p: (u, s + 1))
@@ -426,37 +444,66 @@ def loops(listing):
             yield ways[last]
 
 
+def donated(tx):
+    def step(params):
+        fo.fuse(tx, donate=True, backend="triton")(params, copied(params), tx.init(params))
+
+    return step
+
+
+def drop_in(bits):
+    def step(params):
+        for param in params:
+            param.grad = torch.empty_like(param)
+        fo.optim.AdamW(params, max_grad_norm=1.0, state_bits=bits, backend="triton").step()
+
+    return step
+
+
+def kernels_for_gpt2(step, dtype, monkeypatch):
+    """The modules of a step on GPT-2's shapes, which is planned with no memory and never run."""
+    texts = []
+
+    def build(passes, *_):
+        made = tables.Tables(passes)
+        for grid in tables.grids(made.stages, [stage.small for stage in made.stages]):
+            texts.append(source.module(grid.cases, grid.serial, made.huge))
+        return base.Launch(lambda: lambda *_: None, [])
+
+    monkeypatch.setattr(launch, "build", build)
+    monkeypatch.setattr(launch, "require", lambda _: None)
+    step([torch.empty(shape, dtype=dtype, device="meta") for shape in TREES["gpt2"]])
+    return list(dict.fromkeys(texts))
+
+
 ROUNDED = fo.chain(clipped_adamw(), fo.round_stochastically(0))
-# A chain and its dtype; the most instructions for an element, and the most registers.
+CARRIED = fo.chain(clipped_adamw(), fo.compensate_rounding(carry_dtype=torch.int8))
+# A step and its dtype; the most instructions for an element, and the most registers.
 COSTS = {
-    "8 bits": (fo.compact(clipped_adamw(), 8), torch.float32, 115, 128),
-    "4 bits": (fo.compact(clipped_adamw(), 4), torch.float32, 120, 128),
-    "stochastic": (ROUNDED, torch.bfloat16, 75, 96),
-    "adafactor": (fo.adafactor(0.1, min_dim_size_to_factor=8), torch.float32, 40, 96),
+    "8 bits": (donated(fo.compact(clipped_adamw(), 8)), torch.float32, 110, 128),
+    "4 bits": (donated(fo.compact(clipped_adamw(), 4)), torch.float32, 120, 128),
+    "8 bits, as a class": (drop_in(8), torch.float32, 110, 128),
+    "4 bits, as a class": (drop_in(4), torch.float32, 120, 128),
+    "stochastic": (donated(ROUNDED), torch.bfloat16, 75, 96),
+    "carried": (donated(CARRIED), torch.bfloat16, 85, 96),
+    "adafactor": (donated(fo.adafactor(0.1)), torch.float32, 40, 96),
 }
 
 
-@pytest.mark.full(name="4 bits")
-@pytest.mark.full(name="stochastic")
-@pytest.mark.full(name="adafactor")
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x == "8 bits" else pytest.mark.full) for x in COSTS]
+)
 def test_kernels_for_an_h100_move_vectors_in_few_instructions(name, tmp_path, monkeypatch):
-    tx, dtype, instructions, registers = COSTS[name]
-    monkeypatch.setattr(verify.Trial, "mismatch", lambda *_: None)  # for time
-    monkeypatch.setattr(launch, "_verified", set())
-    params = [torch.ones(32, 128, dtype=dtype)]
-    fused = fo.fuse(tx, donate=True, backend="triton")
-    fused(params, copied(params), tx.init(params))
-    walks = [x for x in modules_of([fused.source()]) if "if whole:" in x]
-    assert len(walks) >= 2
+    step, dtype, instructions, registers = COSTS[name]
+    walks = [x for x in kernels_for_gpt2(step, dtype, monkeypatch) if "if whole:" in x]
+    assert len(walks) >= 2 and not any("tl.load(piece + 2).to(tl.int64)" in x for x in walks)
     for listing in listings(walks, ("cuda", 90), tmp_path):
         used, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
-        assert used <= registers
-        assert stack <= 8 * (name == "4 bits")  # where Triton 3.9 spills one value
+        assert used <= registers and stack == 0
         found = list(loops(listing))
         assert found
         for way in found:
-            most = 65 if "DFMA" in way else instructions  # Adafactor's vectors, in float64
+            most = 60 if "DFMA" in way else instructions  # Adafactor's vectors, in float64
             assert len(way) <= most * source.BLOCK // (32 * body.WARPS)
             assert {"LDG.E.128", "LDG.E.64"} & {*way} and not {"LDG.E.U8", "STS"} & {*way}
 
