@@ -25,16 +25,6 @@ def gpt_shapes(width: int, layers: int, tokens: int, context: int) -> Shapes:
     return shapes | {f"{norm}.{kind}": (width,) for norm in norms for kind in ("weight", "bias")}
 
 
-def llama_shapes(width: int, hidden: int, keys: int, layers: int, tokens: int) -> Shapes:
-    block = {name: (width, width) for name in ("query", "out")} | {"down": (width, hidden)}
-    block |= {"key": (keys, width), "value": (keys, width), "gate": (hidden, width)}
-    shapes: Shapes = {"tokens": (tokens, width), "head": (tokens, width), "norm": (width,)}
-    for i in range(layers):
-        own = {**block, "up": (hidden, width), "norm1": (width,), "norm2": (width,)}
-        shapes |= {f"blocks.{i}.{name}": shape for name, shape in own.items()}
-    return shapes
-
-
 def conv_shapes() -> Shapes:
     """Sixteen 3 x 3 convolutions of 64 to 512 channels, each with a norm: 12.5M parameters."""
     shapes: Shapes = {}

@@ -1,16 +1,18 @@
 """Check funcopt on this machine, and print a table for a bug report.
 
-It compares fused steps with eager ones, donated, pure and transformed, and times clip + AdamW
-beside torch's.
+It compares fused steps with eager ones and the optimizer classes with torch's, and times steps
+beside torch's and a copy. The most important rows come first.
 It exits with 1 if a row fails, and with 2 if the device or the back end cannot be used.
 """
 
 import argparse
 import functools
-import math
+import gc
 import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -18,13 +20,15 @@ from funcopt._engine.backends.base import Unavailable
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.runtime.fused import fuse
 from funcopt._stages.sgd import sgd
-from funcopt.testing import _machine, _timing
-from funcopt.testing._catalogue import catalogue
-from funcopt.testing._compare import WRONG_KERNEL, compare, compare_transformed
+from funcopt.testing import _classes, _machine, _timing
+from funcopt.testing._catalogue import Case, mechanisms, optimizers
+from funcopt.testing._compare import WRONG_KERNEL, compare, compare_compiled, compare_transformed
+from funcopt.testing._races import races
 
 Check = Callable[[list[str]], str]  # notes how it ran in the list, and returns a result or raises
 
-_WIDTHS = 38, 16, 6
+_WIDTHS = 48, 16, 6
+_LAST_ROW = 0.85  # no row begins after this part of the time
 
 
 def _one_line(text: object) -> str:
@@ -48,42 +52,60 @@ def _refusal(device: torch.device, backend: str) -> str | None:
     return None
 
 
-def _checks(device: torch.device, backend: str, quick: bool) -> dict[str, Check]:
-    checks: dict[str, Check] = {}
+def _time(race: _timing.Race, device: torch.device, backend: str, ran: list[str]) -> str:
     if device.type == "cpu" and backend == "triton":
-        checks["time of clip + AdamW"] = lambda ran: "skipped: an interpreter's times mean nothing"
-    else:
-        for sizes in (_timing.shapes(128, 4), _timing.shapes(512, 8))[: 1 if quick else 2]:
-            name = f"time of clip + AdamW, {sum(map(math.prod, sizes)) / 1e6:.1f}M elements"
-            checks[name] = functools.partial(_timing.race, sizes, device, backend)
-    cases = catalogue(device)
-    if not quick and (usual := cases.get("clip with a schedule")):
-        checks["vmap and grad"] = functools.partial(compare_transformed, usual, device, backend)
-    return checks | {
-        name: functools.partial(compare, case, device, backend)
-        for name, case in cases.items()
-        if case.quick or not quick
-    }
+        return "skipped: an interpreter's times mean nothing"
+    gc.collect()  # or the last row's tensors may still be there
+    try:
+        return _timing.run(race, device, backend, ran)
+    except torch.OutOfMemoryError:
+        return "skipped: the device has too little free memory"
 
 
-def _report(device: torch.device, backend: str, quick: bool) -> int:
+def _checks(device: torch.device, backend: str, quick: bool) -> dict[str, Check]:
+    """The most important first. A failed capture may spoil what follows it, so graphs wait."""
+
+    def rows(check: Callable[..., str], subjects: dict[str, Any]) -> dict[str, Check]:
+        return {k: functools.partial(check, x, device, backend) for k, x in subjects.items()}
+
+    def those(test: Callable[[Case], object]) -> dict[str, Check]:
+        return rows(compare, {name: case for name, case in cases.items() if test(case)})
+
+    cases = mechanisms(device)
+    first, rest, graphs = (rows(_time, part) for part in races(device, quick))
+    checks = those(lambda x: x.quick and not x.through) | first
+    if not quick:
+        usual = cases["clip with a schedule"]
+        checks |= rows(_classes.compare, {f"optim.{name}": name for name in _classes.OPTIONS})
+        checks |= rows(compare_compiled, {"a pure step under compile": usual})
+        checks |= rows(compare_transformed, {"a pure step under vmap and grad": usual})
+        checks |= those(lambda x: not x.through) | rest
+    return (
+        checks | those(lambda x: x.through) | graphs | rows(compare, {} if quick else optimizers())
+    )
+
+
+def _report(checks: dict[str, Check], facts: dict[str, str], deadline: float) -> int:
     """Print the table, and return the number of rows that failed."""
     _show("Check", "Ran as", "Result")
     _show(*["-" * width for width in _WIDTHS])
-    for name, fact in _machine.facts(device, backend).items():
+    for name, fact in facts.items():
         _show(name, "", fact)
-    checks, failed, fell_back = _checks(device, backend, quick), 0, 0
+    failed = fell_back = skipped = 0
     for name, check in checks.items():
         ran: list[str] = []
         with warnings.catch_warnings(record=True, action="default") as caught:
             try:
-                result = check(ran)
+                is_late = time.monotonic() > deadline
+                result = "skipped: out of time; raise --minutes" if is_late else check(ran)
             except Exception as error:
                 result, failed = f"FAILED: {type(error).__name__}: {error}"[:1500], failed + 1
         fell_back += any("fallback" in way for way in ran)
+        skipped += result.startswith("skipped")
         notes = [f"{warning.category.__name__}: {warning.message}" for warning in caught]
         _show(name, "; ".join(dict.fromkeys(ran)), "; ".join([result, *notes]))
-    _show("In all", "", f"{failed} of {len(checks)} rows failed, and {fell_back} had a fallback")
+    rest = f"{fell_back} had a fallback, and {skipped} were skipped"
+    _show("In all", "", f"{failed} of {len(checks)} rows failed, {rest}")
     return failed
 
 
@@ -92,7 +114,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", help="default: the accelerator if there is one, else cpu")
     parser.add_argument("--backend", choices=NAMES, default="auto", help="default: auto")
     parser.add_argument("--quick", action="store_true", help="a few rows, and a small tree to time")
+    parser.add_argument("--only", nargs="+", default=[""], help="the rows with any of these texts")
+    parser.add_argument("--minutes", type=float, default=8.0, help="the time to take; default: 8")
     args = parser.parse_args(argv)
+    if not args.minutes > 0:
+        parser.exit(2, f"--minutes must be positive, not {args.minutes}.\n")
+    deadline = time.monotonic() + 60 * args.minutes * _LAST_ROW
     if args.device is None:
         args.device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
@@ -105,7 +132,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         torch.cuda.set_device(probe.device)  # a graph captures the current one
     if args.backend != "auto" and (refusal := _refusal(probe.device, args.backend)):
         parser.exit(2, f"{refusal}\n")
-    return 1 if _report(probe.device, args.backend, args.quick) else 0
+    checks = _checks(probe.device, args.backend, args.quick)
+    checks = {k: x for k, x in checks.items() if any(text in k for text in args.only)}
+    if not checks:
+        parser.exit(2, f"No row's name has any of {args.only}. Leave --only out to see them all.\n")
+    return 1 if _report(checks, _machine.facts(probe.device, args.backend), deadline) else 0
 
 
 if __name__ == "__main__":

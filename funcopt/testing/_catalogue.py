@@ -110,14 +110,14 @@ class Case(NamedTuple):
     quick: bool = False
 
 
-def _optimizers() -> dict[str, Case]:
+def optimizers() -> dict[str, Case]:
     plain: list[Any] = [
         *(adabelief, adadelta, adagrad, adam, adamax, adamaxw, adamw, adan),
         *(amsgrad, fromage, lamb, lion, nadam, nadamw, novograd, rmsprop),
         *(optimistic_adam_v2, optimistic_gradient_descent, rprop, sign_sgd, signum),
         *(sm3, yogi),
     ]
-    return {make.__name__: Case(make(RATE)) for make in plain} | {
+    cases = {make.__name__: Case(make(RATE)) for make in plain} | {
         "adafactor": Case(adafactor(RATE, min_dim_size_to_factor=4)),
         "lars": Case(lars(RATE, trust_coefficient=1.0)),
         "lbfgs": Case(lbfgs(RATE, 2, linesearch=None), grads=_of_a_bowl, steps=4),
@@ -152,10 +152,11 @@ def _optimizers() -> dict[str, Case]:
         "contrib.schedule_free_adamw": Case(contrib.schedule_free_adamw(RATE)),
         "contrib.schedule_free_sgd": Case(contrib.schedule_free_sgd(RATE)),
     }
+    return dict(sorted(cases.items()))
 
 
-def catalogue(device: torch.device) -> dict[str, Case]:
-    """The cases that `device` can run, by name."""
+def mechanisms(device: torch.device) -> dict[str, Case]:
+    """All that kernels must get right, as far as `device` can run it."""
     rate = warmup_cosine_decay_schedule(RATE / 2, RATE, 1, 5)
     usual = chain(clip_by_global_norm(1.0), adamw(rate, weight_decay=0.1))
     with_masks = chain(
@@ -193,8 +194,7 @@ def catalogue(device: torch.device) -> dict[str, Case]:
     }
     if doubles:
         cases["float64"] = Case(usual, _leaves(torch.float64))
-    cases |= sorted(_optimizers().items())
-    if device.type == "cuda":  # last, since a failed capture may spoil what follows it
+    if device.type == "cuda":
         cases["no wait for the device"] = Case(usual, steps=4, through=_cuda.unsynced, quick=True)
         cases["a replayed CUDA graph"] = Case(usual, steps=6, through=_cuda.replayed, quick=True)
     return cases

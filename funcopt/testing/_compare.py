@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,17 +11,47 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._core.dispatch import eager
 from funcopt._core.step import step
-from funcopt._engine.runtime.fused import FusedStep, fuse
+from funcopt._engine.backends.base import Unavailable
+from funcopt._engine.backends.cpp import compiler
+from funcopt._engine.backends.triton import launch
+from funcopt._engine.runtime.fused import fuse
 from funcopt.testing._catalogue import Case
+from funcopt.testing._paths import own_code
 from funcopt.testing._trial import copied, each, expect, expect_close, expect_equal, normal_like
 
 WRONG_KERNEL = "gave wrong values"  # what the engine says of a kernel that fails its own trial
 
 
-def ways(fused: FusedStep, device: torch.device) -> list[str]:
+def ways(fused: Any, device: torch.device) -> list[str]:
     """The back end of the last call on `device`, and each fallback with its reason."""
     pattern = rf"^(?:  |Scalars: )(.+) on {device}[:.]|^(fallback: .+)\."
     return [way or remark for way, remark in re.findall(pattern, fused.explain(), re.MULTILINE)]
+
+
+def expect_sound(fused: Any) -> None:
+    expect(WRONG_KERNEL not in fused.explain(), "A kernel failed the engine's own trial.")
+
+
+def compiled(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call` as one graph, through Inductor if that has a compiler for the device."""
+
+    @functools.cache
+    def on(device: torch.device) -> Any:
+        whole = own_code(lambda *trees: call(*trees))
+        backend = "inductor" if _has_compiler(device) else "aot_eager"
+        return torch.compile(whole, fullgraph=True, backend=backend)
+
+    return lambda params, *rest: on(pytrees.leaves(params)[0].device)(params, *rest)
+
+
+def _has_compiler(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return compiler.find() is not None
+    try:
+        launch.require(device)
+    except Unavailable:
+        return False
+    return True
 
 
 def _untipped(found: Tensor, wanted: Tensor) -> Tensor:
@@ -50,7 +81,7 @@ def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> s
                 wanted = step(case.tx, *copied(list(given.values())), **case.extra)
             params, state = call(*given.values(), **case.extra)
             ran += ways(fused, device)
-            expect(WRONG_KERNEL not in fused.explain(), "A kernel failed the engine's own trial.")
+            expect_sound(fused)
             expect_close(params, wanted[0], "params", when, 1.0, precision)
             expect_close(
                 each(_untipped, state, wanted[1]), wanted[1], "state", when, 1.0, precision
@@ -58,6 +89,23 @@ def compare(case: Case, device: torch.device, backend: str, ran: list[str]) -> s
             expect_equal(kept, before, "the input", when)
             if donate:
                 expect_equal(given["params"], params, "the donated params", when)
+    return "ok"
+
+
+def compare_compiled(case: Case, device: torch.device, backend: str, ran: list[str]) -> str:
+    """A pure step under `torch.compile`. With no back end named, it is `funcopt.step`."""
+    params, fused = normal_like(case.empty(device), seed=0), fuse(case.tx, backend=backend)
+    call = compiled((lambda *trees: step(case.tx, *trees)) if backend == "auto" else fused)
+    state = case.tx.init(params)
+    for index in range(case.steps):
+        given = params, case.grads(params, index), state
+        with eager():
+            wanted = step(case.tx, *given)
+        before, (params, state) = copied(given), call(*given)
+        when = f"At step {index + 1}, compiled"
+        expect_close((params, state), wanted, "results", when, 1.0, torch.float32)
+        expect_equal(given, before, "the input", when)
+    ran += ways(fused, device)
     return "ok"
 
 

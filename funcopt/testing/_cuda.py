@@ -1,4 +1,4 @@
-"""Other ways to call a donated step on CUDA. Each takes one ordinary step first."""
+"""Other ways to call a step on CUDA."""
 
 import warnings
 from collections.abc import Callable
@@ -17,10 +17,10 @@ def _after_one(first: Step, later: Step) -> Step:
     return lambda *trees: (waiting.pop() if waiting else later)(*trees)
 
 
-def unsynced(step: Step) -> Step:
+def strictly(step: Step) -> Step:
     """`step`, which raises if it makes the host wait for the device."""
 
-    def strictly(*trees: Tree) -> Any:
+    def call(*trees: Tree) -> Any:
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
             torch.cuda.set_sync_debug_mode("error")
@@ -29,21 +29,43 @@ def unsynced(step: Step) -> Step:
         finally:
             torch.cuda.set_sync_debug_mode(before)
 
-    return _after_one(step, strictly)
+    return call
+
+
+def unsynced(step: Step) -> Step:
+    """`step`, which may make the host wait only the first time."""
+    return _after_one(step, strictly(step))
+
+
+def graphed(step: Callable[[], object]) -> Callable[[], object]:
+    """A step on fixed tensors: as it is once, and from then on as a graph's replay."""
+    graph, is_captured = torch.cuda.CUDAGraph(), False
+
+    def replay() -> None:
+        nonlocal is_captured
+        if not is_captured:
+            with torch.cuda.graph(graph):
+                step()
+            is_captured = True
+        graph.replay()
+
+    return _after_one(step, replay)
 
 
 def replayed(step: Step) -> Step:
-    """`step`, captured in a graph once and replayed on each new set of gradients."""
-    graph, static, results = torch.cuda.CUDAGraph(), None, None
+    """A donated step: as it is once, and from then on a graph's replay on the new gradients."""
+    latest: list[Any] = []
+
+    def in_place() -> None:
+        latest[0], latest[2] = step(*latest)
+
+    run = graphed(in_place)
 
     def replay(params: Tree, grads: Tree, state: Tree) -> Any:
-        nonlocal static, results
-        if static is None:
-            static = copied(grads)
-            with torch.cuda.graph(graph):
-                results = step(params, static, state)
-        each(torch.Tensor.copy_, static, grads)
-        graph.replay()
-        return results
+        if not latest:
+            latest.extend([params, copied(grads), state])
+        each(torch.Tensor.copy_, latest[1], grads)
+        run()
+        return latest[0], latest[2]
 
-    return _after_one(step, replay)
+    return replay

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from funcopt._engine.backends.cpp import compiler
+from funcopt._engine.backends.cpp import cache, compiler
 
 
 def _version(module: str) -> str:
@@ -54,6 +54,7 @@ def facts(device: torch.device, backend: str) -> dict[str, str]:
         found["Triton"] = _version("triton") + f", TRITON_INTERPRET={setting}" * bool(setting)
     else:
         found["C++ compiler"] = _compiler()
+        found["Kernel cache"] = str(cache.folder() or "none: no folder is safe and writable")
     return found | {
         "OS": platform.platform(),
         "Device": f"{device}: {_name(device)}",

@@ -80,6 +80,12 @@ def derivatives(trial: Trial) -> None:
         )
 
 
+def own_code(fn: Any) -> Callable[..., Any]:
+    """A copy of a function. Dynamo limits the compilations of one code object."""
+    code = fn.__code__.replace(co_name=f"step_{uuid.uuid4().hex}")
+    return types.FunctionType(code, fn.__globals__, closure=fn.__closure__)
+
+
 def compile_(trial: Trial) -> None:
     """`torch.compile(fullgraph=True)` gives the same values, and compiles once."""
     tx, calls = trial.tx, trial.run()
@@ -87,10 +93,7 @@ def compile_(trial: Trial) -> None:
     def step(params: Tree, grads: Tree, state: Tree, extra: dict[str, Any]) -> tuple[Tree, Tree]:
         return pure_step(tx, params, grads, state, **extra)
 
-    # Dynamo limits the compilations of one code object, so each trial brings its own.
-    code = step.__code__.replace(co_name=f"step_{uuid.uuid4().hex}")
-    own = types.FunctionType(code, step.__globals__, closure=step.__closure__)
-    compiled = torch.compile(own, fullgraph=True, backend=trial.backend)
+    compiled = torch.compile(own_code(step), fullgraph=True, backend=trial.backend)
     params, state = calls[0].params, calls[0].state
     seen = []
     for index, call in enumerate(calls):

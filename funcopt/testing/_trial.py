@@ -1,7 +1,7 @@
 """A short eager run of a stage, which the checks inspect and repeat in other ways."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -131,6 +131,18 @@ def expect_alike(tree: Tree, wanted: Tree, name: str, when: str) -> None:
 def expect_equal(tree: Tree, wanted: Tree, name: str, when: str) -> None:
     for path, a, b in pairs(tree, wanted, name, when):
         expect(((a == b) | ((a != a) & (b != b))).all(), f"{when}, {path} differs.")
+
+
+def expect_same_move(
+    found: Sequence[Tensor], wanted: Sequence[Tensor], start: Sequence[Tensor], slack: float
+) -> None:
+    """Two runs end apart by at most `slack` of the way that the second has gone."""
+    apart, way = (
+        sum(float((x.detach().float() - y.detach()).square().sum()) for x, y in zip(own, wanted))
+        ** 0.5
+        for own in (found, start)
+    )
+    expect(apart <= slack * way, f"It ends {apart:.2g} from torch's, which has moved by {way:.2g}.")
 
 
 def largest(x: Tensor) -> float:

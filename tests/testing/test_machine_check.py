@@ -1,6 +1,7 @@
 """`python -m funcopt.testing`: its table, its exit codes, and that it finds what is wrong."""
 
 import contextlib
+import functools
 import inspect
 import os
 import platform
@@ -16,15 +17,15 @@ from funcopt._engine.backends import choice
 from funcopt._engine.backends.cpp import source as cpp_source
 from funcopt._engine.backends.triton import source as triton_source
 from funcopt.testing import __main__ as command
-from funcopt.testing import _cuda, _timing
-from funcopt.testing._catalogue import catalogue
+from funcopt.testing import _classes, _cuda, _races, _timing
+from funcopt.testing._catalogue import mechanisms, optimizers
 from funcopt.testing._compare import compare
 
 pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
-CASES = catalogue(CPU)
-USUAL = "clip with a schedule"
+CASES = mechanisms(CPU) | optimizers()
+USUAL, TIME = "clip with a schedule", "time of clip + AdamW, small (0.0M)"
 
 
 def rows_of(text):
@@ -35,12 +36,18 @@ def rows_of(text):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """The command on the CPU, with only the named cases, and a tiny tree to time."""
-    monkeypatch.setattr(_timing, "shapes", lambda *_: [(8, 8)])
+    """The command on the CPU, with only the named rows, and tiny trees to time."""
+    monkeypatch.setattr(_races, "TREES", {name: [(64, 128)] for name in _races.TREES})
+    monkeypatch.setattr(_timing, "bandwidth", lambda _: 1e9)
+    monkeypatch.setattr(_timing, "ROUNDS", 1)
     monkeypatch.setattr(choice, "_warned", set())
+    checks = command._checks
 
-    def run(*options, cases=(USUAL,)):
-        monkeypatch.setattr(command, "catalogue", lambda _: {name: CASES[name] for name in cases})
+    def run(*options, cases=(USUAL, TIME)):
+        def named(*arguments):
+            return {k: x for k, x in checks(*arguments).items() if cases is None or k in cases}
+
+        monkeypatch.setattr(command, "_checks", named)
         return command.main(["--device=cpu", *options]), rows_of(capsys.readouterr().out)
 
     return run
@@ -93,18 +100,19 @@ def test_the_catalogue_has_every_public_optimizer():
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["torch", "cpp"])
 def test_the_whole_catalogue_passes(run, backend):
-    code, rows = run(f"--backend={backend}", cases=CASES)
+    code, rows = run(f"--backend={backend}", "--minutes=inf", cases=None)
+    assert rows["In all"][1].endswith("0 were skipped")
     assert {name: rows[name][1] for name in CASES} == dict.fromkeys(CASES, "ok") and code == 0
 
 
 def test_the_catalogue_suits_the_device():
     def dtypes(device):
-        cases = catalogue(torch.device(device)).values()
+        cases = mechanisms(torch.device(device)).values()
         return {x.dtype for case in cases for x in case.empty(CPU).values()}
 
     assert dtypes("cpu") - dtypes("mps") == {torch.float64}
     only_cuda = [
-        case for name, case in catalogue(torch.device("cuda")).items() if name not in CASES
+        case for name, case in mechanisms(torch.device("cuda")).items() if name not in CASES
     ]
     assert {case.through for case in only_cuda} == {_cuda.unsynced, _cuda.replayed}
 
@@ -131,14 +139,14 @@ def test_a_triton_kernel_that_fails_its_trial_fails_the_row(run, monkeypatch, in
 
 
 def test_the_interpreter_is_checked_and_not_timed(run, interpreter):
-    code, rows = run("--backend=triton", cases=["sgd"])
+    code, rows = run("--backend=triton", cases=["sgd", TIME])
     assert code == 0 and rows["sgd"] == ("Triton kernel", "ok")
     assert "TRITON_INTERPRET=1" in rows["Triton"][1]
-    assert rows["time of clip + AdamW"][1].startswith("skipped")
+    assert rows[TIME][1].startswith("skipped")
 
 
 def test_an_error_fails_its_row_and_the_rest_go_on(run, monkeypatch):
-    monkeypatch.setattr(_timing, "race", mock.Mock(side_effect=MemoryError("a | b\nc")))
+    monkeypatch.setattr(_timing, "run", mock.Mock(side_effect=MemoryError("a | b\nc")))
     code, rows = run("--quick")
     assert code == 1 and ("", r"FAILED: MemoryError: a \| b c") in rows.values()
     assert rows[USUAL][1] == "ok"
@@ -156,7 +164,56 @@ def test_a_step_down_is_shown_with_its_reason(run, no_compiler):
 
 def test_a_device_with_no_fused_adamw_is_timed_beside_foreach(monkeypatch):
     monkeypatch.setattr(torch, "_fused_adamw_", mock.Mock(side_effect=NotImplementedError))
-    assert "foreach AdamW" in _timing.race([(8, 8)], CPU, "torch", [])
+    (race,) = _races.races(CPU, quick=True)[0].values()
+    assert "foreach AdamW" in _timing.run(race._replace(shapes=[(8, 8)]), CPU, "torch", [])
+
+
+def test_a_time_comes_with_its_share_of_the_bandwidth(run, monkeypatch):
+    def a_step_each(steps, _):
+        for step in steps:
+            step()
+        return [1e-3, 3e-3]
+
+    monkeypatch.setattr(_timing, "_in_turn", a_step_each)
+    code, rows = run("--backend=torch", "--only", "AdamW, small", cases=None)
+    # 8,192 elements of 4 bytes: the gradient twice, and three tensors in and out
+    wanted = "1.00 ms; torch's clip and fused AdamW: 3.00 ms (3.00x); 26% of a copy's 1 GB/s"
+    timed = [row for name, row in rows.items() if name.startswith("time of")]
+    assert code == 0 and timed == [("torch operations", wanted)] * 2
+
+
+def test_a_class_that_differs_from_torchs_fails_its_rows(run, monkeypatch):
+    names = ["optim.AdamW", "time of optim.AdamW, small (0.0M)"]
+    assert run("--backend=torch", cases=names)[0] == 0
+    monkeypatch.setattr(fo.optim, "AdamW", functools.partial(fo.optim.AdamW, eps=0.01))
+    code, rows = run("--backend=torch", cases=names)
+    assert code == 1 and all("from torch's, which has moved" in rows[name][1] for name in names)
+
+
+def test_rows_that_find_no_time_or_memory_are_skipped(run, monkeypatch):
+    clock = mock.Mock(**{"monotonic.side_effect": [0, 100, 400, 410]})
+    monkeypatch.setattr(command, "time", clock)
+    monkeypatch.setattr(_timing, "run", mock.Mock(side_effect=torch.OutOfMemoryError))
+    code, rows = run("--backend=torch", cases=[USUAL, TIME, "sgd"])
+    assert code == 0 and rows[USUAL][1] == "ok" and rows["In all"][1].endswith("2 were skipped")
+    assert "memory" in rows[TIME][1] and "out of time" in rows["sgd"][1]
+
+
+def test_a_large_gpu_gets_real_trees_and_its_graphs_come_late(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(total_memory=8e10))
+    monkeypatch.setattr(_races, "_fastest", lambda _: "fused")
+    names = list(command._checks(torch.device("cuda", 0), "auto", quick=False))
+    order = [
+        USUAL,
+        "time of clip + AdamW, gpt2 (124.4M)",
+        "time of optim.Muon, gpt2-hidden (84.9M)",
+        *[f"optim.{name}" for name in _classes.OPTIONS],
+        "time of Adafactor, llama (307.3M)",
+        "a replayed CUDA graph",
+        "time of a replayed graph, gpt2 (124.4M)",
+        "adabelief",
+    ]
+    assert [name for name in names if name in order] == order
 
 
 @pytest.mark.parametrize(
@@ -165,6 +222,8 @@ def test_a_device_with_no_fused_adamw_is_timed_beside_foreach(monkeypatch):
         ("--device=cuda:99", "cannot compute on --device 'cuda:99'"),
         ("--device=meta", "cannot compute on --device 'meta'"),
         ("--device=gpu", "cannot compute on --device 'gpu'"),
+        ("--minutes=nan", "--minutes must be positive"),
+        ("--only=nothing", "No row's name has"),
         ("--backend=cpp", "there is no C++ compiler"),
     ],
 )
