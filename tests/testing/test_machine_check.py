@@ -155,10 +155,9 @@ def test_an_error_fails_its_row_and_the_rest_go_on(run, monkeypatch):
 def test_a_step_down_is_shown_with_its_reason(run, no_compiler):
     code, rows = run()
     assert code == 0 and rows["C++ compiler"][1] == "none found"
-    assert rows[USUAL] == (
-        "fallback: fell back (there is no C++ compiler) to torch operations",
-        "ok",
-    )
+    fallback = "fallback: fell back (there is no C++ compiler) to torch operations"
+    assert rows[USUAL][0] == rows[TIME][0] == fallback
+    assert rows[USUAL][1].startswith("ok; RuntimeWarning: funcopt.fuse uses its torch back end")
     assert sum("Install g++" in result for _, result in rows.values()) == 1
 
 
