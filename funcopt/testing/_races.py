@@ -36,7 +36,7 @@ MODELS = 4  # under vmap
 
 
 def _hidden(width: int, layers: int) -> Shapes:
-    return [(a * width, b * width) for a, b in ((3, 1), (1, 1), (4, 1), (1, 4))] * layers
+    return [(a * width, b * width) for a, b in ((3, 1), (1, 1), (4, 1), (1, 4)) * layers]
 
 
 def _gpt(width: int, layers: int, tokens: int, context: int) -> Shapes:
