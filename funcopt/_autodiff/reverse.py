@@ -68,7 +68,8 @@ def linearized(fn: Flat, inputs: Tensors, wanted: Sequence[bool], reuses: bool =
         if not (pairs and leaves):
             return [None] * len(wanted)
         records = torch.is_grad_enabled() and (had_history or is_recording(cotangents))
-        return _spread(transforms.gradients(*zip(*pairs), leaves, records, reuses), wanted)
+        ys, given = zip(*pairs)
+        return _spread(transforms.gradients(ys, given, leaves, records, reuses), wanted)
 
     return pull
 

@@ -91,13 +91,15 @@ class _Segment:
         self.moment: replay.Moment | None = None
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        given, is_first = self.inputs_tree(inputs), self.moment is None
+        (first, xs, args), is_first = self.inputs_tree(inputs), self.moment is None
         if self.moment is None:
             self.moment = replay.Moment({x.device for x in inputs}, self.generators.states)
         with contextlib.nullcontext() if is_first else self.moment.again():
-            carry, ys = _loop(self.f, *given, self.steps, self.generators if is_first else None)
+            carry, ys = _loop(
+                self.f, first, xs, args, self.steps, self.generators if is_first else None
+            )
         results, tree = reverse.split((carry, ys))
-        olds = pytrees.leaves(given[0]) + [0] * len(pytrees.leaves(ys))
+        olds = pytrees.leaves(first) + [0] * len(pytrees.leaves(ys))
         moved = replay.fingerprint(olds, pytrees.leaves((carry, ys)))
         if is_first:
             reverse.check_closed_over(results, "f", "Pass it in `args`")

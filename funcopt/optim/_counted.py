@@ -72,13 +72,9 @@ class Counted(Stage):
                     *[[x[n] for n in xs] for x in more],
                 )
 
-            kept, grads = (
-                [slots[k] for k in self.formula.slots(form)],
-                {n: updates[n] for n in names},
-            )
-            own, *new = pytrees.unzip(
-                on_leaves(self.formula.update_leaf, grads, *kept), 1 + len(kept)
-            )
+            kept = [slots[k] for k in self.formula.slots(form)]
+            rows = on_leaves(self.formula.update_leaf, {n: updates[n] for n in names}, *kept)
+            own, *new = pytrees.unzip(rows, 1 + len(kept))
             moves.update(self.formula.finished(form, dict(zip(names, own)), on_leaves))
             for into, column in zip(kept, new):
                 into.update(zip(names, column))

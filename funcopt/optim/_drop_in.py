@@ -64,7 +64,7 @@ class TorchFormat(Format):
             own = {key: ours[key] for key in ("params", "param_names") if key in ours}
             groups.append(copy.deepcopy({k: x for k, x in theirs.items() if k not in own}) | own)
         blank: Any = object.__new__(type(self.optimizer))  # which fills in what older torchs lack
-        super(Base, blank).__setstate__({"state": {}, "param_groups": groups, "defaults": {}})
+        Base.__setstate__(blank, {"state": {}, "param_groups": groups, "defaults": {}})
         for group in groups:
             for p in group["params"]:
                 states[p] = self.run.fitted(p, saved.states.get(p, {}), group)
@@ -113,7 +113,7 @@ class Torchs(Runtime):
         return tuple(forms)
 
     def fixed(self, groups: list[Group]) -> list[Any]:
-        found = list(map(len, groups))
+        found: list[Any] = list(map(len, groups))
         for group in groups:
             found += map(group.get, self._keys)
         return found

@@ -13,7 +13,7 @@ from funcopt._stages.rms import PlainRms, Rss
 from funcopt._stages.sgd import Trace
 
 Form: TypeAlias = frozenset[Any]  # the switches that are on, and each setting with its value
-Values: TypeAlias = dict[str, Any]
+Values: TypeAlias = dict[Any, Any]
 
 
 class Formula:

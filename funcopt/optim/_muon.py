@@ -73,7 +73,7 @@ class MuonFormula(Formula):
     def update_leaf(
         self, form: Form, given: Values, grad: Tensor, _: Tensor, *slots: Tensor
     ) -> Any:
-        rule = Momentum(given["momentum"], None, "nesterov" in form, False)
+        rule: Any = Momentum(given["momentum"], None, "nesterov" in form, False)
         return rule.update_leaf(grad, None, rule.shared(None), *slots)
 
     def _on_matrices(self, given: Values) -> list[GradientTransformation]:
