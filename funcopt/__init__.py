@@ -245,6 +245,14 @@ from funcopt._stages.wrappers.functions import (
     stateless_with_tree_map as stateless_with_tree_map,
     with_extra_args_support as with_extra_args_support,
 )
+from funcopt._stages.wrappers.norms import (
+    TrackNormsState as TrackNormsState,
+    track_norms as track_norms,
+)
+from funcopt._stages.wrappers.spikes import (
+    SkipSpikesState as SkipSpikesState,
+    skip_spikes as skip_spikes,
+)
 from funcopt._stages.wrappers.guard import (
     ApplyIfFiniteState as ApplyIfFiniteState,
     apply_if_finite as apply_if_finite,

@@ -19,7 +19,8 @@ class Docstrings(griffe.Extension):
     def on_module_members(self, *, mod: griffe.Module, **kwargs: object) -> None:
         """A public module works out its `__all__` when it is imported."""
         if "._" not in mod.path:
-            mod.exports = list(importlib.import_module(mod.path).__all__)
+            names = importlib.import_module(mod.path).__all__
+            mod.exports = [x for x in names if x in mod.members or mod.path != "funcopt.optim"]
 
     def on_class_members(self, *, cls: griffe.Class, **kwargs: object) -> None:
         """List a named tuple's fields, which are the names that `tree.get` takes."""

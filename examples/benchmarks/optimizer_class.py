@@ -6,6 +6,7 @@ A cell has the speed-up over torch, and then the milliseconds.
 """
 
 import copy
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -221,6 +222,28 @@ def missing(tree: str, fronts: Fronts) -> Row:
     return timed(tree, {k: x.step for k, x in optimizers.items()}, warm_up=10, before=drop_half)
 
 
+def watching(tree: str, fronts: Fronts) -> Row:
+    """The time with skipping and all norms, over that with the clip alone."""
+    row = {}
+    for name in fronts.keys() - {"torch"}:
+        options = {"plain": {}, "watched": {"skip_spikes": 6.0, "track_norms": True}}
+        times = timed(
+            tree, {k: fronts[name](named(tree), True, **x).step for k, x in options.items()}
+        )
+        row[name] = f"{times['watched'] / times['plain']:.2f} times"
+    return row
+
+
+def other_class(name: str, tree: str, fronts: Fronts) -> Row:
+    """With no clip, beside the faster of torch's two modes."""
+    steps = {
+        x: getattr(torch.optim, name)(named(tree), foreach=x == "foreach").step
+        for x in ("foreach", "loop")
+    }
+    times = timed(tree, steps | {"optim": getattr(fo.optim, name)(named(tree)).step})
+    return {"optim": times.pop("optim"), "torch": min(times.values())}
+
+
 STEADY = ["six", "small", "many"]
 ROWS: dict[str, tuple[str, Callable[[str, Fronts], Row], list[str]]] = {
     "clip": ("A step with a clip", steady, STEADY),
@@ -238,6 +261,11 @@ ROWS: dict[str, tuple[str, Callable[[str, Fronts], Row], list[str]]] = {
         ["small", "many", "medium"],
     ),
     "groups": (f"{GROUPS} groups", groups, ["small", "many"]),
+    "watching": ("Skipping and all norms", watching, ["medium", "many"]),
+    **{
+        name: (name, functools.partial(other_class, name), ["small", "medium"])
+        for name in ("NAdam", "RAdam", "Adamax", "Adadelta")
+    },
     "missing": ("Half of the gradients missing", missing, ["many"]),
 }
 

@@ -7,17 +7,28 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from funcopt._base import secrecy
+from funcopt._base import pytrees, secrecy
 from funcopt._base.compat.optim import hooks, never_compiled, set_grad_mode, when_observed
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import sums
 from funcopt.optim import _checks
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
+from funcopt.optim._records import Norms, by_name
 from funcopt.optim._saved import of_no_parameter
 from funcopt.optim._view import States
-from funcopt.optim._whole import SCALER
+from funcopt.optim._whole import SCALER, Options
 
-_OURS = ("_own", "_factory", "_backend", "_stored_as", "_options", "_eval", "_hooked", "_hidden")
+_OURS = (
+    "_own",
+    "_factory",
+    "_backend",
+    "_stored_as",
+    "_options",
+    "_eval",
+    "_hooked",
+    "_hidden",
+    "_watched",
+)
 
 
 def _for_good(name: str) -> Any:
@@ -33,6 +44,7 @@ def _for_good(name: str) -> Any:
 class Base(torch.optim.Optimizer):
     _run: Any
     state_bits, rounding, in_backward = map(_for_good, ("state_bits", "rounding", "in_backward"))
+    skip_nonfinite, skip_spikes, track_norms = map(_for_good, Options._fields[5:])
     profile_hook_step: Any = staticmethod(when_observed)
 
     def _start(self, max_grad_norm: Any, states: States | None = None) -> None:
@@ -40,11 +52,11 @@ class Base(torch.optim.Optimizer):
         run, groups = self._run, self.param_groups
         run.known_keys.update(*groups)
         run.first_ids = {id(p) for group in groups for p in group["params"]}
+        stages = run.all_stages(run.settle(groups))
+        run.options.check_before(stages[run.options.before is not None :])
+        run.set_bound(self, max_grad_norm)
         if states is None:
             run.check(groups)
-        stages = run.all_stages(run.settle(groups))
-        run.options.check_before(stages[1:])
-        run.set_bound(self, max_grad_norm)
         if states is not None or self.state or not run.waits:
             view = run.refilled(self, states)
             run.adopt(self, *((view,) if states is None else (view.redrawn(), ())))
@@ -69,9 +81,32 @@ class Base(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The norm of the last step's gradients before the clip. It needs a `max_grad_norm`."""
-        norm = getattr(self._run.record, "grad_norm", None)
-        return None if norm is None else norm.clone()
+        """The norm of the last step's gradients before the clip. It needs a clip or skipping."""
+        records, first = self._run.records, torch.zeros((), device="cpu")
+        if self._run.options.skips:
+            return getattr(records.skip, "last_norm", first).clone()
+        return (
+            None
+            if self.max_grad_norm is None
+            else getattr(records.clip, "grad_norm", first).clone()
+        )
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps `skip_nonfinite` and `skip_spikes` have skipped."""
+        none = torch.zeros((), dtype=torch.int32, device="cpu")
+        return getattr(self._run.records.skip, "skipped_steps", none).clone()
+
+    @property
+    def norms(self) -> dict[Any, Norms]:
+        """With `track_norms`, the last step's `.grad`, `.param` and `.update` of each parameter.
+
+        The keys are names, or else positions. Each read is one copy to the host.
+        """
+        run = self._run
+        if not run.records.norms:
+            return {}
+        return by_name(run.records.norms.norms, pytrees.leaves(run.view.tree), self.param_groups)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -266,6 +301,7 @@ class Base(torch.optim.Optimizer):
             "_hidden": (run.view.hidden(leaves), untouched, run.has_stepped),
             "_eval": weights,
             "_hooked": run.hooks is not None,
+            "_watched": (run.options[5:], run.records.history()),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -277,7 +313,9 @@ class Base(torch.optim.Optimizer):
             states = dict(self._unpickled(state, bool(state.get("_hooked"))))
             states |= {p: own | dict(states.get(p, {})) for p, own in hidden.items()}
             run = self._run
-            run.has_stepped = has_stepped
+            run.has_stepped, (watched, history) = has_stepped, state.get("_watched", ((), None))
+            run.options = Options(*run.options[:5], *watched)
+            run.records = run.records.with_history(history)
             run.weights.restore(*state.get("_eval", (False, {})))
             run.view.untouched = {}
             run.view.mark(untouched)

@@ -16,7 +16,14 @@ _TORCH_SPELLINGS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps
     ("b1", "b2", "beta1", "beta2"), "betas"
 )
 _FOR_ALL_GROUPS = ("max_grad_norm", "before")
-_FOR_GOOD = ("state_bits", "rounding", "in_backward")
+_FOR_GOOD = (
+    "state_bits",
+    "rounding",
+    "in_backward",
+    "skip_nonfinite",
+    "skip_spikes",
+    "track_norms",
+)
 # A key like these is meant to act, whichever optimizer it is given to.
 _TORCH_OPTIONS = (
     *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha"),

@@ -5,7 +5,16 @@ from torch.optim.optimizer import ParamsT
 
 from funcopt._base.checks import Scalar
 from funcopt.optim._drop_in import DropIn
-from funcopt.optim._formulas import AdagradFormula, AdamFormula, RmspropFormula, SgdFormula
+from funcopt.optim._formulas import (
+    AdadeltaFormula,
+    AdagradFormula,
+    AdamaxFormula,
+    AdamFormula,
+    NadamFormula,
+    RadamFormula,
+    RmspropFormula,
+    SgdFormula,
+)
 
 
 class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
@@ -22,7 +31,11 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
         state_bits: 8 or 4 store the moments as `compact` does.
         rounding: For bfloat16 and float16 parameters: "stochastic" is `round_stochastically`, and
             "compensated" is `compensate_rounding`, with an int8 carry if the state is compact.
-        in_backward: As for `Optimizer`. It excludes `max_grad_norm` and `GradScaler`.
+        in_backward: As for `Optimizer`. It excludes `max_grad_norm`, `GradScaler` and the rest.
+        skip_nonfinite: Skip a step if a gradient is not finite. `skipped_steps` counts them.
+        skip_spikes: Skip those, and a step whose gradients' norm is this many deviations above its
+            recent mean, as `funcopt.skip_spikes` does.
+        track_norms: Keep each parameter's norms from the last step in `norms`.
 
     >>> weight = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = fo.optim.AdamW([weight], lr=0.1, weight_decay=0.1, max_grad_norm=1.0)
@@ -53,6 +66,9 @@ class AdamW(DropIn, torch.optim.AdamW):  # type: ignore[misc]
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -82,6 +98,9 @@ class Adam(DropIn, torch.optim.Adam):  # type: ignore[misc]
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -109,6 +128,9 @@ class SGD(DropIn, torch.optim.SGD):  # type: ignore[misc]
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -137,6 +159,9 @@ class RMSprop(DropIn, torch.optim.RMSprop):  # type: ignore[misc]
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -164,5 +189,127 @@ class Adagrad(DropIn, torch.optim.Adagrad):  # type: ignore[misc]
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class NAdam(DropIn, torch.optim.NAdam):  # type: ignore[misc]
+    """`torch.optim.NAdam` with a fused step. See `AdamW` for the added arguments."""
+
+    _formula = NadamFormula()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 2e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: Scalar | None = None,
+        backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class RAdam(DropIn, torch.optim.RAdam):  # type: ignore[misc]
+    """`torch.optim.RAdam` with a fused step. See `AdamW` for the added arguments."""
+
+    _formula = RadamFormula()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: Scalar | None = None,
+        backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adamax(DropIn, torch.optim.Adamax):  # type: ignore[misc]
+    """`torch.optim.Adamax` with a fused step. See `AdamW` for the added arguments."""
+
+    _formula = AdamaxFormula()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 2e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        max_grad_norm: Scalar | None = None,
+        backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
+    ) -> None:
+        super().__init__(locals())
+
+
+class Adadelta(DropIn, torch.optim.Adadelta):  # type: ignore[misc]
+    """`torch.optim.Adadelta` with a fused step. See `AdamW` for the added arguments."""
+
+    _formula = AdadeltaFormula()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: Scalar | None = None,
+        backend: str = "auto",
+        state_bits: int = 32,
+        rounding: str = "nearest",
+        in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         super().__init__(locals())

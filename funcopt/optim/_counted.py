@@ -62,16 +62,9 @@ class Counted(Stage):
         moves, slots = dict.fromkeys(updates), {k: dict(x) for k, x in state.slots.items()}
         for place, form in enumerate(self.forms):
             names = [n for n, x in updates.items() if x is not None and self.leaves[n][0] == place]
-
-            def on_leaves(fn: Any, xs: Values, *more: Values, form: Form = form) -> Any:
-                """`fn(form, options, x, param, *slots)` for each leaf of `xs`."""
-                return each(
-                    functools.partial(_on_leaf, fn, form, list(entries)),
-                    *[[x[n] for n in xs] for x in (xs, params)],
-                    *[[x[self.leaves[n][1]] for n in xs] for x in entries.values()],
-                    *[[x[n] for n in xs] for x in more],
-                )
-
+            given = {k: {n: x[self.leaves[n][1]] for n in names} for k, x in entries.items()}
+            given |= self.formula.of_leaves(given, slots.get(self.formula.product, {}))
+            on_leaves = functools.partial(_on_leaves, form, given, params)
             kept = [slots[k] for k in self.formula.slots(form)]
             rows = on_leaves(self.formula.update_leaf, {n: updates[n] for n in names}, *kept)
             own, *new = pytrees.unzip(rows, 1 + len(kept))
@@ -79,6 +72,12 @@ class Counted(Stage):
             for into, column in zip(kept, new):
                 into.update(zip(names, column))
         return moves, CountedState(step, slots)
+
+
+def _on_leaves(form: Form, given: Values, params: Values, fn: Any, xs: Values, *slots: Any) -> Any:
+    """`fn(form, options, x, param, *slots)` for each leaf of `xs`."""
+    columns = [[x[n] for n in xs] for x in (xs, params, *given.values(), *slots)]
+    return each(functools.partial(_on_leaf, fn, form, list(given)), *columns)
 
 
 def _on_leaf(fn: Any, form: Form, names: list[str], grad: Tensor, param: Tensor, *rest: Any) -> Any:

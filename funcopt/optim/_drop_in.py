@@ -41,8 +41,8 @@ class TorchFormat(Format):
     stamp, copies = "lr", False
 
     def saved_groups(self, states: Any, notes: Any) -> list[Group]:
-        view = self.run.view
-        for tally in view.tallies if self.run.unscales and self.run.counts_dtype is None else ():
+        view, may_skip = self.run.view, self.run.unscales or self.run.options.skips
+        for tally in view.tallies if may_skip and self.run.counts_dtype is None else ():
             # A buffer that only skipped steps have seen is none, and SGD has no count to say so.
             lags = (tally.vectors.lags == view.chain_state[1].step).tolist()
             for name in itertools.compress(tally.counter.names, lags):
@@ -126,17 +126,19 @@ class Torchs(Runtime):
             except (TypeError, ValueError) as error:
                 error.add_note(f"In group {number}.")
                 raise
-            if group.get("differentiable"):
+            if group.get("differentiable") and not self.is_as_torchs():
                 raise ValueError(
-                    "`differentiable=True` is not supported, since a fused step records no "
-                    "history. To differentiate through steps, call funcopt.step with a chain such "
-                    "as funcopt.adam(lr)."
+                    "`differentiable=True` takes torch's own step, which has none of funcopt's "
+                    "options. Drop those, or call funcopt.step with a chain, which has them all."
                 )
             if (bits := self.options.state_bits) < 32 and group.get("centered"):
                 raise ValueError(
                     f"Group {number} has `centered=True`, whose variance is a small difference of "
                     f"two moments and would be lost in {bits} bits. Drop it, or drop `state_bits`."
                 )
+
+    def is_as_torchs(self) -> bool:
+        return self.max_grad_norm is None and self.options[2:] == Options()[2:]
 
     def live(self, groups: list[Group], setup: Any) -> list[Any]:
         found: list[Any] = []
@@ -170,6 +172,10 @@ class Torchs(Runtime):
         )
 
     def step(self, optimizer: Optimizer, extra: dict[str, Any], closure: Closure | None) -> None:
+        if any([group.get("differentiable") for group in optimizer.param_groups]):
+            self.check(optimizer.param_groups)
+            theirs: Any = super(Base, optimizer).step.__func__  # type: ignore[misc]
+            return (theirs.__wrapped__ if hasattr(theirs, "hooked") else theirs)(optimizer, **extra)  # type: ignore[no-any-return]
         try:
             super().step(optimizer, extra, closure)
         except Exception as error:
@@ -238,6 +244,9 @@ class Torchs(Runtime):
             p = members.params[name]
             for key in self.formula.slots(setup[members.places[name][0]]):
                 slots.setdefault(key, {})[name] = self._first_slot(p)
+            if product := self.formula.product:
+                one = torch.ones((), dtype=self.counts_dtype, device=p.device)
+                slots.setdefault(product, {})[name] = one
             if self._carry is not None and numerics.is_narrow(p):
                 carry = torch.zeros_like(p, dtype=CARRIES[self._carry])
                 slots.setdefault(self._carry, {})[name] = carry
@@ -275,9 +284,8 @@ class Torchs(Runtime):
         is_placed = value.device == param.device and _layout.is_sharded(
             value
         ) == _layout.is_sharded(param)
-        return (
-            is_placed and value.is_floating_point() and value.dtype != param.dtype and not was_cast
-        )
+        is_other = value.is_floating_point() and value.dtype != param.dtype
+        return is_placed and is_other and not was_cast
 
     def fitted(self, p: Tensor, entries: Any, group: Group) -> dict[Any, Any]:
         """Saved entries, in the range and with the carry that we keep."""

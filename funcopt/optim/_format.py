@@ -13,6 +13,7 @@ from funcopt._distributed import owned
 from funcopt.optim import _saved
 from funcopt.optim._checks import Group
 from funcopt.optim._filling import Filling
+from funcopt.optim._records import HISTORY
 from funcopt.optim._saved import Saved
 from funcopt.optim._view import LAG, States
 from funcopt.optim._weights import TRAINING_WEIGHTS
@@ -49,6 +50,7 @@ class Format:
         every = self.run.savable(self.optimizer)[0]
         states = {p: dict(own) for p, own in every.items() if isinstance(p, Tensor)}
         groups = self.saved_groups(states, notes)
+        groups[0] |= {HISTORY: self.run.records.history()} if self.run.options.skips else {}
         for p, x in kept.items():
             states.setdefault(p, {})[TRAINING_WEIGHTS] = x
         # torch takes the numbers to run through the groups in order.
@@ -84,7 +86,9 @@ class Format:
             for p, added in zip(params, notes.get("added", ())):
                 for key, x in added.items() if owns.get(p) else ():
                     owns[p][key] = torch.tensor(x, dtype=torch.int32, device="cpu")
-        states, groups = self.read(saved)
+        history = next((x[HISTORY] for x in saved.groups if HISTORY in (x or ())), None)
+        records, (states, groups) = run.records.with_history(history), self.read(saved)
+        groups = [{key: x for key, x in group.items() if key != HISTORY} for group in groups]
         setup = run.settle_loaded(self.groups, groups)
         run.numbers([*run.live(groups, setup), 1.0], setup)
         view = Filling(run, optimizer, setup, states, True, self.copies).view()
@@ -93,6 +97,7 @@ class Format:
                 view.untouched.pop(id(x), None)
         run.adopt(optimizer, view.redrawn(), groups)
         optimizer.state.update(saved.others)
+        run.records = run.records._replace(skip=records.skip)
         resume()
         run.has_stepped = True  # or may have, before it was saved
 

@@ -1,15 +1,18 @@
 """torch.optim's options, and the names of its state, in terms of our rules."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 
-from funcopt._base import numerics
+from funcopt._base import numerics, pytrees
 from funcopt._stages.adam import Adam, AdamWithMaximum, Corrections
+from funcopt._stages.adam_variants import Adamax, Radam
+from funcopt._stages.common import each
 from funcopt._stages.decay import Decay
-from funcopt._stages.rms import PlainRms, Rss
+from funcopt._stages.rms import Adadelta, PlainRms, Rss
 from funcopt._stages.sgd import Trace
 
 Form: TypeAlias = frozenset[Any]  # the switches that are on, and each setting with its value
@@ -24,6 +27,7 @@ class Formula:
         numbers: The options that are live. Adam's `betas` are `b1` and `b2`.
         switches: The options that change the formula by being true, or not zero.
         settings: The options whose values are part of the formula. A change is traced anew.
+        product: The key of a number in each parameter's state that starts at 1, if it has one.
         shows_step: Whether a parameter's state has "step".
     """
 
@@ -31,6 +35,7 @@ class Formula:
     numbers: ClassVar[tuple[str, ...]]
     switches: ClassVar[tuple[str, ...]]
     settings: ClassVar[tuple[str, ...]] = ()
+    product: ClassVar[str | None] = None
     shows_step: ClassVar[bool] = True
     elementwise: ClassVar[bool] = True
 
@@ -42,6 +47,10 @@ class Formula:
 
     def first_slot(self, param: Tensor, defaults: Values, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(param, dtype=dtype)
+
+    def of_leaves(self, given: Values, products: Values) -> Values:
+        """More for `direction`, as a dict of leaves each. It advances their `products`."""
+        return {}
 
     def is_of_another(self, group: Values) -> bool:
         """Whether a saved group is that of another optimizer."""
@@ -79,9 +88,14 @@ def descent(form: Form, given: Values, direction: Tensor, decays: Tensor | None)
 
 
 class AdamFormula(Formula):
-    required = ("lr", "betas", "eps", "weight_decay")
-    numbers = ("lr", "weight_decay", "eps", "b1", "b2")
-    switches = ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad")
+    required: ClassVar[tuple[str, ...]] = ("lr", "betas", "eps", "weight_decay")
+    numbers: ClassVar[tuple[str, ...]] = ("lr", "weight_decay", "eps", "b1", "b2")
+    switches: ClassVar[tuple[str, ...]] = (
+        "maximize",
+        "weight_decay",
+        "decoupled_weight_decay",
+        "amsgrad",
+    )
 
     def slots(self, form: Form) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + ("amsgrad" in form)]
@@ -99,9 +113,94 @@ class AdamFormula(Formula):
         return options | {"gain": terms.gain, "eps": terms.eps}
 
     def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
-        gain, eps = (numerics.scalar_for(given[k], grad) for k in ("gain", "eps"))
+        gain, eps = _scalars(given, grad, "gain", "eps")
         shared = Corrections(gain, eps, 0)
         return self._rule(given, "amsgrad" in form).update_leaf(grad, None, shared, *slots)
+
+
+class NadamFormula(AdamFormula):
+    """Its momentum warms up, so m's correction is a running product."""
+
+    required = ("lr", "betas", "eps", "momentum_decay")
+    numbers = ("lr", "weight_decay", "eps", "momentum_decay", "b1", "b2")
+    switches = ("maximize", "weight_decay", "decoupled_weight_decay")
+    product = "mu_product"
+    is_of_another = Formula.is_of_another
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        terms = self._rule(options).corrections(count, 0.0)
+        now, then = (
+            options["b1"] * (1 - 0.96 ** (t * options["momentum_decay"]) / 2)
+            for t in (count, count + 1)
+        )
+        return options | {"gain": terms.gain, "now": now, "then": then}
+
+    def of_leaves(self, given: Values, products: Values) -> Values:
+        def advanced(product: Tensor, now: Tensor, then: Tensor) -> Any:
+            wide = (product := product * now.to(product.dtype)).to(now.dtype)
+            return product, then / (1 - wide * then), (1 - now) / (1 - wide)
+
+        names = list(given["now"])
+        columns = [[x[n] for n in names] for x in (products, given["now"], given["then"])]
+        new, *weights = pytrees.unzip(each(advanced, *columns), 3)
+        products.update(zip(names, new))
+        return {key: dict(zip(names, x)) for key, x in zip(("of_mu", "of_grad"), weights)}
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        gain, eps, of_mu, of_grad = _scalars(given, grad, "gain", "eps", "of_mu", "of_grad")
+        return self._rule(given).update_leaf(
+            grad, None, Corrections(gain, eps, 0, of_mu, of_grad), *slots
+        )
+
+
+class RadamFormula(AdamFormula):
+    """torch adds `eps` before the second moment's correction, and its threshold is exclusive."""
+
+    switches = ("maximize", "weight_decay", "decoupled_weight_decay")
+    is_of_another = Formula.is_of_another
+
+    def _radam(self, given: Values) -> Radam:
+        return Radam(given["b1"], given["b2"], given["eps"], 0.0, None, False, math.nextafter(5, 6))
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        tractable, rectifier, by = self._radam(options).shared(count)
+        terms = {"gain": by.gain, "eps": by.eps * by.gain, "of_mu": by.of_mu}
+        return options | terms | {"rectifier": rectifier.masked_fill(~tractable, 0)}
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        gain, eps, of_mu, rectifier = _scalars(given, grad, "gain", "eps", "of_mu", "rectifier")
+        shared = rectifier > 0, rectifier, Corrections(gain, eps, 0, of_mu)
+        return self._radam(given).update_leaf(grad, None, shared, *slots)
+
+
+class AdamaxFormula(Formula):
+    required, numbers = AdamFormula.required, AdamFormula.numbers
+    switches = ("maximize", "weight_decay")
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        return "exp_avg", "exp_inf"
+
+    def shared(self, options: Values, count: Tensor) -> Values:
+        return options | {"of_mu": Adamax(options["b1"], options["b2"], 0.0).shared(count)[0]}
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        rule = Adamax(given["b1"], given["b2"], given["eps"])
+        return rule.update_leaf(grad, None, _scalars(given, grad, "of_mu", "b2"), *slots)
+
+
+class AdadeltaFormula(Formula):
+    required = numbers = ("lr", "weight_decay", "rho", "eps")
+    switches = ("maximize", "weight_decay")
+
+    def slots(self, form: Form) -> tuple[str, ...]:
+        return "square_avg", "acc_delta"
+
+    def direction(self, form: Form, given: Values, grad: Tensor, *slots: Tensor) -> Any:
+        return Adadelta(given["rho"], given["eps"]).update_leaf(grad, None, None, *slots)
+
+
+def _scalars(given: Values, grad: Tensor, *names: str) -> list[Any]:
+    return [numerics.scalar_for(given[name], grad) for name in names]
 
 
 def _trace(momentum: Tensor, x: Tensor, buffer: Tensor) -> Tensor:

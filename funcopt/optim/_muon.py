@@ -127,6 +127,9 @@ class Muon(DropIn, torch.optim.Muon):  # type: ignore[misc]
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         self._formula = MuonFormula(
             iteration_dtype(ns_dtype or "auto"), checks.process_group("group", group)
@@ -151,7 +154,7 @@ class MuonAdamW(Optimizer):
         split: As for `contrib.matrix_layout`.
         layout: A layout of your own, in place of the one that is read off the model.
         ns_dtype: As for `Muon`.
-        max_grad_norm: As for `AdamW`, and so are `state_bits`, `rounding` and `in_backward`.
+        max_grad_norm: As for `AdamW`, and so are `state_bits` and the arguments after it.
         group: Under DDP, the ranks that share out the matrices. DTensors need none.
         backend: As for `fuse`.
 
@@ -187,6 +190,9 @@ class MuonAdamW(Optimizer):
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
@@ -205,6 +211,9 @@ class MuonAdamW(Optimizer):
             state_bits=state_bits,
             rounding=rounding,
             in_backward=in_backward,
+            skip_nonfinite=skip_nonfinite,
+            skip_spikes=skip_spikes,
+            track_norms=track_norms,
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,

@@ -22,6 +22,7 @@ from funcopt.optim._view import Members, States
 from funcopt.optim._whole import Options
 
 _UNSET = {"model": None, "max_grad_norm": None, "state_bits": 32, "rounding": "nearest"}
+_UNSET |= {"skip_nonfinite": False, "skip_spikes": None, "track_norms": False}
 
 
 class Optimizer(Base):
@@ -49,7 +50,8 @@ class Optimizer(Base):
             buffers averaged.
         fused: Step with `fuse`. False runs the same chain eagerly, and compiles nothing.
         backend: As for `fuse`.
-        max_grad_norm: As for `optim.AdamW`, and so are `state_bits` and `rounding`.
+        max_grad_norm: As for `optim.AdamW`, and so are `state_bits`, `rounding`,
+            `skip_nonfinite`, `skip_spikes` and `track_norms`.
         in_backward: Step each parameter as soon as its gradient is complete, and free the gradient.
             `step` then only closes the step. The chain must treat each leaf apart.
         defaults: The factory's arguments, for groups that do not set them.
@@ -77,6 +79,9 @@ class Optimizer(Base):
         state_bits: int = 32,
         rounding: str = "nearest",
         in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
         **defaults: Any,
     ) -> None:
         given: Any = model_or_named_params
@@ -84,7 +89,8 @@ class Optimizer(Base):
             raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
         if not checks.flag("fused", fused) and backend != "auto":
             raise ValueError(f"backend={backend!r} picks how a fused step runs. Drop fused=False.")
-        own: Any = dict(zip(_UNSET, (model, max_grad_norm, state_bits, rounding)))
+        watched = skip_nonfinite, skip_spikes, track_norms
+        own: Any = dict(zip(_UNSET, (model, max_grad_norm, state_bits, rounding, *watched)))
         is_factory = isinstance(tx, type) or (callable(tx) and not hasattr(tx, "init"))
         changed = [name for name, x in own.items() if x is not _UNSET[name] and is_factory]
         for name in [x for x in changed if x in inspect.signature(tx).parameters]:  # type: ignore[arg-type]
@@ -92,9 +98,8 @@ class Optimizer(Base):
         model = given if isinstance(given, torch.nn.Module) else own["model"]
         if not isinstance(model, torch.nn.Module | None):
             raise TypeError(f"`model` is a {type(model).__name__}. Pass the torch.nn.Module.")
-        options = Options(
-            before, backend, own["state_bits"], own["rounding"], in_backward
-        ).checked()
+        shared = {name: x for name, x in own.items() if name in Options._fields}
+        options = Options(before, backend, in_backward=in_backward, **shared).checked()
         options = options if fused else options._replace(backend=None)
         if is_factory:
             given = list(given) if isinstance(given, Iterator) else given

@@ -19,17 +19,18 @@ from funcopt._base.compat.optim import are_same
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.keys import Place
-from funcopt._core import EmptyState, GradientTransformation, per_element
+from funcopt._core import GradientTransformation, per_element
 from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import flat_shards
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._engine.runtime.runner import Unseen
-from funcopt._stages.clipping import ClipByGlobalNormState, clip_by_global_norm
+from funcopt._stages.clipping import clip_by_global_norm
 from funcopt.optim import _checks, _view
 from funcopt.optim._checks import Group
 from funcopt.optim._filling import Filling
 from funcopt.optim._in_backward import InBackward, Opened
+from funcopt.optim._records import Records
 from funcopt.optim._stepper import Closure, Stepper
 from funcopt.optim._table import PLAIN, Table, numbers
 from funcopt.optim._view import RUN, Layout, Members, Named, States, View, grad_of
@@ -70,7 +71,7 @@ class Runtime:
         self.weights, self.fed = Weights(model), dict[str, Any]()
         self.hooks: InBackward | None = None
         self.max_grad_norm: Any = None
-        self.record: Any = EmptyState()
+        self.records = Records()
         self.known_keys: set[Any] = set()
         self._built: dict[bool, Built] = {}  # for this view, by whether the counts differ
         self._last: Built | None = None
@@ -230,6 +231,8 @@ class Runtime:
             for tally in view.tallies:
                 tally.adopt()
                 tally.follow()
+            if list(map(id, view.tensors)) != list(map(id, self.view.tensors)):
+                self.records = self.records._replace(norms=Records().norms)
             self.view, self._built, self._fixed, self._is_watched = view, {}, [], False
             self._show(optimizer)
 
@@ -238,7 +241,7 @@ class Runtime:
 
     def _show(self, optimizer: Optimizer) -> None:
         view = self.view
-        self._state = view.chain_state, self.record, tuple([x.vectors for x in view.tallies])
+        self._state = view.chain_state, self.records, tuple([x.vectors for x in view.tallies])
         view.show(self, optimizer)
 
     def parts(self, optimizer: Optimizer) -> Parts:
@@ -257,9 +260,7 @@ class Runtime:
         if (bound is None) != (self.max_grad_norm is None):
             if bound is not None:
                 self._check_bound(optimizer)
-            first = torch.zeros((), device="cpu")
-            self.record = EmptyState() if bound is None else ClipByGlobalNormState(first)
-            self._built = {}
+            self.records, self._built = self.records._replace(clip=Records().clip), {}
         self.max_grad_norm = bound
 
     def _check_bound(self, optimizer: Optimizer) -> None:
@@ -316,12 +317,10 @@ class Runtime:
             main = self.build(view, table)
             clip = clip_by_global_norm(made[0].tensor[-1], eps=_CLIP_EPS) if clips else None
             counters = tuple(view.layout.counters.values())
-            tx = Whole.of(self.options.before, clip, main, counters, view.is_apart, view.may_fill)
+            tx = Whole.of(self.options, clip, main, counters, view.is_apart, view.may_fill)
             steppers[key] = Built(Stepper(tx, self.options.backend), *made)
-        first = steppers[key].stepper.tx.inner.stages[1]._init(view.tensors)
-        is_kept = list(map(_view.kind_of, first)) == list(map(_view.kind_of, self.record))
-        self.record = self.record if is_kept else first
-        self._state = self._state[0], self.record, self._state[2]
+        self.records = self.records.carried_to(steppers[key].stepper.tx.first_records(view.tensors))
+        self._state = self._state[0], self.records, self._state[2]
         return steppers[key]  # type: ignore[no-any-return]
 
     def _upload(self, optimizer: Optimizer) -> Built:
@@ -421,7 +420,7 @@ class Runtime:
 
     def _keep(self, optimizer: Optimizer, state: Tree) -> None:
         view = self.view
-        (view.chain_state, self.record, vectors), old = state, view.leaves
+        (view.chain_state, self.records, vectors), old = state, view.leaves
         view.leaves = pytrees.leaves(view.chain_state)
         if len(view.leaves) != len(old):  # a stage that is not traced may change its structure
             view.homes = [home for home, _ in self.filed(view.chain_state, view.members)]

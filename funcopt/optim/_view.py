@@ -189,6 +189,7 @@ class View:
     leaves: Any = ()
     lent: Any = ()
     forms: Any = ()
+    tensors: Any = ()
     waiting: Any = ()
     shown_in: Any = None
     _snapshot: Any = ()

@@ -121,6 +121,15 @@ class Spread:
 
         return root(self.sum(power, column), p) * unit
 
+    def leaf_norms(self, columns: Sequence[Column]) -> Tensor:
+        """A row of each logical leaf's 2-norm for each column, in float64, with no derivative."""
+        totals = torch.stack([self._local(squares, "sum", [x]) for x in columns]).detach()
+        meshes = [_groups.mesh_groups(x) for x in self.references]
+        for group in distinct(meshes):
+            is_split = _among([group in groups for groups in meshes], totals)
+            totals = torch.where(is_split, across(totals, "sum", group), totals)
+        return totals.sqrt()
+
     def all_finite(self, column: Column, veto: Tensor | None = None) -> Tensor:
         """Whether every element is finite and `veto` is zero, on all connected ranks."""
         # Widened squares cannot overflow, and `fuse` takes their sums once for this and for a clip.

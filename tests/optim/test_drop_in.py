@@ -399,7 +399,10 @@ class TestBadInput:
 
 
 def test_the_classes_have_public_paths():
-    assert {inspect.getmodule(getattr(fo.optim, x)) for x in fo.optim.__all__} == {fo.optim}
+    ours = {getattr(fo.optim, x) for x in fo.optim.__all__} - {
+        getattr(torch.optim, x) for x in torch.optim.__all__
+    }
+    assert {inspect.getmodule(x) for x in ours} == {fo.optim}
 
 
 def test_a_loop_that_offloads_the_state_through_data():
@@ -448,8 +451,9 @@ def test_a_dict_from_get_state_dict_loads_by_its_names(make):
 @pytest.mark.torch_version
 def test_the_rest_of_torch_optim():
     assert fo.optim.lr_scheduler is lr_scheduler and fo.optim.Optimizer is torch.optim.Optimizer
-    with pytest.raises(AttributeError, match="Keep torch.optim.NAdam"):
-        fo.optim.NAdam()
+    from funcopt.optim.lr_scheduler import LambdaLR
+
+    assert (LambdaLR, fo.optim.LBFGS) == (lr_scheduler.LambdaLR, torch.optim.LBFGS)
     for name in filter(str.islower, torch.optim.__all__):
         assert getattr(fo.optim, name) is getattr(torch.optim, name)
     with pytest.raises(ValueError, match="For no clip, pass None"):

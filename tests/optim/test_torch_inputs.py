@@ -13,7 +13,9 @@ import funcopt as fo
 
 pytestmark = pytest.mark.torch_version
 
-FUSED = [info for info in optim_db if info.optim_cls.__name__ in fo.optim.__all__]
+FUSED = [
+    info for info in optim_db if getattr(fo.optim, info.optim_cls.__name__) is not info.optim_cls
+]
 INFOS = [info for info in FUSED if info.optim_cls is not torch.optim.Muon]  # it takes matrices
 CONFIGURATIONS = [
     pytest.param(info.optim_cls, given.kwargs, id=f"{info.optim_cls.__name__}-{i}-{given.desc}")
@@ -42,7 +44,7 @@ def step_both(ours, theirs, step):
 
 
 def test_all_are_in_torchs_list():
-    assert len(FUSED) == 6
+    assert len(FUSED) == 10
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
@@ -102,10 +104,25 @@ class TestEachClass:
         step_both(ours(cls)(a, **options), cls(b), 1)
         assert_close(a, b)
 
-    def test_differentiable_steps_and_sparse_gradients_are_refused(self, cls):
-        params = leaves(torch.float32)
+    def test_a_differentiable_step_is_torchs(self, cls):
+        def slope(cls):
+            start = torch.tensor([1.0, -2.0], dtype=torch.float64, requires_grad=True)
+            optimizer, calls = cls([p := start.clone()], 0.1, differentiable=True), []
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+            p.grad = start.sin()
+            optimizer.step()
+            return (
+                torch.autograd.grad(p.square().sum(), start),
+                calls,
+                optimizer.state_dict()["state"],
+            )
+
+        assert_close(slope(cls), slope(ours(cls)))
         with pytest.raises(ValueError, match="funcopt.step"):
-            ours(cls)(params, differentiable=True)
+            ours(cls)(leaves(torch.float32), differentiable=True, max_grad_norm=1.0)
+
+    def test_sparse_gradients_are_refused(self, cls):
+        params = leaves(torch.float32)
         optimizer, before = ours(cls)(params), copy.deepcopy(params)
         for _ in range(2):  # at the first step, and at a later one
             params[0].grad = torch.ones(3, 5).to_sparse()
@@ -130,5 +147,7 @@ class TestEachClass:
         pair = (resumed, pair[1]) if saver == "torch" else (pair[0], resumed)
         for step in range(3):
             step_both(*pair, step)
-        assert_close(a, b, rtol=1e-11, atol=1e-12)
-        assert_close(*(x.state_dict()["state"] for x in pair))
+        # A load into torch's NAdam widens the float32 `mu_product`, which then rounds otherwise.
+        widens = cls is torch.optim.NAdam and saver == "ours"
+        assert_close(a, b, rtol=1e-7 if widens else 1e-11, atol=1e-12)
+        assert_close(*(x.state_dict()["state"] for x in pair), check_dtype=not widens)

@@ -5,6 +5,8 @@ import inspect
 import typing
 from pathlib import Path
 
+import torch
+
 PINNED = Path(__file__).with_name("public_api.txt")
 
 
@@ -20,7 +22,8 @@ def signature(fn):
 def describe(name, value):
     if inspect.ismodule(value):
         for member in sorted(value.__all__):
-            yield from describe(f"{name}.{member}", getattr(value, member))
+            if getattr(value, member) is not getattr(torch.optim, member, None):
+                yield from describe(f"{name}.{member}", getattr(value, member))
     elif value is typing.Any or typing.get_origin(value):  # a type alias
         yield name
     elif inspect.isclass(value) and hasattr(value, "_fields"):

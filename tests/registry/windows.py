@@ -6,6 +6,7 @@ import torch
 
 from tests.registry import Entry
 
+WATCHED = {"optax": "optax lacks it; its formula is its oracle."}
 OWN = {"optax": "optax lacks it; one big batch, or torch's GradScaler, is its oracle."}
 
 
@@ -49,6 +50,8 @@ ENTRIES = [
         exempt=OWN,
     ),
     Entry("apply_if_finite", lambda lib: lib.apply_if_finite(clipped_adamw(lib), 3)),
+    Entry("skip_spikes", lambda lib: lib.skip_spikes(clipped_adamw(lib), 0.5, 3), exempt=WATCHED),
+    Entry("track_norms", lambda lib: lib.track_norms(clipped_adamw(lib)), exempt=WATCHED),
     multi_steps("MultiSteps", lambda lib: (lib.adam(0.05), longer_windows)),
     multi_steps("skip_not_finite", lambda lib: (lib.sgd(0.05), 2, False, lib.skip_not_finite)),
     multi_steps("skip_large_updates", lambda lib: (lib.sgd(0.05, 0.9), 2, True, skip_large(lib))),

@@ -107,6 +107,7 @@ EXCEPTIONS = [
         "refreshes.py wrappers/window.py",
         "tree._leafwise.decide tree._cond.select_leaves",
     ),
+    ("All leaves' norms share one collective.", "wrappers/norms.py", "tree._norms.Spread"),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]
 
