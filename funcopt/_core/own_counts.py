@@ -28,7 +28,9 @@ class OwnCounts(Protocol):
     def stepped(self, told: Tensor | None = None) -> Tensor:
         """1 for each leaf that has stepped. It may be `told` that by the one made in a callback."""
 
-    def shared(self, rule: Any, updates: Tree) -> "tuple[Apart, list[list[Any]]] | None":
+    def shared(
+        self, rule: Any, updates: Tree, named: Any
+    ) -> "tuple[Apart, list[list[Any]]] | None":
         """Note which leaves step. If their counts differ, give each one's scalars, in columns."""
 
     def limit(self, tree: Tree, flags: Sequence[Any]) -> None:

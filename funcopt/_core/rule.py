@@ -2,34 +2,24 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from funcopt._base import compat, numerics, pytrees
 from funcopt._base.compat.engine import alone
-from funcopt._base.descriptions import (
-    field_of,
-    fields_of,
-    is_on_cpu,
-    is_unbiased,
-    is_whole,
-)
+from funcopt._base.descriptions import field_of, fields_of, is_on_cpu, is_whole
 from funcopt._base.pytrees import Tree
-from funcopt._core import narrow, own_counts, ownership, shards, sharing
+from funcopt._core import formula, keywords, narrow, own_counts, ownership, shards, sharing
+from funcopt._core.formula import Form
+from funcopt._core.keywords import KEY, WithKeywords, with_key
 from funcopt._core.properties import PROMISES, UNSTATED, Properties
 from funcopt._core.protocol import BaseStage, Context
 from funcopt._core.recipes import changed
-from funcopt._core.whole_numbers import WholeNumbers
 from funcopt._distributed import layout as _layout
 from funcopt.tree import _leafwise, _validate
-
-# For each slot, the length of its list or None; or just None if no slot is a list.
-Form: TypeAlias = tuple[int | None, ...] | None
 
 
 class Rule(BaseStage):
@@ -38,6 +28,10 @@ class Rule(BaseStage):
     Subclass it as a frozen dataclass of hyperparameters and write `update_leaf`, which may reduce,
     reshape and multiply matrices. The base class passes over None gradients, does the arithmetic in
     at least float32, keeps the state's dtypes and counts the steps.
+
+    Keyword-only parameters of `update_leaf` and `shared` are its extras, except for `key`. That is
+    a key for `tree.random_like`, made from the rule's field `seed` and the leaf's path. It is the
+    same at every step and on every rank, so pick a step's draw with `draw=count`.
 
     Attributes:
         State: A `NamedTuple` class. A field named `count`, or one that `describe` calls a counter,
@@ -71,6 +65,10 @@ class Rule(BaseStage):
     elementwise: ClassVar[bool | None] = None
     needs_real: ClassVar[bool] = False
     properties = UNSTATED
+    _leaf_takes: ClassVar[tuple[str, ...]] = ()
+    _shared_takes: ClassVar[tuple[str, ...]] = ()
+    _needs: ClassVar[tuple[str, ...]] = ()  # the extras that have no default
+    _takes_key: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -81,6 +79,17 @@ class Rule(BaseStage):
             raise TypeError(
                 f"{cls.__name__}.State has fields of the kinds {kinds}. A Rule keeps one counter, "
                 "and slots or records for each leaf. For more, write a Stage."
+            )
+        owners = [x for x in cls.__mro__ if x is not Rule]
+        cls._leaf_takes, needs = keywords.of_method(owners, "update_leaf")
+        cls._shared_takes, more = keywords.of_method(owners, "shared")
+        named = dict.fromkeys((*cls._leaf_takes, *cls._shared_takes))
+        cls._takes, cls._needs = tuple([x for x in named if x != KEY]), (*needs, *more)
+        cls._takes_key = KEY in named
+        if cls.elementwise and KEY in cls._leaf_takes:
+            raise TypeError(
+                f"{cls.__name__} takes `key` and has `elementwise = True`, but a draw depends on "
+                "an element's place in the whole leaf. Set `elementwise = None`."
             )
         if isinstance(stated := cls.properties, Properties):
             promises = {name: getattr(stated, name) for name in PROMISES}
@@ -111,6 +120,7 @@ class Rule(BaseStage):
         `count` is an int32 tensor that is 1 on the first step, or None if `State` has no
         counter. Floating tensors in the result reach `update_leaf` in the leaf's precision. Under
         `Optimizer`, a rule with slots gives a leaf that has missed steps those of its own count.
+        A `key` that it takes is the seed's, and no leaf's.
         """
         return count
 
@@ -187,6 +197,8 @@ class Rule(BaseStage):
 
     def _init(self, params: Tree) -> Tree:
         leaves, spec = pytrees.flatten(params)
+        if self._takes_key:
+            keywords.seed_of(self)
         for index, leaf in enumerate(leaves if self.needs_real else ()):
             if leaf is not None and leaf.is_complex():
                 raise TypeError(
@@ -236,17 +248,28 @@ class Rule(BaseStage):
         weights = pytrees.leaves(params) if self.needs_params else [None] * len(grads)
         fields: dict[Any, Any] = {}
         apart = None
+        extra = keywords.extras(self, ctx.extra, grads) if self._takes else {}
+        named = keywords.among(extra, self._shared_takes)
+        if KEY in self._shared_takes:
+            named[KEY] = numerics.as_key(keywords.seed_of(self), numerics.device_of(grads))
         if (counter := self._counter()) is not None:
             fields[counter] = numerics.safe_increment(count := getattr(state, counter))
             if (own := own_counts.beside(count)) is not None:
-                apart = own.shared(self, updates)
-        shared, scalars = (self.shared(fields.get(counter)), []) if apart is None else apart
+                apart = own.shared(self, updates, named)
+        if apart is None:
+            apart = self.shared(fields.get(counter), **named), []
+        shared, scalars = apart
         slow = [x for name, x in zip(names, slots) if narrow.is_slow(self.slot_decay(name))]
         if counter is not None and any([numerics.is_narrow(x) for own in slow for x in own]):
             shared = narrow.Phased(shared, narrow.phase(fields[counter]))
         rules, places = self._rules(updates if params is None else params, spec)
+        keys: list[Any] = [None] * len(grads)
+        if self._leaf_takes:
+            shared = WithKeywords(shared, keywords.among(extra, self._leaf_takes))
+        if KEY in self._leaf_takes:
+            keys = keywords.leaf_keys([rules[k] for k in places], updates)
         try:
-            rows = self._results(rules, places, shared, grads, weights, *slots, *scalars)
+            rows = self._results(rules, places, shared, keys, grads, weights, *slots, *scalars)
             results = pytrees.unzip(rows, 1 + len(names))
         except (RuntimeError, ValueError, IndexError):
             for name, column in zip(names, slots):
@@ -258,27 +281,34 @@ class Rule(BaseStage):
         return pytrees.unflatten(spec, results[0]), self.State(**fields)
 
     def _results(
-        self, rules: list["Rule"], places: list[int], shared: Any, *columns: list[Any]
+        self, rules: list["Rule"], places: list[int], shared: Any, keys: Any, *columns: list[Any]
     ) -> list[Any]:
         """The update and the new slots for each leaf, from columns of `update_leaf`'s tensors."""
         counter = self._counter()
         on_cpu = counter is not None and is_on_cpu(self.State, counter)
-        scalars = numerics.per_kind(lambda leaf: _scalars_for(shared, leaf, on_cpu))
+        scalars = numerics.per_kind(lambda leaf: formula.scalars_for(shared, leaf, on_cpu))
 
-        def on_leaf(kind: tuple[int, Form], *row: Any) -> list[Tensor]:
-            return rules[kind[0]]._apply(scalars(row[0]), kind[1], *row)
+        def given(index: int | None, leaf: Tensor) -> Any:
+            return scalars(leaf) if index is None else with_key(scalars(leaf), keys[index])
 
-        if self.elementwise and len(rules) == 1:
+        def on_leaf(kind: tuple[int, Form, int | None], *row: Any) -> list[Tensor]:
+            return rules[kind[0]]._apply(given(kind[2], row[0]), kind[1], *row)
+
+        extra = pytrees.leaves(shared.keywords) if self._leaf_takes else []
+        has_axes = any([isinstance(x, Tensor) and x.ndim > 0 for x in extra])
+        if self.elementwise and len(rules) == 1 and not has_axes:
             return _leafwise.map_rows(
                 lambda *row: self._apply(scalars(row[0]), None, *row), *columns
             )
         traced = self.elementwise is not False and self.properties.replicas is None
         nested: Any = _leafwise.placed_rows(columns) if traced else _leafwise.rows_of(columns)
-        forms = [None if row is None else _form_of(row[2:]) for row in nested]
+        forms = [None if row is None else formula.form_of(row[2:]) for row in nested]
         rows = [
-            row if form is None else (*row[:2], *_flat(row[2:])) for row, form in zip(nested, forms)
+            row if form is None else (*row[:2], *formula.flat(row[2:]))
+            for row, form in zip(nested, forms)
         ]
-        kinds = list(zip(places, forms))
+        # Leaves of one kind share a trace, so one that has a key is a kind of its own.
+        kinds = list(zip(places, forms, [None if x is None else i for i, x in enumerate(keys)]))
         found: list[Any] = [None] * len(rows)
         # A row with an owned slot goes to its owner, whatever the formula.
         free = [None if row is None or any(map(_layout.is_owned, row)) else row for row in rows]
@@ -289,18 +319,18 @@ class Rule(BaseStage):
             found = pytrees.overlay(found, trace.map_whole(name, on_leaf, kinds, rest, terms))
         elif traced:
             for k, rule in enumerate(rules):
-                on_shards = shards.map_shards(rule, scalars, forms, _at(k, places, free))
+                on_shards = shards.map_shards(rule, given, forms, _at(k, places, free))
                 found = pytrees.overlay(on_shards, found)
             for index, (kind, row) in enumerate(zip(kinds, rows)):
                 if row is not None and not any([_layout.is_sharded(x) for x in row]):
                     found[index] = on_leaf(kind, *row)
         rest = [row if done is None else None for row, done in zip(rows, found)]
         if any([row is not None for row in rest]):
-            on_wholes = self._on_whole_leaves(rules, shared, on_cpu, kinds, rest)
+            on_wholes = self._on_whole_leaves(rules, (shared, keys), on_cpu, kinds, rest)
             found = pytrees.overlay(found, on_wholes)
-        forms = [_without(shared, form) for form in forms]
+        forms = [formula.without(shared, form) for form in forms]
         return [
-            row if form is None else [row[0], *_nested(form, row[1:])]
+            row if form is None else [row[0], *formula.nested(form, row[1:])]
             for row, form in zip(found, forms)
         ]
 
@@ -333,12 +363,10 @@ class Rule(BaseStage):
             ]
 
             def on_leaf(index: int, *row: Any) -> list[Tensor]:
-                place, form = kinds[index]
-                results = real[place]._apply(_scalars_for(shared, row[0], on_cpu), form, *row)
-                return [
-                    *results,
-                    *row[len(results) + 1 :],
-                ]  # a leaf's own scalars go back as they came
+                place, form, _ = kinds[index]
+                scalars = formula.scalars_for(shared[0], row[0], on_cpu)
+                results = real[place]._apply(with_key(scalars, shared[1][index]), form, *row)
+                return [*results, *row[len(results) + 1 :]]  # its own scalars go back as they came
 
             terms = self._terms(real, kinds, rows)
             return sharing.map_whole(on_leaf, terms, (shared, fields), rows)
@@ -363,7 +391,7 @@ class Rule(BaseStage):
                     )
             except (RuntimeError, ValueError, IndexError):
                 return
-            has, needs = ([tuple(x.shape) for x in _flat([slot])] for slot in (slot, first))
+            has, needs = ([tuple(x.shape) for x in formula.flat([slot])] for slot in (slot, first))
             if has != needs:
                 raise _validate.slot_error(name, spec, index, (f"holds {has}", f"needs {needs}"))
 
@@ -384,143 +412,9 @@ class Rule(BaseStage):
                     raise _validate.slot_error(name, spec, index, differs)
         return column
 
-    def _apply(
-        self, shared: Any, form: Form, grad: Tensor, param: Any, *slots: Tensor
-    ) -> list[Tensor]:
-        form = _without(shared, form)
-        shared, phase = shared if isinstance(shared, narrow.Phased) else (shared, None)
-        if isinstance(shared, own_counts.Apart):
-            shared, slots = shared.filled(slots, grad), slots[: len(slots) - shared.width]
-        weight = None if param is None else numerics.promote(param)
-        given = [_for(slot, grad) for slot in slots]
-        arguments: Any = grad, weight, shared, *_nested(form, given)
-        whole = None if all([numerics.is_inexact(slot) for slot in slots]) else WholeNumbers()
-        try:
-            if whole is None:
-                results = compat.without_autocast(self.update_leaf, *arguments)
-            else:
-                with whole:
-                    results = compat.without_autocast(self.update_leaf, *arguments)
-        except (TypeError, AttributeError) as error:
-            kind = "a tensor" if self.needs_params else "None unless `needs_params = True`"
-            error.add_note(
-                f"{type(self).__name__}.update_leaf gets grad, param ({kind}), shared, and then "
-                f"the slots of its `State`: {self._slot_names()}."
-            )
-            raise
-        results = (results,) if isinstance(results, Tensor) else results
-        if not isinstance(results, (tuple, list)) or len(results) != len(arguments) - 2:
-            count = f"{len(results)} values" if isinstance(results, (tuple, list)) else results
-            raise ValueError(
-                f"{type(self).__name__}.update_leaf returned {count}. It must return the update "
-                f"and then the slots {self._slot_names()}."
-            )
-        for x in _flat(results):
-            if not isinstance(x, Tensor):
-                raise TypeError(
-                    f"{type(self).__name__}.update_leaf returned a {type(x).__name__}, in "
-                    f"{_place_of(type(self).update_leaf)}. The update and each slot are tensors."
-                )
-        kept = [self._stored(results[0], grad.dtype, 0)]
-        if form is not None and _form_of(results[1:]) != form:
-            raise ValueError(
-                f"{type(self).__name__}.update_leaf changed the length of a list slot, in "
-                f"{_place_of(type(self).update_leaf)}. Give it its final length in `init_slot`."
-            )
-        places = [
-            k + 1
-            for k, n in enumerate(form or [None] * len(slots))
-            for _ in range(1 if n is None else n)
-        ]
-        for place, new, old, promoted in zip(places, _flat(results[1:]), slots, given):
-            if new is promoted:
-                kept.append(old.clone() if old is kept[0] else old)
-                continue
-            if self.elementwise is None and new.shape != old.shape:
-                raise ValueError(
-                    f"{type(self).__name__}.update_leaf changed the slot "
-                    f"`{self._slot_names()[place - 1]}` from the shape {tuple(old.shape)} to "
-                    f"{tuple(new.shape)}, in {_place_of(type(self).update_leaf)}. Keep its shape, "
-                    "as with keepdim=True, or give it this one in `init_slot`."
-                )
-            if numerics.is_narrow(old) and new.is_floating_point():
-                name = self._slot_names()[place - 1]
-                if phase is not None and narrow.is_slow(self.slot_decay(name)):
-                    new = narrow.neighbour(new, old.dtype, phase)
-                if old.dtype == torch.float16:
-                    unbiased = is_unbiased(self.State, name)
-                    new = narrow.within_float16(new, old, unbiased, _flat(results[1:]))
-            exact = whole is not None and whole.has(new) and not new.is_complex()
-            new = new.to(old.dtype) if exact else self._stored(new, old.dtype, place)
-            for other in (grad, param, *kept):
-                if new is other:  # a state never shares memory with what goes in or comes out
-                    new = new.clone()
-            kept.append(new)
-        return kept
-
-    def _stored(self, result: Tensor, dtype: torch.dtype, place: int) -> Tensor:
-        """One of `update_leaf`'s results in its dtype, which may only round it."""
-        if result.dtype == dtype:
-            return result
-        if not numerics.loses_kind(result.dtype, dtype):
-            return result.to(dtype)
-        lost = "imaginary part" if result.is_complex() else "fraction"
-        where, remedy = "the update", "Return its real part."
-        if place:
-            where = f"the slot `{self._slot_names()[place - 1]}`"
-            remedy = (
-                "Give the slot a dtype that holds it (`slot_dtype`, `init_slot`, or an argument "
-                f"such as `mu_dtype`), or convert the result with .to({dtype})."
-            )
-        raise TypeError(
-            f"{type(self).__name__}.update_leaf returned {result.dtype} for {where}, which is "
-            f"{dtype} and would drop the {lost}. {remedy}"
-        )
+    def _apply(self, shared: Any, form: Form, *row: Any) -> list[Tensor]:
+        return formula.apply(self, shared, form, *row)
 
 
 def _at(place: int, places: list[int], column: Sequence[Any]) -> list[Any]:
     return [x if k == place else None for k, x in zip(places, column)]
-
-
-def _form_of(slots: Sequence[Any]) -> Form:
-    form = tuple([len(x) if isinstance(x, list) else None for x in slots])
-    return form if any([n is not None for n in form]) else None
-
-
-def _without(shared: Any, form: Form) -> Form:
-    """The form of the slots alone, where a leaf's own scalars follow them in its row."""
-    shared = shared[0] if isinstance(shared, narrow.Phased) else shared
-    if form is None or not isinstance(shared, own_counts.Apart):
-        return form
-    return form[: len(form) - shared.width]
-
-
-def _flat(slots: Sequence[Any]) -> list[Tensor]:
-    return [x for slot in slots for x in (slot if isinstance(slot, list) else [slot])]
-
-
-def _nested(form: Form, flat: Sequence[Tensor]) -> Sequence[Any]:
-    if form is None:
-        return flat
-    rest = iter(flat)
-    return [next(rest) if n is None else [next(rest) for _ in range(n)] for n in form]
-
-
-def _place_of(function: Any) -> str:
-    code = inspect.unwrap(function).__code__
-    return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
-
-
-def _for(slot: Tensor, grad: Tensor) -> Tensor:
-    """A stored slot in the precision of the arithmetic."""
-    if slot.dtype == grad.dtype or not numerics.is_inexact(slot):
-        return slot
-    return slot.to(grad.dtype if slot.is_complex() else numerics.real_dtype(grad.dtype))
-
-
-def _scalars_for(shared: Any, leaf: Tensor, on_cpu: bool) -> Any:
-    """With `on_cpu`, flags and counts stay there, for `cond`."""
-    scalars, spec = pytrees.flatten(shared)
-    stays = [on_cpu and not numerics.is_inexact(x) for x in scalars]
-    moved = [x if stay else numerics.scalar_for(x, leaf) for x, stay in zip(scalars, stays)]
-    return pytrees.unflatten(spec, moved)

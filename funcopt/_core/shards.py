@@ -123,7 +123,7 @@ def _record(cls: Any, template: Any, kinds: Any, compiling: bool, /, **fields: A
     """`template` is the rule's tensor fields and `_apply`'s arguments, less the tensors."""
     leaves, spec = pytrees.flatten(template)
     recorder = _Recorder(compiling)
-    recorder.per_element = all(kind[-1] for kind in kinds if kind[0] < len(template[0]))
+    recorder.per_element = all(x[-1] if x[0] < len(template[0]) else not x[1] for x in kinds)
     with alone(), torch.no_grad(), torch.inference_mode(False):
         inputs = [recorder.add(("input", None, kind[-1], 0), *kind[1:4]) for kind in kinds]
         recorder.interceptor.turn(True)
@@ -151,7 +151,7 @@ def _record(cls: Any, template: Any, kinds: Any, compiling: bool, /, **fields: A
     return (tuple(recorder.nodes), results) if recorder.replayable else WHOLE
 
 
-def map_shards(rule: Any, shared: Callable[[Tensor], Any], forms: Any, rows: Any) -> list[Any]:
+def map_shards(rule: Any, shared: Callable[[int, Tensor], Any], forms: Any, rows: Any) -> list[Any]:
     """The results for each row of DTensors, or None where it needs whole leaves."""
     if compat.hides_attributes(rule) and hasattr(rule, "__post_init__"):  # which may set more
         return [None] * len(rows)
@@ -164,7 +164,7 @@ def map_shards(rule: Any, shared: Callable[[Tensor], Any], forms: Any, rows: Any
     for index, (form, row) in enumerate(zip(forms, rows)):
         if row is None or not _layout.is_sharded(row[0]):
             continue
-        leaves, spec = pytrees.flatten((row, form, shared(row[0]), tensor_fields))
+        leaves, spec = pytrees.flatten((row, form, shared(index, row[0]), tensor_fields))
         kinds = tuple(
             [
                 (
@@ -189,7 +189,7 @@ def map_shards(rule: Any, shared: Callable[[Tensor], Any], forms: Any, rows: Any
         if not isinstance(record, str):
             replays[index] = _Replay(record, [leaves[kind[0]] for kind in kinds])
         elif record == PER_ELEMENT:
-            apply = functools.partial(rule._apply, shared(row[0]), form)
+            apply = functools.partial(rule._apply, shared(index, row[0]), form)
             found[index] = _leafwise.apply_locally(apply, row)
     for number in range(max([0, *[node[3] for run in replays.values() for node in run.nodes]])):
         _join([total for run in replays.values() for total in run.totals(number + 1)])

@@ -66,7 +66,7 @@ class Counts:
         """Before this step."""
         return (self.count - self._lags).clamp_min(0)
 
-    def shared(self, rule: Rule, updates: Tree) -> tuple[Apart, list[list[Any]]] | None:
+    def shared(self, rule: Rule, updates: Tree, named: Any) -> tuple[Apart, list[list[Any]]] | None:
         owners = _owners(updates)
         self._stepped |= dict.fromkeys(owners, False)
         self._stepped |= {n: True for n, x in zip(owners, pytrees.leaves(updates)) if x is not None}
@@ -76,10 +76,13 @@ class Counts:
         own, run = numerics.safe_increment(self.own()), numerics.safe_increment(self.count)
         is_ours = type(rule).shared.__module__.startswith("funcopt.")
         if is_ours and not any(map(callable, compat.attributes(rule).values())):
-            leaves, spec = pytrees.flatten(rule.shared(own))  # which works element by element
+            leaves, spec = pytrees.flatten(
+                rule.shared(own, **named)
+            )  # which works element by element
             rows = [list(x.unbind()) if isinstance(x, Tensor) and x.ndim else x for x in leaves]
         else:
-            each = [pytrees.flatten(_on_the_run(rule, run - x).shared(x)) for x in own.unbind()]
+            made = [_on_the_run(rule, run - x).shared(x, **named) for x in own.unbind()]
+            each = list(map(pytrees.flatten, made))
             spec, columns = each[0][1], zip(*[leaves for leaves, _ in each])
             rows = [x[0] if _are_equal(x) else list(x) for x in columns]
         vectors = [x for x in rows if isinstance(x, list)]

@@ -166,8 +166,9 @@ class Reader:
         if getattr(x, "elementwise", None) is False:  # it runs as written, and is given its tensors
             formula = [name for name, y in places.fields(x).items() if isinstance(y, Tensor)]
             self.sees_floats = True
-        self._names.attributes |= dict.fromkeys(_OF_STAGES + formula)
-        self._names.values.update(_OF_STAGES)
+        asked = _OF_STAGES + ["seed"] * getattr(kind, "_takes_key", False)
+        self._names.attributes |= dict.fromkeys(asked + formula)
+        self._names.values.update(asked)
         built_in = [base for base in kind.__mro__ if package(base) == "funcopt"]
         self._names.reads_any |= any(map(dataclasses.is_dataclass, built_in))
 

@@ -261,6 +261,11 @@ class Tracer(Dispatcher):
 
     def element_indices(self, column: Sequence[Any]) -> list[Any]:
         """A kernel counts a shard's own positions, and adds an offset for each of its runs."""
+        if any(isinstance(x, ElementProxy) for x in column):
+            raise NotPerElement(
+                "A formula with `elementwise=True` calls tree.random_like, whose draws depend on "
+                "an element's place in the whole leaf. Remove that promise."
+            )
         own: list[Any] = [None] * len(column)
         offsets = list(own)
         for i, x in [(i, x) for i, x in enumerate(column) if x is not None]:
