@@ -45,7 +45,7 @@ def extras(rule: Any, extra: dict[str, Any], grads: list[Any]) -> dict[str, Any]
     if (trace := _leafwise.tracer()) is not None:
         extra = trace.as_tensors(extra, numerics.device_of(grads))
     leaves, spec = pytrees.flatten(extra)
-    if not any([_layout.is_sharded(x) for x in leaves]):
+    if not any([isinstance(x, Tensor) and _layout.is_sharded(x) for x in leaves]):
         return extra
     plain = [numerics.zero_count("cpu")] * len(leaves)
     return pytrees.unflatten(spec, _leafwise.placed_like(leaves, plain))  # type: ignore[no-any-return]

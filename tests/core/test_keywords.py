@@ -66,7 +66,7 @@ def test_a_key_depends_on_the_path_alone():
     assert_close(run(Shake(), {"a": x + 0, "net": {"w": x}})["net"]["w"], wanted)
     assert_close(run(Shake(), {"module._orig_mod.net.w": x})["module._orig_mod.net.w"], wanted)
     assert_close(
-        run(fo.masked(Shake(), fo.match("net")), {"a": x + 0, "net.w": x})["net.w"], wanted
+        run(fo.masked(Shake(), fo.match("net.w")), {"a": x + 0, "net.w": x})["net.w"], wanted
     )
     assert_close(run(Shake(torch.tensor(0)), {"net.w": x})["net.w"], wanted)
     both = run(Shake(), {"w": x + 0, "module.w": x})

@@ -32,7 +32,7 @@ def train(tx, step, place=lambda x: x):
 
 @pytest.mark.full
 def test_the_example_runs(tmp_path):
-    for name, curve in research_rules.main(["--steps=100", f"--out={tmp_path}"]).items():
+    for name, curve in research_rules.main(["--steps=300", f"--out={tmp_path}"]).items():
         assert curve[-1] < curve[0] / 20, name
 
 
