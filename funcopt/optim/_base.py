@@ -106,7 +106,7 @@ class Base(torch.optim.Optimizer):
         run = self._run
         if not run.records.norms:
             return {}
-        return by_name(run.records.norms.norms, pytrees.leaves(run.view.tree), self.param_groups)
+        return by_name(run.records.norms[:3], pytrees.leaves(run.view.tree), self.param_groups)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

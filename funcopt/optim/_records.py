@@ -58,9 +58,11 @@ class Records(NamedTuple):
         return self._replace(skip=SkipSpikesState._make([*values, ()]))
 
 
-def by_name(norms: Tensor, leaves: Sequence[Tensor], groups: list[Group]) -> dict[Any, Norms]:
-    """`norms` has a column for each of `leaves`."""
-    entries = norms.T.to("cpu", copy=True).flatten().unbind()
+def by_name(
+    norms: Sequence[Tensor], leaves: Sequence[Tensor], groups: list[Group]
+) -> dict[Any, Norms]:
+    """Each of `norms` has an entry for each of `leaves`."""
+    entries = torch.stack(list(norms), 1).cpu().flatten().unbind()
     own = {id(p): Norms(*entries[3 * i : 3 * i + 3]) for i, p in enumerate(leaves)}
     names, found = list(map(names_in, groups)), {}
     is_named = all(x or not g["params"] for x, g in zip(names, groups))

@@ -121,14 +121,14 @@ class Spread:
 
         return root(self.sum(power, column), p) * unit
 
-    def leaf_norms(self, columns: Sequence[Column]) -> Tensor:
-        """A row of each logical leaf's 2-norm for each column, in float64, with no derivative."""
-        totals = torch.stack([self._local(squares, "sum", [x]) for x in columns]).detach()
+    def leaf_norms(self, columns: Sequence[Column]) -> list[Tensor]:
+        """For each column, a vector of its logical leaves' 2-norms, with no derivative."""
+        totals = [self._local(squares, "sum", [x]).detach() for x in columns]
         meshes = [_groups.mesh_groups(x) for x in self.references]
         for group in distinct(meshes):
-            is_split = _among([group in groups for groups in meshes], totals)
-            totals = torch.where(is_split, across(totals, "sum", group), totals)
-        return totals.sqrt()
+            is_split = _among([group in groups for groups in meshes], own := torch.stack(totals))
+            totals = list(torch.where(is_split, across(own, "sum", group), own).unbind())
+        return [x.sqrt() for x in totals]
 
     def all_finite(self, column: Column, veto: Tensor | None = None) -> Tensor:
         """Whether every element is finite and `veto` is zero, on all connected ranks."""

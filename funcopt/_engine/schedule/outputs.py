@@ -86,8 +86,10 @@ def checked_index(index: Value, size: int) -> Value:
     return index.derive(Op.TORCH, TorchCall("a check of an index", check, may_raise=True))
 
 
-def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:
-    """Add one pass for outputs whose `reads` are stored, and then the copies that it leaves."""
+def write(
+    outputs: Sequence[Output], builder: Builder, last: bool, sums: Sequence[Root] = ()
+) -> None:
+    """Add one pass for `sums` and for outputs whose `reads` are stored, and then its copies."""
     roots = []
     for output in outputs:
         output.written = True
@@ -98,7 +100,7 @@ def write(outputs: Sequence[Output], builder: Builder, last: bool) -> None:
             )
         elif output.patch is None:
             output.slot = builder.slot_of(output.value)
-    planner = PassPlanner(builder, roots)
+    planner = PassPlanner(builder, [*roots, *sums])
     planner.add()
     late: dict[int, int] = {}  # inputs that no kernel can write
     patches = []

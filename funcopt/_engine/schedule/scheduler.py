@@ -20,6 +20,7 @@ from funcopt._engine.schedule.outputs import Output, route, write
 from funcopt._engine.schedule.passes import PassPlanner
 from funcopt._engine.schedule.remaining import Remaining
 from funcopt._engine.schedule.spills import Spills
+from funcopt._engine.schedule.trailing import Trailing, trailing
 
 _BATCHED = "Leaves are worked on in batches, to bound the temporaries."
 _KEPT = "Every update is kept until all batches have run, since {}."
@@ -55,8 +56,18 @@ class Scheduler:
         """Schedule the rest of the step. None of it runs yet."""
         self._spills.choose([*effects, *[output.value for output in outputs]])
         route(outputs, self.builder, self._jobs)
-        self._schedule(effects, outputs)
-        write([output for output in outputs if not output.written], self.builder, last=True)
+        late, goals = trailing(self._jobs, effects, outputs), _goals(effects, outputs)
+        if late is None or not self._batches.fit(self._jobs.behind(goals), goals, outputs):
+            late = Trailing([], [], [])
+        early = [output for output in outputs if output not in late.outputs]
+        self._schedule([*effects, *late.needs], early)
+        slots = {job: self.builder.new_slot() for job in late.sums}
+        sums = [root for job, slot in slots.items() for root in self._reduction(job, slot)]
+        write([output for output in early if not output.written], self.builder, True, sums)
+        if slots:
+            self.builder.stored.update(slots)
+            self._in_waves(self._jobs.behind(_goals([], late.outputs)))
+            write(late.outputs, self.builder, last=True)
 
     def _schedule(self, wanted: Sequence[Value], outputs: list[Output]) -> bool:
         """Store all that is needed, and say if it took batches. Outputs may be written on the way.
@@ -183,21 +194,23 @@ class Scheduler:
         builder.add(Instruction(run, [slot for row in rows for slot in row]))
         builder.report.operations[name] += 1
 
+    def _reduction(self, job: Value, slot: int) -> list[Root]:
+        (action, entries, runs), shape = job.arg, job.shape
+        buffer = Buffer(shape, contiguous_strides(shape), job.dtype, job.device, True)
+        self.builder.allocate(slot, buffer)
+        places = [(k, 0) for k in entries] if entries else [(n, shape.numel()) for n in runs]
+        return [Root(action, term, slot, place) for term, place in zip(job.sources, places)]
+
     def _add_pass(self, jobs: Sequence[Value], stacked: set[Value]) -> None:
         builder, roots = self.builder, []
         slots = [builder.new_slot() for _ in jobs]
         spares = self._spills.spares(jobs)
         builder.stacked.update([x for job, x in zip(jobs, slots) if job in stacked and job.of_leaf])
         for job, slot in zip(jobs, slots):
-            if job.op is not Op.REDUCE:
+            if job.op is Op.REDUCE:
+                roots += self._reduction(job, slot)
+            else:
                 roots.append(Root(STORE, job, slot, (0, 0), spares.get(job), True))
-                continue
-            (action, entries, runs), shape = job.arg, job.shape
-            builder.allocate(
-                slot, Buffer(shape, contiguous_strides(shape), job.dtype, job.device, True)
-            )
-            places = [(k, 0) for k in entries] if entries else [(n, shape.numel()) for n in runs]
-            roots += [Root(action, term, slot, place) for term, place in zip(job.sources, places)]
         (planner := PassPlanner(builder, roots)).add()
         for job, slot in zip(jobs, slots):
             builder.stored[job] = builder.slot_of(spares[job]) if slot in planner.in_place else slot
