@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from funcopt._engine.ir.graph import Op, Value
-from funcopt._engine.schedule.jobs import Jobs
+from funcopt._engine.schedule.jobs import Jobs, is_collective
 from funcopt._engine.schedule.outputs import Output
 
 
@@ -22,8 +22,9 @@ class Trailing(NamedTuple):
 def trailing(jobs: Jobs, effects: Sequence[Value], outputs: list[Output]) -> Trailing | None:
     """None if there are none, or if what follows could raise or reads what that pass overwrites."""
     of_leaves = [x for x in outputs if x.value.of_leaf and x.value.has_extent]
-    early = set(jobs.behind([*effects, *[read for x in of_leaves for read in x.reads]]))
-    rest = jobs.behind([read for x in outputs for read in x.reads if read not in early])
+    rest = jobs.behind([read for x in outputs for read in x.reads])
+    shared = filter(is_collective, rest)  # ranks with unlike shards must keep these in one order
+    early = set(jobs.behind([*effects, *shared, *[read for x in of_leaves for read in x.reads]]))
     sums = [x for x in rest if x.op is Op.REDUCE and x.arg.entries is not None and x not in early]
     early.update(jobs.behind([x for job in sums for x in jobs.needs(job)]))
     if not (of_leaves and (last := {job for job in sums if job not in early})):
