@@ -9,6 +9,7 @@ import math
 import os
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import common
@@ -22,6 +23,9 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_dev
 
 import funcopt as fo
 
+sys.path.append(str(Path(__file__).parents[1]))
+from research_rules import Apollo, Dion
+
 RATE, DECAY = 1e-3, 0.1
 CHAIN = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(RATE, weight_decay=DECAY))
 ON_MATRICES = {
@@ -30,6 +34,7 @@ ON_MATRICES = {
     "SOAP": (fo.contrib.soap, {}),
     "Shampoo": (fo.contrib.shampoo, {}),
 }
+USERS_RULES = {"Dion": Dion(1 / 16), "APOLLO": Apollo(rank=8)}  # the shorter sides are 128
 
 
 def sharded_model(tree: str, mesh) -> nn.Module:
@@ -76,16 +81,26 @@ def state_bytes(tree: str, mesh) -> int:
 
 
 def bytes_sent(tx, params) -> int:
-    """From rank to rank, by all of them, in a step after the first."""
-    sent, send = torch.tensor(0), dist.all_to_all_single
+    """From rank to rank, by all of them, in a step after the first. A ring does the sums."""
+    sent, ranks = torch.tensor(0), dist.get_world_size()
+    sizes = {
+        "all_to_all_single": lambda _, x, __, n: (sum(n) - n[dist.get_rank()]) * x.itemsize,
+        "all_reduce": lambda x: 2 * (ranks - 1) * x.nbytes // ranks,
+        "all_gather": lambda _, x, group: (ranks - 1) * x.nbytes,
+    }
 
-    def counted(received, outgoing, theirs, ours, **options):
-        sent.add_((sum(ours) - ours[dist.get_rank()]) * outgoing.element_size())
-        return send(received, outgoing, theirs, ours, **options)
+    def counted(name):
+        send = getattr(dist, name)
+
+        def count_and_send(*args, **options):
+            sent.add_(sizes[name](*args))
+            return send(*args, **options)
+
+        return count_and_send
 
     step, grads = fo.fuse(tx, donate=True, backend="torch"), fo.tree.map(torch.clone, params)
     params, state = step(params, grads, tx.init(params))
-    with mock.patch.object(dist, "all_to_all_single", counted):
+    with mock.patch.multiple(dist, **{name: counted(name) for name in sizes}):
         step(params, grads, state)
     dist.all_reduce(sent)
     return int(sent)
@@ -93,15 +108,18 @@ def bytes_sent(tx, params) -> int:
 
 def traffic(name: str, mesh) -> list[object]:
     """On the matrices of the small tree's blocks."""
-    make, options = ON_MATRICES[name]
     matrices = [x for k, x in common.make_tree("small", 0).items() if "blocks" in k and x.ndim == 2]
     shards = [distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for x in matrices]
     group = {"group": mesh.get_group()}
     cases = [(shards, {}), (matrices, group), (matrices, group | {"shard_state": True})]
-    sent = [
-        bytes_sent(make(RATE, **options, **more), fo.tree.map(torch.clone, params))
-        for params, more in cases[: 2 if make is fo.contrib.muon else 3]
-    ]
+    if name in USERS_RULES:
+        sent = [bytes_sent(fo.chain(USERS_RULES[name], fo.sgd(RATE)), shards)]
+    else:
+        make, options = ON_MATRICES[name]
+        sent = [
+            bytes_sent(make(RATE, **options, **more), fo.tree.map(torch.clone, params))
+            for params, more in cases[: 2 if make is fo.contrib.muon else 3]
+        ]
     cells = [f"{n:,} ({n / fo.tree.nbytes(matrices):.2f}x)" for n in sent]
     return [name, *cells, *[""] * (len(cases) - len(cells))]
 
@@ -130,7 +148,8 @@ def main() -> None:
     parser = common.parser(__doc__, trees[:3], choices=trees)
     parser.add_argument("--ranks", type=int, default=2, help="for the times, with a thread each")
     parser.add_argument("--state-ranks", nargs="*", type=int, default=[1, 2, 4])
-    parser.add_argument("--traffic", nargs="*", choices=ON_MATRICES, default=list(ON_MATRICES))
+    names = [*ON_MATRICES, *USERS_RULES]
+    parser.add_argument("--traffic", nargs="*", choices=names, default=names)
     args = parser.parse_args()
     if min([args.ranks, *args.state_ranks]) < 1:
         parser.error("a number of ranks must be at least 1")

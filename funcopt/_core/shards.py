@@ -1,154 +1,29 @@
 """Running a rule's formula on local shards, outside `fuse`.
 
-The formula is first recorded on fake tensors of the logical shapes, once for each kind of leaf.
-One that works element by element, and never asks for a size, then runs on each shard as it is. One
-that also reduces is replayed in rounds, and the leaves' totals of a round share a collective. Any
+The formula is first recorded, once for each kind of leaf. One that works element by element, and
+never asks for a size, then runs on each shard as it is. One that also reduces, reshapes or takes
+thin products is replayed in rounds, and what the leaves send in a round shares a collective. Any
 other needs whole leaves.
 """
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from funcopt._base import compat, pytrees
-from funcopt._base.compat.engine import FakeTensor, Interceptor, alone
-from funcopt._core import reductions, samples
-from funcopt._core.functionalize import Function, Functionalizer
-from funcopt._core.samples import is_pointwise
+from funcopt._core.recorder import PER_ELEMENT, Record, record
 from funcopt._distributed import derivatives, totals
 from funcopt._distributed import groups as _groups
 from funcopt._distributed import layout as _layout
 from funcopt._distributed.cuts import own_part
-from funcopt._distributed.totals import Axes
+from funcopt._distributed.hops import Hop
 from funcopt.tree import _leafwise, _norms
 
-_SIZES = (Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.__len__)  # type: ignore[attr-defined]
-
-# A record holds only literals, so that torch.compile can take it as a constant. A node is
-# (name, arguments, is_shard, round). "%3" among arguments is node 3; the inputs come first.
-Node: TypeAlias = tuple[str, Any, bool, int]
-Record: TypeAlias = tuple[tuple[Node, ...], tuple[int, ...]]
-PER_ELEMENT, WHOLE = "per element", "whole"
-
-
-class _Recorder(TorchFunctionMode):
-    def __init__(self, compiling: bool) -> None:
-        super().__init__()
-        self.compiling = compiling
-        self.nodes: list[Node] = []
-        self.per_element = self.replayable = True
-        self.interceptor = Interceptor(self._intercept)
-        self.functionalizer = Functionalizer(self._apply, self._resumed)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.per_element &= not (func in _SIZES and args[0].ndim)
-        return func(*args, **(kwargs or {}))
-
-    def add(
-        self, node: Node, shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None
-    ) -> Tensor:
-        x = FakeTensor.make(shape, dtype, device, strides)
-        x.number, x.is_magnitude = len(self.nodes), node[0] == "abs.default"
-        self.nodes.append(node)
-        return x
-
-    def _node(self, x: Any) -> Node:
-        if not hasattr(x, "number"):  # from the formula's closure
-            self.replayable &= not self.compiling
-            self.per_element &= not x.ndim
-            return "input", x, False, 0
-        return self.nodes[x.number]
-
-    def total(self, terms: Any, op: str, axes: Axes) -> Tensor:
-        _, _, is_shard, after = self._node(terms)
-        node = op, (terms.number, axes), False, after + is_shard
-        return self.add(node, totals.kept_shape(terms.shape, axes), torch.float64, terms.device)
-
-    def _intercept(self, op: Any, args: Any, kwargs: Any) -> Any:
-        # A view that changes nothing of the whole leaf may still be wrong for a shard.
-        self.per_element &= is_pointwise(op) or not (samples.is_view(op) and args[0].ndim)
-        return self.functionalizer(op, args, kwargs)
-
-    @contextlib.contextmanager
-    def _resumed(self) -> Iterator[None]:
-        try:
-            self.interceptor.turn(True)
-            yield
-        finally:
-            self.interceptor.turn(False)
-
-    def _apply(self, op: Any, args: Any, kwargs: Any) -> Tensor:
-        if op is torch.ops.aten.lift_fresh.default:  # a constant, which may now be written
-            op = torch.ops.aten.clone.default
-        leaves, spec = pytrees.flatten((args, kwargs))
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
-        nodes = [self._node(x) for x in tensors]
-        is_shard = any(node[2] for node in nodes)
-        if samples.is_random(op):  # one rank draws for all, so that replicas stay equal
-            raise NotImplementedError
-        self.per_element &= is_pointwise(op) or not any(x.ndim for x in tensors)
-        self.replayable &= not isinstance(op, Function)
-        devices = [kwargs.get("device"), *(x.device for x in tensors if not x.is_cpu)]
-        device = next((d for d in devices if d is not None), torch.device("cpu"))
-        if is_pointwise(op):
-            shape = np.broadcast_shapes(*[x.shape for x in tensors])
-            dtype, strides = samples.tiny(op, args, kwargs).dtype, None
-            if any(node[2] and x.shape != shape for node, x in zip(nodes, tensors)):
-                raise NotImplementedError
-        elif is_shard:
-            with self._resumed(), enable_reentrant_dispatch():
-                return reductions.reduce(self.total, op, args, kwargs)
-        elif torch.Tag.dynamic_output_shape in op.tags:
-            raise NotImplementedError
-        else:
-            result = samples.result(op, args, kwargs)
-            shape, dtype, strides = result.shape, result.dtype, result.stride()
-            self.per_element &= not shape
-        named = [f"%{x.number}" if hasattr(x, "number") else x for x in leaves]
-        args, kwargs = pytrees.unflatten(spec, named)
-        given = tuple(tuple(x) if isinstance(x, list) else x for x in args), tuple(kwargs.items())
-        node = op.__name__, given, is_shard, max((node[3] for node in nodes), default=0)
-        return self.add(node, shape, dtype, device, strides)
-
-
-@compat.constant_result
-def _record(cls: Any, template: Any, kinds: Any, compiling: bool, /, **fields: Any) -> Record | str:
-    """`template` is the rule's tensor fields and `_apply`'s arguments, less the tensors."""
-    leaves, spec = pytrees.flatten(template)
-    recorder = _Recorder(compiling)
-    recorder.per_element = all(x[-1] if x[0] < len(template[0]) else not x[1] for x in kinds)
-    with alone(), torch.no_grad(), torch.inference_mode(False):
-        inputs = [recorder.add(("input", None, kind[-1], 0), *kind[1:4]) for kind in kinds]
-        recorder.interceptor.turn(True)
-        try:
-            for (index, shape, dtype, _, is_shard), x in zip(kinds, inputs):
-                if is_shard and shape != kinds[0][1]:  # a small slot, which is made whole
-                    recorder.per_element, x = False, recorder.total(x, "sum", ()).to(dtype)
-                leaves[index] = x
-            row, form, shared, tensor_fields = pytrees.unflatten(spec, leaves)
-            rule = object.__new__(cls)
-            vars(rule).update(fields, **tensor_fields)
-            recorder.functionalizer.since = FakeTensor.now()
-            with recorder:
-                made = rule._apply(shared, form, *row)
-            recorder.interceptor.turn(False)
-            for x in made:
-                recorder.functionalizer.refresh(x)
-            results = tuple(x.number for x in made)
-        except Exception:  # The whole leaf is right for any rule, and shows any real fault.
-            return WHOLE
-        finally:
-            recorder.interceptor.turn(False)
-    if recorder.per_element:
-        return PER_ELEMENT
-    return (tuple(recorder.nodes), results) if recorder.replayable else WHOLE
+_COSTLY = "mm.default", "bmm.default", "item"  # a later round does not work out a thin one again
 
 
 def map_shards(rule: Any, shared: Callable[[int, Tensor], Any], forms: Any, rows: Any) -> list[Any]:
@@ -165,37 +40,39 @@ def map_shards(rule: Any, shared: Callable[[int, Tensor], Any], forms: Any, rows
         if row is None or not _layout.is_sharded(row[0]):
             continue
         leaves, spec = pytrees.flatten((row, form, shared(index, row[0]), tensor_fields))
-        kinds = tuple(
-            [
-                (
-                    i,
-                    tuple([operator.index(n) for n in x.shape]),
-                    x.dtype,
-                    x.device,
-                    _layout.is_sharded(x),
-                )
-                for i, x in enumerate(leaves)
-                if isinstance(x, Tensor)
-            ]
-        )
+        kinds = _kinds(leaves)
         if (form, kinds) not in records:
             template = pytrees.unflatten(
                 spec, [None if isinstance(x, Tensor) else x for x in leaves]
             )
-            records[form, kinds] = _record(
+            records[form, kinds] = record(
                 type(rule), template, kinds, compat.is_compiling(), **fields
             )
-        record = records[form, kinds]
-        if not isinstance(record, str):
-            replays[index] = _Replay(record, [leaves[kind[0]] for kind in kinds])
-        elif record == PER_ELEMENT:
+        recorded = records[form, kinds]
+        if not isinstance(recorded, str):
+            replays[index] = _Replay(recorded, [leaves[kind[0]] for kind in kinds])
+        elif recorded == PER_ELEMENT:
             apply = functools.partial(rule._apply, shared(index, row[0]), form)
             found[index] = _leafwise.apply_locally(apply, row)
     for number in range(max([0, *[node[3] for run in replays.values() for node in run.nodes]])):
-        _join([total for run in replays.values() for total in run.totals(number + 1)])
+        due = [run.start(number + 1) for run in replays.values()]
+        _join([total for sums, _ in due for total in sums])
+        _hop([hop for _, hops in due for hop in hops])
     for index, run in replays.items():
         found[index] = _leafwise.placed_like(run.results(), models(rows[index]))
     return found
+
+
+def _kinds(leaves: list[Any]) -> tuple[Any, ...]:
+    """With no layouts where a hop could not be compiled or differentiated."""
+    tensors = [(i, x) for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    is_bare = compat.is_compiling() or compat.under_torch_func()
+    is_bare = is_bare or (torch.is_grad_enabled() and any([x.requires_grad for _, x in tensors]))
+    kinds = []
+    for i, x in tensors:
+        place = _layout.is_sharded(x) and (is_bare or _layout.layout_of(x))
+        kinds.append((i, tuple([operator.index(n) for n in x.shape]), x.dtype, x.device, place))
+    return tuple(kinds)
 
 
 def models(row: Sequence[Any]) -> list[Any]:
@@ -204,59 +81,102 @@ def models(row: Sequence[Any]) -> list[Any]:
 
 
 class _Replay:
-    """One leaf's run. It keeps only inputs and totals between rounds, to save memory."""
+    """One leaf's run. It keeps only inputs and small results between rounds, to save memory."""
 
-    def __init__(self, record: Record, inputs: list[Tensor]) -> None:
-        self.nodes, self.outputs, self.inputs = record[0], record[1], inputs
-        self.layout = _layout.layout_of(inputs[0])
+    def __init__(self, recorded: Record, inputs: list[Tensor]) -> None:
+        self.nodes, self.outputs, self.checks = recorded
+        self.inputs, self.layout = inputs, _layout.layout_of(inputs[0])
         self.kept = dict(enumerate([_layout.local(x) for x in inputs]))
 
-    def totals(self, number: int) -> list[Any]:
-        """This rank's part of the totals that are joined in a round."""
-        known, due = dict(self.kept), []
-        for index, (name, given, _, after) in enumerate(self.nodes):
-            if name in ("sum", "max") and after == number and self.nodes[given[0]][2]:
-                self.kept[index] = totals.local_total(self._value(given[0], known), name, given[1])
-                leaf = self.inputs[given[0] if given[0] < len(self.inputs) else 0]
-                due.append((self, index, name, leaf, given[1]))
-        return due
+    def start(self, number: int) -> tuple[list[Any], list[Any]]:
+        """Work out this rank's part of the totals and the hops of a round, and list those."""
+        due = [
+            index
+            for index, (name, _, _, after, reads) in enumerate(self.nodes)
+            if after == number and name in ("sum", "max", "hop") and self.nodes[reads[0]][3] < after
+        ]
+        sums, hops = [], []
+        for index, x in zip(due, self._values([self.nodes[index][4][0] for index in due])):
+            name, given, _, _, (source,) = self.nodes[index]
+            if name == "hop":
+                self.kept[index] = x
+                hops.append((self, index, given))
+                continue
+            self.kept[index] = totals.local_total(x, name, given)
+            leaf = self.inputs[source if source < len(self.inputs) else 0]
+            if (place := self.nodes[source][2]) is not True:
+                leaf = _layout.assemble(x.detach().new_empty(()).expand(x.shape), place)
+            sums.append((self, index, name, leaf, given))
+        return sums, hops
 
     def results(self) -> list[Tensor]:
-        known = dict(self.kept)
-        layouts = [self.layout if self.nodes[index][2] else None for index in self.outputs]
-        return [
-            self.inputs[i]
-            if i < len(self.inputs)
-            else _layout.assemble(self._value(i, known), layout)
-            for i, layout in zip(self.outputs, layouts)
-        ]
+        found = []
+        for index, x in zip(self.outputs, self._values([*self.outputs, *self.checks])):
+            if index < len(self.inputs):
+                x = self.inputs[index]
+            elif (place := self.nodes[index][2]) is True:
+                x = _layout.assemble(x, self.layout)
+            elif place:
+                x = x.contiguous() if place == _layout.contiguous(place) else x
+                x = _layout.assemble(x, place)
+            found.append(x)
+        return found
 
-    def _value(self, index: int, known: dict[int, Tensor]) -> Tensor:
-        if index not in known:
-            name, given, is_shard, _ = self.nodes[index]
-            if name in ("sum", "max"):
-                return totals.local_total(self._value(given[0], known), name, given[1])
-            args = [self._argument(x, is_shard, known) for x in given[0]]
-            kwargs = {key: self._argument(x, is_shard, known) for key, x in given[1]}
-            packet, overload = name.split(".")
-            known[index] = getattr(getattr(torch.ops.aten, packet), overload)(*args, **kwargs)
-        return known[index]
+    def _values(self, wanted: list[int]) -> list[Any]:
+        """Each temporary is let go after its last use."""
+        known, last = dict(self.kept), dict.fromkeys(wanted, -1)
+        missing = []
+        for index in reversed(range(len(self.nodes))):
+            if index in last and index not in known:
+                missing.append(index)
+                last.update({k: index for k in self.nodes[index][4] if k not in last})
+        for index in reversed(missing):
+            known[index] = x = compat.without_autocast(self._value, index, known)
+            if self.nodes[index][0] in _COSTLY and 4 * x.numel() <= self.kept[0].numel():
+                self.kept[index] = x
+            for k in self.nodes[index][4]:
+                known[k] = None if last[k] == index else known[k]
+        return [known[index] for index in wanted]
 
-    def _argument(self, x: Any, for_shard: bool, known: dict[int, Tensor]) -> Any:
+    def _value(self, index: int, known: dict[int, Any]) -> Any:
+        name, given, place, _, reads = self.nodes[index]
+        if name in ("sum", "max"):
+            return totals.local_total(known[reads[0]], name, given)
+        if name == "item":
+            return known[reads[0]][given]
+        if name == "positions":
+            return _layout.local(_layout.positions(place, given))
+        layout = self.layout if place is True else place or None
+        args = [self._argument(x, layout, known) for x in given[0]]
+        kwargs = {key: self._argument(x, layout, known) for key, x in given[1]}
+        packet, overload = name.split(".")
+        return getattr(getattr(torch.ops.aten, packet), overload)(*args, **kwargs)
+
+    def _argument(self, x: Any, layout: Any, known: dict[int, Any]) -> Any:
+        """A plain tensor is cut, if the result has a `layout`."""
         if isinstance(x, tuple):
-            return [self._argument(part, for_shard, known) for part in x]
+            return [self._argument(part, layout, known) for part in x]
         if isinstance(x, str) and x.startswith("%"):
-            for_shard = for_shard and not self.nodes[int(x[1:])][2]
-            x = self._value(int(x[1:]), known)
-        if not (for_shard and isinstance(x, Tensor)):
+            layout = None if self.nodes[int(x[1:])][2] else layout
+            x = known[int(x[1:])]
+        if layout is None or not isinstance(x, Tensor):
             return x
         if x.requires_grad:
             x = derivatives.for_shards(x, _groups.mesh_groups(self.inputs[0]))
         if not x.ndim:
             return x
-        return own_part(
-            x.reshape((1,) * (self.inputs[0].ndim - x.ndim) + tuple(x.shape)), self.layout
-        )
+        return own_part(x.reshape((1,) * (len(layout.shape) - x.ndim) + tuple(x.shape)), layout)
+
+
+def _hop(due: list[tuple[_Replay, int, Hop]]) -> None:
+    alike: dict[Any, list[Any]] = {}
+    for run, index, hop in due:
+        kind = hop.run, hop.group, run.kept[index].dtype, run.kept[index].device
+        alike.setdefault(kind, []).append((run, index, hop.setting))
+    for (send, group, _, _), members in alike.items():
+        parts = [run.kept[index] for run, index, _ in members]
+        for (run, index, _), x in zip(members, send(group, parts, [x[2] for x in members])):
+            run.kept[index] = x
 
 
 def _join(due: list[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,16 @@ def contiguous(layout: Layout | None) -> Layout | None:
         return None
     sizes = [max(size, 1) for size in layout.shape]
     return layout._replace(stride=tuple([math.prod(sizes[a + 1 :]) for a in range(len(sizes))]))
+
+
+def with_axes(layout: Layout, shape: Sequence[int], axes: dict[int, int]) -> Layout:
+    """For another shape, split along `axes[a]` where this is along a, and repeated otherwise."""
+    placements = list(_replicated(layout.mesh))
+    for dim, (p, cut) in enumerate(zip(layout.placements, cuts(layout))):
+        if cut.axis is not None and (axis := axes.get(cut.axis % len(layout.shape))) is not None:
+            options = {"split_factor": cut.blocks} if hasattr(p, "split_factor") else {}
+            placements[dim] = type(p)(axis, **options)
+    return contiguous(Layout(layout.mesh, tuple(placements), torch.Size(shape), ()))  # type: ignore[return-value]
 
 
 def _is_offloaded(x: Tensor, mesh: Any) -> bool:
@@ -224,6 +235,8 @@ def is_foreign(x: Any) -> bool:
 
 def element_index(x: Tensor) -> Tensor:
     """Each element's row-major position in the logical tensor, laid out like `x`."""
+    if hasattr(x, "positions"):  # a stand-in, in a formula that is being recorded
+        return x.positions(x)
     layout = layout_of(x)
     if layout is None:
         return torch.arange(x.numel(), device=x.device).reshape(x.shape)

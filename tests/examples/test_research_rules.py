@@ -68,3 +68,4 @@ def test_two_ranks_agree_with_one(name, path):
     tx, step = RULES[name], stepper(path, RULES[name])
     found = train(tx, step, lambda x: spread(x, ranks.mesh(), Shard(0)))
     assert_close(found, train(tx, stepper("step", tx)))
+    assert path == "step" or ("fallback" in step.explain()) == (name == "kron")

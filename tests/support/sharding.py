@@ -58,7 +58,8 @@ class _Collectives(TorchDispatchMode):
             return NotImplemented  # see what it does on its shards instead
         name = op.overloadpacket.__name__
         if "c10d" in op.namespace and not name.startswith(("wait", "_wrap")):
-            sent = args[0] if isinstance(args[0], list) else [args[0]]
+            sent = args[name == "allgather_"]  # which takes its outputs first
+            sent = sent if isinstance(sent, list) else [sent]
             self.calls.append((name, sum(x.nbytes for x in sent)))
         return op(*args, **(kwargs or {}))
 

@@ -43,6 +43,7 @@ REDUCING = {
     "indexed": lambda g: g * g.sum(-1)[..., None] + g.abs().amax(0).unsqueeze(0) if rows(g) else g,
     "both": lambda g: g.sum(0, keepdim=True) * g.sum(-1, keepdim=True) * g if rows(g) else g,
     "middle": lambda g: g - g.mean(1, keepdim=True) if rows(g) else g,
+    "transposed": lambda g: (g.mT / g.mT.norm(dim=0)).mT if rows(g) else g,
     "positions": lambda g: g * torch.arange(g.shape[-1]) if g.ndim else g,
 }
 SIGNED = {
@@ -60,7 +61,6 @@ WHOLE = {
     "gram": lambda g: (g @ g.T) @ g / 10 + g if g.ndim == 2 else g,
     "polar": lambda g: polar(g) if g.ndim == 2 and g.numel() else g,
     "flat": lambda g: (g.reshape(-1) * g.flatten().cumsum(0)).view(g.shape),
-    "transposed": lambda g: (g.mT / g.mT.norm(dim=0)).mT if rows(g) else g,
     "sorted": lambda g: g.sort(-1).values - g.max(-1, keepdim=True).values if rows(g) else g,
     "sliced": lambda g: g - g[0] if rows(g) else g,
 }

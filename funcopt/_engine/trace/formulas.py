@@ -2,7 +2,8 @@
 
 Per-element operations stay virtual and keep their operand's sharding. A reduction is taken
 in some pass, and is then whole on every rank. Reductions that are ready at one time share a
-collective, and matrix products of one shape share a call. Anything else is left to torch.
+collective, and matrix products of one shape share a call. A rule's reshapes and thin products stay
+on the shards, as `_core/shardwise` plans them. Anything else is left to torch.
 """
 
 import functools
@@ -15,10 +16,10 @@ from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from funcopt._base import pytrees
-from funcopt._core import reductions, samples
+from funcopt._core import reductions, samples, shardwise
 from funcopt._distributed import groups as _groups
+from funcopt._distributed import hops, totals
 from funcopt._distributed import layout as _layout
-from funcopt._distributed import totals
 from funcopt._distributed.cuts import own_part
 from funcopt._distributed.totals import Axes
 from funcopt._engine.ir import lowering
@@ -37,17 +38,23 @@ aten = torch.ops.aten
 
 
 class NeedsWholeLeaves(Exception):
-    """A formula does more with a sharded leaf than reduce it."""
+    """A formula does more with a sharded leaf than its shards allow."""
 
 
 class Formulas:
-    """`gathers` says whether a sharded matrix may be gathered, or raises `NeedsWholeLeaves`."""
+    """`gathers` says whether a sharded matrix may be gathered, or raises `NeedsWholeLeaves`.
+
+    `leaf` is the shape of the sharded leaf that a rule is at, beside which a matrix may be thin.
+    """
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
-        self._wholes: dict[Value, Tensor] = {}
+        self._wholes: dict[Any, Tensor] = {}
         self._slices: dict[Any, Value] = {}  # and the checks of their indices
+        self._waiting: dict[Value, Any] = {}  # how large plain tensors came of thin matrices
+        self._parts: dict[Any, Value] = {}  # and the parts of them that were needed
         self.gathers = True
+        self.leaf: torch.Size | None = None
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors = samples.tensors_of(args, kwargs)
@@ -57,10 +64,25 @@ class Formulas:
                     return reductions.reduce(self._reduce, op, args, kwargs)
             except NotImplementedError:
                 pass
+        given, leaf = (args, kwargs), self.leaf
         if any(map(_layout.is_sharded, tensors)):
             if is_pointwise(op, args):
                 return self._on_shards(op, args, kwargs, tensors)
-            args, kwargs = pytrees.map_kind(self.whole, Tensor, (args, kwargs))
+            layouts = list(map(_layout.layout_of, tensors))
+            if leaf is not None and (plan := shardwise.plan(op, args, layouts, leaf)):
+                parts = map(self.placed, tensors, plan.operands)
+                made = self._on_plain(op, (*parts, *plan.rest), kwargs)
+                return proxy(self._hopped(made.value, plan.hops), plan.result)
+            args, kwargs = pytrees.map_kind(self.whole, Tensor, given)
+        made = self._on_plain(op, args, kwargs)
+        if leaf is not None and isinstance(made, Proxy):
+            waits = any(getattr(x, "value", None) in self._waiting for x in tensors)
+            if (waits and samples.is_pointwise(op)) or shardwise.can_wait(op, args, leaf):
+                given = pytrees.map_kind(Proxy.copy, Proxy, given)  # they may yet be written
+                self._waiting.setdefault(made.value, (op, *given))
+        return made
+
+    def _on_plain(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.pointwise in op.tags and not lowering.is_known(op, args):
             self._operations.fell_back(op)
         if op is aten.reshape.default and isinstance(x := args[0], Proxy):
@@ -157,6 +179,8 @@ class Formulas:
         x = self.whole(x)
         if layout is None or not x.ndim:
             return x
+        if x.shape == layout.shape and getattr(x, "value", None) in self._waiting:
+            return proxy(self._part(x.value, layout))
         shape = (1,) * (len(layout.shape) - x.ndim) + tuple(x.shape)
         part = own_part(torch.empty(shape, device="meta"), layout).shape
         split = [p.dim for p in layout.placements if not p.is_replicate()]  # type: ignore[attr-defined]
@@ -169,26 +193,57 @@ class Formulas:
         call, value = TorchCall("a cut to the shard", cut), self._operations.value_of(x)
         return proxy(value.derive(Op.TORCH, call, shape=part, of_leaf=True))
 
+    def _part(self, value: Value, layout: _layout.Layout) -> Value:
+        """Work out only this rank's part. The whole is never scheduled, unless it is read too."""
+        if (key := (value, layout[:3])) not in self._parts:
+            op, *given = self._waiting[value]
+            layouts = iter(shardwise.backwards(op, given[0], given[1], layout))
+            parts = pytrees.map_kind(lambda x: self.placed(x, next(layouts)), Tensor, given)
+            self._parts[key] = self._on_plain(op, *parts).value
+        return self._parts[key]
+
+    def _hopped(self, value: Value, way: Sequence[hops.Hop]) -> Value:
+        for hop in way:
+            self._operations.cannot_rehearse()
+            call = TorchCall(
+                hop.name,
+                functools.partial(_hop, hop.run, hop.group),
+                effect=True,
+                collective=True,
+                batch=(hop.name, hop.group, value.dtype, value.device),
+                setting=hop.setting,
+            )
+            value = value.derive(Op.TORCH, call, shape=hop.shape, of_leaf=True)
+        return value
+
     def whole(self, x: Any) -> Tensor:
         """The logical tensor, on every rank. Vectors travel with the reductions."""
         if not _layout.is_sharded(x):
             return x
-        is_vector = sum(size > 1 for size in x.shape) <= 1
-        if not _groups.mesh_groups(x, replicas=not (self.gathers or is_vector)):
+        leaf, is_vector = self.leaf, shardwise.is_vector(x.shape)
+        is_thin = leaf is not None and shardwise.is_thin(x.shape, leaf)
+        is_vector &= leaf is None or is_thin or shardwise.is_vector(leaf)  # no flattened matrix
+        if not _groups.mesh_groups(x, replicas=not (self.gathers or is_vector or is_thin)):
             return x.to_local()  # but a rule's work on matrices is shared out among replicas too
-        if x.value not in self._wholes:
+        if (key := (x.value, x.sharding[:3])) not in self._wholes:
             if is_vector and x.dtype.is_floating_point:
                 with self._operations.resumed(), enable_reentrant_dispatch():
-                    self._wholes[x.value] = self._joined(x.value, SUM, x, ()).to(x.dtype)
+                    self._wholes[key] = self._joined(x.value, SUM, x, ()).to(x.dtype)
+            elif is_thin:
+                self._wholes[key] = proxy(self._hopped(x.value, hops.gathering(x.sharding)))
             elif self.gathers:
-                self._wholes[x.value] = gathered(self._operations, x)
+                self._wholes[key] = gathered(self._operations, x)
             else:
                 raise NeedsWholeLeaves
-        return self._wholes[x.value]
+        return self._wholes[key]
 
 
 def _is_one_index(x: Tensor) -> bool:
     return x.is_cpu and x.numel() == 1
+
+
+def _hop(run: Any, group: Any, rows: list[Any], settings: list[Any]) -> Any:
+    return run(group, [row[0] for row in rows], settings)
 
 
 def _all_reduce(op: str, group: Any, rows: list[Any], sources: list[Any]) -> list[Tensor]:

@@ -101,6 +101,14 @@ class Tracer(Dispatcher):
             known[key] = self._as_subgraph(fn, row, values)
         if (traced := known[key]) is not None:
             return self._results(traced, row, values)
+        before = self._formulas.leaf
+        try:
+            self._formulas.leaf = row[0].shape if _layout.is_sharded(row[0]) else None
+            return self._follow_leaf(fn, row)
+        finally:
+            self._formulas.leaf = before
+
+    def _follow_leaf(self, fn: Formula, row: Any) -> Any:
         if (results := self.formula(lambda: fn(*row), of_leaf=row[0])) is None:
             return None
         if results[0].shape != row[0].shape:
