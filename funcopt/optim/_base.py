@@ -106,7 +106,10 @@ class Base(torch.optim.Optimizer):
         run = self._run
         if not run.records.norms:
             return {}
-        return by_name(run.records.norms[:3], pytrees.leaves(run.view.tree), self.param_groups)
+        idle = {id(p) for p, has in zip(run.view.tensors, run.view.present) if not has}
+        return by_name(
+            run.records.norms[:3], pytrees.leaves(run.view.tree), idle, self.param_groups
+        )
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

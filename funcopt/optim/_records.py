@@ -1,7 +1,7 @@
 """What an optimizer keeps beside its chain's state: its skips and its norms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from funcopt._base import numerics
 from funcopt._checkpoint.names import are_numbers
 from funcopt._core import EmptyState
+from funcopt._distributed.layout import is_sharded
 from funcopt._stages.wrappers.spikes import SkipSpikesState
 from funcopt.optim._checks import Group, each_once, names_in
 
@@ -59,10 +60,14 @@ class Records(NamedTuple):
 
 
 def by_name(
-    norms: Sequence[Tensor], leaves: Sequence[Tensor], groups: list[Group]
+    norms: Sequence[Tensor], leaves: Sequence[Tensor], idle: Collection[int], groups: list[Group]
 ) -> dict[Any, Norms]:
-    """Each of `norms` has an entry for each of `leaves`."""
-    entries = torch.stack(list(norms), 1).cpu().flatten().unbind()
+    """Each of `norms` has an entry for each of `leaves`. A step may pass the `idle` over."""
+    table = torch.stack(list(norms), 1)
+    for i, p in enumerate(leaves):
+        if id(p) in idle and numerics.is_inexact(p) and not is_sharded(p):
+            table[i, 1].copy_(torch.linalg.vector_norm(numerics.promote(p.detach())))
+    entries = table.cpu().flatten().unbind()
     own = {id(p): Norms(*entries[3 * i : 3 * i + 3]) for i, p in enumerate(leaves)}
     names, found = list(map(names_in, groups)), {}
     is_named = all(x or not g["params"] for x, g in zip(names, groups))

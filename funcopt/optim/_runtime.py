@@ -231,7 +231,9 @@ class Runtime:
             for tally in view.tallies:
                 tally.adopt()
                 tally.follow()
-            if list(map(id, view.tensors)) != list(map(id, self.view.tensors)):
+            if list(map(id, view.tensors)) == list(map(id, self.view.tensors)):
+                view.present = self.view.present
+            else:
                 self.records = self.records._replace(norms=Records().norms)
             self.view, self._built, self._fixed, self._is_watched = view, {}, [], False
             self._show(optimizer)

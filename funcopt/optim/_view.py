@@ -180,7 +180,7 @@ class View:
         untouched: By identity, each leaf that is as `init` made it, or that is to be taken from the
             weights again, and its version.
         waiting: The parameters whose entries are shown from their first gradient.
-        pattern: Which parameters had gradients, as the counters last heard.
+        present: Which parameters had gradients last, and `pattern`, if the counters still know it.
         is_apart: Whether a leaf with a lag may step, and `may_fill`, whether one with no gradient.
         lent: The floats that `Entries` have lent.
     """
@@ -190,6 +190,7 @@ class View:
     lent: Any = ()
     forms: Any = ()
     tensors: Any = ()
+    present: Any = ()
     waiting: Any = ()
     shown_in: Any = None
     _snapshot: Any = ()
@@ -255,7 +256,8 @@ class View:
 
         On the CPU that follows from the state alone, so a resumed run rounds alike.
         """
-        present, self.is_apart = np.frombuffer(pattern, np.bool_), False
+        self.present = present = np.frombuffer(pattern, np.bool_)
+        self.is_apart = False
         places = {name: i for i, name in enumerate(self.tree)}
         for tally in self.tallies:
             names = tally.counter.names

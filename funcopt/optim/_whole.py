@@ -184,7 +184,7 @@ class Whole(Outermost):
         listens = before is not None and (before._known.guards or before._known.accumulates)
         tx: Any = Chain((before or identity(), clip or identity(), _Obeying(main)))
         tx = SkipSpikes(tx, options.skip_spikes or math.inf, 128, None) if options.skips else tx
-        return cls(TrackNorms(tx) if options.track_norms else tx, *rest, listens)  # type: ignore[call-arg]
+        return cls(TrackNorms(tx, True) if options.track_norms else tx, *rest, listens)  # type: ignore[call-arg]
 
     def _layers(self) -> tuple[dict[str, Any], Any]:
         """The wrappers by their names in `Records`, outermost first, and the chain within."""

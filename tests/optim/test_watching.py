@@ -107,13 +107,14 @@ def test_norms(front, backend):
     model = weights(SHAPES)
     optimizer = build(front, model, track_norms=True, max_grad_norm=0.1, backend=backend)
     assert optimizer.norms == {}
-    for step, without in enumerate(["", "a", "b", "c", "ab", ""]):
+    for step, without in enumerate(["", "a", "b", "c", "ab", "bc", "ac", ""]):
         before = copy.deepcopy(dict(model))
         give(model, step, without), optimizer.step()
         for name, p in model.items():
             grad = p * 0 if p.grad is None else p.grad
             expected = [x.norm() for x in (grad, before[name], p - before[name])]
             assert_close(list(optimizer.norms[name]), expected)
+    assert optimizers.traces(optimizer) <= 4
     assert "as written" not in optimizer.explain()
 
 

@@ -41,5 +41,7 @@ def _stays_without(output: Output, gate: int | None) -> bool:
     value = output.value
     if gate not in (None, UNGATED):
         return True
+    if output.reads and all(x.op is Op.REDUCE and not x.of_leaf for x in output.reads):
+        return True  # a vector with an entry for each leaf
     is_row = value.op is Op.MAP and value.arg[0].row_size > 0
     return not value.has_extent and (is_row or not value.of_leaf or bool(value.shape))

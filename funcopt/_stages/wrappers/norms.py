@@ -7,8 +7,8 @@ from torch import Tensor
 
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import GradientTransformation, describe
-from funcopt._core.properties import TRANSPARENT
+from funcopt._core import GradientTransformation, Properties, describe
+from funcopt._core.properties import WATCHES
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.wrapper import Wrapper
@@ -29,9 +29,13 @@ class TrackNormsState(NamedTuple):
 @frozen
 class TrackNorms(Wrapper):
     inner: GradientTransformation
+    skips_none: bool = False  # if so, a leaf with no gradient may get 0 for its weights
     State = TrackNormsState
     needs_params = True
-    _after = replace(TRANSPARENT, skips_none=False)  # a leaf with no gradient still has weights
+
+    @property
+    def _before(self) -> Properties:  # type: ignore[override]
+        return replace(WATCHES, skips_none=self.skips_none)
 
     def _init(self, params: Tree) -> Tree:
         zero, count = new_scalars(params, 0.0)[1], len(pytrees.leaves(params))
