@@ -130,6 +130,8 @@ def share(name):
     return cost, fo.tree.size(fo.tree.map(layout.local, factors)), fo.tree.size(factors)
 
 
+@pytest.mark.full(name="normuon")
+@pytest.mark.full(name="shampoo")
 @pytest.mark.parametrize("name", ["muon", "normuon", "soap", "shampoo"])
 def test_each_of_four_ranks_takes_about_a_quarter(name):
     costs, held, in_all = zip(*ranks.run(4, share, name))
