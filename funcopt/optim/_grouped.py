@@ -167,7 +167,7 @@ class Grouped(Runtime):
         for name, old in own.settings.fixed.items():
             x = values[name]
             if x is not old and not (
-                is_plain(x, tensors=False) and is_plain(old, tensors=False) and x == old
+                is_plain([x, old], tensors=False) and _listed(x) == _listed(old)
             ):
                 return f"{self.factory.option_of(name)!r} from {old!r} to {x!r}"
         unset = [self.factory.option_of(x) for x in own.settings.live if values[x] is None]
@@ -288,6 +288,11 @@ class Grouped(Runtime):
                     "Build the optimizer with the options that were saved."
                 )
         return self.settle(old)
+
+
+def _listed(x: Any) -> Any:
+    """torch's loaders of a full state dict turn tuples into lists."""
+    return list(map(_listed, x)) if isinstance(x, (tuple, list)) else x
 
 
 def _by_group(members: Members) -> dict[int, tuple[str, ...]]:

@@ -8,6 +8,7 @@ import pickle
 import gpt
 import pytest
 import torch
+from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.testing import assert_close
 
 import funcopt as fo
@@ -128,6 +129,17 @@ def test_in_backward(factory):
         for model, early in zip(models, (True, False))
     ]
     assert_close(*found)
+
+
+@pytest.mark.parametrize("coefficients", [(3.4, -4.7, 2.0), [(3.4, -4.7, 2.0), (2.0, -1.5, 0.5)]])
+def test_it_resumes_from_a_full_state_dict_whose_tuples_became_lists(coefficients):
+    full, options = dcp_state.StateDictOptions(full_state_dict=True), {"backend": "torch"}
+    first = MuonAdamW(model := small(), ns_coefficients=coefficients, **options)
+    train(model, [first], [0])
+    second = MuonAdamW(twin := copy.deepcopy(model), ns_coefficients=coefficients, **options)
+    saved = copy.deepcopy(dcp_state.get_optimizer_state_dict(model, first, options=full))
+    dcp_state.set_optimizer_state_dict(twin, second, saved, options=full)
+    assert_close(train(twin, [second], [1]), train(model, [first], [1]), rtol=0, atol=0)
 
 
 def test_a_frozen_matrix_joins_when_it_is_unfrozen():
