@@ -94,8 +94,9 @@ class Orthogonalize(MatrixRule):
         return list(table) if isinstance(table[0], tuple) else [table] * self.steps, self.eps
 
     def travels_as(self, leaf: Tensor) -> torch.dtype | None:
-        """The dtype to which the gradient and the update are rounded. It needs no scaling."""
-        return None if narrow_dtype(self.dtype, leaf) is None else torch.bfloat16
+        """The dtype to which the gradient and the update are rounded. It has float32's range."""
+        stays = narrow_dtype(self.dtype, leaf) is None or leaf.dtype == torch.float64
+        return None if stays else torch.bfloat16
 
     def rounded(self, x: Tensor) -> Tensor:
         dtype = self.travels_as(x)

@@ -1,6 +1,6 @@
 """Bringing the singular values of matrices towards 1, by Newton-Schulz iteration."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from funcopt._base import checks, numerics
 from funcopt._base.compat.hardware import narrow_products
+from funcopt._base.compat.transforms import is_differentiated
 
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
+FLOORED = "floored"  # torch's: by the Frobenius norm or by `eps`, whichever is larger
 STANDARD = (3.4445, -4.775, 2.0315)
 # Ahn et al., "Dion: Distributed Orthonormalized Updates", 2025
 _DION = (
@@ -36,24 +38,24 @@ _LIMIT, _MARGIN = (1.875, -1.25, 0.375), 1.01  # the margin absorbs values that 
 STEPS_ON_GRAM = 3
 
 
-def coefficients_of(given: Any, steps: int) -> Any:
+def coefficients_of(given: Any, steps: int, name: str = "ns_coeffs") -> Any:
     """From `ns_coeffs`, one triple for every step, or a triple for each."""
     express = [(a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5) for a, b, c in _POLAR_EXPRESS]
     presets: dict[str, Any] = {"standard": STANDARD, "dion": _DION}
     presets["polar_express"] = [*express, *[_LIMIT] * steps][:steps]
-    if isinstance(given, dict):
+    if isinstance(given, dict) and name == "ns_coeffs":
         raise TypeError("`ns_coeffs` is a dict. Pass a layout as muon_weight_dimension_numbers=.")
     if isinstance(given, str):
-        given = presets[checks.choice("ns_coeffs", given, tuple(presets))]
+        given = presets[checks.choice(name, given, tuple(presets))]
     given = given.tolist() if hasattr(given, "tolist") else given
 
     def triple(values: Any) -> tuple[float, ...]:
         if not isinstance(values, (tuple, list)) or len(values) != 3:
             raise ValueError(
-                f"`ns_coeffs` is {given!r}. Pass three numbers, a list of such triples, or one of "
+                f"`{name}` is {given!r}. Pass three numbers, a list of such triples, or one of "
                 f"{', '.join(map(repr, presets))}."
             )
-        return tuple([checks.number("ns_coeffs", value) for value in values])
+        return tuple([checks.number(name, value) for value in values])
 
     if isinstance(given, (tuple, list)) and given and isinstance(given[0], (tuple, list)):
         return tuple([triple(values) for values in given])[-steps:]
@@ -111,26 +113,40 @@ def _first_scale(gram: Tensor, method: str, eps: float | Tensor) -> Tensor:
     else:
         identity = torch.eye(gram.shape[-1], dtype=gram.real.dtype, device=gram.device)
         squared = (gram.real * identity).sum((-2, -1), keepdim=True)
-    return _over_root(squared, eps)
+    return 1 / _divisor(squared, method, eps)
 
 
-def _over_root(squared: Tensor, eps: float | Tensor) -> Tensor:
-    size = numerics.root(squared) + eps
-    return 1 / size.masked_fill(size == 0, 1)
+def _divisor(squared: Tensor, method: str, eps: Any) -> Tensor:
+    norm = numerics.root(squared)
+    size = norm.clamp_min(eps) if method == FLOORED else norm + eps
+    return size.masked_fill(size == 0, 1)
 
 
 def _narrowed(x: Tensor, method: str, eps: Any, on_rows: bool, dtype: torch.dtype) -> Tensor:
     """The matrices with singular values of at most 1, which is within float16's range."""
-    if method != "frobenius":
+    is_frobenius = method in ("frobenius", FLOORED)
+    if x.dtype == torch.float64 or not is_frobenius:  # float32's squares are summed in float64
         x, eps = _in_range(x, method, eps)
+    if not is_frobenius:
         scale = _first_scale(gram_of(x if on_rows else x.mT), method, eps)
         return x * (scale if on_rows else scale.mT)
-    size = numerics.root(numerics.squares(x).sum((-2, -1), keepdim=True)) + eps
+    size = _divisor(numerics.squares(x).sum((-2, -1), keepdim=True), method, eps)
     if dtype == torch.bfloat16:  # torch.optim.Muon's norm is rounded
         near = size.to(x.dtype).to(dtype).to(size.dtype)
         size = torch.where((near - size).abs() < size / 128, near, size)
-    half = size.masked_fill(size == 0, 1).rsqrt().to(x.dtype)  # its square may be out of range
+    half = size.rsqrt().to(x.dtype)  # its square may be out of range
     return x * half * half
+
+
+def _rounding(x: Tensor, dtype: torch.dtype | None) -> Callable[[Tensor], Tensor]:
+    """What gives a product's operands the values of `dtype`, in the iteration on `x`."""
+    if dtype is None:
+        return lambda y: y
+    if dtype == torch.float16 and is_differentiated(x):  # derivatives would leave its range
+        return lambda y: y.float() + (y.detach().to(dtype).float() - y.detach().float())
+    # Where a CPU lacks such products, float32's, rounded, give the same values many times faster.
+    lacks = x.device.type == "cpu" and dtype not in narrow_products(x.device)
+    return lambda y: y.to(dtype).to(torch.float32 if lacks else dtype)
 
 
 def _stretches(steps: Sequence[Any], is_long: bool, dtype: torch.dtype | None) -> list[Any]:
@@ -164,19 +180,16 @@ def orthogonalized(
     side, length = x.shape[-2:] if on_rows else x.shape[:-3:-1]
     times, product_plus = (torch.mm, torch.addmm) if x.ndim == 2 else (torch.bmm, torch.baddbmm)
     wide, scale = x.dtype, None
-    # Where a CPU lacks such products, float32's, rounded, give the same values many times faster.
-    lacks = dtype is not None and x.device.type == "cpu" and dtype not in narrow_products(x.device)
-
-    def rounded(y: Tensor) -> Tensor:
-        return y if dtype is None else y.to(dtype).to(torch.float32 if lacks else dtype)
+    if dtype is None:
+        x, eps = _in_range(x, method, eps)
+    else:
+        x = _narrowed(x, method, eps, on_rows, dtype)
+    rounded = _rounding(x, dtype)
+    x = rounded(x)
 
     def on_x(factor: Tensor) -> tuple[Tensor, Tensor]:
         return (factor, x) if on_rows else (x, factor)
 
-    if dtype is None:
-        x, eps = _in_range(x, method, eps)
-    else:
-        x = rounded(_narrowed(x, method, eps, on_rows, dtype))
     for number, stretch in enumerate(_stretches(steps, 2 * length > 3 * side, dtype)):
         gram = rounded(gram_of(x if on_rows else x.mH))
         if dtype is not None and len(stretch) == 1:  # the terms nearly cancel, so sums are fused

@@ -341,7 +341,7 @@ class DropIn(Base):
 
     def _pickled(self) -> dict[str, Any]:
         options = self._run.options
-        return {"_backend": options.backend, "_stored_as": options[2:4], "_formula": self._formula}
+        return {"_backend": options.backend, "_stored_as": options[2:4]}
 
     def _unpickled(self, state: dict[str, Any], hooked: bool) -> States:
         bits, rounding = state.get("_stored_as", (32, "nearest"))

@@ -17,7 +17,7 @@ from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.muon import Momentum, Orthogonalize, ScaleByShape, scale_by_muon
-from funcopt._stages.orthogonal import STANDARD, coefficients_of, iteration_dtype
+from funcopt._stages.orthogonal import FLOORED, STANDARD, coefficients_of, iteration_dtype
 from funcopt._stages.roles import matrix_layout
 from funcopt._stages.scaling import descend
 from funcopt._stages.wrappers.routing import routed
@@ -78,8 +78,8 @@ class MuonFormula(Formula):
 
     def _on_matrices(self, given: Values) -> list[GradientTransformation]:
         steps = checks.integer("ns_steps", given["ns_steps"], at_least=1)
-        table, eps = coefficients_of(given["ns_coefficients"], steps), given["eps"]
-        settings = steps, checks.non_negative("eps", eps), False, "frobenius", self.dtype
+        table = coefficients_of(given["ns_coefficients"], steps, "ns_coefficients")
+        settings = steps, checks.non_negative("eps", given["eps"]), False, FLOORED, self.dtype
         return [Orthogonalize(None, self.group, table, *settings), _by_shape(given["adjust_lr_fn"])]
 
     def finished(self, form: Form, updates: Values, on_leaves: Callable[..., Any]) -> Values:
@@ -131,18 +131,23 @@ class Muon(DropIn, torch.optim.Muon):  # type: ignore[misc]
         skip_spikes: float | None = None,
         track_norms: bool = False,
     ) -> None:
-        self._formula = MuonFormula(
-            iteration_dtype(ns_dtype or "auto"), checks.process_group("group", group)
-        )
+        self._products = iteration_dtype(ns_dtype or "auto"), checks.process_group("group", group)
         super().__init__(locals(), "ns_dtype", "group")
+
+    @property
+    def _formula(self) -> Formula:  # type: ignore[override]
+        return MuonFormula(*self._products)
+
+    def _pickled(self) -> dict[str, Any]:
+        return super()._pickled() | {"_products": self._products}
 
 
 class MuonAdamW(Optimizer):
     """Muon on a model's hidden matrices and AdamW on the rest, as one optimizer with one rate.
 
     It is a `funcopt.Optimizer` with one parameter group, and its matrices are those of
-    `contrib.matrix_layout`. Muon's arguments and arithmetic are torch.optim.Muon's, but that by
-    default `adjust_lr_fn` lets AdamW's rate suit both parts.
+    `contrib.matrix_layout`. Muon's arguments and arithmetic are torch.optim.Muon's, but that `eps`
+    is added to the norm, and that by default `adjust_lr_fn` lets AdamW's rate suit both parts.
 
     Args:
         model: The model, with any adapters and sharding already applied.

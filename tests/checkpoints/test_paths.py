@@ -33,6 +33,12 @@ def test_a_chain_pickles_by_public_paths(tx):
     assert repr(pickle.loads(pickle.dumps(tx))) == repr(tx)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "Muon"])
+def test_an_optimizer_pickles_by_public_paths(name):
+    weight = torch.zeros(2, 2, requires_grad=True)
+    assert not private_paths(getattr(fo.optim, name)([weight]))
+
+
 def test_every_state_pickles_by_public_paths():
     paths = {x for entry in entries() for x in private_paths(entry.make().init(entry.params()))}
     assert paths == {"funcopt.privacy._noise"}  # its state's class is not exported

@@ -16,7 +16,7 @@ from tests.support.front_ends import give, run, weights
 from tests.support.optimizers import WithoutBfloat16
 
 SHAPES = {"a": (8, 4), "b": (8, 4), "c": (3, 12), "d": (5, 5)}
-EXACT = {"eps": 1e-14, "ns_dtype": torch.float32, "backend": "torch"}
+EXACT = {"ns_dtype": torch.float32, "backend": "torch"}
 
 
 def made(cls, model, **options):
@@ -25,7 +25,7 @@ def made(cls, model, **options):
         {"params": [model["b"], model["d"]], "lr": 0.3, "momentum": 0.5, "weight_decay": 0.0},
     ]
     ours = cls is fo.optim.Muon
-    optimizer = cls(groups, 0.1, **(EXACT if ours else {"eps": 1e-14}) | options)
+    optimizer = cls(groups, 0.1, **(EXACT if ours else {}) | options)
     return optimizer, contextlib.nullcontext() if ours else WithoutBfloat16()
 
 
@@ -43,7 +43,7 @@ def test_the_signature_and_the_groups_are_torchs():
 @pytest.mark.torch_version
 @pytest.mark.parametrize(
     "options",
-    [{}, {"nesterov": False}, {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 2}],
+    [{}, {"nesterov": False, "eps": 0.5}, {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 2}],
     ids=str,
 )
 @pytest.mark.parametrize("saver", [fo.optim.Muon, torch.optim.Muon], ids=["ours", "torchs"])
@@ -80,6 +80,18 @@ def test_it_fuses_and_resumes_with_our_options(options):
     assert_close(dict(twin), dict(model), rtol=0, atol=0)
 
 
+@pytest.mark.torch_version
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1e-8, 1e-6])
+def test_eps_is_a_floor_under_the_norm_as_in_torch(size, dtype):
+    grad = size * torch.randn(4, 12, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (torch.zeros_like(grad, requires_grad=True) for _ in range(2))
+    ours.grad = theirs.grad = grad
+    fo.optim.Muon([ours], 1.0, ns_dtype=dtype, backend="torch").step()
+    torch.optim.Muon([theirs], 1.0).step()
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
 def test_in_backward():
     def after(**options):
         optimizer, _ = made(fo.optim.Muon, model := weights(SHAPES), **options)
@@ -96,7 +108,7 @@ def test_in_backward():
     [
         ({"params": [torch.zeros(3, requires_grad=True)]}, "only supports 2D"),
         ({"ns_steps": 0}, "ns_steps"),
-        ({"ns_coefficients": (1.0, 2.0)}, "three numbers"),
+        ({"ns_coefficients": (1.0, 2.0)}, "`ns_coefficients` is .* three numbers"),
         ({"adjust_lr_fn": "other"}, "adjust_lr_fn"),
     ],
 )

@@ -83,6 +83,40 @@ def test_tiny_huge_and_rank_one_gradients_give_a_bounded_step(shape, coefficient
             assert largest < 1.35 and (largest > 0.6 or x.abs().max() < 1e-19)
 
 
+@pytest.mark.parametrize("dtype", [HALF, BRAIN], ids=str)
+@pytest.mark.parametrize("size", [1e-300, 1e300])
+def test_float64_keeps_its_range(size, dtype):
+    x = with_spectrum((6, 20), 3, 0)[0].double()
+    found = direction(x * size, ns_dtype=dtype, eps=0.0)
+    assert_close(found, direction(x), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("way", ["eager", "fused", "vmap within", "forward"])
+def test_derivatives_keep_their_range_in_float16(way):
+    x, weight = (with_spectrum((6, 20), 3, seed)[0] for seed in range(2))
+
+    def slope(dtype, size):
+        tx = scale_by_muon(ns_dtype=dtype)
+
+        def moved(grad):
+            if way == "fused":
+                return fo.fuse(tx, backend="torch")(weight, grad, tx.init(weight))[0]
+            with fo.eager():
+                return tx.update(grad, tx.init(weight))[0]
+
+        if way == "forward":
+            return torch.func.jvp(moved, (x,), (weight * size,))[1]
+        f = (lambda grad: torch.vmap(moved)(grad[None])[0]) if way == "vmap within" else moved
+        value, pullback = torch.func.vjp(f, x)
+        assert_close(value, f(x), rtol=0, atol=0.01)
+        return pullback(weight * size)[0]
+
+    wanted = slope(None, 1.0)
+    for size in (1e-10, 1e6):
+        with having(HALF):
+            assert (slope("auto", size) / size - wanted).norm() < 0.05 * wanted.norm()
+
+
 @pytest.mark.parametrize("steps", [1, 2, 3, 6, 9])
 @pytest.mark.parametrize("method", ["frobenius", "aol", "spectral", "schatten"])
 def test_float16_takes_any_number_of_steps(steps, method):

@@ -94,6 +94,13 @@ def has_history(x: Tensor) -> bool:
     return x.requires_grad or (level_of(x) > 0 and has_history(_theirs.get_unwrapped(x)))
 
 
+def is_differentiated(x: Tensor) -> bool:
+    """Whether a derivative may be taken through this tensor, in either mode."""
+    if torch.compiler.is_dynamo_compiling():
+        return x.requires_grad
+    return has_history(x) or is_forward_mode()
+
+
 def is_forward_mode() -> bool:
     levels = _theirs.get_interpreter_stack() or ()
     return under_forward_ad() or any([x.key() == _theirs.TransformType.Jvp for x in levels])
