@@ -219,14 +219,14 @@ class Whole(Outermost):
             has = [updates[name] is not None for name in names]
             modes = self.is_apart, self.may_fill
             counts.append(Counts(names, has, modes, pytrees.at(old, path), own.lags, own.present))
-        names, nested = list(self._layers()[0]), (old[0], records.clip, old[1])
-        for own in [getattr(records, name) for name in reversed(names)]:
+        layers, nested = list(self._layers()[0]), (old[0], records.clip, old[1])
+        for own in [getattr(records, name) for name in reversed(layers)]:
             nested = type(own)(*own[:-1], nested)
         with own_counts.using(counts):
             context = Context(extra, log=[] if self.listens else None)
             moves, nested = context.run(self.inner, grads, nested, params)
         outer = {}
-        for name in names:
+        for name in layers:
             outer[name], nested = type(nested)(*nested[:-1], ()), nested[-1]
         before, clip, main = nested
         new = before, main

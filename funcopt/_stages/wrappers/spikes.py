@@ -72,7 +72,7 @@ class SkipSpikes(Wrapper):
         deviation = ((1 - share) * (deviation * deviation + share * gap * gap)).sqrt()
         spikes = state.recent_spikes * (1 - 1 / self.window) + is_spike
         has_lasted = spikes > max(1.5, self.window / 8)
-        history = (
+        history: Any = (
             numerics.safe_increment(state.seen).masked_fill(has_lasted, 0),
             (mean + share * gap).to(state.mean.dtype),
             deviation.to(state.mean.dtype),
