@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,6 +90,23 @@ def rate(name: str, value: Any) -> Any:
     return value if callable(value) else non_negative(name, value)
 
 
+def factors(name: str, value: Any, check: Check = number) -> Any:
+    """What `check` accepts, or a real array, as a tensor that is to broadcast against leaves."""
+    if callable(value) or not getattr(value, "ndim", 0):
+        return check(name, value)
+    if not isinstance(value, Tensor):
+        value = torch.tensor(np.asarray(value))
+        for x in value.aminmax() if value.numel() and not value.is_complex() else ():
+            check(name, x.item())
+    if value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"`{name}` is an array of {value.dtype}. Pass real numbers.")
+    return value
+
+
+def rates(name: str, value: Any) -> Any:
+    return factors(name, value, rate)
+
+
 def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
     """A Python int that fixes structure, and so cannot be a tensor."""
     if isinstance(value, Tensor):
@@ -120,12 +138,22 @@ def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
     return value
 
 
-def dtype(name: str, value: Any) -> torch.dtype | None:
-    """None, or a floating or complex torch dtype."""
-    if value is None or (
-        isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex)
-    ):
+def torch_dtype(value: Any) -> Any:
+    """torch's dtype for a name such as "bfloat16", or for NumPy's or JAX's; else `value`."""
+    if value is None or isinstance(value, torch.dtype):
         return value
+    name = value.__name__ if isinstance(value, type) else str(value)
+    found = vars(torch).get(name.removeprefix("torch."))
+    return found if isinstance(found, torch.dtype) else value
+
+
+def dtype(name: str, value: Any) -> torch.dtype | None:
+    """None, or a floating or complex dtype."""
+    found = torch_dtype(value)
+    if found is None or (
+        isinstance(found, torch.dtype) and (found.is_floating_point or found.is_complex)
+    ):
+        return found
     raise TypeError(f"`{name}` is {value!r}. Pass None or a floating dtype such as torch.bfloat16.")
 
 
@@ -219,6 +247,7 @@ Bound: TypeAlias = Annotated[Scalar, within(at_least=0, allow_inf=True)]
 Decay: TypeAlias = Annotated[Scalar, decay]
 Fraction: TypeAlias = Annotated[Scalar, fraction]
 Rate: TypeAlias = Annotated[ScalarOrSchedule, rate]
+Rates: TypeAlias = Annotated[ScalarOrSchedule, rates]
 NonNegativeInt: TypeAlias = Annotated[int, whole(at_least=0)]
 PositiveInt: TypeAlias = Annotated[int, whole(at_least=1)]
 Flag: TypeAlias = Annotated[bool, flag]

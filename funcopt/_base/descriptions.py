@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from funcopt._base import checks, compat, pytrees
+from funcopt._base.compat import registry
 
 T = TypeVar("T", bound=type)
 Kind: TypeAlias = Literal["slot", "counter", "record", "key", "setting", "shared", "inner"]
@@ -132,6 +133,7 @@ def describe(**fields: Field | Kind) -> Callable[[T], T]:
         cls._described = {**getattr(cls, "_described", {}), **given}  # type: ignore[attr-defined]
         if followers(cls) and not fields_of(cls, "counter"):
             raise ValueError(f"{cls.__name__} has a slot that `follows`. Give it a counter too.")
+        registry.name_for_export(cls)
         _RECORDS.update((stage_name(cls), n) for n, x in given.items() if x.kind == "record")
         if any(x.secret or x.kind == "inner" for x in given.values()):
             for name, method in {"__reduce__": _reduce, **COPIES}.items():

@@ -1,7 +1,7 @@
 """Walking trees: flattening, lining one tree up with another, and naming leaves.
 
 `None` is a leaf throughout, since a `None` gradient has a meaning. Dict keys are visited in
-sorted order, as in optree and JAX.
+sorted order, as in optree and JAX. The containers that only torch knows come from `nodes`.
 """
 
 import contextlib
@@ -13,9 +13,9 @@ import optree
 import torch
 from optree.utils import total_order_sorted
 
-from funcopt._base import compat
+from funcopt._base import compat, nodes
 
-# Any nesting of dicts, lists and tuples. The names say what the leaves are.
+# Any nesting of containers that optree or torch knows. The names say what the leaves are.
 Tree: TypeAlias = Any
 Params: TypeAlias = Tree
 Updates: TypeAlias = Tree
@@ -29,13 +29,17 @@ class MaskedNode(NamedTuple):
     """Stands where a stage keeps nothing for a leaf. It is a tree with no leaves."""
 
 
-def flatten(tree: Tree, name: str = "tree") -> tuple[list[Any], Spec]:
+def flatten(
+    tree: Tree, name: str = "tree", is_leaf: Any = None, *, none_is_leaf: bool = True
+) -> tuple[list[Any], Spec]:
     if compat.is_compiling():
         found: list[Any] = []
-        spec = _TracedSpec(tree, found)
+        spec = _TracedSpec(tree, found, is_leaf, none_is_leaf)
         return found, spec
     try:
-        return optree.tree_flatten(tree, none_is_leaf=True)
+        return optree.tree_flatten(
+            tree, is_leaf, none_is_leaf=none_is_leaf, namespace=nodes.namespace()
+        )
     except RecursionError:
         raise too_deep(name) from None
 
@@ -87,6 +91,9 @@ def children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any
             return dict(items) if type(node) is dict else OrderedDict(items)  # named, for Dynamo
 
         return keys, [node[key] for key in keys], rebuild
+    if nodes.is_container(type(node)):
+        values, form = nodes.opened(node)
+        return list(form.keys), values, form.filled
     if optree.tree_is_leaf(node):
         return None
     below, metadata, entries, build = optree.tree_flatten_one_level(node, none_is_leaf=True)
@@ -133,13 +140,16 @@ class _TracedSpec:
     Dynamo's own stand-in is slow to trace, and fails on a dict of constants, such as a mask.
     """
 
-    def __init__(self, node: Any, found: list[Any]) -> None:
-        before, below = len(found), children(node)
+    def __init__(self, node: Any, found: list[Any], is_leaf: Any, none_is_leaf: bool) -> None:
+        before, below = len(found), None
+        if is_leaf is None or not is_leaf(node):
+            below = children(node) if none_is_leaf or node is not None else ([], [], lambda _: None)
         if below is None:
             found.append(node)
         self.keys = None if below is None else below[0]
         self.rebuild: Any = None if below is None else below[2]
-        self.below = [] if below is None else [_TracedSpec(child, found) for child in below[1]]
+        values = [] if below is None else below[1]
+        self.below = [_TracedSpec(child, found, is_leaf, none_is_leaf) for child in values]
         self.num_leaves = len(found) - before
 
     def unflatten(self, values: Sequence[Any], start: int = 0) -> Tree:
@@ -203,7 +213,8 @@ def leaf_name(name: str, spec: Spec, index: int) -> str:
 def line_up(spec: Spec, tree: Tree, name: str, reference: str = "params") -> list[Any]:
     """What `tree` holds at each leaf of `spec`.
 
-    Keys may come in any order, any dict may stand for another, and so may lists and tuples.
+    Keys may come in any order, any dict may stand for another, and so may lists and tuples. One of
+    torch's containers goes with anything that has its keys.
     """
     if not isinstance(spec, _TracedSpec):
         with contextlib.suppress(ValueError):
@@ -218,18 +229,23 @@ def _line_up(
 ) -> None:
     expected = children(template)
     if expected is None:
-        found.append(node)
+        found.append(None if nodes.is_container(type(node)) and nodes.is_none(node) else node)
         return
     if is_masked(template):
         return
     given = children(node)
-    if given is None or isinstance(template, dict) != isinstance(node, dict):
+    is_torchs = nodes.is_container(type(node))
+    by_keys = is_torchs or nodes.is_container(type(template))
+    if given is None or not (by_keys or isinstance(template, dict) == isinstance(node, dict)):
         here, there, remedy = _wording(keys, name, reference)
         raise ValueError(
             f"{here} is a {type(node).__name__}, but {there} is a {type(template).__name__}. "
             f"{remedy}."
         )
     values, known = dict(zip(given[0], given[1])), set(expected[0])
+    for key in expected[0] if is_torchs else ():  # some drop an attribute that is None
+        if key not in values and isinstance(key, str) and getattr(node, key, 0) is None:
+            values[key] = None
     missing = [key for key in expected[0] if key not in values]
     surplus = [key for key in values if key not in known]
     if missing or surplus:

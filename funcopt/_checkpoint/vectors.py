@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import compat, pytrees
+from funcopt._base.compat import registry
 from funcopt._base.descriptions import Stacked, field_of
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.keys import Place, unwrapped
@@ -90,7 +91,9 @@ def _subclass(cls: type, order: Order | None, leaves: Leaves | None) -> type:
         return _flattened_state, (cls(*state), order, leaves)
 
     members = {"_plain": cls, "_order": order, "_leaves": leaves, "__reduce__": reduce}
-    return type(cls.__name__, (cls,), members | {"__slots__": (), "__module__": cls.__module__})
+    made = type(cls.__name__, (cls,), members | {"__slots__": (), "__module__": cls.__module__})
+    registry.name_for_export(made, repr((order, leaves)))
+    return made
 
 
 def _known(state: Tree, what: str) -> list[Any]:

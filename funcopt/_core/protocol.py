@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import checks, compat, pytrees
+from funcopt._base.compat import registry
 from funcopt._base.descriptions import only_records
 from funcopt._base.pytrees import Tree
 from funcopt._core import dispatch, equal_draws, own_counts, per_element, reports, skipping, sums
@@ -376,6 +377,10 @@ class BaseStage(Recipe, GradientTransformation):
     State: ClassVar[Any] = EmptyState
     needs_params: ClassVar[bool] = False
     _takes: ClassVar[tuple[str, ...]] = ()  # the names of its extras
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        registry.name_for_export(cls.State)
 
     def __init__(self) -> None:
         pass

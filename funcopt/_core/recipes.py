@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 from funcopt._base.checks import Check
+from funcopt._base.compat import registry
 from funcopt._base.exports import list_exports
 
 P = ParamSpec("P")
@@ -122,5 +123,6 @@ def publish(namespace: dict[str, Any], *lazy: str) -> None:
     list_exports(namespace, *lazy)
     for name in namespace["__all__"]:
         value = namespace.get(name)
+        registry.name_for_export(value)
         if getattr(value, "__qualname__", None) == name and "._" in value.__module__:
             value.__module__ = namespace["__name__"]

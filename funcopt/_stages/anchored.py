@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base import numerics
-from funcopt._base.checks import Decay, NonNegative, Rate, Scalar, ScalarOrSchedule
+from funcopt._base.checks import Decay, NonNegative, Rate, Rates, Scalar, ScalarOrSchedule
 from funcopt._base.numerics import add_product, add_scaled, plus, scalar_for
 from funcopt._core import Field, GradientTransformation, chain, describe
 from funcopt._core.recipes import factory, frozen
@@ -79,7 +79,7 @@ def scale_by_cocob(alpha: NonNegative = 100.0, eps: NonNegative = 1e-8) -> Gradi
 
 @factory
 def cocob(
-    learning_rate: Rate = 1.0,
+    learning_rate: Rates = 1.0,
     alpha: Scalar = 100.0,
     eps: Scalar = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,

@@ -303,7 +303,7 @@ def muon(
     )
     rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     others = adamw(
-        checks.rate("adam_learning_rate", rate),
+        checks.rates("adam_learning_rate", rate),
         adam_b1,
         adam_b2,
         eps,

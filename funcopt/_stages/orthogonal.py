@@ -64,6 +64,7 @@ def coefficients_of(given: Any, steps: int, name: str = "ns_coeffs") -> Any:
 
 def iteration_dtype(dtype: Any) -> torch.dtype | str | None:
     """From `ns_dtype`: the dtype to narrow to, "auto", or None."""
+    dtype = checks.torch_dtype(dtype)
     checks.choice("ns_dtype", dtype, (None, "auto", torch.float32, torch.bfloat16, torch.float16))
     return None if dtype == torch.float32 else dtype
 

@@ -196,6 +196,7 @@ def compensate_rounding(*, carry_dtype: torch.dtype = torch.float32) -> Gradient
     [tensor([1.1016], dtype=torch.bfloat16)]
     """
     choices = (torch.float32, torch.bfloat16, torch.int8)  # float16 would flush a small carry
+    carry_dtype = checks.torch_dtype(carry_dtype)
     return CompensateRounding(checks.choice("carry_dtype", carry_dtype, choices))
 
 

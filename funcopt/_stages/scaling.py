@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcopt import tree
 from funcopt._base import checks, numerics, pytrees
-from funcopt._base.checks import Flag, Real, Scalar, ScalarOrSchedule
+from funcopt._base.checks import Flag, Scalar, ScalarOrSchedule
 from funcopt._base.pytrees import Params, Updates
 from funcopt._core import (
     EmptyState,
@@ -41,12 +41,26 @@ class Scale(Stage):
         )
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
-        return tree.scale(self.factor, updates), state
+        return _scaled("step_size", self.factor, updates), state
+
+
+def _scaled(name: str, factor: Scalar, updates: Updates) -> Updates:
+    if isinstance(factor, Tensor) and factor.ndim:
+        leaves, spec = pytrees.flatten(updates)
+        for index, x in enumerate(leaves):
+            sizes = [] if x is None else zip(factor.shape[::-1], [*x.shape[::-1], None])
+            if any([m is None or n not in (1, m) for n, m in sizes]):
+                raise ValueError(
+                    f"`{name}` has shape {tuple(factor.shape)}, which does not broadcast to "
+                    f"{pytrees.leaf_name('updates', spec, index)}, of shape {tuple(x.shape)}. Give "
+                    "leaves their own with `partition`, or try several values with torch.func.vmap."
+                )
+    return tree.scale(factor, updates)
 
 
 @factory
-def scale(step_size: Real) -> GradientTransformation:
-    """Multiply the updates by a constant.
+def scale(step_size: Annotated[Scalar, checks.factors]) -> GradientTransformation:
+    """Multiply the updates by a constant: a number, or an array that broadcasts to each leaf.
 
     >>> fo.scale(-2.0).update([torch.ones(1)], fo.EmptyState())[0]
     [tensor([-2.])]
@@ -61,6 +75,11 @@ class ScaleByScheduleState(NamedTuple):
     schedule_count: Tensor
     learning_rate: Tensor
 
+    @property
+    def count(self) -> Tensor:  # type: ignore[override]
+        """optax's name for `schedule_count`."""
+        return self.schedule_count
+
 
 @frozen
 class ScaleByRate(ReadsSchedules, Stage):
@@ -72,14 +91,14 @@ class ScaleByRate(ReadsSchedules, Stage):
     def init(self, params: Params) -> Any:
         leaves = pytrees.leaves(params)
         count = numerics.zero_count(numerics.device_of(leaves))
-        rate = value_at(self.rate, count)
+        rate = value_at(self.rate, count, any_shape=True)
         return self.State(count, _record(rate, numerics.record_dtype(leaves), count))
 
     def update(self, updates: Updates, state: Any, params: Params) -> tuple[Updates, Any]:
         count = state.schedule_count
-        rate = value_at(self.rate, count)
+        rate = value_at(self.rate, count, any_shape=True)
         record = _record(rate, state.learning_rate.dtype, count)
-        updates = tree.scale(-rate if self.downhill else rate, updates)
+        updates = _scaled("learning_rate", -rate if self.downhill else rate, updates)
         return updates, self.State(numerics.safe_increment(count), record)
 
 
@@ -95,8 +114,8 @@ def scale_by_learning_rate(
     """Multiply the updates by minus the learning rate, so that adding them goes downhill.
 
     Args:
-        learning_rate: A number, a 0-d tensor, or a schedule, which gets 0 on the first step. None
-            leaves the updates as they are.
+        learning_rate: A number, an array that broadcasts to each leaf, or a schedule, which gets 0
+            on the first step. None leaves the updates as they are.
         flip_sign: False leaves out the minus sign.
 
     >>> tx = fo.scale_by_learning_rate(lambda count: count + 1)
@@ -106,12 +125,12 @@ def scale_by_learning_rate(
     """
     if learning_rate is None:
         return identity()
-    return ScaleByRate(checks.rate("learning_rate", learning_rate), flip_sign)
+    return ScaleByRate(checks.rates("learning_rate", learning_rate), flip_sign)
 
 
 def descend(learning_rate: ScalarOrSchedule) -> GradientTransformation:
     """The last stage of an optimizer whose rate is required: without one it would go uphill."""
-    return scale_by_learning_rate(checks.rate("learning_rate", learning_rate))
+    return scale_by_learning_rate(checks.rates("learning_rate", learning_rate))
 
 
 @factory

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcopt._base import checks, numerics, pytrees
+from funcopt._base import checks, nodes, numerics, pytrees
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._distributed import layout
 from funcopt.privacy import _records
@@ -100,7 +100,8 @@ def _as_tree(batch: Any, depth: int = 0) -> tuple[Tree, Callable[[Tree], Any]]:
     """`batch` with a dict for each record in it, and how to turn back all but the mappings."""
     if depth > pytrees.DEEPEST:
         raise pytrees.too_deep("batch")
-    leaves, spec = pytrees.flatten(batch, "batch")
+    # What torch registers may keep examples outside its children, so it too is opened here.
+    leaves, spec = pytrees.flatten(batch, "batch", lambda x: nodes.is_container(type(x)))
     records: dict[int, tuple[Callable, Callable]] = {}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Mapping):

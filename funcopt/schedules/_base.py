@@ -59,7 +59,7 @@ class ReadsSchedules:
         return {**shown, "calls_user_code": calls}
 
 
-def value_at(value: Any, count: Tensor) -> Any:
+def value_at(value: Any, count: Tensor, *, any_shape: bool = False) -> Any:
     """A hyperparameter at a step: a schedule's value as a float64 tensor, or the constant."""
     if isinstance(value, Schedule):
         return value(count)
@@ -75,7 +75,7 @@ def value_at(value: Any, count: Tensor) -> Any:
                 "replace one of optax's with funcopt's of the same name."
             )
             raise
-        if not isinstance(result, Tensor) or result.ndim != count.ndim:
+        if not isinstance(result, Tensor) or not (any_shape or result.ndim == count.ndim):
             result = checks.number("the schedule's value", result)
         return numerics.as_scalar(result, numerics.widest_dtype(count.device), count.device)
 

@@ -32,7 +32,14 @@ from funcopt.tree._like import (
     ones_like as ones_like,
     zeros_like as zeros_like,
 )
-from funcopt.tree._map import map as map, map_params as map_params
+from funcopt.tree._map import (
+    flatten as flatten,
+    leaves as leaves,
+    map as map,
+    map_params as map_params,
+    map_with_path as map_with_path,
+    unflatten as unflatten,
+)
 from funcopt.tree._reductions import (
     allclose as allclose,
     max as max,

@@ -16,9 +16,9 @@ from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
 
 
-def summed(tree: Tree) -> Tree:
+def summed(tree: Tree, name: str = "tree") -> Tree:
     """The tree, with the pending sums of its `Partial` leaves done."""
-    leaves, spec = flattened(tree)
+    leaves, spec = flattened(tree, name)
     wanted = [_layout.summed_placements(x) if _layout.is_partial(x) else None for x in leaves]
     return pytrees.unflatten(spec, _leafwise.place(leaves, wanted))
 
@@ -95,10 +95,18 @@ def scale(scalar: Scalar, tree: Tree) -> Tree:
     leaves, spec = flattened(tree)
     one_number = not _layout.is_sharded(scalar) and getattr(scalar, "ndim", 0) == 0
     if not one_number or not all([x is None or isinstance(x, Tensor) for x in leaves]):
-        return each(lambda x: x * _scalar_for(scalar, x), tree)
+        return each(lambda x: x * _laid_like(_scalar_for(scalar, x), x), tree)
     factor = numerics.per_kind(lambda x: numerics.scalar_for(scalar, x))
     products = _leafwise.map_rows(lambda x: (x * factor(x),), leaves)
     return pytrees.unflatten(spec, pytrees.unzip(products, 1)[0])
+
+
+def _laid_like(factor: Any, x: Any) -> Any:
+    """A plain array that broadcasts against a DTensor is cut as that is. A trace needs no help."""
+    is_array = isinstance(factor, Tensor) and factor.ndim and not _layout.is_sharded(factor)
+    if is_array and _layout.is_sharded(x) and _leafwise.tracer() is None:
+        return _layout.scatter(factor.expand(x.shape), _layout.contiguous(_layout.layout_of(x)))
+    return factor
 
 
 def clip(tree: Tree, min_value: Scalar | None = None, max_value: Scalar | None = None) -> Tree:

@@ -44,6 +44,8 @@ def _find(tree: Tree, key: Any, filtering: Filter) -> list[_Hit]:
             "the state that `init` or a step returned."
         )
     hits = [h for h in _hits(tree, key) if filtering is None or filtering(h.path, h.value)]
+    if key == "count" and all(hit.kind == "key" for hit in _hits(tree, key)):
+        hits += _find(tree, "schedule_count", filtering)  # which optax calls `count`
     if any(hit.kind != "key" for hit in hits):  # a parameter may be called "count" too
         hits = [hit for hit in hits if hit.kind != "key"]
     owners = [hit.path[:-2] for hit in hits if hit.kind == "hyperparameter"]
@@ -109,7 +111,8 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
     injected hyperparameter shadows such a record. A name found twice is an error; pick one with
     `filtering(path, value)`. The name of a state's class, such as `"ScaleByAdamState"`, finds
     that whole state. A scalar, such as a count or a record, comes as a copy, which keeps its value
-    whatever steps follow; `tree.set` changes one. Slots are the state's own tensors.
+    whatever steps follow; `tree.set` changes one. Slots are the state's own tensors. In a state
+    with no other count, `"count"` finds the rate's `schedule_count`.
 
     >>> tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(0.1))
     >>> grads = [torch.tensor([3.0, 4.0])]

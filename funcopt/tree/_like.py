@@ -14,9 +14,11 @@ from funcopt.tree._map import flattened
 from funcopt.tree._map import map as tree_map
 
 
-def _check_dtype(dtype: object) -> None:
+def _checked(dtype: object) -> torch.dtype | None:
+    dtype = checks.torch_dtype(dtype)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"`dtype` is {dtype!r}. Pass None or one of torch's, as in torch.bfloat16.")
+    return dtype
 
 
 def zeros_like(tree: Tree, dtype: torch.dtype | None = None) -> Tree:
@@ -43,7 +45,7 @@ def full_like(tree: Tree, fill_value: Scalar, dtype: torch.dtype | None = None) 
     >>> fo.tree.full_like([torch.zeros(2)], 7.0)
     [tensor([7., 7.])]
     """
-    _check_dtype(dtype)
+    dtype = _checked(dtype)
 
     def full(x: Tensor) -> Tensor:
         x = x if isinstance(x, Tensor) else torch.tensor(x)
@@ -70,7 +72,7 @@ def cast(tree: Tree, dtype: torch.dtype | None) -> Tree:
     >>> fo.tree.cast([torch.ones(1)], torch.bfloat16)
     [tensor([1.], dtype=torch.bfloat16)]
     """
-    _check_dtype(dtype)
+    dtype = _checked(dtype)
     return tree if dtype is None else tree_map(lambda x: x.to(dtype=dtype), tree)
 
 

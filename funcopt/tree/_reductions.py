@@ -18,7 +18,7 @@ from funcopt.tree._map import flattened
 
 
 def _tensors(tree: Tree, name: str = "tree") -> tuple[list[Any], pytrees.Spec]:
-    leaves, spec = pytrees.flatten(summed(tree), name)
+    leaves, spec = pytrees.flatten(summed(tree, name), name)
     leaves = [torch.tensor(x) if isinstance(x, (int, float, complex)) else x for x in leaves]
     _validate.check_dense(leaves, spec, name)
     return leaves, spec
@@ -210,5 +210,8 @@ def size(tree: Tree) -> int:
     >>> fo.tree.size([torch.ones(2, 3), None, torch.ones(())])
     7
     """
-    leaves = flattened(tree)[0]
+    leaves, spec = flattened(tree)
+    for index, x in enumerate(leaves):
+        if not (x is None or isinstance(x, (int, float, complex)) or hasattr(x, "shape")):
+            raise _validate.no_tensor(x, pytrees.leaf_name("tree", spec, index))
     return builtins.sum([math.prod(getattr(x, "shape", ())) for x in leaves if x is not None])

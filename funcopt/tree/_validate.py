@@ -1,6 +1,8 @@
 """Checks of the trees that enter a step. Paths are worked out only when there is an error."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +32,43 @@ def check_dense(leaves: Sequence[Any], spec: Spec, name: str) -> None:
                 f"{where} is sparse ({leaf.layout}), which is not supported. "
                 "Call .to_dense() on it, or build the embedding with sparse=False."
             )
-        if isinstance(leaf, torch.nn.Module) or hasattr(leaf, "__next__"):
-            remedy = "Pass dict(model.named_parameters()), or a list."
-        elif type(leaf).__module__.startswith("jax"):
-            remedy = "Convert the tree with funcopt.interop.from_jax, or the chain with to_optax."
-        else:
-            remedy = "Each leaf must be a tensor or None; torch.as_tensor converts most values."
-        raise TypeError(f"{where} is a {type(leaf).__name__}, not a tensor. {remedy}")
+        raise no_tensor(leaf, where)
+
+
+def no_tensor(leaf: Any, where: str) -> TypeError:
+    kind = type(leaf).__name__
+    if isinstance(leaf, torch.nn.Module | Iterator):
+        remedy = "Pass dict(model.named_parameters()), or a list."
+    elif type(leaf).__module__.startswith("jax"):
+        remedy = "Convert the tree with funcopt.interop.from_jax, or the chain with to_optax."
+    elif isinstance(leaf, set | frozenset):
+        remedy = "A set has no order, so it is no tree. Pass a list or a dict."
+    elif dataclasses.is_dataclass(leaf):
+        remedy = f"To make it a tree, call torch.export.register_dataclass({kind})."
+    elif hides_tensors(leaf):
+        remedy = "Pass a dict or a list, or register it: torch.utils._pytree.register_pytree_node."
+    else:
+        remedy = "Each leaf must be a tensor or None; torch.as_tensor converts most values."
+    return TypeError(f"{where} is a {kind}, not a tensor. {remedy}")
+
+
+def hides_tensors(leaf: Any, depth: int = 3) -> bool:
+    """Whether a leaf was surely meant for a tree, since there are tensors just inside it."""
+    if leaf is None or isinstance(leaf, (Tensor, int, float, complex, str)):
+        return False
+    if isinstance(leaf, (torch.nn.Module, Iterator)):
+        return True
+    if not depth or callable(leaf) or hasattr(leaf, "dtype"):
+        return False
+    held: Any
+    if isinstance(leaf, Collection):
+        held = leaf.values() if isinstance(leaf, Mapping) else leaf
+    elif dataclasses.is_dataclass(leaf):
+        held = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
+    else:
+        held = getattr(leaf, "__dict__", {}).values()
+    inside = pytrees.leaves(list(itertools.islice(held, 64)))
+    return any([isinstance(x, Tensor) or hides_tensors(x, depth - 1) for x in inside])
 
 
 def difference(x: Tensor, reference: Tensor, *, placements: bool = False) -> tuple[str, str] | None:

@@ -200,5 +200,5 @@ def test_a_number_that_is_set_keeps_the_form_of_the_state():
 def test_numbers_as_leaves_and_a_foreign_dtype():
     assert_close(tree.ones_like([2.0]), [torch.ones(())])
     for f in (tree.cast, tree.zeros_like):
-        with pytest.raises(TypeError, match="`dtype` is 'bfloat16'"):
-            f([torch.ones(1)], "bfloat16")
+        with pytest.raises(TypeError, match="`dtype` is 'bf16'"):
+            f([torch.ones(1)], "bf16")

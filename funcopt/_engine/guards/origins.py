@@ -19,7 +19,7 @@ def package(x: Any) -> str:
     name = x.__module__ if isinstance(x, type | BuiltinFunctionType) else None
     if isinstance(x, FunctionType | ModuleType):
         name = (x.__globals__ if isinstance(x, FunctionType) else vars(x)).get("__name__", "?")
-    top = (name or type(x).__module__).partition(".")[0]
+    top = str(name or type(x).__module__).partition(".")[0]
     return top[1:] if top[1:] in PURE else top  # `operator` is written in `_operator`
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcopt._base import pytrees
+
 ABSENT = object()
 
 
@@ -25,7 +27,14 @@ def function(definition: Any) -> Any:
     return definition if isinstance(definition, FunctionType) else None
 
 
+def is_registered(x: Any) -> bool:
+    """Whether it is a tree only by its registration. As a mask it is read whole, by no code."""
+    return not isinstance(x, dict | list | tuple) and pytrees.children(x) is not None
+
+
 def entries(x: Any, is_mapping: bool) -> tuple[Any, ...]:
+    if not is_mapping and is_registered(x) and (below := pytrees.children(x)):
+        return *below[0], *below[1]
     if isinstance(x, np.ndarray):
         return x.dtype.str, x.shape, *(x.ravel() if x.dtype == object else [x.tobytes()])
     return (*x, *x.values()) if is_mapping else tuple(x)

@@ -176,7 +176,7 @@ class Reader:
 
     def _object(self, x: Any, place: str, route: Route) -> None:
         is_users, kind = self._is_users(x), _class(x)
-        if isinstance(x, _CONTAINERS):
+        if isinstance(x, _CONTAINERS) or (route and not self.computes and places.is_registered(x)):
             self._container(x, place)
         elif isinstance(x, nn.Module):
             self._visit((x._modules, x._parameters, x._buffers), place, None)

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -134,7 +134,8 @@ class Walk(Findings):
         if is_built_in or isinstance(x, Recipe):
             self.parts.append(_number(self._objects, x))
         if not is_built_in:
-            if route and isinstance(x, dict | list) and not self._users().computes:
+            is_tree = isinstance(x, dict | list) or places.is_registered(x)
+            if route and is_tree and not self._users().computes:
                 self._masks[route] = pytrees.unflatten(*pytrees.flatten(x)[::-1])
             return self._users().take(x, place, route)
         if type(x) is Pure:
@@ -177,7 +178,7 @@ def _number(known: dict[int, tuple[int, Any]], x: Any) -> int:
 def _is_built_in(x: Any) -> bool:
     """Whether it is a part of a chain, and not an optimizer, its group or a fused step."""
     is_ours = package(type(x)) == "funcopt"
-    return is_ours and not (isinstance(x, Optimizer | dict) or hasattr(type(x), "explain"))
+    return is_ours and not (isinstance(x, Optimizer | Mapping) or hasattr(type(x), "explain"))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import optree
 import torch
 from torch import Tensor
 
-from funcopt._base import compat
+from funcopt._base import compat, nodes
 from funcopt._base.compat import transforms as _levels
 from funcopt._base.compat.engine import is_intercepted
 from funcopt._base.pytrees import Tree
@@ -62,7 +62,8 @@ def is_large(trees: Trees) -> bool:
     tree: Tree = trees[1] if trees[0] is None else trees[0]
     members, count = _levels.members() if compat.under_torch_func() else 1, 0
     for part in tree.values() if type(tree) is dict else tree if type(tree) is list else [tree]:
-        for x in [part] if isinstance(part, Tensor) else optree.tree_iter(part):
+        is_one = isinstance(part, Tensor)
+        for x in [part] if is_one else optree.tree_iter(part, namespace=nodes.namespace()):
             if isinstance(x, Tensor) and (count := count + x.numel()) * members >= FEWEST:
                 return True
     return False

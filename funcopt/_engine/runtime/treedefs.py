@@ -6,9 +6,10 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import optree
 from torch import Tensor
 
-from funcopt._base import pytrees
+from funcopt._base import nodes, pytrees
 from funcopt._base.pytrees import Tree
 
 _SPELLED_OUT = 8  # leaves of one container; for more, a slice is as quick and compiles faster
@@ -29,8 +30,8 @@ class TreeDef:
         self.below = [_LEAF if isinstance(x, Tensor) else TreeDef(x) for x in values]
         self.is_flat = all(child.is_leaf for child in self.below)
         self.size: int = 1 if self.is_leaf else sum(child.size for child in self.below)
-        if not (self.is_leaf or self.is_dict or self.is_sequence):  # a registered class
-            self.spec = _one_level(node)
+        if below and not (self.is_dict or self.is_sequence):  # a registered class
+            self.form, self.rebuild = _opened(node)[1], below[2]
 
     @functools.cached_property
     def collect(self) -> Callable[[Any, list[Any]], bool]:
@@ -40,7 +41,7 @@ class TreeDef:
         Keys reach it as objects, never as text.
         """
         lines: list[str] = []
-        names: dict[str, Any] = {"one_level": _one_level}
+        names: dict[str, Any] = {"opened": _opened}
         self._write("node", lines, names)
         exec("\n    ".join(["def collect(node, leaves):", *lines, "return True"]), names)
         return names.pop("collect")
@@ -52,13 +53,13 @@ class TreeDef:
         n = len(lines)
         expected: Any
         if self.is_dict:
-            shape, expected, values = "list", self.keys, f"{node}.values()"
+            shape, expected, values = f"list({node})", self.keys, f"{node}.values()"
         elif self.is_sequence:
-            shape, expected, values = "len", len(self.keys), node
+            shape, expected, values = f"len({node})", len(self.keys), node
         else:
-            shape, expected, values = "one_level", self.spec, f"is{n}.flatten_up_to({node})"
+            shape, expected, values = f"(in{n} := opened({node}))[1]", self.form, f"in{n}[0]"
         names.update({f"type{n}": self.type, f"is{n}": expected})
-        lines.append(f"if type({node}) is not type{n} or {shape}({node}) != is{n}: return False")
+        lines.append(f"if type({node}) is not type{n} or {shape} != is{n}: return False")
         if not self.is_flat:
             lines.append(f"[{', '.join(f'x{n}_{i}' for i in range(len(self.below)))}] = {values}")
             for i, child in enumerate(self.below):
@@ -91,7 +92,7 @@ class TreeDef:
         elif self.is_sequence:
             text = f"type{n}({'*' * (self.type not in (list, tuple))}{values})"
         else:
-            names[f"spec{n}"], text = self.spec, f"spec{n}.unflatten({values})"
+            names[f"rebuild{n}"], text = self.rebuild, f"rebuild{n}({values})"
         lines.append(f"x{n} = {text}")
         return f"x{n}"
 
@@ -109,5 +110,9 @@ class TreeDef:
 _LEAF = TreeDef(None)
 
 
-def _one_level(node: Any) -> Any:
-    return pytrees.flatten(node)[1].one_level()
+def _opened(node: Any) -> tuple[list[Any], Any]:
+    """Its children, and all else that there is to it."""
+    if nodes.is_container(type(node)):
+        return nodes.opened(node)
+    values, metadata, keys, _ = optree.tree_flatten_one_level(node, none_is_leaf=True)
+    return values, (metadata, keys)

@@ -178,7 +178,7 @@ class Injector:
         return Injected(self, (args, kwargs), fixed, injected, inner)
 
     def _injects(self, name: str, value: Any, signature: inspect.Signature) -> bool:
-        if name in self.static_args or name in _NEVER_INJECTED or isinstance(value, bool):
+        if name in self.static_args or name in _NEVER_INJECTED or isinstance(value, (bool, type)):
             return False
         if callable(value):
             return isinstance(value, Schedule) or not name.endswith(_NO_SCHEDULES)
