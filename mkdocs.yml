@@ -46,6 +46,7 @@ nav:
       - concepts.md
       - from-torch-optim.md
       - optimizer.md
+      - frameworks.md
       - from-optax.md
   - Guides:
       - compiling.md

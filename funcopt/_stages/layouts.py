@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -74,7 +75,8 @@ class MatrixAxes:
 class MatrixLayout(dict[str, Any]):
     """The dict that `matrix_layout` returns. It remembers the model's shapes, to refuse another's.
 
-    A new one has None for every parameter, for you to fill in.
+    `Optimizer` takes from its model the names of parameters that come with none. A new one has None
+    for every parameter, for you to fill in.
 
     >>> fo.contrib.MatrixLayout(torch.nn.Linear(2, 2))
     {'weight': None, 'bias': None}
@@ -86,6 +88,10 @@ class MatrixLayout(dict[str, Any]):
         # Pickles hold these names.
         self._shapes = {name: tuple(p.shape) for name, p in params.items()}
         self._frozen = {name for name, p in params.items() if not p.requires_grad}
+        self._model = weakref.ref(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key != "_model"}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from funcopt._base import numerics, pytrees
+from funcopt._base.pytrees import Tree
 from funcopt._stages.layouts import MatrixAxes, MatrixLayout, checked
 from funcopt.tree._masks import match
 
@@ -17,6 +18,11 @@ _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _TABLE = re.compile(r"emb|token|position|(^|[._])(pos|cls|latents|wte|wpe|pe|w_e)($|[._])")
 _HEAD = re.compile(r"(?!pre_)(.*_)?(heads?|classifier|score|logits)|unembed(ding)?")
 _ENDING = re.compile(r"(.*\.)?(output|out|fc)")  # a head, if only vectors come after it
+_STACK = re.compile(r"[a-z_]\w*\.\d+\.\D.*")  # as in "layers.11.mlp.down"
+_LAYER = re.compile(
+    r".*(proj|linear|dense|conv|fc|qkv|query_key).*|(w_?|to_)?([qkvo]|out|\d)|wi(_\d)?|c_attn"
+    r"|query|key|value|up|down(sample)?|gate|router|lora_[ab]|base_layer|mlp|ffn"
+)
 
 
 class _Use(NamedTuple):
@@ -191,3 +197,45 @@ def matrix_layout(model: nn.Module, *, split: Mapping[str, Any] | None = None) -
             layout[name] = replace(layout[name], blocks=blocks)
             checked(layout[name], matrices[name], name.__repr__, "split")
     return layout
+
+
+def role_by_name(name: str, p: Tensor) -> str | None:
+    """With no model to ask. A matrix is named as a layer in a numbered block. None is a doubt."""
+    path, _, own = pytrees.bare(name).lower().rpartition(".")
+    block = _STACK.search(path)
+    parts = [x for x in f"{block[0] if block else path}.{own}".split(".") if not x.isdigit()]
+    layer = next((x for x in reversed(parts) if x not in ("weight", "default")), "")
+    if sum(size > 1 for size in p.shape) < 2 or re.search("bias|norm|a_log", layer):
+        return "vector"
+    if _TABLE.search(".".join(parts)):
+        return "embedding"
+    if any(map(_HEAD.fullmatch, parts)) or (not block and _ENDING.fullmatch(layer)):
+        return "head"
+    return "matrix" if block and _LAYER.fullmatch(layer) else None
+
+
+def axes_by_shape(name: str, p: Tensor) -> MatrixAxes:
+    """Three axes are a stack of experts, unless the name says that they are a convolution."""
+    if p.ndim > 3 or "conv" in name.lower():
+        return MatrixAxes(tuple(range(1, p.ndim)), 0)
+    return MatrixAxes(p.ndim - 1, p.ndim - 2)
+
+
+def _pickled_as_public(layout: Any) -> Any:
+    """A pickle names it as an attribute of `MatrixLayout`, and so outlives this file's path."""
+    layout.__module__, layout.__qualname__ = "funcopt.contrib", f"MatrixLayout._{layout.__name__}"
+    setattr(MatrixLayout, f"_{layout.__name__}", layout)
+    return layout
+
+
+@_pickled_as_public
+def layout_by_shapes(params: Tree) -> Tree:
+    return {name: axes_by_shape(name, p) for name, p in params.items()}
+
+
+@_pickled_as_public
+def layout_by_names(params: Tree) -> Tree:
+    return {
+        name: axes_by_shape(name, p) if role_by_name(name, p) == "matrix" else None
+        for name, p in params.items()
+    }

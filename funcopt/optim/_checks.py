@@ -27,7 +27,7 @@ _FOR_GOOD = (
 # A key like these is meant to act, whichever optimizer it is given to.
 _TORCH_OPTIONS = (
     *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha"),
-    *("amsgrad", "centered", "maximize", "lr_decay"),
+    *("amsgrad", "centered", "maximize", "lr_decay", "adamw_lr", "adamw_lr_ratio"),
 )
 
 
@@ -107,11 +107,25 @@ def listed(group: Any, groups: Sequence[Group]) -> None:
             )
 
 
+def check_known(where: str, keys: Iterable[Any], own: Collection[str]) -> None:
+    """Refuse another optimizer's option, or a misspelt one. Any other key is the user's own."""
+    for key in [key for key in keys if key not in own and not str(key).startswith("_")]:
+        if key in _TORCH_OPTIONS or meant(key, (*own, *_TORCH_OPTIONS)):
+            raise ValueError(unknown_option(where, key, own))
+
+
+def from_config(value: Any) -> Any:
+    """Hydra passes OmegaConf's containers, which a checkpoint cannot hold."""
+    if not type(value).__module__.startswith("omegaconf."):
+        return value
+    if isinstance(value, Mapping):
+        return {key: from_config(x) for key, x in value.items()}
+    return list(map(from_config, value))
+
+
 def check_keys(number: int, group: Group, own: Collection[str], known: Any, options: Any) -> None:
     """Refuse a key that is meant to act and would not. `known` are those accepted earlier."""
-    for key in [key for key in group if key not in own and key not in known]:
-        if key in _TORCH_OPTIONS or meant(key, (*own, *_TORCH_OPTIONS)):
-            raise ValueError(unknown_option(f"Group {number}", key, own))
+    check_known(f"Group {number}", [key for key in group if key not in known], own)
     for name in _FOR_GOOD:
         if name in group and name not in own and group[name] != getattr(options, name):
             raise ValueError(
@@ -146,10 +160,10 @@ def meant(key: Any, options: Collection[str]) -> str | None:
     return next((x for x in (_TORCH_SPELLINGS.get(word), *close) if x in options), None)
 
 
-def unknown_option(where: str, key: Any, options: Collection[str], otherwise: str = "") -> str:
+def unknown_option(where: str, key: Any, options: Collection[str]) -> str:
     guess = meant(key, options)
     remedy = f"Write {guess!r}" if guess else f"The options are {', '.join(options)}"
-    return f"{where} has the unknown option {key!r}. {remedy}.{otherwise}"
+    return f"{where} has the unknown option {key!r}. {remedy}."
 
 
 def check_not_swapped(optimizer: torch.optim.Optimizer, shown_in: Any) -> None:

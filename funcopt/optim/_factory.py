@@ -13,7 +13,6 @@ from torch import Tensor
 
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._core import own_counts
 from funcopt._core.combine import identity, partition
 from funcopt._core.properties import TRANSPARENT
@@ -22,7 +21,7 @@ from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
 from funcopt._stages.layouts import ByName
 from funcopt._stages.wrappers.inject import Injected, Injector
-from funcopt.optim._checks import Group, check_betas, meant, unknown_option
+from funcopt.optim._checks import Group, check_betas, check_known, from_config, unknown_option
 from funcopt.optim._whole import Options
 from funcopt.schedules._basic import constant_schedule
 from funcopt.tree import _leafwise
@@ -30,12 +29,6 @@ from funcopt.tree._masks import Match
 
 _TORCH_NAMES = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
 _FLOATS = ("lr", "learning_rate", "weight_decay", "momentum")
-# What torch's schedulers, timm and ZeroRedundancyOptimizer put into groups.
-_OTHERS_KEYS = (
-    *("params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"),
-    *("max_momentum", "base_momentum", "tx", "model", "fused", "max_grad_norm", *Options._fields),
-    VERSION_KEY,
-)
 
 
 class Factory:
@@ -81,7 +74,8 @@ class Factory:
         return str(getattr(self.make, "__name__", self.make))
 
     def folded(self, group: Group) -> Group:
-        """The group, with torch's names for optax's."""
+        """The group, with torch's names for optax's, and Python's containers for a config's."""
+        group.update({key: from_config(x) for key, x in group.items()})
         for option, names in self.options.items():
             if names == (option,) or group.keys().isdisjoint(names):
                 continue
@@ -95,12 +89,8 @@ class Factory:
         return group
 
     def check(self, group: Group, where: str) -> None:
-        """Of a new group. A label, or a key that begins with "_", is the user's own."""
-        for key, value in group.items():
-            is_own = key in _OTHERS_KEYS or isinstance(value, str) or str(key).startswith("_")
-            if key not in self.options and (not is_own or meant(key, self.options)):
-                own = " Begin a key of your own with an underscore."
-                raise ValueError(unknown_option(where, key, self.options, own))
+        """Of a new group."""
+        check_known(where, group, self.options)
         if missing := [x for x in self.options if x not in group and x not in self.defaults]:
             raise TypeError(
                 f"{where} needs {pytrees.some(missing)} for {self}. Write Optimizer(params, "

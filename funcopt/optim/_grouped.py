@@ -16,10 +16,12 @@ from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._core import EmptyState, GradientTransformation
 from funcopt._engine.trace.errors import Untraceable
 from funcopt._legacy.cohorts import STARTED, shared_of_eldest
+from funcopt._stages.layouts import ByName
 from funcopt.optim import _saved
 from funcopt.optim._checks import Group, each_once, is_plain, names_in, parameter_name
 from funcopt.optim._factory import Factory, Settings, Share, SideBySide
 from funcopt.optim._format import Format
+from funcopt.optim._routing import route
 from funcopt.optim._runtime import Optimizer, Runtime
 from funcopt.optim._saved import Saved, Stamp
 from funcopt.optim._stepper import Closure
@@ -38,6 +40,7 @@ class Settled:
     def __init__(self, factory: Factory, group: Group, static: Collection[str]) -> None:
         self.group = group  # so that its id stays its own
         self.settings: Settings = factory.settle(group, static)
+        self.use_muon = group.get("use_muon")
         self.live = list(map(factory.arguments.index, self.settings.live))
         self.fixed = list(map(factory.arguments.index, self.settings.fixed))
 
@@ -121,10 +124,8 @@ class Grouped(Runtime):
         groups = optimizer.param_groups
         if isinstance(group, dict):
             self.factory.check(self.factory.folded(group), f"Group {len(groups)}")
-            given = group["params"] if isinstance(group["params"], list) else [()]
-            if groups and "param_names" in groups[0] and tuple not in map(type, given):
-                # torch wants names for all groups or none, and a trainer's callback gives none.
-                group.setdefault("param_names", [f"{len(groups)}.{i}" for i in range(len(given))])
+            if isinstance(group["params"], list):
+                route(group, groups, self.factory.defaults)
         Optimizer.add_param_group(optimizer, group)
         try:
             self.options.check_before(stages := self.stages(self.settle([group])))
@@ -142,9 +143,10 @@ class Grouped(Runtime):
 
     def check_patterns(self, optimizer: Optimizer) -> None:
         """A `match` need not pick anything in each group, but must in some."""
-        setup = self.settle(optimizer.param_groups)
+        setup, params = self.settle(optimizer.param_groups), self.named(optimizer)[0]
         for mask in dict.fromkeys(x for own in setup for x in own.settings.masks):
-            mask(self.named(optimizer)[0])
+            known = mask.entries if isinstance(mask, ByName) else params  # groups check the rest
+            mask({k: p for k, p in params.items() if k in known or pytrees.bare(k) in known})
 
     def option_names(self) -> Collection[str]:
         return self.factory.options
@@ -159,6 +161,7 @@ class Grouped(Runtime):
         found = list(map(len, groups))
         for own, group in zip(self.settle(groups), groups):
             found += map(self.factory.values(group).__getitem__, own.fixed)
+            found.append(group.get("use_muon"))
         return found
 
     def _change(self, own: Settled, new: Group) -> str | None:
@@ -170,6 +173,8 @@ class Grouped(Runtime):
                 is_plain([x, old], tensors=False) and _listed(x) == _listed(old)
             ):
                 return f"{self.factory.option_of(name)!r} from {old!r} to {x!r}"
+        if new.get("use_muon") != own.use_muon:
+            return f"'use_muon' from {own.use_muon} to {new.get('use_muon')}"
         unset = [self.factory.option_of(x) for x in own.settings.live if values[x] is None]
         return f"{unset[0]!r} to None" if unset else None
 

@@ -1,7 +1,7 @@
 """Muon as optimizer classes: torch's, and one with AdamW for the other parameters."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,20 +11,21 @@ from torch.optim.optimizer import ParamsT
 
 from funcopt._base import checks
 from funcopt._base.checks import Scalar
-from funcopt._core import EmptyState, GradientTransformation, chain
+from funcopt._core import EmptyState, GradientTransformation, chain, identity
 from funcopt._legacy import pickles
 from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.clipping import clip_by_global_norm
 from funcopt._stages.decay import add_decayed_weights
 from funcopt._stages.muon import Momentum, Orthogonalize, ScaleByShape, scale_by_muon
 from funcopt._stages.orthogonal import FLOORED, STANDARD, coefficients_of, iteration_dtype
-from funcopt._stages.roles import matrix_layout
-from funcopt._stages.scaling import descend
+from funcopt._stages.roles import layout_by_names, matrix_layout
+from funcopt._stages.scaling import descend, scale
 from funcopt._stages.wrappers.routing import routed
-from funcopt.optim._checks import names_in
+from funcopt.optim._checks import from_config, names_in
 from funcopt.optim._drop_in import DropIn
 from funcopt.optim._formulas import Form, Formula, Values, descent
 from funcopt.optim._optimizer import Optimizer
+from funcopt.optim._routing import use_muon
 
 # For each, the RMS of an update, or else the least ratio of outputs to inputs.
 _SCALINGS = {
@@ -33,6 +34,16 @@ _SCALINGS = {
     "spectral_unclamped": (None, 0.0),
     None: (None, 1.0),
 }
+_RATIO = "adamw_lr_ratio"
+
+
+def _ratio(adamw_lr: Any, lr: Any, where: str) -> float:
+    if callable(lr) or not checks.non_negative("lr", lr) > 0:
+        raise ValueError(
+            f"{where} has `adamw_lr`, which keeps its ratio to `lr`, but `lr` is {lr!r}. Pass a "
+            "number above 0, and use one of torch's schedulers."
+        )
+    return float(checks.non_negative("adamw_lr", adamw_lr) / lr)
 
 
 def _by_shape(adjust_lr_fn: str | None) -> GradientTransformation:
@@ -54,6 +65,8 @@ class MuonFormula(Formula):
 
     def check(self, group: Values) -> None:
         self._on_matrices(group)
+        if not group.get("use_muon", True) or group.get("use_fallback"):
+            raise ValueError("A group is marked for AdamW, which Muon lacks. Use MuonAdamW.")
         names = names_in(group) or range(len(group["params"]))
         for name, p in zip(names, group["params"]):
             if p.ndim != 2:
@@ -143,14 +156,20 @@ class Muon(DropIn, torch.optim.Muon):  # type: ignore[misc]
 
 
 class MuonAdamW(Optimizer):
-    """Muon on a model's hidden matrices and AdamW on the rest, as one optimizer with one rate.
+    """Muon on a model's hidden matrices and AdamW on the rest, as one optimizer.
 
-    It is a `funcopt.Optimizer` with one parameter group, and its matrices are those of
-    `contrib.matrix_layout`. Muon's arguments and arithmetic are torch.optim.Muon's, but that `eps`
-    is added to the norm, and that by default `adjust_lr_fn` lets AdamW's rate suit both parts.
+    It is a `funcopt.Optimizer` that keeps the groups that it is given. Muon's arguments and
+    arithmetic are torch.optim.Muon's, but that `eps` is added to the norm, and that by default
+    `adjust_lr_fn` lets AdamW's rate suit both parts.
+
+    The matrices are what a group's `use_muon` says, or else those of `contrib.matrix_layout`, or
+    else those whose names leave no doubt. If none of these tells, the group is refused.
 
     Args:
-        model: The model, with any adapters and sharding already applied.
+        params: The model, with any adapters and sharding applied, or its parameters, or groups.
+        model: The model, where `params` is not it.
+        adamw_lr: AdamW's rate, if it is not `lr`. It keeps its ratio to `lr` under a scheduler.
+            A group with `use_muon=False` and an `lr` of its own steps at that rate.
         weight_decay: Decoupled. As in torch it acts on every parameter, unless there is a `mask`.
         ns_coefficients: As `ns_coeffs` of `contrib.scale_by_muon`, such as `"polar_express"`.
         adjust_lr_fn: `"match_rms_adamw"`, `"original"` or `"spectral_unclamped"`.
@@ -162,6 +181,7 @@ class MuonAdamW(Optimizer):
         max_grad_norm: As for `AdamW`, and so are `state_bits` and the arguments after it.
         group: Under DDP, the ranks that share out the matrices. DTensors need none.
         backend: As for `fuse`.
+        foreach: It changes nothing, and nor does `fused`, since the step is always fused.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
     >>> optimizer = fo.optim.MuonAdamW(model, lr=3e-3)
@@ -173,7 +193,7 @@ class MuonAdamW(Optimizer):
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        params: torch.nn.Module | ParamsT | None = None,
         lr: Scalar = 1e-3,
         weight_decay: Scalar = 0.1,
         momentum: Scalar = 0.95,
@@ -183,6 +203,8 @@ class MuonAdamW(Optimizer):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = "match_rms_adamw",
         *,
+        model: torch.nn.Module | None = None,
+        adamw_lr: float | None = None,
         betas: tuple[Scalar, Scalar] = (0.9, 0.95),
         adamw_eps: Scalar = 1e-8,
         mask: Any = None,
@@ -198,17 +220,31 @@ class MuonAdamW(Optimizer):
         skip_nonfinite: bool = False,
         skip_spikes: float | None = None,
         track_norms: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(
-                f"`model` is a {type(model).__name__}. MuonAdamW reads the matrices off the "
-                "modules, so pass the model itself, not its parameters."
-            )
+        given: Any = model if params is None else from_config(params)
+        given = list(given) if isinstance(given, Iterator) else given
+        model = given if isinstance(given, torch.nn.Module) else model
+        if given is None:
+            raise TypeError("`params` is missing. Pass the model, or its parameters, or groups.")
         if split is not None and layout is not None:
             raise ValueError("Both `split` and `layout` are given. Pass `split` to matrix_layout.")
+        if layout is None and model is not None:
+            layout = matrix_layout(model, split=from_config(split))
+            layout._frozen |= set() if given is model else set(layout)  # any may be left out
+        elif split is not None:
+            raise ValueError("`split` needs the model. Pass it as `model=`.")
+        # Checkpoints cannot gain a key, so the ratio is an option only where it is asked for.
+        groups = (
+            [x for x in given if isinstance(x, dict)] if isinstance(given, list | tuple) else []
+        )
+        later: Any = {_RATIO: 1.0} if any("adamw_lr" in x or _RATIO in x for x in groups) else {}
+        later |= {} if adamw_lr is None else {_RATIO: _ratio(adamw_lr, lr, "MuonAdamW")}
         super().__init__(
-            model,
+            given,
             self._stage,
+            model=model,
             # It only records the norm, which checkpoints hold, and shares the clip's sum.
             before=None if max_grad_norm is None else clip_by_global_norm(math.inf),
             backend=backend,
@@ -230,10 +266,28 @@ class MuonAdamW(Optimizer):
             betas=betas,
             adamw_eps=adamw_eps,
             mask=mask,
-            layout=matrix_layout(model, split=split) if layout is None else layout,
+            layout=layout_by_names if layout is None else layout,
             ns_dtype=ns_dtype,
             group=group,
+            **later,
         )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. With `use_muon=False`, the group's `lr` and `eps` are AdamW's."""
+        group, number, usual = param_group, len(self.param_groups), self.defaults
+        if isinstance(group, dict):
+            if "adamw_lr" in group and _RATIO not in usual:
+                raise ValueError(
+                    f"Group {number} has `adamw_lr`, but the optimizer was built with none. Pass "
+                    "it there too, or add a group with use_muon=False and its own `lr`."
+                )
+            if (rate := group.pop("adamw_lr", None)) is not None:
+                group[_RATIO] = _ratio(rate, group.get("lr", usual["lr"]), f"Group {number}")
+            if use_muon(group, number) is False:
+                group.setdefault("adamw_eps", group.get("eps", usual["adamw_eps"]))
+                if _RATIO in usual and "lr" in group:
+                    group.setdefault(_RATIO, 1.0)
+        super().add_param_group(group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(pickles.with_bound(state))
@@ -256,14 +310,17 @@ class MuonAdamW(Optimizer):
         layout: Any,
         ns_dtype: torch.dtype | None,
         group: Any,
+        **later: Scalar,
     ) -> GradientTransformation:
         options: Any = {"nesterov": nesterov, "group": group, "debias": False}
         beta, options["ns_dtype"] = checks.decay("momentum", momentum), ns_dtype or "auto"
         muon = scale_by_muon(ns_coefficients, ns_steps, beta, eps, **options)
         matrices = chain(muon, _by_shape(adjust_lr_fn))
         others = scale_by_adam(b1, b2, checks.non_negative("adamw_eps", adamw_eps))
+        ratios = [checks.non_negative(_RATIO, later[_RATIO])] if _RATIO in later else []
         return chain(
             routed("muon", matrices, others, layout),
             add_decayed_weights(weight_decay, mask),
+            *[routed("muon", identity(), scale(x), layout) for x in ratios],
             descend(checks.rate("lr", lr)),
         )

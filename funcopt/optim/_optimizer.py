@@ -15,7 +15,7 @@ from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._legacy import arguments
 from funcopt.optim._base import Base
 from funcopt.optim._chained import Chained
-from funcopt.optim._checks import named
+from funcopt.optim._checks import from_config, named
 from funcopt.optim._factory import Factory
 from funcopt.optim._grouped import Grouped, merge
 from funcopt.optim._view import Members, States
@@ -41,8 +41,8 @@ class Optimizer(Base):
     that is moved or cast later. A frozen parameter gets state when it is unfrozen.
 
     Args:
-        model_or_named_params: A module, or its parameters, best with their names, which masks
-            match. With a factory, also a list of groups.
+        params: A module, or its parameters, best with their names, which masks match. With a
+            factory, also a list of groups.
         tx: A function that makes a stage, or a finished chain.
         before: A stage that gets the gradients of all groups together, such as a clip. A guard, a
             loss scale or a window there decides for all of them.
@@ -68,8 +68,8 @@ class Optimizer(Base):
 
     def __init__(
         self,
-        model_or_named_params: torch.nn.Module | Mapping[str, Tensor] | Iterable[Any],
-        tx: GradientTransformation | Callable[..., GradientTransformation],
+        params: torch.nn.Module | Mapping[str, Tensor] | Iterable[Any] | None = None,
+        tx: GradientTransformation | Callable[..., GradientTransformation] | None = None,
         *,
         before: GradientTransformation | None = None,
         model: torch.nn.Module | None = None,
@@ -84,9 +84,11 @@ class Optimizer(Base):
         track_norms: bool = False,
         **defaults: Any,
     ) -> None:
-        given: Any = model_or_named_params
+        given: Any = from_config(defaults.pop("model_or_named_params", params))  # its first name
         if isinstance(given, GradientTransformation):
             raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
+        if given is None or tx is None:
+            raise TypeError("`params` and `tx` are needed, as in Optimizer(model, funcopt.adamw).")
         if not checks.flag("fused", fused) and backend != "auto":
             raise ValueError(f"backend={backend!r} picks how a fused step runs. Drop fused=False.")
         watched = skip_nonfinite, skip_spikes, track_norms
@@ -109,17 +111,17 @@ class Optimizer(Base):
             make = arguments.narrowed(tx, {key for x in (defaults, *groups) for key in x})  # type: ignore[arg-type]
             run = self._run = Grouped(Factory(make, defaults, options), options, model)
             if isinstance(given, torch.nn.Module | Mapping):
-                given = list(named(given, "model_or_named_params").items())
+                given = list(named(given, "params").items())
             super().__init__(given, run.factory.defaults | {VERSION_KEY: VERSION})
             run.check_patterns(self)
         else:
-            params, tx = named(given, "model_or_named_params"), check_stage("tx", tx)
+            leaves, tx = named(given, "params"), check_stage("tx", tx)
             if defaults:
                 raise TypeError(
                     f"`{min(defaults)}` is for a factory, but `tx` is the finished chain {tx!r}. "
                     "Pass the function itself, as in Optimizer(params, funcopt.adamw, lr=1e-3)."
                 )
-            chained = Chained(tx, params, options, model)
+            chained = Chained(tx, leaves, options, model)
             groups = chained.first_groups()
             super().__init__(groups, {"lr": groups[0]["lr"], VERSION_KEY: VERSION})
             self._run = chained

@@ -156,7 +156,7 @@ def test_a_frozen_matrix_joins_when_it_is_unfrozen():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: MuonAdamW(m.parameters()), "pass the model itself"),
+        (lambda m: MuonAdamW(m.parameters()), "Pass the model itself"),
         (lambda m: MuonAdamW(m, adjust_lr_fn="rms"), "`adjust_lr_fn` is 'rms'"),
         (lambda m: MuonAdamW(m, momentum=1.0), "`momentum` is 1.0"),
         (lambda m: MuonAdamW(m, lr=-1.0), "`lr` is -1.0"),
