@@ -211,6 +211,8 @@ class Base(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. It is refused with a finished chain, which decides the groups."""
+        for options in (self.defaults, param_group) if isinstance(param_group, dict) else ():
+            options.update({key: _checks.from_config(x) for key, x in options.items()})
         _checks.listed(param_group, self.param_groups)
         if (run := vars(self).get("_run")) is None:
             return super().add_param_group(param_group)

@@ -27,7 +27,8 @@ _FOR_GOOD = (
 # A key like these is meant to act, whichever optimizer it is given to.
 _TORCH_OPTIONS = (
     *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha"),
-    *("amsgrad", "centered", "maximize", "lr_decay", "adamw_lr", "adamw_lr_ratio"),
+    *("amsgrad", "centered", "maximize", "lr_decay", "ns_steps", "ns_coefficients"),
+    *("adjust_lr_fn", "adamw_lr", "adamw_lr_ratio", "adamw_eps"),
 )
 
 

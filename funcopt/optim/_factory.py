@@ -21,7 +21,7 @@ from funcopt._core.recipes import changed, frozen
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, repacked_visits
 from funcopt._stages.layouts import ByName
 from funcopt._stages.wrappers.inject import Injected, Injector
-from funcopt.optim._checks import Group, check_betas, check_known, from_config, unknown_option
+from funcopt.optim._checks import Group, check_betas, check_known, unknown_option
 from funcopt.optim._whole import Options
 from funcopt.schedules._basic import constant_schedule
 from funcopt.tree import _leafwise
@@ -74,8 +74,7 @@ class Factory:
         return str(getattr(self.make, "__name__", self.make))
 
     def folded(self, group: Group) -> Group:
-        """The group, with torch's names for optax's, and Python's containers for a config's."""
-        group.update({key: from_config(x) for key, x in group.items()})
+        """The group, with torch's names for optax's."""
         for option, names in self.options.items():
             if names == (option,) or group.keys().isdisjoint(names):
                 continue

@@ -63,7 +63,7 @@ def _as_matrices(pairs: list[Any], number: int, layout: Any, model: Any) -> Any:
         if p.ndim < 2:
             raise ValueError(f"{where} has shape {tuple(p.shape)}. {_TO_ADAMW}")
         if (role := known.get(name) or roles.role_by_name(str(name), p)) in ("embedding", "head"):
-            warnings.warn(f"{where} seems to be the model's {role}. {_TO_ADAMW}", stacklevel=7)
+            warnings.warn(f"{where} seems to be the model's {role}. {_TO_ADAMW}", stacklevel=9)
     if not isinstance(layout, MatrixLayout):
         return roles.layout_by_shapes
     layout = copy.copy(layout)
