@@ -158,7 +158,7 @@ class Grouped(Runtime):
         return tuple([self._settled[id(group)] for group in groups])
 
     def fixed(self, groups: list[Group]) -> list[Any]:
-        found = list(map(len, groups))
+        found: list[Any] = list(map(len, groups))
         for own, group in zip(self.settle(groups), groups):
             found += map(self.factory.values(group).__getitem__, own.fixed)
             found.append(group.get("use_muon"))

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt.optim import MuonAdamW
-from tests.support import optimizers
+from tests.support import optimizers, ranks
 
 ROOT = Path(__file__).parents[2]
 HIDDEN = {f"blocks.0.{name}.weight" for name in ("qkv", "out", "up", "down")}
@@ -112,6 +112,21 @@ def test_groups_resume_from_a_distributed_checkpoint(way, tmp_path):
     optimizers.save(model, optimizer, tmp_path)
     fresh.load_distributed_checkpoint(tmp_path, "optimizer")
     assert_close(train(other, fresh, [2]), train(model, optimizer, [2]), rtol=0, atol=0)
+
+
+@pytest.mark.full
+@ranks.on(2)
+def test_groups_of_shards():
+    from torch.distributed.fsdp import fully_shard
+
+    options = {"lr": 0.02, "adamw_lr": 0.005, "backend": "torch", "max_grad_norm": 1.0}
+    wanted = train(twin := small(), MuonAdamW(twin, **options), range(2))
+    for way in ("names", "layout", "marked"):
+        model = small()
+        fully_shard(model.blocks[0]), fully_shard(model.head), fully_shard(model)
+        optimizer = MuonAdamW(**WAYS[way](model), **options)
+        found = train(model, optimizer, range(2))
+        assert_close({name: x.full_tensor() for name, x in found.items()}, wanted)
 
 
 def test_adamws_rate_keeps_its_ratio_under_a_scheduler():

@@ -220,7 +220,9 @@ def init(layout, model):
         (lambda m: init(matrix_layout(m), gpt.GPT(11, 8, 3)), r"'blocks.2.*not in the layout"),
         (lambda m: init(matrix_layout(m), gpt.GPT(11, 8, 1)), "has 'blocks.1.qkv.weight', but"),
         (
-            lambda m: fo.Optimizer(m.parameters(), soap, lr=0.1, layout=matrix_layout(m)),
+            lambda m: fo.Optimizer(
+                gpt.GPT(11, 8, 2).parameters(), soap, lr=0.1, layout=matrix_layout(m)
+            ),
             "with their names",
         ),
     ],

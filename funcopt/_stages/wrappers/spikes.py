@@ -82,7 +82,7 @@ class SkipSpikes(Wrapper):
         history = skipping.select(counts, history, tuple(state[:4]))
         skipped = state.skipped_steps
         skipped = torch.where(keep, skipped, numerics.safe_increment(skipped))
-        return updates, self.State(*history, skipped, norm.to(state.mean.dtype), inner)
+        return updates, self.State._make([*history, skipped, norm.to(state.mean.dtype), inner])
 
 
 @factory
