@@ -32,6 +32,11 @@ EXCEPTIONS = [
         "orthogonal.py",
         "_base.compat.hardware.narrow_products",
     ),
+    (
+        "Derivatives need float32's range, and torch.func hides `requires_grad`.",
+        "orthogonal.py",
+        "_base.compat.transforms.is_differentiated",
+    ),
     ("Printing and pickling as the call that made the stage.", "*", "_core.recipes.*"),
     (
         "A user's schedule is not promised to be pure, so it is called at every step.",

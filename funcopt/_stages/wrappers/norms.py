@@ -39,7 +39,8 @@ class TrackNorms(Wrapper):
 
     def _init(self, params: Tree) -> Tree:
         zero, count = new_scalars(params, 0.0)[1], len(pytrees.leaves(params))
-        return self.State(*[zero.new_zeros(count) for _ in range(3)], self.inner._init(params))
+        grads, weights, moves = [zero.new_zeros(count) for _ in range(3)]
+        return self.State(grads, weights, moves, self.inner._init(params))
 
     def _update(self, updates: Tree, state: Any, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         moves, inner = ctx.run(self.inner, updates, state.inner_state, params)
@@ -47,7 +48,8 @@ class TrackNorms(Wrapper):
         columns = pytrees.leaves(updates), weights, pytrees.leaves(moves)
         norms = Spread(updates, None, params).leaf_norms(columns)
         device, dtype = state.grad_norms.device, state.grad_norms.dtype
-        return moves, self.State(*[numerics.moved(x, device, dtype) for x in norms], inner)
+        of_grads, of_weights, of_moves = [numerics.moved(x, device, dtype) for x in norms]
+        return moves, self.State(of_grads, of_weights, of_moves, inner)
 
 
 @factory
