@@ -139,10 +139,13 @@ class Apollo(fo.Rule):
         return update * (norm / (size + 1e-8)), mu, nu, norm
 
 
+def are_matrices(params):
+    return fo.tree.map(lambda x: x.ndim == 2, params)
+
+
 def on_matrices(rule, learning_rate):
     """The rule for the matrices, and Adam for the other leaves."""
-    stages = {True: rule, False: fo.scale_by_adam()}
-    routed = fo.partition(stages, lambda params: fo.tree.map(lambda x: x.ndim == 2, params))
+    routed = fo.partition({True: rule, False: fo.scale_by_adam()}, are_matrices)
     return fo.chain(routed, fo.scale_by_learning_rate(learning_rate))
 
 

@@ -1,6 +1,7 @@
 """A rule's extras and its key."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import pytest
@@ -84,9 +85,11 @@ def test_every_path_takes_the_same_draws(path):
         assert path == "compile" or ("fallback" in step.explain()) == (tx.elementwise is False)
 
 
-def test_seeds_and_extras_can_be_mapped_and_differentiated():
+@pytest.mark.parametrize("size", [3, pytest.param(5000, marks=pytest.mark.full)])
+def test_seeds_and_extras_can_be_mapped_and_differentiated(size):
     def moved(seed, loss):
-        return run(Shake(seed), [torch.zeros(3)], losses=[loss])[0]
+        tx = Shake(seed)
+        return run(tx, [torch.zeros(size)], partial(fo.step, tx), [loss])[0][:3]
 
     wanted = torch.stack([moved(seed, 1.0) for seed in range(2)])
     assert_close(torch.vmap(moved)(torch.arange(2), torch.ones(2)), wanted)
@@ -181,7 +184,7 @@ def test_bad_input():
         type("Promising", (Shake,), {"elementwise": True})
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_jax_takes_the_same_draws():
     import jax
 
@@ -193,6 +196,7 @@ def test_jax_takes_the_same_draws():
     assert_close(from_jax(updates)["net"]["w"], wanted["net.w"])
 
 
+@pytest.mark.full(path="torch")
 @pytest.mark.parametrize("path", ["step", "torch"])
 @ranks.on(2)
 def test_shards_and_replicas_take_the_same_draws(path):

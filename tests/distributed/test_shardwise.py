@@ -106,6 +106,7 @@ def check_formulas(path):
         assert takes_whole_leaves(Of(formula), path, (24, 9), placements) == (name in WHOLE), name
 
 
+@pytest.mark.full(path="step")
 @pytest.mark.full(path="fuse")
 @pytest.mark.parametrize("path", ["step", "torch", "fuse"])
 @ranks.on(2)

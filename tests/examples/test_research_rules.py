@@ -51,6 +51,13 @@ def test_it_learns(name):
     assert slope(w)[1] < first / 10
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", RULES)
+def test_it_keeps_the_contract(name):
+    tx = research_rules.on_matrices(RULES[name], 0.1)
+    fo.testing.check_transform(tx, skip=("compile", "fuse", "complex"))
+
+
 @pytest.mark.full(path="fuse")
 @pytest.mark.parametrize("path", ["torch", "fuse"])
 @pytest.mark.parametrize("name", RULES)
@@ -61,6 +68,7 @@ def test_it_fuses(name, path):
 
 
 @pytest.mark.full(path="fuse")
+@pytest.mark.full(path="step", name="apollo")
 @pytest.mark.parametrize("path", ["step", "torch", "fuse"])
 @pytest.mark.parametrize("name", RULES)
 @ranks.on(2)
