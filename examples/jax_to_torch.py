@@ -17,7 +17,7 @@ try:
     import jax.numpy as jnp
     import optax
 
-    from funcopt.interop import from_jax, state_from_optax, to_jax
+    from funcopt.interop import load_flax, to_jax
 except ModuleNotFoundError as error:
     raise SystemExit(f'{error}: pip install ".[jax]"') from None
 
@@ -61,38 +61,18 @@ def train_in_jax(steps):
     return losses, half_way
 
 
-def in_torch_layout(tree):
-    """Rename and transpose each copy of the weights' tree, as `nn.Sequential` would hold it."""
-
-    def is_weights(node):
-        return isinstance(node, dict) and "hidden" in node
-
-    def convert(node):
-        if not is_weights(node):
-            return node
-        layers = {"0": node["hidden"], "2": node["out"]}
-        weights = {f"{name}.weight": layer["kernel"].T for name, layer in layers.items()}
-        return weights | {f"{name}.bias": layer["bias"] for name, layer in layers.items()}
-
-    return jax.tree.map(convert, tree, is_leaf=is_weights)
-
-
-def finish_in_torch(steps, weights, optax_state=None):
+def finish_in_torch(steps, weights, opt_state=None):
     model = nn.Sequential(nn.Linear(1, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
-    model.load_state_dict(from_jax(in_torch_layout(weights)))
-    params = {name: p.detach() for name, p in model.named_parameters()}
-    tx = recipe(fo, steps)
-    state = tx.init(params)
-    if optax_state is not None:
-        state = state_from_optax(in_torch_layout(optax_state), like=state)
-
-    def loss_of(params):
-        return (torch.func.functional_call(model, params, X) - Y).square().mean()
+    optimizer = fo.Optimizer(model, recipe(fo, steps))
+    resumed = None if opt_state is None else optimizer
+    load_flax(model, resumed, weights, opt_state, names={"0": "hidden", "2": "out"})
 
     losses = []
     for _ in range(steps // 2, steps):
-        grads, loss = torch.func.grad_and_value(loss_of)(params)
-        params, state = fo.step(tx, params, grads, state)
+        optimizer.zero_grad()
+        loss = (model(X) - Y).square().mean()
+        loss.backward()
+        optimizer.step()
         losses.append(loss.item())
     return losses
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from funcopt.interop._arrays import from_jax as from_jax, to_jax as to_jax
+    from funcopt.interop._flax import load_flax as load_flax
     from funcopt.interop._from_optax import from_optax as from_optax
     from funcopt.interop._live import from_torch_optim as from_torch_optim
     from funcopt.interop._state import (
@@ -21,6 +22,7 @@ _HOMES = {
     "from_jax": "_arrays",
     "from_optax": "_from_optax",
     "from_torch_optim": "_live",
+    "load_flax": "_flax",
     "state_from_optax": "_state",
     "state_to_optax": "_state",
     "to_jax": "_arrays",

@@ -1,5 +1,6 @@
 """Trees on both sides: containers that only one side knows cross as dicts of their children."""
 
+import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
@@ -29,6 +30,15 @@ class Level(NamedTuple):
         Flax strips such boxes for some calls and not for others, so they are no part of a path.
         """
         return not self.shared and self.keys == ["value"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Box:
+    """Holds a slot of several arrays in place of an `nnx.Variable`, which `nnx.update` would fill
+    with a `State` of them. In here, each array becomes a variable of its own."""
+
+    value: Any
 
 
 def level(node: Any) -> Level | None:
@@ -71,6 +81,8 @@ def dressed(tree: Tree, like: Tree) -> Tree:
     if top is None or pytrees.is_masked(tree):
         return tree
     if top.is_box:
+        if given is not None and level(top.values[0]) is None and hasattr(like, "set_value"):
+            return Box(tree)
         return top.rebuild([dressed(tree, top.values[0])])
     if given is None or set(given.keys) != set(top.keys):
         return tree
@@ -94,6 +106,24 @@ def map_mirrors(fn: Callable[..., Tree], params: Tree, state: Tree, *others: Tre
     )
 
 
+def entries(node: Any) -> dict[str, Any] | None:
+    """What a container holds, by keys as a checkpoint spells them, or None for a leaf."""
+    top = level(node)
+    return None if top is None else dict(zip(map(str, top.keys), top.values))
+
+
+def unboxed(node: Any) -> Any:
+    """What is inside any boxes. A checkpoint has a dict of one "value" for each."""
+    while list(inside := entries(node) or {}) == ["value"]:
+        node = inside["value"]
+    return node
+
+
+def has_leaves(node: Any) -> bool:
+    top = level(node)
+    return node is not None if top is None else any(map(has_leaves, top.values))
+
+
 def restructure(
     source: Tree,
     like: Tree,
@@ -105,33 +135,36 @@ def restructure(
 
     The two must have the same state classes, fields and keys, once `adapt(source, like)` has
     rewritten each node of `source`. Anything with no leaves stands for anything else with none.
+    `source` may be as a checkpoint reader gives it: dicts for classes and boxes, strings for
+    numbered keys, and None or no entry for what has no leaves.
     """
     want, have = level(like), level(source)
     if have is not None and have.is_box:
         return restructure(have.values[0], like, leaf, adapt, path)
     if want is not None and want.is_box:
         return want.rebuild([restructure(source, want.values[0], leaf, adapt, path)])
+    if want is None or "value" not in want.keys:
+        source = unboxed(source)
     source = adapt(source, like)
-    have = level(source)
-    if _is_empty(source, have) and _is_empty(like, want):
+    if not (has_leaves(source) or has_leaves(like)):
         return like
+    if source is None and want is not None and not pytrees.is_named_tuple(like):
+        source = {}  # its parts may need nothing
+    have = level(source)
     if want is None and have is None and source is not None and like is not None:
         return leaf(path, source, like)
     if want is None or have is None or _differ_in_class(source, like):
-        raise mismatch(path, f"is {_kind(source, have)}", f"{_kind(like, want)}")
-    given = dict(zip(have.keys, have.values))
-    values = []
+        expected = "None" if like is None else _kind(like, want)
+        raise mismatch(path, f"is {_kind(source, have)}", expected)
+    given, values = dict(zip(map(str, have.keys), have.values)), []
+    is_whole = isinstance(source, (list, tuple))  # only a dict leaves out what is empty
     for key, value in zip(want.keys, want.values):
-        if key not in given:
+        if is_whole and str(key) not in given:
             raise mismatch((*path, key), "is missing", "an entry")
-        values.append(restructure(given.pop(key), value, leaf, adapt, (*path, key)))
-    if given:
-        raise mismatch((*path, next(iter(given))), "is there", "no such entry")
+        values.append(restructure(given.pop(str(key), None), value, leaf, adapt, (*path, key)))
+    if surplus := [key for key, value in given.items() if is_whole or has_leaves(value)]:
+        raise mismatch((*path, surplus[0]), "is there", "no such entry")
     return want.rebuild(values)
-
-
-def _is_empty(node: Any, top: Level | None) -> bool:
-    return node is None or (top is not None and not top.keys)
 
 
 def _differ_in_class(a: Any, b: Any) -> bool:
@@ -141,7 +174,7 @@ def _differ_in_class(a: Any, b: Any) -> bool:
 
 def _kind(node: Any, top: Level | None) -> str:
     if node is None:
-        return "None"
+        return "missing"
     return "an array" if top is None else f"a {type(node).__name__}"
 
 

@@ -16,6 +16,7 @@ from jax import lax
 from jax.scipy import special
 
 from funcopt.interop._arrays import jax_dtype
+from funcopt.interop._linalg import LINALG
 
 Table = dict[str, Callable[..., Any]]
 # At a bound, clamp's derivative is 1 in earlier releases. From this one on it is 0, or half if the
@@ -170,6 +171,17 @@ def _view(x: Any, shape: Any) -> Any:
     return jnp.reshape(x, shape) if isinstance(shape, list) else x.view(jax_dtype(shape))
 
 
+def _strided(x: Any, sizes: list[int], strides: list[int], offset: int | None = None) -> Any:
+    """Of a contiguous `x`, as `fill_diagonal_` takes it."""
+    steps = [index * stride for index, stride in zip(jnp.indices(sizes, sparse=True), strides)]
+    return jnp.ravel(x)[sum(steps, offset or 0)]
+
+
+def _diagonal_scatter(x: Any, source: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    spots = jnp.diagonal(jnp.arange(x.size).reshape(x.shape), offset, dim1, dim2)
+    return jnp.ravel(x).at[spots].set(cast(source, x.dtype)).reshape(x.shape)
+
+
 def _axes(x: Any, dim: Any) -> tuple[int, ...]:
     if x.ndim == 0 or dim is None or dim == []:
         return tuple(range(x.ndim))
@@ -210,6 +222,11 @@ def _vector_norm(
 
 def _var(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    mean = jnp.mean(x, _axes(x, dim), keepdims=keepdim)
+    return _var(x, dim, correction=correction, keepdim=keepdim), mean
 
 
 def _scan(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -284,21 +301,6 @@ def _arange(out: Any, *bounds: Any, **_: Any) -> Any:
     return start + step * jnp.arange(out.shape[0], dtype=np.int64)
 
 
-def _svd(x: Any, full_matrices: bool = False, compute_uv: bool = True, **_: Any) -> Any:
-    parts = jnp.linalg.svd(x, full_matrices, compute_uv)
-    return parts if compute_uv else (jnp.zeros(0), parts, jnp.zeros(0))
-
-
-def _eigh(x: Any, triangle: str = "L", compute_v: bool = True) -> Any:
-    values, vectors = jnp.linalg.eigh(x, triangle, symmetrize_input=False)
-    return values, vectors if compute_v else jnp.zeros(0)
-
-
-def _no_error(x: Any) -> Any:
-    """LAPACK's status for each matrix. JAX reports a failure as NaN."""
-    return jnp.zeros(x.shape[:-2])
-
-
 # Operands arrive as they are.
 PLAIN: Table = {
     **_same_names(
@@ -319,6 +321,8 @@ PLAIN: Table = {
     "view": _view,
     "_unsafe_view": _view,
     "expand": _expand,
+    "as_strided": _strided,
+    "diagonal_scatter": _diagonal_scatter,
     "broadcast_in_dim": lax.broadcast_in_dim,
     "squeeze": _squeeze,
     "unsqueeze": jnp.expand_dims,
@@ -344,19 +348,11 @@ PLAIN: Table = {
     "argmax": _position(jnp.argmax),
     "argmin": _position(jnp.argmin),
     "var": _var,
+    "var_mean": _var_mean,
     "sort": _sort,
     "topk": _topk,
     "median": _median,
-    "_linalg_svd": _svd,
-    "_linalg_eigh": _eigh,
-    "eigh_or_nan": _eigh,
-    "linalg_qr": lambda x, mode="reduced": jnp.linalg.qr(x, mode),
-    "linalg_inv_ex": lambda x, **_: (jnp.linalg.inv(x), _no_error(x)),
-    "linalg_cholesky_ex": lambda x, upper=False, **_: (
-        jnp.linalg.cholesky(x, upper=upper),
-        _no_error(x),
-    ),
-    "_linalg_check_errors": lambda *args, **_: None,
+    **LINALG,
 }
 
 # The result's shape and dtype come first.

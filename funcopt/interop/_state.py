@@ -1,10 +1,11 @@
 """Carrying a run's state between funcopt and optax."""
 
+from collections import namedtuple
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 import torch
 from torch import Tensor
 
@@ -24,13 +25,20 @@ from funcopt.interop._arrays import (
     to_numpy,
     torch_dtype,
 )
-from funcopt.interop._containers import Path, check_shape, plain, restructure
+from funcopt.interop._containers import (
+    Path,
+    check_shape,
+    has_leaves,
+    plain,
+    restructure,
+    unboxed,
+)
 
-# The states of `fromage` at a constant rate: optax's three, and then ours.
-_FROMAGE = [*[optax.EmptyState] * 3, EmptyState, ScaleByScheduleState, WeightDecaySchedule]
+# Our states of `fromage`. At a constant rate, optax keeps none.
+_FROMAGE = [EmptyState, ScaleByScheduleState, WeightDecaySchedule]
 
 
-class _Fresh:
+class Fresh:
     """Stands for a part of the state that keeps the value from `like`."""
 
 
@@ -52,8 +60,8 @@ def state_to_optax(state: Tree, like: Tree) -> Tree:
     >>> fo.interop.state_to_optax(state, like)[0].mu
     {'w': Array([0.1, 0.1], dtype=float32)}
     """
-    _check_side(like, "like", in_torch=False)
-    _check_side(state, "state", in_torch=True)
+    check_side(like, "like", in_torch=False)
+    check_side(state, "state", in_torch=True)
 
     def leaf(path: Path, x: Any, like: Any) -> Any:
         if not hasattr(like, "dtype"):
@@ -66,7 +74,7 @@ def state_to_optax(state: Tree, like: Tree) -> Tree:
         placed = isinstance(like, jax.Array) and like.committed
         return jax.device_put(to_numpy(x), like.sharding if placed else None)
 
-    return _carry(secrecy.redrawn(secrecy.withheld(state)), like, leaf)
+    return _carry(secrecy.redrawn(secrecy.withheld(state)), like, leaf, adapt)
 
 
 def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
@@ -76,7 +84,8 @@ def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
     `schedule_count` of a constant rate. None of them changes a later step.
 
     Args:
-        optax_state: The state of a run in JAX, under optax's own stages or `to_optax`.
+        optax_state: The state of a run in JAX, under optax's own stages or `to_optax`. It may be
+            the dicts and lists that Orbax restores with no target.
         like: `tx.init(params)` in torch. It gives the containers, dtypes, devices and placements,
             and is not changed.
 
@@ -90,22 +99,30 @@ def state_from_optax(optax_state: Tree, like: Tree) -> Tree:
     >>> fo.interop.state_from_optax(state, fo.adam(0.1).init(params))[0].count
     tensor(1, dtype=torch.int32)
     """
-    _check_side(like, "like", in_torch=True)
-    _check_side(optax_state, "optax_state", in_torch=False)
-
-    def leaf(path: Path, x: Any, like: Any) -> Any:
-        x = leaf_from_jax(x, "state", path, copy=False)
-        if not isinstance(like, Tensor):
-            return x.item() if isinstance(x, Tensor) else x
-        x = _fitted(path, x, like, like.dtype)
-        if _layout.is_sharded(like):
-            return _layout.scatter(x.to(like.device, copy=True), _layout.layout_of(like))
-        return torch.empty_like(like).copy_(x)
-
-    return secrecy.redrawn(_carry(optax_state, like, leaf))
+    check_side(like, "like", in_torch=True)
+    check_side(optax_state, "optax_state", in_torch=False)
+    return into_torch(optax_state, like)
 
 
-def _check_side(tree: Tree, name: str, in_torch: bool) -> None:
+def into_torch(
+    source: Tree, like: Tree, turn: Callable[[Any, Any], Any] = lambda x, _: x, path: Path = ()
+) -> Tree:
+    """`turn(node, like)` may rewrite each node of `source`, once that has the fields of `like`."""
+    state = _carry(source, like, _tensor_like, lambda x, like: turn(adapt(x, like), like), path)
+    return secrecy.redrawn(state)
+
+
+def _tensor_like(path: Path, x: Any, like: Any) -> Any:
+    x = leaf_from_jax(x, "state", path, copy=False)
+    if not isinstance(like, Tensor):
+        return x.item() if isinstance(x, Tensor) else x
+    x = _fitted(path, x, like, like.dtype)
+    if _layout.is_sharded(like):
+        return _layout.scatter(x.to(like.device, copy=True), _layout.layout_of(like))
+    return torch.empty_like(like).copy_(x)
+
+
+def check_side(tree: Tree, name: str, in_torch: bool) -> None:
     if callable(getattr(tree, "init", None)):
         raise TypeError(f"`{name}` is a transformation, not a state. Call its `init(params)`.")
 
@@ -120,13 +137,13 @@ def _check_side(tree: Tree, name: str, in_torch: bool) -> None:
     plain(tree, check)
 
 
-def _carry(source: Tree, like: Tree, leaf: Any) -> Tree:
+def _carry(source: Tree, like: Tree, leaf: Any, adapt: Any, path: Path = ()) -> Tree:
     def either(path: Path, x: Any, like: Any) -> Any:
-        if x is not _Fresh:
+        if x is not Fresh:
             return leaf(path, x, like)
         return like.clone() if isinstance(like, Tensor) else jax.numpy.copy(like)
 
-    return restructure(source, like, either, _adapt)
+    return restructure(source, like, either, adapt, path)
 
 
 def _fitted(path: Path, x: Any, like: Any, dtype: torch.dtype) -> Tensor:
@@ -138,20 +155,26 @@ def _fitted(path: Path, x: Any, like: Any, dtype: torch.dtype) -> Tensor:
         return x
     if x.is_complex() and not dtype.is_complex and not x.imag.any():
         x = x.real
-    cast = x.to(dtype) if dtype.is_complex or not x.is_complex() else x.real.to(dtype)
-    if not ((cast.to(x.dtype) == x) | (x != x) & (cast != cast)).all():
+    if not keeps_digits(x, dtype):
         raise ValueError(
             f"{pytrees.describe('state', path)} is {jax_dtype(x.dtype)}, and would lose digits in "
             f"the {jax_dtype(dtype)} of `like`. Make `like` from wider parameters, or round the "
             "state yourself first."
         )
-    return cast
+    return x.to(dtype)
 
 
-def _adapt(source: Any, like: Any) -> Any:
+def keeps_digits(x: Tensor, dtype: torch.dtype) -> bool:
+    cast = x.to(dtype) if dtype.is_complex or not x.is_complex() else x.real.to(dtype)
+    return bool(((cast.to(x.dtype) == x) | (x != x) & (cast != cast)).all())
+
+
+def adapt(source: Any, like: Any) -> Any:
     """`source` with the fields of `like`, where the two libraries are known to differ."""
     if _keeps_nothing_for(source, like) or _keeps_nothing_for(like, source):
         return _fresh(like)
+    if is_restored := type(source) is dict and pytrees.is_named_tuple(like):
+        source = _named(source, like)
     if len({getattr(type(x), "_leaves", None) for x in (source, like)} - {None}) > 1:
         raise ValueError(vectors.OTHER_LEAVES)
     twins = type(source) is not type(like) and type(source).__name__ == type(like).__name__
@@ -163,17 +186,33 @@ def _adapt(source: Any, like: Any) -> Any:
         given["hyperparams_states"] = {k: plain(v, lambda *_: source.count) for k, v in counters}
     # One generator's key means nothing to the other.
     for name in {*fields_of(type(like), "key"), *fields_of(type(source), "key")}:
-        given[name] = _fresh(getattr(like, name))
+        if not (is_restored and _is_same_generator(given.get(name), like)):
+            given[name] = _fresh(getattr(like, name))
     if "measurements" in given and not (source.measurements and like.measurements):
         given["measurements"] = _fresh(like.measurements)  # optax's `init` has none yet
     for name, other in (("count", "schedule_count"), ("schedule_count", "count")):
-        if name in given and other in like._fields:
+        if name in given and other in like._fields and name not in like._fields:
             given[other] = given.pop(name)
     for name in set(_added(like)) - set(given):
         given[name] = plain(getattr(like, name), lambda *_: np.int32(0))
     dropped = {*_records(source), *_added(source)} - set(like._fields)
     kept = {name: value for name, value in given.items() if name not in dropped}
     return {name: _fresh(getattr(like, name)) for name in _records(like)} | kept
+
+
+def _named(fields: dict[Any, Any], like: Any) -> Any:
+    """A checkpoint's dict as a twin of `like`. nnx leaves out the fields that have no arrays."""
+    fields = {name: None for name in like._fields if not has_leaves(getattr(like, name))} | fields
+    try:
+        return namedtuple(type(like).__name__, list(fields))(*fields.values())
+    except ValueError:  # its keys are no fields
+        return fields
+
+
+def _is_same_generator(key: Any, like: Any) -> bool:
+    """Whether a checkpoint's key is one of ours, which have int32 words, or is for optax's."""
+    is_ours = getattr(unboxed(key), "dtype", None) == np.dtype(np.int32)
+    return is_ours or type(like).__module__.startswith("optax.")
 
 
 def _records(state: Any) -> tuple[str, ...]:
@@ -186,12 +225,11 @@ def _added(state: Any) -> list[str]:
 
 def _keeps_nothing_for(theirs: Any, ours: Any) -> bool:
     """Whether optax has no state where we only keep records, or count for a constant rate."""
-    if type(theirs) is optax.EmptyState and pytrees.is_named_tuple(ours):
-        return set(ours._fields) <= {"schedule_count", *_records(ours)}
-    if type(theirs) is tuple and type(ours) is tuple:
-        return [type(x) for x in (*theirs, *ours)] == _FROMAGE
-    return False
+    if pytrees.is_named_tuple(ours):
+        is_spare = set(ours._fields) <= {"schedule_count", *_records(ours)}
+        return is_spare and not has_leaves(theirs)
+    return type(ours) is tuple and list(map(type, ours)) == _FROMAGE and not has_leaves(theirs)
 
 
 def _fresh(like: Tree) -> Tree:
-    return plain(like, lambda *_: _Fresh)
+    return plain(like, lambda *_: Fresh)

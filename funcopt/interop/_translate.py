@@ -227,6 +227,8 @@ def _rule(op: Any, forms: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..
     namespace, name = traits(op)[:2]
     if namespace == "prims" and name not in _PRIMS:
         return None
+    if name == "as_strided" and not args[0].is_contiguous():
+        return None
     first, dtype = [], None
     if name in _ops.ARITHMETIC:
         fn, dtype = _ops.ARITHMETIC[name], _ops.arithmetic_dtype(jax_dtype(forms.dtype))

@@ -58,6 +58,7 @@ def reductions(x):
     yield from (x.sum(), x.sum(0), x.mean((0, 1), keepdim=True), x.prod(1), x.amax(1), x.amin())
     yield from (x.max(), x.min(1).values, x.max(0).indices.int(), x.argmax().int(), x.median())
     yield from (x.var(), x.std(1, correction=0), x.cumsum(1), x.cumprod(0), x.logsumexp(1))
+    yield from (*torch.var_mean(x, 1), F.layer_norm(x, (3,)))
     yield from (x.norm(p) for p in (0, 1, 2, 3, torch.inf, "fro"))
     yield from (x.norm(dim=1), x.sort(1, True).values, x.topk(2).values, x[0, 0].sum(0))
 
@@ -88,6 +89,34 @@ def matrices(x):
     yield from (u @ vh, (v * w**-0.25) @ v.T, torch.linalg.qr(x.T)[1].abs())
 
 
+def solvers(x):
+    la, a = torch.linalg, x[:, :2] + 2 * torch.eye(2)
+    both, low = torch.stack([a, a.T + 1]), la.cholesky(a @ a.T)
+    yield from (la.solve(a, x), la.solve(both, x[:, 0]), la.solve(both, x[:, 1:]))
+    yield from (la.solve(a, x.T, left=False), la.solve_triangular(both, x, upper=True))
+    yield la.solve_triangular(a, x.T, upper=False, left=False, unitriangular=True)
+    yield from (x.cholesky_solve(low), x.cholesky_solve(low.T, True), low.cholesky_inverse())
+    yield from (la.pinv(x), la.pinv(x[0].outer(x[1])), la.pinv(both, atol=2.0), x.pinverse())
+    yield from (la.pinv(x, rtol=0.5), la.pinv(a @ a.T, hermitian=True), la.qr(x.T, "r").R)
+    yield from (*la.qr(x.T), both.det(), *la.slogdet(-both), la.matrix_exp(a / 4))
+    yield from (la.cholesky_ex(a @ a.T - k * torch.eye(2)).info != 0 for k in (0, 99))
+    yield from (la.cholesky(a + 9 * torch.eye(2), upper=upper) for upper in (False, True))
+    yield from (la.solve_ex(a * k, x).info != 0 for k in (0, 1))
+
+
+def products(x):
+    la, a = torch.linalg, x[:, :2] + 2 * torch.eye(2)
+    yield from (la.matrix_norm(x, p) for p in ("fro", "nuc", 1, 2, -2, torch.inf))
+    yield from (torch.tensordot(a, x[None], ([1], [1])), torch.tensordot(x, x), torch.kron(a, x))
+    yield from (torch.einsum("ab,bc,dc->ad", a, x, x), torch.einsum("ii->i", a), x.diag_embed())
+    yield from (la.matrix_power(a, 3), la.matrix_power(a, -2), la.multi_dot([a, x, x.T]))
+    yield from (la.eigvalsh(a), la.svdvals(x), la.vecdot(x, x), x.addr(x[:, 0], x[1]))
+    yield from (x.diagonal_scatter(x[0, :2], 1), x.clone().fill_diagonal_(7), a.clone().triu_())
+    damped = a.clone()
+    damped.diagonal().add_(1)
+    yield from (damped, torch.block_diag(a, x), x.take_along_dim(x.argmax(1, True), 1))
+
+
 def other_dtypes(x):
     z = torch.complex(x, x.flip(0) + 1)
     yield from (z * z.conj(), z.abs(), z.real, z.imag, z.sgn(), z.angle(), z / 2j, z.norm())
@@ -107,6 +136,7 @@ def in_place(x):
 
 
 GROUPS = [unary, binary, integers, reductions, shapes, factories, matrices, other_dtypes, in_place]
+GROUPS += [solvers, products]
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -126,6 +156,17 @@ def test_derivatives_at_kinks_are_torchs():
     expected = torch.func.jacrev(lambda x: list(kinks(x)))(X)
     for jacobian in (jax.jacrev, jax.jacfwd):
         assert_close(jax.jit(jacobian(lambda x: in_jax(kinks, x)))(to_jax(X)), expected)
+
+
+@pytest.mark.full
+def test_the_solvers_have_torchs_derivatives():
+    def solved(x):
+        la, a = torch.linalg, x[:, :2] + 2 * torch.eye(2)
+        yield from (la.solve(a, x), la.solve_triangular(a, x, upper=True), la.cholesky(a), a.det())
+        yield from (la.pinv(x), la.pinv(x.T, atol=1e-3), la.pinv(x[0].outer(x[1]), rtol=1e-4))
+
+    expected = torch.func.jacrev(lambda x: list(solved(x)))(X)
+    assert_close(jax.jit(jax.jacrev(lambda x: in_jax(solved, x)))(to_jax(X)), expected, 1e-5)
 
 
 HIDDEN = torch.zeros(2, 3)
