@@ -249,6 +249,7 @@ from funcopt._stages.wrappers.norms import (
     TrackNormsState as TrackNormsState,
     track_norms as track_norms,
 )
+from funcopt._stages.wrappers.sparse import sparse_rows as sparse_rows
 from funcopt._stages.wrappers.spikes import (
     SkipSpikesState as SkipSpikesState,
     skip_spikes as skip_spikes,

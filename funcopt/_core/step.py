@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from funcopt._base import numerics, pytrees
+from funcopt._base import compat, numerics, pytrees
 from funcopt._base.pytrees import Tree
-from funcopt._core import dispatch
+from funcopt._core import dispatch, sparse
 from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt.tree import _leafwise, _validate
 
@@ -59,4 +59,9 @@ def step(
     >>> params
     {'w': tensor([0.9000, 0.8000])}
     """
-    return dispatch.call(STEP, check_stage("tx", tx), params, grads, state, extra)
+    tx = check_stage("tx", tx)
+    if not compat.is_compiling() and (tables := sparse.tables_of(tx)) is not None:
+        rows = tables.gather(tx, (params, grads, state, extra), has_history=True)
+        if rows is not None:
+            return rows.merged(*dispatch.call(STEP, tx, *rows.trees))  # type: ignore[no-any-return]
+    return dispatch.call(STEP, tx, params, grads, state, extra)

@@ -53,6 +53,10 @@ from funcopt._stages.plateau import (
 from funcopt._stages.polyak import NormalizeState as NormalizeState, normalize as normalize
 from funcopt._stages.prodigy import ProdigyState as ProdigyState, prodigy as prodigy
 from funcopt._stages.roles import matrix_layout as matrix_layout
+from funcopt._stages.rowwise import (
+    RowwiseAdagradState as RowwiseAdagradState,
+    rowwise_adagrad as rowwise_adagrad,
+)
 from funcopt._stages.shampoo import ShampooState as ShampooState, shampoo as shampoo
 from funcopt._stages.soap import SoapState as SoapState, soap as soap
 from funcopt._stages.wrappers.cautious import cautious as cautious

@@ -45,6 +45,7 @@ class Counted(Stage):
     leaves: dict[int, tuple[int, int]]
     options: tuple[Tensor, ...]
     properties = Properties(skips_none=True, per_leaf=True)
+    _takes_rows = True  # the front end has refused what is not lazy
 
     @property
     def elementwise(self) -> bool:  # type: ignore[override]

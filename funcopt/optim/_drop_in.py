@@ -17,9 +17,11 @@ from funcopt._checkpoint import packed
 from funcopt._checkpoint.keys import Holder, Place
 from funcopt._core import EmptyState, GradientTransformation, codes
 from funcopt._core.lazy_fills import LazyFills, fill_of
+from funcopt._core.sparse import is_sparse
 from funcopt._distributed import layout as _layout
 from funcopt._stages.rounding import carry_as
 from funcopt._stages.wrappers.compact import MIN_SIZE
+from funcopt._stages.wrappers.sparse import LazyTables
 from funcopt.optim._base import Base
 from funcopt.optim._checks import Group, each_once, meant, parameter_name, unknown_option
 from funcopt.optim._counted import Counted, CountedState, Stored
@@ -33,6 +35,7 @@ from funcopt.optim._whole import Options
 
 # An int8 carry counts fractions of a last place. Its name says so, since torch casts what it loads.
 CARRIES = {"carry": torch.float32, "carry in last places": torch.int8}
+_DENSE = torch.strided
 
 
 class TorchFormat(Format):
@@ -77,7 +80,7 @@ class Torchs(Runtime):
     """
 
     waits, optional, Format = True, ("step", *CARRIES), TorchFormat
-    _has_complex = False
+    _has_complex = _has_sparse = False
 
     def __init__(self, formula: Formula, options: Options, optimizer: Optimizer) -> None:
         super().__init__(options)
@@ -176,23 +179,51 @@ class Torchs(Runtime):
             self.check(optimizer.param_groups)
             theirs: Any = super(Base, optimizer).step.__func__  # type: ignore[misc]
             return (theirs.__wrapped__ if hasattr(theirs, "hooked") else theirs)(optimizer, **extra)  # type: ignore[no-any-return]
+        if not self._has_sparse:  # a dense step looks at no layout
+            try:
+                return self._numbered(optimizer, extra, closure)
+            except Exception:
+                if not self._check_sparse(optimizer.param_groups):
+                    raise
+        self._has_sparse = self._check_sparse(optimizer.param_groups) or self._has_sparse
+        self._numbered(optimizer, extra, closure)
+
+    def _numbered(self, optimizer: Optimizer, extra: Any, closure: Closure | None) -> None:
         try:
             super().step(optimizer, extra, closure)
         except Exception as error:
-            for number, position, p in each_once(groups := optimizer.param_groups):
-                if p.grad is not None and p.grad.layout != torch.strided:
-                    raise RuntimeError(
-                        f"{parameter_name(groups, number, position)} has a sparse gradient, which "
-                        "funcopt does not take. Build its embedding with sparse=False, or give it "
-                        "to an optimizer of torch's, such as SparseAdam."
-                    ) from None
             error.add_note("Leaves are numbered through all groups.")
             raise
+
+    def _check_sparse(self, groups: list[Group]) -> bool:
+        """Whether any gradient is sparse. It refuses those that torch does, and what is not lazy."""
+        found = [x for x in each_once(groups) if getattr(x[2].grad, "layout", _DENSE) != _DENSE]
+        for number, position, p in found:
+            (form,) = self.settle([groups[number]])
+            if not (self.formula.takes_sparse and is_sparse(p.grad)):
+                why = "which this class does not take. Use SparseAdam or funcopt.sparse_rows"
+            elif "weight_decay" in form:
+                why = "which `weight_decay` is not compatible with. Set that to 0 for its group"
+            elif self.options.state_bits < 32 and self.formula.slots(form) and not _moves_all(form):
+                why = "but compact state is not kept by rows. Drop `state_bits`"
+            else:
+                continue
+            raise RuntimeError(
+                f"{parameter_name(groups, number, position)} has a sparse gradient, {why}, or "
+                "build its embedding with sparse=False."
+            ) from None
+        return bool(found)
 
     def run(
         self, stepper: Stepper, optimizer: Optimizer, extra: Any, closure: Any, grads: Any
     ) -> None:
         """Kernels take a complex tensor as a real one, with its two parts along a last axis."""
+        if self._has_sparse:
+            stepper.tables = stepper.tables or LazyTables(stepper.tx)
+            for name, grad in grads.items():
+                form = self.view.layout.setup[self.view.members.places[name][0]]
+                if is_sparse(grad) and (_moves_all(form) or grad.is_complex() or not grad.ndim):
+                    grads[name] = numerics.promote(grad).to_dense()
         if not self._has_complex:
             return super().run(stepper, optimizer, extra, closure, grads)
         params, grads, state = pytrees.map_kind(
@@ -290,6 +321,8 @@ class Torchs(Runtime):
     def fitted(self, p: Tensor, entries: Any, group: Group) -> dict[Any, Any]:
         """Saved entries, in the range and with the carry that we keep."""
         own = {k: x for k, x in entries.items() if x is not None or k != "momentum_buffer"}
+        if is_sparse(buffer := own.get("momentum_buffer")):  # as torch's SGD may keep it
+            own["momentum_buffer"] = buffer.to_dense()
         if own and not self.formula.shows_step and self.counts_dtype is not None:
             own.setdefault("step", 1)
         for name in CARRIES.keys() & own:
@@ -298,6 +331,11 @@ class Torchs(Runtime):
                 held = held.to(p.device, CARRIES[name])
                 own[self._carry] = carry_as(CARRIES[self._carry], held, p)
         return in_range(p, own, group) if p.dtype == torch.float16 or _has_halves(own) else own
+
+
+def _moves_all(form: Form) -> bool:
+    """As in torch, SGD's momentum goes on moving the rows that have no gradient."""
+    return "momentum" in form
 
 
 def _hashable(x: Any) -> Any:

@@ -29,6 +29,7 @@ class Formula:
         settings: The options whose values are part of the formula. A change is traced anew.
         product: The key of a number in each parameter's state that starts at 1, if it has one.
         shows_step: Whether a parameter's state has "step".
+        takes_sparse: Whether torch's class takes sparse gradients.
     """
 
     required: ClassVar[tuple[str, ...]]
@@ -37,6 +38,7 @@ class Formula:
     settings: ClassVar[tuple[str, ...]] = ()
     product: ClassVar[str | None] = None
     shows_step: ClassVar[bool] = True
+    takes_sparse: ClassVar[bool] = False
     elementwise: ClassVar[bool] = True
 
     def check(self, group: Values) -> None:
@@ -211,7 +213,7 @@ class SgdFormula(Formula):
     required = ("lr", "momentum", "dampening", "weight_decay")
     numbers = ("lr", "weight_decay", "momentum", "dampening")
     switches = ("maximize", "weight_decay", "momentum", "dampening", "nesterov")
-    shows_step = False
+    shows_step, takes_sparse = False, True
 
     def slots(self, form: Form) -> tuple[str, ...]:
         return ("momentum_buffer",) * ("momentum" in form)
@@ -253,6 +255,7 @@ class AdagradFormula(Formula):
     required = ("lr", "lr_decay", "eps", "weight_decay")
     numbers = ("lr", "weight_decay", "lr_decay", "eps")
     switches = ("maximize", "weight_decay")
+    takes_sparse = True
 
     def slots(self, form: Form) -> tuple[str, ...]:
         return ("sum",)

@@ -20,6 +20,7 @@ from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
 from funcopt._checkpoint.keys import Place
 from funcopt._core import GradientTransformation, per_element
+from funcopt._core.sparse import tables_of
 from funcopt._core.wrapper import Wrapper
 from funcopt._distributed import flat_shards
 from funcopt._distributed import layout as _layout
@@ -320,7 +321,7 @@ class Runtime:
             clip = clip_by_global_norm(made[0].tensor[-1], eps=_CLIP_EPS) if clips else None
             counters = tuple(view.layout.counters.values())
             tx = Whole.of(self.options, clip, main, counters, view.is_apart, view.may_fill)
-            steppers[key] = Built(Stepper(tx, self.options.backend), *made)
+            steppers[key] = Built(Stepper(tx, self.options.backend, tables_of(tx)), *made)
         self.records = self.records.carried_to(steppers[key].stepper.tx.first_records(view.tensors))
         self._state = self._state[0], self.records, self._state[2]
         return steppers[key]  # type: ignore[no-any-return]

@@ -9,9 +9,10 @@ from torch import Tensor
 from funcopt._base import pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._core import per_element
-from funcopt._core.dispatch import eager
+from funcopt._core.dispatch import Trees, eager
 from funcopt._core.protocol import GradientTransformation
-from funcopt._core.step import step
+from funcopt._core.sparse import Tables
+from funcopt._core.step import STEP
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.fused import fuse
 from funcopt._engine.runtime.interrupts import uninterrupted
@@ -21,10 +22,12 @@ Named = dict[str, Tensor]
 
 
 class Stepper:
-    """A `backend` of None steps eagerly."""
+    """A `backend` of None steps eagerly. With `tables`, gradients may be sparse."""
 
-    def __init__(self, tx: GradientTransformation, backend: str | None) -> None:
-        self.tx, self._has_checked = tx, False
+    def __init__(
+        self, tx: GradientTransformation, backend: str | None, tables: Tables | None = None
+    ) -> None:
+        self.tx, self.tables, self._has_checked = tx, tables, False
         self._may_keep_params = backend is None and tx._known.calls_user_code
         self.fused = None if backend is None else fuse(tx, donate=True, backend=backend)
 
@@ -38,24 +41,28 @@ class Stepper:
         grads: dict[str, Any],
     ) -> None:
         """All of a step or none. If the state gets new leaves, `keep(state)` is part of it."""
-
-        def write(moved: Named, state: Tree) -> None:
-            for name, p in params.items():
-                if moved[name] is not p:
-                    p.copy_(moved[name])
-            keep(state)
-
         if not self._has_checked:  # FSDP1 may have wrapped the model since `init`
             per_element.check(self.tx, params)
             self._has_checked = True
         if closure is not None and "value_fn" in self.tx._extras():
             extra = {"grad": grads, "value_fn": _loss_at(params, closure)} | extra
-        if self.fused is not None:
-            self.fused._step((params, grads, state, extra), keep)
+        run = self._eagerly if self.fused is None else self.fused._step
+        trees = params, grads, state, extra
+        if self.tables is None or (rows := self.tables.gather(self.tx, trees)) is None:
+            run(trees, keep)
         else:
-            with eager():
-                moved, state = step(self.tx, params, grads, state, **extra)
-            uninterrupted(write, moved, _apart(state, params) if self._may_keep_params else state)
+            uninterrupted(rows.in_place, run, keep)
+
+    def _eagerly(self, trees: Trees, keep: Callable[[Tree], None]) -> None:
+        def write(moved: Named, state: Tree) -> None:
+            for name, p in trees[0].items():
+                if moved[name] is not p:
+                    p.copy_(moved[name])
+            keep(state)
+
+        with eager():
+            moved, state = STEP.run(self.tx, *trees)
+        uninterrupted(write, moved, _apart(state, trees[0]) if self._may_keep_params else state)
 
 
 def _apart(state: Tree, params: Named) -> Tree:

@@ -29,8 +29,9 @@ def check_dense(leaves: Sequence[Any], spec: Spec, name: str) -> None:
         where = pytrees.leaf_name(name, spec, index)
         if isinstance(leaf, Tensor):
             raise TypeError(
-                f"{where} is sparse ({leaf.layout}), which is not supported. "
-                "Call .to_dense() on it, or build the embedding with sparse=False."
+                f"{where} is sparse ({leaf.layout}), which is not supported here. Only a COO "
+                "gradient is, by `step`, `fuse` or `Optimizer` (not in backward) with the chain in "
+                "sparse_rows. Else call .to_dense() on it, or build the embedding with sparse=False."
             )
         raise no_tensor(leaf, where)
 

@@ -123,7 +123,7 @@ class TestEachClass:
 
     def test_sparse_gradients_are_refused(self, cls):
         params = leaves(torch.float32)
-        optimizer, before = ours(cls)(params), copy.deepcopy(params)
+        optimizer, before = ours(cls)(params, weight_decay=0.1), copy.deepcopy(params)
         for _ in range(2):  # at the first step, and at a later one
             params[0].grad = torch.ones(3, 5).to_sparse()
             with pytest.raises(RuntimeError, match="parameter 0 of group 0.*sparse=False"):

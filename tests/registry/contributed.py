@@ -22,6 +22,9 @@ def ramp(first, last):
 
 ENTRIES = [
     entry("acprop", 1e-2, 0.8, 0.9, 1e-3, 1e-4, 0.1, MATRICES),
+    entry(
+        "rowwise_adagrad", 0.05, 0.1, exempt={"optax": "optax lacks it; its formula is its oracle."}
+    ),
     entry("scale_by_acprop", chains=False),
     entry("cocob", ramp(1.0, 0.5), 3.0, 0.5, 0.1, MATRICES, chains=False),
     entry("scale_by_cocob", chains=False),

@@ -51,6 +51,7 @@ ENTRIES = [
     ),
     Entry("apply_if_finite", lambda lib: lib.apply_if_finite(clipped_adamw(lib), 3)),
     Entry("skip_spikes", lambda lib: lib.skip_spikes(clipped_adamw(lib), 0.5, 3), exempt=WATCHED),
+    Entry("sparse_rows", lambda lib: lib.sparse_rows(clipped_adamw(lib)), oracle=clipped_adamw),
     Entry("track_norms", lambda lib: lib.track_norms(clipped_adamw(lib)), exempt=WATCHED),
     multi_steps("MultiSteps", lambda lib: (lib.adam(0.05), longer_windows)),
     multi_steps("skip_not_finite", lambda lib: (lib.sgd(0.05), 2, False, lib.skip_not_finite)),

@@ -112,6 +112,11 @@ EXCEPTIONS = [
         "refreshes.py wrappers/window.py",
         "tree._leafwise.decide tree._cond.select_leaves",
     ),
+    (
+        "It tells whoever takes a step which stages can work on some rows, and tries the others.",
+        "wrappers/sparse.py",
+        "_core.sparse.* _base.rows.* _core.combine.*",
+    ),
     ("All leaves' norms share one collective.", "wrappers/norms.py", "tree._norms.Spread"),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]

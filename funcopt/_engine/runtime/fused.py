@@ -12,10 +12,10 @@ from funcopt._base import checks, compat, pytrees
 from funcopt._base.compat import transforms as _levels
 from funcopt._base.compat.engine import under_forward_ad
 from funcopt._base.pytrees import Tree
-from funcopt._core import per_element, sums
+from funcopt._core import per_element, sparse, sums
 from funcopt._core.dispatch import Function, Trees, eager
 from funcopt._core.protocol import GradientTransformation, check_stage
-from funcopt._core.step import STEP, step
+from funcopt._core.step import STEP
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.backends.cpp.recycling import lease
@@ -55,6 +55,10 @@ class FusedStep:
         runner = Runner(STEP, self._donate, self._backend, False)
         runner.traced = self._guarded.traced
         return runner
+
+    @functools.cached_property
+    def _tables(self) -> sparse.Tables | None:
+        return sparse.tables_of(self._tx)
 
     @property
     def _may_keep_params(self) -> bool:
@@ -112,10 +116,25 @@ class FusedStep:
                 self._stale = self._stale or WeakIdKeyDictionary()
                 self._stale[model_of(params)] = noted[0]
 
-        results = self._step((params, grads, last.current(state) if last else state, extra), keep)
+        trees = params, grads, last.current(state) if last else state, extra
+        results = self._step(trees, keep) if self._tables is None else self._on_rows(trees, keep)
         if noted:
             noted[0].successor = None
         return results
+
+    def _on_rows(self, trees: Trees, keep: Keep) -> Any:
+        """A step whose gradients may be sparse."""
+        has_history = torch.is_grad_enabled() and (
+            compat.under_torch_func()
+            or any(getattr(x, "grad_fn", None) for x in pytrees.leaves(trees))
+        )
+        if (rows := self._tables.gather(self._tx, trees, has_history)) is None:  # type: ignore[union-attr]
+            return self._step(trees, keep)
+        if not self._donate:
+            return rows.merged(*self._step(rows.trees, keep))
+        if has_history:
+            _refuse_derivatives(trees)
+        return uninterrupted(rows.in_place, self._step, keep)
 
     def _step(self, trees: Trees, keep: Keep) -> Any:
         if self._needs_sum:
@@ -193,7 +212,7 @@ class FusedStep:
 
     def _unfused(self, params: Any, grads: Tree, state: Tree, extra: dict[str, Any]) -> Any:
         with eager():
-            moved, state = step(self._tx, params, grads, state, **extra)
+            moved, state = STEP.run(self._tx, params, grads, state, extra)
         if self._donate and self._may_keep_params:  # in its state, which writes must not reach
             state = pytrees.map_kind(lambda x: x.clone(), Tensor, state)
         return moved, state

@@ -127,7 +127,7 @@ class Accumulate(Wrapper):
         grads, spec = pytrees.flatten(updates)
         count = self._count(ctx.extra.get("count"), state.window_count)
         flush, adds = ctx.extra.get("flush"), self._adds(count, ctx)
-        closes = _flushed(state.mini_step >= self.every - 1, flush)
+        closes = flushed(state.mini_step >= self.every - 1, flush)
         sums = _validate.slots(state, "acc_grads", grads, spec)
         sums = _window.add_to_sums(sums, grads, self._weight(count), adds)
         counted: Any = 1 if count is None else count
@@ -282,7 +282,7 @@ def _within_a_window(stage: Any) -> Any:
     return changed(stage, group_left_out=False) if isinstance(stage, Accumulate) else stage
 
 
-def _flushed(full: Tensor, flush: Any) -> Tensor:
+def flushed(full: Tensor, flush: Any) -> Tensor:
     if flush is None:
         return full
     if not isinstance(flush, Tensor):

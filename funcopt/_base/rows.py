@@ -1,0 +1,90 @@
+"""Moving the rows that a sparse gradient holds between a table and a small dense tensor."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from funcopt._base import numerics
+from funcopt._base.compat.sparse import entries
+
+
+class Held(NamedTuple):
+    """A sparse gradient by its distinct `rows`, in order.
+
+    With `order`, row k is the sum of `values[order[starts[k] : starts[k + 1]]]`.
+    """
+
+    rows: Tensor
+    values: Tensor | None
+    order: Tensor | None = None
+    starts: Tensor | None = None
+
+    def padded(self, length: int) -> Tensor | None:
+        """Each row's gradient, and then rows of zeros."""
+        if self.values is None or self.order is None or self.starts is None:
+            return None if self.values is None else _padded(self.values, length)
+        starts = self.starts.new_full([length], len(self.order))
+        starts[: len(self.rows)] = self.starts
+        sums = embedding_bag(self.order, as_matrix(self.values).contiguous(), starts, mode="sum")
+        return sums.view(length, *self.values.shape[1:])
+
+    def with_rows(self, others: Tensor) -> "Held":
+        """With no gradient for those of `others` that it lacks."""
+        rows = torch.cat([self.rows, others]).unique()
+        if (own := self.padded(len(self.rows))) is None:
+            return Held(rows, None)
+        zeros = own.new_zeros(len(rows), *own.shape[1:])
+        return Held(rows, zeros.index_copy(0, torch.searchsorted(rows, self.rows), own))
+
+
+def held_by(grad: Tensor) -> Held:
+    """Repeated indices are added up in at least float32."""
+    grad = numerics.promote(grad)
+    if grad.is_cpu and grad.sparse_dim() == 1 and not (grad.requires_grad or grad.is_complex()):
+        indices, values = entries(grad)
+        if values.numel() and (bits := len(values).bit_length()) + len(grad).bit_length() < 63:
+            # Far faster than torch's sort. Each key ends in its position, so it is stable.
+            keys = np.sort(indices.numpy()[0] << bits | np.arange(len(values)))
+            rows, order = keys >> bits, keys & (2**bits - 1)
+            starts = np.flatnonzero(np.append(True, rows[1:] != rows[:-1]))
+            return Held(
+                torch.from_numpy(rows[starts]), values, *map(torch.from_numpy, (order, starts))
+            )
+    grad = grad.coalesce()
+    indices, values = grad.indices(), grad.values()
+    if grad.sparse_dim() == 1:
+        return Held(indices[0], values)
+    rows, places = indices[0].unique_consecutive(return_inverse=True)
+    zeros = values.new_zeros(len(rows), *grad.shape[1:])
+    return Held(rows, zeros.index_put((places, *indices[1:]), values))
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+def _padded(x: Tensor, length: int) -> Tensor:
+    return torch.cat([x, x.new_zeros(length - len(x), *x.shape[1:])])
+
+
+def gathered(table: Tensor, rows: Tensor, length: int) -> Tensor:
+    """Those rows, and then rows of zeros."""
+    return _padded(table.index_select(0, rows), length)
+
+
+def copied(table: Tensor, rows: Tensor, length: int) -> Tensor:
+    """The same with one copy less, and no derivative."""
+    found = table.new_empty(length, *table.shape[1:])
+    torch.index_select(table.detach(), 0, rows, out=found[: len(rows)])
+    found[len(rows) :].zero_()
+    return found
+
+
+def write(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Put the first rows of `values` back."""
+    table, values = table.detach(), values[: len(rows)]
+    table.index_copy_(0, rows, values)

@@ -1,0 +1,247 @@
+"""A step on sparse gradients: the ordinary step, on trees in which some rows stand for each table.
+
+The rows that a gradient holds are taken from its weight and from each of that weight's slots, and
+put back afterwards. So a global norm or a guard sees them beside the dense leaves, and the engine
+sees no sparse tensor. Rows of zeros pad them to a length that has been used before, if one will do.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from funcopt._base import pytrees, rows
+from funcopt._base.descriptions import field_of
+from funcopt._base.pytrees import Spec, Tree
+from funcopt._core.dispatch import Trees
+from funcopt._distributed.layout import is_sharded
+from funcopt.tree import _validate
+
+Path: TypeAlias = tuple[Any, ...]
+Fix: TypeAlias = Callable[[Tensor], Tensor]
+
+_FEWEST = 2**17  # elements, in the rows that stand for a table
+_of_chains: Any = WeakIdKeyDictionary()
+
+
+class Tables:
+    """What is known of one chain's tables. A subclass, which knows the stages, says what is lazy.
+
+    Attributes:
+        exist: Whether any stage that takes sparse gradients has been built.
+    """
+
+    exist: ClassVar[bool] = False
+
+    def __init__(self, tx: Any) -> None:
+        self._specs: Any = None
+
+    def refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
+        """Why a leaf's rows cannot step alone, and the remedy."""
+        raise NotImplementedError
+
+    def check_masks(self, tx: Any, params: Tree, parts: Tree, state: Tree) -> None:
+        """Refuse a chain that treats `parts`, which stands for `params`, in another way."""
+
+    def sums(self, state: Tree, extra: dict[str, Any]) -> list[Tensor]:
+        """The gradients that a window has held back, and lets go in this call."""
+        return []
+
+    def fixes(self, state: Tree, tables: dict[int, Tensor]) -> dict[int, Fix]:
+        """By the id of a record in the state, what turns its next value into that for `tables`."""
+        return {}
+
+    def gather(self, tx: Any, trees: Trees, has_history: bool = False) -> "Gathered | None":
+        """None if there is nothing sparse. Nothing is changed."""
+        params, grads, state, extra = trees
+        sums = self.sums(state, extra)
+        if not (sums or any(map(is_sparse, pytrees.flatten(grads, "grads")[0]))):
+            return None
+        (weights, spec), (kept, state_spec) = pytrees.flatten(params), pytrees.flatten(state)
+        _validate.check_dense(weights, spec, "params")
+        given = list(pytrees.line_up(spec, grads, "grads"))
+        if (spec, state_spec) != self._specs:
+            self._slots: dict[int, list[int] | str] = {}
+            self._lengths: list[dict[int, int]] = []
+            self._specs = spec, state_spec
+        held, released = {}, set(map(id, sums))
+        for i, grad in enumerate(given):
+            if not (is_sparse(grad) or (sums and grad is None and weights[i] is not None)):
+                continue
+            if grad is not None:
+                _check_gradient(grad, weights[i], spec, i)
+            if i not in self._slots:
+                self._slots[i] = self._admitted(tx, params, state, i)
+            if isinstance(slots := self._slots[i], str):
+                if grad is None:
+                    continue
+                raise ValueError(f"{pytrees.leaf_name('grads', spec, i)} is sparse, but {slots}")
+            own = [kept[k] for k in slots]
+            _check_slots(own, weights[i], spec, i)
+            own = [_not_zero(x) for x in own if id(x) in released]
+            if grad is not None:
+                held[i] = rows.held_by(grad if has_history else grad.detach())
+            for more in own:
+                held[i] = held[i].with_rows(more) if i in held else rows.Held(more, None)
+        if not held:
+            return None
+        lengths = self._lengths_for({i: len(x.rows) for i, x in held.items()}, weights)
+        take = rows.gathered if has_history else rows.copied
+        whole, parts, moves = [*weights, *kept], [*weights, *kept], {}
+        for i, own_rows in held.items():
+            given[i] = own_rows.padded(lengths[i])
+            for k in (i, *[len(weights) + k for k in self._slots[i]]):  # type: ignore[operator]
+                parts[k], moves[k] = take(whole[k], own_rows.rows, lengths[i]), own_rows.rows
+        small = pytrees.unflatten(spec, parts[: len(weights)])
+        if lengths not in self._lengths:
+            self.check_masks(tx, params, small, state)
+            self._lengths = sorted([*self._lengths, lengths], key=lambda x: sum(x.values()))
+        fixes = self.fixes(state, {i: weights[i] for i in held})
+        state = pytrees.unflatten(state_spec, parts[len(weights) :])
+        placed = {k: fixes[id(x)] for k, x in enumerate(whole) if id(x) in fixes} if fixes else {}
+        small_trees = small, pytrees.unflatten(spec, given), state, extra
+        return Gathered(small_trees, (params, trees[2]), whole, moves, placed, has_history)
+
+    def _admitted(self, tx: Any, params: Tree, state: Tree, index: int) -> list[int] | str:
+        """The places of a table's slots among the state's leaves, or why it is refused."""
+        table, paths = pytrees.leaves(params)[index], pytrees.key_paths(params)
+        if is_sharded(table):
+            return "its table is sharded. Leave it out of the sharding, or use sparse=False."
+        if not table.ndim:
+            return "it has no rows. Call .to_dense() on it."
+        if refusal := self.refusal(tx, params, state, index):
+            return refusal
+        path, tops = paths[index], {x[0] for x in paths if x}
+        return [
+            place
+            for place, keys in enumerate(_slot_keys(state))
+            if keys is not None
+            # A field may hold a dict of slots by their names.
+            and keys[bool(path and keys and keys[0] not in tops) :][: len(path)] == path
+        ]
+
+    def _lengths_for(self, counts: dict[int, int], weights: list[Tensor]) -> dict[int, int]:
+        """The shortest that have been used and will do. New ones have room, and shorten none."""
+        last: dict[int, int] = {}
+        for known in [x for x in self._lengths if x.keys() == counts.keys()]:
+            if all(n <= known[i] for i, n in counts.items()):
+                return known
+            last = known
+        return {i: max(last.get(i, 0), _roomy(n, weights[i].shape)) for i, n in counts.items()}
+
+
+def _roomy(count: int, shape: torch.Size) -> int:
+    """A length of 2 or 3 times a power of two, or all the rows."""
+    least = max(int(count * 1.2), _FEWEST // max(math.prod(shape[1:]), 1), 4)
+    unit = 2 ** ((least - 1).bit_length() - 2)
+    return min(-(-least // unit) * unit, shape[0])
+
+
+class Gathered:
+    """`trees` are those of the ordinary step. Leaves are numbered through params and state."""
+
+    def __init__(
+        self,
+        trees: Trees,
+        given: tuple[Tree, Tree],
+        whole: list[Any],
+        moves: dict[int, Tensor],
+        fixes: dict[int, Fix],
+        has_history: bool,
+    ) -> None:
+        self.trees, self._given, self._whole, self._moves = trees, given, whole, moves
+        self._fixes, self._has_history = fixes, has_history
+
+    def _results(self, params: Tree, state: Tree) -> tuple[list[Any], Spec, Any]:
+        """The new leaves, and the place among them of each old one."""
+        leaves, spec = pytrees.flatten((params, state))
+        if len(leaves) == len(self._whole):
+            return leaves, spec, range(len(leaves))
+        # A stage that is not traced may change the structure of its state.
+        places = {path: k for k, path in enumerate(pytrees.key_paths((params, state)))}
+        return leaves, spec, list(map(places.get, pytrees.key_paths(self._given)))
+
+    def merged(self, params: Tree, state: Tree) -> Any:
+        """The results of a pure step, in which each table is a new one."""
+        leaves, spec, places = self._results(params, state)
+        for k, index in self._moves.items():
+            table = self._whole[k] if self._has_history else self._whole[k].detach()
+            leaves[places[k]] = table.index_copy(0, index, leaves[places[k]][: len(index)])
+        for k, fix in self._fixes.items():
+            leaves[places[k]] = fix(leaves[places[k]])
+        return pytrees.unflatten(spec, leaves)
+
+    def in_place(self, step: Callable[..., Any], keep: Callable[[Tree], None]) -> Any:
+        """`step(trees, keep)` is donated, and so is this."""
+        for x in map(self._whole.__getitem__, self._moves):
+            if 0 in x.stride() or (x.is_inference() and not torch.is_inference_mode_enabled()):
+                raise ValueError(
+                    "A table with a sparse gradient, or its state, is expanded or was made in "
+                    "inference mode, and cannot be updated in place. Clone it."
+                )
+        states = [self.trees[2]]
+        step(self.trees, states.append)
+        leaves, spec, places = self._results(self.trees[0], states[-1])
+        for k, index in self._moves.items():
+            rows.write(self._whole[k], index, leaves[places[k]])
+            leaves[places[k]] = self._whole[k]
+        for k, fix in self._fixes.items():
+            leaves[places[k]].copy_(fix(leaves[places[k]]))
+        if len(states) == 1:
+            return self._given
+        keep(state := pytrees.unflatten(spec, leaves)[1])
+        return self._given[0], state
+
+
+def tables_of(tx: Any) -> Tables | None:
+    """None if no stage of the chain takes sparse gradients."""
+    if not Tables.exist:
+        return None
+    if (found := _of_chains.get(tx)) is None:
+        kinds = [x._tables for x in tx._walk() if hasattr(x, "_tables")]
+        found = _of_chains.setdefault(tx, kinds[0](tx)) if kinds else None
+    return found
+
+
+def is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_sparse
+
+
+def _slot_keys(node: Any) -> Iterator[Path | None]:
+    """For each leaf of a state, its keys within the slot that holds it, or None."""
+    if (below := pytrees.children(node)) is None:
+        yield None
+        return
+    for key, child in zip(below[0], below[1]):
+        if pytrees.is_named_tuple(node) and field_of(type(node), key).kind == "slot":
+            yield from pytrees.key_paths(child)
+        else:
+            yield from _slot_keys(child)
+
+
+def _not_zero(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows.as_matrix(x.detach()), 1, dim=1).nonzero()[:, 0]
+
+
+def _check_gradient(grad: Tensor, param: Any, spec: Spec, index: int) -> None:
+    if param is None or (grad.shape, grad.device) != (param.shape, param.device):
+        here, there = (pytrees.leaf_name(name, spec, index) for name in ("grads", "params"))
+        differs = ("is a tensor", "is None") if param is None else _validate.difference(grad, param)
+        raise ValueError(
+            "{} {}, but {} {}. Make it match its parameter.".format(
+                here, differs[0], there, differs[1]
+            )
+        )  # type: ignore[index]
+
+
+def _check_slots(slots: list[Any], table: Tensor, spec: Spec, index: int) -> None:
+    for x in slots:
+        if not isinstance(x, Tensor) or x.shape[:1] != table.shape[:1]:
+            raise ValueError(
+                f"{pytrees.leaf_name('grads', spec, index)} is sparse and has {len(table)} rows, "
+                f"but a slot of its state has the shape {tuple(getattr(x, 'shape', ()))}. "
+                f"{_validate.STATE_REMEDY} Its rules must keep their state row by row."
+            )
