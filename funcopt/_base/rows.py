@@ -86,5 +86,14 @@ def copied(table: Tensor, rows: Tensor, length: int) -> Tensor:
 
 def write(table: Tensor, rows: Tensor, values: Tensor) -> None:
     """Put the first rows of `values` back."""
-    table, values = table.detach(), values[: len(rows)]
-    table.index_copy_(0, rows, values)
+    pair = [table.detach(), values[: len(rows)]]
+    if table.dtype == values.dtype and all(map(_has_wide_words, pair)):
+        pair = [x.view(torch.complex128) for x in pair]  # torch copies one element at a time
+    pair[0].index_copy_(0, rows, pair[1])
+
+
+def _has_wide_words(x: Tensor) -> bool:
+    if not (x.is_cpu and x.ndim > 1 and x.numel() and x.is_floating_point() and x.stride(-1) == 1):
+        return False
+    sizes = x.shape[-1], x.storage_offset(), *x.stride()[:-1]
+    return math.gcd(x.data_ptr(), *[n * x.element_size() for n in sizes]) % 16 == 0

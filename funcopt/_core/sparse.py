@@ -7,7 +7,7 @@ sees no sparse tensor. Rows of zeros pad them to a length that has been used bef
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,10 +21,20 @@ from funcopt._distributed.layout import is_sharded
 from funcopt.tree import _validate
 
 Path: TypeAlias = tuple[Any, ...]
+Lengths: TypeAlias = dict[int, int]  # by a table's place among the leaves
 Fix: TypeAlias = Callable[[Tensor], Tensor]
 
 _FEWEST = 2**17  # elements, in the rows that stand for a table
+_TREES_KEPT = 8
 _of_chains: Any = WeakIdKeyDictionary()
+
+
+class _Known(NamedTuple):
+    """Of one kind of tree: what `_admitted` said of its tables, and the lengths used so far."""
+
+    key: Any
+    slots: dict[int, list[int] | str]
+    lengths: list[Lengths]
 
 
 class Tables:
@@ -37,7 +47,7 @@ class Tables:
     exist: ClassVar[bool] = False
 
     def __init__(self, tx: Any) -> None:
-        self._specs: Any = None
+        self._trees: list[_Known] = []
 
     def refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
         """Why a leaf's rows cannot step alone, and the remedy."""
@@ -57,53 +67,58 @@ class Tables:
     def gather(self, tx: Any, trees: Trees, has_history: bool = False) -> "Gathered | None":
         """None if there is nothing sparse. Nothing is changed."""
         params, grads, state, extra = trees
-        sums = self.sums(state, extra)
-        if not (sums or any(map(is_sparse, pytrees.flatten(grads, "grads")[0]))):
+        odd = [x for x in pytrees.flatten(grads, "grads")[0] if x is None or is_sparse(x)]
+        sums = set(map(id, self.sums(state, extra))) if odd else set()
+        if not sums and all(x is None for x in odd):
             return None
         (weights, spec), (kept, state_spec) = pytrees.flatten(params), pytrees.flatten(state)
         _validate.check_dense(weights, spec, "params")
-        given = list(pytrees.line_up(spec, grads, "grads"))
-        if (spec, state_spec) != self._specs:
-            self._slots: dict[int, list[int] | str] = {}
-            self._lengths: list[dict[int, int]] = []
-            self._specs = spec, state_spec
-        held, released = {}, set(map(id, sums))
+        given, known = (
+            list(pytrees.line_up(spec, grads, "grads")),
+            self._known(weights, spec, state_spec),
+        )
+        held, slots = {}, {}
         for i, grad in enumerate(given):
-            if not (is_sparse(grad) or (sums and grad is None and weights[i] is not None)):
-                continue
-            if grad is not None:
+            if is_sparse(grad):
                 _check_gradient(grad, weights[i], spec, i)
-            if i not in self._slots:
-                self._slots[i] = self._admitted(tx, params, state, i)
-            if isinstance(slots := self._slots[i], str):
+            elif not (sums and grad is None and weights[i] is not None):
+                continue
+            if i not in known.slots:
+                known.slots[i] = self._admitted(tx, params, state, i)
+            if isinstance(places := known.slots[i], str):
                 if grad is None:
                     continue
-                raise ValueError(f"{pytrees.leaf_name('grads', spec, i)} is sparse, but {slots}")
-            own = [kept[k] for k in slots]
+                raise ValueError(f"{pytrees.leaf_name('grads', spec, i)} is sparse, but {places}")
+            slots[i], own = places, [kept[k] for k in places]
             _check_slots(own, weights[i], spec, i)
-            own = [_not_zero(x) for x in own if id(x) in released]
             if grad is not None:
                 held[i] = rows.held_by(grad if has_history else grad.detach())
-            for more in own:
+            for more in [_not_zero(x) for x in own if id(x) in sums]:
                 held[i] = held[i].with_rows(more) if i in held else rows.Held(more, None)
         if not held:
             return None
-        lengths = self._lengths_for({i: len(x.rows) for i, x in held.items()}, weights)
+        lengths = _lengths(known.lengths, {i: len(x.rows) for i, x in held.items()}, weights)
         take = rows.gathered if has_history else rows.copied
         whole, parts, moves = [*weights, *kept], [*weights, *kept], {}
-        for i, own_rows in held.items():
-            given[i] = own_rows.padded(lengths[i])
-            for k in (i, *[len(weights) + k for k in self._slots[i]]):  # type: ignore[operator]
-                parts[k], moves[k] = take(whole[k], own_rows.rows, lengths[i]), own_rows.rows
+        for i, x in held.items():
+            given[i] = x.padded(lengths[i])
+            for k in (i, *[len(weights) + k for k in slots[i]]):
+                parts[k], moves[k] = take(whole[k], x.rows, lengths[i]), x.rows
         small = pytrees.unflatten(spec, parts[: len(weights)])
-        if lengths not in self._lengths:
+        if lengths not in known.lengths:
             self.check_masks(tx, params, small, state)
-            self._lengths = sorted([*self._lengths, lengths], key=lambda x: sum(x.values()))
+            known.lengths[:] = sorted([*known.lengths, lengths], key=lambda x: sum(x.values()))
         fixes = self.fixes(state, {i: weights[i] for i in held})
-        state = pytrees.unflatten(state_spec, parts[len(weights) :])
         placed = {k: fixes[id(x)] for k, x in enumerate(whole) if id(x) in fixes} if fixes else {}
-        small_trees = small, pytrees.unflatten(spec, given), state, extra
-        return Gathered(small_trees, (params, trees[2]), whole, moves, placed, has_history)
+        own_state = pytrees.unflatten(state_spec, parts[len(weights) :])
+        own_trees = small, pytrees.unflatten(spec, given), own_state, extra
+        return Gathered(own_trees, (params, state), whole, moves, placed, has_history)
+
+    def _known(self, weights: list[Any], *specs: Spec) -> _Known:
+        key = specs, [x is not None and (type(x), x.shape) for x in weights]
+        if (found := next((x for x in self._trees if x.key == key), None)) is None:
+            self._trees = [found := _Known(key, {}, []), *self._trees[: _TREES_KEPT - 1]]
+        return found
 
     def _admitted(self, tx: Any, params: Tree, state: Tree, index: int) -> list[int] | str:
         """The places of a table's slots among the state's leaves, or why it is refused."""
@@ -123,14 +138,14 @@ class Tables:
             and keys[bool(path and keys and keys[0] not in tops) :][: len(path)] == path
         ]
 
-    def _lengths_for(self, counts: dict[int, int], weights: list[Tensor]) -> dict[int, int]:
-        """The shortest that have been used and will do. New ones have room, and shorten none."""
-        last: dict[int, int] = {}
-        for known in [x for x in self._lengths if x.keys() == counts.keys()]:
-            if all(n <= known[i] for i, n in counts.items()):
-                return known
-            last = known
-        return {i: max(last.get(i, 0), _roomy(n, weights[i].shape)) for i, n in counts.items()}
+
+def _lengths(used: list[Lengths], counts: Lengths, weights: list[Tensor]) -> Lengths:
+    """The shortest that have been used and will do. New ones have room, and shorten none."""
+    last: Lengths = {}
+    for last in [x for x in used if x.keys() == counts.keys()]:
+        if all(n <= last[i] for i, n in counts.items()):
+            return last
+    return {i: max(last.get(i, 0), _roomy(n, weights[i].shape)) for i, n in counts.items()}
 
 
 def _roomy(count: int, shape: torch.Size) -> int:
@@ -200,10 +215,10 @@ def tables_of(tx: Any) -> Tables | None:
     """None if no stage of the chain takes sparse gradients."""
     if not Tables.exist:
         return None
-    if (found := _of_chains.get(tx)) is None:
+    if (found := _of_chains.get(tx, tx)) is tx:
         kinds = [x._tables for x in tx._walk() if hasattr(x, "_tables")]
-        found = _of_chains.setdefault(tx, kinds[0](tx)) if kinds else None
-    return found
+        found = _of_chains[tx] = kinds[0](tx) if kinds else None
+    return found  # type: ignore[no-any-return]
 
 
 def is_sparse(x: Any) -> bool:
@@ -229,12 +244,11 @@ def _not_zero(x: Tensor) -> Tensor:
 def _check_gradient(grad: Tensor, param: Any, spec: Spec, index: int) -> None:
     if param is None or (grad.shape, grad.device) != (param.shape, param.device):
         here, there = (pytrees.leaf_name(name, spec, index) for name in ("grads", "params"))
-        differs = ("is a tensor", "is None") if param is None else _validate.difference(grad, param)
-        raise ValueError(
-            "{} {}, but {} {}. Make it match its parameter.".format(
-                here, differs[0], there, differs[1]
-            )
-        )  # type: ignore[index]
+        ours, its = (param is not None and _validate.difference(grad, param)) or (
+            "is given",
+            "is None",
+        )
+        raise ValueError(f"{here} {ours}, but {there} {its}. Make it match its parameter.")
 
 
 def _check_slots(slots: list[Any], table: Tensor, spec: Spec, index: int) -> None:

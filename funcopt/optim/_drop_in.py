@@ -196,7 +196,7 @@ class Torchs(Runtime):
             raise
 
     def _check_sparse(self, groups: list[Group]) -> bool:
-        """Whether any gradient is sparse. It refuses those that torch does, and what is not lazy."""
+        """Whether any gradient is sparse. It refuses what torch does, and what is not lazy."""
         found = [x for x in each_once(groups) if getattr(x[2].grad, "layout", _DENSE) != _DENSE]
         for number, position, p in found:
             (form,) = self.settle([groups[number]])

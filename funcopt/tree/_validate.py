@@ -30,8 +30,9 @@ def check_dense(leaves: Sequence[Any], spec: Spec, name: str) -> None:
         if isinstance(leaf, Tensor):
             raise TypeError(
                 f"{where} is sparse ({leaf.layout}), which is not supported here. Only a COO "
-                "gradient is, by `step`, `fuse` or `Optimizer` (not in backward) with the chain in "
-                "sparse_rows. Else call .to_dense() on it, or build the embedding with sparse=False."
+                "gradient is, by `step`, `fuse` or `Optimizer` with the chain in sparse_rows, "
+                "outside torch.compile and backward. Otherwise call .to_dense() on it, or build "
+                "the embedding with sparse=False."
             )
         raise no_tensor(leaf, where)
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.testing._internal.common_optimizers import optim_db
 
 import funcopt as fo
+from tests.support import ranks
 from tests.support.pure import eager_step
 
 ROWS, WIDTH = 50, 4
@@ -266,6 +267,15 @@ def test_no_number_of_rows_is_traced_and_nothing_is_as_large_as_the_table():
     assert_close((params, state), expected)
 
 
+def test_a_table_may_be_any_view():
+    tx, grads = lazy(), [sparse([4, 0, 4])]
+    start = torch.randn(ROWS, WIDTH).double()
+    expected = eager_step(tx, [start], grads, tx.init([start]))[0]
+    for table in (torch.zeros(ROWS, WIDTH + 1).double()[:, 1:], start.T.contiguous().T):
+        fo.fuse(tx, donate=True, backend="torch")([table.copy_(start)], grads, tx.init([table]))
+        assert_close([table], expected)
+
+
 @pytest.mark.parametrize("rounding", ["nearest", "compensated", "stochastic"])
 def test_half_precision_tables_add_repeats_in_float32(rounding):
     p = nn.Parameter(torch.zeros(ROWS, 1, dtype=torch.bfloat16))
@@ -298,7 +308,7 @@ REFUSED = {
     "muon": (lambda: fo.sparse_rows(fo.contrib.muon(0.1)), "without the others"),
     "noise": (lambda: fo.sparse_rows(fo.add_noise(0.1, 0.5, 0)), "without the others"),
     "average": (lambda: fo.sparse_rows(fo.average_weights(0.9)), "without the others"),
-    "compact": (lambda: fo.compact(lazy()), "without the others"),
+    "compact": (lambda: fo.compact(lazy()), "32-bit state"),
     "flatten": (lambda: fo.flatten(lazy()), "without the others"),
     "guard": (lambda: fo.apply_if_finite(fo.accumulate(lazy(), 2)), "Put guards inside"),
     "norms": (lambda: fo.masked(fo.track_norms(lazy()), fo.match("table")), "whole chain"),
@@ -338,3 +348,23 @@ def test_options_that_are_not_lazy_are_refused(options):
         table(torch.tensor([1])).sum().backward()
         optimizer.step()
     assert torch.equal(table.weight, before)
+
+
+@pytest.mark.full
+@ranks.on(2)
+def test_a_sharded_table_is_refused_and_a_plain_one_steps_beside_shards():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def sharded(x):
+        return distribute_tensor(x, ranks.mesh(2), [Shard(0)])
+
+    torch.manual_seed(0)
+    tx, params = CHAINS["clipped"](), tree()
+    grads = {"dense": tree()["dense"], "table": sparse([1, 1, 8])}
+    expected = lazily(tx, params, grads, tx.init(params))[0]
+    params["dense"], grads["dense"] = sharded(params["dense"]), sharded(grads["dense"])
+    fo.fuse(tx, donate=True, backend="torch")(params, grads, tx.init(params))
+    assert_close(params | {"dense": params["dense"].full_tensor()}, expected)
+    params["table"] = sharded(params["table"])
+    with pytest.raises(ValueError, match="its table is sharded"):
+        fo.step(tx, params, grads, tx.init(params))

@@ -71,6 +71,8 @@ class LazyTables(Tables):
                 )
             elif isinstance(stage, TrackNorms) and not _sees_all(state, params):
                 return "track_norms sees only some leaves. Put it round the whole chain."
+            elif isinstance(stage, Compact):
+                return f"compact state is not kept by rows. Give the table 32-bit state, {_DENSE}"
             elif isinstance(stage, _ANYWHERE) or _only_routes(stage):
                 pass
             elif not (within or stage._children()):
@@ -106,12 +108,12 @@ class LazyTables(Tables):
         if not self._has_norms:
             return {}
         norms = {i: _norm(x) for i, x in tables.items()}
-        records = [x.norms for x in _states(state, TrackNormsState)]
+        records = [x.param_norms for x in _states(state, TrackNormsState)]
         return {id(x): functools.partial(_with_norms, norms, x.clone()) for x in records}
 
 
 def _states(state: Tree, kind: type) -> list[Any]:
-    """Tuples are named or plain, so the walk need not go through the slots."""
+    """Those of one kind. It is quicker than `named_tuples`, for a walk at each step."""
     if isinstance(state, dict):
         state = [x for x in state.values() if not isinstance(x, Tensor)]
     below = state if isinstance(state, list | tuple) else ()
@@ -124,13 +126,12 @@ def _visits(tx: Any, params: Tree, state: Tree) -> list[Visit]:
 
 
 def _only_routes(stage: Any) -> bool:
-    is_wrapper = isinstance(stage, Wrapper) and not isinstance(stage, Compact)
-    return is_wrapper and stage._before == stage._after == TRANSPARENT
+    return isinstance(stage, Wrapper) and stage._before == stage._after == TRANSPARENT
 
 
 def _sees_all(state: Tree, params: Tree) -> bool:
     count = len(pytrees.leaves(params))
-    return all(x.norms.shape[1] == count for x in _states(state, TrackNormsState))
+    return all(len(x.param_norms) == count for x in _states(state, TrackNormsState))
 
 
 def _norm(table: Tensor) -> Tensor:
@@ -142,8 +143,8 @@ def _with_norms(of_tables: dict[int, Tensor], old: Tensor, new: Tensor) -> Tenso
     """A step records the norm of the weights that it sees. One that was undone records nothing."""
     found = new.clone()
     for i, norm in of_tables.items():
-        is_new = (new[1, i] != old[1, i]) | (old[1, i] == 0)
-        found[1, i] = torch.where(is_new, numerics.moved(norm, old.device, old.dtype), old[1, i])
+        is_new = (new[i] != old[i]) | (old[i] == 0)
+        found[i] = torch.where(is_new, numerics.moved(norm, old.device, old.dtype), old[i])
     return found
 
 
