@@ -321,8 +321,8 @@ class Torchs(Runtime):
     def fitted(self, p: Tensor, entries: Any, group: Group) -> dict[Any, Any]:
         """Saved entries, in the range and with the carry that we keep."""
         own = {k: x for k, x in entries.items() if x is not None or k != "momentum_buffer"}
-        if is_sparse(buffer := own.get("momentum_buffer")):  # as torch's SGD may keep it
-            own["momentum_buffer"] = buffer.to_dense()
+        if is_sparse(own.get("momentum_buffer")):  # as torch's SGD may keep it
+            own["momentum_buffer"] = own["momentum_buffer"].to_dense()
         if own and not self.formula.shows_step and self.counts_dtype is not None:
             own.setdefault("step", 1)
         for name in CARRIES.keys() & own:
