@@ -76,6 +76,7 @@ CASES = [
     *[plain(name, 0.1) for name in ("adabelief", "adadelta", "adagrad", "adan", "amsgrad")],
     *[plain(name, 0.1) for name in ("lion", "novograd", "rmsprop", "rprop", "sm3", "ema")],
     *[plain(f"contrib.{name}", 0.1) for name in ("ademamix", "muon", "prodigy")],
+    plain("contrib.rowwise_adagrad", 0.1),
     plain("contrib.schedule_free_sgd", 0.1),
     plain("rmsprop:corrected", 0.1, bias_correction=True),
     plain("rmsprop:centered", 0.1, centered=True),
