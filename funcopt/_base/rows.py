@@ -76,9 +76,13 @@ def gathered(table: Tensor, rows: Tensor, length: int) -> Tensor:
     return _padded(table.index_select(0, rows), length)
 
 
-def copied(table: Tensor, rows: Tensor, length: int) -> Tensor:
-    """The same with one copy less, and no derivative."""
-    found = table.new_empty(length, *table.shape[1:])
+def copied(table: Tensor, rows: Tensor, length: int, spare: Tensor | None) -> Tensor:
+    """The same with no derivative, and in `spare` if that fits."""
+    shape = length, *table.shape[1:]
+    if spare is not None and (spare.shape, spare.dtype, table.is_cpu) == (shape, table.dtype, True):
+        found = spare
+    else:
+        found = table.new_empty(shape)
     torch.index_select(table.detach(), 0, rows, out=found[: len(rows)])
     found[len(rows) :].zero_()
     return found

@@ -30,11 +30,15 @@ _of_chains: Any = WeakIdKeyDictionary()
 
 
 class _Known(NamedTuple):
-    """Of one kind of tree: what `_admitted` said of its tables, and the lengths used so far."""
+    """Of one kind of tree: what `_admitted` said of its tables, and the lengths used so far.
+
+    `spare` has the last step's copies of rows on the CPU, where new memory costs page faults.
+    """
 
     key: Any
     slots: dict[int, list[int] | str]
     lengths: list[Lengths]
+    spare: dict[int, Tensor]
 
 
 class Tables:
@@ -98,12 +102,13 @@ class Tables:
         if not held:
             return None
         lengths = _lengths(known.lengths, {i: len(x.rows) for i, x in held.items()}, weights)
-        take = rows.gathered if has_history else rows.copied
         whole, parts, moves = [*weights, *kept], [*weights, *kept], {}
         for i, x in held.items():
             given[i] = x.padded(lengths[i])
             for k in (i, *[len(weights) + k for k in slots[i]]):
-                parts[k], moves[k] = take(whole[k], x.rows, lengths[i]), x.rows
+                moves[k], part = x.rows, (whole[k], x.rows, lengths[i])
+                spare = known.spare.pop(k, None)
+                parts[k] = rows.gathered(*part) if has_history else rows.copied(*part, spare)
         small = pytrees.unflatten(spec, parts[: len(weights)])
         if lengths not in known.lengths:
             self.check_masks(tx, params, small, state)
@@ -112,12 +117,12 @@ class Tables:
         placed = {k: fixes[id(x)] for k, x in enumerate(whole) if id(x) in fixes} if fixes else {}
         own_state = pytrees.unflatten(state_spec, parts[len(weights) :])
         own_trees = small, pytrees.unflatten(spec, given), own_state, extra
-        return Gathered(own_trees, (params, state), whole, moves, placed, has_history)
+        return Gathered(own_trees, (params, state), whole, moves, placed, has_history, known.spare)
 
     def _known(self, weights: list[Any], *specs: Spec) -> _Known:
         key = specs, [x is not None and (type(x), x.shape) for x in weights]
         if (found := next((x for x in self._trees if x.key == key), None)) is None:
-            self._trees = [found := _Known(key, {}, []), *self._trees[: _TREES_KEPT - 1]]
+            self._trees = [found := _Known(key, {}, [], {}), *self._trees[: _TREES_KEPT - 1]]
         return found
 
     def _admitted(self, tx: Any, params: Tree, state: Tree, index: int) -> list[int] | str:
@@ -155,43 +160,45 @@ def _roomy(count: int, shape: torch.Size) -> int:
     return min(-(-least // unit) * unit, shape[0])
 
 
-class Gathered:
-    """`trees` are those of the ordinary step. Leaves are numbered through params and state."""
+class Gathered(NamedTuple):
+    """Some rows of each table, and the way back. Leaves are numbered through params and state.
 
-    def __init__(
-        self,
-        trees: Trees,
-        given: tuple[Tree, Tree],
-        whole: list[Any],
-        moves: dict[int, Tensor],
-        fixes: dict[int, Fix],
-        has_history: bool,
-    ) -> None:
-        self.trees, self._given, self._whole, self._moves = trees, given, whole, moves
-        self._fixes, self._has_history = fixes, has_history
+    Attributes:
+        trees: Those of the ordinary step.
+        given: The parameters and the state with whole tables, and `whole`, their leaves.
+        moves: The rows that stand for a leaf.
+    """
+
+    trees: Trees
+    given: tuple[Tree, Tree]
+    whole: list[Any]
+    moves: dict[int, Tensor]
+    fixes: dict[int, Fix]
+    has_history: bool
+    spare: dict[int, Tensor]
 
     def _results(self, params: Tree, state: Tree) -> tuple[list[Any], Spec, Any]:
         """The new leaves, and the place among them of each old one."""
         leaves, spec = pytrees.flatten((params, state))
-        if len(leaves) == len(self._whole):
+        if len(leaves) == len(self.whole):
             return leaves, spec, range(len(leaves))
         # A stage that is not traced may change the structure of its state.
         places = {path: k for k, path in enumerate(pytrees.key_paths((params, state)))}
-        return leaves, spec, list(map(places.get, pytrees.key_paths(self._given)))
+        return leaves, spec, list(map(places.get, pytrees.key_paths(self.given)))
 
     def merged(self, params: Tree, state: Tree) -> Any:
         """The results of a pure step, in which each table is a new one."""
         leaves, spec, places = self._results(params, state)
-        for k, index in self._moves.items():
-            table = self._whole[k] if self._has_history else self._whole[k].detach()
+        for k, index in self.moves.items():
+            table = self.whole[k] if self.has_history else self.whole[k].detach()
             leaves[places[k]] = table.index_copy(0, index, leaves[places[k]][: len(index)])
-        for k, fix in self._fixes.items():
+        for k, fix in self.fixes.items():
             leaves[places[k]] = fix(leaves[places[k]])
         return pytrees.unflatten(spec, leaves)
 
     def in_place(self, step: Callable[..., Any], keep: Callable[[Tree], None]) -> Any:
         """`step(trees, keep)` is donated, and so is this."""
-        for x in map(self._whole.__getitem__, self._moves):
+        for x in map(self.whole.__getitem__, self.moves):
             if 0 in x.stride() or (x.is_inference() and not torch.is_inference_mode_enabled()):
                 raise ValueError(
                     "A table with a sparse gradient, or its state, is expanded or was made in "
@@ -200,15 +207,17 @@ class Gathered:
         states = [self.trees[2]]
         step(self.trees, states.append)
         leaves, spec, places = self._results(self.trees[0], states[-1])
-        for k, index in self._moves.items():
-            rows.write(self._whole[k], index, leaves[places[k]])
-            leaves[places[k]] = self._whole[k]
-        for k, fix in self._fixes.items():
+        for k, index in self.moves.items():
+            rows.write(self.whole[k], index, part := leaves[places[k]])
+            if part.is_cpu and len(states) == 1 and not part.is_inference():
+                self.spare[k] = part
+            leaves[places[k]] = self.whole[k]
+        for k, fix in self.fixes.items():
             leaves[places[k]].copy_(fix(leaves[places[k]]))
         if len(states) == 1:
-            return self._given
+            return self.given
         keep(state := pytrees.unflatten(spec, leaves)[1])
-        return self._given[0], state
+        return self.given[0], state
 
 
 def tables_of(tx: Any) -> Tables | None:
