@@ -47,6 +47,7 @@ class Moment:
         with contextlib.ExitStack() as stack:
             stack.callback(Moment(set(self.devices), self.states)._restore)
             self._restore()
+            stack.enter_context(transforms.draws_allowed())
             for kind, dtype, is_on in self.casts:
                 stack.enter_context(torch.autocast(kind, dtype, is_on))
             yield
@@ -55,8 +56,9 @@ class Moment:
 def fingerprint(olds: list[Any], news: list[Any]) -> list[Tensor]:
     """How far each plain tensor has moved, on average over the members of any `vmap`."""
     pairs = [(old, new) for old, new in zip(olds, news) if type(new) is Tensor and new.numel()]
+    pairs = [(old, new) for old, new in pairs if new.is_floating_point() and new.itemsize > 1]
     with torch.no_grad():
-        sizes = [(new - old).abs().float().mean() for old, new in pairs if new.is_floating_point()]
+        sizes = [(new - old).abs().float().mean() for old, new in pairs]
     with transforms.no_levels():
         return [transforms.bare(x).mean() for x in sizes]
 

@@ -50,11 +50,18 @@ def split(tree: Tree) -> tuple[Tensors, Callable[[Tensors], Tree]]:
     return [x for x in leaves if isinstance(x, Tensor)], joined
 
 
-def linearized(fn: Flat, inputs: Tensors, wanted: Sequence[bool], reuses: bool = False) -> Flat:
+def copied(tree: Tree) -> Tree:
+    """For a user's function, which may work in place."""
+    return pytrees.map_kind(Tensor.clone, Tensor, tree)
+
+
+def linearized(
+    fn: Flat, inputs: Tensors, wanted: Sequence[bool], reuses: bool = False, in_level: bool = False
+) -> Flat:
     """The function from cotangents of `fn(inputs)` to those of the `wanted` inputs."""
     had_history = is_recording(inputs)
     with contextlib.ExitStack() as stack:
-        if transforms.innermost() is None:  # which is quicker than a level, and takes any code
+        if transforms.innermost() is None and not in_level:  # quicker, and it takes any code
             stack.enter_context(torch.enable_grad())
             leaves = [x.view_as(x).requires_grad_() if w else x for x, w in zip(inputs, wanted)]
         else:
@@ -116,16 +123,20 @@ def rematerialized(fn: Flat, inputs: Tensors) -> Tensors:
 
     `torch.func.grad` always records its backward pass, so that must keep no more either.
     """
+    in_level = transforms.innermost() is not None  # where dropout draws in another order
 
     def pull(saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         flags, count = [x is not None for x in cotangents], len(saved)
 
         def backward(both: Tensors) -> Tensors:
-            return linearized(fn, both[:count], wanted)(_spread(both[count:], flags))
+            pulled = linearized(fn, both[:count], wanted, in_level=in_level)
+            return pulled(_spread(both[count:], flags))
 
         return rematerialized(backward, saved + _given(cotangents))
 
-    return attached(fn(detached(inputs)), inputs, pull)
+    # The cotangents of `is_grads_batched` have no `detach`.
+    plain = [x.detach() if transforms.has_history(x) else x for x in inputs]
+    return attached(fn(plain), inputs, pull)
 
 
 def check_closed_over(results: Tensors, name: str, remedy: str) -> None:

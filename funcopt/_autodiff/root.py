@@ -26,8 +26,8 @@ def custom_root(
     """A decorator that gives `solver(init, *args)` its reverse derivatives with respect to `args`.
 
     With F = `optimality_fun(x, *args)` = 0, the solution x moves by -(∂F/∂x)⁻¹·∂F/∂args.
-    Nothing of the solver is kept, and `init` gets no derivative. Blondel et al., "Efficient and
-    Modular Implicit Differentiation", 2022.
+    The solver gets a copy of `init`, which has no derivative, and nothing of its work is kept.
+    Blondel et al., "Efficient and Modular Implicit Differentiation", 2022.
 
     Args:
         optimality_fun: It returns a tree like the solution, such as `torch.func.grad(loss)` does.
@@ -66,7 +66,8 @@ def _solved(optimality: Any, has_aux: bool, solve: Any, solver: Any, init: Tree,
     (start, init_tree), (inputs, args_tree) = reverse.split(init), reverse.split(args)
 
     def run(tensors: Tensors) -> Any:
-        return solver(init_tree(tensors[: len(start)]), *args_tree(tensors[len(start) :]))
+        first = reverse.copied(init_tree(tensors[: len(start)]))
+        return solver(first, *args_tree(tensors[len(start) :]))
 
     result = pytrees.map_kind(Tensor.detach, Tensor, _plainly(run, detached(start + inputs)))
     if has_aux and not (isinstance(result, tuple) and len(result) == 2):

@@ -28,7 +28,8 @@ def scan(
 
     It returns the last carry and the stacked `y`, as `jax.lax.scan` does. A reverse derivative of T
     steps keeps a carry for each √T of them, and runs those again when it reaches them, with the
-    same draws and the same autocast. So `f` must change nothing, and use nothing that changes.
+    same draws and the same autocast. So `f` must use nothing that changes, and change nothing
+    but its carry, which is a copy of `init`.
 
     Args:
         f: It must keep the carry's structure, shapes and dtypes. It may call `torch.func.grad`.
@@ -109,7 +110,7 @@ class _Segment:
             raise RuntimeError(
                 f"Run again for the derivative, steps {self.steps[0]} to {self.steps[-1]} of `f` "
                 "gave other results. Pass whatever changes, such as a batch, in `xs` or the carry, "
-                "and change nothing in place."
+                "and change only the carry in place."
             )
         return results
 
@@ -118,6 +119,7 @@ def _loop(
     f: Any, carry: Tree, xs: Tree, args: Any, steps: range, first: Any = None
 ) -> tuple[Tree, Tree]:
     """Step 0 runs within the context `first`."""
+    carry = reverse.copied(carry)
     (tensors, joined), (olds, spec), ys = reverse.split(xs), pytrees.flatten(carry, "init"), []
     for step, *row in zip(steps, *[x.unbind() for x in tensors]):
         with first if first is not None and not step else contextlib.nullcontext():
@@ -132,7 +134,7 @@ def _loop(
                     f"{_shown(old)} to {_shown(new)}. Give it in `init` as `f` returns it."
                 )
         carry, olds = pytrees.unflatten(spec, news), news
-        ys.append(result[1])
+        ys.append(reverse.copied(result[1]))
     return carry, _joined(_stack, ys, steps)
 
 

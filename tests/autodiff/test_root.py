@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from tests.autodiff.test_scan import WAYS
+from tests.support import ranks
 from tests.support.front_ends import draw
 
 X, Y, DECAY = draw((9, 4), "x"), draw(9, "y"), torch.tensor(0.3).double()
@@ -85,6 +86,35 @@ def test_a_solver_may_use_backward_and_close_over_data(way):
 
     exact = lambda y, decay: joined(closed_form(None, y, decay)).sin().sum()  # noqa: E731
     assert_close(WAYS[way](outer)(Y, DECAY), WAYS[way](exact)(Y, DECAY), rtol=1e-5, atol=1e-6)
+
+
+def test_a_solver_that_works_in_place_leaves_its_start_alone():
+    slope = grad(lambda w, start: (w - 3).square().sum() + (w - start).square().sum())
+
+    @fo.custom_root(slope)
+    def solver(w, start):
+        for _ in range(9):
+            w -= 0.25 * slope(w, start)
+        return w
+
+    start = torch.ones((), requires_grad=True)
+    (w := solver(start, start)).backward()
+    assert (start.item(), w.item(), start.grad.item()) == (1, 2, 0.5)
+
+
+@ranks.on(2)
+def test_uneven_shards_beside_a_plain_leaf():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def optimality(x, a):
+        return [x[0] ** 2 - a, x[1] - x[0].sum().full_tensor()]
+
+    whole = draw((5, 3), "a").abs() + 1
+    a = distribute_tensor(whole, ranks.mesh(), [Shard(0)]).requires_grad_()
+    solver = fo.custom_root(optimality)(lambda _, a: [a.sqrt(), a.sqrt().sum().full_tensor()])
+    root, total = solver(None, a)
+    (root.sum().full_tensor() + total).backward()
+    assert_close(a.grad.full_tensor(), whole.rsqrt())
 
 
 def hypergradient(optimality=grad(ridge), solver=closed_form, gain=1.0, **options):  # noqa: B008

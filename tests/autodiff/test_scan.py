@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.func import grad, hessian, jacrev, vmap
+from torch.func import grad, hessian, jacrev, vjp, vmap
 from torch.testing import assert_close
 
 import funcopt as fo
@@ -106,6 +106,52 @@ def test_members_with_their_own_draws_and_closures(order):
         return grad(lambda w: each(member, w).square().sum())(START)
 
     assert_close(after(fo.scan), after(loop))
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("way", ["jacrev twice", "vjp"])
+def test_dropout_is_the_same_again_at_other_levels(way):
+    def after(scan):
+        def step(w, x, rate):
+            return w + rate * torch.dropout(w.outer(x).T, 0.5, True).sum(0).sin(), None
+
+        torch.manual_seed(0)
+        run = lambda w, rate: scan(step, w, XS[:5, 0], args=(rate,))[0]  # noqa: E731
+        return vjp(run, START, RATE)[1](START) if way == "vjp" else WAYS[way](run)(START, RATE)
+
+    assert_close(after(fo.scan), after(loop))
+
+
+def test_a_vectorized_jacobian():
+    def after(scan):
+        run = lambda w: scan(lambda w, x: ((w * x).sin(), w), w, XS[:, 0])[1]  # noqa: E731
+        return torch.autograd.functional.jacobian(run, START, vectorize=True)
+
+    assert_close(after(fo.scan), after(loop))
+
+
+@pytest.mark.parametrize("way", ["value", "no_grad", "grad", "autograd twice"])
+def test_a_body_may_change_its_carry_in_place(way):
+    init = {"count": torch.tensor(0), "total": torch.zeros(4).double()}
+
+    def in_place(carry, x, w):
+        carry["count"] += 1
+        carry["total"] += (w * (x * carry["count"])).sin()
+        return carry, carry["total"]
+
+    def run(w, rate):
+        return fo.scan(in_place, init, XS[:, 0], args=(w * rate,))[1].square().sum()
+
+    def exact(w, rate):
+        return (w * rate * XS[:, 0] * torch.arange(1, 12)[:, None]).sin().cumsum(0).square().sum()
+
+    assert_close(WAYS[way](run)(START, RATE), WAYS[way](exact)(START, RATE))
+    assert not init["count"] and not init["total"].any()
+
+
+def test_a_carry_of_8_bit_floats():
+    small = torch.ones(2).to(torch.float8_e4m3fn)
+    assert fo.scan(lambda c, _: (c, c.float()), small, length=3)[1].sum() == 6
 
 
 def test_it_casts_the_same_again():

@@ -107,12 +107,31 @@ def is_forward_mode() -> bool:
 
 
 @contextlib.contextmanager
-def vmap_level(size: int) -> Iterator[int]:
-    level = _theirs._vmap_increment_nesting(size, "error")
+def vmap_level(size: int, randomness: str = "error") -> Iterator[int]:
+    level = _theirs._vmap_increment_nesting(size, randomness)
     try:
         yield level
     finally:
         _theirs._vmap_decrement_nesting()
+
+
+@contextlib.contextmanager
+def draws_allowed() -> Iterator[None]:
+    """Each running `vmap` that refuses random draws, as `jacrev`'s does, shares them instead."""
+    levels = _theirs.get_interpreter_stack() or ()
+    vmaps = [_theirs.CVmapInterpreterPtr(x) if x.key() == VMAP else None for x in levels]
+    refuses = [x is not None and x.randomness() == _theirs.RandomnessType.Error for x in vmaps]
+    with contextlib.ExitStack() as stack:
+        layers = [_theirs.pop_dynamic_layer_stack() for _ in levels if any(refuses)]
+        for layer in layers:
+            stack.callback(_theirs.push_dynamic_layer_stack, layer)
+        for layer, level, is_swapped in zip(reversed(layers), levels, refuses):
+            if is_swapped:
+                stack.enter_context(vmap_level(batch_size(level), "same"))
+            else:
+                _theirs.push_dynamic_layer_stack(layer)
+                stack.callback(_theirs.pop_dynamic_layer_stack)
+        yield
 
 
 @contextlib.contextmanager
