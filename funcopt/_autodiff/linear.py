@@ -1,7 +1,6 @@
 """Solving a linear system that is given by its products, on lists of tensors."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,15 +17,7 @@ Vector = Callable[[Tensor], Tensor]
 
 def ravel(tensors: Tensors) -> Tensor:
     """One plain vector, which is whole on every rank, so that all stop at the same iteration."""
-    wholes = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in tensors]
-    return numerics.promote(torch.cat([x.reshape(-1) for x in wholes]))
-
-
-def _placed_like(whole: Tensor, like: Any) -> Tensor:
-    if not hasattr(like, "full_tensor"):
-        return whole
-    mesh = like.device_mesh
-    return type(like).from_local(whole, mesh).redistribute(mesh, like.placements)
+    return numerics.promote(torch.cat([layout.gather(x).reshape(-1) for x in tensors]))
 
 
 def precision(tensors: Tensors) -> float:
@@ -57,12 +48,12 @@ def least_residual(matvec: Flat, b: Tensors) -> Tensors:
     def unravel(x: Tensor) -> Tensors:
         parts = zip(x.split([y.numel() for y in b]), b)
         wholes = [(p if y.is_complex() else p.real).view(y.shape).to(y.dtype) for p, y in parts]
-        return list(map(_placed_like, wholes, b))
+        return list(map(layout.scatter, wholes, layouts))
 
     def times(x: Tensor) -> Tensor:
         return ravel(matvec(unravel(x)))
 
-    b = list(map(layout.summed, b))
+    layouts = [layout.layout_of(layout.summed(y)) for y in b]
     eps, size = precision(b), torch.linalg.vector_norm(whole := ravel(b))
     goal = eps**1.5
     x, rest = _descend(times, None, torch.zeros_like(whole), _over(whole, size), goal)
