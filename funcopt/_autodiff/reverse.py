@@ -26,7 +26,7 @@ def is_recording(tensors: Tensors) -> bool:
 
 
 def detached(tensors: Tensors) -> Tensors:
-    return [None if x is None else x.detach() for x in tensors]
+    return [x if x is None or transforms.is_old_batch(x) else x.detach() for x in tensors]
 
 
 def _given(tensors: Tensors) -> Tensors:
@@ -134,9 +134,7 @@ def rematerialized(fn: Flat, inputs: Tensors) -> Tensors:
 
         return rematerialized(backward, saved + _given(cotangents))
 
-    # The cotangents of `is_grads_batched` have no `detach`.
-    plain = [x.detach() if transforms.has_history(x) else x for x in inputs]
-    return attached(fn(plain), inputs, pull)
+    return attached(fn(detached(inputs)), inputs, pull)
 
 
 def check_closed_over(results: Tensors, name: str, remedy: str) -> None:

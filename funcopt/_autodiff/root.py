@@ -129,6 +129,11 @@ def _implicit(residual: Residual, root: Tensors, inputs: Tensors, solve: Solve |
         return list(map(torch.add, products, rest[-size:]))
 
     def pull(saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        if any([x is not None and transforms.is_old_batch(x) for x in cotangents]):
+            raise RuntimeError(
+                "custom_root cannot solve under `is_grads_batched` or `vectorize=True`. "
+                "Use torch.func.jacrev."
+            )
         b, transposed = _filled(cotangents, saved[count:]), pulled(detached(saved), of_root)
         u = _checked(solve, lambda u: _filled(transposed(u)[count:], u), [-x for x in detached(b)])
         u = _implicit(of_adjoint, detached(u), saved + b, solve)

@@ -72,13 +72,16 @@ def _scan(f: Any, carry: Tree, xs: Tree, length: int, args: Any) -> tuple[Tree, 
     if not length:
         return carry, None
     if not torch.is_grad_enabled() or transforms.is_forward_mode():
-        return _loop(f, carry, xs, args, range(length))
+        return _loop(f, reverse.copied(carry), xs, args, range(length))
     size, (tensors, joined) = math.isqrt(length - 1) + 1, reverse.split(xs)
     parts, ys, generators = [x.split(size) for x in tensors], [], replay.Generators()
     for number, start in enumerate(range(0, length, size)):
         inputs, inputs_tree = reverse.split((carry, joined([x[number] for x in parts]), args))
         segment = _Segment(f, inputs_tree, range(start, min(start + size, length)), generators)
         results = reverse.rematerialized(segment, inputs)
+        for new, old in segment.passed_on:  # batch norm refuses buffers that have a history
+            if not transforms.has_history(inputs[old]):
+                results[new] = results[new].detach()
         carry, y = segment.results_tree(results)
         ys.append(y)
     return carry, _joined(torch.cat, ys, range(0, length, size))
@@ -95,9 +98,11 @@ class _Segment:
         (first, xs, args), is_first = self.inputs_tree(inputs), self.moment is None
         if self.moment is None:
             self.moment = replay.Moment({x.device for x in inputs}, self.generators.states)
+        own = reverse.split(carry := reverse.copied(first))[0]
+        places = {(id(x), transforms.writes(x)): i for i, x in enumerate(own)}
         with contextlib.nullcontext() if is_first else self.moment.again():
             carry, ys = _loop(
-                self.f, first, xs, args, self.steps, self.generators if is_first else None
+                self.f, carry, xs, args, self.steps, self.generators if is_first else None
             )
         results, tree = reverse.split((carry, ys))
         olds = pytrees.leaves(first) + [0] * len(pytrees.leaves(ys))
@@ -105,6 +110,8 @@ class _Segment:
         if is_first:
             reverse.check_closed_over(results, "f", "Pass it in `args`")
             self.results_tree, self.moved = tree, moved
+            marks = [(id(x), transforms.writes(x)) for x in results]
+            self.passed_on = [(i, places[x]) for i, x in enumerate(marks) if x in places]
             self.moment.states = self.generators.states | self.moment.states
         elif replay.differ(self.moved, moved):
             raise RuntimeError(
@@ -119,7 +126,6 @@ def _loop(
     f: Any, carry: Tree, xs: Tree, args: Any, steps: range, first: Any = None
 ) -> tuple[Tree, Tree]:
     """Step 0 runs within the context `first`."""
-    carry = reverse.copied(carry)
     (tensors, joined), (olds, spec), ys = reverse.split(xs), pytrees.flatten(carry, "init"), []
     for step, *row in zip(steps, *[x.unbind() for x in tensors]):
         with first if first is not None and not step else contextlib.nullcontext():

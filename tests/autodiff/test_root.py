@@ -179,3 +179,9 @@ def test_a_tensor_that_is_closed_over_and_forward_mode_are_refused():
         grad(closing)(DECAY)
     with pytest.raises(RuntimeError, match="Use jacrev"):
         jacfwd(fo.custom_root(grad(ridge))(closed_form), 2)(ZEROS, Y, DECAY)
+
+
+def test_autograds_own_batches_are_refused():
+    solver = fo.custom_root(lambda x, a: x - a)(lambda _, a: a)
+    with pytest.raises(RuntimeError, match=r"Use torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(lambda a: solver(None, a), Y, vectorize=True)

@@ -122,6 +122,18 @@ def test_dropout_is_the_same_again_at_other_levels(way):
     assert_close(after(fo.scan), after(loop))
 
 
+@pytest.mark.parametrize("way", ["grad", "autograd", "vmap of grad"])
+def test_a_scan_within_a_scan(way):
+    def after(scan):
+        def outer(w, x, rate):
+            inner = lambda w, y, x: ((w * x + y).sin(), None)  # noqa: E731
+            return scan(inner, w, XS[0], args=(x * rate,))[0], None
+
+        return WAYS[way](lambda w, r: scan(outer, w, XS[:5, 0], args=(r,))[0].sum())(START, RATE)
+
+    assert_close(after(fo.scan), after(loop))
+
+
 def test_a_vectorized_jacobian():
     def after(scan):
         run = lambda w: scan(lambda w, x: ((w * x).sin(), w), w, XS[:, 0])[1]  # noqa: E731
@@ -130,7 +142,7 @@ def test_a_vectorized_jacobian():
     assert_close(after(fo.scan), after(loop))
 
 
-@pytest.mark.parametrize("way", ["value", "no_grad", "grad", "autograd twice"])
+@pytest.mark.parametrize("way", ["value", "no_grad", "grad", "grad twice", "autograd twice"])
 def test_a_body_may_change_its_carry_in_place(way):
     init = {"count": torch.tensor(0), "total": torch.zeros(4).double()}
 
@@ -147,6 +159,23 @@ def test_a_body_may_change_its_carry_in_place(way):
 
     assert_close(WAYS[way](run)(START, RATE), WAYS[way](exact)(START, RATE))
     assert not init["count"] and not init["total"].any()
+
+
+@pytest.mark.parametrize("way", ["grad", "autograd"])
+def test_batch_norms_buffers_in_the_carry(way):
+    def after(scan):
+        def step(carry, x):
+            w, buffers = carry
+            moved = torch.nn.functional.batch_norm(x, *buffers, w, training=True).sin().mean(0)
+            return (w + moved, buffers), None
+
+        def run(w, rate):
+            (w, buffers), _ = scan(step, (w, [START * 0, START * 0 + 1]), XS)
+            return torch.nn.functional.batch_norm(XS[0], *buffers, w * rate).sin().sum()
+
+        return WAYS[way](run)(START, RATE)
+
+    assert_close(after(fo.scan), after(loop))
 
 
 def test_a_carry_of_8_bit_floats():

@@ -18,6 +18,7 @@ innermost: Callable[[], Any] = _theirs.peek_interpreter_stack
 unbatched, batched = _theirs._unwrap_batched, _theirs._add_batch_dim
 untracked, tracked = _theirs._unwrap_for_grad, _theirs._wrap_for_grad
 level_of, alive = _theirs.maybe_get_level, _theirs.unwrap_if_dead
+is_old_batch = _theirs.is_legacy_batchedtensor  # a cotangent of `is_grads_batched`
 no_function_modes: Any = torch._C.DisableTorchFunction
 no_levels: Any = torch._C._DisableFuncTorch
 
@@ -86,6 +87,11 @@ def bare(x: Tensor, batches_too: bool = True) -> Tensor:
     while _theirs.is_gradtrackingtensor(x) or (batches_too and _theirs.is_batchedtensor(x)):
         x = _theirs.get_unwrapped(x)
     return x
+
+
+def writes(x: Tensor) -> object:
+    """How many writes to it autograd has seen; if it counts none, a value that equals no other."""
+    return object() if bare(x).is_inference() else bare(x)._version
 
 
 def has_history(x: Tensor) -> bool:
