@@ -92,7 +92,7 @@ def rate(name: str, value: Any) -> Any:
 
 def factors(name: str, value: Any, check: Check = number) -> Any:
     """What `check` accepts, or a real array, as a tensor that is to broadcast against leaves."""
-    if callable(value) or not getattr(value, "ndim", 0):
+    if isinstance(value, int | float) or callable(value) or not getattr(value, "ndim", 0):
         return check(name, value)
     if not isinstance(value, Tensor):
         value = torch.tensor(np.asarray(value))

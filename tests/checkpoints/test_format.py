@@ -96,6 +96,8 @@ CASES = [
     plain("dynamic_loss_scale", fo.sgd(0.1), init_scale=2.0, growth_interval=2),
     plain("conditionally_mask", fo.sgd(0.1), is_even),
     plain("conditionally_transform", fo.sgd(0.1), is_even),
+    plain("skip_spikes", fo.sgd(0.1), 0.5, 2),
+    plain("track_norms", fo.sgd(0.1)),
     plain("snapshot", "total", total),
     case("monitor", lambda: fo.monitor({"mean": fo.measure_with_ema(total, 0.5)})),
     case("inject_hyperparams", lambda: fo.inject_hyperparams(fo.sgd)(0.1, 0.9)),
