@@ -129,6 +129,7 @@ def optimizers() -> dict[str, Case]:
         "contrib.cocob": Case(contrib.cocob(alpha=10.0), grads=_of_a_bowl),
         "contrib.dadapt_adamw": Case(contrib.dadapt_adamw(estim_lr0=RATE), grads=_of_a_bowl),
         "contrib.dog": Case(contrib.dog(init_step=("heuristic", RATE))),
+        "contrib.rowwise_adagrad": Case(contrib.rowwise_adagrad(RATE)),
         "contrib.dowg": Case(contrib.dowg(init_estim_sq_dist=50.0)),
         "contrib.galore": Case(contrib.galore(RATE, 2, 2), _leaves(a=(9, 8), b=(33,))),
         "contrib.sophia": Case(contrib.sophia(RATE, gamma=1.0), extra={"obj_fn": _bowl}),

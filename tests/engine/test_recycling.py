@@ -120,7 +120,7 @@ def test_threads_keep_their_own_results(loop):
 
 def test_a_request_that_cannot_be_met_is_left_to_torch():
     buffer = Buffer(torch.Size([2**58]), (1,), torch.float32, torch.device("cpu"))
-    kernels = _Kernels([], {0: buffer}, [0], True).recycling()
+    kernels = _Kernels([], {0: buffer}, [0], True, {}).recycling()
     assert kernels.recycled and gc.isenabled()
     with pytest.raises(RuntimeError, match="allocate"):
         kernels([None], array("q", [0]))

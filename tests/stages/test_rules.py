@@ -217,7 +217,8 @@ def factory_and_arguments(name):
 def test_each_bad_hyperparameter_is_named(name):
     make, arguments = factory_and_arguments(name)
     for key, value in arguments.items():
-        for bad in ("0.5", math.nan, torch.ones(2)) if isinstance(value, (int, float)) else ():
+        vector = torch.ones(2) * (1j if key == "learning_rate" else 1)  # a real rate broadcasts
+        for bad in ("0.5", math.nan, vector) if isinstance(value, (int, float)) else ():
             with pytest.raises((TypeError, ValueError), match=f"`{key}`"):
                 make(**{**arguments, key: bad})
 
