@@ -1,6 +1,7 @@
 """Derivatives of a solver's result, by the implicit function theorem."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,7 +51,13 @@ def custom_root(
 
     def decorate(solver: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(checks.function("solver", solver))
-        def solved(init: Tree, *args: Any) -> Any:
+        def solved(*args: Any, **named: Any) -> Any:
+            if named:
+                (bound := inspect.signature(solver).bind(*args, **named)).apply_defaults()
+                args, named = bound.args, bound.kwargs
+            if named or not args:
+                raise TypeError("A solver takes (init, *args), and no keyword-only argument.")
+            init, args = args[0], args[1:]
             return never_compiled(_solved)(optimality_fun, has_aux, given, solver, init, args)
 
         return solved

@@ -125,10 +125,10 @@ class _Segment:
 def _loop(
     f: Any, carry: Tree, xs: Tree, args: Any, steps: range, first: Any = None
 ) -> tuple[Tree, Tree]:
-    """Step 0 runs within the context `first`."""
+    """`f` runs within the context `first`."""
     (tensors, joined), (olds, spec), ys = reverse.split(xs), pytrees.flatten(carry, "init"), []
     for step, *row in zip(steps, *[x.unbind() for x in tensors]):
-        with first if first is not None and not step else contextlib.nullcontext():
+        with first or contextlib.nullcontext():
             result = f(carry, joined(row), *args)
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError("`f` must return the pair (carry, y). With no y, return (carry, None).")

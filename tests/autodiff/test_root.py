@@ -139,6 +139,11 @@ def test_a_cotangent_of_any_size(gain):
     assert_close(hypergradient(gain=gain), gain * hypergradient(), rtol=1e-9, atol=0)
 
 
+def test_arguments_may_go_by_name():
+    solved = fo.custom_root(grad(ridge))(closed_form)
+    assert_close(grad(lambda x: joined(solved(ZEROS, Y, decay=x)).sum())(DECAY), hypergradient())
+
+
 def test_a_cotangent_that_is_not_finite_passes():
     assert hypergradient(gain=torch.nan).isnan()
 

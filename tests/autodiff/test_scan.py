@@ -92,6 +92,20 @@ def test_it_draws_the_same_again_and_leaves_the_generator_alone(way, is_own):
     assert_close(after(fo.scan), after(loop))
 
 
+def test_a_generator_that_is_first_used_late_draws_the_same_again():
+    def slope(scan):
+        own = torch.Generator().manual_seed(1)
+
+        def step(carry, _):
+            w, count = carry
+            gain = 1 + 1e-3 * torch.randn(4, generator=own) if count % 4 == 3 and count > 4 else 1
+            return ((w * gain).sin(), count + 1), None
+
+        return grad(lambda w: scan(step, (w, 0), length=16)[0][0].sum())(START)
+
+    assert_close(slope(fo.scan), slope(loop))
+
+
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
 def test_members_with_their_own_draws_and_closures(order):
     def after(scan):
