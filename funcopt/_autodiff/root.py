@@ -58,13 +58,14 @@ def custom_root(
             if named or not args:
                 raise TypeError("A solver takes (init, *args), and no keyword-only argument.")
             init, args = args[0], args[1:]
-            return never_compiled(_solved)(optimality_fun, has_aux, given, solver, init, args)
+            return _solved(optimality_fun, has_aux, given, solver, init, args)
 
         return solved
 
     return decorate
 
 
+@never_compiled
 def _solved(optimality: Any, has_aux: bool, solve: Any, solver: Any, init: Tree, args: Any) -> Any:
     if transforms.is_forward_mode():
         raise RuntimeError(

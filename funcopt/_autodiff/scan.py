@@ -1,6 +1,7 @@
 """A loop whose reverse derivative keeps the square root of its length in carries."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,28 +47,31 @@ def scan(
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"`args` is a {type(args).__name__}. Pass a tuple, as in args=(rate,).")
-    return never_compiled(_scan)(checks.function("f", f), init, xs, _length(xs, length), args)
+    return _scan(checks.function("f", f), init, xs, _length(xs, length), args)
 
 
 def _length(xs: Tree, length: Any) -> int:
     leaves, spec = pytrees.flatten(xs, "xs")
-    found = None if length is None else (checks.integer("length", length, at_least=0), "`length`")
-    for index, x in [row for row in enumerate(leaves) if row[1] is not None]:
-        name = pytrees.leaf_name("xs", spec, index)
+    name = functools.partial(pytrees.leaf_name, "xs", spec)
+    found = None if length is None else checks.integer("length", length, at_least=0)
+    given = [(index, x) for index, x in enumerate(leaves) if x is not None]
+    for index, x in given:
         if not isinstance(x, Tensor) or not x.ndim:
             raise TypeError(
-                f"{name} is no tensor with an axis. Stack its steps, or put it in `args`."
+                f"{name(index)} is no tensor with an axis. Stack its steps, or put it in `args`."
             )
-        found = found or (len(x), name)
-        if len(x) != found[0]:
+        found = len(x) if found is None else found
+        if len(x) != found:
+            source = name(given[0][0]) if length is None else "`length`"
             raise ValueError(
-                f"{name} has {len(x)} steps, and {found[1]} {found[0]}. Make them equal."
+                f"{name(index)} has {len(x)} steps, and {source} {found}. Make them equal."
             )
     if found is None:
         raise ValueError("There is no tensor in `xs`. Pass the number of steps as `length`.")
-    return found[0]
+    return found
 
 
+@never_compiled
 def _scan(f: Any, carry: Tree, xs: Tree, length: int, args: Any) -> tuple[Tree, Tree]:
     if not length:
         return carry, None

@@ -74,5 +74,6 @@ def by_name(
     is_named = is_named and not are_numbers([name for x in names for name in x or ()])
     for place, (number, position, p) in enumerate(each_once(groups)):
         name = (names[number] or [])[position] if is_named else place
-        found.update({place if name in found else name: own[id(p)]} if id(p) in own else {})
+        if id(p) in own:
+            found[place if name in found else name] = own[id(p)]
     return found
