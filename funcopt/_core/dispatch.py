@@ -27,6 +27,8 @@ class Function(NamedTuple):
 class _Mode(threading.local):
     def __init__(self) -> None:
         self.is_eager = False  # an older Dynamo would read a class attribute in place of this
+        # By the id of some rows of a table, its shape. The chain treats any number of them alike.
+        self.tables: dict[int, Any] = {}
 
 
 mode = _Mode()

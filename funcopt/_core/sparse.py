@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from funcopt._base import pytrees, rows
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Spec, Tree
-from funcopt._core.dispatch import Trees
+from funcopt._core.dispatch import Trees, mode
 from funcopt._distributed.layout import is_sharded
 from funcopt.tree import _validate
 
@@ -24,7 +24,7 @@ Path: TypeAlias = tuple[Any, ...]
 Lengths: TypeAlias = dict[int, int]  # by a table's place among the leaves
 Fix: TypeAlias = Callable[[Tensor], Tensor]
 
-_FEWEST = 2**17  # elements, in the rows that stand for a table
+_FEWEST = 2**14  # elements, in the rows that stand for a table
 _TREES_KEPT = 8
 _of_chains: Any = WeakIdKeyDictionary()
 
@@ -117,7 +117,10 @@ class Tables:
         placed = {k: fixes[id(x)] for k, x in enumerate(whole) if id(x) in fixes} if fixes else {}
         own_state = pytrees.unflatten(state_spec, parts[len(weights) :])
         own_trees = small, pytrees.unflatten(spec, given), own_state, extra
-        return Gathered(own_trees, (params, state), whole, moves, placed, has_history, known.spare)
+        shapes = {id(parts[k]): whole[k].shape for k in moves}
+        shapes |= {id(given[i]): weights[i].shape for i in held if given[i] is not None}
+        back = (params, state), whole, moves, placed, has_history, known.spare
+        return Gathered(own_trees, shapes, *back)
 
     def _known(self, weights: list[Any], *specs: Spec) -> _Known:
         key = specs, [x is not None and (type(x), x.shape) for x in weights]
@@ -165,11 +168,13 @@ class Gathered(NamedTuple):
 
     Attributes:
         trees: Those of the ordinary step.
+        shapes: For the id of each of their leaves that stands for a larger one, that one's shape.
         given: The parameters and the state with whole tables, and `whole`, their leaves.
         moves: The rows that stand for a leaf.
     """
 
     trees: Trees
+    shapes: dict[int, torch.Size]
     given: tuple[Tree, Tree]
     whole: list[Any]
     moves: dict[int, Tensor]
@@ -186,9 +191,17 @@ class Gathered(NamedTuple):
         places = {path: k for k, path in enumerate(pytrees.key_paths((params, state)))}
         return leaves, spec, list(map(places.get, pytrees.key_paths(self.given)))
 
-    def merged(self, params: Tree, state: Tree) -> Any:
-        """The results of a pure step, in which each table is a new one."""
-        leaves, spec, places = self._results(params, state)
+    def _take(self, step: Callable[..., Any], *rest: Any) -> Any:
+        before = mode.tables
+        try:
+            mode.tables = self.shapes
+            return step(self.trees, *rest)
+        finally:
+            mode.tables = before
+
+    def merged(self, step: Callable[[Trees], Any]) -> Any:
+        """The results of a pure `step(trees)`, in which each table is a new one."""
+        leaves, spec, places = self._results(*self._take(step))
         for k, index in self.moves.items():
             table = self.whole[k] if self.has_history else self.whole[k].detach()
             leaves[places[k]] = table.index_copy(0, index, leaves[places[k]][: len(index)])
@@ -205,7 +218,7 @@ class Gathered(NamedTuple):
                     "inference mode, and cannot be updated in place. Clone it."
                 )
         states = [self.trees[2]]
-        step(self.trees, states.append)
+        self._take(step, states.append)
         leaves, spec, places = self._results(self.trees[0], states[-1])
         for k, index in self.moves.items():
             rows.write(self.whole[k], index, part := leaves[places[k]])

@@ -63,5 +63,5 @@ def step(
     if not compat.is_compiling() and (tables := sparse.tables_of(tx)) is not None:
         rows = tables.gather(tx, (params, grads, state, extra), has_history=True)
         if rows is not None:
-            return rows.merged(*dispatch.call(STEP, tx, *rows.trees))  # type: ignore[no-any-return]
+            return rows.merged(lambda trees: dispatch.call(STEP, tx, *trees))  # type: ignore[no-any-return]
     return dispatch.call(STEP, tx, params, grads, state, extra)

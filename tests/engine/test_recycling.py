@@ -14,7 +14,7 @@ import funcopt as fo
 from funcopt._base.compat.native import allocator_interface
 from funcopt._engine.backends.cpp import launch
 from funcopt._engine.runtime import cache
-from funcopt._engine.schedule.builder import _Kernels
+from funcopt._engine.schedule.builder import Kernels
 from funcopt._engine.schedule.layouts import Buffer
 from tests.support.engine import assert_same, assert_unchanged, clipped_adamw, run_python, tree
 
@@ -120,7 +120,7 @@ def test_threads_keep_their_own_results(loop):
 
 def test_a_request_that_cannot_be_met_is_left_to_torch():
     buffer = Buffer(torch.Size([2**58]), (1,), torch.float32, torch.device("cpu"))
-    kernels = _Kernels([], {0: buffer}, [0], True, {}).recycling()
+    kernels = Kernels([], {0: buffer}, [0], True, {}).recycling()
     assert kernels.recycled and gc.isenabled()
     with pytest.raises(RuntimeError, match="allocate"):
         kernels([None], array("q", [0]))

@@ -6,17 +6,19 @@ it to its own chain, in a workspace of its own. One that would have to is kept i
 
 import atexit
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from funcopt._base.compat.engine import inference_mode
+from funcopt._core import dispatch
 from funcopt._distributed import groups as _groups
 from funcopt._engine.guards import Identity, Walk
 from funcopt._engine.runtime.signature import Arguments, Signature
 from funcopt._engine.schedule.executable import Executable, Workspace
+from funcopt._engine.schedule.lengths import Resizer
 from funcopt._engine.trace.bindings import Given, is_plain
 from funcopt._engine.trace.numbers import Tape
 
@@ -33,6 +35,7 @@ class Entry:
         has_effects: Whether it draws or communicates.
         streams: Those on which its constants were uploaded.
         chain: If it is private, the walk whose objects its key knows by their ids.
+        tables: For each input that is some rows of a table, by slot, the table's shape.
     """
 
     key: Any
@@ -43,15 +46,36 @@ class Entry:
     has_effects: bool
     streams: dict[torch.device, Any]
     chain: Walk | None
+    tables: dict[int, torch.Size]
+    resizer: Resizer | None
 
-    def bind(self, chain: Walk) -> Workspace | None:
-        """A new workspace for a chain with this key; None if its floats need another trace."""
+    def may_resize(self, arguments: Arguments) -> bool:
+        """Whether they differ from its own in no more than the tables' numbers of rows."""
+        is_alike = bool(self.tables) and self.tables == tables_among(arguments)
+        return is_alike and self.signature.but_for_rows(arguments, self.tables)
+
+    def bind(self, chain: Walk, resized_for: Arguments | None) -> Workspace | None:
+        """A new workspace for a chain with this key; None if that needs another trace."""
         if (floats := self.tape.play(chain.floats if chain.shareable else [])) is None:
             return None
-        given, recipes = Given(chain.objects, chain.tensors, floats), self.executable.bound
+        executable: Executable | None = self.executable
+        if resized_for and self.resizer:
+            executable = self.resizer.resized(lengths_of(resized_for, self.tables))
+        if executable is None:
+            return None
+        given, recipes = Given(chain.objects, chain.tensors, floats), executable.bound
         bound = {slot: recipe(given) for slot, recipe in recipes.items()}
         with inference_mode(False), torch.no_grad():  # its scratch memory outlives the mode
-            return Workspace(self.executable, bound, floats)
+            return Workspace(executable, bound, floats)
+
+
+def tables_among(arguments: Arguments) -> dict[int, torch.Size]:
+    shapes = dispatch.mode.tables
+    return {k: shapes[id(x)] for k, x in enumerate(arguments.inputs) if id(x) in shapes}
+
+
+def lengths_of(arguments: Arguments, slots: Iterable[int]) -> dict[int, int]:
+    return {k: len(arguments.inputs[k]) for k in slots}
 
 
 class Cache:

@@ -131,7 +131,7 @@ class FusedStep:
         if (rows := self._tables.gather(self._tx, trees, has_history)) is None:  # type: ignore[union-attr]
             return self._step(trees, keep)
         if not self._donate:
-            return rows.merged(*self._step(rows.trees, keep))
+            return rows.merged(lambda own: self._step(own, keep))
         if has_history:
             _refuse_derivatives(trees)
         return uninterrupted(rows.in_place, self._step, keep)

@@ -137,6 +137,11 @@ def _step(
     written = {i: x.replaces.arg for i, x in outputs.items() if x.replaces and x.in_place}
     made = {i: x.slot for i, x in enumerate(new) if isinstance(x, Boxed)}
     made |= {i: x.slot for i, x in outputs.items() if not x.in_place}
+    builder.successors = [
+        (x.slot, old[i].value.arg)
+        for i, x in outputs.items()
+        if isinstance(old[i], Tensor) and (x.slot in builder.buffers or not x.by_kernel)
+    ]
     gates = {
         i: g for i, x in outputs.items() if x.replaces and (g := builder.gates.get(x.slot, -1)) >= 0
     }

@@ -27,6 +27,7 @@ from funcopt._engine.schedule.branches import NOTHING_FOUND, Found, OtherBranch
 from funcopt._engine.schedule.builder import Builder
 from funcopt._engine.schedule.executable import Executable, GuardFailure, Workspace
 from funcopt._engine.schedule.layouts import unsupported
+from funcopt._engine.schedule.lengths import Resizer
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.errors import AsWritten, NoRehearsal
 from funcopt._engine.trace.proxies import is_static
@@ -178,11 +179,13 @@ class Runner:
         context = cache.context(arguments, self.chain)
         for place, key in map(self._place, (True, False) if self._private else (False,)):
             for entry in place.under(key):
-                if entry.context != context or not arguments.fit(entry.signature):
+                if entry.context != context:
+                    continue
+                if not ((fits := arguments.fit(entry.signature)) or entry.may_resize(arguments)):
                     continue
                 if is_rehearsal and (entry.has_effects or entry.executable.flags):
                     continue  # a trace would refuse, and ranks must agree whatever they have cached
-                workspace = entry.bind(self.chain)
+                workspace = entry.bind(self.chain, None if fits else arguments)
                 if workspace is not None and workspace.applies(arguments.inputs, found):
                     place.use(entry)
                     self.shared += entry.executable not in self._counted
@@ -203,9 +206,12 @@ class Runner:
         used = {device: streams.current(device) for device in signature.accelerators}
         own = self.chain if bindings.is_private or context[0] is None else None
         place, key = self._place(is_private=own is not None)
-        entry = cache.Entry(
-            key, context, signature, bindings.tape, executable, bindings.has_effects, used, own
+        tables = cache.tables_among(arguments) if type(self._function) is Function else {}
+        resizer = (
+            Resizer(builder, executable, cache.lengths_of(arguments, tables)) if tables else None
         )
+        traced = bindings.tape, executable, bindings.has_effects
+        entry = cache.Entry(key, context, signature, *traced, used, own, tables, resizer)
         if self.traced():
             place.use(entry)
         return self._adopt(arguments, entry, builder.workspace(executable)), builder

@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,8 +122,8 @@ class Signature:
             return leaves
         return [*self._pick_plain(leaves), *map(shard, self._pick_sharded(leaves))]
 
-    def match(self, trees: tuple[Tree, ...]) -> Arguments | None:
-        """The arguments, if they have this signature."""
+    def _leaves(self, trees: tuple[Tree, ...]) -> list[Any] | None:
+        """None if the trees differ in more than their tensors' traits."""
         leaves: list[Any] = []
         if not self.treedef.collect(trees, leaves):
             return None
@@ -132,6 +132,21 @@ class Signature:
         if self.static and any(leaves[i] != x for i, x in self.static):
             return None
         if list(map(_hooks.sharding_spec, self._pick_sharded(leaves))) != self._shardings:
+            return None
+        return leaves
+
+    def but_for_rows(self, other: Arguments, slots: Container[int]) -> bool:
+        """Whether the arguments have this signature, but for those slots' numbers of rows."""
+
+        def rest(own: Signature) -> list[Any]:
+            return [(x[0][1:], *x[1:]) if k in slots else x for k, x in enumerate(own._traits)]
+
+        alike = self.types == other.signature.types and self._leaves(other.trees) is not None
+        return alike and rest(self) == rest(other.signature)
+
+    def match(self, trees: tuple[Tree, ...]) -> Arguments | None:
+        """The arguments, if they have this signature."""
+        if (leaves := self._leaves(trees)) is None:
             return None
         tensors = self._local_tensors(leaves, self._shard)
         if (addresses := self._guard(tensors)) is None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcopt._base.compat.engine import inference_mode
+from funcopt._engine.backends.base import Launch
 from funcopt._engine.backends.choice import Choice
 from funcopt._engine.backends.cpp import recycling
 from funcopt._engine.ir.graph import Op, Value
@@ -35,7 +36,7 @@ class Instruction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Kernels:
+class Kernels:
     """Passes with no other work between them.
 
     Attributes:
@@ -69,15 +70,36 @@ class _Kernels:
         for slot in self.launches:
             slots[slot](slots, addresses)
 
-    def without(self, kept: Container[int]) -> "_Kernels":
+    def without(self, kept: Container[int]) -> "Kernels":
         buffers = {slot: x for slot, x in self.buffers.items() if slot not in kept}
         return replace(self, buffers=buffers, moving=[x for x in self.moving if x not in kept])
 
-    def recycling(self) -> "_Kernels":
+    def recycling(self) -> "Kernels":
         own = {k: x for k, x in self.buffers.items() if x.device.type == "cpu" and not x.zeroed}
         if not (allocate := own and recycling.allocator(own)):
             return self
         return replace(self.without(own), recycled=own, allocate=allocate)
+
+    def changed(self, change: Callable[[int, Buffer], Buffer]) -> "Kernels":
+        """With `change(slot, buffer)` for each buffer that is not in a stack."""
+        own, recycled = (
+            {k: change(k, x) for k, x in y.items()} for y in (self.buffers, self.recycled)
+        )
+        allocate = self.allocate and recycling.allocator(recycled)
+        return replace(self, buffers=own, recycled=recycled, allocate=allocate)
+
+
+def launched(
+    backends: Choice,
+    passes: Sequence[Pass],
+    device: torch.device,
+    bits: Sequence[int],
+    report: Report,
+) -> Launch:
+    with inference_mode(False), torch.no_grad():
+        launch, how = backends.build(passes, device, bits)
+    report.add(passes, device, how, launch.sources)
+    return launch
 
 
 class Builder:
@@ -92,6 +114,8 @@ class Builder:
         gradients: The slots of the gradients that have axes, and are no placeholders.
         stacked: The slots of kernels' results that a batch of products will read.
         gates: For the slot of each result of a kernel, what `PassPlanner` says of its row.
+        launches: The passes that each slot of a back end's function runs.
+        successors: The slot of each result of the step, with that of the input that it succeeds.
     """
 
     def __init__(
@@ -107,17 +131,19 @@ class Builder:
         self.gradients: set[int] = set()
         self.stacked: set[int] = set()
         self.gates: dict[int, int] = {}
+        self.launches: dict[int, tuple[list[Pass], torch.device]] = {}
+        self.successors: list[Sequence[int]] = []
         self.held: list[int] = []
         self.bound: dict[int, Any] = {}
         self.uncopied: list[int] = []
         self.conditions: list[Callable[[Slots], bool]] = []
         self.flags: tuple[bool, ...] = ()
         self.report = Report()
-        self._backends = backends
+        self.backends = backends
         self._fixed: dict[Value, int] = {}
         self._constants: dict[int | Setting, int] = {}  # the slot for each float's bits
         self._scratch: dict[int, Callable[[], Any]] = {}
-        self._buffers: dict[int, Buffer] = {}
+        self.buffers: dict[int, Buffer] = {}
         self._instructions: list[Instruction] = []
         self._waiting: dict[torch.device, list[Pass]] = {}
         self._unallocated: list[int] = []
@@ -170,14 +196,14 @@ class Builder:
 
     def allocate(self, slot: int, buffer: Buffer) -> None:
         """A tensor for the next passes to fill."""
-        self._buffers[slot] = buffer
+        self.buffers[slot] = buffer
         self._unallocated.append(slot)
         self._filling.add(slot)
 
     def strides(self, slot: int) -> Strides | None:
         """Those of a slot's tensor; None if torch has still to choose them, or negates it."""
-        if slot in self._buffers:
-            return self._buffers[slot].strides
+        if slot in self.buffers:
+            return self.buffers[slot].strides
         x = self.slots[slot]
         return None if x is None or x.is_neg() else tuple(x.stride())
 
@@ -197,20 +223,20 @@ class Builder:
             return
         launches, atomic = [], len(self._waiting) == 1
         for device, passes in self._waiting.items():
+            launch = launched(self.backends, passes, device, self.addresses, self.report)
             with inference_mode(False), torch.no_grad():
-                launch, how = self._backends.build(passes, device, self.addresses)
                 launches.append(self.new_slot(launch.start()))
             self._scratch[launches[-1]], atomic = launch.start, atomic and launch.atomic
-            self.report.add(passes, device, how, launch.sources)
+            self.launches[launches[-1]] = passes, device
         used = slots_of([kernels for passes in self._waiting.values() for kernels in passes])
         constants = set(self._constants.values())
         moving = [slot for slot in used if slot >= self.inputs and slot not in constants]
-        buffers = {slot: self._buffers[slot] for slot in self._unallocated}
+        buffers = {slot: self.buffers[slot] for slot in self._unallocated}
         stacks: dict[Buffer, list[int]] = {}
         for slot in sorted(self.stacked.intersection(buffers)):
             if buffers[slot].can_stack():
                 stacks.setdefault(buffers.pop(slot), []).append(slot)
-        kernels = _Kernels(launches, buffers, moving, atomic, stacks)
+        kernels = Kernels(launches, buffers, moving, atomic, stacks)
         self._instructions.append(Instruction(kernels, moving, exposes=False))
         self._waiting, self._unallocated, self._filling = {}, [], set()
 
@@ -245,6 +271,9 @@ class Builder:
         self.note(Instruction(lambda slots, _: slots[at].check(slots[slot], flags), [slot]))
         return flags[-1]
 
+    def read_by_torch(self) -> set[int]:
+        return {k for x in self._instructions if not isinstance(x.run, Kernels) for k in x.reads}
+
     def begin_writes(self) -> None:
         """The waiting passes write to inputs, so nothing from them on may raise."""
         if self._prepared is None:
@@ -258,15 +287,15 @@ class Builder:
         self.flush()
         exposed = returned.union(*[x.reads for x in self._instructions if x.exposes])
         room = KEPT_IN_ALL
-        for slot, buffer in self._buffers.items():
+        for slot, buffer in self.buffers.items():
             if slot not in exposed and (size := buffer.shape.numel()) <= min(KEPT_ELEMENTS, room):
                 self._scratch[slot], room = buffer.make_lasting, room - size
         # Memory that is kept for reuse would count against a donated step's bound on temporaries.
-        recycles = self._backends.uses("cpp") and not outputs["written"]
-        recycles &= sum(x.shape.numel() for x in self._buffers.values()) >= WORTH_RECYCLING
+        recycles = self.backends.uses("cpp") and not outputs["written"]
+        recycles &= sum(x.shape.numel() for x in self.buffers.values()) >= WORTH_RECYCLING
         instructions = list(self._instructions)
         for k, x in enumerate(instructions):
-            if isinstance(x.run, _Kernels):
+            if isinstance(x.run, Kernels):
                 kernels = x.run.without(self._scratch)
                 instructions[k] = x._replace(run=kernels.recycling() if recycles else kernels)
         lasting = returned.union(self._scratch, self.bound, self._fixed.values())
@@ -297,7 +326,7 @@ class Builder:
     def workspace(self, executable: Executable) -> Workspace:
         """A workspace that goes on with the first step's scratch memory."""
         made = {slot: x for slot, x in enumerate(self.slots) if x is not None}
-        made = {k: x for k, x in made.items() if not (k in self._buffers or k == self.branches)}
+        made = {k: x for k, x in made.items() if not (k in self.buffers or k == self.branches)}
         return Workspace(executable, made)
 
     def resume(
@@ -308,7 +337,7 @@ class Builder:
         for slot in range(self.inputs, len(slots)):
             if (x := self.slots[slot]) is not None:
                 slots[slot] = x
-                addresses[slot] = x.data_ptr() if slot in self._buffers else 0
+                addresses[slot] = x.data_ptr() if slot in self.buffers else 0
         self.slots.clear()
         run(workspace.executable.prepare[self._ran :], slots, addresses)
         return slots, addresses

@@ -55,6 +55,11 @@ class Report:
             else:
                 self._lines.append(f"A small kernel works out {_counted(count, 'scalar')}.")
 
+    def without_kernels(self) -> "Report":
+        other = Report()
+        other.remarks, other.operations = self.remarks, self.operations
+        return other
+
     def lines(self) -> list[str]:
         found = self._lines + [f"Scalars: {way}." for way, named in self._ways.items() if not named]
         if self.operations:
