@@ -32,13 +32,14 @@ class Held(NamedTuple):
         sums = embedding_bag(self.order, as_matrix(self.values).contiguous(), starts, mode="sum")
         return sums.view(length, *self.values.shape[1:])
 
-    def with_rows(self, others: Tensor) -> "Held":
-        """With no gradient for those of `others` that it lacks."""
-        rows = torch.cat([self.rows, others]).unique()
-        if (own := self.padded(len(self.rows))) is None:
-            return Held(rows, None)
-        zeros = own.new_zeros(len(rows), *own.shape[1:])
-        return Held(rows, zeros.index_copy(0, torch.searchsorted(rows, self.rows), own))
+
+def with_rows(held: Held | None, others: Tensor) -> Held:
+    """With no gradient for those of `others` that it lacks."""
+    rows = (others if held is None else torch.cat([held.rows, others])).unique()
+    if held is None or (own := held.padded(len(held.rows))) is None:
+        return Held(rows, None)
+    zeros = own.new_zeros(len(rows), *own.shape[1:])
+    return Held(rows, zeros.index_copy(0, torch.searchsorted(rows, held.rows), own))
 
 
 def held_by(grad: Tensor) -> Held:

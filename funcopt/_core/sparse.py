@@ -17,6 +17,7 @@ from funcopt._base import pytrees, rows
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._core.dispatch import Trees, mode
+from funcopt._core.window_rows import Window, marked
 from funcopt._distributed.layout import is_sharded
 from funcopt.tree import _validate
 
@@ -32,13 +33,16 @@ _of_chains: Any = WeakIdKeyDictionary()
 class _Known(NamedTuple):
     """Of one kind of tree: what `_admitted` said of its tables, and the lengths used so far.
 
-    `spare` has the last step's copies of rows on the CPU, where new memory costs page faults.
+    Attributes:
+        spare: The last step's copies of rows on the CPU, where new memory costs page faults.
+        dense: The leaves whose last gradient was dense.
     """
 
     key: Any
     slots: dict[int, list[int] | str]
     lengths: list[Lengths]
     spare: dict[int, Tensor]
+    dense: set[int]
 
 
 class Tables:
@@ -52,6 +56,7 @@ class Tables:
 
     def __init__(self, tx: Any) -> None:
         self._trees: list[_Known] = []
+        self._were_all_dense = False  # in the last call, which did not look its tree up
 
     def refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
         """Why a leaf's rows cannot step alone, and the remedy."""
@@ -60,9 +65,9 @@ class Tables:
     def check_masks(self, tx: Any, params: Tree, parts: Tree, state: Tree) -> None:
         """Refuse a chain that treats `parts`, which stands for `params`, in another way."""
 
-    def sums(self, state: Tree, extra: dict[str, Any]) -> list[Tensor]:
-        """The gradients that a window has held back, and lets go in this call."""
-        return []
+    def windows(self, state: Tree, extra: dict[str, Any]) -> dict[int, Window]:
+        """By the id of each sum of gradients in the state, its accumulation window."""
+        return {}
 
     def fixes(self, state: Tree, tables: dict[int, Tensor]) -> dict[int, Fix]:
         """By the id of a record in the state, what turns its next value into that for `tables`."""
@@ -72,20 +77,23 @@ class Tables:
         """None if there is nothing sparse. Nothing is changed."""
         params, grads, state, extra = trees
         odd = [x for x in pytrees.flatten(grads, "grads")[0] if x is None or is_sparse(x)]
-        sums = set(map(id, self.sums(state, extra))) if odd else set()
-        if not sums and all(x is None for x in odd):
+        windows = self.windows(state, extra) if odd else {}
+        if not windows and all(x is None for x in odd):
+            self._were_all_dense = True
             return None
         (weights, spec), (kept, state_spec) = pytrees.flatten(params), pytrees.flatten(state)
         _validate.check_dense(weights, spec, "params")
-        given, known = (
-            list(pytrees.line_up(spec, grads, "grads")),
-            self._known(weights, spec, state_spec),
-        )
-        held, slots = {}, {}
+        given = list(pytrees.line_up(spec, grads, "grads"))
+        known = self._known(weights, spec, state_spec)
+        closes = any(x.closes for x in windows.values())
+        held, slots, sums = {}, {}, {}
         for i, grad in enumerate(given):
             if is_sparse(grad):
                 _check_gradient(grad, weights[i], spec, i)
-            elif not (sums and grad is None and weights[i] is not None):
+            elif grad is not None:
+                known.dense.add(i)
+                continue
+            elif not closes or weights[i] is None or i in known.dense:
                 continue
             if i not in known.slots:
                 known.slots[i] = self._admitted(tx, params, state, i)
@@ -93,12 +101,17 @@ class Tables:
                 if grad is None:
                     continue
                 raise ValueError(f"{pytrees.leaf_name('grads', spec, i)} is sparse, but {places}")
-            slots[i], own = places, [kept[k] for k in places]
-            _check_slots(own, weights[i], spec, i)
+            slots[i] = places
+            _check_slots([kept[k] for k in places], weights[i], spec, i)
             if grad is not None:
                 held[i] = rows.held_by(grad if has_history else grad.detach())
-            for more in [_not_zero(x) for x in own if id(x) in sums]:
-                held[i] = held[i].with_rows(more) if i in held else rows.Held(more, None)
+            for k, window in [(k, windows[id(kept[k])]) for k in places if id(kept[k]) in windows]:
+                found = window.rows(kept[k], i in known.dense)
+                if window.closes:
+                    held[i] = rows.with_rows(held.get(i), found)
+                elif i in held:
+                    sums[len(weights) + k] = window, torch.cat([found, held[i].rows])
+            known.dense.discard(i)
         if not held:
             return None
         lengths = _lengths(known.lengths, {i: len(x.rows) for i, x in held.items()}, weights)
@@ -119,13 +132,16 @@ class Tables:
         own_trees = small, pytrees.unflatten(spec, given), own_state, extra
         shapes = {id(parts[k]): whole[k].shape for k in moves}
         shapes |= {id(given[i]): weights[i].shape for i in held if given[i] is not None}
-        back = (params, state), whole, moves, placed, has_history, known.spare
+        back = (params, state), whole, moves, sums, placed, has_history, known.spare
         return Gathered(own_trees, shapes, *back)
 
     def _known(self, weights: list[Any], *specs: Spec) -> _Known:
         key = specs, [x is not None and (type(x), x.shape) for x in weights]
         if (found := next((x for x in self._trees if x.key == key), None)) is None:
-            self._trees = [found := _Known(key, {}, [], {}), *self._trees[: _TREES_KEPT - 1]]
+            self._trees = [found := _Known(key, {}, [], {}, set()), *self._trees[: _TREES_KEPT - 1]]
+        if self._were_all_dense:
+            found.dense.update(range(len(weights)))
+            self._were_all_dense = False
         return found
 
     def _admitted(self, tx: Any, params: Tree, state: Tree, index: int) -> list[int] | str:
@@ -171,6 +187,7 @@ class Gathered(NamedTuple):
         shapes: For the id of each of their leaves that stands for a larger one, that one's shape.
         given: The parameters and the state with whole tables, and `whole`, their leaves.
         moves: The rows that stand for a leaf.
+        sums: For a table's sum in a window that stays open, the rows that it will hold.
     """
 
     trees: Trees
@@ -178,6 +195,7 @@ class Gathered(NamedTuple):
     given: tuple[Tree, Tree]
     whole: list[Any]
     moves: dict[int, Tensor]
+    sums: dict[int, tuple[Window, Tensor]]
     fixes: dict[int, Fix]
     has_history: bool
     spare: dict[int, Tensor]
@@ -185,11 +203,17 @@ class Gathered(NamedTuple):
     def _results(self, params: Tree, state: Tree) -> tuple[list[Any], Spec, Any]:
         """The new leaves, and the place among them of each old one."""
         leaves, spec = pytrees.flatten((params, state))
-        if len(leaves) == len(self.whole):
-            return leaves, spec, range(len(leaves))
-        # A stage that is not traced may change the structure of its state.
-        places = {path: k for k, path in enumerate(pytrees.key_paths((params, state)))}
-        return leaves, spec, list(map(places.get, pytrees.key_paths(self.given)))
+        places: Any = range(len(leaves))
+        if len(leaves) != len(self.whole):  # a stage that is not traced may change its state so
+            by_path = {path: k for k, path in enumerate(pytrees.key_paths((params, state)))}
+            places = list(map(by_path.get, pytrees.key_paths(self.given)))
+        for k in self.sums:
+            leaves[places[k]] = marked(leaves[places[k]])
+        return leaves, spec, places
+
+    def _note_rows(self, leaves: list[Any], places: Any) -> None:
+        for k, (window, held) in self.sums.items():
+            window.note(leaves[places[k]], held)
 
     def _take(self, step: Callable[..., Any], *rest: Any) -> Any:
         before = mode.tables
@@ -205,6 +229,7 @@ class Gathered(NamedTuple):
         for k, index in self.moves.items():
             table = self.whole[k] if self.has_history else self.whole[k].detach()
             leaves[places[k]] = table.index_copy(0, index, leaves[places[k]][: len(index)])
+        self._note_rows(leaves, places)
         for k, fix in self.fixes.items():
             leaves[places[k]] = fix(leaves[places[k]])
         return pytrees.unflatten(spec, leaves)
@@ -225,6 +250,7 @@ class Gathered(NamedTuple):
             if part.is_cpu and len(states) == 1 and not part.is_inference():
                 self.spare[k] = part
             leaves[places[k]] = self.whole[k]
+        self._note_rows(leaves, places)
         for k, fix in self.fixes.items():
             leaves[places[k]].copy_(fix(leaves[places[k]]))
         if len(states) == 1:
@@ -257,10 +283,6 @@ def _slot_keys(node: Any) -> Iterator[Path | None]:
             yield from pytrees.key_paths(child)
         else:
             yield from _slot_keys(child)
-
-
-def _not_zero(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows.as_matrix(x.detach()), 1, dim=1).nonzero()[:, 0]
 
 
 def _check_gradient(grad: Tensor, param: Any, spec: Spec, index: int) -> None:

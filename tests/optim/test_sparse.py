@@ -1,7 +1,10 @@
 """Sparse gradients, against torch.optim and against dense steps on the same rows."""
 
 import copy
+import functools
+import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -129,6 +132,49 @@ def test_a_window_steps_the_rows_of_all_its_gradients(way, last):
         assert_close(moved, params)
 
 
+@pytest.mark.parametrize("way", ["step", "donated"])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_window_steps_a_row_whose_gradient_was_zero(way, is_copied):
+    """Its momentum moves it, as in one big batch. A copy of the state knows the row too."""
+    inner, params = lazy(), tree()
+    tx, expected = fo.accumulate(inner, 2), (params, inner.init(params))
+    now = copy.deepcopy(params), tx.init(params)
+    run = fo.fuse(tx, donate=True) if way == "donated" else functools.partial(fo.step, tx)
+    for factor in (1.0, 0.0):
+        parts = [sparse([3, 4]) * factor, sparse([8])]
+        for part in parts:
+            now = copy.deepcopy(now) if is_copied else now
+            now = run(now[0], {"dense": params["dense"], "table": part}, now[1])
+        mean = {"dense": params["dense"], "table": (parts[0] + parts[1]) / 2}
+        expected = lazily(inner, expected[0], mean, expected[1])
+        assert_close(now[0], expected[0])
+
+
+@pytest.mark.parametrize("last", [None, [5]])
+def test_a_dense_gradient_in_a_window_holds_every_row(last):
+    inner, params = fo.sparse_rows(fo.sgd(0.1, momentum=0.9)), [tree()["table"]]
+    tx = fo.accumulate(inner, 2, loss="sum")
+    now, expected = (params, tx.init(params)), (params, inner.init(params))
+    for ids in ([1, 2], [2]):
+        first, second = sparse(ids).to_dense(), last and sparse(last)
+        for grad in (first, second):
+            now = fo.step(tx, now[0], [grad], now[1])
+        expected = eager_step(inner, expected[0], [first + second if last else first], expected[1])
+        assert_close(now[0], expected[0])
+
+
+def test_a_window_reads_nothing_as_large_as_the_table():
+    tx, params = fo.accumulate(lazy(), 3), [torch.zeros(30_000, 8)]
+    step, state = fo.fuse(tx, donate=True), tx.init(params)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        for ids in ([1, 7], None, [2], None, [9], [7]):
+            step(params, [ids and sparse(ids, 30_000, 8, torch.float32)], state)
+    on_tables = {x.name for x in profile.events() if x.input_shapes[:1] == [[30_000, 8]]}
+    assert "aten::index_select" in on_tables
+    assert not [x for x in on_tables if re.search("amin|amax|norm|any|nonzero|::copy_", x)]
+    assert params[0].any(1).nonzero()[:, 0].tolist() == [1, 2, 7, 9]
+
+
 def train(model, optimizer, clip=None, scaler=None, bad=()):
     generator = torch.Generator().manual_seed(0)
     for step in range(4):
@@ -254,7 +300,7 @@ def test_no_number_of_rows_is_traced_and_nothing_is_as_large_as_the_table():
     step, state = fo.fuse(tx, donate=True), tx.init(params)
     reference = copy.deepcopy((params, state))
     with torch.profiler.profile(profile_memory=True) as profile:
-        for count in (4000, 0, 1, 77, 4500, 3000):
+        for count in (40, 0, 1, 4000, 77, 900, 5500, 3000):
             ids = torch.randint(100_000, (count,))
             grads = [sparse(ids, 100_000, 32, torch.float32), torch.randn(8)]
             step(params, grads, state)
@@ -265,6 +311,68 @@ def test_no_number_of_rows_is_traced_and_nothing_is_as_large_as_the_table():
     for grads in reference[2:]:  # a new chain has no lengths to reuse
         expected = eager_step(copy.deepcopy(tx), expected[0], grads, expected[1])
     assert_close((params, state), expected)
+
+
+GROWN = CHAINS | {
+    "window": lambda: fo.accumulate(fo.track_norms(lazy()), 1),
+    "loss scale": lambda: fo.dynamic_loss_scale(lazy()),
+    "dithered": lambda: fo.chain(lazy(), fo.round_stochastically(0)),
+    "beside muon": lambda: fo.partition(
+        {True: lazy(), False: fo.contrib.muon(0.1)}, fo.match("*table")
+    ),
+}
+QUICK = [("rowwise", "torch", False), ("rowwise", "auto", True), ("clipped", "auto", False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "donate"),
+    [
+        pytest.param(*x, marks=[pytest.mark.full] * (x not in QUICK))
+        for x in itertools.product(GROWN, ["auto", "torch"], [True, False])
+    ],
+)
+def test_tables_grow_apart_with_no_trace_beside_a_leaf_of_their_first_length(name, backend, donate):
+    tx, dtype = GROWN[name](), torch.float64
+    sizes = {"dense": 128, "table": 3000, "other_table": 3000}
+    if name == "partition":
+        del sizes["other_table"]
+    params = {k: torch.randn(n, 128, dtype=dtype) for k, n in sizes.items()}
+    step, state = fo.fuse(tx, donate=donate, backend=backend), tx.init(params)
+    for counts in ((9, 9), (300, 9), (2, 700), (20_000, 0)):
+        grads = {"dense": torch.randn_like(params["dense"])}
+        for key, count in zip(list(sizes)[1:], counts):
+            grads[key] = sparse(torch.randint(3000, (count,)), 3000, 128)
+        expected = eager_step(tx, params, grads, copy.deepcopy(state))
+        params, state = step(params, grads, state)
+        assert_close((params, state), expected, rtol=1e-5, atol=1e-7)
+    assert "Traced 1 time so far" in step.explain()
+
+
+def test_rows_that_torch_works_on_are_traced_again_and_explain_says_so():
+    class Sorted(fo.Stage):
+        def init(self, params):
+            return fo.EmptyState()
+
+        def update(self, updates, state, params):
+            return fo.tree.map(lambda u: u.sort(1).values, updates), state
+
+    tx, params = fo.sparse_rows(Sorted()), [torch.zeros(3000, 128).double()]
+    step = fo.fuse(tx, donate=True)
+    expected = params[0].clone()
+    for count in (5, 500):
+        step(params, [grad := sparse(range(count), 3000, 128)], tx.init(params))
+        assert_close(params[0], expected.add_(grad.to_dense().sort(1).values))
+    assert "Traced 2 times" in step.explain() and "more sparse rows" in step.explain()
+
+
+def test_a_dense_leaf_of_another_length_is_traced():
+    tx = fo.partition({True: lazy(), False: fo.clip_by_block_rms(0.1)}, fo.match("table"))
+    step = fo.fuse(tx)
+    for length in (7, 9):
+        params = tree() | {"dense": torch.randn(length, WIDTH).double()}
+        trees = params, params | {"table": sparse([1])}, tx.init(params)
+        assert_close(step(*trees), eager_step(tx, *trees))
+    assert "Traced 2 times" in step.explain()
 
 
 def test_a_table_may_be_any_view():
@@ -368,3 +476,27 @@ def test_a_sharded_table_is_refused_and_a_plain_one_steps_beside_shards():
     params["table"] = sharded(params["table"])
     with pytest.raises(ValueError, match="its table is sharded"):
         fo.step(tx, params, grads, tx.init(params))
+
+
+@pytest.mark.full
+@ranks.on(2)
+def test_a_window_under_ddp_steps_the_rows_of_every_rank():
+    import torch.distributed as dist
+
+    torch.manual_seed(0)
+    ours = nn.Embedding(ROWS, WIDTH, sparse=True, dtype=torch.float64)
+    theirs, ids = copy.deepcopy(ours), torch.randint(ROWS, (4, 2, 3))
+    options = {"loss": "sum", "target": "mean", "group": dist.group.WORLD}
+    optimizer = fo.Optimizer(ours, fo.accumulate(lazy(), 2, **options, synced="mean"))
+    twin, model = fo.Optimizer(theirs, lazy()), nn.parallel.DistributedDataParallel(ours)
+    for window in ids.split(2):
+        for batch in window:
+            optimizer.zero_grad()
+            model(batch[dist.get_rank()]).square().sum().backward()
+            optimizer.step(count=3)
+        twin.zero_grad()
+        theirs(window).square().sum().div(12).backward()
+        twin.step()
+        assert_close(ours.weight, theirs.weight)
+    with pytest.raises(ValueError, match="synced='mean'"):
+        fo.Optimizer(theirs, fo.accumulate(lazy(), 2, **options)).step(count=3)

@@ -62,6 +62,8 @@ class Resizer:
         self._executable, self._varying = executable, varying
         self._launches, self._buffers = builder.launches, builder.buffers
         self._backends, self._constants = builder.backends, array("q", executable.constants)
+        # Slots that have equally many rows, and the leaf's shape if a kernel ties them.
+        ties: list[tuple[Sequence[int], Sequence[int] | None]]
         ties = [(pair, None) for pair in builder.successors]
         unfit = builder.read_by_torch()
         for passes, _ in self._launches.values():

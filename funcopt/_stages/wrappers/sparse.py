@@ -17,6 +17,7 @@ from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
 from funcopt._core.sparse import Fix, Tables
+from funcopt._core.window_rows import Window
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, visits
 from funcopt._stages.clipping import Clip, ClipByGlobalNorm
 from funcopt._stages.rounding import CompensateRounding, RoundStochastically
@@ -64,11 +65,8 @@ class LazyTables(Tables):
             has_guard |= isinstance(stage, _GUARDS)
             if isinstance(stage, SparseRows) or getattr(stage, "_takes_rows", False):
                 is_taken = True
-            elif isinstance(stage, Accumulate) and (has_guard or not self._is_one_window(stage)):
-                return (
-                    f"{stage!r} has a `group`, another window, or a guard outside it. Put guards "
-                    "inside, or call backward() several times, which adds sparse gradients up."
-                )
+            elif isinstance(stage, Accumulate) and (why := self._window_refusal(stage, has_guard)):
+                return f"{stage!r} {why}, or call backward() several times, which adds them up."
             elif isinstance(stage, TrackNorms) and not _sees_all(state, params):
                 return "track_norms sees only some leaves. Put it round the whole chain."
             elif isinstance(stage, Compact):
@@ -87,8 +85,14 @@ class LazyTables(Tables):
             return f"a stage calls the loss on all the parameters. Leave that out, {_DENSE}"
         return None if is_taken else f"no sparse_rows gets it. Put its stages into one, {_DENSE}"
 
-    def _is_one_window(self, window: Accumulate) -> bool:
-        return window.group is None and len(self._every) == 1 and not window.inner._windows()
+    def _window_refusal(self, window: Accumulate, has_guard: bool) -> str | None:
+        if has_guard:
+            return "has a guard outside it. Put guards inside"
+        if window.group is not None and window.synced is None:
+            return "would add up whole tables over `group`. Let DDP join them, with synced='mean'"
+        if len(self._every) > 1 or window.inner._windows():
+            return "is one of several windows. Keep to one"
+        return None
 
     def check_masks(self, tx: Any, params: Tree, parts: Tree, state: Tree) -> None:
         if [x.leaves for x in _visits(tx, params, state)] != [
@@ -99,10 +103,13 @@ class LazyTables(Tables):
                 "step shows it only some of the rows. Go by names or by `ndim`, as `match` does."
             )
 
-    def sums(self, state: Tree, extra: dict[str, Any]) -> list[Tensor]:
-        windows = _states(state, AccumulateState) if self._every else []
-        last, flush = min(self._every, default=0) - 1, extra.get("flush")
-        return pytrees.leaves([x.acc_grads for x in windows if flushed(x.mini_step >= last, flush)])
+    def windows(self, state: Tree, extra: dict[str, Any]) -> dict[int, Window]:
+        found: dict[int, Window] = {}
+        for x in _states(state, AccumulateState) if self._every else ():
+            closes = bool(flushed(x.mini_step >= min(self._every) - 1, extra.get("flush")))
+            kinds = [Window(int(x.gradient_step), is_seen, closes) for is_seen in (False, True)]
+            found |= {id(y): kinds[k] for y, k in zip(pytrees.leaves(x.acc_grads), x.seen.tolist())}
+        return found
 
     def fixes(self, state: Tree, tables: dict[int, Tensor]) -> dict[int, Fix]:
         if not self._has_norms:
