@@ -125,7 +125,7 @@ class Grouped(Runtime):
         if isinstance(group, dict):
             self.factory.check(self.factory.folded(group), f"Group {len(groups)}")
             if isinstance(group["params"], list):
-                route(group, groups, self.factory.defaults)
+                route(group, groups, self.factory.defaults, self.weights.model)
         Optimizer.add_param_group(optimizer, group)
         try:
             self.options.check_before(stages := self.stages(self.settle([group])))

@@ -67,6 +67,10 @@ class MuonFormula(Formula):
         self._on_matrices(group)
         if not group.get("use_muon", True) or group.get("use_fallback"):
             raise ValueError("A group is marked for AdamW, which Muon lacks. Use MuonAdamW.")
+        if "ns_dtype" in group and iteration_dtype(group["ns_dtype"] or "auto") != self.dtype:
+            raise ValueError(
+                "A group has its own `ns_dtype`, which holds for all. Pass it to Muon."
+            )
         names = names_in(group) or range(len(group["params"]))
         for name, p in zip(names, group["params"]):
             if p.ndim != 2:
@@ -163,7 +167,8 @@ class MuonAdamW(Optimizer):
     `adjust_lr_fn` lets AdamW's rate suit both parts.
 
     The matrices are what a group's `use_muon` says, or else those of `contrib.matrix_layout`, or
-    else those whose names leave no doubt. If none of these tells, the group is refused.
+    else those whose names leave no doubt. If none of these tells, the group is refused. So is
+    an embedding or a head with `use_muon=True`, unless `layout` has it as a matrix.
 
     Args:
         params: The model, with any adapters and sharding applied, or its parameters, or groups.
@@ -276,6 +281,10 @@ class MuonAdamW(Optimizer):
         """As in torch. With `use_muon=False`, the group's `lr` and `eps` are AdamW's."""
         group, number, usual = param_group, len(self.param_groups), self.defaults
         if isinstance(group, dict):
+            if "split" in group:
+                raise ValueError(f"Group {number} has its own `split`. Pass it to MuonAdamW.")
+            if group.get("layout") is None:  # as in the constructor, and not as in the stage
+                group.pop("layout", None)
             if "adamw_lr" in group and _RATIO not in usual:
                 raise ValueError(
                     f"Group {number} has `adamw_lr`, but the optimizer was built with none. Pass "

@@ -145,6 +145,10 @@ class Weights:
         self._bare: set[int] = set()  # the parameters whose loads no hook sees
         self._noted: tuple[list[Tensor], list[int]] = [], []
 
+    @property
+    def model(self) -> torch.nn.Module | None:
+        return None if self._model is None else self._model()
+
     @torch.inference_mode(False)
     def watch(self, optimizer: Any) -> None:
         """Once the groups are there, and whenever they change."""
@@ -152,7 +156,7 @@ class Weights:
         chains = run.all_stages(setup := run.settle(optimizer.param_groups))
         stages, copies = [x for tx in chains for x in tx._walk()], run.may_copy(setup)
         is_watched = copies or any(_PASSES.intersection(tx._extras()) for tx in chains)
-        if is_watched and self._model and (model := self._model()) is not None:
+        if is_watched and (model := self.model) is not None:
             self.modules = insides(model)
         self.is_needed = self.modules is not None or any(isinstance(x, _TWO_SETS) for x in stages)
         key = f"funcopt {id(self)}"

@@ -207,12 +207,50 @@ def test_names_alone(name, shape, is_matrix):
         assert has_muon(MuonAdamW([(name, p)]).state[p]) == is_matrix
 
 
-def test_an_embedding_or_a_head_that_is_marked_for_muon_is_a_warning():
-    model = small()
-    for p, role in ((model.tokens.weight, "embedding"), (model.head.weight, "head")):
-        with pytest.warns(UserWarning, match=f"Group 0 .* the model's {role}") as caught:
-            optimizer = MuonAdamW([{"params": [p], "use_muon": True}], model=model)
-        assert len(under_muon(model, optimizer)) == 1 and caught[0].filename == __file__
+@pytest.mark.parametrize(
+    ("name", "role"), [("tokens.weight", "embedding"), ("head.weight", "head")]
+)
+def test_an_embedding_or_a_head_takes_muon_only_if_a_layout_says_so(name, role):
+    p, layout = (model := small()).get_parameter(name), fo.contrib.matrix_layout(model)
+    for item, make in (
+        (p, lambda groups: MuonAdamW(groups, model=model)),
+        (p, lambda groups: MuonAdamW(groups, layout=layout)),
+        ((name, p), MuonAdamW),
+        (("layers.0.up.weight", p), lambda groups: MuonAdamW(groups, model=model)),
+        (p, lambda groups: fo.Optimizer(groups, fo.contrib.muon, lr=0.1, model=model)),
+    ):
+        with pytest.raises(ValueError, match=f"Group 0 .* the model's {role}.* use_muon=False"):
+            make([{"params": [item], "use_muon": True}])
+    groups, layout[name] = marked(model), fo.contrib.MatrixAxes()
+    groups[0]["params"].append(p)
+    groups[1]["params"] = [x for x in groups[1]["params"] if x is not p]
+    assert under_muon(model, MuonAdamW(groups, layout=layout)) == HIDDEN | {name}
+
+
+def test_the_model_knows_its_parameters_under_any_names():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4)))
+    for told in ({"model": model}, {"layout": fo.contrib.matrix_layout(model)}):
+        # The head's own name for its weight is the model's for a hidden matrix.
+        groups = [{"params": part.named_parameters()} for part in model]
+        assert under_muon(model, MuonAdamW(groups, **told)) == {"0.weight"}
+    assert not under_muon(model, MuonAdamW(model[1].named_parameters(), model=model))
+
+
+def test_a_group_whose_layout_is_none_has_the_models():
+    groups = [{"params": (model := small()).parameters(), "layout": None}]
+    assert under_muon(model, MuonAdamW(groups, model=model)) == HIDDEN
+
+
+def test_a_layer_that_the_layout_lacks_is_refused_when_it_is_added():
+    optimizer = MuonAdamW(model := small())
+    model.more = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="'more.weight' of group 1 .* not in the layout"):
+        optimizer.add_param_group({"params": model.more.parameters()})
+    assert len(optimizer.param_groups) == 1
+
+
+def half_marked(model):
+    return fo.Optimizer(marked(model, use_muon=None), fo.contrib.muon, lr=0.1)
 
 
 @pytest.mark.parametrize(
@@ -230,6 +268,11 @@ def test_an_embedding_or_a_head_that_is_marked_for_muon_is_a_warning():
         (lambda m: MuonAdamW(m, adamw_lr=-1.0), "`adamw_lr` is -1.0"),
         (lambda m: MuonAdamW(m).add_param_group({"params": [], "adamw_lr": 1}), "Group 1 .* built"),
         (lambda m: fo.optim.Muon([{"params": m.head.weight, "use_muon": False}]), "Use MuonAdamW"),
+        (lambda m: fo.optim.Muon([{"params": [], "ns_dtype": torch.float16}]), "Pass it to Muon"),
+        (lambda m: MuonAdamW(marked(m, split={})), "Group 1 has its own `split`"),
+        (lambda m: MuonAdamW(small().parameters(), model=m), "of group 0 .* not in the layout"),
+        (lambda m: MuonAdamW([*m.named_parameters(), *small().named_parameters()]), "ModuleDict"),
+        (half_marked, "Group 1 has no `use_muon`"),
         (lambda m: fo.Optimizer(m), "`tx` are needed"),
     ],
 )
