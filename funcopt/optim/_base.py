@@ -7,12 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from funcopt._base import pytrees, secrecy
+from funcopt._base import checks, pytrees, secrecy
 from funcopt._base.compat.optim import hooks, never_compiled, set_grad_mode, when_observed
 from funcopt._checkpoint.distributed import Checkpoint
 from funcopt._core import sums
 from funcopt.optim import _checks
 from funcopt.optim._in_backward import InBackward, Opened, check_per_leaf, unhook
+from funcopt.optim._keywords import explained
 from funcopt.optim._records import Norms, by_name
 from funcopt.optim._saved import of_no_parameter
 from funcopt.optim._view import States
@@ -46,6 +47,11 @@ class Base(torch.optim.Optimizer):
     state_bits, rounding, in_backward = map(_for_good, ("state_bits", "rounding", "in_backward"))
     skip_nonfinite, skip_spikes, track_norms = map(_for_good, Options._fields[5:])
     profile_hook_step: Any = staticmethod(when_observed)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("funcopt.") and "__init__" in vars(cls):
+            cls.__init__ = explained(cls.__init__)  # type: ignore[method-assign]
 
     def _start(self, max_grad_norm: Any, states: States | None = None) -> None:
         """Once the groups and the runtime are there. `states` are a pickle's."""
@@ -332,6 +338,11 @@ class Base(torch.optim.Optimizer):
         return self._copied(lambda state: state, {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has the same process groups, which cannot be copied."""
+        stages = self._run.all_stages(self._run.settle(self.param_groups))
+        fields = [[*vars(x).values()] for stage in stages for x in stage._walk()]
+        options = [[*x.values()] for x in (self.defaults, *self.param_groups, self._pickled())]
+        memo |= {id(x): x for x in _within([fields, options]) if checks.is_group(x)}
         return self._copied(lambda state: copy.deepcopy(state, memo), memo)
 
     def _copied(self, change: Callable[[Any], Any], memo: dict[int, Any]) -> Self:
@@ -339,6 +350,10 @@ class Base(torch.optim.Optimizer):
         with secrecy.copying():
             new.__setstate__(change(self.__getstate__()))
         return new
+
+
+def _within(x: Any) -> list[Any]:
+    return [y for item in x for y in _within(item)] if isinstance(x, list | tuple) else [x]
 
 
 def _unless_none(result: Any, given: Any) -> Any:

@@ -1,6 +1,7 @@
 """Checks of the parameters and the groups that an optimizer is given."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from funcopt._checkpoint.flat import VERSION_KEY
 
 Group: TypeAlias = dict[str, Any]
 
+LAYOUTS = ("layout", "muon_weight_dimension_numbers")  # the factories' names for one
 _TORCH_SPELLINGS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps"} | dict.fromkeys(
     ("b1", "b2", "beta1", "beta2"), "betas"
 )
@@ -65,14 +67,25 @@ def named(given: Any, argument: str) -> dict[str, Tensor]:
     return found
 
 
+def parameters_in(*arguments: Any) -> Any:
+    """The first that is given, in a form that can be read twice."""
+    given = from_config(next((x for x in arguments if x is not None), None))
+    return list(given) if isinstance(given, Iterator) else given
+
+
+def keys_of_groups(given: Any) -> set[Any]:
+    items = given if isinstance(given, list | tuple) else ()
+    return {key for x in items if isinstance(x, dict) for key in x}
+
+
 def each_once(groups: Sequence[Group]) -> Iterator[tuple[int, int, Tensor]]:
-    """The group, position and tensor of each parameter. torch lets a group repeat one."""
+    """The group, position and tensor of each parameter. torch lets one, or a group, repeat."""
     seen: dict[int, int] = {}
     for number, group in enumerate(groups):
         for position, p in enumerate(group["params"]):
             if id(p) not in seen:
                 yield number, position, p
-            if (first := seen.setdefault(id(p), number)) != number:
+            if groups[first := seen.setdefault(id(p), number)] is not group:
                 raise ValueError(
                     f"{parameter_name(groups, number, position)} is also in group {first}. "
                     "Keep it in one group."
@@ -111,7 +124,12 @@ def listed(group: Any, groups: Sequence[Group]) -> None:
 def check_known(where: str, keys: Iterable[Any], own: Collection[str]) -> None:
     """Refuse another optimizer's option, or a misspelt one. Any other key is the user's own."""
     for key in [key for key in keys if key not in own and not str(key).startswith("_")]:
-        if key in _TORCH_OPTIONS or meant(key, (*own, *_TORCH_OPTIONS)):
+        # MuonAdamW and its kin have two parts, but few options for just one of them.
+        is_split = not set(own).isdisjoint(LAYOUTS)
+        bare = re.sub("^(adamw?|muon)_", "", str(key)) if is_split else key
+        if guess := meant(key, (*_FOR_GOOD, *_FOR_ALL_GROUPS, *["use_muon"] * is_split)):
+            raise ValueError(unknown_option(where, key, [guess]))
+        if bare in _TORCH_OPTIONS or meant(bare, (*own, *_TORCH_OPTIONS)):
             raise ValueError(unknown_option(where, key, own))
 
 
@@ -121,7 +139,9 @@ def from_config(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         return {key: from_config(x) for key, x in value.items()}
-    return list(map(from_config, value))
+    items = list(map(from_config, value))
+    is_pair = len(items) == 2 and isinstance(items[0], str) and isinstance(items[1], Tensor)
+    return tuple(items) if is_pair else items  # as `named_parameters` gave it
 
 
 def check_keys(number: int, group: Group, own: Collection[str], known: Any, options: Any) -> None:

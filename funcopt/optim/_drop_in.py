@@ -23,7 +23,14 @@ from funcopt._stages.rounding import carry_as
 from funcopt._stages.wrappers.compact import MIN_SIZE
 from funcopt._stages.wrappers.sparse import LazyTables
 from funcopt.optim._base import Base
-from funcopt.optim._checks import Group, each_once, meant, parameter_name, unknown_option
+from funcopt.optim._checks import (
+    Group,
+    each_once,
+    from_config,
+    meant,
+    parameter_name,
+    unknown_option,
+)
 from funcopt.optim._counted import Counted, CountedState, Stored
 from funcopt.optim._format import Format
 from funcopt.optim._formulas import Form, Formula, in_range
@@ -362,7 +369,7 @@ class DropIn(Base):
         theirs = {k: x for k, x in arguments.items() if k not in ("self", "__class__", *ours)}
         bound = theirs.pop("max_grad_norm")
         options = Options(**{k: theirs.pop(k) for k in Options._fields[1:]}).checked()
-        super().__init__(**theirs)
+        super().__init__(**theirs | {"params": from_config(theirs["params"])})
         for p in filter(numerics.is_narrow, self.state):  # Adagrad has made its sums, and rounded
             self.state[p]["sum"] = self._formula.first_slot(p, self.defaults, torch.float32)
         self._run = Torchs(self._formula, options, self)

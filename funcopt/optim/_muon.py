@@ -1,7 +1,7 @@
 """Muon as optimizer classes: torch's, and one with AdamW for the other parameters."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from funcopt._stages.orthogonal import FLOORED, STANDARD, coefficients_of, itera
 from funcopt._stages.roles import layout_by_names, matrix_layout
 from funcopt._stages.scaling import descend, scale
 from funcopt._stages.wrappers.routing import routed
-from funcopt.optim._checks import from_config, names_in
+from funcopt.optim._checks import from_config, keys_of_groups, names_in, parameters_in
 from funcopt.optim._drop_in import DropIn
 from funcopt.optim._formulas import Form, Formula, Values, descent
 from funcopt.optim._optimizer import Optimizer
@@ -228,8 +228,7 @@ class MuonAdamW(Optimizer):
         foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
-        given: Any = model if params is None else from_config(params)
-        given = list(given) if isinstance(given, Iterator) else given
+        given = parameters_in(params, model)
         model = given if isinstance(given, torch.nn.Module) else model
         if given is None:
             raise TypeError("`params` is missing. Pass the model, or its parameters, or groups.")
@@ -241,10 +240,7 @@ class MuonAdamW(Optimizer):
         elif split is not None:
             raise ValueError("`split` needs the model. Pass it as `model=`.")
         # Checkpoints cannot gain a key, so the ratio is an option only where it is asked for.
-        groups = (
-            [x for x in given if isinstance(x, dict)] if isinstance(given, list | tuple) else []
-        )
-        later: Any = {_RATIO: 1.0} if any("adamw_lr" in x or _RATIO in x for x in groups) else {}
+        later: Any = {_RATIO: 1.0} if keys_of_groups(given) & {"adamw_lr", _RATIO} else {}
         later |= {} if adamw_lr is None else {_RATIO: _ratio(adamw_lr, lr, "MuonAdamW")}
         super().__init__(
             given,

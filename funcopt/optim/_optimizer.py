@@ -1,7 +1,7 @@
 """The optimizer class for any stage."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from funcopt._core.protocol import GradientTransformation, check_stage
 from funcopt._legacy import arguments
 from funcopt.optim._base import Base
 from funcopt.optim._chained import Chained
-from funcopt.optim._checks import from_config, named
+from funcopt.optim._checks import keys_of_groups, named, parameters_in
 from funcopt.optim._factory import Factory
 from funcopt.optim._grouped import Grouped, merge
 from funcopt.optim._view import Members, States
@@ -54,6 +54,7 @@ class Optimizer(Base):
             `skip_nonfinite`, `skip_spikes` and `track_norms`.
         in_backward: Step each parameter as soon as its gradient is complete, and free the gradient.
             `step` then only closes the step. The chain must treat each leaf apart.
+        model_or_named_params: Another name for `params`.
         defaults: The factory's arguments, for groups that do not set them.
 
     >>> model = torch.nn.Linear(2, 1)
@@ -82,9 +83,12 @@ class Optimizer(Base):
         skip_nonfinite: bool = False,
         skip_spikes: float | None = None,
         track_norms: bool = False,
+        model_or_named_params: torch.nn.Module | Mapping[str, Tensor] | Iterable[Any] | None = None,
         **defaults: Any,
     ) -> None:
-        given: Any = from_config(defaults.pop("model_or_named_params", params))  # its first name
+        if params is not None and model_or_named_params is not None:
+            raise TypeError("`params` and `model_or_named_params` are one argument. Keep `params`.")
+        given = parameters_in(params, model_or_named_params, model)
         if isinstance(given, GradientTransformation):
             raise TypeError("The model comes before the chain. Write Optimizer(model, tx).")
         if given is None or tx is None:
@@ -104,11 +108,7 @@ class Optimizer(Base):
         options = Options(before, backend, in_backward=in_backward, **shared).checked()
         options = options if fused else options._replace(backend=None)
         if is_factory:
-            given = list(given) if isinstance(given, Iterator) else given
-            groups = (
-                [x for x in given if isinstance(x, dict)] if isinstance(given, list | tuple) else []
-            )
-            make = arguments.narrowed(tx, {key for x in (defaults, *groups) for key in x})  # type: ignore[arg-type]
+            make = arguments.narrowed(tx, {*defaults, *keys_of_groups(given)})  # type: ignore[arg-type]
             run = self._run = Grouped(Factory(make, defaults, options), options, model)
             if isinstance(given, torch.nn.Module | Mapping):
                 given = list(named(given, "params").items())

@@ -10,9 +10,8 @@ from torch.nn.parameter import is_lazy
 from funcopt._base import pytrees
 from funcopt._stages import roles
 from funcopt._stages.layouts import MatrixLayout
-from funcopt.optim._checks import Group, each_once
+from funcopt.optim._checks import LAYOUTS, Group, each_once
 
-_LAYOUTS = ("layout", "muon_weight_dimension_numbers")  # the factories' names for one
 _TO_ADAMW = "Move it to a group with use_muon=False."
 
 
@@ -36,7 +35,7 @@ def use_muon(group: Group, number: int) -> bool | None:
 def route(group: Group, groups: Sequence[Group], defaults: Group, model: nn.Module | None) -> None:
     """Before it joins `groups`: name its parameters as a layout does, and follow its `use_muon`."""
     number, items = len(groups), group["params"]
-    key = next((x for x in _LAYOUTS if x in defaults), "")
+    key = next((x for x in LAYOUTS if x in defaults), "")
     layout = group.get(key, defaults.get(key))
     layouts = [x for x in (layout, defaults.get(key)) if isinstance(x, MatrixLayout)]
     source = next((x._model() for x in layouts if hasattr(x, "_model")), None)  # a copy has none

@@ -286,8 +286,12 @@ class Runtime:
 
     @property
     def unscales(self) -> bool:
-        """Whether the step does a `GradScaler`'s part, so that the clip costs no wait."""
-        return self.max_grad_norm is not None and self.options.before is None
+        """Whether the step does a `GradScaler`'s part, so that the clip costs no wait.
+
+        Only skipping keeps an overflow out of the state of `before`.
+        """
+        is_safe = self.options.before is None or self.options.skips
+        return self.max_grad_norm is not None and is_safe
 
     def ready(self, optimizer: Optimizer) -> View:
         """The view, once the groups have been checked."""

@@ -1,6 +1,7 @@
 """The lines of docs/frameworks.md, and what else frameworks ask of an optimizer."""
 
 import copy
+import functools
 import importlib.util
 import pickle
 import re
@@ -127,6 +128,20 @@ def test_groups_of_shards():
         optimizer = MuonAdamW(**WAYS[way](model), **options)
         found = train(model, optimizer, range(2))
         assert_close({name: x.full_tensor() for name, x in found.items()}, wanted)
+
+
+@ranks.on(2)
+def test_a_deep_copy_has_the_same_process_group():
+    options = {"group": torch.distributed.group.WORLD, "backend": "torch"}
+    factory = functools.partial(fo.contrib.muon, group=options["group"])
+    for make in (
+        lambda m: MuonAdamW(m, **options),
+        lambda m: fo.optim.Muon([m.head.weight], **options),
+        lambda m: fo.Optimizer(m, factory, lr=0.1, backend="torch"),
+    ):
+        train(model := small(), optimizer := make(model), [0])
+        copied = copy.deepcopy((model, optimizer))
+        assert_close(train(*copied, [1]), train(model, optimizer, [1]), rtol=0, atol=0)
 
 
 def test_adamws_rate_keeps_its_ratio_under_a_scheduler():
@@ -272,6 +287,11 @@ def half_marked(model):
         (lambda m: MuonAdamW(marked(m, split={})), "Group 1 has its own `split`"),
         (lambda m: MuonAdamW(small().parameters(), model=m), "of group 0 .* not in the layout"),
         (lambda m: MuonAdamW([*m.named_parameters(), *small().named_parameters()]), "ModuleDict"),
+        (lambda m: MuonAdamW(marked(m, use_moun=False)), "Group 1 .* Write 'use_muon'"),
+        (lambda m: MuonAdamW(marked(m, state_bit=8)), "Group 1 .* Write 'state_bits'"),
+        (lambda m: MuonAdamW(marked(m, adamw_betas=(0.8, 0.9))), "Group 1 .* 'adamw_betas'"),
+        (lambda m: MuonAdamW(marked(m, muon_lr=0.1)), "Group 1 .* 'muon_lr'. The options are"),
+        (lambda m: fo.Optimizer(m, fo.sgd(1.0), model_or_named_params=m), "Keep `params`"),
         (half_marked, "Group 1 has no `use_muon`"),
         (lambda m: fo.Optimizer(m), "`tx` are needed"),
     ],
@@ -285,7 +305,57 @@ def test_a_factory_keeps_a_frameworks_own_keys():
     own = {"lr_mult": 0.5, "wd_mult": 0.0, "is_last_layer": True}
     optimizer = fo.Optimizer(params=[{"params": small().parameters(), **own}], tx=fo.lion, lr=0.1)
     assert own.items() <= optimizer.state_dict()["param_groups"][0].items()
-    assert fo.Optimizer(model_or_named_params=small(), tx=fo.sgd(0.1)).param_groups[0]["lr"] == 0.1
+
+
+@pytest.mark.parametrize("key", ["params", "model", "model_or_named_params"])
+def test_each_name_for_the_first_argument(key):
+    optimizer = fo.Optimizer(**{key: (model := small())}, tx=fo.sgd(0.1))
+    assert optimizer.param_groups[0]["param_names"] == list(dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "remedy"),
+    [
+        ("AdamW", "weight_decy", "Write 'weight_decay'"),
+        ("SGD", "learning_rate", "Write 'lr'"),
+        ("AdamW", "momentum", "has it: Muon, MuonAdamW, RMSprop, SGD"),
+        ("Muon", "adamw_lr", "has it: MuonAdamW"),
+        ("MuonAdamW", "amsgrad", "has it: Adam, AdamW"),
+        ("MuonAdamW", "use_muon", "into each group"),
+        ("MuonAdamW", "adam_lr", "Write 'adamw_lr'"),
+        ("Adagrad", "colour", "The options are lr, lr_decay, "),
+    ],
+)
+def test_a_keyword_that_a_class_lacks_gets_a_remedy(name, key, remedy):
+    cls = getattr(fo.optim, name)
+    for made in (cls, type("Own", (cls,), {})):
+        with pytest.raises(TypeError, match=f"{name}.* keyword argument '{key}'.* {remedy}"):
+            made(small().parameters(), **{key: 1})
+
+
+@pytest.mark.parametrize("name", ["AdamW", "MuonAdamW"])
+def test_a_scalers_overflow_is_counted_as_a_skip(name):
+    model, scaler = small().float(), torch.amp.GradScaler("cpu")
+    params = model if name == "MuonAdamW" else model.parameters()
+    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "backend": "torch"}
+    optimizer, before = getattr(fo.optim, name)(params, **options), copy.deepcopy(model)
+    for gain in (torch.inf, 1.0):
+        assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+        model.zero_grad()
+        scaler.scale(loss_at(model, 0) * gain).backward()
+        scaler.step(optimizer), scaler.update()
+    loss_at(before, 0).backward()
+    assert_close(optimizer.grad_norm, fo.tree.norm([p.grad for p in before.parameters()]))
+    assert optimizer.skipped_steps == 1 and not torch.equal(model.head.bias, before.head.bias)
+
+
+def test_a_group_that_is_listed_twice_is_saved_as_torch_saves_it():
+    found = [module.Adagrad(small().parameters()) for module in (fo.optim, torch.optim)]
+    for optimizer in found:
+        optimizer.param_groups.extend(optimizer.param_groups)
+    ours, theirs = (x.state_dict() for x in found)
+    assert ours["param_groups"] == theirs["param_groups"]
+    assert_close(ours["state"], theirs["state"])
 
 
 @pytest.mark.parametrize("name", ["muon", "normuon", "soap", "shampoo"])
@@ -429,6 +499,10 @@ def test_hydra():
     for name in ("AdamW", "NAdam", "RAdam", "Adamax"):
         own = OmegaConf.create({"_target_": f"funcopt.optim.{name}", "betas": [0.9, 0.95]})
         made.append(hydra.utils.instantiate(own, params=model.parameters(), backend="torch"))
+    groups = [{"params": list(model.named_parameters()), "betas": [0.9, 0.95]}]
+    for name in ("AdamW", "MuonAdamW"):  # Hydra makes its own containers of these
+        own = {"_target_": f"funcopt.optim.{name}", "backend": "torch"}
+        made.append(hydra.utils.instantiate(own, params=groups))
     for optimizer in made:
         before = model.head.weight.clone()
         assert not torch.equal(train(model, optimizer, [0])["head.weight"], before)
