@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from funcopt._base import pytrees
 from funcopt._base.descriptions import fields_of
 from funcopt._base.pytrees import Tree
+from funcopt._core import GradientTransformation, chain
 from funcopt._stages.adam import scale_by_adam
 from funcopt._stages.rounding import CompensateRoundingState, RoundStochasticallyState
 from funcopt._stages.sgd import trace
 from funcopt.interop._containers import Path, entries, has_leaves
+from funcopt.interop._lookalikes import with_lookalikes
 from funcopt.interop._slots import Weights, is_slots, moved
 from funcopt.interop._state import adapt, check_side, into_torch
 from funcopt.interop._weights import Weight, matched
@@ -91,8 +93,8 @@ def _load_chain(optimizer: Any, opt_state: Tree, by_id: dict[int, Weight]) -> No
             "that one's state_dict to this."
         )
     parts = [
-        (like, {name: by_id[id(p)] for name, p in params.items()})
-        for like, params in optimizer._run.parts(optimizer)
+        (like, with_lookalikes(tx, like, {name: by_id[id(p)] for name, p in params.items()}))
+        for (like, params), tx in zip(optimizer._run.parts(optimizer), _chains(optimizer._run))
     ]
     if isinstance(optimizer._run, Grouped):
         optimizer.chain_state = tuple(_by_stage(opt_state, parts))
@@ -100,6 +102,14 @@ def _load_chain(optimizer: Any, opt_state: Tree, by_id: dict[int, Weight]) -> No
         optimizer.chain_state = _by_stage(opt_state, parts)[0]
     else:
         optimizer.chain_state = moved(opt_state, *parts[0])
+
+
+def _chains(run: Any) -> list[GradientTransformation]:
+    """What made each of the states in `run.parts`."""
+    stages, before = run.stages(run.view.layout.setup), run.options.before
+    if isinstance(run, Grouped):
+        return [*[stages[number] for number in sorted(run.view.chain_state[1])], before]
+    return [stages[0] if before is None else chain(before, stages[0])]
 
 
 def _load_torchs(optimizer: Any, opt_state: Tree, by_id: dict[int, Weight]) -> None:

@@ -45,7 +45,7 @@ def moved(source: Tree, like: Tree, weights: Weights, path: Path = ()) -> Tree:
         if is_ours and not any(getattr(x, "ndim", 0) for x in pytrees.leaves(given[field])):
             return given[field]  # what optax lacks has been filled in
         return {
-            name: _slot(weights[name], given, state, field, id(slot) in projected)
+            name: _slot(weights[name], given, state, field, slot, id(slot) in projected)
             for name, slot in slots.items()
             if has_leaves(slot) or weights[name].tensor.requires_grad
         }
@@ -63,8 +63,10 @@ def moved(source: Tree, like: Tree, weights: Weights, path: Path = ()) -> Tree:
     return into_torch(source, like, turn, path)
 
 
-def _slot(weight: Weight, given: dict[str, Any], state: Any, field: str, as_it_is: bool) -> Any:
-    """One weight's entry in a field. `given` has all the fields, and `state` is like them."""
+def _slot(
+    weight: Weight, given: dict[str, Any], state: Any, field: str, like: Any, as_it_is: bool
+) -> Any:
+    """One weight's entry in a field, for `like`. `given` has all the fields, as `state` does."""
 
     def read(field: str) -> Any:
         found = weight.slot_in(given[field])
@@ -73,7 +75,10 @@ def _slot(weight: Weight, given: dict[str, Any], state: Any, field: str, as_it_i
     x, shape = read(field), weight.value.shape
     if as_it_is or not (weight.is_turned and has_leaves(x)):
         return x
-    if isinstance(x, Tensor):
+    fault = "does not have its weight's shape"
+    if id(like) in weight.lookalikes and like.numel() > 1:
+        fault = "may fit its weight only because sizes happen to be equal"
+    elif isinstance(x, Tensor):
         if x.shape[isinstance(field_of(type(state), field), Stacked) :] == shape:
             return weight.turned(x)
         if x.numel() <= 1:
@@ -98,9 +103,9 @@ def _slot(weight: Weight, given: dict[str, Any], state: Any, field: str, as_it_i
         if is_kronecker and {len(shape), *[part.ndim for part in parts]} == {2}:
             return parts[::-1]
     raise ValueError(
-        f"The state's {pytrees.describe(field, weight.path)} does not have its weight's shape, so "
-        f"it cannot be transposed with it for {weight.name!r}. Keep Flax's layout for that weight, "
-        "or pass None for the optimizer, to load only the weights."
+        f"The state's {pytrees.describe(field, weight.path)} {fault}, so it cannot be "
+        f"transposed with it for {weight.name!r}. Keep Flax's layout for that weight, or pass None "
+        "for the optimizer, to load only the weights."
     )
 
 

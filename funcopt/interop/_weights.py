@@ -19,13 +19,18 @@ _FLAX_NAMES = {"weight": ("kernel", "scale", "embedding"), **_STATISTICS}
 
 
 class Weight(NamedTuple):
-    """One of the model's tensors, and Flax's `value` for it, which `axes` put in torch's order."""
+    """One of the model's tensors, and Flax's `value` for it, which `axes` put in torch's order.
+
+    Attributes:
+        lookalikes: The ids of the state's tensors whose axes are not known to be their weight's.
+    """
 
     name: str
     tensor: Tensor
     path: Path
     value: Tensor
     axes: tuple[int, ...]
+    lookalikes: frozenset[int] = frozenset()
 
     @property
     def is_merged(self) -> bool:
@@ -86,7 +91,7 @@ def _usual_axes(layer: nn.Module, path: Path, shape: Sequence[int]) -> Sequence[
 
 
 def _checked(weight: Weight) -> Weight:
-    name, tensor, path, value, axes = weight
+    name, tensor, path, value, axes, _ = weight
     where = f"{pytrees.describe('variables', path)} has shape {tuple(value.shape)}"
     if sorted(axes) != list(range(value.ndim)):
         raise ValueError(

@@ -308,6 +308,57 @@ class Rows(fo.Rule):
         return grad, rows
 
 
+class Factor(Rows):
+    def init_slot(self, name, param):
+        return param.new_zeros([len(param)] * param.ndim)
+
+
+class Fixed(Rows):
+    def init_slot(self, name, param):
+        return param.new_zeros([3] * param.ndim)
+
+
+class Mean(Rows):
+    def init_slot(self, name, param):
+        return torch.zeros_like(param)
+
+
+def plain_stage(slot):
+    return fo.GradientTransformation(
+        lambda params: fo.tree.map(lambda p: slot.init_slot("rows", p), params),
+        lambda updates, state, params=None: (updates, state),
+    )
+
+
+SQUARE = {
+    "chain": lambda m, x: fo.Optimizer(m, fo.chain(fo.trace(0.5), x)),
+    "factory": lambda m, x: fo.Optimizer(m, lambda lr: fo.chain(fo.trace(0.5), x), lr=0.1),
+    "plain": lambda m, x: fo.Optimizer(m, fo.chain(fo.trace(0.5), plain_stage(x))),
+}
+
+
+def load_square(kind, rule, model):
+    params, optimizer = PARAMS["hidden"], SQUARE[kind](model, rule)
+    state = {"trace": params}, params if kind == "plain" else {"rows": params}
+    load_flax(model, optimizer, params, state)
+    return optimizer
+
+
+@pytest.mark.parametrize("rule", [Factor(), Fixed()], ids=["factor", "fixed"])
+@pytest.mark.parametrize("kind", ["chain", "factory", "plain"])
+def test_a_square_factor_is_not_taken_for_a_slot_like_its_weight(kind, rule):
+    before = copy.deepcopy((model := nn.Linear(3, 3)).state_dict())
+    with pytest.raises(ValueError, match=r"\['kernel'\].*sizes happen to be equal.*Keep Flax's"):
+        load_square(kind, rule, model)
+    assert_close(model.state_dict(), before, 0)
+
+
+@pytest.mark.parametrize("kind", ["chain", "factory", "plain"])
+def test_a_users_slot_like_a_square_weight_is_transposed(kind):
+    leaves = fo.tree.leaves(load_square(kind, Mean(), nn.Linear(3, 3)).chain_state)
+    assert_close([x for x in leaves if x.ndim == 2], [in_torch(PARAMS)["0.weight"]] * 2, 0)
+
+
 def with_hidden(**arrays):
     return PARAMS | {"hidden": PARAMS["hidden"] | arrays}
 
