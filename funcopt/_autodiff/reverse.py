@@ -38,16 +38,21 @@ def _spread(values: Any, flags: Sequence[Any]) -> Tensors:
     return [next(rest) if flag else None for flag in flags]
 
 
-def split(tree: Tree) -> tuple[Tensors, Callable[[Tensors], Tree]]:
-    """A tree's tensors, and a function that makes it from others and holds none of these."""
-    leaves, spec = pytrees.flatten(tree)
-    flags = [isinstance(x, Tensor) for x in leaves]
+def split(
+    tree: Tree, is_whole: Callable[[Any], Any] | None = None
+) -> tuple[Tensors, Callable[[Tensors], Tree]]:
+    """A tree's tensors, and a function that makes it from others and holds none of these.
+
+    A container that `is_whole` picks counts as one tensor.
+    """
+    leaves, spec = pytrees.flatten(tree, is_leaf=is_whole)
+    flags = [isinstance(x, Tensor) or bool(is_whole and is_whole(x)) for x in leaves]
     rest = [None if flag else x for flag, x in zip(flags, leaves)]
 
     def joined(tensors: Tensors) -> Tree:
         return pytrees.unflatten(spec, pytrees.overlay(_spread(tensors, flags), rest))
 
-    return [x for x in leaves if isinstance(x, Tensor)], joined
+    return [x for x, flag in zip(leaves, flags) if flag], joined
 
 
 def copied(tree: Tree) -> Tree:

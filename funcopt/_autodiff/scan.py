@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcopt._autodiff import replay, reverse
 from funcopt._autodiff.reverse import Tensors
-from funcopt._base import checks, pytrees
+from funcopt._base import checks, nodes, pytrees
 from funcopt._base.compat import transforms
 from funcopt._base.compat.optim import never_compiled
 from funcopt._base.pytrees import Tree
@@ -35,7 +35,8 @@ def scan(
     Args:
         f: It must keep the carry's structure, shapes and dtypes. It may call `torch.func.grad`.
         init: The first carry, any tree. A Python number in it may become a 0-d tensor.
-        xs: A tree of tensors with the same first axis, or None.
+        xs: A tree of tensors with the same first axis, or None. A `TensorDict` loses the first axis
+            of its batch size, and one in `y` gains one.
         length: The number of steps, if there is no `xs`.
         args: What `f` gets at every step. Any other tensor that it uses, and that needs a
             derivative, is refused.
@@ -50,13 +51,21 @@ def scan(
     return _scan(checks.function("f", f), init, xs, _length(xs, length), args)
 
 
+def _has_steps(x: Any) -> bool:
+    return bool(nodes.batch_axes(x))
+
+
+def _stacks_itself(x: Any) -> bool:
+    return nodes.batch_axes(x) is not None
+
+
 def _length(xs: Tree, length: Any) -> int:
-    leaves, spec = pytrees.flatten(xs, "xs")
+    leaves, spec = pytrees.flatten(xs, "xs", _has_steps)
     name = functools.partial(pytrees.leaf_name, "xs", spec)
     found = None if length is None else checks.integer("length", length, at_least=0)
     given = [(index, x) for index, x in enumerate(leaves) if x is not None]
     for index, x in given:
-        if not isinstance(x, Tensor) or not x.ndim:
+        if not (_has_steps(x) or (isinstance(x, Tensor) and x.ndim)):
             raise TypeError(
                 f"{name(index)} is no tensor with an axis. Stack its steps, or put it in `args`."
             )
@@ -77,7 +86,7 @@ def _scan(f: Any, carry: Tree, xs: Tree, length: int, args: Any) -> tuple[Tree, 
         return carry, None
     if not torch.is_grad_enabled() or transforms.is_forward_mode():
         return _loop(f, reverse.copied(carry), xs, args, range(length))
-    size, (tensors, joined) = math.isqrt(length - 1) + 1, reverse.split(xs)
+    size, (tensors, joined) = math.isqrt(length - 1) + 1, reverse.split(xs, _has_steps)
     parts, ys, generators = [x.split(size) for x in tensors], [], replay.Generators()
     for number, start in enumerate(range(0, length, size)):
         inputs, inputs_tree = reverse.split((carry, joined([x[number] for x in parts]), args))
@@ -130,8 +139,9 @@ def _loop(
     f: Any, carry: Tree, xs: Tree, args: Any, steps: range, first: Any = None
 ) -> tuple[Tree, Tree]:
     """`f` runs within the context `first`."""
-    (tensors, joined), (olds, spec), ys = reverse.split(xs), pytrees.flatten(carry, "init"), []
-    for step, *row in zip(steps, *[x.unbind() for x in tensors]):
+    tensors, joined = reverse.split(xs, _has_steps)
+    (olds, spec), ys = pytrees.flatten(carry, "init"), []
+    for step, *row in zip(steps, *[x.unbind(0) for x in tensors]):
         with first or contextlib.nullcontext():
             result = f(carry, joined(row), *args)
         if not isinstance(result, tuple) or len(result) != 2:
@@ -161,17 +171,19 @@ def _shown(x: Any) -> str:
 
 
 def _stack(column: Sequence[Any]) -> Tensor:
-    return torch.stack([x if isinstance(x, Tensor) else torch.tensor(x) for x in column])
+    return torch.stack(
+        [x if isinstance(x, Tensor) or _stacks_itself(x) else torch.tensor(x) for x in column]
+    )
 
 
 def _joined(join: Callable[[Any], Tensor], ys: list[Tree], steps: range) -> Tree:
-    spec = pytrees.flatten(ys[0], "y")[1]
+    spec = pytrees.flatten(ys[0], "y", _stacks_itself)[1]
     rows = [pytrees.line_up(spec, y, f"y of step {k}", "the first y") for k, y in zip(steps, ys)]
     found = []
     for index, column in enumerate(zip(*rows)):
         try:
             found.append(None if all([x is None for x in column]) else join(column))
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, KeyError) as error:
             raise ValueError(
                 f"The steps' {pytrees.leaf_name('y', spec, index)} cannot be stacked: {error}. "
                 "Return a tensor of one shape at every step."

@@ -120,6 +120,17 @@ def is_container(cls: type) -> bool:
     return cls in _ours
 
 
+def batch_axes(node: Any) -> int | None:
+    """How many first axes a container like a TensorDict has as its own. None for anything else.
+
+    Such a one must be cut and stacked by its own methods. Built from leaves of other shapes, it
+    would guess which axes are which.
+    """
+    if not (is_container(type(node)) and _is_like_a_tensor(type(node))) or is_none(node):
+        return None
+    return len(node.batch_size) if hasattr(node, "batch_size") else None
+
+
 def is_none(node: Any) -> bool:
     """Whether it is what a TensorDict wraps None in."""
     return getattr(type(node), "_is_non_tensor", False) and node.data is None

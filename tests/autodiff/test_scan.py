@@ -285,3 +285,44 @@ def test_bad_input(f, options, message):
 
 def test_no_steps():
     assert fo.scan(lambda c, x: (c + 1, c), 0, length=0) == (0, None)
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "shape"), [((7, 7), (7, 7, 3)), ((4, 2), (4, 2, 2)), ((3,), (3, 3, 3)), ((1,), (1,))]
+)
+def test_a_tensordict_loses_and_gains_the_first_axis_of_its_batch(batch, shape, records):
+    make = pytest.importorskip("tensordict").TensorDict
+    x = draw(shape, "x").requires_grad_(records)
+    xs = make({"x": x, "inner": make({"x": x}, shape)}, batch)
+
+    def step(carry, row):
+        assert (row.batch_size, row["inner"].batch_size) == (batch[1:], shape[1:])
+        return carry, row.apply(lambda x: 2 * x)
+
+    with torch.set_grad_enabled(records):
+        ys = fo.scan(step, None, xs)[1]
+    assert (ys.batch_size, ys["inner"].batch_size) == (batch, shape)
+    assert_close([ys["x"], ys["inner", "x"]], [2 * x] * 2)
+    if records:
+        assert_close(torch.autograd.grad(ys["x"].sum(), x)[0], torch.full_like(x, 2))
+
+
+@pytest.mark.parametrize("kind", ["no batch", "lazy", "text"])
+def test_other_tensordicts_are_cut_into_steps(kind):
+    tensordict, x = pytest.importorskip("tensordict"), draw((5, 5), "x")
+    rows = [tensordict.TensorDict(x=row, name=str(i)) for i, row in enumerate(x)]
+    xs = {
+        "no batch": tensordict.TensorDict(x=x),
+        "lazy": tensordict.lazy_stack(rows),
+        "text": torch.stack(rows),
+    }[kind]
+    names = []
+
+    def step(total, row):
+        names.append(row["name"] if "name" in row else str(len(names)))
+        return total + row["x"], row.select("x")
+
+    total, ys = fo.scan(step, torch.zeros(5).double(), xs)
+    assert names == list("01234") and ys.batch_size == (5,)
+    assert_close([total, ys["x"]], [x.sum(0), x])
