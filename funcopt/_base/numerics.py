@@ -29,6 +29,20 @@ def loses_kind(source: torch.dtype, target: torch.dtype) -> bool:
     return source.is_floating_point and not (target.is_floating_point or target.is_complex)
 
 
+def rounds_past_the_end(source: torch.dtype, target: Any) -> bool:
+    """Whether `target` has the range of `source`, but for values that it rounds up to infinity."""
+    if not (isinstance(target, torch.dtype) and target.is_floating_point):
+        return False
+    most = torch.finfo(source).max
+    return source.is_floating_point and most / 2 < torch.finfo(target).max < most
+
+
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x`, with its finite values brought within the range of `dtype`."""
+    most = torch.finfo(dtype).max
+    return torch.where(x.abs() < math.inf, x.clamp(-most, most), x)
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which arithmetic on a leaf is done: its own, but at least float32."""
     if dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128):

@@ -161,7 +161,8 @@ class Rule(BaseStage):
         """The dtype in which a whole leaf's gradient and update go between ranks, if not its own.
 
         It may depend on the leaf's dtype, shape and device. Round both to it in `update_leaf`, so
-        that the result is the same in one process.
+        that the result is the same in one process. With bfloat16 for float32, a finite gradient
+        stays finite: its very largest values come rounded down.
         """
         return None
 
@@ -268,6 +269,8 @@ class Rule(BaseStage):
             shared = WithKeywords(shared, keywords.among(extra, self._leaf_takes))
         if KEY in self._leaf_takes:
             keys = keywords.leaf_keys([rules[k] for k in places], updates)
+        if type(self).travels_as is not Rule.travels_as:
+            grads = _kept_finite([rules[k] for k in places], grads)
         try:
             rows = self._results(rules, places, shared, keys, grads, weights, *slots, *scalars)
             results = pytrees.unzip(rows, 1 + len(names))
@@ -414,6 +417,21 @@ class Rule(BaseStage):
 
     def _apply(self, shared: Any, form: Form, *row: Any) -> list[Tensor]:
         return formula.apply(self, shared, form, *row)
+
+
+def _kept_finite(rules: list[Rule], grads: list[Any]) -> list[Any]:
+    """The gradients, with no value that would overflow only by being rounded for its travels."""
+    dtypes = [
+        rule.travels_as(x) if numerics.is_inexact(x) else None for rule, x in zip(rules, grads)
+    ]
+    for dtype in [x for k, x in enumerate(dtypes) if x is not None and x not in dtypes[:k]]:
+        at_risk = [
+            x if own == dtype and numerics.rounds_past_the_end(x.dtype, dtype) else None
+            for x, own in zip(grads, dtypes)
+        ]
+        saturated = functools.partial(numerics.saturated, dtype=dtype)
+        grads = pytrees.overlay(_leafwise.map_elements(saturated, at_risk), grads)
+    return grads
 
 
 def _at(place: int, places: list[int], column: Sequence[Any]) -> list[Any]:

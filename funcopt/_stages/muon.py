@@ -1,6 +1,7 @@
 """Muon: momentum, orthogonalised."""
 
 import math
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import torch
@@ -86,12 +87,19 @@ class Orthogonalize(MatrixRule):
     adaptive: bool
     preconditioning: str
     dtype: torch.dtype | str | None
+    usual: Any = field(default=None, kw_only=True, repr=False)  # the numbers, beside a tensor
 
-    def shared(self, count: None) -> Any:
-        table = self.coefficients
+    def rows(self, table: Any) -> list[Any]:
         if isinstance(table, Tensor):
             table = table.unbind() if table.ndim == 1 else [row.unbind() for row in table.unbind()]
-        return list(table) if isinstance(table[0], tuple) else [table] * self.steps, self.eps
+        return list(table) if isinstance(table[0], tuple) else [table] * self.steps
+
+    def shared(self, count: None) -> Any:
+        steps = self.rows(self.coefficients)
+        if self.usual is not None:
+            usual = self.rows(self.usual)
+            steps = [(*own, *usual[min(k, len(usual) - 1)]) for k, own in enumerate(steps)]
+        return steps, self.eps
 
     def travels_as(self, leaf: Tensor) -> torch.dtype | None:
         """The dtype to which the gradient and the update are rounded. It has float32's range."""
@@ -158,9 +166,9 @@ class Muon(Stage):
         momentum = Momentum(self.beta, self.mu_dtype, self.nesterov, self.debias)
         directions, (count, mu) = momentum.update(updates, _MomentumState(state.count, state.mu))
         layout = self._layout(updates if params is None else params)
-        table = state.ns_coeffs if self.dtype is None else self.coefficients
+        usual = None if self.dtype is None else self.coefficients
         settings = self.steps, self.eps, self.adaptive, self.preconditioning, self.dtype
-        rule = Orthogonalize(lambda _: layout, self.group, table, *settings)
+        rule = Orthogonalize(lambda _: layout, self.group, state.ns_coeffs, *settings, usual=usual)
         return rule.update(directions, EmptyState())[0], self.State(count, mu, state.ns_coeffs)
 
 

@@ -163,6 +163,21 @@ def _stretches(steps: Sequence[Any], is_long: bool, dtype: torch.dtype | None) -
     return [steps[:first], *[steps[start : start + STEPS_ON_GRAM] for start in later]]
 
 
+def _as_numbers(step: Sequence[Any], gram: Tensor, wide: torch.dtype) -> tuple[Any, Tensor, Tensor]:
+    """Numbers (a, b, c) and matrices T and L, for which the step's factor is a + b·T + c·L·A.
+
+    A product's fused sum takes no tensors as its weights. So it gets the usual numbers, and the
+    matrices make up the difference. Where there is none, they are exactly A.
+    """
+    if len(step) == 3:
+        return step, gram, gram
+    a, b, c, usual_a, usual_b, usual_c = step
+    usual_b, usual_c = [x if abs(x) > 2**-6 else 1.0 for x in (usual_b, usual_c)]
+    gram, identity = gram.to(wide), torch.eye(gram.shape[-1], dtype=wide, device=gram.device)
+    term = gram * (b / usual_b) + identity * ((a - usual_a) / usual_b)
+    return (usual_a, usual_b, usual_c), term, gram * (c / usual_c)
+
+
 def orthogonalized(
     x: Tensor,
     steps: Sequence[Any],
@@ -176,7 +191,7 @@ def orthogonalized(
     Unless `on_rows`, this is done to their transposes. A step's factor P turns A into P·A·P, so
     several steps can be taken on A and applied to X in one product. That is less work when X is
     more than 1.5 times as long as A. With a `dtype`, each product is rounded to it, and the result
-    may be left in it.
+    may be left in it. Coefficients that are tensors must then be followed by their usual numbers.
     """
     side, length = x.shape[-2:] if on_rows else x.shape[:-3:-1]
     times, product_plus = (torch.mm, torch.addmm) if x.ndim == 2 else (torch.bmm, torch.baddbmm)
@@ -194,8 +209,8 @@ def orthogonalized(
     for number, stretch in enumerate(_stretches(steps, 2 * length > 3 * side, dtype)):
         gram = rounded(gram_of(x if on_rows else x.mH))
         if dtype is not None and len(stretch) == 1:  # the terms nearly cancel, so sums are fused
-            a, b, c = stretch[0]
-            rest = rounded(product_plus(gram, gram, gram, beta=b, alpha=c))
+            (a, b, c), term, left = _as_numbers(stretch[0], gram, wide)
+            rest = rounded(product_plus(rounded(term), rounded(left), gram, beta=b, alpha=c))
             x = rounded(product_plus(x, *on_x(rest), beta=a))
             continue
         if dtype is None and number == 0:
@@ -203,7 +218,7 @@ def orthogonalized(
             gram = gram * (scale * scale.mT)
         identity = torch.eye(side, dtype=gram.dtype, device=x.device).to(wide)
         product = factor = None
-        for a, b, c in stretch:
+        for a, b, c, *_ in stretch:
             if factor is not None:
                 gram = rounded(times(rounded(times(factor, gram)), factor))
             inner = rounded(numerics.add_scaled(b * identity, c, gram.to(wide)))

@@ -1,12 +1,14 @@
 """Muon's iteration in 16 bits: its accuracy, its range, and the work that it gives a GPU."""
 
 import collections
+import functools
 import math
 import weakref
 from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,6 +19,8 @@ from funcopt._engine.backends.triton import launch, tables
 from funcopt._engine.schedule.batches import BUDGET
 from funcopt._stages.orthogonal import STANDARD, coefficients_of
 from funcopt.contrib import MatrixAxes, scale_by_muon
+from tests.support import ranks
+from tests.support.sharding import spread
 
 HALF, BRAIN = torch.float16, torch.bfloat16
 
@@ -81,6 +85,68 @@ def test_tiny_huge_and_rank_one_gradients_give_a_bounded_step(shape, coefficient
         for x in odd_gradients(shape):
             largest = torch.linalg.matrix_norm(direction(x, **options), 2)
             assert largest < 1.35 and (largest > 0.6 or x.abs().max() < 1e-19)
+
+
+def at_the_limit():
+    """A matrix whose largest entry is float32's, which bfloat16 would round to infinity."""
+    x = with_spectrum((6, 8), 3, 0)[0]
+    return x / x.abs().max() * torch.finfo(torch.float32).max
+
+
+def directions(tx, x, fused=False):
+    step = fo.fuse(tx, backend="torch") if fused else functools.partial(fo.step, tx)
+    return step(torch.zeros_like(x), x, tx.init(torch.zeros_like(x)))[0]
+
+
+LIMITED = {
+    "muon": lambda x: scale_by_muon(beta=0.0, nesterov=False, debias=False, ns_dtype=x),
+    "normuon": lambda x: fo.contrib.normuon(1.0, b1=0.0, ns_dtype=x),
+}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("dtype", [HALF, BRAIN], ids=str)
+@pytest.mark.parametrize("name", LIMITED)
+def test_float32s_largest_momentum_keeps_its_direction(name, dtype, fused):
+    tx, x = LIMITED[name](dtype), at_the_limit()
+    assert_close(directions(tx, x, fused), directions(tx, x / 2.0**120), rtol=0, atol=0.05)
+    x[0, 0] = math.inf
+    assert directions(tx, x, fused).isnan().all()
+
+
+@ranks.on(2)
+def test_float32s_largest_momentum_travels():
+    tx, x = LIMITED["muon"](BRAIN), at_the_limit()
+    for fused in (False, True):
+        found = directions(tx, spread(x, ranks.mesh(), Shard(0)), fused).full_tensor()
+        assert_close(found, directions(tx, x / 2.0**120), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN, "auto"], ids=str)
+@pytest.mark.parametrize("shape", [(8, 8), (6, 20)], ids=str)
+@pytest.mark.parametrize(
+    ("built", "held"),
+    [(STANDARD, (1.5, -0.5, 0.0)), ((1.0, 0.0, 0.0), STANDARD), ("polar_express", "dion")],
+    ids=range(3),
+)
+def test_the_coefficients_are_the_states(built, held, shape, dtype):
+    x, tx = with_spectrum(shape, 10, 0)[0], scale_by_muon(built, beta=0.0, ns_dtype=dtype)
+    state = fo.tree.set(tx.init(x), ns_coeffs=torch.tensor(coefficients_of(held, 5)))
+    wanted = direction(x, ns_coeffs=held)
+    with having(HALF):
+        found = tx.update(x, state)[0]
+    assert (found - wanted).norm() < 0.04 * wanted.norm()
+
+
+def test_a_fused_step_follows_the_states_coefficients_and_else_keeps_its_bits():
+    x, tx = with_spectrum((8, 8), 10, 0)[0], LIMITED["muon"](BRAIN)
+    step, p = fo.fuse(tx, backend="torch"), torch.nn.Parameter(torch.zeros_like(x))
+    p.grad = x.clone()
+    fo.optim.Muon([p], 1.0, 0.0, 0.0, False, ns_dtype=BRAIN, backend="torch").step()
+    state = tx.init(x)
+    assert torch.equal(step(0 * x, x, state)[0], -p)
+    state = fo.tree.set(state, ns_coeffs=torch.tensor([1.0, 0.0, 0.0]))
+    assert_close(step(0 * x, x, state)[0], x / x.norm(), rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("dtype", [HALF, BRAIN], ids=str)
