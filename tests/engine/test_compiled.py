@@ -3,6 +3,7 @@
 import functools
 import gc
 import math
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -547,3 +548,27 @@ def test_every_stage_takes_its_eager_steps(monkeypatch, entry, donate):
         params, state = compiled(params, grads, state, **extra)
         assert_same((params, state), expected, rtol=1e-7 * entry.slack, atol=1e-7 * entry.slack)
     assert compiled.operators()
+
+
+@pytest.mark.torch_version
+def test_deep_wrappers_that_run_as_written_fit_pythons_stack():
+    tx, limit = fo.sgd(0.1), sys.getrecursionlimit()
+    for _ in range(12):
+        tx = fo.masked(tx, True)
+    small = lambda *_: {"w": torch.randn(2)}  # noqa: E731
+    assert not follow(stepper(tx, False), tx, 1, small, params=small(), backend="eager").operators()
+    assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.parametrize("donate", [True, pytest.param(False, marks=pytest.mark.full)])
+@ranks.on(2)
+def test_a_guarded_soap_on_shards(donate):
+    tx, plain = fo.apply_if_finite(fo.contrib.soap(0.1)), [torch.randn(4, 4).double()]
+    params, step = [spread(plain[0], ranks.mesh(), Shard(0))], Compiled(stepper(tx, donate))
+    state, expected = tx.init(params), (plain, tx.init(plain))
+    for gain in (1, math.nan, 1, 1):
+        grad = gain * torch.randn(4, 4).double()
+        expected = fo.step(tx, expected[0], [grad], expected[1])
+        params, state = step(params, [spread(grad, ranks.mesh(), Shard(0))], state)
+    torch.testing.assert_close(whole(params), expected[0])
+    assert state.total_notfinite == 1 and bool(step.operators()) == donate

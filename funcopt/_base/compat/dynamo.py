@@ -4,7 +4,9 @@ Such a function runs as ordinary Python. A *variable* is Dynamo's stand-in for a
 of one through `Frame.call` is guarded, as if the compiled code had read it.
 """
 
+import contextlib
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +81,13 @@ class Frame:
             defaults = [self.call(getattr, fn, name) for name in ("__defaults__", "__kwdefaults__")]
         return code, fn.get_globals(), [x.realize() for x in (*defaults, *cells)]
 
+    def make_room(self, frames: int) -> None:
+        """Let Python go this many frames deeper than it is now, until Dynamo's trace has ended."""
+        limit = sys.getrecursionlimit()
+        if (wanted := sum(1 for _ in traceback.walk_stack(None)) + frames) > limit:
+            sys.setrecursionlimit(wanted)
+            self._output.add_cleanup_hook(lambda: _lower_limit(limit))
+
     def guard(self, holds: Callable[[], bool], text: str) -> None:
         """Compile again unless `holds()`, which lives as long as the compiled code."""
         self._output.install_global_by_id("__funcopt", holds)
@@ -88,6 +97,11 @@ class Frame:
             builder.guard_manager.root.add_lambda_guard(lambda _: (weak() or bool)(), [text], None)
 
         guards.install_guard(source.GlobalStateSource().make_guard(add))
+
+
+def _lower_limit(limit: int) -> None:
+    with contextlib.suppress(RecursionError):  # a graph that ends within a call may be deeper
+        sys.setrecursionlimit(limit)
 
 
 def peek(x: Variable) -> Any:

@@ -19,6 +19,10 @@ from funcopt._core.step import STEP
 from funcopt._engine.runtime.donation import same_form
 from funcopt.schedules._base import Schedule
 
+# Dynamo takes a dozen of Python's frames for each call that it follows, and a wrapper that runs as
+# written is seven calls. So Python's usual limit would allow only a few stages within each other.
+_ROOM = 3000
+
 
 @compat.constant_result
 def _under_torch_func() -> bool:
@@ -103,7 +107,8 @@ def _set_results(donate: bool, backend: str | None) -> bool:
     frame = None
     try:
         compat.aside.is_on = True
-        if (frame := dynamo.Frame()).is_portable:
+        (frame := dynamo.Frame()).make_room(_ROOM)
+        if frame.is_portable:
             return True
         frame["results"], frame["has_noise"], note = add(frame, donate, backend)
     except dynamo.RestartAnalysis:

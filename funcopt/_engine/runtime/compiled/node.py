@@ -145,7 +145,8 @@ def _written(trees: Any, results: Any, places: list[int], snapshot: Snapshot) ->
         raise AsWritten("the state changes its form")
     if any(uses[memory[olds[i]]] > 1 for i in places):
         raise AsWritten("inputs share memory")
-    return [olds[i] for i in places]
+    # What stands for another rank's slot is a slice of an expanded zero, which torch cannot write.
+    return [x for i in places if not _layout.is_owned(x := olds[i]) or _layout.stored(x).numel()]
 
 
 def _forms(results: list[Any], inputs: list[Any], snapshot: Snapshot) -> list[Any]:
