@@ -28,7 +28,7 @@ class Held(NamedTuple):
         if self.values is None or self.order is None or self.starts is None:
             return None if self.values is None else _padded(self.values, length)
         starts = self.starts.new_full([length], len(self.order))
-        starts[: len(self.rows)] = self.starts
+        starts[: len(self.rows)] = self.starts[:-1]
         sums = embedding_bag(self.order, as_matrix(self.values).contiguous(), starts, mode="sum")
         return sums.view(length, *self.values.shape[1:])
 
@@ -47,18 +47,22 @@ def held_by(grad: Tensor) -> Held:
     grad = numerics.promote(grad)
     if grad.is_cpu and grad.sparse_dim() == 1 and not (grad.requires_grad or grad.is_complex()):
         indices, values = entries(grad)
-        if values.numel() and (bits := len(values).bit_length()) + len(grad).bit_length() < 63:
+        count = values.shape[0]
+        if values.numel() and (bits := count.bit_length()) + grad.shape[0].bit_length() < 63:
             # Far faster than torch's sort. Each key ends in its position, so it is stable.
-            keys = np.sort(indices.numpy()[0] << bits | np.arange(len(values)))
+            keys = indices.numpy()[0] << bits | np.arange(count)
+            keys.sort()
             rows, order = keys >> bits, keys & (2**bits - 1)
-            starts = np.flatnonzero(np.append(True, rows[1:] != rows[:-1]))
+            is_start = np.ones(count + 1, bool)
+            np.not_equal(rows[1:], rows[:-1], out=is_start[1:-1])
+            starts = is_start.nonzero()[0]
             return Held(
-                torch.from_numpy(rows[starts]), values, *map(torch.from_numpy, (order, starts))
+                torch.from_numpy(rows[starts[:-1]]), values, *map(torch.from_numpy, (order, starts))
             )
     grad = grad.coalesce()
     indices, values = grad.indices(), grad.values()
     if grad.sparse_dim() == 1:
-        return Held(indices[0], values)
+        return Held(indices[0].contiguous(), values)
     rows, places = indices[0].unique_consecutive(return_inverse=True)
     zeros = values.new_zeros(len(rows), *grad.shape[1:])
     return Held(rows, zeros.index_put((places, *indices[1:]), values))
@@ -77,24 +81,38 @@ def gathered(table: Tensor, rows: Tensor, length: int) -> Tensor:
     return _padded(table.index_select(0, rows), length)
 
 
-def copied(table: Tensor, rows: Tensor, length: int, spare: Tensor | None) -> Tensor:
-    """The same with no derivative, and in `spare` if that fits."""
-    shape = length, *table.shape[1:]
-    if spare is not None and (spare.shape, spare.dtype, table.is_cpu) == (shape, table.dtype, True):
-        found = spare
-    else:
-        found = table.new_empty(shape)
-    torch.index_select(table.detach(), 0, rows, out=found[: len(rows)])
-    found[len(rows) :].zero_()
-    return found
+class Mover:
+    """It moves rows with no derivative. A subclass may put the work off until `finish`."""
 
+    def part(self, like: Tensor, length: int, spare: Tensor | None) -> Tensor:
+        """Memory for some rows: `spare`, if that fits."""
+        shape = length, *like.shape[1:]
+        if spare is not None and (spare.shape, spare.dtype, like.is_cpu) == (
+            shape,
+            like.dtype,
+            True,
+        ):
+            return spare
+        return like.new_empty(shape)
 
-def write(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    """Put the first rows of `values` back."""
-    pair = [table.detach(), values[: len(rows)]]
-    if table.dtype == values.dtype and all(map(_has_wide_words, pair)):
-        pair = [x.view(torch.complex128) for x in pair]  # torch copies one element at a time
-    pair[0].index_copy_(0, rows, pair[1])
+    def take(self, table: Tensor, rows: Tensor, part: Tensor) -> None:
+        """Fill `part` with those rows, and then rows of zeros."""
+        count = rows.shape[0]
+        torch.index_select(table.detach(), 0, rows, out=part[:count])
+        part[count:].zero_()
+
+    def put(self, table: Tensor, rows: Tensor, part: Tensor) -> None:
+        """Put the first rows of `part` back."""
+        pair = [table.detach(), part[: rows.shape[0]]]
+        if table.dtype == part.dtype and all(map(_has_wide_words, pair)):
+            pair = [x.view(torch.complex128) for x in pair]  # torch copies one element at a time
+        pair[0].index_copy_(0, rows, pair[1])
+
+    def add_up(self, held: Held, length: int, spare: Tensor | None) -> Tensor | None:
+        return held.padded(length)
+
+    def finish(self) -> None:
+        pass
 
 
 def _has_wide_words(x: Tensor) -> bool:

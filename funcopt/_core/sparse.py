@@ -6,26 +6,26 @@ sees no sparse tensor. Rows of zeros pad them to a length that has been used bef
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from funcopt._base import pytrees, rows
+from funcopt._base import compat, pytrees, rows
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Spec, Tree
-from funcopt._core.dispatch import Trees, mode
-from funcopt._core.window_rows import Window, marked
+from funcopt._core.dispatch import Trees
+from funcopt._core.gathered import Fix, Gathered
+from funcopt._core.window_rows import Window
 from funcopt._distributed.layout import is_sharded
 from funcopt.tree import _validate
 
 Path: TypeAlias = tuple[Any, ...]
 Lengths: TypeAlias = dict[int, int]  # by a table's place among the leaves
-Fix: TypeAlias = Callable[[Tensor], Tensor]
 
-_FEWEST = 2**14  # elements, in the rows that stand for a table
+_FEWEST = 2**11  # elements, in the rows that stand for a table
 _TREES_KEPT = 8
 _of_chains: Any = WeakIdKeyDictionary()
 
@@ -34,7 +34,8 @@ class _Known(NamedTuple):
     """Of one kind of tree: what `_admitted` said of its tables, and the lengths used so far.
 
     Attributes:
-        spare: The last step's copies of rows on the CPU, where new memory costs page faults.
+        spare: The last step's copies of rows on the CPU, where new memory costs page faults. Those
+            of leaf i's gradient are under ~i.
         dense: The leaves whose last gradient was dense.
     """
 
@@ -73,8 +74,8 @@ class Tables:
         """By the id of a record in the state, what turns its next value into that for `tables`."""
         return {}
 
-    def gather(self, tx: Any, trees: Trees, has_history: bool = False) -> "Gathered | None":
-        """None if there is nothing sparse. Nothing is changed."""
+    def gather(self, tx: Any, trees: Trees, mover: rows.Mover | None) -> Gathered | None:
+        """None if there is nothing sparse. Nothing is changed. For autograd, `mover` is None."""
         params, grads, state, extra = trees
         odd = [x for x in pytrees.flatten(grads, "grads")[0] if x is None or is_sparse(x)]
         windows = self.windows(state, extra) if odd else {}
@@ -104,7 +105,8 @@ class Tables:
             slots[i] = places
             _check_slots([kept[k] for k in places], weights[i], spec, i)
             if grad is not None:
-                held[i] = rows.held_by(grad if has_history else grad.detach())
+                held[i] = rows.held_by(grad.detach() if mover and grad.requires_grad else grad)
+                _check_rows(held[i].rows, weights[i], spec, i)
             for k, window in [(k, windows[id(kept[k])]) for k in places if id(kept[k]) in windows]:
                 found = window.rows(kept[k], i in known.dense)
                 if window.closes:
@@ -114,14 +116,27 @@ class Tables:
             known.dense.discard(i)
         if not held:
             return None
-        lengths = _lengths(known.lengths, {i: len(x.rows) for i, x in held.items()}, weights)
+        lengths = _lengths(known.lengths, {i: x.rows.shape[0] for i, x in held.items()}, weights)
         whole, parts, moves = [*weights, *kept], [*weights, *kept], {}
+        shapes: dict[int, torch.Size] = {}
+        spare, used = known.spare, {}
         for i, x in held.items():
-            given[i] = x.padded(lengths[i])
+            given[i] = used[~i] = (mover or rows.Mover()).add_up(x, lengths[i], spare.pop(~i, None))
+            shapes |= {id(given[i]): weights[i].shape} if given[i] is not None else {}
             for k in (i, *[len(weights) + k for k in slots[i]]):
-                moves[k], part = x.rows, (whole[k], x.rows, lengths[i])
-                spare = known.spare.pop(k, None)
-                parts[k] = rows.gathered(*part) if has_history else rows.copied(*part, spare)
+                if mover is None:
+                    parts[k] = rows.gathered(whole[k], x.rows, lengths[i])
+                else:
+                    parts[k] = used[k] = mover.part(whole[k], lengths[i], spare.pop(k, None))
+                    mover.take(whole[k], x.rows, parts[k])
+                moves[k], shapes[id(parts[k])] = x.rows, whole[k].shape
+        if mover is not None:
+            mover.finish()
+
+        def recycle() -> None:
+            if not torch.is_inference_mode_enabled():
+                spare.update({k: x for k, x in used.items() if x is not None and x.is_cpu})
+
         small = pytrees.unflatten(spec, parts[: len(weights)])
         if lengths not in known.lengths:
             self.check_masks(tx, params, small, state)
@@ -130,9 +145,7 @@ class Tables:
         placed = {k: fixes[id(x)] for k, x in enumerate(whole) if id(x) in fixes} if fixes else {}
         own_state = pytrees.unflatten(state_spec, parts[len(weights) :])
         own_trees = small, pytrees.unflatten(spec, given), own_state, extra
-        shapes = {id(parts[k]): whole[k].shape for k in moves}
-        shapes |= {id(given[i]): weights[i].shape for i in held if given[i] is not None}
-        back = (params, state), whole, moves, sums, placed, has_history, known.spare
+        back = (params, state), whole, moves, sums, placed, mover, recycle
         return Gathered(own_trees, shapes, *back)
 
     def _known(self, weights: list[Any], *specs: Spec) -> _Known:
@@ -173,90 +186,10 @@ def _lengths(used: list[Lengths], counts: Lengths, weights: list[Tensor]) -> Len
 
 
 def _roomy(count: int, shape: torch.Size) -> int:
-    """A length of 2 or 3 times a power of two, or all the rows."""
-    least = max(int(count * 1.2), _FEWEST // max(math.prod(shape[1:]), 1), 4)
-    unit = 2 ** ((least - 1).bit_length() - 2)
+    """One of four lengths in each octave, or all the rows."""
+    least = max(int(count * 1.1), _FEWEST // max(math.prod(shape[1:]), 1), 8)
+    unit = 2 ** ((least - 1).bit_length() - 3)
     return min(-(-least // unit) * unit, shape[0])
-
-
-class Gathered(NamedTuple):
-    """Some rows of each table, and the way back. Leaves are numbered through params and state.
-
-    Attributes:
-        trees: Those of the ordinary step.
-        shapes: For the id of each of their leaves that stands for a larger one, that one's shape.
-        given: The parameters and the state with whole tables, and `whole`, their leaves.
-        moves: The rows that stand for a leaf.
-        sums: For a table's sum in a window that stays open, the rows that it will hold.
-    """
-
-    trees: Trees
-    shapes: dict[int, torch.Size]
-    given: tuple[Tree, Tree]
-    whole: list[Any]
-    moves: dict[int, Tensor]
-    sums: dict[int, tuple[Window, Tensor]]
-    fixes: dict[int, Fix]
-    has_history: bool
-    spare: dict[int, Tensor]
-
-    def _results(self, params: Tree, state: Tree) -> tuple[list[Any], Spec, Any]:
-        """The new leaves, and the place among them of each old one."""
-        leaves, spec = pytrees.flatten((params, state))
-        places: Any = range(len(leaves))
-        if len(leaves) != len(self.whole):  # a stage that is not traced may change its state so
-            by_path = {path: k for k, path in enumerate(pytrees.key_paths((params, state)))}
-            places = list(map(by_path.get, pytrees.key_paths(self.given)))
-        for k in self.sums:
-            leaves[places[k]] = marked(leaves[places[k]])
-        return leaves, spec, places
-
-    def _note_rows(self, leaves: list[Any], places: Any) -> None:
-        for k, (window, held) in self.sums.items():
-            window.note(leaves[places[k]], held)
-
-    def _take(self, step: Callable[..., Any], *rest: Any) -> Any:
-        before = mode.tables
-        try:
-            mode.tables = self.shapes
-            return step(self.trees, *rest)
-        finally:
-            mode.tables = before
-
-    def merged(self, step: Callable[[Trees], Any]) -> Any:
-        """The results of a pure `step(trees)`, in which each table is a new one."""
-        leaves, spec, places = self._results(*self._take(step))
-        for k, index in self.moves.items():
-            table = self.whole[k] if self.has_history else self.whole[k].detach()
-            leaves[places[k]] = table.index_copy(0, index, leaves[places[k]][: len(index)])
-        self._note_rows(leaves, places)
-        for k, fix in self.fixes.items():
-            leaves[places[k]] = fix(leaves[places[k]])
-        return pytrees.unflatten(spec, leaves)
-
-    def in_place(self, step: Callable[..., Any], keep: Callable[[Tree], None]) -> Any:
-        """`step(trees, keep)` is donated, and so is this."""
-        for x in map(self.whole.__getitem__, self.moves):
-            if 0 in x.stride() or (x.is_inference() and not torch.is_inference_mode_enabled()):
-                raise ValueError(
-                    "A table with a sparse gradient, or its state, is expanded or was made in "
-                    "inference mode, and cannot be updated in place. Clone it."
-                )
-        states = [self.trees[2]]
-        self._take(step, states.append)
-        leaves, spec, places = self._results(self.trees[0], states[-1])
-        for k, index in self.moves.items():
-            rows.write(self.whole[k], index, part := leaves[places[k]])
-            if part.is_cpu and len(states) == 1 and not part.is_inference():
-                self.spare[k] = part
-            leaves[places[k]] = self.whole[k]
-        self._note_rows(leaves, places)
-        for k, fix in self.fixes.items():
-            leaves[places[k]].copy_(fix(leaves[places[k]]))
-        if len(states) == 1:
-            return self.given
-        keep(state := pytrees.unflatten(spec, leaves)[1])
-        return self.given[0], state
 
 
 def tables_of(tx: Any) -> Tables | None:
@@ -293,6 +226,18 @@ def _check_gradient(grad: Tensor, param: Any, spec: Spec, index: int) -> None:
             "is None",
         )
         raise ValueError(f"{here} {ours}, but {there} {its}. Make it match its parameter.")
+
+
+def _check_rows(held: Tensor, table: Tensor, spec: Spec, index: int) -> None:
+    """torch does not check a sparse tensor's indices when it makes one."""
+    if held.is_cpu and held.numel() and compat.has_memory(held):
+        first, last = (found := held.numpy())[0], found[-1]
+        if first < 0 or last >= table.shape[0]:
+            raise IndexError(
+                f"{pytrees.leaf_name('grads', spec, index)} has the index "
+                f"{first if first < 0 else last}, but its parameter has {len(table)} rows. Build "
+                "it with check_invariants=True to find the cause."
+            )
 
 
 def _check_slots(slots: list[Any], table: Tensor, spec: Spec, index: int) -> None:

@@ -61,7 +61,7 @@ def step(
     """
     tx = check_stage("tx", tx)
     if not compat.is_compiling() and (tables := sparse.tables_of(tx)) is not None:
-        rows = tables.gather(tx, (params, grads, state, extra), has_history=True)
+        rows = tables.gather(tx, (params, grads, state, extra), mover=None)
         if rows is not None:
             return rows.merged(lambda trees: dispatch.call(STEP, tx, *trees))  # type: ignore[no-any-return]
     return dispatch.call(STEP, tx, params, grads, state, extra)

@@ -14,6 +14,7 @@ from funcopt._core.protocol import GradientTransformation
 from funcopt._core.sparse import Tables
 from funcopt._core.step import STEP
 from funcopt._distributed import layout as _layout
+from funcopt._engine.backends.cpp.rows import mover_for
 from funcopt._engine.runtime.fused import fuse
 from funcopt._engine.runtime.interrupts import uninterrupted
 
@@ -28,6 +29,7 @@ class Stepper:
         self, tx: GradientTransformation, backend: str | None, tables: Tables | None = None
     ) -> None:
         self.tx, self.tables, self._has_checked = tx, tables, False
+        self._backend = backend
         self._may_keep_params = backend is None and tx._known.calls_user_code
         self.fused = None if backend is None else fuse(tx, donate=True, backend=backend)
 
@@ -48,7 +50,8 @@ class Stepper:
             extra = {"grad": grads, "value_fn": _loss_at(params, closure)} | extra
         run = self._eagerly if self.fused is None else self.fused._step
         trees = params, grads, state, extra
-        if self.tables is None or (rows := self.tables.gather(self.tx, trees)) is None:
+        tables = self.tables
+        if not tables or not (rows := tables.gather(self.tx, trees, mover_for(self._backend))):
             run(trees, keep)
         else:
             uninterrupted(rows.in_place, run, keep)

@@ -165,7 +165,7 @@ def test_a_dense_gradient_in_a_window_holds_every_row(last):
 
 def test_a_window_reads_nothing_as_large_as_the_table():
     tx, params = fo.accumulate(lazy(), 3), [torch.zeros(30_000, 8)]
-    step, state = fo.fuse(tx, donate=True), tx.init(params)
+    step, state = fo.fuse(tx, donate=True, backend="torch"), tx.init(params)
     with torch.profiler.profile(record_shapes=True) as profile:
         for ids in ([1, 7], None, [2], None, [9], [7]):
             step(params, [ids and sparse(ids, 30_000, 8, torch.float32)], state)
@@ -375,12 +375,44 @@ def test_a_dense_leaf_of_another_length_is_traced():
     assert "Traced 2 times" in step.explain()
 
 
-def test_a_table_may_be_any_view():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("tail", [(), (3,), (5, 40), (0,)])
+def test_rows_move_natively_as_torch_moves_them(dtype, tail):
+    """With repeats, values that are a view, enough bytes for threads, and memory that is reused."""
+    tx, start = fo.sparse_rows(fo.sgd(0.5, momentum=0.5)), torch.randint(9, (900, *tail)).to(dtype)
+    runs = [(fo.fuse(tx, donate=True, backend=x), [start.clone()]) for x in ("cpp", "torch")]
+    states = [tx.init(params) for _, params in runs]
+    for count in (700, 1, 0, 650):
+        values = torch.randint(3, (2 * count, *tail)).to(dtype)[::2]
+        grad = torch.sparse_coo_tensor(
+            torch.randint(900, (1, count)), values, start.shape, check_invariants=True
+        )
+        for (step, params), state in zip(runs, states):
+            version = params[0]._version
+            step(params, [grad], state)
+            assert params[0]._version > version
+        assert_close((runs[0][1], states[0]), (runs[1][1], states[1]), rtol=0, atol=0)
+    assert not (start.numel() and torch.equal(runs[0][1][0], start))
+
+
+@pytest.mark.parametrize("index", [-1, ROWS])
+def test_an_index_out_of_range_is_refused(index):
+    tx, params = lazy(), {"table": torch.zeros(ROWS, 1)}
+    grad = torch.sparse_coo_tensor(
+        [[2, index]], torch.ones(2, 1), (ROWS, 1), check_invariants=False
+    )
+    with pytest.raises(IndexError, match=rf"grads\['table'\] has the index {index}, "):
+        fo.fuse(tx, donate=True)(params, {"table": grad}, tx.init(params))
+    assert not params["table"].any()
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_table_may_be_any_view(backend):
     tx, grads = lazy(), [sparse([4, 0, 4])]
     start = torch.randn(ROWS, WIDTH).double()
     expected = eager_step(tx, [start], grads, tx.init([start]))[0]
     for table in (torch.zeros(ROWS, WIDTH + 1).double()[:, 1:], start.T.contiguous().T):
-        fo.fuse(tx, donate=True, backend="torch")([table.copy_(start)], grads, tx.init([table]))
+        fo.fuse(tx, donate=True, backend=backend)([table.copy_(start)], grads, tx.init([table]))
         assert_close([table], expected)
 
 

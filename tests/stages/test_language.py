@@ -115,7 +115,7 @@ EXCEPTIONS = [
     (
         "It tells whoever takes a step which stages can work on some rows, and tries the others.",
         "wrappers/sparse.py",
-        "_core.sparse.* _core.window_rows.* _base.rows.* _core.combine.*",
+        "_core.sparse.* _core.gathered.Fix _core.window_rows.* _base.rows.* _core.combine.*",
     ),
     ("All leaves' norms share one collective.", "wrappers/norms.py", "tree._norms.Spread"),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),

@@ -19,6 +19,7 @@ from funcopt._core.step import STEP
 from funcopt._engine.backends import streams
 from funcopt._engine.backends.choice import NAMES
 from funcopt._engine.backends.cpp.recycling import lease
+from funcopt._engine.backends.cpp.rows import mover_for
 from funcopt._engine.guards import Guarded
 from funcopt._engine.runtime import members, pure
 from funcopt._engine.runtime.callers import Caller
@@ -128,7 +129,8 @@ class FusedStep:
             compat.under_torch_func()
             or any(getattr(x, "grad_fn", None) for x in pytrees.leaves(trees))
         )
-        if (rows := self._tables.gather(self._tx, trees, has_history)) is None:  # type: ignore[union-attr]
+        mover = None if has_history else mover_for(self._backend)
+        if (rows := self._tables.gather(self._tx, trees, mover)) is None:  # type: ignore[union-attr]
             return self._step(trees, keep)
         if not self._donate:
             return rows.merged(lambda own: self._step(own, keep))

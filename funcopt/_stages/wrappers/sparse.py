@@ -13,10 +13,11 @@ from funcopt._base.rows import as_matrix
 from funcopt._core import GradientTransformation, MaskedNode
 from funcopt._core.combine import Identity, SetToZero
 from funcopt._core.dispatch import eager
+from funcopt._core.gathered import Fix
 from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
 from funcopt._core.recipes import factory, frozen
-from funcopt._core.sparse import Fix, Tables
+from funcopt._core.sparse import Tables
 from funcopt._core.window_rows import Window
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, visits
 from funcopt._stages.clipping import Clip, ClipByGlobalNorm

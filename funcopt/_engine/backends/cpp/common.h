@@ -20,6 +20,9 @@ typedef long long Vector __attribute__((vector_size(32)));
 #define FENCE()
 #endif
 
+typedef int32_t ParallelFor(int64_t begin, int64_t end, int64_t grain,
+                            void (*body)(int64_t, int64_t, void*), void* context);
+
 // These mirror ir.program.Row: a gate, then a place for each input and each output.
 struct Place { int64_t slot, a, b; };
 struct Row { int64_t gate; Place places[1]; };

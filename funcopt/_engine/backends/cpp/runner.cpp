@@ -25,9 +25,6 @@ struct Task {
   int64_t threads;
 };
 
-typedef int32_t ParallelFor(int64_t begin, int64_t end, int64_t grain,
-                            void (*body)(int64_t, int64_t, void*), void* context);
-
 static int64_t first_piece(const Task& task, int64_t thread) {
   const Piece* pieces = task.pass->pieces;
   int64_t low = 0, high = task.pass->piece_count;

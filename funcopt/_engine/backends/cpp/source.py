@@ -80,6 +80,10 @@ def recycling() -> str:
     return _file("common.h") + _file("recycling.cpp")
 
 
+def rows() -> str:
+    return _file("common.h") + _file("rows.cpp")
+
+
 def prelude() -> str:
     return _file("common.h") + _file("kernel.h")
 
