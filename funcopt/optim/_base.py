@@ -77,6 +77,21 @@ class Base(torch.optim.Optimizer):
             unhook(self)
 
     @property
+    def state(self) -> Any:
+        """As in torch. A tensor that you delete or replace in it, as to offload it, is freed."""
+        if "state" not in (own := self.__dict__):
+            raise AttributeError("state")  # so that a proxy asks the optimizer
+        if not torch.compiler.is_compiling() and "_run" in own:
+            own["_run"].loosen()
+        return own["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if "_run" in (own := self.__dict__):
+            own["_run"].loosen()
+        own["state"] = state
+
+    @property
     def max_grad_norm(self) -> Any:
         """The bound on the norm of all gradients, or None. It may be changed between steps."""
         return self._run.max_grad_norm

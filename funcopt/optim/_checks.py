@@ -187,10 +187,10 @@ def unknown_option(where: str, key: Any, options: Collection[str]) -> str:
     return f"{where} has the unknown option {key!r}. {remedy}."
 
 
-def check_not_swapped(optimizer: torch.optim.Optimizer, shown_in: Any) -> None:
-    """`shown_in` was `optimizer.state`. A group with text for a version is a state_dict's."""
+def check_not_swapped(optimizer: torch.optim.Optimizer, shown_in: int | None) -> None:
+    """`shown_in` was the state's id. A group with text for a version is a state_dict's."""
     is_stamped = isinstance(optimizer.param_groups[0].get(VERSION_KEY), str | bytes)
-    if is_stamped and shown_in is not None and shown_in is not optimizer.state:
+    if is_stamped and shown_in not in (None, id(optimizer.state)):
         raise RuntimeError(
             "A state_dict has been swapped in, as by swap_in_optimizer_params_and_state, but a "
             "funcopt.Optimizer cannot advance its counts in place. To step other parameters and "

@@ -243,9 +243,19 @@ class Runtime:
             uninterrupted(commit)
 
     def _show(self, optimizer: Optimizer) -> None:
-        view = self.view
-        self._state = view.chain_state, self.records, tuple([x.vectors for x in view.tallies])
-        view.show(self, optimizer)
+        vars(self).pop("_state", None)
+        self.view.show(self, optimizer)
+
+    @functools.cached_property
+    def _state(self) -> Tree:
+        """As the step takes it."""
+        return self.view.chain_state, self.records, tuple([x.vectors for x in self.view.tallies])
+
+    def loosen(self) -> None:
+        """See `View.loosen`. Hooks in backward have the state for good."""
+        if self.hooks is None:
+            vars(self).pop("_state", None)
+            self.view.loosen()
 
     def parts(self, optimizer: Optimizer) -> Parts:
         """Each state that a user's chain has, and the parameters that it is for."""
@@ -327,7 +337,7 @@ class Runtime:
             tx = Whole.of(self.options, clip, main, counters, view.is_apart, view.may_fill)
             steppers[key] = Built(Stepper(tx, self.options.backend, tables_of(tx)), *made)
         self.records = self.records.carried_to(steppers[key].stepper.tx.first_records(view.tensors))
-        self._state = self._state[0], self.records, self._state[2]
+        vars(self).pop("_state", None)
         return steppers[key]  # type: ignore[no-any-return]
 
     def _upload(self, optimizer: Optimizer) -> Built:
@@ -427,8 +437,8 @@ class Runtime:
 
     def _keep(self, optimizer: Optimizer, state: Tree) -> None:
         view = self.view
-        (view.chain_state, self.records, vectors), old = state, view.leaves
-        view.leaves = pytrees.leaves(view.chain_state)
+        (own, self.records, vectors), old = state, view.leaves
+        view.hold(own, pytrees.leaves(own))
         if len(view.leaves) != len(old):  # a stage that is not traced may change its structure
             view.homes = [home for home, _ in self.filed(view.chain_state, view.members)]
         for tally, new in zip(view.tallies, vectors):

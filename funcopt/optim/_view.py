@@ -6,10 +6,12 @@ shown: under `RUN + key` the value that all parameters share, and under `LAG + k
 count's steps that the parameter has missed.
 """
 
+import functools
 import gc
 import itertools
 import operator
 import re
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -183,10 +185,10 @@ class View:
         present: Which parameters had gradients last, and `pattern`, if the counters still know it.
         is_apart: Whether a leaf with a lag may step, and `may_fill`, whether one with no gradient.
         lent: The floats that `Entries` have lent.
+        shown_in: The id of `optimizer.state`.
     """
 
     members = Members({}, {}, ())  # these serve before there is a view
-    leaves: Any = ()
     lent: Any = ()
     forms: Any = ()
     tensors: Any = ()
@@ -194,6 +196,7 @@ class View:
     waiting: Any = ()
     shown_in: Any = None
     _snapshot: Any = ()
+    _loose: Any = ()
     untouched: Any = MappingProxyType({})
 
     def __init__(
@@ -209,6 +212,8 @@ class View:
         self.tree, self.homes, self.leaves = run.tree(members), layout.homes, leaves
         self.chain_state = pytrees.unflatten(layout.spec, leaves)
         self.lent, self.untouched, self.waiting = [], {}, set[Any]()
+        self._shown: list[Tensor] = []
+        self._dicts: list[Any] = []
         self.pattern: bytes | None = None
         self.is_apart = False
         stated = [x for tx in run.all_stages(layout.setup) for x in tx._stated()]
@@ -222,26 +227,54 @@ class View:
         self._outside = [p for p, _ in outside]
         self._expected = [p for p, number in outside if run.expects(layout.setup, p, number)]
 
-    # Noticing changes.
+    # Letting go of the state.
 
-    def _seen(self, optimizer: "Optimizer") -> list[Any]:
-        """Every object that someone may replace: if these are the same, nobody has."""
-        found: list[Any] = []
-        for group in optimizer.param_groups:
-            found += group["params"]
-            found.append(group)
-        found += optimizer.state
-        found += optimizer.state.values()
-        found += gc.get_referents(*self._dicts)  # their values, several times faster than a loop
-        return found
+    def loosen(self) -> None:
+        """Hold weakly what `optimizer.state` shows, since its reader may take tensors out."""
+        if self._snapshot:
+            self._ids = list(map(id, self._snapshot))
+            shown = set(self._ids)
+            self._loose = [
+                weakref.ref(x)
+                if name is not None and isinstance(x, Tensor) and id(x) in shown
+                else x
+                for (name, _, _), x in zip(self.homes, self.leaves)
+            ]
+            self._snapshot, self._dicts = (), []
+        for name in ("leaves", "chain_state") if self._loose else ():
+            vars(self).pop(name, None)
+
+    @functools.cached_property
+    def leaves(self) -> list[Any]:
+        """One that has been freed is None."""
+        return [x() if type(x) is weakref.ref else x for x in self._loose]
+
+    @functools.cached_property
+    def chain_state(self) -> Tree:
+        return pytrees.unflatten(self.layout.spec, self.leaves)
+
+    def _tighten(self, optimizer: "Optimizer") -> None:
+        """Undo `loosen`, if nothing has changed. A new tensor may have a freed one's id."""
+        if all([x() is not None for x in self._loose if type(x) is weakref.ref]):
+            dicts = list(map(state_of(optimizer).get, self._shown))
+            if list(map(id, seen := _seen(optimizer, dicts))) == self._ids:
+                self.hold(self.chain_state, self.leaves)
+                self._snapshot, self._dicts = seen, dicts
+
+    def hold(self, state: Tree, leaves: list[Any]) -> None:
+        self.chain_state, self.leaves, self._loose = state, leaves, ()
+
+    # Noticing changes.
 
     def is_current(self, optimizer: "Optimizer", knows_forms: bool) -> bool:
         while self.lent:  # floats that were written to replace their codes
             entries, key, floats, version = self.lent.pop()
             entries.update({key: floats} if writes_to(floats) != version else {})
+        if self._loose:
+            self._tighten(optimizer)
         return (
             bool(self._snapshot)
-            and are_same(self._seen(optimizer), self._snapshot)
+            and are_same(_seen(optimizer, self._dicts), self._snapshot)
             and not (self._outside and self.has_newcomers())
             and not any([tally.is_edited() for tally in self.tallies])
             and (knows_forms or list(map(_form, self.tensors)) == [*self.forms.values()])
@@ -333,8 +366,9 @@ class View:
 
     def show(self, run: "Runtime", optimizer: "Optimizer") -> None:
         """Put the entries into `optimizer.state`, and take note of all that is there."""
-        shown, state, others = self.entries(run, self.leaves), optimizer.state, self._others
-        self._dicts: list[dict[Any, Any]] = []
+        state, others = state_of(optimizer), self._others
+        self.hold(self.chain_state, self.leaves)
+        shown, self._shown = self.entries(run, self.leaves), []
         shared = {key for name, key, _ in self.homes if name is None}
         for name in dict.fromkeys([*shown, *others]):
             p, own = self.members.params[name], shown.get(name, {})
@@ -352,8 +386,27 @@ class View:
                 entries.lent = self.lent
             if own or name in shown or p in state:
                 state[p] = entries
-                self._dicts.append(entries)
-        self._others, self.shown_in, self._snapshot = {}, state, self._seen(optimizer)
+                self._shown.append(p)
+        self._others, self.shown_in, self._dicts = {}, id(state), [state[p] for p in self._shown]
+        self._snapshot = _seen(optimizer, self._dicts)
+
+
+def state_of(optimizer: "Optimizer") -> Any:
+    """`optimizer.state`, with no `loosen`. A proxy has none of its own."""
+    state = vars(optimizer).get("state")
+    return optimizer.state if state is None else state
+
+
+def _seen(optimizer: "Optimizer", dicts: list[Any]) -> list[Any]:
+    """Every object that someone may replace: if these are the same, nobody has."""
+    found: list[Any] = []
+    for group in optimizer.param_groups:
+        found += group["params"]
+        found.append(group)
+    found += (state := state_of(optimizer))
+    found += state.values()
+    found += gc.get_referents(*dicts)  # their values, several times faster than a loop
+    return found
 
 
 def _anchored(state: Tree, copies: Copies) -> Iterable[Any]:

@@ -1,5 +1,6 @@
 """What users put into `optimizer.state`, or into a checkpoint, and options that they switch."""
 
+import collections
 import copy
 import gc
 import io
@@ -168,6 +169,51 @@ def test_deleting_an_optimizer_frees_its_state_at_once(front):
         assert moment() is None
     finally:
         gc.enable()
+
+
+def offload(optimizer, p):
+    optimizer.state[p].update({key: x.clone() for key, x in optimizer.state[p].items()})
+
+
+REPLACEMENTS = {
+    "offloaded": offload,
+    "deleted": lambda optimizer, p: optimizer.state.pop(p),
+    "cleared": lambda optimizer, p: optimizer.state.clear(),
+    "assigned": lambda optimizer, p: setattr(optimizer, "state", collections.defaultdict(dict)),
+    "loaded": lambda optimizer, p: reload(None, optimizer),
+}
+
+
+@EACH
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_a_state_that_is_replaced_is_freed_at_once(front, how):
+    def after(keeps):
+        run(model := weights(SHAPES), optimizer := build(front, model, backend="torch"), [0, 1])
+        key = key_of(optimizer.state[p := model["a"]], "exp_avg", "mu")
+        run(model, optimizer, [2])
+        moment = weakref.ref(vars(optimizer)["state"][p][key])
+        kept = keeps and moment()
+        REPLACEMENTS[how](optimizer, p)
+        assert moment() is (kept if keeps else None)
+        run(model, optimizer, [3, 4])
+        return dict(model)
+
+    gc.disable()
+    try:
+        assert_close(after(False), after(True), rtol=0, atol=0)
+    finally:
+        gc.enable()
+
+
+@EACH
+def test_reading_the_state_makes_no_new_view(front):
+    run(model := weights(SHAPES), optimizer := build(front, model, backend="torch"), [0, 1])
+    view, twin = optimizer._run.view, copy.deepcopy((model, optimizer))
+    for step in (2, 3):
+        assert optimizer.state[model["a"]]
+        run(model, optimizer, [step]), run(*twin, [step])
+    assert optimizer._run.view is view and not view._loose
+    assert_close(dict(model), dict(twin[0]), rtol=0, atol=0)
 
 
 def windowed(learning_rate, every=2):
