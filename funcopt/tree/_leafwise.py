@@ -40,7 +40,7 @@ class Tracer(Protocol):
     def mark_no_updates(self, column: Column) -> None: ...
     def is_no_update(self, x: Any) -> bool: ...
     def decide(self, flag: Tensor) -> bool | None: ...
-    def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor: ...
+    def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor, may_raise: bool) -> Tensor: ...
     def callback(self, reason: str, fn: Callable[..., T], args: Sequence[Any]) -> T: ...
 
     # For `_blocks`.
@@ -87,10 +87,10 @@ def callback(reason: str, fn: Callable[..., T], *args: Any) -> T:
     return fn(*args)
 
 
-def communicate(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def communicate(fn: Callable[[Tensor], Tensor], x: Tensor, may_raise: bool = False) -> Tensor:
     """Call a collective whose result is like `x`. The tuned path keeps these in order."""
     if (trace := _either()) is not None:
-        return trace.communicate(fn, x)
+        return trace.communicate(fn, x, may_raise)
     return fn(x)
 
 

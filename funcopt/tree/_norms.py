@@ -1,5 +1,6 @@
 """Reductions over whole logical leaves and trees, however they are spread over ranks."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from funcopt._base.pytrees import Tree
 from funcopt._distributed import derivatives as _derivatives
 from funcopt._distributed import flat_shards as _flat_shards
 from funcopt._distributed import groups as _groups
+from funcopt._distributed import spans as _spans
 from funcopt.tree import _leafwise, _masks, _validate
 from funcopt.tree._leafwise import Column
 
@@ -28,7 +30,9 @@ def _across_in_order(x: Tensor, op: str, group: Any, later: int | None) -> Tenso
         return _leafwise.communicate(lambda x: _derivatives.sum_of_shards(x, group), x)
     if later is None:
         return across(x, op, group)
-    return _leafwise.communicate(lambda x: _groups.all_reduce_in_order(x, op, group, later), x)
+    return _leafwise.communicate(
+        lambda x: _groups.all_reduce_in_order(x, op, group, later), x, may_raise=True
+    )
 
 
 def distinct(lists: Sequence[Sequence[Any]]) -> list[Any]:
@@ -124,10 +128,9 @@ class Spread:
     def leaf_norms(self, columns: Sequence[Column]) -> list[Tensor]:
         """For each column, a vector of its logical leaves' 2-norms, with no derivative."""
         totals = [self._local(squares, "sum", [x]).detach() for x in columns]
-        meshes = [_groups.mesh_groups(x) for x in self.references]
-        for group in distinct(meshes):
-            is_split = _among([group in groups for groups in meshes], own := torch.stack(totals))
-            totals = list(torch.where(is_split, across(own, "sum", group), own).unbind())
+        if route := _spans.spans(self.references):
+            join = functools.partial(_spans.summed, route)
+            totals = list(_leafwise.communicate(join, torch.stack(totals)).unbind())
         return [x.sqrt() for x in totals]
 
     def all_finite(self, column: Column, veto: Tensor | None = None) -> Tensor:

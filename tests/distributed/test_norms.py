@@ -1,6 +1,9 @@
 """Norms, clips and the finite check, on mixtures of layouts."""
 
+import contextlib
+import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +14,9 @@ from torch.testing import assert_close
 
 import funcopt as fo
 from funcopt._distributed import layout
+from funcopt._engine.schedule import batches
 from tests.support import ranks
-from tests.support.sharding import collectives, layouts, spread, stepper, whole
+from tests.support.sharding import alone, collectives, layouts, spread, stepper, whole
 
 pytestmark = pytest.mark.slow
 
@@ -293,3 +297,108 @@ def test_derivatives_are_right_or_refused():
     assert norm == 4
     with pytest.raises(RuntimeError, match="cannot be differentiated"):
         norm.backward()
+
+
+def passes_of(step):
+    """Those over leaves. The vectors of their totals are in float64."""
+    return len([x for x in step.explain().split("Pass ")[1:] if "(float32" in x])
+
+
+def tracked(path, params, grads, tx=None):
+    """The three vectors of `track_norms` at a second step, its collectives, and its passes."""
+    tx = fo.track_norms(tx or fo.sgd(0.5))
+    step = stepper(path, tx)
+    state = step(fo.tree.map(torch.clone, params), grads, tx.init(params))[1]
+    with collectives() if path != "compile" else contextlib.nullcontext([None]) as calls:
+        state = step(params, grads, state)[1]
+    return state[:3], len(calls), hasattr(step, "explain") and passes_of(step)
+
+
+def check_tracked(path, places, count):
+    """For each place, a leaf with uneven shards and one with empty shards."""
+    draws = torch.Generator().manual_seed(0)
+    plain = [torch.randn(shape, generator=draws) for _ in places for shape in ((5, 3), (1, 2))]
+    places = [x for place in places for x in (place, place)]
+    params = [spread(x, *place) if place else x.clone() for x, place in zip(plain, places)]
+    norms = torch.stack([x.norm() for x in plain])
+    found, calls, passes = tracked(path, params, [3 * x for x in params])
+    assert_close(found, (3 * norms, norms, 1.5 * norms))
+    assert calls == count and passes <= 1
+
+
+@every_path
+@ranks.on(4)
+def test_tracked_norms_take_one_collective_and_no_pass(path):
+    mesh, rows, columns = ranks.mesh(2, 2, names=("dp", "tp")), Shard(0), Shard(1)
+    both = [(mesh, *x) for x in itertools.product([rows, Replicate()], [columns, Replicate()])]
+    submeshes = [(mesh["dp"], rows), (mesh["tp"], columns), ()]
+    check_tracked(path, [*both, (mesh, rows, rows), *submeshes], 1)
+    if path != "compile":
+        check_tracked(path, submeshes, 1)
+        check_tracked(path, [(mesh, Replicate(), rows)], 1)
+        check_tracked(path, [(mesh, Replicate(), Replicate())], 0)
+
+
+@ranks.on(4)
+def test_tracked_leaves_on_sibling_submeshes_stay_apart():
+    mesh = ranks.mesh(2, 2, names=("dp", "tp"))
+    gain = math.inf if mesh.get_local_rank("tp") else 1.0
+    params = [spread(gain * t(3, 4), mesh["dp"], Shard(0)), spread(t(5, 12), mesh["tp"], Shard(0))]
+    found, calls, _ = tracked("step", params, params)
+    assert calls == 1
+    assert_close(found[0], t(5 * gain, 13))
+
+
+@every_path
+@ranks.on(4)
+def test_tracked_partial_gradients(path):
+    mesh = ranks.mesh(2, 2, names=("dp", "tp"))
+    params = [spread(t(3, 4), mesh, Shard(0), Shard(0)), spread(t(5, 12), mesh)]
+    grads = [DTensor.from_local(t(3, 4), mesh, [Partial(), Partial()]) for _ in params]
+    assert_close(tracked(path, params, grads)[0], (t(20, 20), t(5, 13), t(10, 10)))
+
+
+@pytest.mark.parametrize("path", ["step", "fuse"])
+@ranks.on(4)
+def test_tracked_norms_of_a_pipelines_stage_wait_for_no_other(path):
+    mesh = ranks.mesh(2, 2, names=("pp", "dp"))
+    other = ranks.mesh(2, 2, names=("pp", "ep"))["ep"]  # the same ranks, in another group
+    if mesh.get_local_rank("pp"):
+        check_tracked(path, [(mesh["dp"], Shard(0)), (other, Shard(1))], 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flattened", [False, True])
+@ranks.on(8)
+def test_tracked_norms_of_a_stage_on_two_dimensions(flattened):
+    names = ("rows", "columns") if flattened else ("dp", "tp")  # torch's caches mix equal meshes up
+    root = ranks.mesh(2, 2, 2, names=("pp", *names))
+    if flattened:
+        root[names]._flatten()
+    places = [(root[names], Shard(0), Shard(1)), (root[names[0]], Shard(0))]
+    if root.get_local_rank(0):
+        for path in ("step", "fuse"):
+            check_tracked(path, places, 1 if flattened else 2)
+    check_tracked("fuse", [(root, Replicate(), Shard(0), Shard(1))], 1)
+
+
+@pytest.mark.parametrize("name", ["clip", "lamb", "muon"])
+@ranks.on(2)
+def test_tracked_norms_come_last_on_a_rank_whose_sums_cannot_trail(name):
+    tx = {
+        "clip": fo.chain(fo.clip_by_global_norm(1.0), fo.adam(0.1)),
+        "lamb": fo.lamb(0.1),
+        "muon": fo.contrib.muon(0.1),
+    }[name]
+    plain = [torch.randn(1, 4), torch.randn(5, 3)]
+    params = [spread(x, ranks.mesh(), Shard(0)) for x in plain]
+    grads, bare = [x.sin() for x in params], stepper("torch", tx)
+    state = bare([x.clone() for x in params], grads, tx.init(params))[1]
+    with collectives() as usual:
+        bare([x.clone() for x in params], grads, state)
+    with mock.patch.object(batches, "BUDGET", 0 if dist.get_rank() else batches.BUDGET):
+        found, calls, passes = tracked("torch", params, grads, tx)
+    with alone():
+        assert_close(found, tracked("step", plain, whole(grads), tx)[0], rtol=1e-4, atol=1e-5)
+    assert calls == len(usual) + 1
+    assert dist.get_rank() or passes == passes_of(bare)

@@ -112,6 +112,16 @@ def with_shard(model: Any, shard: Tensor) -> Tensor:
     return type(model)(shard, model._spec, requires_grad=False)
 
 
+def real_mesh(mesh: Any) -> Any:
+    """Dynamo may hand a `constant_result` function a stand-in, which hides most methods."""
+    return getattr(mesh, "real_obj", mesh)
+
+
+def flattened_dimensions(mesh: Any) -> list[str]:
+    """The names of the meshes that were flattened from its root, which `get_group` takes."""
+    return sorted(mesh._get_root_mesh()._flatten_mapping)
+
+
 def sibling_meshes(mesh: Any) -> list[list[int]]:
     """The ranks, row by row, of a mesh and of those that are sliced from its root as it is.
 

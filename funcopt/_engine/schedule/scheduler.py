@@ -58,9 +58,9 @@ class Scheduler:
         route(outputs, self.builder, self._jobs)
         late, goals = trailing(self._jobs, effects, outputs), _goals(effects, outputs)
         if late is None or not self._batches.fit(self._jobs.behind(goals), goals, outputs):
-            late = Trailing([], [], [])
+            late = Trailing([], [], [], list(effects))
         early = [output for output in outputs if output not in late.outputs]
-        self._schedule([*effects, *late.needs], early)
+        self._schedule([*late.effects, *late.needs], early)
         slots = {job: self.builder.new_slot() for job in late.sums}
         sums = [root for job, slot in slots.items() for root in self._reduction(job, slot)]
         write([output for output in early if not output.written], self.builder, True, sums)

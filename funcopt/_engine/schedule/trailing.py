@@ -12,19 +12,22 @@ from funcopt._engine.schedule.outputs import Output
 
 
 class Trailing(NamedTuple):
-    """The sums, the outputs that follow from them, and what else those need."""
+    """The sums, the outputs that follow from them, what else those need, and the other effects."""
 
     sums: list[Value]
     outputs: list[Output]
     needs: list[Value]
+    effects: list[Value]
 
 
 def trailing(jobs: Jobs, effects: Sequence[Value], outputs: list[Output]) -> Trailing | None:
     """None if there are none, or if what follows could raise or reads what that pass overwrites."""
     of_leaves = [x for x in outputs if x.value.of_leaf and x.value.has_extent]
     rest = jobs.behind([read for x in outputs for read in x.reads])
-    shared = filter(is_collective, rest)  # ranks with unlike shards must keep these in one order
-    early = set(jobs.behind([*effects, *shared, *[read for x in of_leaves for read in x.reads]]))
+    first = [*effects, *filter(is_collective, rest)]
+    if (final := _final_collective(jobs, first, rest)) is not None:
+        first = [*[x for x in first if x is not final], *final.arg.after]
+    early = set(jobs.behind([*first, *[read for x in of_leaves for read in x.reads]]))
     sums = [x for x in rest if x.op is Op.REDUCE and x.arg.entries is not None and x not in early]
     early.update(jobs.behind([x for job in sums for x in jobs.needs(job)]))
     if not (of_leaves and (last := {job for job in sums if job not in early})):
@@ -37,4 +40,17 @@ def trailing(jobs: Jobs, effects: Sequence[Value], outputs: list[Output]) -> Tra
     if is_risky or any(x.base in overwritten for x in reads):
         return None
     needs = reads.union(*map(jobs.reads, last)) - blocked
-    return Trailing([x for x in sums if x in last], late, sorted(needs, key=lambda x: x.order))
+    ordered, before = sorted(needs, key=lambda x: x.order), [x for x in effects if x not in blocked]
+    return Trailing([x for x in sums if x in last], late, ordered, before)
+
+
+def _final_collective(jobs: Jobs, effects: list[Value], rest: list[Value]) -> Value | None:
+    """One that an output needs, and that waits for every other effect and collective.
+
+    Ranks with unlike shards may not all have sums that trail. Only such a collective comes last
+    either way, so the ranks keep one order.
+    """
+    left = [x for x in jobs.behind(effects) if x.op is Op.TORCH and (x in effects or x.arg.effect)]
+    if not (left and is_collective(final := left[-1]) and final in rest) or final.arg.batch:
+        return None
+    return final if set(left) <= set(jobs.behind([final])) else None

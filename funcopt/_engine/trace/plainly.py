@@ -113,7 +113,7 @@ class PlainTracer(Tracer):
     def callback(self, reason: str, fn: Callable[..., Any], args: Any) -> Any:
         raise AsWritten(reason or "a stage calls a function that cannot be traced")
 
-    def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor, may_raise: bool) -> Tensor:
         raise AsWritten("a stage communicates")
 
 

@@ -312,9 +312,10 @@ class Tracer(Dispatcher):
             self._decided[value] = outcome
         return self._decided[value]
 
-    def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def communicate(self, fn: Callable[[Tensor], Tensor], x: Tensor, may_raise: bool) -> Tensor:
         self.operations.cannot_rehearse()
-        value, call = self.value_of(x), TorchCall("all_reduce", fn, collective=True)
+        value = self.value_of(x)
+        call = TorchCall("all_reduce", fn, may_raise=may_raise, collective=True)
         self.builder.report.remarks["A small collective joins the ranks' totals."] += 1
         return proxy(self.operations.effect(call, [value], like=value))
 

@@ -57,8 +57,9 @@ def track_norms(inner: GradientTransformation) -> GradientTransformation:
     """Record the 2-norms of each leaf's gradient, its weights before the step, and its update.
 
     The state has a vector of each, in the order of `tree.leaves(params)`. A gradient that is None
-    gives 0. On DTensors they are those of the whole leaves, for one collective on each axis of the
-    mesh.
+    gives 0. On DTensors they are those of the whole leaves, for one collective. In a pipeline, a
+    stage whose leaves are split along several dimensions needs those flattened into one mesh, or
+    has one collective for each.
 
     >>> tx, params = fo.track_norms(fo.sgd(0.1)), {"w": torch.tensor([3.0, 4.0])}
     >>> fo.step(tx, params, {"w": torch.tensor([0.0, 2.0])}, tx.init(params))[1][:3]
