@@ -129,5 +129,6 @@ def _fitted(
             fitted._shapes[new] = layout._shapes.get(old, tuple(x.param.shape))
             fitted._frozen |= {old} - {new}  # so it is not missed
         elif x.param.requires_grad:
-            raise _untold(x, number, "It is not in the layout. Pass one of the model as it is now")
+            remedy = "Pass one of the model as it is now, and the parameters with their names"
+            raise _untold(x, number, f"It is not in the layout. {remedy}")
     return layout if fitted == layout and fitted._frozen == layout._frozen else fitted
