@@ -33,10 +33,10 @@ class Held(NamedTuple):
         return sums.view(length, *self.values.shape[1:])
 
 
-def with_rows(held: Held | None, others: Tensor) -> Held:
+def with_rows(held: Held, others: Tensor) -> Held:
     """With no gradient for those of `others` that it lacks."""
-    rows = (others if held is None else torch.cat([held.rows, others])).unique()
-    if held is None or (own := held.padded(len(held.rows))) is None:
+    rows = torch.cat([held.rows, others]).unique()
+    if (own := held.padded(len(held.rows))) is None:
         return Held(rows, None)
     zeros = own.new_zeros(len(rows), *own.shape[1:])
     return Held(rows, zeros.index_copy(0, torch.searchsorted(rows, held.rows), own))

@@ -66,7 +66,8 @@ class Gathered(NamedTuple):
         leaves, spec, places = self._results(*self._take(step))
         for k, index in self.moves.items():
             table = self.whole[k].detach() if self.mover else self.whole[k]
-            leaves[places[k]] = table.index_copy(0, index, leaves[places[k]][: len(index)])
+            part = leaves[places[k]][: len(index)]
+            leaves[places[k]] = table.index_copy(0, index, part)
         self._note_rows(leaves, places)
         for k, fix in self.fixes.items():
             leaves[places[k]] = fix(leaves[places[k]])

@@ -5,6 +5,7 @@ put back afterwards. So a global norm or a guard sees them beside the dense leav
 sees no sparse tensor. Rows of zeros pad them to a length that has been used before, if one will do.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -18,7 +19,7 @@ from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._core.dispatch import Trees
 from funcopt._core.gathered import Fix, Gathered
-from funcopt._core.window_rows import Window
+from funcopt._core.window_rows import OpenWindows, Window
 from funcopt._distributed.layout import is_sharded
 from funcopt.tree import _validate
 
@@ -26,24 +27,27 @@ Path: TypeAlias = tuple[Any, ...]
 Lengths: TypeAlias = dict[int, int]  # by a table's place among the leaves
 
 _FEWEST = 2**11  # elements, in the rows that stand for a table
-_TREES_KEPT = 8
+_SHORTEST, _SLACK = 8, 4
+_TREES_KEPT, _LENGTHS_KEPT = 8, 16
 _of_chains: Any = WeakIdKeyDictionary()
 
 
 class _Known(NamedTuple):
-    """Of one kind of tree: what `_admitted` said of its tables, and the lengths used so far.
+    """Of one kind of tree.
 
     Attributes:
+        slots: For a leaf, the places of its slots among the state's leaves.
+        tables: The leaves whose rows may step alone.
+        lengths: Those that were used, the newest first.
         spare: The last step's copies of rows on the CPU, where new memory costs page faults. Those
             of leaf i's gradient are under ~i.
-        dense: The leaves whose last gradient was dense.
     """
 
     key: Any
-    slots: dict[int, list[int] | str]
+    slots: dict[int, list[int]]
+    tables: set[int]
     lengths: list[Lengths]
     spare: dict[int, Tensor]
-    dense: set[int]
 
 
 class Tables:
@@ -57,7 +61,6 @@ class Tables:
 
     def __init__(self, tx: Any) -> None:
         self._trees: list[_Known] = []
-        self._were_all_dense = False  # in the last call, which did not look its tree up
 
     def refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
         """Why a leaf's rows cannot step alone, and the remedy."""
@@ -66,8 +69,8 @@ class Tables:
     def check_masks(self, tx: Any, params: Tree, parts: Tree, state: Tree) -> None:
         """Refuse a chain that treats `parts`, which stands for `params`, in another way."""
 
-    def windows(self, state: Tree, extra: dict[str, Any]) -> dict[int, Window]:
-        """By the id of each sum of gradients in the state, its accumulation window."""
+    def windows(self, state: Tree, extra: dict[str, Any]) -> dict[int, tuple[Window, int]]:
+        """By the id of each sum of gradients in the state, its window and its place there."""
         return {}
 
     def fixes(self, state: Tree, tables: dict[int, Tensor]) -> dict[int, Fix]:
@@ -79,51 +82,46 @@ class Tables:
         params, grads, state, extra = trees
         odd = [x for x in pytrees.flatten(grads, "grads")[0] if x is None or is_sparse(x)]
         windows = self.windows(state, extra) if odd else {}
-        if not windows and all(x is None for x in odd):
-            self._were_all_dense = True
+        if not (windows or (odd and self._trees)) and all(x is None for x in odd):
             return None
         (weights, spec), (kept, state_spec) = pytrees.flatten(params), pytrees.flatten(state)
         _validate.check_dense(weights, spec, "params")
         given = list(pytrees.line_up(spec, grads, "grads"))
-        known = self._known(weights, spec, state_spec)
-        closes = any(x.closes for x in windows.values())
-        held, slots, sums = {}, {}, {}
+        known, opened = self._known(weights, spec, state_spec), OpenWindows(windows, kept)
+        held: dict[int, rows.Held] = {}
         for i, grad in enumerate(given):
+            # A table with no gradient has no rows, so its step is like the others.
             if is_sparse(grad):
                 _check_gradient(grad, weights[i], spec, i)
-            elif grad is not None:
-                known.dense.add(i)
-                continue
-            elif not closes or weights[i] is None or i in known.dense:
+            elif grad is not None or weights[i] is None or not (i in known.tables or opened.closes):
                 continue
             if i not in known.slots:
-                known.slots[i] = self._admitted(tx, params, state, i)
-            if isinstance(places := known.slots[i], str):
-                if grad is None:
+                known.slots[i] = _slots_of(params, state, i)
+            if i not in known.tables:
+                if grad is None and not opened.has_sparse_rows(known.slots[i]):
                     continue
-                raise ValueError(f"{pytrees.leaf_name('grads', spec, i)} is sparse, but {places}")
-            slots[i] = places
-            _check_slots([kept[k] for k in places], weights[i], spec, i)
-            if grad is not None:
+                if refusal := self._refusal(tx, params, state, i):
+                    name = pytrees.leaf_name("grads", spec, i)
+                    raise ValueError(f"{name} is sparse, but {refusal}")
+                known.tables.add(i)
+            _check_slots([kept[k] for k in known.slots[i]], weights[i], spec, i)
+            if grad is None:
+                held[i] = rows.Held(weights[i].new_empty(0, dtype=torch.int64), None)
+            else:
                 held[i] = rows.held_by(grad.detach() if mover and grad.requires_grad else grad)
                 _check_rows(held[i].rows, weights[i], spec, i)
-            for k, window in [(k, windows[id(kept[k])]) for k in places if id(kept[k]) in windows]:
-                found = window.rows(kept[k], i in known.dense)
-                if window.closes:
-                    held[i] = rows.with_rows(held.get(i), found)
-                elif i in held:
-                    sums[len(weights) + k] = window, torch.cat([found, held[i].rows])
-            known.dense.discard(i)
+            if windows:
+                held[i] = opened.rows_to_step(held[i], known.slots[i])
         if not held:
             return None
         lengths = _lengths(known.lengths, {i: x.rows.shape[0] for i, x in held.items()}, weights)
         whole, parts, moves = [*weights, *kept], [*weights, *kept], {}
         shapes: dict[int, torch.Size] = {}
-        spare, used = known.spare, {}
+        spare, used, first = known.spare, {}, len(weights)
         for i, x in held.items():
             given[i] = used[~i] = (mover or rows.Mover()).add_up(x, lengths[i], spare.pop(~i, None))
             shapes |= {id(given[i]): weights[i].shape} if given[i] is not None else {}
-            for k in (i, *[len(weights) + k for k in slots[i]]):
+            for k in (i, *[first + k for k in known.slots[i]]):
                 if mover is None:
                     parts[k] = rows.gathered(whole[k], x.rows, lengths[i])
                 else:
@@ -137,57 +135,69 @@ class Tables:
             if not torch.is_inference_mode_enabled():
                 spare.update({k: x for k, x in used.items() if x is not None and x.is_cpu})
 
-        small = pytrees.unflatten(spec, parts[: len(weights)])
+        small = pytrees.unflatten(spec, parts[:first])
         if lengths not in known.lengths:
             self.check_masks(tx, params, small, state)
-            known.lengths[:] = sorted([*known.lengths, lengths], key=lambda x: sum(x.values()))
-        fixes = self.fixes(state, {i: weights[i] for i in held})
-        placed = {k: fixes[id(x)] for k, x in enumerate(whole) if id(x) in fixes} if fixes else {}
-        own_state = pytrees.unflatten(state_spec, parts[len(weights) :])
+            known.lengths[:] = [lengths, *known.lengths[: _LENGTHS_KEPT - 1]]
+        fixes, placed = self.fixes(state, {i: weights[i] for i in held}), {}
+        for k, x in enumerate(whole) if fixes or opened.flags else ():
+            if id(x) in fixes:
+                placed[k] = fixes[id(x)]
+            elif id(x) in opened.flags and opened.closes:
+                parts[k], moves[k] = opened.with_flags(x, x), torch.arange(len(x), device=x.device)
+            elif id(x) in opened.flags:
+                placed[k] = functools.partial(opened.with_flags, x)
+        own_state = pytrees.unflatten(state_spec, parts[first:])
         own_trees = small, pytrees.unflatten(spec, given), own_state, extra
-        back = (params, state), whole, moves, sums, placed, mover, recycle
-        return Gathered(own_trees, shapes, *back)
+        sums = {first + k: x for k, x in opened.open_sums.items()}
+        return Gathered(
+            own_trees, shapes, (params, state), whole, moves, sums, placed, mover, recycle
+        )
 
     def _known(self, weights: list[Any], *specs: Spec) -> _Known:
         key = specs, [x is not None and (type(x), x.shape) for x in weights]
         if (found := next((x for x in self._trees if x.key == key), None)) is None:
-            self._trees = [found := _Known(key, {}, [], {}, set()), *self._trees[: _TREES_KEPT - 1]]
-        if self._were_all_dense:
-            found.dense.update(range(len(weights)))
-            self._were_all_dense = False
+            self._trees = [found := _Known(key, {}, set(), [], {}), *self._trees[: _TREES_KEPT - 1]]
         return found
 
-    def _admitted(self, tx: Any, params: Tree, state: Tree, index: int) -> list[int] | str:
-        """The places of a table's slots among the state's leaves, or why it is refused."""
-        table, paths = pytrees.leaves(params)[index], pytrees.key_paths(params)
-        if is_sharded(table):
+    def _refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
+        if is_sharded(table := pytrees.leaves(params)[index]):
             return "its table is sharded. Leave it out of the sharding, or use sparse=False."
         if not table.ndim:
             return "it has no rows. Call .to_dense() on it."
-        if refusal := self.refusal(tx, params, state, index):
-            return refusal
-        path, tops = paths[index], {x[0] for x in paths if x}
-        return [
-            place
-            for place, keys in enumerate(_slot_keys(state))
-            if keys is not None
-            # A field may hold a dict of slots by their names.
-            and keys[bool(path and keys and keys[0] not in tops) :][: len(path)] == path
-        ]
+        return self.refusal(tx, params, state, index)
+
+
+def _slots_of(params: Tree, state: Tree, index: int) -> list[int]:
+    paths = pytrees.key_paths(params)
+    path, tops = paths[index], {x[0] for x in paths if x}
+    return [
+        place
+        for place, keys in enumerate(_slot_keys(state))
+        if keys is not None
+        # A field may hold a dict of slots by their names.
+        and keys[bool(path and keys and keys[0] not in tops) :][: len(path)] == path
+    ]
 
 
 def _lengths(used: list[Lengths], counts: Lengths, weights: list[Tensor]) -> Lengths:
-    """The shortest that have been used and will do. New ones have room, and shorten none."""
-    last: Lengths = {}
-    for last in [x for x in used if x.keys() == counts.keys()]:
-        if all(n <= last[i] for i, n in counts.items()):
-            return last
+    """The shortest that have been used and will do, or new ones that shorten few of them.
+
+    None may take far more memory than the step's largest gradient.
+    """
+    widths = {i: math.prod(weights[i].shape[1:]) for i in counts}
+    most = _SLACK * max(_FEWEST, *[max(n, _SHORTEST) * widths[i] for i, n in counts.items()])
+    alike = [x for x in used if x.keys() == counts.keys()]
+    alike = [x for x in alike if all(n * widths[i] <= most for i, n in x.items())]
+    if enough := [x for x in alike if all(n <= x[i] for i, n in counts.items())]:
+        return min(enough, key=lambda x: sum(x.values()))
+    last = alike[0] if alike else {}
     return {i: max(last.get(i, 0), _roomy(n, weights[i].shape)) for i, n in counts.items()}
 
 
 def _roomy(count: int, shape: torch.Size) -> int:
     """One of four lengths in each octave, or all the rows."""
-    least = max(int(count * 1.1), _FEWEST // max(math.prod(shape[1:]), 1), 8)
+    least = max(int(count * 1.1), _FEWEST // max(math.prod(shape[1:]), 1), _SHORTEST)
     unit = 2 ** ((least - 1).bit_length() - 3)
     return min(-(-least // unit) * unit, shape[0])
 

@@ -1,7 +1,8 @@
 """Which rows of a table have had a sparse gradient in an open accumulation window.
 
-The sum itself tells: it starts as +0.0, and the zeros of those rows are stored as -0.0. So the
-rows are in any copy or checkpoint of it. To spare a search, they are noted beside the tensor too.
+The state itself tells, so any copy or checkpoint of it does. A leaf is `seen` only once it has had
+a dense gradient, which holds every row. Until then its sum is +0.0 but for the rows that are held,
+whose zeros are stored as -0.0. To spare a search, those rows are noted beside the tensor too.
 """
 
 from typing import Any, NamedTuple
@@ -11,30 +12,39 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt._base.compat.transforms import writes
-from funcopt._base.rows import as_matrix
+from funcopt._base.rows import Held, as_matrix, with_rows
+from funcopt._distributed.layout import is_sharded
 
 _BITS = {4: torch.int32, 8: torch.int64}
 _noted: Any = WeakIdKeyDictionary()
 
 
 class Window(NamedTuple):
-    """Its number, whether a leaf has had a gradient in it, and whether this call closes it."""
+    """One call's place in a window.
+
+    Attributes:
+        number: That of the window.
+        adds: Whether the call's gradients count.
+        seen: The state's flags, and `dense`, their values.
+    """
 
     number: int
-    is_seen: bool
+    opens: bool
     closes: bool
+    adds: bool
+    seen: Tensor
+    dense: list[bool]
 
-    def rows(self, total: Tensor, was_dense: bool) -> Tensor:
-        """Those of a leaf's sum before this call, maybe with repeats. A dense gradient has all."""
-        if not (self.is_seen and total.numel()):
+    def rows(self, total: Tensor, place: int) -> Tensor:
+        """Those of a leaf's sum before this call, maybe with repeats. `place` is that in `seen`."""
+        if self.dense[place]:
+            return torch.arange(len(total), device=total.device)
+        if self.opens or not total.numel():
             return total.new_empty(0, dtype=torch.int64)
         stamp, rows = _noted.get(total, (None, None))
         if stamp == (self.number, writes(total)):
             return rows  # type: ignore[no-any-return]
-        if was_dense:
-            return torch.arange(len(total), device=total.device)
-        x = torch.view_as_real(total) if total.is_complex() else total
-        bits = as_matrix(x.detach()).view(_BITS[x.element_size()])
+        bits = as_matrix(parts := _as_real(total.detach())).view(_BITS[parts.element_size()])
         return (bits.amin(1) | bits.amax(1)).nonzero()[:, 0]
 
     def note(self, total: Tensor, rows: Tensor) -> None:
@@ -42,6 +52,55 @@ class Window(NamedTuple):
         _noted[total] = (self.number, writes(total)), rows
 
 
+def _as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
 def marked(rows: Tensor) -> Tensor:
     """With -0.0 for each zero, and the same derivative."""
-    return (0 - rows).neg()
+    found = (0 - _as_real(rows)).neg()
+    return torch.view_as_complex(found) if rows.is_complex() else found
+
+
+class OpenWindows:
+    """What a call's tables mean for the windows of a state, whose `leaves` are given.
+
+    Attributes:
+        flags: By the id of a `seen`, the places of tables' flags. They are set for the call that
+            closes the window, and are cleared after any other.
+        open_sums: By its place among the leaves, a sum that stays, with the rows that it will hold.
+    """
+
+    def __init__(self, windows: dict[int, tuple[Window, int]], leaves: list[Any]) -> None:
+        self._windows, self._leaves = windows, leaves
+        self.closes = any(window.closes for window, _ in windows.values())
+        self.flags: dict[int, list[int]] = {}
+        self.open_sums: dict[int, tuple[Window, Tensor]] = {}
+
+    def _sums(self, slots: list[int]) -> list[tuple[int, Window, int]]:
+        own = [(k, id(self._leaves[k])) for k in slots]
+        return [(k, *self._windows[key]) for k, key in own if key in self._windows]
+
+    def has_sparse_rows(self, slots: list[int]) -> bool:
+        sums = [(k, x, place) for k, x, place in self._sums(slots) if not x.dense[place]]
+        plain = [(self._leaves[k], x, place) for k, x, place in sums]
+        return any(y.ndim and not is_sharded(y) and len(x.rows(y, k)) for y, x, k in plain)
+
+    def rows_to_step(self, held: Held, slots: list[int]) -> Held:
+        """For the table with those slots. A call that closes has all the rows of the window."""
+        for k, window, place in self._sums(slots):
+            if not window.adds and held.values is not None:
+                held = Held(held.rows[:0], held.values[:0])
+            earlier = window.rows(self._leaves[k], place)
+            if not window.dense[place] and (len(earlier) or not window.closes):
+                self.flags.setdefault(id(window.seen), []).append(place)
+            if window.closes:
+                held = with_rows(held, earlier)
+            else:
+                self.open_sums[k] = window, torch.cat([earlier, held.rows])
+        return held
+
+    def with_flags(self, seen: Tensor, values: Tensor) -> Tensor:
+        """`values`, which are those of `seen` or its next ones."""
+        places = torch.tensor(self.flags[id(seen)], device=values.device)
+        return values.index_fill(0, places, self.closes)

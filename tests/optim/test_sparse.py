@@ -150,15 +150,48 @@ def test_a_window_steps_a_row_whose_gradient_was_zero(way, is_copied):
         assert_close(now[0], expected[0])
 
 
+def test_a_copied_window_keeps_the_zero_rows_of_a_complex_table():
+    tx, params = (
+        fo.accumulate(fo.sparse_rows(fo.add_decayed_weights(1.0)), 2),
+        [torch.ones(9, 8) * 1j],
+    )
+    state = fo.step(tx, params, [sparse([4], 9, 8, torch.complex64) * 0], tx.init(params))[1]
+    moved = fo.step(tx, params, [None], copy.deepcopy(state))[0][0]
+    assert moved[:, 0].imag.tolist() == [1, 1, 1, 1, 2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("counts", [(0, 1), (1, torch.tensor(0))])
+def test_a_micro_step_that_counts_for_nothing_holds_no_rows(counts):
+    tx, start = fo.accumulate(fo.sparse_rows(fo.adamw(0.1, weight_decay=0.1)), 2), tree()["table"]
+    params, state = [start], tx.init([start])
+    for row, count in enumerate(counts):
+        params, state = fo.step(tx, params, [sparse([row])], state, count=count)
+    assert (params[0] != start).any(1).nonzero().tolist() == [[counts.index(1)]]
+
+
+@pytest.mark.parametrize("way", ["step", "Optimizer"])
+@pytest.mark.parametrize("guard", [fo.apply_if_finite, fo.skip_spikes])
+def test_a_guard_inside_a_window_skips_all_its_rows(way, guard):
+    inner, params = fo.chain(fo.clip_by_global_norm(0.5), lazy()), tree()
+    step, state = stepper(way, fo.accumulate(guard(inner), 2), params), inner.init(params)
+    for factor in (1.0, math.inf, 1.0):
+        a, b = ({"dense": tree()["dense"], "table": sparse(ids)} for ids in ([1, 2], [2, 5]))
+        step(a | {"table": a["table"] * factor})
+        if factor == 1:
+            params, state = lazily(inner, params, {k: (a[k] + b[k]) / 2 for k in a}, state)
+        assert_close(step(b)[0], params)
+
+
 @pytest.mark.parametrize("last", [None, [5]])
 def test_a_dense_gradient_in_a_window_holds_every_row(last):
+    """The state alone tells, so each call may have a new chain."""
     inner, params = fo.sparse_rows(fo.sgd(0.1, momentum=0.9)), [tree()["table"]]
     tx = fo.accumulate(inner, 2, loss="sum")
     now, expected = (params, tx.init(params)), (params, inner.init(params))
     for ids in ([1, 2], [2]):
         first, second = sparse(ids).to_dense(), last and sparse(last)
         for grad in (first, second):
-            now = fo.step(tx, now[0], [grad], now[1])
+            now = fo.step(copy.deepcopy(tx), now[0], [grad], copy.deepcopy(now[1]))
         expected = eager_step(inner, expected[0], [first + second if last else first], expected[1])
         assert_close(now[0], expected[0])
 
@@ -166,6 +199,7 @@ def test_a_dense_gradient_in_a_window_holds_every_row(last):
 def test_a_window_reads_nothing_as_large_as_the_table():
     tx, params = fo.accumulate(lazy(), 3), [torch.zeros(30_000, 8)]
     step, state = fo.fuse(tx, donate=True, backend="torch"), tx.init(params)
+    fo.step(tx, params, [sparse([], 30_000, 8, torch.float32)], state)  # which tries the rule
     with torch.profiler.profile(record_shapes=True) as profile:
         for ids in ([1, 7], None, [2], None, [9], [7]):
             step(params, [ids and sparse(ids, 30_000, 8, torch.float32)], state)
@@ -313,6 +347,27 @@ def test_no_number_of_rows_is_traced_and_nothing_is_as_large_as_the_table():
     assert_close((params, state), expected)
 
 
+def test_tables_that_come_and_go_share_their_traces():
+    tables = [nn.Parameter(torch.randn(2000, WIDTH).double()) for _ in range(5)]
+    twins = copy.deepcopy(tables)
+    optimizer, twin = fo.optim.Adagrad(tables), torch.optim.Adagrad(twins)
+    for pattern in range(31, -1, -1):
+        for i, (p, q) in enumerate(zip(tables, twins)):
+            p.grad = q.grad = sparse([i, pattern], 2000) if pattern >> i & 1 else None
+        optimizer.step()
+        twin.step()
+    assert_close(tables, twins)
+    assert int(re.search(r"Traced (\d+)", optimizer.explain())[1]) <= 3
+
+
+def test_a_large_batch_does_not_make_later_steps_large():
+    tx, params = lazy(), [torch.zeros(20_000, 8).double()]
+    step, state = fo.fuse(tx, donate=True), tx.init(params)
+    for count in (20_000, 5):
+        step(params, [sparse(range(count), 20_000, 8)], state)
+    assert "1 leaf, 2,048 elements" in step.explain() and "Traced 1 time" in step.explain()
+
+
 GROWN = CHAINS | {
     "window": lambda: fo.accumulate(fo.track_norms(lazy()), 1),
     "loss scale": lambda: fo.dynamic_loss_scale(lazy()),
@@ -362,7 +417,7 @@ def test_rows_that_torch_works_on_are_traced_again_and_explain_says_so():
     for count in (5, 500):
         step(params, [grad := sparse(range(count), 3000, 128)], tx.init(params))
         assert_close(params[0], expected.add_(grad.to_dense().sort(1).values))
-    assert "Traced 2 times" in step.explain() and "more sparse rows" in step.explain()
+    assert "Traced 2 times" in step.explain() and "number of sparse rows" in step.explain()
 
 
 def test_a_dense_leaf_of_another_length_is_traced():
@@ -439,7 +494,25 @@ def lazy():
     return fo.sparse_rows(fo.adam(0.1))
 
 
+def rule(formula):
+    class Own(fo.Rule):
+        def update_leaf(self, grad, param, shared):
+            return formula(grad)
+
+    return fo.sparse_rows(Own())
+
+
 REFUSED = {
+    "estimate": (lambda: fo.sparse_rows(fo.contrib.prodigy(0.1)), "reduces over them"),
+    "idle clip": (lambda: fo.sparse_rows(fo.clip_by_block_rms(1e9)), "reduces over them"),
+    "no rate yet": (lambda: rule(lambda g: 0 * g / (1 + g.norm())), "reduces over them"),
+    "place": (lambda: rule(lambda g: g * torch.arange(len(g))[:, None]), "on its place"),
+    "length": (lambda: rule(lambda g: g * (0.1 if len(g) > 5000 else 1.0)), "by their number"),
+    "no eps": (lambda: rule(lambda g: g / g.norm(dim=1, keepdim=True)), "needs an eps"),
+    "row rates": (
+        lambda: fo.masked(fo.sparse_rows(fo.sgd(torch.rand(6000, 1))), fo.match("table")),
+        "a value for each row",
+    ),
     "plain": (lambda: fo.adam(0.1), "sparse_rows"),
     "decay": (lambda: fo.chain(fo.add_decayed_weights(0.1), lazy()), "outside sparse_rows"),
     "other leaf": (lambda: fo.masked(lazy(), fo.match("dense")), "no sparse_rows gets it"),

@@ -117,6 +117,11 @@ EXCEPTIONS = [
         "wrappers/sparse.py",
         "_core.sparse.* _core.gathered.Fix _core.window_rows.* _base.rows.* _core.combine.*",
     ),
+    (
+        "A trial watches what a stage does with some rows.",
+        "wrappers/row_trial.py",
+        "_base.compat.engine.Interceptor",
+    ),
     ("All leaves' norms share one collective.", "wrappers/norms.py", "tree._norms.Spread"),
     ("A checkpoint names the parts of the vector.", "wrappers/flatten.py", "_checkpoint.vectors.*"),
 ]

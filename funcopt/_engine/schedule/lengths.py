@@ -16,7 +16,7 @@ from funcopt._engine.schedule.builder import Builder, Kernels, launched
 from funcopt._engine.schedule.executable import Executable, Step
 from funcopt._engine.schedule.layouts import Buffer, contiguous_strides
 
-_RIGID = "A step with more sparse rows is traced again, since not only kernels work on them."
+_RIGID = "Another number of sparse rows may be traced again, since torch works on some of them."
 
 
 def _uses(program: Program, row: Row) -> Iterator[tuple[int, bool]]:

@@ -45,7 +45,8 @@ class AccumulateState(NamedTuple):
         window_count: The sum of this rank's counts.
         window_kept: This rank's micro-steps that had gradients and that no guard dropped.
             Negative once one of them has passed `found_inf` for a guard inside the window.
-        seen: For each tensor of `acc_grads`, whether this rank gave it a gradient. On the CPU.
+        seen: For each tensor of `acc_grads`, whether this rank gave it a dense gradient. On the
+            CPU.
         ranks: This rank's index in `group`, the group's size, and 1 if `acc_grads` is this rank's
             own. Checkpoints need it to add up the ranks' parts. On the CPU.
     """
@@ -188,9 +189,11 @@ class Accumulate(Wrapper):
             return float(self.group.size())
         return count if self.loss == "mean" else None
 
+    def _may_be_synced(self) -> bool:
+        return self.synced is not None or (self.group_left_out and _groups.job_size() > 1)
+
     def _adds(self, count: Tensor | None, ctx: Context) -> Tensor | None:
-        may_be_synced = self.synced is not None or (self.group_left_out and _groups.job_size() > 1)
-        if count is None or may_be_synced:  # synced gradients hold other ranks' work
+        if count is None or self._may_be_synced():  # synced gradients hold other ranks' work
             return ctx.keep
         return both(ctx.keep, count > 0)
 

@@ -1,7 +1,6 @@
 """Stepping only the rows that a sparse gradient holds, and which chains can do that."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 from funcopt._base import numerics, pytrees
 from funcopt._base.pytrees import Tree
 from funcopt._base.rows import as_matrix
-from funcopt._core import GradientTransformation, MaskedNode
+from funcopt._core import GradientTransformation
 from funcopt._core.combine import Identity, SetToZero
-from funcopt._core.dispatch import eager
 from funcopt._core.gathered import Fix
 from funcopt._core.properties import TRANSPARENT
 from funcopt._core.protocol import Context, check_stage
@@ -21,25 +19,26 @@ from funcopt._core.sparse import Tables
 from funcopt._core.window_rows import Window
 from funcopt._core.wrapper import Visit, Wrapper, rebuilt, visits
 from funcopt._stages.clipping import Clip, ClipByGlobalNorm
+from funcopt._stages.constraints import ZeroNans
 from funcopt._stages.rounding import CompensateRounding, RoundStochastically
 from funcopt._stages.scaling import Scale, ScaleByRate
-from funcopt._stages.wrappers.accumulate import Accumulate, AccumulateState, flushed
+from funcopt._stages.wrappers.accumulate import Accumulate, AccumulateState, as_count, flushed
 from funcopt._stages.wrappers.compact import Compact
 from funcopt._stages.wrappers.guard import ApplyIfFinite
 from funcopt._stages.wrappers.inject import Injected
 from funcopt._stages.wrappers.loss_scale import DynamicLossScale
 from funcopt._stages.wrappers.norms import TrackNorms, TrackNormsState
+from funcopt._stages.wrappers.row_trial import why_not_by_rows
 from funcopt._stages.wrappers.spikes import SkipSpikes
 
 _GUARDS = ApplyIfFinite, SkipSpikes
 # To these, a row that is absent and a row of zeros are the same, so they may stand anywhere.
 _ANYWHERE = (
-    *(Clip, ClipByGlobalNorm, Scale, ScaleByRate, Identity, SetToZero),
+    *(Clip, ClipByGlobalNorm, Scale, ScaleByRate, Identity, SetToZero, ZeroNans),
     *(CompensateRounding, RoundStochastically),
     *(*_GUARDS, DynamicLossScale, Accumulate, TrackNorms, Injected),
 )
 _DENSE = "or build the embedding with sparse=False."
-_TRIED, _AMONG = 3, 130  # rows; a rule may spare small matrices
 
 
 class LazyTables(Tables):
@@ -48,22 +47,22 @@ class LazyTables(Tables):
     def __init__(self, tx: GradientTransformation) -> None:
         super().__init__(tx)
         stages = tx._walk()
-        self._every = {x.every for x in stages if isinstance(x, Accumulate)}
+        self._windows = [x for x in stages if isinstance(x, Accumulate)]
+        self._every = {x.every for x in self._windows}
         self._has_norms = any(isinstance(x, TrackNorms) for x in stages)
 
     def refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
-        path, within, is_taken, has_guard = (
-            pytrees.key_paths(params)[index],
-            set[int](),
-            False,
-            False,
-        )
-        every = _visits(tx, params, state)
-        own = [x for x in every if x.leaves is None or path in x.leaves]
-        for visit in own:
-            stage = visit.stage
-            within ^= {id(stage)} if isinstance(stage, SparseRows) else set()
-            has_guard |= isinstance(stage, _GUARDS)
+        path, table = pytrees.key_paths(params)[index], pytrees.leaves(params)[index]
+        within: dict[int, Any] = {}  # a wrapper is visited before its stages, and after them
+        is_taken = False
+        for visit in _visits(tx, params, state):
+            if visit.leaves is not None and path not in visit.leaves:
+                continue
+            if isinstance(stage := visit.stage, Wrapper) and within.pop(id(stage), None) is None:
+                within[id(stage)] = stage
+            has_guard, is_inside = (
+                any(isinstance(x, kind) for x in within.values()) for kind in (_GUARDS, SparseRows)
+            )
             if isinstance(stage, SparseRows) or getattr(stage, "_takes_rows", False):
                 is_taken = True
             elif isinstance(stage, Accumulate) and (why := self._window_refusal(stage, has_guard)):
@@ -72,16 +71,17 @@ class LazyTables(Tables):
                 return "track_norms sees only some leaves. Put it round the whole chain."
             elif isinstance(stage, Compact):
                 return f"compact state is not kept by rows. Give the table 32-bit state, {_DENSE}"
+            elif _has_row_factors(stage, table):
+                return f"a factor has a value for each row. Scale the gradient by it, {_DENSE}"
             elif isinstance(stage, _ANYWHERE) or _only_routes(stage):
                 pass
-            elif not (within or stage._children()):
+            elif not (is_inside or stage._children()):
                 return f"{stage!r} is outside sparse_rows. Put it inside, {_DENSE}"
-            elif stage._children() or not _is_per_row(stage, params, index):
+            elif why := why_not_by_rows(stage, params, index):
                 return (
-                    f"{stage!r} cannot step some rows without the others. Use `partition` to give "
-                    f"the table rules that work on each element or row, such as adam, {_DENSE}"
+                    f"{stage!r} cannot step some rows without the others: {why}. Use `partition` "
+                    f"to give the table rules on each element or row, such as adam, {_DENSE}"
                 )
-            has_guard &= not isinstance(stage, Accumulate)
         if set(tx._known.reads or ()) - {"loss"}:
             return f"a stage calls the loss on all the parameters. Leave that out, {_DENSE}"
         return None if is_taken else f"no sparse_rows gets it. Put its stages into one, {_DENSE}"
@@ -104,12 +104,17 @@ class LazyTables(Tables):
                 "step shows it only some of the rows. Go by names or by `ndim`, as `match` does."
             )
 
-    def windows(self, state: Tree, extra: dict[str, Any]) -> dict[int, Window]:
-        found: dict[int, Window] = {}
+    def windows(self, state: Tree, extra: dict[str, Any]) -> dict[int, tuple[Window, int]]:
+        found: dict[int, tuple[Window, int]] = {}
         for x in _states(state, AccumulateState) if self._every else ():
             closes = bool(flushed(x.mini_step >= min(self._every) - 1, extra.get("flush")))
-            kinds = [Window(int(x.gradient_step), is_seen, closes) for is_seen in (False, True)]
-            found |= {id(y): kinds[k] for y, k in zip(pytrees.leaves(x.acc_grads), x.seen.tolist())}
+            count = extra.get("count")
+            is_empty = count is not None and not as_count(count, x.window_count) > 0
+            adds = not is_empty or any(x._may_be_synced() for x in self._windows)
+            window = Window(
+                int(x.gradient_step), not x.mini_step, closes, adds, x.seen, x.seen.tolist()
+            )
+            found |= {id(y): (window, k) for k, y in enumerate(pytrees.leaves(x.acc_grads))}
         return found
 
     def fixes(self, state: Tree, tables: dict[int, Tensor]) -> dict[int, Fix]:
@@ -137,6 +142,11 @@ def _only_routes(stage: Any) -> bool:
     return isinstance(stage, Wrapper) and stage._before == stage._after == TRANSPARENT
 
 
+def _has_row_factors(stage: Any, table: Tensor) -> bool:
+    own = [x for x in vars(stage).values() if isinstance(x, Tensor)]
+    return isinstance(stage, _ANYWHERE) and any(x.ndim >= table.ndim and len(x) > 1 for x in own)
+
+
 def _sees_all(state: Tree, params: Tree) -> bool:
     count = len(pytrees.leaves(params))
     return all(len(x.param_norms) == count for x in _states(state, TrackNormsState))
@@ -154,43 +164,6 @@ def _with_norms(of_tables: dict[int, Tensor], old: Tensor, new: Tensor) -> Tenso
         is_new = (new[i] != old[i]) | (old[i] == 0)
         found[i] = torch.where(is_new, numerics.moved(norm, old.device, old.dtype), old[i])
     return found
-
-
-@torch.no_grad()
-def _is_per_row(stage: Any, params: Tree, index: int) -> bool:
-    """Whether rows get the same updates among others as beside a row of zeros, which gets none."""
-    leaves, spec = pytrees.flatten(params)
-    table, stated = leaves[index], stage._known
-    shape, dtype = (_AMONG, *table.shape[1:]), numerics.working_dtype(table.dtype)
-
-    def sample(step: int, length: int) -> Tree:
-        x = torch.arange(math.prod(shape), device=table.device).add(step).square().cos().view(shape)
-        x[_TRIED:] *= 0 if length < _AMONG else 100
-        own = x[:length].to(dtype)
-        return pytrees.unflatten(
-            spec, [own if i == index else MaskedNode() for i in range(len(leaves))]
-        )
-
-    def run(length: int) -> Tensor:
-        state, found = stage._init(weights := sample(0, length)), []
-        for x in pytrees.leaves(state) if length < _AMONG else ():
-            if isinstance(x, Tensor) and x.shape[:1] == (length,):
-                x[_TRIED:] = 0
-        extra = dict.fromkeys(stage._own_extras(), torch.ones((), device=table.device))
-        for step in range(1, 4):
-            moves, state = stage._run(sample(step, length), state, weights, Context(extra))
-            found += pytrees.leaves(moves)
-        return torch.stack(found)
-
-    if stated.tracks_params or stated.fills_none or stated.accumulates:
-        return False
-    try:
-        with torch.random.fork_rng(devices=[]), eager():
-            alone, among = run(_TRIED + 1), run(_AMONG)
-    except Exception:  # If it cannot be tried, it is not known.
-        return False
-    is_same = torch.allclose(alone[:, :_TRIED], among[:, :_TRIED], rtol=1e-4, atol=0)
-    return is_same and not alone[:, _TRIED:].any()
 
 
 @frozen
@@ -220,7 +193,8 @@ def sparse_rows(inner: GradientTransformation) -> GradientTransformation:
 
     Args:
         inner: A chain whose rules work on each element or each row, such as `adam`. A global clip,
-            a guard, a loss scale, `accumulate` and `track_norms` may be inside it or outside.
+            a guard, a loss scale, `accumulate` and `track_norms` may be inside it or outside. With
+            `accumulate`, a guard goes inside the window.
 
     >>> tx, params = fo.sparse_rows(fo.adamw(0.1, weight_decay=1.0)), [torch.ones(3, 1)]
     >>> grads = [torch.tensor([[0.0], [5.0], [0.0]]).to_sparse(1)]
