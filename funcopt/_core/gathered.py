@@ -33,7 +33,7 @@ class Gathered(NamedTuple):
     given: tuple[Tree, Tree]
     whole: list[Any]
     moves: dict[int, Tensor]
-    sums: dict[int, tuple[Window, Tensor]]
+    sums: dict[int, tuple[Window, Tensor | None]]
     fixes: dict[int, Fix]
     mover: Mover | None
     recycle: Callable[[], None]

@@ -35,19 +35,23 @@ class Window(NamedTuple):
     seen: Tensor
     dense: list[bool]
 
-    def rows(self, total: Tensor, place: int) -> Tensor:
-        """Those of a leaf's sum before this call, maybe with repeats. `place` is that in `seen`."""
+    def rows(self, total: Tensor, place: int) -> Tensor | None:
+        """Those of a leaf's sum before this call, with repeats; None if it has had no gradient.
+
+        `place` is that in `seen`. A gradient with no rows leaves no mark, so a copy forgets it.
+        """
         if self.dense[place]:
             return torch.arange(len(total), device=total.device)
         if self.opens or not total.numel():
-            return total.new_empty(0, dtype=torch.int64)
+            return None
         stamp, rows = _noted.get(total, (None, None))
         if stamp == (self.number, writes(total)):
             return rows  # type: ignore[no-any-return]
         bits = as_matrix(parts := _as_real(total.detach())).view(_BITS[parts.element_size()])
-        return (bits.amin(1) | bits.amax(1)).nonzero()[:, 0]
+        found = (bits.amin(1) | bits.amax(1)).nonzero()[:, 0]
+        return found if len(found) else None
 
-    def note(self, total: Tensor, rows: Tensor) -> None:
+    def note(self, total: Tensor, rows: Tensor | None) -> None:
         """They are those of the sum after this call."""
         _noted[total] = (self.number, writes(total)), rows
 
@@ -75,29 +79,31 @@ class OpenWindows:
         self._windows, self._leaves = windows, leaves
         self.closes = any(window.closes for window, _ in windows.values())
         self.flags: dict[int, list[int]] = {}
-        self.open_sums: dict[int, tuple[Window, Tensor]] = {}
+        self.open_sums: dict[int, tuple[Window, Tensor | None]] = {}
 
     def _sums(self, slots: list[int]) -> list[tuple[int, Window, int]]:
         own = [(k, id(self._leaves[k])) for k in slots]
         return [(k, *self._windows[key]) for k, key in own if key in self._windows]
 
     def has_sparse_rows(self, slots: list[int]) -> bool:
-        sums = [(k, x, place) for k, x, place in self._sums(slots) if not x.dense[place]]
-        plain = [(self._leaves[k], x, place) for k, x, place in sums]
-        return any(y.ndim and not is_sharded(y) and len(x.rows(y, k)) for y, x, k in plain)
+        for k, window, place in self._sums(slots):
+            total = self._leaves[k]
+            if total.ndim and not (window.dense[place] or is_sharded(total)):
+                return window.rows(total, place) is not None
+        return False
 
     def rows_to_step(self, held: Held, slots: list[int]) -> Held:
         """For the table with those slots. A call that closes has all the rows of the window."""
         for k, window, place in self._sums(slots):
-            if not window.adds and held.values is not None:
-                held = Held(held.rows[:0], held.values[:0])
+            held = held if window.adds else Held(held.rows[:0], None)
             earlier = window.rows(self._leaves[k], place)
-            if not window.dense[place] and (len(earlier) or not window.closes):
+            if not window.dense[place] and (earlier is not None or not window.closes):
                 self.flags.setdefault(id(window.seen), []).append(place)
             if window.closes:
-                held = with_rows(held, earlier)
+                held = held if earlier is None else with_rows(held, earlier)
             else:
-                self.open_sums[k] = window, torch.cat([earlier, held.rows])
+                own = [earlier] * (earlier is not None) + [held.rows] * (held.values is not None)
+                self.open_sums[k] = window, torch.cat(own) if own else None  # type: ignore[arg-type]
         return held
 
     def with_flags(self, seen: Tensor, values: Tensor) -> Tensor:

@@ -160,6 +160,25 @@ def test_a_copied_window_keeps_the_zero_rows_of_a_complex_table():
     assert moved[:, 0].imag.tolist() == [1, 1, 1, 1, 2, 1, 1, 1, 1]
 
 
+def test_a_tables_own_count_follows_its_windows():
+    """A gradient with no rows is a gradient, and None is not."""
+    ours = [nn.Parameter(torch.randn(ROWS, WIDTH).double()) for _ in range(2)]
+    theirs = copy.deepcopy(ours)
+    tx = fo.accumulate(fo.sparse_rows(fo.adam(0.1, eps=1e-30)), 2, loss="sum")
+    optimizer, twin = fo.Optimizer(ours, tx), torch.optim.SparseAdam(theirs, 0.1, eps=1e-30)
+    for ids in ([1], [], None, [1]):
+        for grads in ([sparse([2]), None if ids is None else sparse(ids)], [sparse([3]), None]):
+            for p, q, grad in zip(ours, theirs, grads):
+                p.grad, q.grad = (
+                    grad,
+                    grad if q.grad is None else q.grad + (grad if grad is not None else sparse([])),
+                )
+            optimizer.step()
+        twin.step()
+        twin.zero_grad()
+        assert_close(ours, theirs)
+
+
 @pytest.mark.parametrize("counts", [(0, 1), (1, torch.tensor(0))])
 def test_a_micro_step_that_counts_for_nothing_holds_no_rows(counts):
     tx, start = fo.accumulate(fo.sparse_rows(fo.adamw(0.1, weight_decay=0.1)), 2), tree()["table"]
