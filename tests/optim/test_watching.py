@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import funcopt as fo
 from tests.support import optimizers, ranks
 from tests.support.front_ends import FRONTS, build, draw, give, run, weights
+from tests.support.sharding import collectives
 from tests.support.simulator import Accelerator
 
 SHAPES = {"b": (3, 2), "a": (40,), "c": (4,)}
@@ -161,6 +162,12 @@ def test_on_shards():
         pair[0].step(), pair[1].step()
     assert pair[0].skipped_steps == 1
     assert_close(pair[0].norms, pair[1].norms)
+    model["b"].grad = whole["b"].grad = None
+    with collectives() as calls:
+        pair[0].step()
+    pair[1].step()
+    assert_close(pair[0].norms, pair[1].norms)
+    assert len(calls) == 2  # the guard's, and the norms'
 
 
 @pytest.mark.parametrize(
