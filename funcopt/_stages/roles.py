@@ -71,7 +71,7 @@ def _is_table(module: Any) -> bool:
 
 
 def _heads(model: nn.Module, uses: Sequence[_Use]) -> set[int]:
-    """The layers that give the model's outputs: as it says, by their names, or as its last."""
+    """The layers that give the model's outputs: as it says, by their names, place or size."""
     found = {
         id(module.get_output_embeddings())  # type: ignore[operator]
         for module in model.modules()
@@ -83,14 +83,28 @@ def _heads(model: nn.Module, uses: Sequence[_Use]) -> set[int]:
     for use in uses:
         parts = use.path.split(".")
         named = [n for n, part in enumerate(parts) if _HEAD.fullmatch(part)]
-        last |= {".".join(parts[: named[0] + 1]): use} if named and use.param.ndim > 1 else {}
+        if named and use.param.ndim > 1:
+            name = ".".join(parts[: named[0] + 1])
+            is_list = isinstance(model.get_submodule(name), nn.ModuleList | nn.ModuleDict)
+            last[".".join(parts[: named[0] + 2]) if is_list and name[-1] == "s" else name] = use
     for name, use in last.items():
-        # A block of a stack has a number and then a name, as in "layers.11.mlp.down".
-        in_block = re.search(r"(^|\.)\d+\.\D", pytrees.bare(f"{use.path}.")[:-1])
         fits = _is_dense(_wrapped(use.layer)) or (name and isinstance(use.layer, _CONVOLUTIONS))
-        if fits and not in_block and "pooler" not in use.path:
+        if fits and _stands_alone(use):
             found.add(id(use.layer))
+    if not any(id(use.layer) in found for use in uses):
+        tables = [use.param.shape for use in weights if _is_table(use.owner)]
+        words = max([rows for rows, width, *_ in tables if rows != width], default=None)
+        own = [
+            x for x in weights if isinstance(x.owner, nn.Linear) and x.owner.out_features == words
+        ]
+        found.update([id(use.layer) for use in own if _stands_alone(use)][-1:])
     return found
+
+
+def _stands_alone(use: _Use) -> bool:
+    """A block of a stack has a number and then a name, as in "layers.11.mlp.down"."""
+    in_block = re.search(r"(^|\.)\d+\.\D", pytrees.bare(f"{use.path}.")[:-1])
+    return not in_block and "pooler" not in use.path
 
 
 def _role(use: _Use, heads: set[int]) -> str:
@@ -132,8 +146,9 @@ def roles(model: nn.Module) -> dict[str, str]:
     Convolutions and stacked experts are matrices, and biases and norms are vectors. A head that is
     tied to an embedding is an embedding, and an adapter has the role of its layer. The head is the
     linear layer that the model says gives its outputs, or that is named as a head, or that holds
-    the model's last parameter outside any numbered block. The result is a plain dict: look it over
-    for a model of your own, and change what you need.
+    the model's last parameter outside any numbered block. Failing those, it is one that has an
+    output for each row of the longest embedding. The result is a plain dict: look it over for a
+    model of your own, and change what you need.
 
     >>> nn = torch.nn
     >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9, bias=False))

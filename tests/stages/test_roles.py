@@ -230,3 +230,16 @@ def init(layout, model):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(gpt.GPT(11, 8, 2))
+
+
+def test_each_of_a_list_of_heads_is_one():
+    model = nn.ModuleDict(
+        {"lm_heads": nn.ModuleList([nn.Linear(4, 9, bias=False) for _ in range(3)])}
+    )
+    assert set(fo.roles(model).values()) == {"head"}
+
+
+def test_a_head_that_is_neither_named_nor_last_is_known_by_the_vocabulary():
+    layers = {"proj_out": nn.Linear(4, 9), "table": nn.Embedding(9, 4), "mix": nn.Linear(4, 4)}
+    found = fo.roles(nn.ModuleDict(layers | {"norm": nn.LayerNorm(4)}))
+    assert (found["proj_out.weight"], found["mix.weight"]) == ("head", "matrix")
