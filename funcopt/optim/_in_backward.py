@@ -26,7 +26,6 @@ from funcopt._core.recipes import frozen
 from funcopt._distributed import layout as _layout
 from funcopt._engine.runtime.interrupts import uninterrupted
 from funcopt._stages.averaging import averages_in
-from funcopt.optim._in_backward_signs import StandIns, is_scaled, watch_scalers
 from funcopt.optim._stepper import Stepper
 from funcopt.optim._whole import Outermost
 
@@ -176,18 +175,16 @@ class InBackward:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._lock = cast(Any, weakref.ref(optimizer)), threading.RLock()
         self._hooked: dict[int, tuple[Tensor, Any]] = {}
-        self._opened = self._layout = self.last = cast(Any, None)
-        self._stand_ins = StandIns()
+        self._opened = self._layout = self._stand_in = self.last = cast(Any, None)
         self._buckets: dict[int, tuple[Any, Bucket, int]] = {}
         self._waiting: dict[Bucket, None] = {}  # in order, since ranks must agree
         self._is_queued = self._has_closed = False
         self.stepped: set[int] = set()
         _check_alone(optimizer)
-        watch_scalers()
         self.watch()
 
     def __del__(self) -> None:
-        self._stand_ins.drop()
+        self._drop_stand_in()
 
     def watch(self) -> None:
         """Hook the parameters that have none yet."""
@@ -217,16 +214,13 @@ class InBackward:
         """Take the gradient of `p`, and step its bucket if that is complete."""
         p.grad = None
         if (p_id := id(p)) in self.stepped:
-            self._stand_ins.drop()
+            self._drop_stand_in()
             raise RuntimeError(
                 "With `in_backward=True`, a parameter got a second gradient before "
                 "optimizer.step(), and has already stepped on the first. Call step() after "
                 "each backward(), even one that failed, and pass use_reentrant=False to "
                 "checkpoint(). To accumulate gradients, drop `in_backward`."
             )
-        if is_scaled():  # `step` refuses it, unless the scaler is another optimizer's
-            p.grad = grad
-            return
         if not self.stepped:
             self._open(self._optimizer())
         if p_id not in self._buckets:  # it has left the groups
@@ -251,7 +245,7 @@ class InBackward:
         del self._waiting[bucket]
         grads, self._held, bucket.grads, bucket.held = bucket.grads, self._held - bucket.held, {}, 0
         self.stepped -= (ids := {id(self._opened.params[key]) for key in grads})
-        # A compiled scaler shows only in `step`. Until the first, leave it any overflow.
+        # A scaler shows only in `step`, so until the first, leave it what may have overflowed.
         if self._has_closed or tree.norm(list(grads.values()), wide=True) < 1e18:
             self.last = bucket.step(grads, self._leaves, self._opened)
             self.stepped |= ids
@@ -261,14 +255,28 @@ class InBackward:
 
     @autograd.as_python
     def _end_backward(self) -> None:
-        """Leave gradients which any clip changes. The Trainer "clips" at infinity, to log."""
+        """Leave one gradient, which any clip changes. The Trainer "clips" at infinity, to log."""
         self._is_queued = False
         for bucket in list(self._waiting):
             uninterrupted(self._step, bucket)
         (optimizer := self._optimizer())._run.show_stepped(optimizer, self.stepped)
-        if bare := self.stepped - self._stand_ins.holders:
-            params = [self._hooked[x][0] for x in self._buckets if x in bare]  # in one order
-            self._stand_ins.give(params, len(self._buckets))
+        if self.stepped and self._stand_in is None:
+            p = self._hooked[next(filter(self.stepped.__contains__, self._buckets))][0]
+            most = torch.finfo(dtype := p.grad_dtype or p.dtype).max / 2 / (p.numel() + 1) ** 0.5
+            value = 2.0 ** min(30, int(math.log2(most)))  # so that its norm is finite
+            p.grad = grad = torch.full_like(p, value, dtype=dtype)
+            self._stand_in = p, grad, value, _stamp(grad)
+
+    def _drop_stand_in(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in[0].grad, self._stand_in = None, None
+
+    def _is_clipped(self) -> bool:
+        p, grad, value, stamp = self._stand_in
+        grad = grad if p.grad is None else p.grad
+        # A write through `.data` leaves the stamp alone, but reading would wait for a device.
+        may_be = grad.is_cpu or not self._has_closed or _stamp(grad) != stamp
+        return may_be and bool((_layout.gather(grad) != value).any())
 
     def check_closed(self, action: str) -> None:
         if self.stepped:
@@ -285,7 +293,7 @@ class InBackward:
             del optimizer.found_inf, optimizer.grad_scale  # as the scaler would have
             optimizer.zero_grad()
             late = "GradScaler unscales after it. Use bfloat16 alone, or drop `in_backward`"
-        elif self._stand_ins.are_changed(may_wait=not self._has_closed):
+        elif self._stand_in is not None and self._is_clipped():
             late = (
                 "the gradients were changed after it, as by clip_grad_norm_. Turn that clip off "
                 "(for the Trainer, max_grad_norm=0) and clip each leaf, as with Optimizer's "
@@ -298,7 +306,7 @@ class InBackward:
                 f"param_groups[{number}][{name!r}] was changed after it. Set it before backward() "
                 "or after step()"
             )
-        self._stand_ins.drop()
+        self._drop_stand_in()
         if late is not None:
             raise RuntimeError(
                 f"With `in_backward=True`, the step is taken in backward(), but {late}. The "
@@ -310,8 +318,7 @@ class InBackward:
         self._has_closed |= bool(self.stepped)
         for bucket in self._waiting:  # after a load
             bucket.grads, bucket.held = {}, 0
-        self._waiting, self._is_queued = {}, False
-        self._stand_ins.drop()
+        self._stand_in, self._waiting, self._is_queued = None, {}, False
         self.stepped.clear()
         optimizer = self._optimizer()
         if self._opened is not None and self._opened.state is not optimizer._run._state:
@@ -337,7 +344,7 @@ def unhook(optimizer: Any) -> None:
 
 def _unhook(p: Tensor) -> None:
     if (older := _owners.pop(id(p), None)) is not None:
-        older._stand_ins.drop()
+        older._drop_stand_in()
         older._hooked[id(p)][1].remove()
 
 
@@ -346,6 +353,10 @@ def _on_gradient(hooks: "weakref.ref[InBackward]", p: Tensor) -> None:
     if (alive := hooks()) is not None and (grad := p.grad) is not None and alive._optimizer():
         with alive._lock:  # autograd has a thread for each device
             alive.take(p, grad)
+
+
+def _stamp(x: Tensor) -> Any:
+    return id(x), writes_to(x), writes_to(_layout.local(x))
 
 
 def _parameters(optimizer: Any) -> list[Tensor]:

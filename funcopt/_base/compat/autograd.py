@@ -9,14 +9,9 @@ from torch import Tensor
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def current_pass() -> int:
-    """A number that no other backward pass has, or -1 outside one."""
-    return torch._C._current_graph_task_id()
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward pass ends without an error, or now if there is none."""
-    if current_pass() == -1:
+    if torch._C._current_graph_task_id() == -1:
         callback()
     else:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
