@@ -15,6 +15,7 @@ from funcopt._checkpoint import keys as _keys
 from funcopt._checkpoint.flat import VERSION_KEY
 from funcopt._core import EmptyState, GradientTransformation
 from funcopt._engine.trace.errors import Untraceable
+from funcopt._legacy import heads
 from funcopt._legacy.cohorts import STARTED, shared_of_eldest
 from funcopt._stages.layouts import ByName
 from funcopt.optim import _saved
@@ -80,6 +81,20 @@ class GroupedFormat(Format):
                     f"Optimizer(params, {self.run}). Load it into the optimizer that saved it; "
                     "funcopt.optim's classes load torch's checkpoints."
                 )
+
+    def load(self, saved: Saved) -> None:
+        found = [(x, x.get("layout"), heads.saved_layout(x, saved.states)) for x in self.groups]
+        found, settled = [x for x in found if x[2] is not None], dict(self.run._settled)
+        try:
+            for group, _, layout in found:
+                group["layout"] = layout
+                self.run._settled.pop(id(group), None)
+            super().load(saved)
+        except BaseException:
+            self.run._settled = settled
+            for group, layout, _ in found:
+                group["layout"] = layout
+            raise
 
     def read(self, saved: Saved) -> tuple[States, list[Group]]:
         states, groups = {p: own for p, own in saved.states.items() if own}, []

@@ -544,3 +544,30 @@ def test_skipping_saves_a_gpt_from_spikes():
     clean, hit, saved = run(1)[0], run(1000)[0], run(1000, skip_spikes=6.0)
     assert hit > 1.05 * clean and abs(saved[0] / clean - 1) < 0.01
     assert len(spikes) <= saved[1] < len(spikes) + 0.01 * (steps - len(spikes))
+
+
+def test_a_run_that_had_its_head_under_muon_resumes_so():
+    def build():
+        return nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9), nn.LayerNorm(9))
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.tensor([1, 2])).pow(3).sum().backward()
+        optimizer.step()
+
+    old, new = build(), build()
+    layout = fo.contrib.matrix_layout(old)
+    layout["2.weight"] = fo.contrib.MatrixAxes()
+    saving, loading = fo.optim.MuonAdamW(old, layout=layout), fo.optim.MuonAdamW(new)
+    step(old, saving)
+    damaged = copy.deepcopy(saving.state_dict())
+    del damaged["state"][0]["adam/scale_by_adam.0/mu/*"]
+    with pytest.raises(ValueError, match="lacks"):
+        loading.load_state_dict(damaged)
+    step(new, loading)
+    assert loading.param_groups[0]["layout"]["2.weight"] is None
+    new.load_state_dict(old.state_dict())
+    loading.load_state_dict(copy.deepcopy(saving.state_dict()))
+    step(old, saving)
+    step(new, loading)
+    torch.testing.assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0)
