@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from funcopt._base import pytrees
+from funcopt._base import compat, pytrees
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._base.rows import Mover
 from funcopt._core.dispatch import Trees, mode
@@ -76,12 +76,7 @@ class Gathered(NamedTuple):
     def in_place(self, step: Callable[..., Any], keep: Callable[[Tree], None]) -> Any:
         """`step(trees, keep)` is donated, and so is this."""
         assert self.mover is not None
-        for x in map(self.whole.__getitem__, self.moves):
-            if 0 in x.stride() or (x.is_inference() and not torch.is_inference_mode_enabled()):
-                raise ValueError(
-                    "A table with a sparse gradient, or its state, is expanded or was made in "
-                    "inference mode, and cannot be updated in place. Clone it."
-                )
+        _check_writable([self.whole[k] for k in self.moves])
         states = [self.trees[2]]
         self._take(step, states.append)
         leaves, spec, places = self._results(self.trees[0], states[-1])
@@ -97,3 +92,19 @@ class Gathered(NamedTuple):
             return self.given
         keep(state := pytrees.unflatten(spec, leaves)[1])
         return self.given[0], state
+
+
+def _check_writable(tables: list[Tensor]) -> None:
+    starts = [] if compat.under_torch_func() else [y for x in tables if (y := x.data_ptr())]
+    if len(set(starts)) < len(starts):
+        raise ValueError(
+            "Two tables with sparse gradients, or two slots of their state, share memory, so they "
+            "would be updated twice. List a tied weight once, or clone one of them."
+        )
+    for x in tables:
+        is_expanded = 0 in x.stride() and any(n > 1 and not k for n, k in zip(x.shape, x.stride()))
+        if is_expanded or (x.is_inference() and not torch.is_inference_mode_enabled()):
+            raise ValueError(
+                "A table with a sparse gradient, or its state, is expanded or was made in "
+                "inference mode, and cannot be updated in place. Clone it."
+            )

@@ -10,11 +10,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcopt._base import compat, pytrees, rows
+from funcopt._base.compat.sparse import entries
 from funcopt._base.descriptions import field_of
 from funcopt._base.pytrees import Spec, Tree
 from funcopt._core.dispatch import Trees
@@ -93,6 +95,7 @@ class Tables:
             # A table with no gradient has no rows, so its step is like the others.
             if is_sparse(grad):
                 _check_gradient(grad, weights[i], spec, i)
+                _check_indices(grad, spec, i)
             elif grad is not None or weights[i] is None or not (i in known.tables or opened.closes):
                 continue
             if i not in known.slots:
@@ -109,7 +112,6 @@ class Tables:
                 held[i] = rows.Held(weights[i].new_empty(0, dtype=torch.int64), None)
             else:
                 held[i] = rows.held_by(grad.detach() if mover and grad.requires_grad else grad)
-                _check_rows(held[i].rows, weights[i], spec, i)
             if windows:
                 held[i] = opened.rows_to_step(held[i], known.slots[i])
         if not held:
@@ -238,15 +240,16 @@ def _check_gradient(grad: Tensor, param: Any, spec: Spec, index: int) -> None:
         raise ValueError(f"{here} {ours}, but {there} {its}. Make it match its parameter.")
 
 
-def _check_rows(held: Tensor, table: Tensor, spec: Spec, index: int) -> None:
-    """torch does not check a sparse tensor's indices when it makes one."""
-    if held.is_cpu and held.numel() and compat.has_memory(held):
-        first, last = (found := held.numpy())[0], found[-1]
-        if first < 0 or last >= table.shape[0]:
+def _check_indices(grad: Tensor, spec: Spec, index: int) -> None:
+    """torch does not check them when it makes a sparse tensor, and may crash on them later."""
+    if not grad.is_cpu or compat.under_torch_func():
+        return
+    for own, size in zip(entries(grad)[0].numpy(), grad.shape):
+        if own.size and own.view(np.uint64).max() >= size:
             raise IndexError(
                 f"{pytrees.leaf_name('grads', spec, index)} has the index "
-                f"{first if first < 0 else last}, but its parameter has {len(table)} rows. Build "
-                "it with check_invariants=True to find the cause."
+                f"{own[own.view(np.uint64).argmax()]}, on an axis of size {size}. Build it with "
+                "check_invariants=True to find the cause."
             )
 
 

@@ -36,9 +36,9 @@ class Window(NamedTuple):
     dense: list[bool]
 
     def rows(self, total: Tensor, place: int) -> Tensor | None:
-        """Those of a leaf's sum before this call, with repeats; None if it has had no gradient.
+        """Those of a leaf's sum before this call, with repeats, or None if it holds none.
 
-        `place` is that in `seen`. A gradient with no rows leaves no mark, so a copy forgets it.
+        `place` is that in `seen`. A gradient with no rows leaves no mark, and so is forgotten.
         """
         if self.dense[place]:
             return torch.arange(len(total), device=total.device)
@@ -102,7 +102,7 @@ class OpenWindows:
             if window.closes:
                 held = held if earlier is None else with_rows(held, earlier)
             else:
-                own = [earlier] * (earlier is not None) + [held.rows] * (held.values is not None)
+                own = [earlier] * (earlier is not None) + [held.rows] * (len(held.rows) > 0)
                 self.open_sums[k] = window, torch.cat(own) if own else None  # type: ignore[arg-type]
         return held
 

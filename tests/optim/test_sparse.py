@@ -161,18 +161,17 @@ def test_a_copied_window_keeps_the_zero_rows_of_a_complex_table():
 
 
 def test_a_tables_own_count_follows_its_windows():
-    """A gradient with no rows is a gradient, and None is not."""
+    """A gradient with no rows counts only in the call that closes, where no copy can lose it."""
     ours = [nn.Parameter(torch.randn(ROWS, WIDTH).double()) for _ in range(2)]
     theirs = copy.deepcopy(ours)
     tx = fo.accumulate(fo.sparse_rows(fo.adam(0.1, eps=1e-30)), 2, loss="sum")
     optimizer, twin = fo.Optimizer(ours, tx), torch.optim.SparseAdam(theirs, 0.1, eps=1e-30)
-    for ids in ([1], [], None, [1]):
-        for grads in ([sparse([2]), None if ids is None else sparse(ids)], [sparse([3]), None]):
-            for p, q, grad in zip(ours, theirs, grads):
-                p.grad, q.grad = (
-                    grad,
-                    grad if q.grad is None else q.grad + (grad if grad is not None else sparse([])),
-                )
+    for own in (([1], None), (None, []), ([], None), (None, None), ([1], None)):
+        for is_last, ids in enumerate(own):
+            for p, q, rows in zip(ours, theirs, ([2], ids)):
+                p.grad = None if rows is None else sparse(rows)
+                if rows or (is_last and rows is not None):
+                    q.grad = p.grad if q.grad is None else q.grad + p.grad
             optimizer.step()
         twin.step()
         twin.zero_grad()
@@ -469,7 +468,7 @@ def test_rows_move_natively_as_torch_moves_them(dtype, tail):
     assert not (start.numel() and torch.equal(runs[0][1][0], start))
 
 
-@pytest.mark.parametrize("index", [-1, ROWS])
+@pytest.mark.parametrize("index", [-1, ROWS, 2**62 + 5])
 def test_an_index_out_of_range_is_refused(index):
     tx, params = lazy(), {"table": torch.zeros(ROWS, 1)}
     grad = torch.sparse_coo_tensor(
@@ -527,6 +526,9 @@ REFUSED = {
     "no rate yet": (lambda: rule(lambda g: 0 * g / (1 + g.norm())), "reduces over them"),
     "place": (lambda: rule(lambda g: g * torch.arange(len(g))[:, None]), "on its place"),
     "length": (lambda: rule(lambda g: g * (0.1 if len(g) > 5000 else 1.0)), "by their number"),
+    "first rows": (lambda: rule(lambda g: g * (torch.arange(len(g)) < 400)[:, None]), "its place"),
+    "int": (lambda: rule(lambda g: g / max(1, len(g) // 1000)), "by their number"),
+    "constant": (lambda: rule(lambda g: g * torch.tensor(1 + (len(g) > 999))), "by their number"),
     "no eps": (lambda: rule(lambda g: g / g.norm(dim=1, keepdim=True)), "needs an eps"),
     "row rates": (
         lambda: fo.masked(fo.sparse_rows(fo.sgd(torch.rand(6000, 1))), fo.match("table")),
@@ -562,6 +564,22 @@ def test_what_is_not_lazy_is_refused_and_nothing_changes(name):
     with pytest.raises((TypeError, ValueError), match=REFUSED[name][1]):
         fo.fuse(tx, donate=True)(params, grads, state)
     assert_close((params, state), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("formula", [lambda g: g / g[0].numel(), torch.vmap(lambda g: g * g.sum())])
+def test_a_rule_on_rows_is_taken(formula):
+    tx, params, grad = rule(formula), [tree()["table"]], sparse([3, 40])
+    moved = fo.step(tx, params, [grad], tx.init(params))[0]
+    assert_close(moved, [params[0] + formula(grad.to_dense())])
+
+
+def test_slots_that_share_memory_are_refused():
+    tx, params = lazy(), [torch.zeros(ROWS, WIDTH).double()]
+    state = tx.init(params)
+    state = (state[0]._replace(nu=state[0].mu), *state[1:])
+    with pytest.raises(ValueError, match="share memory"):
+        fo.fuse(tx, donate=True)(params, [sparse([1])], state)
+    assert not (params[0].any() or state[0].mu[0].any())
 
 
 def test_a_gradient_or_a_state_of_another_table_is_refused():

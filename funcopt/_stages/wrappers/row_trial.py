@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,14 +19,32 @@ _TRIED = [17, 64, 130]
 _PRIMES = 131, 137, 139, 149  # numbers of rows; a rule may spare small matrices
 
 
+_COUNTING = "arange", "linspace", "logspace", "eye"
+
+
+class _Operation(NamedTuple):
+    """An ATen operation, the numbers that it was given, and the sizes that it read and made."""
+
+    op: Any
+    numbers: list[Any]
+    read: set[int]
+    made: set[int]
+
+
 @contextlib.contextmanager
-def _operations() -> Iterator[list[tuple[Any, list[Any], list[Any]]]]:
-    """Each ATen operation, with the leaves of its arguments and of its results."""
+def _operations() -> Iterator[list[_Operation]]:
     log = []
 
+    def sizes(leaves: list[Any]) -> set[int]:
+        return {n for x in leaves if isinstance(x, Tensor) for n in x.shape if n}
+
     def handle(op: Any, args: Any, kwargs: Any) -> Any:
-        results = op(*args, **kwargs)
-        log.append((op, pytrees.leaves((args, dict(kwargs))), pytrees.leaves(results)))
+        results, given = op(*args, **kwargs), pytrees.leaves((args, dict(kwargs)))
+        values = [
+            x.item() if isinstance(x, Tensor) and x.is_cpu and not x.ndim else x for x in given
+        ]
+        numbers = [x for x in values if type(x) in (bool, int, float) and not math.isnan(x)]
+        log.append(_Operation(op, numbers, sizes(given), sizes(pytrees.leaves(results))))
         return results
 
     with Interceptor(handle):
@@ -51,43 +69,54 @@ def _steps(stage: Any, params: Tree, index: int, values: Tensor, is_padded: bool
     return torch.stack(found)
 
 
-def _goes_by_length(stage: Any, params: Tree, index: int, like: Tensor, lengths: list[int]) -> bool:
-    """Whether it takes other operations or constants. They are followed on the meta device."""
-    found = []
-    with contextlib.suppress(Exception):  # it needs values, and so cannot be followed
-        for length in lengths:
-            values = torch.empty(2, length, *like.shape[2:], dtype=like.dtype, device="meta")
+def _goes_by_length(stage: Any, params: Tree, index: int, like: Tensor, length: int) -> bool:
+    """Whether it takes other operations or constants on `length` rows, on the meta device."""
+    logs, count = [], like.shape[1]
+    try:
+        for n in (count, length):
+            values = torch.empty(2, n, *like.shape[2:], dtype=like.dtype, device="meta")
             with _operations() as log:
                 _steps(stage, params, index, values)
-            found.append([(op, [x for x in args if type(x) is float]) for op, args, _ in log])
-    return any(x != found[0] for x in found)
+            logs.append(log)
+    except Exception:  # It needs values, and so cannot be followed.
+        return False
+    ops, numbers = zip(
+        *[([x.op for x in log], [y for x in log for y in x.numbers]) for log in logs]
+    )
+    differ = [(a, b) for a, b in zip(*numbers) if a != b and a * length != b * count]
+    return ops[0] != ops[1] or len(numbers[0]) != len(numbers[1]) or bool(differ)
 
 
 def _trial(stage: Any, params: Tree, index: int) -> str | None:
-    table = pytrees.leaves(params)[index]
-    count = next((n for n in _PRIMES if math.prod(table.shape[1:]) % n), _PRIMES[0])
-    shape, dtype = (4, count, *table.shape[1:]), numerics.working_dtype(table.dtype)
-    values = (
-        torch.arange(math.prod(shape), device=table.device).square().cos().view(shape).to(dtype)
-    )
+    """A stage that promises to be `elementwise` is tried on narrow rows, and is not watched."""
+    table, is_promised = pytrees.leaves(params)[index], getattr(stage, "elementwise", None)
+    tail = [min(n, 3) if is_promised else n for n in table.shape[1:]]
+    count = next((n for n in _PRIMES if math.prod(tail) % n), _PRIMES[0])
+    values = torch.arange(4 * count * math.prod(tail), dtype=torch.float32, device="cpu")
+    values = values.square_().cos_().view(4, count, *tail)
+    values[0].abs_().add_(0.1)  # a rule may need positive weights
+    values = values.to(table.device, numerics.working_dtype(table.dtype))
     few = torch.cat([values[:, _TRIED], torch.zeros_like(values[:, :1])], 1)
-    values = 100 * values
-    values[:, _TRIED] = few[:, :-1]
-
-    def have_rows(leaves: list[Any]) -> bool:
-        return any(n and not n % count for x in leaves if isinstance(x, Tensor) for n in x.shape)
-
-    with _operations() as log:
+    values.mul_(100)[:, _TRIED] = few[:, :-1]
+    with contextlib.ExitStack() as stack:
+        log = [] if is_promised else stack.enter_context(_operations())
         among = _steps(stage, params, index, values)
-    for op, args, results in log:
-        if have_rows(args) and not have_rows(results) and not op.__name__.startswith("new_"):
+    for op, _, read, made in log:
+        reads, makes = (any(not n % count for n in x) for x in (read, made))
+        if reads and not (makes or op.is_view or op.__name__.startswith("new_")):
             return "it reduces over them"
+        if makes and op.__name__.startswith(_COUNTING):
+            return "a row's update depends on its place"
     alone = _steps(stage, params, index, few, is_padded=True)
-    if not torch.allclose(alone[:, :-1], among[:, _TRIED], rtol=1e-4, atol=0):
+    if not torch.allclose(alone[:, :-1], among[:, _TRIED], rtol=1e-4, atol=0, equal_nan=True):
         return "a row's update depends on its place or on other rows"
     if alone[:, -1].any():
         return "the rows of zeros that pad them must get zeros, for which a division needs an eps"
-    if _goes_by_length(stage, params, index, values, [1, count, len(table)][len(table) > 1 :]):
+    if (
+        not is_promised
+        and len(table) > 1
+        and _goes_by_length(stage, params, index, values, len(table))
+    ):
         return "it goes by their number"
     return None
 

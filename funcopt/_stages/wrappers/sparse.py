@@ -38,6 +38,7 @@ _ANYWHERE = (
     *(CompensateRounding, RoundStochastically),
     *(*_GUARDS, DynamicLossScale, Accumulate, TrackNorms, Injected),
 )
+_WHOLE = "Put it round the whole chain, or pass an optimizer track_norms=True."
 _DENSE = "or build the embedding with sparse=False."
 
 
@@ -49,13 +50,14 @@ class LazyTables(Tables):
         stages = tx._walk()
         self._windows = [x for x in stages if isinstance(x, Accumulate)]
         self._every = {x.every for x in self._windows}
+        self._elementwise: set[Any] = set()  # such stages as have passed, for any table of a dtype
         self._has_norms = any(isinstance(x, TrackNorms) for x in stages)
 
     def refusal(self, tx: Any, params: Tree, state: Tree, index: int) -> str | None:
         path, table = pytrees.key_paths(params)[index], pytrees.leaves(params)[index]
         within: dict[int, Any] = {}  # a wrapper is visited before its stages, and after them
         is_taken = False
-        for visit in _visits(tx, params, state):
+        for place, visit in enumerate(_visits(tx, params, state)):
             if visit.leaves is not None and path not in visit.leaves:
                 continue
             if isinstance(stage := visit.stage, Wrapper) and within.pop(id(stage), None) is None:
@@ -68,7 +70,7 @@ class LazyTables(Tables):
             elif isinstance(stage, Accumulate) and (why := self._window_refusal(stage, has_guard)):
                 return f"{stage!r} {why}, or call backward() several times, which adds them up."
             elif isinstance(stage, TrackNorms) and not _sees_all(state, params):
-                return "track_norms sees only some leaves. Put it round the whole chain."
+                return f"track_norms sees only some leaves. {_WHOLE}"
             elif isinstance(stage, Compact):
                 return f"compact state is not kept by rows. Give the table 32-bit state, {_DENSE}"
             elif _has_row_factors(stage, table):
@@ -77,11 +79,15 @@ class LazyTables(Tables):
                 pass
             elif not (is_inside or stage._children()):
                 return f"{stage!r} is outside sparse_rows. Put it inside, {_DENSE}"
+            elif (key := (place, type(stage), table.dtype)) in self._elementwise:
+                pass
             elif why := why_not_by_rows(stage, params, index):
                 return (
                     f"{stage!r} cannot step some rows without the others: {why}. Use `partition` "
                     f"to give the table rules on each element or row, such as adam, {_DENSE}"
                 )
+            elif getattr(stage, "elementwise", None):
+                self._elementwise.add(key)
         if set(tx._known.reads or ()) - {"loss"}:
             return f"a stage calls the loss on all the parameters. Leave that out, {_DENSE}"
         return None if is_taken else f"no sparse_rows gets it. Put its stages into one, {_DENSE}"
