@@ -87,11 +87,7 @@ class Mover:
     def part(self, like: Tensor, length: int, spare: Tensor | None) -> Tensor:
         """Memory for some rows: `spare`, if that fits."""
         shape = length, *like.shape[1:]
-        if spare is not None and (spare.shape, spare.dtype, like.is_cpu) == (
-            shape,
-            like.dtype,
-            True,
-        ):
+        if spare is not None and like.is_cpu and (spare.shape, spare.dtype) == (shape, like.dtype):
             return spare
         return like.new_empty(shape)
 

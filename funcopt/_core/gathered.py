@@ -11,6 +11,7 @@ from funcopt._base.pytrees import Spec, Tree
 from funcopt._base.rows import Mover
 from funcopt._core.dispatch import Trees, mode
 from funcopt._core.window_rows import Window, marked
+from funcopt.tree import _validate
 
 Fix: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -22,7 +23,7 @@ class Gathered(NamedTuple):
         trees: Those of the ordinary step.
         shapes: For the id of each of their leaves that stands for a larger one, that one's shape.
         given: The parameters and the state with whole tables, and `whole`, their leaves.
-        moves: The rows that stand for a leaf.
+        moves: The rows that stand for a leaf, or None if it has no gradient and stays as it is.
         sums: For a table's sum in a window that stays open, the rows that it will hold.
         mover: None if autograd is to see the rows move.
         recycle: It hears that nothing holds the copies of the rows any more.
@@ -32,7 +33,7 @@ class Gathered(NamedTuple):
     shapes: dict[int, torch.Size]
     given: tuple[Tree, Tree]
     whole: list[Any]
-    moves: dict[int, Tensor]
+    moves: dict[int, Tensor | None]
     sums: dict[int, tuple[Window, Tensor | None]]
     fixes: dict[int, Fix]
     mover: Mover | None
@@ -62,9 +63,12 @@ class Gathered(NamedTuple):
             window.note(leaves[places[k]], held)
 
     def merged(self, step: Callable[[Trees], Any]) -> Any:
-        """The results of a pure `step(trees)`, in which each table is a new one."""
+        """The results of a pure `step(trees)`, in which each table that steps is a new one."""
         leaves, spec, places = self._results(*self._take(step))
         for k, index in self.moves.items():
+            if index is None:
+                leaves[places[k]] = self.whole[k]
+                continue
             table = self.whole[k].detach() if self.mover else self.whole[k]
             part = leaves[places[k]][: len(index)]
             leaves[places[k]] = table.index_copy(0, index, part)
@@ -81,7 +85,8 @@ class Gathered(NamedTuple):
         self._take(step, states.append)
         leaves, spec, places = self._results(self.trees[0], states[-1])
         for k, index in self.moves.items():
-            self.mover.put(self.whole[k], index, leaves[places[k]])
+            if index is not None:
+                self.mover.put(self.whole[k], index, leaves[places[k]])
             leaves[places[k]] = self.whole[k]
         self.mover.finish()
         self._note_rows(leaves, places)
@@ -102,7 +107,7 @@ def _check_writable(tables: list[Tensor]) -> None:
             "would be updated twice. List a tied weight once, or clone one of them."
         )
     for x in tables:
-        is_expanded = 0 in x.stride() and any(n > 1 and not k for n, k in zip(x.shape, x.stride()))
+        is_expanded = _validate.is_expanded(x.shape, x.stride())
         if is_expanded or (x.is_inference() and not torch.is_inference_mode_enabled()):
             raise ValueError(
                 "A table with a sparse gradient, or its state, is expanded or was made in "

@@ -27,6 +27,7 @@ from funcopt.tree import _validate
 
 Path: TypeAlias = tuple[Any, ...]
 Lengths: TypeAlias = dict[int, int]  # by a table's place among the leaves
+_Flat: TypeAlias = tuple[list[Any], list[Any], list[Any], Spec]  # of params, grads and state
 
 _FEWEST = 2**11  # elements, in the rows that stand for a table
 _SHORTEST, _SLACK = 8, 4
@@ -90,46 +91,26 @@ class Tables:
         _validate.check_dense(weights, spec, "params")
         given = list(pytrees.line_up(spec, grads, "grads"))
         known, opened = self._known(weights, spec, state_spec), OpenWindows(windows, kept)
-        held: dict[int, rows.Held] = {}
-        for i, grad in enumerate(given):
-            # A table with no gradient has no rows, so its step is like the others.
-            if is_sparse(grad):
-                _check_gradient(grad, weights[i], spec, i)
-                _check_indices(grad, spec, i)
-            elif grad is not None or weights[i] is None or not (i in known.tables or opened.closes):
-                continue
-            if i not in known.slots:
-                known.slots[i] = _slots_of(params, state, i)
-            if i not in known.tables:
-                if grad is None and not opened.has_sparse_rows(known.slots[i]):
-                    continue
-                if refusal := self._refusal(tx, params, state, i):
-                    name = pytrees.leaf_name("grads", spec, i)
-                    raise ValueError(f"{name} is sparse, but {refusal}")
-                known.tables.add(i)
-            _check_slots([kept[k] for k in known.slots[i]], weights[i], spec, i)
-            if grad is None:
-                held[i] = rows.Held(weights[i].new_empty(0, dtype=torch.int64), None)
-            else:
-                held[i] = rows.held_by(grad.detach() if mover and grad.requires_grad else grad)
-            if windows:
-                held[i] = opened.rows_to_step(held[i], known.slots[i])
-        if not held:
+        flat = weights, given, kept, spec
+        if not (held := self._held(tx, trees, flat, known, opened, detach=bool(mover))):
             return None
         lengths = _lengths(known.lengths, {i: x.rows.shape[0] for i, x in held.items()}, weights)
-        whole, parts, moves = [*weights, *kept], [*weights, *kept], {}
+        whole, parts = [*weights, *kept], [*weights, *kept]
+        moves: dict[int, Tensor | None] = {}
         shapes: dict[int, torch.Size] = {}
         spare, used, first = known.spare, {}, len(weights)
         for i, x in held.items():
             given[i] = used[~i] = (mover or rows.Mover()).add_up(x, lengths[i], spare.pop(~i, None))
-            shapes |= {id(given[i]): weights[i].shape} if given[i] is not None else {}
+            if given[i] is not None:
+                shapes[id(given[i])] = weights[i].shape
+            moved = None if given[i] is None and not x.rows.numel() else x.rows
             for k in (i, *[first + k for k in known.slots[i]]):
                 if mover is None:
                     parts[k] = rows.gathered(whole[k], x.rows, lengths[i])
                 else:
                     parts[k] = used[k] = mover.part(whole[k], lengths[i], spare.pop(k, None))
                     mover.take(whole[k], x.rows, parts[k])
-                moves[k], shapes[id(parts[k])] = x.rows, whole[k].shape
+                moves[k], shapes[id(parts[k])] = moved, whole[k].shape
         if mover is not None:
             mover.finish()
 
@@ -155,6 +136,36 @@ class Tables:
         return Gathered(
             own_trees, shapes, (params, state), whole, moves, sums, placed, mover, recycle
         )
+
+    def _held(
+        self, tx: Any, trees: Trees, flat: _Flat, known: _Known, opened: OpenWindows, detach: bool
+    ) -> dict[int, rows.Held]:
+        """The rows to step of each table, once it has been checked."""
+        (params, _, state, _), (weights, given, kept, spec) = trees, flat
+        held: dict[int, rows.Held] = {}
+        for i, grad in enumerate(given):
+            # A table with no gradient has no rows, so its step is like the others.
+            if is_sparse(grad):
+                _check_gradient(grad, weights[i], spec, i)
+                _check_indices(grad, spec, i)
+            elif grad is not None or weights[i] is None or not (i in known.tables or opened.closes):
+                continue
+            if i not in known.slots:
+                known.slots[i] = _slots_of(params, state, i)
+            if i not in known.tables:
+                if grad is None and not opened.has_sparse_rows(known.slots[i]):
+                    continue
+                if refusal := self._refusal(tx, params, state, i):
+                    name = pytrees.leaf_name("grads", spec, i)
+                    raise ValueError(f"{name} is sparse, but {refusal}")
+                known.tables.add(i)
+            _check_slots([kept[k] for k in known.slots[i]], weights[i], spec, i)
+            if grad is None:
+                held[i] = rows.Held(weights[i].new_empty(0, dtype=torch.int64), None)
+            else:
+                held[i] = rows.held_by(grad.detach() if detach and grad.requires_grad else grad)
+            held[i] = opened.rows_to_step(held[i], known.slots[i])
+        return held
 
     def _known(self, weights: list[Any], *specs: Spec) -> _Known:
         key = specs, [x is not None and (type(x), x.shape) for x in weights]

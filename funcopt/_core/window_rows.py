@@ -82,7 +82,7 @@ class OpenWindows:
         self.open_sums: dict[int, tuple[Window, Tensor | None]] = {}
 
     def _sums(self, slots: list[int]) -> list[tuple[int, Window, int]]:
-        own = [(k, id(self._leaves[k])) for k in slots]
+        own = [(k, id(self._leaves[k])) for k in slots] if self._windows else []
         return [(k, *self._windows[key]) for k, key in own if key in self._windows]
 
     def has_sparse_rows(self, slots: list[int]) -> bool:

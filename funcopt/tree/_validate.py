@@ -191,6 +191,10 @@ def extent(x: Tensor) -> int:
     return (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))) * x.element_size()
 
 
+def is_expanded(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in strides and any(step == 0 and size > 1 for step, size in zip(strides, shape))
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether two strided tensors have a byte in common; interleaved ones may not."""
     return bool(np.shares_memory(np.asarray(_Addresses(a)), np.asarray(_Addresses(b))))

@@ -1,7 +1,6 @@
 """Sparse gradients, against torch.optim and against dense steps on the same rows."""
 
 import copy
-import functools
 import itertools
 import math
 import re
@@ -15,8 +14,8 @@ from torch.testing._internal.common_optimizers import optim_db
 import funcopt as fo
 from tests.support import ranks
 from tests.support.pure import eager_step
+from tests.support.sparse import ROWS, WIDTH, lazily, lazy, sparse, stepper, tree
 
-ROWS, WIDTH = 50, 4
 INFOS = [info for info in optim_db if info.supports_sparse]
 
 
@@ -29,55 +28,6 @@ class Model(nn.Module):
 
     def forward(self, ids):
         return self.head(self.bag(ids) + self.words(ids).mean(1)).square().mean()
-
-
-def sparse(ids, rows=ROWS, width=WIDTH, dtype=torch.float64):
-    ids = torch.as_tensor(ids, dtype=torch.int64)
-    values = torch.randn(len(ids), width).to(dtype)
-    return torch.sparse_coo_tensor(ids[None], values, (rows, width), check_invariants=True)
-
-
-def tree():
-    return {"dense": torch.randn(ROWS, WIDTH).double(), "table": torch.randn(ROWS, WIDTH).double()}
-
-
-def lazily(tx, params, grads, state):
-    """A dense step, which is then undone for the table's rows that the gradient does not hold."""
-    is_held = torch.zeros(ROWS, 1, dtype=torch.bool)
-    is_held[grads["table"].coalesce().indices()[0]] = True
-    new = eager_step(tx, params, {k: x.to_dense() for k, x in grads.items()}, state)
-    return torch.utils._pytree.tree_map_with_path(
-        lambda path, x, old: x.where(is_held, old) if "'table'" in str(path) else x,
-        new,
-        (params, state),
-    )
-
-
-def stepper(way, tx, params):
-    """A function of the gradients and extras that returns the new parameters and state."""
-    params = copy.deepcopy(params)
-    if way in ("Optimizer", "eager Optimizer"):
-        params = {k: nn.Parameter(x) for k, x in params.items()}
-        options = {"backend": "torch"} if way == "Optimizer" else {"fused": False}
-        optimizer = fo.Optimizer(params, tx, **options)
-
-        def step(grads, **extra):
-            for k, p in params.items():
-                p.grad = grads[k]
-            optimizer.step(**extra)
-            return params, optimizer.chain_state
-
-        return step
-    run, now = fo.fuse(tx, donate=way == "donated", backend="torch"), [params, tx.init(params)]
-
-    def step(grads, **extra):
-        trees, before = (now[0], grads, now[1]), copy.deepcopy(now)
-        results = fo.step(tx, *trees, **extra) if way == "step" else run(*trees, **extra)
-        assert_close(now, list(results) if way == "donated" else before, rtol=0, atol=0)
-        now[:] = results
-        return results
-
-    return step
 
 
 WAYS = ["step", "fuse", "donated", "Optimizer", "eager Optimizer"]
@@ -112,119 +62,6 @@ def test_a_step_is_the_dense_one_on_the_rows_that_are_held(name, way):
         grads = {"dense": torch.randn(ROWS, WIDTH).double(), "table": sparse(list(ids))}
         params, state = lazily(tx, params, grads, state)
         assert_close(step(grads), (params, state))
-
-
-@pytest.mark.parametrize("way", ["step", "donated", "Optimizer"])
-@pytest.mark.parametrize("last", ["sparse", "none", "flush"])
-def test_a_window_steps_the_rows_of_all_its_gradients(way, last):
-    inner, params = fo.chain(fo.clip_by_global_norm(0.5), fo.sparse_rows(fo.adam(0.1))), tree()
-    step, state = stepper(way, fo.accumulate(inner, 2), params), inner.init(params)
-    for first, second in (([1, 2, 2], [2, 5]), ([7], [1]), ([], [])):
-        a, b = ({"dense": tree()["dense"], "table": sparse(ids)} for ids in (first, second))
-        assert_close(step(a)[0], params)
-        if last == "flush":
-            mean, moved = a, step(dict.fromkeys(a), flush=True)[0]
-        else:
-            moved = step(b if last == "sparse" else b | {"table": None})[0]
-            b = b if last == "sparse" else b | {"table": sparse([])}
-            mean = {k: (a[k] + b[k]) / 2 for k in a}
-        params, state = lazily(inner, params, mean, state)
-        assert_close(moved, params)
-
-
-@pytest.mark.parametrize("way", ["step", "donated"])
-@pytest.mark.parametrize("is_copied", [False, True])
-def test_a_window_steps_a_row_whose_gradient_was_zero(way, is_copied):
-    """Its momentum moves it, as in one big batch. A copy of the state knows the row too."""
-    inner, params = lazy(), tree()
-    tx, expected = fo.accumulate(inner, 2), (params, inner.init(params))
-    now = copy.deepcopy(params), tx.init(params)
-    run = fo.fuse(tx, donate=True) if way == "donated" else functools.partial(fo.step, tx)
-    for factor in (1.0, 0.0):
-        parts = [sparse([3, 4]) * factor, sparse([8])]
-        for part in parts:
-            now = copy.deepcopy(now) if is_copied else now
-            now = run(now[0], {"dense": params["dense"], "table": part}, now[1])
-        mean = {"dense": params["dense"], "table": (parts[0] + parts[1]) / 2}
-        expected = lazily(inner, expected[0], mean, expected[1])
-        assert_close(now[0], expected[0])
-
-
-def test_a_copied_window_keeps_the_zero_rows_of_a_complex_table():
-    tx, params = (
-        fo.accumulate(fo.sparse_rows(fo.add_decayed_weights(1.0)), 2),
-        [torch.ones(9, 8) * 1j],
-    )
-    state = fo.step(tx, params, [sparse([4], 9, 8, torch.complex64) * 0], tx.init(params))[1]
-    moved = fo.step(tx, params, [None], copy.deepcopy(state))[0][0]
-    assert moved[:, 0].imag.tolist() == [1, 1, 1, 1, 2, 1, 1, 1, 1]
-
-
-def test_a_tables_own_count_follows_its_windows():
-    """A gradient with no rows counts only in the call that closes, where no copy can lose it."""
-    ours = [nn.Parameter(torch.randn(ROWS, WIDTH).double()) for _ in range(2)]
-    theirs = copy.deepcopy(ours)
-    tx = fo.accumulate(fo.sparse_rows(fo.adam(0.1, eps=1e-30)), 2, loss="sum")
-    optimizer, twin = fo.Optimizer(ours, tx), torch.optim.SparseAdam(theirs, 0.1, eps=1e-30)
-    for own in (([1], None), (None, []), ([], None), (None, None), ([1], None)):
-        for is_last, ids in enumerate(own):
-            for p, q, rows in zip(ours, theirs, ([2], ids)):
-                p.grad = None if rows is None else sparse(rows)
-                if rows or (is_last and rows is not None):
-                    q.grad = p.grad if q.grad is None else q.grad + p.grad
-            optimizer.step()
-        twin.step()
-        twin.zero_grad()
-        assert_close(ours, theirs)
-
-
-@pytest.mark.parametrize("counts", [(0, 1), (1, torch.tensor(0))])
-def test_a_micro_step_that_counts_for_nothing_holds_no_rows(counts):
-    tx, start = fo.accumulate(fo.sparse_rows(fo.adamw(0.1, weight_decay=0.1)), 2), tree()["table"]
-    params, state = [start], tx.init([start])
-    for row, count in enumerate(counts):
-        params, state = fo.step(tx, params, [sparse([row])], state, count=count)
-    assert (params[0] != start).any(1).nonzero().tolist() == [[counts.index(1)]]
-
-
-@pytest.mark.parametrize("way", ["step", "Optimizer"])
-@pytest.mark.parametrize("guard", [fo.apply_if_finite, fo.skip_spikes])
-def test_a_guard_inside_a_window_skips_all_its_rows(way, guard):
-    inner, params = fo.chain(fo.clip_by_global_norm(0.5), lazy()), tree()
-    step, state = stepper(way, fo.accumulate(guard(inner), 2), params), inner.init(params)
-    for factor in (1.0, math.inf, 1.0):
-        a, b = ({"dense": tree()["dense"], "table": sparse(ids)} for ids in ([1, 2], [2, 5]))
-        step(a | {"table": a["table"] * factor})
-        if factor == 1:
-            params, state = lazily(inner, params, {k: (a[k] + b[k]) / 2 for k in a}, state)
-        assert_close(step(b)[0], params)
-
-
-@pytest.mark.parametrize("last", [None, [5]])
-def test_a_dense_gradient_in_a_window_holds_every_row(last):
-    """The state alone tells, so each call may have a new chain."""
-    inner, params = fo.sparse_rows(fo.sgd(0.1, momentum=0.9)), [tree()["table"]]
-    tx = fo.accumulate(inner, 2, loss="sum")
-    now, expected = (params, tx.init(params)), (params, inner.init(params))
-    for ids in ([1, 2], [2]):
-        first, second = sparse(ids).to_dense(), last and sparse(last)
-        for grad in (first, second):
-            now = fo.step(copy.deepcopy(tx), now[0], [grad], copy.deepcopy(now[1]))
-        expected = eager_step(inner, expected[0], [first + second if last else first], expected[1])
-        assert_close(now[0], expected[0])
-
-
-def test_a_window_reads_nothing_as_large_as_the_table():
-    tx, params = fo.accumulate(lazy(), 3), [torch.zeros(30_000, 8)]
-    step, state = fo.fuse(tx, donate=True, backend="torch"), tx.init(params)
-    fo.step(tx, params, [sparse([], 30_000, 8, torch.float32)], state)  # which tries the rule
-    with torch.profiler.profile(record_shapes=True) as profile:
-        for ids in ([1, 7], None, [2], None, [9], [7]):
-            step(params, [ids and sparse(ids, 30_000, 8, torch.float32)], state)
-    on_tables = {x.name for x in profile.events() if x.input_shapes[:1] == [[30_000, 8]]}
-    assert "aten::index_select" in on_tables
-    assert not [x for x in on_tables if re.search("amin|amax|norm|any|nonzero|::copy_", x)]
-    assert params[0].any(1).nonzero()[:, 0].tolist() == [1, 2, 7, 9]
 
 
 def train(model, optimizer, clip=None, scaler=None, bad=()):
@@ -378,6 +215,16 @@ def test_tables_that_come_and_go_share_their_traces():
     assert int(re.search(r"Traced (\d+)", optimizer.explain())[1]) <= 3
 
 
+@pytest.mark.parametrize("donate", [True, False])
+def test_a_table_with_no_gradient_is_neither_copied_nor_written(donate):
+    tx, params = lazy(), list(tree().values())
+    step = fo.fuse(tx, donate=donate, backend="torch")
+    params, state = step(params, [sparse([1]), sparse([2])], tx.init(params))
+    version = params[1]._version
+    assert step(params, [sparse([1]), None], state)[0][1] is params[1]
+    assert params[1]._version == version
+
+
 def test_a_large_batch_does_not_make_later_steps_large():
     tx, params = lazy(), [torch.zeros(20_000, 8).double()]
     step, state = fo.fuse(tx, donate=True), tx.init(params)
@@ -508,10 +355,6 @@ def test_a_pure_step_has_derivatives():
     assert torch.autograd.gradcheck(moved, inputs, fast_mode=True)
 
 
-def lazy():
-    return fo.sparse_rows(fo.adam(0.1))
-
-
 def rule(formula):
     class Own(fo.Rule):
         def update_leaf(self, grad, param, shared):
@@ -618,27 +461,3 @@ def test_a_sharded_table_is_refused_and_a_plain_one_steps_beside_shards():
     params["table"] = sharded(params["table"])
     with pytest.raises(ValueError, match="its table is sharded"):
         fo.step(tx, params, grads, tx.init(params))
-
-
-@pytest.mark.full
-@ranks.on(2)
-def test_a_window_under_ddp_steps_the_rows_of_every_rank():
-    import torch.distributed as dist
-
-    torch.manual_seed(0)
-    ours = nn.Embedding(ROWS, WIDTH, sparse=True, dtype=torch.float64)
-    theirs, ids = copy.deepcopy(ours), torch.randint(ROWS, (4, 2, 3))
-    options = {"loss": "sum", "target": "mean", "group": dist.group.WORLD}
-    optimizer = fo.Optimizer(ours, fo.accumulate(lazy(), 2, **options, synced="mean"))
-    twin, model = fo.Optimizer(theirs, lazy()), nn.parallel.DistributedDataParallel(ours)
-    for window in ids.split(2):
-        for batch in window:
-            optimizer.zero_grad()
-            model(batch[dist.get_rank()]).square().sum().backward()
-            optimizer.step(count=3)
-        twin.zero_grad()
-        theirs(window).square().sum().div(12).backward()
-        twin.step()
-        assert_close(ours.weight, theirs.weight)
-    with pytest.raises(ValueError, match="synced='mean'"):
-        fo.Optimizer(theirs, fo.accumulate(lazy(), 2, **options)).step(count=3)

@@ -11,7 +11,7 @@ from funcopt._base.compat.transforms import bare, batch_levels, no_levels
 from funcopt._base.pytrees import Tree
 from funcopt._core.dispatch import Trees
 from funcopt._engine.runtime.interrupts import uninterrupted
-from funcopt._engine.schedule.layouts import is_expanded
+from funcopt.tree._validate import is_expanded
 
 
 def targets(trees: Trees, results: Tree) -> list[Tensor | None]:

@@ -17,7 +17,7 @@ from funcopt._engine.backends import streams
 from funcopt._engine.backends.cpp.tensors import WORTH_A_COMPILER, addresses_of, fastest
 from funcopt._engine.runtime.treedefs import TreeDef
 from funcopt._engine.schedule.executable import picker
-from funcopt._engine.schedule.layouts import is_expanded, traits
+from funcopt._engine.schedule.layouts import traits
 from funcopt._engine.trace.bindings import is_plain
 from funcopt._engine.trace.proxies import is_static
 from funcopt.tree import _validate
@@ -162,7 +162,7 @@ class Signature:
 
 
 def _self_overlap(x: Tensor) -> str | None:
-    if is_expanded(x.shape, x.stride()) and x.numel():
+    if _validate.is_expanded(x.shape, x.stride()) and x.numel():
         return "is expanded, so its elements share memory"
     is_dense = x.is_contiguous() or _validate.extent(x) >= x.nbytes
     return None if is_dense else "has elements that share memory"

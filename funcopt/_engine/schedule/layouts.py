@@ -60,10 +60,6 @@ def is_dense(shape: Sequence[int], strides: Strides) -> bool:
     return True
 
 
-def is_expanded(shape: Sequence[int], strides: Strides) -> bool:
-    return any(step == 0 and size > 1 for step, size in zip(strides, shape))
-
-
 def lie_alike(shape: Sequence[int], own: Strides, other: Strides) -> bool:
     return own == other or 0 in shape or all(a == b or n == 1 for a, b, n in zip(own, other, shape))
 

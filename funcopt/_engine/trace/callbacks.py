@@ -15,9 +15,9 @@ from funcopt._distributed import layout as _layout
 from funcopt._engine.ir.graph import Op, Value
 from funcopt._engine.schedule.builder import Builder, Instruction
 from funcopt._engine.schedule.executable import GuardFailure
-from funcopt._engine.schedule.layouts import is_expanded
 from funcopt._engine.trace.bindings import Bindings
 from funcopt._engine.trace.proxies import Boxed, Proxy, is_static, proxy
+from funcopt.tree._validate import is_expanded
 
 
 class _History(threading.local):

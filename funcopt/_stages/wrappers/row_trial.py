@@ -17,8 +17,6 @@ from funcopt._core.protocol import Context
 
 _TRIED = [17, 64, 130]
 _PRIMES = 131, 137, 139, 149  # numbers of rows; a rule may spare small matrices
-
-
 _COUNTING = "arange", "linspace", "logspace", "eye"
 
 
@@ -80,11 +78,10 @@ def _goes_by_length(stage: Any, params: Tree, index: int, like: Tensor, length: 
             logs.append(log)
     except Exception:  # It needs values, and so cannot be followed.
         return False
-    ops, numbers = zip(
-        *[([x.op for x in log], [y for x in log for y in x.numbers]) for log in logs]
-    )
-    differ = [(a, b) for a, b in zip(*numbers) if a != b and a * length != b * count]
-    return ops[0] != ops[1] or len(numbers[0]) != len(numbers[1]) or bool(differ)
+    if [(x.op, len(x.numbers)) for x in logs[0]] != [(x.op, len(x.numbers)) for x in logs[1]]:
+        return True
+    pairs = [pair for few, many in zip(*logs) for pair in zip(few.numbers, many.numbers)]
+    return any(a != b and a * length != b * count for a, b in pairs)  # a size may grow with them
 
 
 def _trial(stage: Any, params: Tree, index: int) -> str | None:
